@@ -1,0 +1,184 @@
+"""The one path of every call: validate, hooks, journal, run."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from . import _json
+from ._attempt import Attempt
+from ._errors import (
+    CallError,
+    Denied,
+    InvalidInput,
+    OutcomeUnknown,
+    QuiesceError,
+    describe,
+    leaves,
+    locate,
+    suggest,
+    worth_retrying,
+)
+from ._frame import Frame
+from ._hooks import Call
+from ._records import NULL, Entry, Problem
+from ._replay import replay
+from ._runtime import logger
+from ._tool import Tool
+
+if TYPE_CHECKING:
+    from ._turn import Turn
+
+MAX_CALL_DEPTH = 32
+_ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
+
+
+async def call(turn: "Turn", name: str, args: Mapping[str, Any], key: str | None) -> msgspec.Raw:
+    attempt = turn._attempt
+    tool = attempt.generation.tools.get(name)
+    if key is None or tool is None or tool.kind == "tool":
+        try:
+            args = _json.decode(_json.encode(args, "the argument object"), dict[str, Any], "the argument object")
+        except InvalidInput as error:
+            raise CallError(f'"{name}" was not called: {error}', code="invalid", retry=False) from None
+    frame = turn._frame.child(name, _json.canonical(args) if key is None else b"key " + key.encode())
+    await attempt.admit(turn._frame)
+    with attempt.running(frame):
+        attempt.calls += 1
+        if attempt.calls % 32 == 0:  # calls that never wait must not starve other sessions
+            await anyio.lowlevel.checkpoint()
+        if entry := await replay(attempt, frame, args):
+            return answer(entry)
+        if attempt.replay_only:
+            await attempt.park(frame)
+        flight = _Flight(turn._at(frame), tool)
+        entry, cause = await flight.run(dict(args))
+        if key is not None and not entry.binding:
+            attempt.journal.remember_arguments(entry, args)
+        return answer(entry, cause)
+
+
+def answer(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
+    if problem := entry.error:
+        error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
+        error._call = entry.id
+        raise error from cause
+    return entry.result
+
+
+class _Flight:
+    """A call that the journal could not answer."""
+
+    def __init__(self, turn: "Turn", tool: Tool | None) -> None:
+        self.turn = turn
+        self.attempt: Attempt = turn._attempt
+        self.frame: Frame = turn._frame
+        self.tool = tool
+        self.entry = Entry(self.frame.id, self.frame.name, self.frame.path)
+        self.started_once = False
+
+    async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
+        try:
+            while True:
+                result, error = await self._outcome(args)
+                changed = self.frame.changed_by_siblings()
+                if not changed or self.entry.effect != "none" or self.frame.counts:
+                    break
+                self.frame.seen = {}  # it made no call and has no effect, so it can simply run again
+                self.frame.drop_staged()
+            self._finish(result, error, changed)
+            if self.started_once:
+                await self.attempt.from_ledger(self.frame, self.attempt.save())
+            return self.entry, error
+        finally:
+            if self.started_once:
+                self.attempt.end_effect()
+
+    async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
+        earlier = self.attempt.journal.entries.get(self.frame.id)
+        if earlier and earlier.effect != "none":
+            self.entry.effect = earlier.effect
+            if earlier.effect == "once" or (self.tool and self.tool.effect == "once"):
+                self.entry.effect = "once"
+                return NULL, self._unknown("was interrupted")
+        result, error = NULL, None
+        try:
+            result = await self._through_hooks(args)
+        except (Exception, SystemExit) as raised:
+            error = raised
+        if self.frame.children:
+            await self.attempt.settle(self.frame, failed=error is not None)
+        return result, error
+
+    async def _through_hooks(self, args: dict[str, Any]) -> msgspec.Raw:
+        name, tool, hooks = self.frame.name, self.tool, self.attempt.generation._hooks
+        if tool is None:
+            hint = suggest(name, self.attempt.generation.tools)
+            raise CallError(f'no tool "{name}" is mounted.{hint}', code="not_found", retry=False)
+        if len(self.frame.path) > MAX_CALL_DEPTH:
+            raise CallError(f'"{name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
+        checked = _validate(tool, args)
+        call = Call(self.frame.id, name, args, tool, self.frame.path[-1] if len(self.frame.path) > 1 else None)
+        if hooks.before_call:
+            call = await hooks.run_before_call(self.turn, call)
+            checked = _validate(tool, call.args)
+        try:
+            result = msgspec.Raw(_json.encode(await self._invoke(tool, checked), f'the result of "{name}"'))
+        except (Exception, SystemExit) as error:
+            if hooks.after_call:
+                problem = self._problem(error)
+                await hooks.run_after_call(self.turn, call, None, CallError(problem.message, code=problem.code))
+            raise
+        if hooks.after_call:
+            changed = await hooks.run_after_call(self.turn, call, _json.decode(result), None)
+            result = msgspec.Raw(_json.encode(changed, f'the result of "{name}"'))
+        return result
+
+    async def _invoke(self, tool: Tool, args: Any) -> Any:
+        if tool.effect != "none":
+            started = Entry(self.frame.id, tool.name, self.frame.path, tool.effect, done=False)
+            await self.attempt.start_effect(self.frame, started)
+            self.entry.effect, self.started_once = tool.effect, tool.effect == "once"
+        if tool.timeout is None:
+            return await tool.run(self.turn, args)
+        with anyio.move_on_after(tool.timeout):
+            return await tool.run(self.turn, args)
+        late = f"took longer than {tool.timeout:g} s"
+        raise self._unknown(late) if self.started_once else CallError(f'"{tool.name}" {late}', code="timeout")
+
+    def _unknown(self, what: str) -> OutcomeUnknown:
+        return OutcomeUnknown(f'"{self.frame.name}" {what}, outcome unknown: it may have happened, or may still happen')
+
+    def _problem(self, error: BaseException) -> Problem:
+        first = next(leaves(error))
+        code = first.code if isinstance(first, CallError) else CallError.code
+        return Problem(describe(error), code, worth_retrying(error) and self.entry.effect != "once")
+
+    def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
+        entry, frame = self.entry, self.frame
+        assert frame.parent
+        # An effect cannot be taken back, so it conflicts only where it would lose an update.
+        lost = [name for name in changed if entry.effect == "none" or frame.shadows(name)]
+        if lost and not error:
+            done = "" if entry.effect == "none" else " ran, but its writes were dropped: it"
+            error = CallError(f'"{frame.name}"{done} read "{lost[0]}", which a parallel call changed', code="conflict")
+        entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
+        if error:
+            entry.error = self._problem(error)
+            if not isinstance(error, QuiesceError):
+                logger.info('"%s" raised %s', frame.name, locate(error))
+        else:
+            entry.result, entry.writes, entry.log, entry.events = result, frame.writes, frame.log, frame.events
+            frame.parent.merge(frame.writes, frame.log, frame.events)
+        frame.drop_staged()  # an abandoned thread may still write to the frame
+        entry.binding = entry.effect == "once" or (entry.effect != "none" and not error)
+        self.attempt.record(entry)
+
+
+def _validate(tool: Tool, args: dict[str, Any]) -> Any:
+    try:
+        return tool.validate(args)
+    except ValueError as error:
+        raise CallError(f'invalid arguments for "{tool.name}": {error}', code="invalid", retry=False) from None

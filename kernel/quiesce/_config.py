@@ -1,0 +1,126 @@
+"""The config file. The kernel reads its own keys, and plugins claim the rest."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import msgspec
+import msgspec.inspect as types
+
+from ._errors import InvalidInput, suggest
+
+T = TypeVar("T")
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class WorkerSettings(msgspec.Struct, frozen=True):
+    concurrency: Annotated[int, msgspec.Meta(ge=1)] = 128
+    deadline: Seconds = 900.0
+    retries: Annotated[int, msgspec.Meta(ge=0)] = 3
+    backoff: Annotated[float, msgspec.Meta(ge=0)] = 0.5
+    lease: Seconds = 5.0
+    drain: Annotated[float, msgspec.Meta(ge=0)] = 30.0
+    max_depth: Annotated[int, msgspec.Meta(ge=0)] = 32
+    retention: Seconds = 7 * 86400.0
+    group: str | None = None
+
+
+class _KernelKeys(msgspec.Struct):
+    url: str = "sqlite:///.quiesce/state.db"
+    plugins: list[str] = []
+    disabled: list[str] = []
+    worker: WorkerSettings = WorkerSettings()
+    plugin: dict[str, dict[str, Any]] = {}
+
+
+class Config:
+    """The contents of `quiesce.toml`, from a file or given directly. Paths in it are relative to `root`."""
+
+    def __init__(self, data: Mapping[str, Any] | None = None, *, path: Path | None = None) -> None:
+        self.data: Mapping[str, Any] = dict(data or {})
+        self.path = path
+        self.root = path.parent if path else Path.cwd()
+        self._source = path.name if path else "config"
+        own = self.parse({k: v for k, v in self.data.items() if k in _KernelKeys.__struct_fields__}, _KernelKeys)
+        self.url = own.url
+        self._own = own
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """Read a file, or else `quiesce.toml` if the working folder has one. `QUIESCE_URL` overrides `url`."""
+        file = Path(path or "quiesce.toml").absolute()
+        data: dict[str, Any] = {}
+        if found := path is not None or file.exists():
+            try:
+                data = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+            except OSError as error:
+                raise InvalidInput(f"cannot read {file}: {error.strerror}") from None
+            except UnicodeDecodeError:
+                raise InvalidInput(f"{file.name}: the file is not UTF-8 text. Save it as UTF-8.") from None
+            except (tomllib.TOMLDecodeError, RecursionError) as error:
+                raise InvalidInput(f"{file.name}: not valid TOML: {error}") from None
+        if url := os.environ.get("QUIESCE_URL"):
+            data["url"] = url
+        return cls(data, path=file if found else None)
+
+    def parse(self, value: Any, kind: type[T], section: str = "") -> T:
+        """Check part of the config against a type. `Path` fields are resolved against `root`."""
+        self._check_keys(value, types.type_info(kind), section)
+        try:
+            return msgspec.convert(value, kind, dec_hook=self._resolve)
+        except msgspec.ValidationError as error:
+            problem, _, inner = str(error).partition(" - at `$")
+            raise self.error(
+                self._pinpoint(value, kind, (section + inner.rstrip("`")).lstrip("."), section), problem
+            ) from None
+
+    def error(self, section: str, problem: str) -> InvalidInput:
+        """An error that names the file and the section."""
+        return InvalidInput(f"{self._source}: [{section}] {problem}" if section else f"{self._source}: {problem}")
+
+    def _resolve(self, kind: type, value: Any) -> Any:
+        return self.root / Path(value).expanduser() if kind is Path else value
+
+    def _pinpoint(self, value: Any, kind: Any, where: str, section: str) -> str:
+        """msgspec writes `[...]` for a table's key, so find the first entry that fails alone."""
+        found = re.fullmatch(r"\.?(\w+)\[\.\.\.\](.*)", where.removeprefix(section))
+        for name, entry in value.get(found[1], {}).items() if found else ():
+            assert found
+            try:
+                msgspec.convert({**value, found[1]: {name: entry}}, kind, dec_hook=self._resolve)
+            except msgspec.ValidationError:
+                return f"{section}.{found[1]}.{name}{found[2]}".lstrip(".")
+        return where
+
+    def _check_keys(self, value: Any, kind: types.Type, section: str) -> None:
+        if isinstance(kind, types.Metadata):
+            self._check_keys(value, kind.type, section)
+        elif isinstance(kind, types.UnionType):
+            for option in kind.types:
+                self._check_keys(value, option, section)
+        elif isinstance(kind, types.CollectionType) and isinstance(value, list):
+            for index, item in enumerate(value):
+                self._check_keys(item, kind.item_type, f"{section}[{index}]")
+        elif isinstance(kind, types.DictType) and isinstance(value, dict):
+            for name, item in value.items():
+                self._check_keys(item, kind.value_type, f"{section}.{name}")
+        elif isinstance(kind, (types.StructType, types.DataclassType)) and isinstance(value, dict):
+            if (tag := getattr(kind, "tag_field", None)) and value.get(tag) != getattr(kind, "tag", None):
+                return
+            fields = {field.encode_name: field.type for field in kind.fields}
+            self._refuse_unknown(value, [*fields, *filter(None, [tag])], section)
+            for name in fields.keys() & value.keys():
+                self._check_keys(value[name], fields[name], f"{section}.{name}".lstrip("."))
+
+    def _refuse_unknown(self, keys: Iterable[str], known: list[str], section: str) -> None:
+        for key in keys:
+            if key not in known:
+                hint = suggest(key, known) or f" It takes: {', '.join(known) or 'nothing'}."
+                raise self.error(section, f'{"has" if section else "there is"} no key "{key}".{hint}')
+
+    def _check_claimed(self, sections: Iterable[str], plugins: Iterable[str]) -> None:
+        self._refuse_unknown(self.data, [*_KernelKeys.__struct_fields__, *sections], "")
+        self._refuse_unknown(self._own.plugin, list(plugins), "plugin")

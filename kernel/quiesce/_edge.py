@@ -1,0 +1,103 @@
+"""The edge: the one commit that ends a turn, and the one that parks it."""
+
+import msgspec
+
+from . import _json
+from ._attempt import Attempt, Cancelled
+from ._errors import locate
+from ._event import Event
+from ._inbox import cancel_turn
+from ._ledger import Batch
+from ._records import CANCEL, DEAD, EVENTS, LIVE, Dead, TurnRecord
+from ._runtime import derive_id
+from ._state import Reads, Writes, commit_state
+from ._turn import caused_by
+from ._updates import Waiting, ending_of
+
+
+async def commit(attempt: Attempt, result: msgspec.Raw) -> TurnRecord:
+    """Apply all that the turn staged, or raise `Conflict` or `Diverged` and apply nothing."""
+    attempt.check_matched()
+    root, replaced = attempt.root, attempt.check_journal(attempt.root)
+    events = [caused_by(attempt, event, _event_id(attempt, index)) for index, event in enumerate(root.events)]
+    record = msgspec.structs.replace(
+        _record(attempt), result=result, wrote=list(root.writes), emitted=[event.id for event in events]
+    )
+    return await _end(attempt, record, attempt.reads, root.writes, replaced, events, {})
+
+
+async def fail(attempt: Attempt, error: BaseException) -> TurnRecord:
+    """Commit the log and the usage, and drop the rest. Unless it was cancelled, the turn becomes a dead letter."""
+    runtime, delivery, journal = attempt.runtime, attempt.delivery, attempt.journal
+    puts: dict[str, bytes | None]
+    if isinstance(error, Cancelled):
+        for child in journal.children():  # first, so that a crash here leaves no child running
+            await cancel_turn(runtime, *child)
+        record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
+        puts = {CANCEL + delivery.id: None}
+    else:
+        record = msgspec.structs.replace(_record(attempt), status="failed", error=locate(error))
+        kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
+        puts = {DEAD + delivery.id: _json.dumps(Dead(attempt.session.name, kept, locate(error), record.time))}
+    return await _end(attempt, record, Reads(runtime.ledger), {}, set(), [], puts)
+
+
+async def park(attempt: Attempt) -> None:
+    """Store the journal, which becomes binding, and have each awaited key wake the session."""
+    session, status = attempt.session, attempt.journal.status
+    status.waiting = sorted({key for key, _ in attempt.waits.values()})
+    status.watched = sorted({*status.watched, *status.waiting})
+    status.resume_at = min((until for _, until in attempt.waits.values() if until is not None), default=None)
+    await commit_state(
+        attempt.runtime,
+        lambda batch: session.flush(attempt.journal, batch, attempt.tentative),
+        attempt.reads,
+        {},
+        replaced=attempt.check_journal(attempt.root),
+        waiter=(session.name, attempt.delivery.handler),
+        watch=dict.fromkeys(status.waiting, True),
+    )
+    attempt.runtime.bus.publish(
+        LIVE + session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting))
+    )
+
+
+def _event_id(attempt: Attempt, index: int) -> str:
+    return derive_id(attempt.delivery.id, attempt.session.head.turns, index)
+
+
+def _record(attempt: Attempt) -> TurnRecord:
+    delivery, journal = attempt.delivery, attempt.journal
+    number, now = attempt.session.head.turns + 1, attempt.runtime.clock()
+    return TurnRecord(
+        delivery.id, number, delivery.handler, delivery.event, "committed", now, attempt.scope,
+        log=attempt.root.log, usage=journal.usage, children=journal.children(),
+    )  # fmt: skip
+
+
+async def _end(
+    attempt: Attempt,
+    record: TurnRecord,
+    reads: Reads,
+    writes: Writes,
+    replaced: set[str],
+    events: list[Event],
+    puts: dict[str, bytes | None],
+) -> TurnRecord:
+    session, delivery = attempt.session, attempt.delivery
+    ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
+    if delivery.reply_key:
+        writes = {**writes, delivery.reply_key: [("put", ending)]}
+    if delivery.reply:
+        events = [*events, caused_by(attempt, Event(delivery.reply, ending), _event_id(attempt, -1))]
+
+    async def end_turn(batch: Batch) -> None:
+        batch.puts.update(puts)
+        batch.appends += [(EVENTS, _json.dumps(event)) for event in events]
+        await session.end_turn(record, batch)
+
+    watch = dict.fromkeys(attempt.journal.status.watched, False)
+    waiter = session.name, delivery.handler
+    await commit_state(attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch)
+    attempt.runtime.bus.publish(LIVE + session.name, bytes(ending))
+    return record

@@ -1,0 +1,86 @@
+"""Events, their subjects, and the templates that read them."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from . import _json
+from ._errors import InvalidInput, suggest
+
+T = TypeVar("T")
+
+_TOKEN = re.compile(r"[^\s.*>]+")
+_FIELD = re.compile(r"\{\{|\}\}|\{([A-Za-z_][^{}\s:\"]*)\}")
+_ROOTS = ("data", "subject", "tokens", "headers", "id", "scope")
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that happened. `depth` counts the events in the chain that caused it."""
+
+    subject: str
+    data: Any = None
+    id: str = ""
+    time: float = 0.0
+    cause: str | None = None
+    depth: int = 0
+    scope: str | None = None
+    headers: dict[str, str] = {}
+
+    def data_as(self, kind: type[T]) -> T:
+        """The data, checked against a type."""
+        try:
+            result: T = _json.convert(self.data, kind)
+        except InvalidInput as error:
+            raise InvalidInput(f'the data of "{self.subject}" does not fit its type: {error}') from None
+        return result
+
+    def render(self, template: str) -> str:
+        """Fill in fields such as `{data.issue.title}`, `{tokens.1}` or `{headers.Name}`. `{{` is a brace."""
+        return _FIELD.sub(lambda match: self._field(match[1]) if match[1] else match[0][0], template)
+
+    def _field(self, path: str) -> str:
+        value: Any = {**msgspec.structs.asdict(self), "tokens": self.subject.split(".")}
+        for step in _steps(path):
+            if isinstance(value, dict) and step in value:
+                value = value[step]
+            elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                value = value[int(step)]
+            else:
+                hint = suggest(step, value) if isinstance(value, dict) else ""
+                raise InvalidInput(f'a template needs {{{path}}}, but event "{self.subject}" has no "{step}".{hint}')
+        return value if isinstance(value, str) else _json.dumps(value).decode()
+
+
+def _steps(path: str) -> list[str]:
+    return path.replace("[", ".").replace("]", "").split(".")
+
+
+def check_template(template: str) -> None:
+    for path in filter(None, _FIELD.findall(template)):
+        if (root := _steps(path)[0]) not in _ROOTS:
+            raise InvalidInput(
+                f"the template field {{{path}}} must start with {', '.join(_ROOTS)}.{suggest(root, _ROOTS)}"
+            )
+
+
+def check_subject(subject: str, *, wildcards: bool = False) -> str:
+    tokens = _json.check_name(subject, "a subject").split(".")
+    if wildcards:
+        tokens = [token for token in (tokens[:-1] if tokens[-1] == ">" else tokens) if token != "*"]
+    if not all(map(_TOKEN.fullmatch, tokens)):
+        rule = '"*" for one token and ">" only last' if wildcards else 'no "*" or ">"'
+        raise InvalidInput(f'"{subject}" is not a subject: use tokens joined by dots, with no spaces, and {rule}')
+    return subject
+
+
+def matches(pattern: str, subject: str) -> bool:
+    wanted, tokens = pattern.split("."), subject.split(".")
+    if wanted[-1] == ">" and len(tokens) >= len(wanted):
+        wanted, tokens = wanted[:-1], tokens[: len(wanted) - 1]
+    return len(wanted) == len(tokens) and all(want in ("*", token) for want, token in zip(wanted, tokens, strict=True))
+
+
+def snapshot(data: Any) -> msgspec.Raw:
+    """An event's data, checked and frozen as it is now."""
+    return msgspec.Raw(_json.encode(data, "the event's data"))

@@ -1,0 +1,148 @@
+"""Hooks. pluggy validates and orders them; the kernel awaits them."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+import pluggy
+
+from . import _json
+from ._errors import CallError, Denied, PluginError, locate, suggest
+from ._event import Event
+from ._records import TurnRecord
+from ._runtime import logger
+from ._tool import Tool
+
+if TYPE_CHECKING:
+    from ._turn import Turn
+
+hookimpl = pluggy.HookimplMarker("quiesce")
+_hookspec = pluggy.HookspecMarker("quiesce")
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A call, as hooks see it. `id` is the same on every attempt; `parent` is the id of the call that made it."""
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    tool: Tool
+    parent: str | None
+
+
+class Specs:
+    @_hookspec
+    def before_turn(self, turn: "Turn", event: Event) -> Event | None:
+        """Runs before each attempt's handler. Return an event to replace it, or raise to fail the turn."""
+
+    @_hookspec
+    def after_turn(self, turn: "Turn", event: Event, result: Any) -> Any:
+        """Runs after the handler and before the edge. Return a result to replace it, or raise to fail the turn."""
+
+    @_hookspec
+    def after_edge(self, session: str, record: TurnRecord) -> None:
+        """Observes a turn that has ended in any way. It is skipped if the worker dies first."""
+
+    @_hookspec
+    def before_call(self, turn: "Turn", call: Call) -> dict[str, Any] | None:
+        """Return arguments to replace the call's, or raise to deny it."""
+
+    @_hookspec
+    def after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
+        """Return a result to replace a successful one, or raise to withhold it."""
+
+
+class Hook(NamedTuple):
+    plugin: str
+    name: str
+    parameters: Sequence[str]
+    options: Mapping[str, Any]
+    run: Callable[..., Awaitable[Any]]
+
+
+class Hooks:
+    """The hooks of one generation, in the order in which they run."""
+
+    def __init__(self, hooks: Iterable[Hook]) -> None:
+        manager = pluggy.PluginManager("quiesce")
+        manager.add_hookspecs(Specs)
+        for index, hook in enumerate(hooks):
+            name = hook.options.get("specname") or hook.name
+            if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
+                raise PluginError(
+                    f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook'
+                )
+            try:
+                manager.register(SimpleNamespace(**{name: _stand_in(hook)}), f"{hook.plugin} ({index})")
+                manager.check_pending()
+            except pluggy.PluginValidationError as error:
+                known = [spec for spec in vars(Specs) if not spec.startswith("_")]
+                unknown = f'there is no hook "{name}".{suggest(name, known)}'
+                raise PluginError(" ".join(str(error).split()) if name in known else unknown) from None
+        order = {name: caller.get_hookimpls()[::-1] for name, caller in vars(manager.hook).items()}
+        found: dict[str, list[Hook]] = {name: [vars(i.function)["hook"] for i in order[name]] for name in order}
+        self.before_turn, self.after_turn, self.after_edge = (
+            found["before_turn"],
+            found["after_turn"],
+            found["after_edge"],
+        )
+        self.before_call, self.after_call = found["before_call"], found["after_call"]
+
+    async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
+        for hook in self.before_turn:
+            event = await _guard(hook, turn=turn, event=event) or event
+        return event
+
+    async def run_after_turn(self, turn: "Turn", event: Event, result: Any) -> Any:
+        for hook in self.after_turn:
+            if (changed := await _guard(hook, turn=turn, event=event, result=result)) is not None:
+                result = changed
+        return result
+
+    async def run_after_edge(self, session: str, record: TurnRecord) -> None:
+        for hook in self.after_edge:
+            try:
+                await _guard(hook, session=session, record=record)
+            except CallError as error:
+                logger.error("%s", error)
+
+    async def run_before_call(self, turn: "Turn", call: Call) -> Call:
+        for hook in self.before_call:
+            if (args := await _guard(hook, turn=turn, call=call)) is None:
+                continue
+            if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
+                raise Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" must return arguments or None, or raise')
+            call = msgspec.structs.replace(
+                call, args=_json.decode(_json.encode(args)) if call.tool.kind == "tool" else args
+            )
+        return call
+
+    async def run_after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
+        for hook in self.after_call:
+            if (changed := await _guard(hook, turn=turn, call=call, result=result, error=error)) is not None:
+                result = changed
+        return result
+
+
+async def _guard(hook: Hook, **offered: Any) -> Any:
+    try:
+        return await hook.run(**{name: offered[name] for name in hook.parameters})
+    except CallError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" failed: {locate(error)}') from error
+
+
+def _stand_in(hook: Hook) -> Callable[[], None]:
+    """pluggy reads parameters from a function's code, so it is shown one that lacks the injected ones."""
+
+    def function() -> None: ...
+
+    count = len(hook.parameters)
+    function.__code__ = function.__code__.replace(
+        co_varnames=tuple(hook.parameters), co_argcount=count, co_nlocals=count
+    )
+    function.__name__ = function.__qualname__ = hook.name
+    vars(function).update(hook=hook, quiesce_impl={**hook.options, "specname": None})
+    return function

@@ -1,0 +1,117 @@
+"""Values cross every boundary of the kernel as JSON, within fixed limits."""
+
+import hashlib
+import re
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from ._errors import InvalidInput
+
+MAX_BYTES = 8 << 20
+MAX_NESTING = 64
+MAX_NAME = 512
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+
+
+def _encode_other(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # Pydantic, without importing it
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _decode_other(kind: Any, value: Any) -> Any:
+    if hasattr(kind, "model_validate_json"):
+        return kind.model_validate_json(dumps(value))
+    if isinstance(kind, type) and issubclass(kind, PurePath):
+        return kind(value)
+    return value
+
+
+def is_foreign_json_type(kind: Any) -> bool:
+    """Whether a type that msgspec does not know has a JSON form all the same."""
+    return hasattr(kind, "model_validate_json") or (isinstance(kind, type) and issubclass(kind, PurePath))
+
+
+dumps = msgspec.json.Encoder(enc_hook=_encode_other).encode
+canonical = msgspec.json.Encoder(enc_hook=_encode_other, order="sorted").encode
+
+
+def encode(value: Any, what: str = "the value") -> bytes:
+    """Turn a value into JSON, or refuse it if it has no JSON form or is past the limits of size and nesting."""
+    try:
+        data = dumps(value)
+    except RecursionError:
+        raise InvalidInput(f"{what} {_TOO_DEEP}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    if len(data) > MAX_BYTES:
+        raise InvalidInput(f"{what} takes {len(data):,} bytes; the limit is {MAX_BYTES >> 20} MiB")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(decode(data, what=what)):
+        raise InvalidInput(f"{what} {_TOO_DEEP}")
+    return data
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(MAX_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return False
+    return True
+
+
+def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the value") -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind, dec_hook=_decode_other)
+    except RecursionError:
+        raise InvalidInput(f"{what} {_TOO_DEEP}") from None
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{what} does not fit its type: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidInput(f"{what} is not valid JSON: {error}") from None
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """Check plain data against a type (a struct, dataclass, TypedDict, Pydantic model...) and build it."""
+    try:
+        return msgspec.convert(value, kind, dec_hook=_decode_other, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(str(error)) from None
+
+
+def json_schema(kind: Any) -> dict[str, Any]:
+    """The JSON Schema of a type. The root is never a reference, and every reference is to its own `$defs`."""
+    definitions: dict[str, Any] = {}
+
+    def describe_other(other: Any) -> dict[str, Any]:
+        if not is_foreign_json_type(other):
+            raise NotImplementedError
+        schema: dict[str, Any] = {"type": "string"} if issubclass(other, PurePath) else other.model_json_schema()
+        definitions.update(schema.pop("$defs", {}))
+        return schema
+
+    root = msgspec.json.schema(kind, schema_hook=describe_other)
+    definitions.update(root.pop("$defs", {}))
+    if reference := root.pop("$ref", None):
+        name = reference.rpartition("/")[2]
+        root = {**definitions[name], **root}
+        if dumps(reference) not in dumps(definitions):
+            del definitions[name]
+    return {**root, "$defs": definitions} if definitions else root
+
+
+def digest(data: bytes | None) -> str:
+    return "" if data is None else hashlib.blake2b(data, digest_size=10).hexdigest()
+
+
+def check_name(name: str, what: str) -> str:
+    """Refuse a key, id, scope or session name that no ledger could store."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or _CONTROL.search(name):
+        raise InvalidInput(f"{what} must be text of 1 to {MAX_NAME} characters, none a control code: {name!r:.80}")
+    return name

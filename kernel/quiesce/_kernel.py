@@ -1,0 +1,396 @@
+"""The kernel, as an application uses it."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from random import Random, SystemRandom
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import msgspec
+
+from . import _inbox, _json, _source
+from ._bus import Driver
+from ._config import Config
+from ._definition import Definition
+from ._errors import Conflict, InvalidInput, LedgerError, PluginError, QuiesceError, suggest
+from ._event import Event, check_subject, snapshot
+from ._host import Host, PluginStatus
+from ._inbox import DeadLetter
+from ._ledger import Batch
+from ._mount import Generation
+from ._records import EVENTS, FORMAT, FORMAT_KEY, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord, Write
+from ._router import Router, Worker, edit_triggers, read_triggers, read_workers
+from ._runtime import POLL, Runtime, background, derive_id, logger, within
+from ._scheduler import Scheduler
+from ._session import read_turns
+from ._source import Source
+from ._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
+from ._stream import Stream
+from ._trigger import Trigger
+from ._updates import Ending
+
+Role = Literal["worker", "caller", "inspector", "client"]
+
+
+class Kernel:
+    """Use it with `async with`. Leaving the block drains it; it never touches signals.
+
+    A "worker" routes events and runs any session. A "caller" runs only the sessions that it sends to, and their
+    children. An "inspector" loads plugins, even if some fail, and runs nothing. A "client" loads no plugin.
+    `services` are injected by type, in place of any that a plugin provides. `driver` replaces the config's `url`.
+    """
+
+    def __init__(
+        self,
+        config: Config | Mapping[str, Any] | None = None,
+        *,
+        plugins: Iterable[Any] = (),
+        services: Mapping[type, Any] | None = None,
+        role: Role = "worker",
+        driver: Driver | None = None,
+        clock: Callable[[], float] = time.time,
+        random: Random | None = None,
+    ) -> None:
+        if role not in ("worker", "caller", "inspector", "client"):
+            raise InvalidInput(f'role must be "worker", "caller", "inspector" or "client", not {role!r}')
+        self.role = role
+        self.clock = clock
+        self._config = config if isinstance(config, Config) else Config(config)
+        self._given = list(plugins)
+        self._services = dict(services or {})
+        self._driver = driver
+        self._random = random or SystemRandom()
+        self._configured: dict[str, Source] = {}
+        self._open: Runtime | None = None
+        self._scheduler: Scheduler | None = None
+        self._router: Router | None = None
+
+    async def __aenter__(self) -> Self:
+        self._life = self._live()
+        await self._life.__aenter__()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self._life.__aexit__(kind, error, trace)
+
+    @asynccontextmanager
+    async def _live(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            driver = self._driver or await stack.enter_async_context(_connect(self._config))
+            settings = self._config._own.worker
+            runtime = self._open = Runtime(driver, settings, self.clock, self._random)
+            stack.callback(setattr, self, "_open", None)
+            await _check_format(runtime)
+            owner = await stack.enter_async_context(background())
+            host = self._host = Host(owner, self._config, {**driver.services, **self._services, Kernel: self})
+            stack.push_async_callback(host.close)
+            if self.role in ("worker", "caller"):
+                self._scheduler = Scheduler(runtime, host, only_followed=self.role == "caller")
+            if self.role != "client":
+                await host.change(self._wanted(self._config).values(), config=self._config, excusable=self._excusable)
+            tasks = await stack.enter_async_context(background())
+            if self.role == "worker":
+                self._router = Router(
+                    runtime, lambda: host.generation, settings.group or str(self._config.path or self._config.root)
+                )
+                await self._router.record(host.plugins)
+                await tasks.start(self._router.run)
+            if self._scheduler:
+                await tasks.start(self._scheduler.run)
+            try:
+                yield
+            except Exception:
+                await self._stop()
+                raise
+            await self._stop()
+
+    async def _stop(self) -> None:
+        await self.drain()
+        if self._router:
+            with suppress(LedgerError):
+                await self._router.sign_off()
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open is None:
+            raise QuiesceError("the kernel is not running: use it inside `async with`")
+        return self._open
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    # Events and messages
+
+    async def emit(
+        self, subject: str, data: Any = None, *, id: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> str:
+        """Store an event durably and return its id. An id that was seen within the retention time is ignored."""
+        runtime, checked = self._runtime, _json.convert(dict(headers or {}), dict[str, str])
+        _json.encode(checked, "the event's headers")
+        name = runtime.new_id() if id is None else _json.check_name(id, "an id")
+        event = Event(check_subject(subject), snapshot(data), name, self.clock(), headers=checked)
+        await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), id and f"event/{id}", name)
+        return name
+
+    async def send(
+        self,
+        handler: str,
+        data: Any = None,
+        *,
+        session: str | None = None,
+        scope: str | None = None,
+        id: str | None = None,
+    ) -> tuple[str, str]:
+        """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
+        session = self._session_for(session, scope, id)
+        return session, await self._send(handler, data, session, scope, id, self._runtime.new_id())
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        handler: str,
+        data: Any = None,
+        *,
+        session: str | None = None,
+        scope: str | None = None,
+        id: str | None = None,
+        through_waits: bool = False,
+    ) -> AsyncIterator[Stream]:
+        """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
+        runtime, session = self._runtime, self._session_for(session, scope, id)
+        stream = Stream(runtime, session, runtime.new_id(), through_waits)
+        async with runtime.bus.subscribe(LIVE + session, stream._receive):
+            last = await runtime.ledger.last(SESSION + session)
+            turn = await self._send(handler, data, session, scope, id, stream.turn)
+            stream._start(turn, last)
+            yield stream
+
+    async def run(
+        self,
+        handler: str,
+        data: Any = None,
+        *,
+        session: str | None = None,
+        scope: str | None = None,
+        id: str | None = None,
+        through_waits: bool = False,
+    ) -> Ending:
+        """Send a message and return how its turn ended."""
+        async with self.stream(
+            handler, data, session=session, scope=scope, id=id, through_waits=through_waits
+        ) as stream:
+            return await stream.ending()
+
+    def _session_for(self, session: str | None, scope: str | None, id: str | None) -> str:
+        if session is None:
+            return self._runtime.new_id()[:12] if id is None else derive_id(scope, id)
+        return _json.check_name(session, "a session")
+
+    async def _send(self, handler: str, data: Any, session: str, scope: str | None, id: str | None, turn: str) -> str:
+        for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
+            if name is not None:
+                _json.check_name(name, what)
+        delivery = Delivery(
+            turn, Event("message", snapshot(data), id or turn, self.clock(), scope=scope), handler, scope
+        )
+        batch = Batch(appends=[(INBOX + session, _json.dumps(delivery))], wakes=[(session, handler)])
+        earlier = await _inbox.accept(self._runtime, batch, id and f"message/{derive_id(session, scope, id)}", turn)
+        if self._scheduler:
+            self._scheduler.follow(session)
+        return earlier or turn
+
+    async def cancel(self, session: str, turn: str | None = None) -> bool:
+        """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""
+        found = await _inbox.cancel_turn(self._runtime, _json.check_name(session, "a session"), turn)
+        if found and self._scheduler:
+            self._scheduler.follow(session)
+        return found
+
+    async def idle(self) -> None:
+        """Return once no event is unrouted, and no turn that this worker could run is unfinished and not waiting."""
+        if not self._router or not self._scheduler:
+            raise QuiesceError("only a worker can wait until it is idle")
+        while True:
+            released, before = self._scheduler.released.next, await self._router.caught_up()
+            if before is not None and not self._scheduler.busy:
+                pending = await self._runtime.ledger.pending(self._scheduler.handlers())
+                if not pending and not self._scheduler.busy and await self._router.caught_up() == before:
+                    return
+            await within(POLL / 10, released)
+
+    async def drain(self, patience: float | None = None) -> None:
+        """Stop taking turns, and give those that run `patience` seconds, by default `worker.drain`, to end."""
+        if self._scheduler:
+            await self._scheduler.drain(self._runtime.settings.drain if patience is None else patience)
+
+    # What is committed
+
+    async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
+        value = (await read_cell(self._runtime.ledger, check_key(key))).value
+        return default if value is None else _json.decode(value, type, f'"{key}"')
+
+    async def scan(self, collection: str = "", *, type: Any = Any) -> dict[str, Any]:
+        cells = await read_cells(self._runtime.ledger, collection and check_collection(collection))
+        return {key: _json.decode(cell.value, type, f'"{key}"') for key, cell in cells.items() if cell.value}
+
+    async def put(self, key: str, value: Any, *, replace: bool = True) -> bool:
+        """Set a key and wake the turns that wait for it. Without `replace`, False if it was set already."""
+        return await self._write(key, ("put", msgspec.Raw(_json.encode(value, f'the value of "{key}"'))), replace)
+
+    async def delete(self, key: str) -> None:
+        await self._write(key, ("delete", NULL), True)
+
+    async def _write(self, key: str, write: Write, replace: bool) -> bool:
+        runtime = self._runtime
+        while True:
+            reads = Reads(runtime.ledger)
+            await reads.load(check_key(key), checked=True)
+            if not replace and reads.cells[key].value is not None:
+                return False
+            with suppress(Conflict):
+                await commit_state(runtime, runtime.commit, reads, {key: [write]})
+                return True
+
+    async def history(self, session: str, after: int = 0) -> list[TurnRecord]:
+        return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
+
+    async def sessions(self) -> list[str]:
+        logs = [*await self._runtime.ledger.logs(SESSION), *await self._runtime.ledger.logs(INBOX)]
+        return sorted({log.partition("/")[2] for log in logs})
+
+    async def dead_letters(self) -> list[DeadLetter]:
+        return await _inbox.dead_letters(self._runtime.ledger)
+
+    async def retry(self, dead_letter: str, *, fresh: bool = False) -> None:
+        """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects."""
+        await _inbox.settle_dead_letter(self._runtime, dead_letter, retry=True, fresh=fresh)
+
+    async def discard(self, dead_letter: str) -> None:
+        await _inbox.settle_dead_letter(self._runtime, dead_letter, retry=False)
+
+    async def triggers(self) -> list[Trigger]:
+        """The triggers that the ledger routes by: those of every worker, running or not."""
+        return [recorded.trigger for recorded in (await read_triggers(self._runtime.ledger))[0].values()]
+
+    async def forget_trigger(self, name: str) -> None:
+        """Stop routing for a trigger whose plugin has gone. A worker that still has it records it again."""
+        if name not in (known := [trigger.name for trigger in await self.triggers()]):
+            raise InvalidInput(f'there is no trigger "{name}".{suggest(name, known)}')
+        await edit_triggers(self._runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
+
+    async def workers(self) -> list[Worker]:
+        return [worker for worker in await read_workers(self._runtime.ledger) if worker.until > self.clock()]
+
+    # Plugins
+
+    @property
+    def mounts(self) -> Generation:
+        return self._host.generation
+
+    @property
+    def plugins(self) -> list[PluginStatus]:
+        return self._host.status()
+
+    async def load(self, plugin: Any) -> None:
+        """Load a file, folder, module name or module. One whose name is already loaded is replaced."""
+        await self._change(list(_source.resolve(plugin, self._config.root)))
+
+    async def reload(self, name: str) -> None:
+        """Import a plugin afresh. If that fails, raise `PluginError` and keep the version that runs."""
+        await self._change([self._source_of(name)])
+
+    async def unload(self, name: str) -> None:
+        """Remove a plugin. Its resources close once the turns that use it have ended."""
+        self._source_of(name)
+        await self._change([], [name])
+
+    async def refresh(self, changed: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """Read the config file and plugin folders again, and reload the plugins that own one of the changed files."""
+        old, paths = self._config, [Path(path).resolve() for path in changed]
+        config = Config.load(old.path) if old.path else old
+        if (config.url, config._own.worker) != (old.url, old._own.worker):
+            logger.warning("changes to url and [worker] take effect at the next start")
+        before, wanted = self._configured, self._wanted(config)
+        known = {
+            name: source for name in {*self._host.plugins, *self._host.failures} if (source := self._source_of(name))
+        }
+        unload = [name for name in known if name in before and name not in wanted]
+        touched = [s for s in known.values() if any(p.is_relative_to(f.resolve()) for f in s.files() for p in paths)]
+        load = {s.name: s for s in touched if s.name not in unload} | {
+            n: s for n, s in wanted.items() if before.get(n) != s
+        }
+        try:
+            await self._change(list(load.values()), unload, config)
+        except BaseException:
+            self._configured = before
+            raise
+
+    def watched_paths(self) -> list[Path]:
+        """The files and folders whose changes `refresh` acts on."""
+        named = [self._config.root / entry for entry in self._config._own.plugins]
+        files = [file for name in {*self._host.plugins, *self._host.failures} for file in self._source_of(name).files()]
+        return sorted(
+            {path.resolve() for path in [*filter(None, [self._config.path]), *named, *files] if path.exists()}
+        )
+
+    async def _change(self, load: list[Source], unload: Iterable[str] = (), config: Config | None = None) -> None:
+        await self._host.change(load, list(unload), config)
+        self._config = self._host.config
+        if self._router:
+            await self._router.record([source.name for source in load])
+
+    def _source_of(self, name: str) -> Source:
+        if plugin := self._host.plugins.get(name):
+            return plugin._definition.source
+        if name in self._host.failures:
+            return self._host.failures[name][0]
+        raise PluginError(f'no plugin "{name}" is loaded.{suggest(name, self._host.plugins)}')
+
+    def _wanted(self, config: Config) -> dict[str, Source]:
+        sources = {source.name: source for source in _source.installed() if source.name not in config._own.disabled}
+        for target in [*config._own.plugins, *self._given]:
+            for source in _source.resolve(target, config.root):
+                other = sources.get(source.name, source)
+                if other != source and not (other.installed and other.module == source.module):
+                    fix = (
+                        f'or add disabled = ["{source.name}"] to the config'
+                        if other.installed
+                        else "since names must differ"
+                    )
+                    raise InvalidInput(
+                        f'two plugins are named "{source.name}": {other} and {source}. Rename one, {fix}.'
+                    )
+                sources[source.name] = source
+        self._configured = sources
+        return sources
+
+    def _excusable(self, source: Source, definition: Definition | None) -> bool:
+        """Whether the kernel may start without a plugin. One that the config names may be a guard."""
+        named = definition.is_configured(self._config) if definition else source.name in self._config._own.plugin
+        return self.role == "inspector" or (source.installed and not named)
+
+
+def _connect(config: Config) -> AbstractAsyncContextManager[Driver]:
+    drivers, (scheme, found, _) = _source.entry_points("quiesce.drivers"), config.url.partition("://")
+    if not found or scheme not in drivers:
+        raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
+    opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)
+    return opened
+
+
+async def _check_format(runtime: Runtime) -> None:
+    while (stored := await runtime.ledger.get(FORMAT_KEY)).value is None:
+        with suppress(Conflict):
+            await runtime.ledger.commit(
+                Batch(expect_keys={FORMAT_KEY: stored.version}, puts={FORMAT_KEY: b"%d" % FORMAT})
+            )
+    if int(stored.value) > FORMAT:
+        raise LedgerError(
+            f"the ledger holds format {int(stored.value)}, and this quiesce reads up to {FORMAT}: upgrade quiesce"
+        )

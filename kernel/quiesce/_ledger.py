@@ -1,0 +1,82 @@
+"""The ledger port: versioned keys, append-only logs, one atomic commit, and a queue that wakes workers."""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+import msgspec
+
+
+class Stored(msgspec.Struct, frozen=True):
+    """A key's value. A version changes with each write and means nothing else; a key never written has 0."""
+
+    value: bytes | None
+    version: int
+
+
+class Record(msgspec.Struct, frozen=True):
+    """An entry of a log. Positions rise, with gaps, and are never used again."""
+
+    position: int
+    value: bytes
+
+
+class Batch(msgspec.Struct):
+    """Changes that apply together, and only if every key and log named in `expect_*` is still as it was read."""
+
+    expect_keys: dict[str, int] = {}
+    expect_logs: dict[str, int] = {}  # the position of the last record, or 0
+    puts: dict[str, bytes | None] = {}  # None deletes
+    appends: list[tuple[str, bytes]] = []
+    trims: list[tuple[str, int, int]] = []  # (log, after, through): a driver may remove these records late
+    wakes: list[tuple[str, str]] = []  # (session, handler)
+    durable: bool = True  # False if a power cut may lose it
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """A worker's hold on a session. It only saves wasted work: correctness rests on `expect_logs`."""
+
+    session: str
+    token: int
+    taken_over: bool = False  # the previous lease ran out
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """When a released session needs a worker again. An `idle` wake is not pending work until it is due."""
+
+    handler: str
+    delay: float = 0.0
+    idle: bool = False
+
+
+class Ledger(Protocol):
+    """Each method raises `LedgerError` if storage fails. Reads see every commit that has returned."""
+
+    async def get(self, key: str) -> Stored: ...
+
+    async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
+        """The keys that exist under a prefix, in order."""
+
+    async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]: ...
+
+    async def last(self, log: str) -> Record | None: ...
+
+    async def logs(self, prefix: str) -> list[str]:
+        """The names of the logs under a prefix that hold records, in order."""
+
+    async def commit(self, batch: Batch) -> dict[str, int]:
+        """Apply all of a batch and return the last position of each log appended to, or raise `Conflict`."""
+
+    async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
+        """Lease free sessions that were woken for one of the handlers, longest due first. Never waits for one."""
+
+    async def claim(self, session: str, ttl: float) -> Lease | None:
+        """Lease one session if it is free, woken or not."""
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        """Extend leases, and return those that another worker has taken."""
+
+    async def release(self, lease: Lease, wake: Wake | None = None) -> None:
+        """End a lease and clear the wakes that came before it; later ones stay. Does nothing if it was lost."""
+
+    async def pending(self, handlers: Collection[str]) -> bool:
+        """Whether a wake for one of the handlers is yet to be cleared."""

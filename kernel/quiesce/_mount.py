@@ -1,0 +1,46 @@
+"""The mount table."""
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import msgspec
+
+from ._hooks import Hooks
+from ._tool import Handler, Tool
+from ._trigger import Trigger
+
+T = TypeVar("T")
+
+
+class Mount(msgspec.Struct, frozen=True):
+    """A named service with a contract. Tools, handlers and triggers are mounts too."""
+
+    name: str
+    contract: str
+    plugin: str
+    service: Any
+
+
+def contract_of(kind: Any) -> str:
+    """Contracts match by name, so that one outlives a reload of the module that defines it."""
+    return f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else repr(kind)
+
+
+class Generation:
+    """One immutable version of the mount table and the hooks."""
+
+    def __init__(self, number: int, mounts: Iterable[Mount], hooks: Hooks) -> None:
+        self.number = number
+        self.mounts = tuple(mounts)
+        self._hooks = hooks
+        self._services: dict[str, dict[str, Any]] = {}
+        for mount in self.mounts:
+            self._services.setdefault(mount.contract, {})[mount.name] = mount.service
+        self.tools = self.services(Tool)
+        self.handlers = self.services(Handler)
+        self.triggers = self.services(Trigger)
+
+    def services(self, contract: type[T]) -> Mapping[str, T]:
+        """The services that are mounted under a contract, by name."""
+        return MappingProxyType(self._services.get(contract_of(contract), {}))

@@ -1,0 +1,161 @@
+"""What the kernel stores, and under which names. A change here is a change of FORMAT."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from ._event import Event
+
+FORMAT = 1
+
+# Logs
+EVENTS = "events"
+IDS = "ids"  # (time, key) of each dedupe key, oldest first, so that they can expire
+INBOX = "inbox/"
+SESSION = "session/"
+
+# Keys
+FORMAT_KEY = "format"
+CURSOR = "cursor"
+TRIGGERS = "triggers"
+STATE = "state/"
+COLLECTION = "collection/"
+SEEN = "seen/"
+CANCEL = "cancel/"
+DEAD = "dead/"
+WORKER = "worker/"
+
+# Topics of the bus
+WOKEN = "woken"
+ACCEPTED = "accepted"
+CANCELLED = "cancelled"
+LIVE = "live/"
+
+ANY_WORKER = ""  # a wake that needs no particular handler
+NULL = msgspec.Raw(b"null")
+
+Effect = Literal["none", "idempotent", "once"]
+Write = tuple[Literal["put", "delete", "add", "append"], msgspec.Raw]
+
+
+class LogEntry(msgspec.Struct, frozen=True):
+    kind: str
+    data: Any
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """What one call consumed."""
+
+    call: str
+    amounts: dict[str, int | float]
+
+
+class Problem(msgspec.Struct, frozen=True):
+    message: str
+    code: str
+    retry: bool
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    """One call in a journal."""
+
+    id: str
+    name: str
+    path: tuple[str, ...] = ()  # the calls above it
+    effect: Effect = "none"
+    done: bool = True
+    binding: bool = False
+    order: int = 0  # its place among the turn's finished calls
+    arguments: str | None = None  # of a keyed call, a digest; it is compared until the entry is binding
+    result: msgspec.Raw = NULL
+    error: Problem | None = None
+    seen: dict[str, str] = {}  # the digest of each key and collection that it read
+    writes: dict[str, list[Write]] = {}
+    log: list[LogEntry] = []
+    events: list[Event] = []
+    child: tuple[str, str] | None = None  # the session and turn that a send started
+
+
+class Delivery(msgspec.Struct, omit_defaults=True):
+    """An entry of an inbox. Its id is the id of the turn that handles it."""
+
+    id: str
+    event: Event
+    handler: str
+    scope: str | None = None
+    trigger: str | None = None
+    options: dict[str, Any] = {}
+    context: dict[str, Any] = {}
+    reply: str | None = None
+    reply_key: str | None = None
+    journal: list[Entry] = []  # of the dead letter that this retries
+
+
+class Dead(msgspec.Struct):
+    session: str | None  # None if routing could not name one
+    delivery: Delivery
+    error: str
+    time: float
+
+
+class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A finished turn. A retried dead letter ends a second time under the same `id`."""
+
+    id: str
+    number: int
+    handler: str
+    event: Event
+    status: Literal["committed", "failed", "cancelled"]
+    time: float
+    scope: str | None = None
+    result: Any = None
+    error: str | None = None
+    log: list[LogEntry] = []
+    usage: list[Usage] = []
+    wrote: list[str] = []
+    emitted: list[str] = []
+    children: list[tuple[str, str]] = []
+    position: int = 0  # in the session's log: pass it as `after` to read on
+
+
+class Head(msgspec.Struct, frozen=True, array_like=True):
+    """Where a session stands. Each of its records carries this, so the last one alone is enough."""
+
+    cursor: int = 0  # the position of the last inbox entry handled
+    turns: int = 0
+    scope: str | None = None
+
+
+class Status(msgspec.Struct, omit_defaults=True):
+    """How an unfinished turn has fared."""
+
+    attempts: int = 0
+    failures: int = 0
+    takeovers: int = 0
+    waiting: list[str] = []
+    watched: list[str] = []  # every key that it has waited on
+    resume_at: float | None = None
+
+
+class Progress(msgspec.Struct, tag="progress", omit_defaults=True):
+    """A session record that adds to the journal of the unfinished turn."""
+
+    head: Head
+    since: int  # the journal is the records after this position
+    turn: str
+    status: Status
+    nonce: str  # lets a writer know its own record after a commit of unknown outcome
+    entries: list[Entry] = []
+    forget: list[str] = []
+    usage: list[Usage] = []
+
+
+class Edge(msgspec.Struct, tag="edge"):
+    """A session record that ends a turn."""
+
+    head: Head
+    turn: TurnRecord
+
+
+decode_session = msgspec.json.Decoder(Progress | Edge).decode
+decode_delivery = msgspec.json.Decoder(Delivery).decode

@@ -1,0 +1,59 @@
+"""Answering a call from the journal."""
+
+from typing import Any
+
+from . import _json
+from ._attempt import Attempt
+from ._frame import Frame
+from ._records import Entry
+
+
+async def replay(attempt: Attempt, frame: Frame, args: Any = None) -> Entry | None:
+    """If the journal can answer this call, stage again what it staged and return its entry."""
+    entry, parent = attempt.journal.entries.get(frame.id), frame.parent
+    assert parent
+    if entry is None:
+        return None
+    if not entry.done:
+        match(attempt, entry, with_children=entry.effect == "once")
+        return None
+    if entry.binding and (entry.writes or entry.seen):
+        await attempt.hold(frame, lambda: not any(_precedes(other, entry) for other in attempt.unmatched.values()))
+    for name in entry.seen:
+        await attempt.read(parent, name, checked=not entry.binding)
+    changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
+    writes = entry.writes
+    if not entry.binding:
+        if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
+            attempt.journal.forget(entry.id)
+            return None
+        attempt.tentative.append(entry)
+    elif attempt.acknowledged:
+        writes = {key: staged for key, staged in writes.items() if key not in changed}
+    else:
+        attempt.stale |= changed
+    parent.merge(writes, entry.log, entry.events)
+    match(attempt, entry, with_children=True)
+    return entry
+
+
+def match(attempt: Attempt, entry: Entry, *, with_children: bool) -> None:
+    attempt.unmatched.pop(entry.id, None)
+    below = [other for other in attempt.unmatched.values() if entry.id in other.path] if with_children else []
+    for other in below:
+        del attempt.unmatched[other.id]
+    if any(matched.effect != "none" for matched in (entry, *below)):
+        attempt.reads.bind()
+    attempt.changed.fire()
+
+
+def _precedes(other: Entry, entry: Entry) -> bool:
+    """Parallel calls that touch the same keys must merge in the order in which they first did."""
+    if not other.done or other.order >= entry.order or other.path != entry.path:
+        return False
+    return _overlap(other, entry) or _overlap(entry, other)
+
+
+def _overlap(writer: Entry, other: Entry) -> bool:
+    collections = tuple(name for name in other.seen if name.endswith("/"))
+    return any(key in other.writes or key in other.seen or key.startswith(collections) for key in writer.writes)

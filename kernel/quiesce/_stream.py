@@ -1,0 +1,89 @@
+"""Following one turn from outside, in whichever process it runs."""
+
+from collections import deque
+from typing import Self
+
+import msgspec
+
+from ._inbox import is_cancelled, still_waiting
+from ._ledger import Record
+from ._records import SESSION, Edge, Progress, decode_session
+from ._runtime import POLL, Runtime, Signal, within
+from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
+
+_decode_update = msgspec.json.Decoder(Update).decode
+_BACKLOG = 100_000  # a reader that falls this far behind loses output, never the ending
+
+
+class Stream:
+    """The updates of one turn, ending in `Committed`, `Waiting` or `Failed`. Leaving it does not cancel the turn."""
+
+    def __init__(self, runtime: Runtime, session: str, turn: str, through_waits: bool) -> None:
+        self.session = session
+        self.turn = turn
+        self._runtime = runtime
+        self._through_waits = through_waits
+        self._position = 0
+        self._updates: deque[Update] = deque(maxlen=_BACKLOG)
+        self._arrived = Signal()
+        self._look = False
+        self._ending: Ending | None = None
+        self._latest: Progress | None = None
+
+    def _start(self, turn: str, last: Record | None) -> None:
+        """`last` is the session's last record from before the message was sent."""
+        if turn != self.turn:  # a repeated message, whose turn may have ended long ago
+            self.turn, self._look = turn, True
+        elif last:
+            self._position, self._look = last.position - 1, isinstance(decode_session(last.value), Progress)
+
+    def _receive(self, payload: bytes) -> None:
+        update = _decode_update(payload)
+        if isinstance(update, Waiting):
+            self._look = True  # the notice may be out of date, and the ledger is not
+        elif update.turn == self.turn:
+            self._updates.append(update)
+        self._arrived.fire()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        if self._ending:
+            raise StopAsyncIteration
+        while not self._updates:
+            arrived = self._arrived.next
+            if self._look:
+                self._look = False
+                if ending := await self._from_ledger():
+                    await within(0 if isinstance(ending, Waiting) else 0.1, arrived)  # output may be on its way
+                    self._updates.append(ending)
+            elif not await within(POLL, arrived):
+                self._look = True
+        update = self._updates.popleft()
+        if not isinstance(update, (Started, Output)):
+            self._ending = update
+        return update
+
+    async def ending(self) -> Ending:
+        """Skip the output, and return how the turn ended."""
+        async for _ in self:
+            pass
+        assert self._ending
+        return self._ending
+
+    async def _from_ledger(self) -> Ending | None:
+        ledger = self._runtime.ledger
+        ending: Committed | Failed | None = None
+        for stored in await ledger.read(SESSION + self.session, self._position):
+            record, self._position = decode_session(stored.value), stored.position
+            self._latest = record if isinstance(record, Progress) else None
+            if isinstance(record, Edge) and record.turn.id == self.turn:
+                ending = ending_of(self.session, record.turn)
+        if ending or self._through_waits or not (latest := self._latest):
+            return ending
+        if await still_waiting(ledger, latest.status, self._runtime.clock()) and not await is_cancelled(
+            ledger, latest.turn
+        ):
+            return Waiting(self.turn, self.session, latest.status.waiting)
+        return None

@@ -1,0 +1,32 @@
+"""The rule that sends events to a handler."""
+
+from typing import Any
+
+import msgspec
+
+from ._event import check_subject, check_template, matches
+
+
+class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Sends events on a subject pattern to a handler.
+
+    `session`, `scope` and `reply` are templates; without `session`, all events share one named after the trigger.
+    `reply` is a subject that gets each turn's ending. `options` reach the handler as `turn.options`;
+    its "prompt", if any, is a template too.
+    """
+
+    name: str
+    subject: str
+    handler: str
+    session: str | None = None
+    scope: str | None = None
+    reply: str | None = None
+    options: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        check_subject(self.subject, wildcards=True)
+        for template in (self.session, self.scope, self.reply, self.options.get("prompt")):
+            check_template(template or "")
+
+    def matches(self, subject: str) -> bool:
+        return matches(self.subject, subject)

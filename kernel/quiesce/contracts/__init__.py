@@ -1,0 +1,1 @@
+"""Types and protocols that plugins share. They hold no behaviour, and the kernel does not import them."""

@@ -1,0 +1,69 @@
+"""A conversation, in no provider's format. Messages are stored in session logs, so fields are only ever added."""
+
+from typing import Any, Literal
+
+import msgspec
+
+__all__ = ["MESSAGE", "Block", "Image", "Message", "Opaque", "Text", "Thinking", "ToolCall", "ToolResult"]
+
+MESSAGE = "message"  # the kind of log entry that holds a Message
+
+
+class Text(msgspec.Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Image(msgspec.Struct, frozen=True, omit_defaults=True, tag="image"):
+    """Base64 `data` with its `media_type`, or a `url`."""
+
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class Thinking(msgspec.Struct, frozen=True, omit_defaults=True, tag="thinking"):
+    """A model's reasoning. It goes back, unchanged, only to the provider that signed it."""
+
+    text: str
+    signature: str = ""
+    provider: str = ""
+
+
+class Opaque(msgspec.Struct, frozen=True, tag="opaque"):
+    """A block that only its provider understands, kept whole."""
+
+    provider: str
+    block: dict[str, Any]
+
+
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_call"):
+    """`error` says why the arguments could not be read; such a call is answered and never run."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    error: str | None = None
+
+
+class ToolResult(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_result"):
+    call_id: str
+    content: str | list[Text | Image]
+    is_error: bool = False
+
+
+Block = Text | Image | Thinking | Opaque | ToolCall | ToolResult
+
+
+class Message(msgspec.Struct, frozen=True):
+    """The results of an assistant message's calls are all in the user message that follows it."""
+
+    role: Literal["user", "assistant"]
+    content: list[Block]
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.content if isinstance(block, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [block for block in self.content if isinstance(block, ToolCall)]

@@ -1,0 +1,68 @@
+"""A model: one request in, one reply out.
+
+Each `[models.NAME]` is mounted as the call `model:NAME`, which takes `{"request": Request}` and returns a `Reply`, and
+as `tokens:NAME`, which takes the same and returns a count. A failure is a `CallError`; its `code` is "rate_limited",
+"overloaded", "context_overflow" or "credentials" where one of those applies.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from .messages import Message
+
+__all__ = ["Backend", "Listener", "Model", "Reply", "Request", "Stop", "ToolSpec"]
+
+Stop = Literal["end", "tool_calls", "max_tokens", "refusal", "pause"]
+
+
+class ToolSpec(msgspec.Struct, frozen=True):
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An `isolated` request is part of no conversation, so its reply is not streamed and its prompt not cached."""
+
+    messages: list[Message]
+    instructions: str = ""
+    tools: list[ToolSpec] = []
+    output_schema: dict[str, Any] | None = None
+    isolated: bool = False
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """The message's calls are whole only if `stop` is "tool_calls". After "pause", send the conversation again."""
+
+    message: Message
+    stop: Stop = "end"
+
+
+class Listener(Protocol):
+    """What a model reports to as it works. A `Turn` is one."""
+
+    def output(self, kind: str, data: Any) -> None:
+        """The kinds are "text" and "thinking", each with a piece of text."""
+
+    def record_usage(self, **amounts: float) -> None:
+        """Once a request, even one that fails: input_tokens (uncached), output_tokens, cache_read_tokens and
+        cache_write_tokens."""
+
+
+class Model(Protocol):
+    async def reply(self, request: Request, listener: Listener) -> Reply: ...
+
+    async def count_tokens(self, request: Request) -> int: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Provide one to add a value of `backend`. `open` gets the rest of `[models.NAME]`, checked against `settings`."""
+
+    name: str
+    settings: type
+    open: Callable[[Any], AbstractAsyncContextManager[Model]]

@@ -1,0 +1,29 @@
+"""The SQLite driver. Any number of processes on one machine may share the file."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+from ..._config import Config
+from ..._runtime import background
+from .. import Driver
+from ._bus import SqliteBus
+from ._database import Database
+from ._ledger import SCHEMA, SqliteLedger
+
+__all__ = ["connect"]
+
+
+@asynccontextmanager
+async def connect(config: Config, *, clock: Callable[[], float] = time.time) -> AsyncIterator[Driver]:
+    """Open `sqlite:///RELATIVE` or `sqlite:////ABSOLUTE`. `clock` times the leases and wakes."""
+    name = config.url.removeprefix("sqlite:///")
+    if name in (config.url, "", ":memory:"):
+        raise config.error("", 'url must be "sqlite:///relative/file", "sqlite:////absolute/file" or "memory://"')
+    path = config.root / Path(name).expanduser()
+    async with aclosing(Database(path)) as database, background() as tasks:
+        await database.open(SCHEMA)
+        bus = SqliteBus(path.with_name(path.name + "-bus"))
+        await tasks.start(bus.run)
+        yield Driver(SqliteLedger(database, clock), bus)

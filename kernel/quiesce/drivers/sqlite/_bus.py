@@ -1,0 +1,91 @@
+"""The bus between processes that share a SQLite file: a scratch database beside it, which each of them polls."""
+
+import secrets
+import sqlite3
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskStatus
+
+from ..memory import MemoryBus
+
+_TICK = 0.02
+_QUIET_TICK = 0.1  # while no other process is there
+_KEEP = 5.0
+_BACKLOG = 10_000
+_SETUP = """
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;
+    CREATE TABLE IF NOT EXISTS peers (id INTEGER PRIMARY KEY, until REAL);
+    CREATE TABLE IF NOT EXISTS notices (id INTEGER PRIMARY KEY AUTOINCREMENT, peer, until, topic, payload);
+"""
+
+
+class SqliteBus(MemoryBus):
+    """Subscribers in this process hear at once. Nothing is written unless another process is listening."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._id = secrets.randbits(62)
+        self._db: sqlite3.Connection | None = None
+        self._outgoing: list[tuple[str, bytes]] = []
+        self._heard = 0
+        self._present_until = 0.0
+
+    def publish(self, topic: str, payload: bytes) -> None:
+        super().publish(topic, payload)
+        if len(self._outgoing) < _BACKLOG:
+            self._outgoing.append((topic, payload))
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        try:
+            self._tick()
+            task_status.started()
+            while True:
+                await anyio.sleep(_TICK if self._tick() else _QUIET_TICK)
+        finally:
+            self._tick(leaving=True)
+            if self._db:
+                self._db.close()
+
+    def _tick(self, *, leaving: bool = False) -> bool:
+        """Returns whether other processes may be there. An error loses nothing that the ledger does not hold."""
+        try:
+            db = self._db or self._connect()
+            with db:
+                return self._exchange(db, time.time(), leaving)
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                with suppress(OSError):
+                    self._path.unlink()  # it is never synced, so a power cut can do this
+                self._db = None
+            return True
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self._path, timeout=0.01)
+        try:
+            db.executescript(_SETUP)
+            self._heard = db.execute("SELECT coalesce(max(id), 0) FROM notices").fetchone()[0]
+        except sqlite3.Error:
+            db.close()
+            raise
+        self._db = db
+        return db
+
+    def _exchange(self, db: sqlite3.Connection, now: float, leaving: bool) -> bool:
+        incoming = "SELECT id, topic, payload FROM notices WHERE id > ? AND peer != ?"
+        for self._heard, topic, payload in db.execute(incoming, (self._heard, self._id)).fetchall():  # noqa: B020
+            super().publish(topic, payload)
+        others = db.execute("SELECT 1 FROM peers WHERE id != ? AND until > ?", (self._id, now)).fetchone() is not None
+        if others and self._outgoing:
+            rows = [(self._id, now + _KEEP, *notice) for notice in self._outgoing]
+            db.executemany("INSERT INTO notices (peer, until, topic, payload) VALUES (?, ?, ?, ?)", rows)
+        if leaving or self._present_until < now + _KEEP / 2:
+            db.execute("REPLACE INTO peers VALUES (?, ?)", (self._id, 0 if leaving else now + _KEEP))
+            db.execute("DELETE FROM peers WHERE until < ?", (now,))
+            db.execute("DELETE FROM notices WHERE until < ? OR NOT EXISTS (SELECT 1 FROM peers)", (now,))
+            self._present_until = now + _KEEP
+        self._outgoing.clear()
+        return others

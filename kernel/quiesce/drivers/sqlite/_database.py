@@ -1,0 +1,178 @@
+"""One SQLite file: its format, its errors, and group commit."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import anyio
+
+from ..._errors import Conflict, LedgerError
+
+T = TypeVar("T")
+
+FORMAT = 1
+APPLICATION_ID = 0x71756965  # "quie"
+LOCK_PATIENCE = 10.0
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+
+class _Job(NamedTuple):
+    run: Callable[[sqlite3.Connection], Any]
+    durable: bool
+    give_up_at: float
+    done: asyncio.Future[Any]
+
+
+def _is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _BUSY
+
+
+class Database:
+    """Statements run on the event loop, and only the wait for the disk on a thread.
+
+    A thread that ran statements would wait for the GIL after each one, while it held the file's write lock.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connections: list[sqlite3.Connection] = []
+        self._queue: list[_Job] = []
+        self._writing = False
+        self._synced = True
+        self._idle = asyncio.Event()
+        self._disk = ThreadPoolExecutor(1, "quiesce-sqlite")
+
+    async def open(self, schema: Sequence[str]) -> None:
+        give_up_at = time.monotonic() + LOCK_PATIENCE
+        while True:
+            try:
+                self._open(schema)
+                return
+            except (sqlite3.Error, OSError) as error:
+                self._disconnect()
+                if not _is_busy(error) or time.monotonic() > give_up_at:
+                    raise self._explain(error) from None
+            await anyio.sleep(0.01)
+
+    def _open(self, schema: Sequence[str]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._writer = writer = self._connect(timeout=0)
+        if self._is_new():
+            writer.execute("PRAGMA journal_mode = WAL")
+            writer.execute("BEGIN IMMEDIATE")
+            if self._is_new():  # still, now that no other process can make it
+                for statement in (
+                    *schema,
+                    f"PRAGMA application_id = {APPLICATION_ID}",
+                    f"PRAGMA user_version = {FORMAT}",
+                ):
+                    writer.execute(statement)
+            writer.execute("COMMIT")
+        writer.execute("PRAGMA journal_mode = WAL")
+        writer.execute("PRAGMA synchronous = FULL")
+        writer.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        self._reader = self._connect(timeout=1)  # in WAL mode it waits only while a crashed writer is cleaned up
+
+    def _connect(self, timeout: float) -> sqlite3.Connection:
+        self._connections.append(sqlite3.connect(self.path, timeout, isolation_level=None, check_same_thread=False))
+        return self._connections[-1]
+
+    def _is_new(self) -> bool:
+        query = "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = self._writer.execute(query).fetchone()
+        if tables and application != APPLICATION_ID:
+            raise LedgerError(f"{self.path} is another program's database: set url to a different file")
+        if version > FORMAT:
+            raise LedgerError(
+                f"{self.path} has format {version}, and this quiesce reads up to {FORMAT}: upgrade quiesce"
+            )
+        return not tables
+
+    def _explain(self, error: BaseException) -> LedgerError:
+        if _is_busy(error):
+            return LedgerError(f"{self.path} is locked: another process has held it for {LOCK_PATIENCE:g} s")
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return LedgerError(f"cannot write {self.path}: {error}. Check that the disk is not full.")
+        return LedgerError(f"cannot use {self.path}: {error}")
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            return self._reader.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    async def write(self, run: Callable[[sqlite3.Connection], T], *, durable: bool) -> T:
+        """Run a job in the next transaction. It may raise `Conflict`, but only before it changes anything."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[T] = loop.create_future()
+        self._queue.append(_Job(run, durable, time.monotonic() + LOCK_PATIENCE, done))
+        if not self._writing:
+            self._writing = True
+            if durable:
+                loop.call_soon(self._begin)  # so that whatever else is ready shares the sync
+            else:
+                self._begin()
+        return await done
+
+    def _begin(self) -> None:
+        loop = asyncio.get_running_loop()
+        jobs, self._queue = [job for job in self._queue if not job.done.cancelled()], []
+        if not jobs:
+            return self._finish([], [])
+        durable = any(job.durable for job in jobs)
+        try:
+            if durable != self._synced:
+                self._writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                self._synced = durable
+            self._writer.execute("BEGIN IMMEDIATE")
+            results = [self._run(job) for job in jobs]
+            if not durable:
+                self._writer.execute("COMMIT")
+                return self._finish(jobs, results)
+        except Exception as error:
+            now = time.monotonic()
+            self._queue = [job for job in jobs if _is_busy(error) and now < job.give_up_at]
+            return self._fail([job for job in jobs if not _is_busy(error) or now >= job.give_up_at], error, 0.002)
+        synced = loop.run_in_executor(self._disk, self._writer.execute, "COMMIT")
+        synced.add_done_callback(
+            lambda _: self._fail(jobs, e) if (e := synced.exception()) else self._finish(jobs, results)
+        )
+        return None
+
+    def _run(self, job: _Job) -> Any:
+        try:
+            return job.run(self._writer)
+        except Conflict as conflict:
+            return conflict
+
+    def _fail(self, jobs: list[_Job], error: BaseException, pause: float = 0.0) -> None:
+        with suppress(sqlite3.Error):
+            self._writer.rollback()
+        self._finish(jobs, [self._explain(error) for _ in jobs], pause)
+
+    def _finish(self, jobs: list[_Job], results: list[Any], pause: float = 0.0) -> None:
+        for job, result in zip(jobs, results, strict=True):
+            if not job.done.cancelled():
+                (job.done.set_exception if isinstance(result, Exception) else job.done.set_result)(result)
+        if self._queue:
+            asyncio.get_running_loop().call_later(pause, self._begin)
+        else:
+            self._writing = False
+            self._idle.set()
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            while self._writing:
+                self._idle.clear()
+                await self._idle.wait()
+        self._disk.shutdown()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        while self._connections:
+            self._connections.pop().close()

@@ -1,0 +1,145 @@
+"""The ledger port on SQLite."""
+
+from collections.abc import Callable, Collection, Sequence
+from sqlite3 import Connection
+
+import msgspec
+
+from .. import Batch, Conflict, Lease, Record, Stored, Wake
+from ._database import Database
+
+SCHEMA = (
+    "CREATE TABLE counter (value INTEGER NOT NULL)",  # the source of versions, positions and tokens
+    "INSERT INTO counter VALUES (0)",
+    "CREATE TABLE keys (key TEXT PRIMARY KEY, version INTEGER NOT NULL, value BLOB NOT NULL)",
+    "CREATE TABLE records (position INTEGER PRIMARY KEY, log TEXT NOT NULL, value BLOB NOT NULL)",
+    "CREATE INDEX records_by_log ON records (log)",
+    "CREATE TABLE wakes (session TEXT, handler TEXT, due REAL NOT NULL, token INTEGER NOT NULL, idle INTEGER NOT NULL,"
+    " PRIMARY KEY (session, handler)) WITHOUT ROWID",
+    "CREATE INDEX wakes_by_due ON wakes (due, token)",
+    "CREATE TABLE leases (session TEXT PRIMARY KEY, token INTEGER NOT NULL, until REAL NOT NULL) WITHOUT ROWID",
+)
+
+_VERSION = "SELECT version FROM keys WHERE key = ?"
+_POSITION = "SELECT position FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
+_FOR_HANDLERS = "handler IN (SELECT value FROM json_each(?2))"
+_DUE = f"""SELECT session FROM wakes INDEXED BY wakes_by_due WHERE due <= ?1 AND {_FOR_HANDLERS}
+    AND NOT EXISTS (SELECT 1 FROM leases WHERE leases.session = wakes.session AND until > ?1)
+    ORDER BY due, token LIMIT ?3"""
+_WAKE = """INSERT INTO wakes VALUES (?1, ?2, ?3, ?4, 0)
+    ON CONFLICT DO UPDATE SET due = min(due, ?3), token = ?4, idle = 0"""
+_WAKE_AGAIN = """INSERT INTO wakes VALUES (?1, ?2, ?3 + ?6, ?4, ?5)
+    ON CONFLICT DO UPDATE SET due = ?3, token = ?4, idle = 0"""
+_LAST_CHARACTER = "\U0010ffff"
+
+
+def _reserve(db: Connection, count: int) -> int:
+    """The first of `count` numbers that have never been used."""
+    db.execute("UPDATE counter SET value = value + ?", (count,))
+    return int(db.execute("SELECT value FROM counter").fetchone()[0]) - count + 1
+
+
+class SqliteLedger:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database = database
+        self._query = database.query
+        self._clock = clock
+
+    async def get(self, key: str) -> Stored:
+        rows = self._query("SELECT value, version FROM keys WHERE key = ?", (key,))
+        return Stored(*rows[0]) if rows else Stored(None, 0)
+
+    async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
+        sql = "SELECT key, value, version FROM keys WHERE key BETWEEN ? AND ? ORDER BY key"
+        return [(key, Stored(value, at)) for key, value, at in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
+
+    async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
+        sql = "SELECT position, value FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
+        return [Record(*row) for row in self._query(sql, (log, after, -1 if limit is None else limit))]
+
+    async def last(self, log: str) -> Record | None:
+        rows = self._query("SELECT position, value FROM records WHERE log = ? ORDER BY position DESC LIMIT 1", (log,))
+        return Record(*rows[0]) if rows else None
+
+    async def logs(self, prefix: str) -> list[str]:
+        sql = "SELECT DISTINCT log FROM records WHERE log BETWEEN ? AND ? ORDER BY log"
+        return [log for (log,) in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
+
+    async def commit(self, batch: Batch) -> dict[str, int]:
+        def apply(db: Connection) -> dict[str, int]:
+            for sql, expected in ((_VERSION, batch.expect_keys), (_POSITION, batch.expect_logs)):
+                for name, version in expected.items():
+                    if (db.execute(sql, (name,)).fetchone() or (0,))[0] != version:
+                        raise Conflict(f'"{name}" changed')
+            first, positions = _reserve(db, len(batch.appends) + 1), {}
+            for key, value in batch.puts.items():
+                if value is None:
+                    db.execute("DELETE FROM keys WHERE key = ?", (key,))
+                else:
+                    db.execute(
+                        "INSERT INTO keys VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET version = ?2, value = ?3",
+                        (key, first, value),
+                    )
+            for trim in batch.trims:  # first, so that the appends can use the space
+                db.execute("DELETE FROM records WHERE log = ? AND position > ? AND position <= ?", trim)
+            for position, (log, value) in enumerate(batch.appends, first):
+                db.execute("INSERT INTO records VALUES (?, ?, ?)", (position, log, value))
+                positions[log] = position
+            for session, handler in batch.wakes:
+                db.execute(_WAKE, (session, handler, self._clock(), first))
+            return positions
+
+        return await self._database.write(apply, durable=batch.durable)
+
+    async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
+        names = msgspec.json.encode(list(handlers)).decode()
+
+        def take(db: Connection) -> list[Lease]:
+            now, leases = self._clock(), list[Lease]()
+            # One session can be due for two handlers, and then takes two of the rows.
+            while len(leases) < limit and (rows := db.execute(_DUE, (now, names, limit - len(leases))).fetchall()):
+                leases += [self._lease(db, session, now + ttl) for (session,) in dict.fromkeys(rows)]
+                if len(set(rows)) == len(rows):
+                    break
+            return leases
+
+        # Looking first keeps an idle worker off the write lock.
+        return await self._database.write(take, durable=False) if self._query(_DUE, (self._clock(), names, 1)) else []
+
+    async def claim(self, session: str, ttl: float) -> Lease | None:
+        def claim(db: Connection) -> Lease | None:
+            now = self._clock()
+            held = db.execute("SELECT 1 FROM leases WHERE session = ? AND until > ?", (session, now)).fetchone()
+            return None if held else self._lease(db, session, now + ttl)
+
+        return await self._database.write(claim, durable=False)
+
+    def _lease(self, db: Connection, session: str, until: float) -> Lease:
+        taken_over = db.execute("DELETE FROM leases WHERE session = ?", (session,)).rowcount > 0
+        lease = Lease(session, _reserve(db, 1), taken_over)
+        db.execute("INSERT INTO leases VALUES (?, ?, ?)", (session, lease.token, until))
+        return lease
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        def renew(db: Connection) -> list[Lease]:
+            sql, until = "UPDATE leases SET until = ? WHERE session = ? AND token = ?", self._clock() + ttl
+            return [lease for lease in leases if not db.execute(sql, (until, lease.session, lease.token)).rowcount]
+
+        return await self._database.write(renew, durable=False)
+
+    async def release(self, lease: Lease, wake: Wake | None = None) -> None:
+        def release(db: Connection) -> None:
+            held = lease.session, lease.token
+            if db.execute("DELETE FROM leases WHERE session = ? AND token = ?", held).rowcount:
+                db.execute("DELETE FROM wakes WHERE session = ? AND token < ?", held)
+                if wake:
+                    db.execute(
+                        _WAKE_AGAIN,
+                        (lease.session, wake.handler, self._clock(), _reserve(db, 1), wake.idle, wake.delay),
+                    )
+
+        await self._database.write(release, durable=False)
+
+    async def pending(self, handlers: Collection[str]) -> bool:
+        sql = f"SELECT 1 FROM wakes WHERE (NOT idle OR due <= ?1) AND {_FOR_HANDLERS} LIMIT 1"
+        return bool(self._query(sql, (self._clock(), msgspec.json.encode(list(handlers)).decode())))

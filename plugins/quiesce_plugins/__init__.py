@@ -1,0 +1,1 @@
+"""The bundled plugins. They use only the API that any plugin has."""

@@ -1,0 +1,32 @@
+"""Agents: a model, instructions and tools, run in a loop."""
+
+from functools import partial
+
+import msgspec
+
+from quiesce import Handler, Plugin, PluginError, lifespan, settings
+from quiesce.contracts.agent import Agent
+
+from ._history import Histories
+from ._loop import run_agent
+from ._single_turn import single_turn
+from ._tools import Catalogue
+
+__all__ = ["single_turn"]
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    agents: dict[str, Agent] = {}
+
+
+@lifespan
+def mount_agents(plugin: Plugin, own: Settings, provided: list[Agent]) -> None:
+    agents = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
+    if all(agent.name != "default" for agent in agents):
+        agents.append(Agent(name="default"))
+    histories = Histories()
+    for agent in agents:
+        if not agent.name:
+            raise PluginError("an Agent that a plugin provides needs a name")
+        plugin.mount(Handler(f"agent:{agent.name}", partial(run_agent, agent, Catalogue(agent), histories)))

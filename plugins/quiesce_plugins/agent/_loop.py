@@ -1,0 +1,63 @@
+"""The agent loop."""
+
+from typing import Any
+
+import msgspec
+
+from quiesce import Event, InvalidInput, Permanent, Turn, convert
+from quiesce.contracts.agent import Agent, Answer
+from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
+from quiesce.contracts.model import Reply, Request
+
+from ._history import Histories
+from ._output import Output
+from ._tools import Catalogue, Toolbox
+
+
+async def run_agent(agent: Agent, catalogue: Catalogue, histories: Histories, turn: Turn, event: Event) -> Answer:
+    turn = turn.with_context(agent=agent.name, model=agent.model, tools=agent.tools)
+    tools, output = Toolbox(turn, catalogue.specs(turn.mounts), agent.max_repeats), Output(agent.output)
+    messages = await histories.load(turn)
+
+    def say(message: Message) -> None:
+        if message.content:  # providers refuse an empty message
+            turn.log(MESSAGE, message)
+            messages.append(message)
+
+    say(Message("user", _prompt(turn, event)))
+    for step in range(agent.max_steps):
+        request = Request([*messages], agent.instructions, tools.specs, output.schema)
+        # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
+        reply = await turn.call(f"model:{agent.model}", {"request": request}, key=f"step {step}", type=Reply)
+        if reply.stop == "tool_calls" and reply.message.calls:
+            say(reply.message)
+            await tools.run(reply.message.calls, say)
+            continue
+        say(Message("assistant", [block for block in reply.message.content if not isinstance(block, ToolCall)]))
+        if reply.stop == "max_tokens" and reply.message.calls:
+            raise Permanent(
+                f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{agent.model}]"
+            )
+        if reply.stop == "pause":
+            continue
+        if correction := output.check(reply):
+            say(correction)
+            continue
+        return Answer(reply.message.text, output.value, reply.stop)
+    raise Permanent(f'agent "{agent.name}" did not finish within max_steps ({agent.max_steps})')
+
+
+def _prompt(turn: Turn, event: Event) -> list[Block]:
+    data: Any = event.data
+    if template := turn.options.get("prompt"):
+        data = event.render(template)
+    elif event.subject != "message" and not isinstance(data, str):
+        data = event.render("Event {subject}: {data}")
+    elif isinstance(data, list) and data and all(isinstance(item, dict) and "type" in item for item in data):
+        blocks: list[Block] = convert(data, list[Text | Image])
+        return blocks
+    elif data is not None and not isinstance(data, str):
+        data = msgspec.json.encode(data).decode()
+    if not data or data.isspace():
+        raise InvalidInput("the prompt is empty")
+    return [Text(data)]

@@ -1,0 +1,28 @@
+"""A model call that sees no conversation and adds nothing to one."""
+
+from typing import Any
+
+from quiesce import InvalidInput, Permanent, Turn, tool
+from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.model import Reply, Request
+
+from ._output import Output
+
+
+@tool(effect="none")
+async def single_turn(
+    turn: Turn, prompt: str, instructions: str = "", schema: dict[str, Any] | None = None, model: str | None = None
+) -> Any:
+    """Ask a model one question, with no history and no tools. Returns text, or data that fits a JSON `schema`."""
+    if not prompt.strip():
+        raise InvalidInput("the prompt is empty")
+    name, output = f"model:{model or turn.context.get('model', 'default')}", Output(schema)
+    messages = [Message("user", [Text(prompt)])]
+    while True:
+        request = Request(messages, instructions, output_schema=output.schema, isolated=True)
+        reply = await turn.call(name, {"request": request}, key="ask", type=Reply)
+        if reply.stop in ("max_tokens", "refusal"):
+            raise Permanent(f"the model gave no whole answer: it stopped with {reply.stop}")
+        if not (correction := output.check(reply)):
+            return reply.message.text if schema is None else output.value
+        messages = [*messages, *([reply.message] if reply.message.content else []), correction]

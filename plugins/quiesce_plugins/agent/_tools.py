@@ -1,0 +1,111 @@
+"""The tools that an agent is offered, and the running of its calls."""
+
+import logging
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import CallError, Generation, InvalidInput, Permanent, Turn, convert
+from quiesce.contracts.agent import Agent
+from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.model import ToolSpec
+
+_CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
+_WARNINGS = 2  # repeats that are refused before the turn fails
+
+
+class Catalogue:
+    """An agent's tools in one generation. They are sorted, so that the prompt's prefix is the same on any worker."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._generation = 0
+        self._specs: list[ToolSpec] = []
+
+    def specs(self, mounts: Generation) -> list[ToolSpec]:
+        if mounts.number != self._generation:
+            patterns = ["*"] if self._agent.tools is None else self._agent.tools
+            self._generation, self._specs = (
+                mounts.number,
+                [
+                    ToolSpec(name, tool.description, dict(tool.input_schema))
+                    for name, tool in sorted(mounts.tools.items())
+                    if tool.kind == "tool" and any(fnmatchcase(name, pattern) for pattern in patterns)
+                ],
+            )
+            for pattern in self._agent.tools or ():
+                if not any(fnmatchcase(spec.name, pattern) for spec in self._specs):
+                    logging.getLogger("quiesce").warning(
+                        'agent "%s" lists "%s", which matches no tool', self._agent.name, pattern
+                    )
+        return self._specs
+
+
+class Toolbox:
+    """Runs the calls of one turn."""
+
+    def __init__(self, turn: Turn, specs: list[ToolSpec], max_repeats: int) -> None:
+        self.specs = specs
+        self._turn = turn
+        self._names = {spec.name for spec in specs}
+        self._max_repeats = max_repeats
+        self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
+
+    async def run(self, calls: list[ToolCall], say: Callable[[Message], None]) -> None:
+        """Run calls in parallel and say their results. Each gets exactly one, however the turn ends."""
+        results = [ToolResult(call.id, _CANCELLED, is_error=True) for call in calls]
+        signatures = [msgspec.json.encode((call.name, call.arguments), order="sorted") for call in calls]
+        counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
+
+        async def run_one(index: int) -> None:
+            self._turn.output("tool_call", calls[index])
+            results[index] = await self._result(calls[index], counts[index])
+            self._turn.output("tool_result", results[index])
+
+        try:
+            if len(calls) == 1:
+                await run_one(0)
+            else:
+                async with anyio.create_task_group() as tasks:
+                    for index in range(len(calls)):
+                        tasks.start_soon(run_one, index)
+        finally:
+            say(Message("user", [*results]))
+        for call, signature, count, result in zip(calls, signatures, counts, results, strict=True):
+            if count >= self._max_repeats + _WARNINGS:
+                raise Permanent(f'the model kept repeating the same call to "{call.name}"')
+            same = count >= self._max_repeats or (count and self._repeats[signature][0] == result.content)
+            self._repeats[signature] = result.content, count + 1 if same else 1
+
+    async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
+        if call.name not in self._names:
+            return ToolResult(call.id, f'there is no tool "{call.name}"', is_error=True)
+        if call.error:
+            return ToolResult(call.id, call.error, is_error=True)
+        if repeats >= self._max_repeats:
+            refusal = (
+                f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
+            )
+            return ToolResult(call.id, refusal, is_error=True)
+        try:
+            return ToolResult(call.id, _content(await self._turn.call(call.name, call.arguments)))
+        except CallError as error:
+            return ToolResult(call.id, str(error), is_error=True)
+
+
+def _content(value: Any) -> str | list[Text | Image]:
+    if isinstance(value, str):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict) and item.get("type") == "image" for item in items):
+        try:
+            blocks: list[Text | Image] = convert(items, list[Text | Image])
+            whole = msgspec.to_builtins(blocks) == items  # or it is the tool's own data, which only looks like an image
+            if whole and all(isinstance(block, Text) or block.url or block.data for block in blocks):
+                return blocks
+        except InvalidInput:
+            pass
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,109 @@
+"""A deterministic model, for tests and for demos that need no key. Its reply depends on the request alone."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext
+from string import Template
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import provide
+from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.model import Backend, Listener, Reply, Request
+
+
+class _Call(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+class _Step(msgspec.Struct):
+    when: str = ""
+    text: str = ""
+    calls: list[_Call] = []
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.when)
+        except re.error as error:
+            raise ValueError(f'"when" is not a regular expression: {error}') from None
+
+
+class _Settings(msgspec.Struct):
+    steps: list[_Step] = []
+    function: Any = None
+    latency: float = 0.0
+    # Accepted and unused, so that `backend` is the only line to change between this model and a real one.
+    model: str = ""
+    base_url: str = ""
+    api_key_env: str = ""
+
+
+@provide
+def scripted() -> Backend:
+    return Backend("scripted", _Settings, lambda settings: nullcontext(_Scripted(settings)))
+
+
+class _Scripted:
+    def __init__(self, settings: _Settings) -> None:
+        self._settings = settings
+
+    async def reply(self, request: Request, listener: Listener) -> Reply:
+        if self._settings.latency:
+            await anyio.sleep(self._settings.latency)
+        function = self._settings.function or self._follow_steps
+        said = (pkgutil.resolve_name(function) if isinstance(function, str) else function)(request)
+        said = await said if inspect.isawaitable(said) else said
+        if isinstance(said, Reply):
+            reply = said
+        else:
+            reply = _complete([Text(said)] if isinstance(said, str) else said, len(request.messages))
+            listener.record_usage(input_tokens=_estimate(request), output_tokens=_estimate(reply.message.content))
+        for word in () if request.isolated else re.findall(r"\S+\s*|\s+", reply.message.text):
+            listener.output("text", word)
+        return reply
+
+    async def count_tokens(self, request: Request) -> int:
+        return _estimate(request)
+
+    def _follow_steps(self, request: Request) -> list[Block]:
+        """Play the steps whose `when` matches the prompt, one for each reply since that prompt."""
+        recent = request.messages[::-1]
+        since = next((at for at, message in enumerate(recent) if message.role == "user" and message.text), 0)
+        prompt, taken = recent[since].text, sum(message.role == "assistant" for message in recent[:since])
+        results = [block.content for block in recent[0].content if isinstance(block, ToolResult)]
+        fields = {"prompt": prompt, "result": "\n".join(result for result in results if isinstance(result, str))}
+        steps = [(step, match) for step in self._settings.steps if (match := re.search(step.when, prompt))]
+        if taken >= len(steps):
+            return [Text(fields["result"] or f"(scripted) You said: {prompt}")]
+        step, match = steps[taken]
+        fields |= match.groupdict("")
+        calls = [ToolCall("", call.name, _fill(call.arguments, fields)) for call in step.calls]
+        return [*([Text(_fill(step.text, fields))] if step.text else []), *calls]
+
+
+def _fill(value: Any, fields: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _fill(item, fields) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_fill(item, fields) for item in value]
+    return Template(value).safe_substitute(fields) if isinstance(value, str) else value
+
+
+def _complete(blocks: list[Block], position: int) -> Reply:
+    content: list[Block] = [
+        msgspec.structs.replace(block, id=f"call_{position}_{at}")
+        if isinstance(block, ToolCall) and not block.id
+        else block
+        for at, block in enumerate(blocks)
+    ]
+    message = Message("assistant", content)
+    return Reply(message, "tool_calls" if message.calls else "end")
+
+
+def _estimate(value: Any) -> int:
+    return -(-len(msgspec.json.encode(value)) // 4)

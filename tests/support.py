@@ -1,0 +1,65 @@
+"""What tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from quiesce import Kernel
+
+ROOT = Path(__file__).parent.parent
+QUIESCE = [sys.executable, "-m", "quiesce"]
+
+
+def plugin(*members, name="test"):
+    """A plugin made of marked functions and classes."""
+    return SimpleNamespace(__name__=name, **{member.__name__: member for member in members})
+
+
+def kernel_with(*members, config=None, worker=None, **options):
+    """A kernel in memory that retries quickly."""
+    config = {"url": "memory://", "worker": {"backoff": 0.001, "drain": 2, **(worker or {})}, **(config or {})}
+    return Kernel(config, plugins=[plugin(*members)], **options)
+
+
+def scripted(function):
+    return {"models": {"default": {"backend": "scripted", "function": function}}}
+
+
+async def until(condition, timeout=20):
+    """Wait for something that has no event to wait on, such as another process's work."""
+    with anyio.fail_after(timeout):
+        while not (value := await found if hasattr(found := condition(), "__await__") else found):
+            await anyio.sleep(0.01)
+    return value
+
+
+def quiesce(*args, cwd, input=None, env=None, status=0):
+    """Run the command line in a process of its own."""
+    done = subprocess.run(
+        [*QUIESCE, *args],
+        cwd=cwd,
+        input=input,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def missing(reason):
+    """Skip a test that lacks a server, model or browser. In CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public test files are not at ../shared/data/{name}")
+    return path
