@@ -1,0 +1,9 @@
+"""The test kit. It needs the extra `testing`, and nothing else in quiesce imports it."""
+
+import pytest
+
+pytest.register_assert_rewrite(__name__ + "._contract")
+
+from ._contract import DriverContract, OpenDriver  # noqa: E402
+
+__all__ = ["DriverContract", "OpenDriver"]
