@@ -15,6 +15,8 @@ from typing import Any
 
 from ._errors import InvalidInput
 
+_added_folders: dict[str, str] = {}  # what each plugin's module has put on sys.path
+
 
 @functools.cache
 def _entry_points() -> importlib.metadata.EntryPoints:
@@ -67,13 +69,19 @@ class Source:
     def _module_name(self) -> str:
         if self.path is None:
             return self.module
-        if str(self.path.parent) not in sys.path:
-            sys.path.append(str(self.path.parent))  # last, so that it can import its neighbours and hide nothing
+        folder, name = str(self.path.parent), self.path.name.removesuffix(".py")
+        if ours := folder not in sys.path or folder in _added_folders.values():
+            sys.path += (
+                [] if folder in sys.path else [folder]
+            )  # last, so that it finds its neighbours and hides nothing
+        spec = None
         with suppress(ValueError, ImportError):
-            spec = importlib.util.find_spec(self.name) if self.name.isidentifier() else None
-            if spec and spec.origin and Path(spec.origin) in (self.path, self.path / "__init__.py"):
-                return self.name
-        return "_quiesce_plugin_" + self.name.replace(".", "_")
+            spec = importlib.util.find_spec(name) if name.isidentifier() else None
+        if not (spec and spec.origin and Path(spec.origin) in (self.path, self.path / "__init__.py")):
+            name = "_quiesce_plugin_" + name.replace(".", "_")
+        if ours:
+            _added_folders[name] = folder
+        return name
 
     @staticmethod
     def _execute(name: str, path: Path) -> ModuleType:
@@ -94,6 +102,9 @@ class Imported:
     def undo(self) -> None:
         _take_modules(self.name)
         sys.modules.update(self.replaced)
+        folder = None if self.replaced else _added_folders.pop(self.name, None)
+        if folder in sys.path and folder not in _added_folders.values():
+            sys.path.remove(folder)
 
 
 def _take_modules(name: str) -> dict[str, ModuleType]:
@@ -102,6 +113,11 @@ def _take_modules(name: str) -> dict[str, ModuleType]:
 
 def _is_plugin(path: Path) -> bool:
     return (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file()
+
+
+def _at(path: Path) -> Source:
+    name = path.name.removesuffix(".py")  # agent.py and models.py are likely names, and must not displace anything
+    return Source(f"local-{name}" if name in entry_points("quiesce") else name, path=path)
 
 
 def installed() -> list[Source]:
@@ -115,11 +131,11 @@ def resolve(target: Any, root: Path) -> Iterator[Source]:
         return
     text, path = os.fspath(target), (root / Path(target).expanduser()).resolve()
     if _is_plugin(path):
-        yield Source(path.name.removesuffix(".py"), path=path)
+        yield _at(path)
     elif path.is_dir():
         for child in sorted(path.iterdir()):
             if _is_plugin(child) and not child.name.startswith(("_", ".", "test_", "conftest")):
-                yield Source(child.name.removesuffix(".py"), path=child)
+                yield _at(child)
     elif isinstance(target, str) and not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):
         known = [source for source in installed() if text in (source.name, source.module)]
         yield Source(known[0].name, known[0].module) if known else Source(text.rpartition(".")[2], text)

@@ -1,0 +1,87 @@
+"""What every command is made of: the shared options, a kernel, and input and output."""
+
+import asyncio
+import functools
+import re
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import typer
+
+from .. import Config, InvalidInput, Kernel, _json
+from .._kernel import Role
+
+P = ParamSpec("P")
+
+ConfigOption = Annotated[Path | None, typer.Option("--config", help="The config file.", metavar="FILE")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+given_first: dict[str, Path | None] = {}  # options that came before the command's name
+
+
+def synchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """Let typer run an async function."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        asyncio.run(command(*args, **kwargs))
+
+    return run
+
+
+def open_kernel(config: Path | None, role: Role = "client", plugins: Iterable[Any] = ()) -> Kernel:
+    return Kernel(Config.load(config or given_first.get("config")), role=role, plugins=plugins)
+
+
+def harmless(text: str) -> str:
+    """Text from an event or a model must not drive the terminal."""
+    return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+
+
+def show(value: Any, as_json: bool = False) -> None:
+    """Print text as it is, and anything else as JSON."""
+    if as_json or not isinstance(value, str):
+        print(_json.dumps(value).decode())
+    else:
+        print(harmless(value) if sys.stdout.isatty() else value)
+
+
+def show_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool = False) -> None:
+    """Print some columns of the rows, or with `as_json` all of them."""
+    if as_json:
+        return show(rows, True)
+    cells = [[name.upper() for name in columns], *([_cell(row.get(name)) for name in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells if rows else ():
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _cell(value: Any) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else "" if value is None else str(value)
+    return harmless(text.partition("\n")[0])
+
+
+def read_text(argument: str) -> str:
+    """An argument, or standard input for "-", or a file's text for "@FILE"."""
+    if argument != "-" and not argument.startswith("@"):
+        return argument
+    name = "standard input" if argument == "-" else argument[1:]
+    try:
+        return (sys.stdin.buffer.read() if argument == "-" else Path(name).read_bytes()).decode("utf-8-sig")
+    except OSError as error:
+        raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{name} is not UTF-8 text") from None
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        value = _json.decode(text, what=what)
+    except InvalidInput as error:
+        hint = """ Text needs quotes, as in '"hello"'.""" if text[:1].isalpha() else ""
+        raise InvalidInput(f"{error}.{hint}") from None
+    _json.encode(value, what)
+    return value

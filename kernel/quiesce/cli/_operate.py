@@ -1,0 +1,70 @@
+"""The commands that change the ledger and load no plugin."""
+
+from typing import Annotated
+
+import typer
+
+from .. import InvalidInput
+from .._event import check_subject
+from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_text, show, synchronous
+
+Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]
+
+
+@synchronous
+async def emit(
+    subject: Annotated[str, typer.Argument(help="Such as github.issues.opened.")],
+    data: Annotated[str | None, typer.Argument(help='JSON, "@FILE", or "-" for standard input.')] = None,
+    id: Annotated[str | None, typer.Option(help="A repeated id is ignored. With --lines, line N gets ID:N.")] = None,
+    lines: Annotated[bool, typer.Option("--lines", help="Read one DATA a line from standard input.")] = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Store an event durably, and print its id. No worker need be running."""
+    check_subject(subject)
+    if lines and data not in (None, "-"):
+        raise InvalidInput("--lines reads standard input, so it takes no DATA")
+    if lines:  # all are read first, so that a bad line stores none
+        numbered = [(number, line) for number, line in enumerate(read_text("-").split("\n"), 1) if line.strip()]
+        events = [(parse_json(line, f"line {number}"), id and f"{id}:{number}") for number, line in numbered]
+    else:
+        events = [(None if data is None else parse_json(read_text(data), "DATA"), id)]
+    async with open_kernel(config) as kernel:
+        for value, name in events:
+            stored = await kernel.emit(subject, value, id=name)
+            show({"id": stored} if as_json else stored)
+
+
+@synchronous
+async def cancel(session: str, config: ConfigOption = None) -> None:
+    """Cancel a session's current turn, and the turns that it started."""
+    async with open_kernel(config) as kernel:
+        if not await kernel.cancel(session):
+            raise InvalidInput(f'session "{session}" has no unfinished turn')
+
+
+@synchronous
+async def dead_retry(
+    ids: Ids,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the journal, and so repeat the effects.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Put dead letters back in their inboxes."""
+    async with open_kernel(config) as kernel:
+        for id in ids:
+            await kernel.retry(id, fresh=fresh)
+
+
+@synchronous
+async def dead_discard(ids: Ids, config: ConfigOption = None) -> None:
+    """Delete dead letters."""
+    async with open_kernel(config) as kernel:
+        for id in ids:
+            await kernel.discard(id)
+
+
+@synchronous
+async def triggers_forget(name: str, config: ConfigOption = None) -> None:
+    """Stop routing for a trigger whose plugin has gone."""
+    async with open_kernel(config) as kernel:
+        await kernel.forget_trigger(name)

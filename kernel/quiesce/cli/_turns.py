@@ -1,0 +1,124 @@
+"""The commands that run one turn: run and call."""
+
+import logging
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import anyio
+import typer
+
+from .. import Committed, Failed, InvalidInput, Kernel, Output, Started, Stream, Update, Waiting
+from .._errors import suggest
+from .._runtime import background
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, parse_json, read_text, show, synchronous
+
+SessionOption = Annotated[str | None, typer.Option(help="The session to continue. By default, a new one.")]
+ScopeOption = Annotated[str | None, typer.Option(help="Whom the session serves.")]
+
+
+@synchronous
+async def run(
+    prompt: Annotated[str, typer.Argument(help='The message, or "-" to read it from standard input.')],
+    agent: Annotated[str, typer.Option(help="The agent to ask.")] = "default",
+    session: SessionOption = None,
+    scope: ScopeOption = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run one turn of an agent, and print its answer."""
+    if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
+        raise InvalidInput("the prompt is empty")
+    live = _LiveText() if sys.stdout.isatty() and not as_json else None
+    async with open_kernel(config, "caller") as kernel:
+        handlers = [*kernel.mounts.handlers, *(name for worker in await kernel.workers() for name in worker.handlers)]
+        agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
+        if agent not in agents:
+            raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
+        ending = await _follow(kernel, f"agent:{agent}", prompt, session, scope, live or (lambda update: None))
+    answer, usage = ending.result, Counter[str]()
+    for call in ending.usage:
+        usage.update(call.amounts)
+    if as_json:
+        show({"session": ending.session, **answer, "usage": usage}, True)
+    elif live and live.text.endswith(answer["text"]):
+        print()
+    else:
+        show(answer["text"])
+    if "stop" in answer:
+        print(f"The model stopped early: {answer['stop']}.", file=sys.stderr)
+
+
+@synchronous
+async def call(
+    tool: Annotated[str, typer.Argument(help="The tool's name.")],
+    args: Annotated[str, typer.Argument(help='A JSON object, "@FILE", or "-" for standard input.')] = "{}",
+    session: SessionOption = None,
+    scope: ScopeOption = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Make one tool call as a turn of its own, and print its result."""
+    if not isinstance(arguments := parse_json(read_text(args), "ARGS"), dict):
+        raise InvalidInput("""ARGS must be a JSON object, such as '{"a": 1}'""")
+    async with open_kernel(config, "caller") as kernel:
+        if tool not in kernel.mounts.tools:
+            raise InvalidInput(f'no tool "{tool}" is mounted.{suggest(tool, kernel.mounts.tools)}')
+        if "call" not in kernel.mounts.handlers:
+            raise InvalidInput('this command needs the plugin "call", which is disabled')
+        ending = await _follow(kernel, "call", {"tool": tool, "args": arguments}, session, scope, lambda update: None)
+    show(ending.result, as_json)
+
+
+async def _follow(
+    kernel: Kernel, handler: str, data: Any, session: str | None, scope: str | None, watch: Callable[[Update], None]
+) -> Committed:
+    """Return the turn's commit, or exit: 1 if it failed, 3 if it is waiting."""
+    logged: list[str] = []
+
+    def remember(record: logging.LogRecord) -> bool:
+        logged.append(record.getMessage())
+        return True
+
+    logging.getLogger("quiesce").addFilter(remember)
+    async with kernel.stream(handler, data, session=session, scope=scope) as stream, background() as tasks:
+        tasks.start_soon(_cancel_on_interrupt, kernel, stream)
+        async for update in stream:
+            watch(update)
+        ending = await stream.ending()
+    if isinstance(ending, Waiting):
+        print(harmless(f'session "{ending.session}" is waiting for {", ".join(ending.keys)}'), file=sys.stderr)
+        raise typer.Exit(3)
+    if isinstance(ending, Failed):
+        if not logged or ending.error not in logged[-1]:  # it ran in another process
+            print(harmless(ending.error), file=sys.stderr)
+        raise typer.Exit(1)
+    return ending
+
+
+async def _cancel_on_interrupt(kernel: Kernel, stream: Stream) -> None:
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        await anext(signals)
+    await kernel.cancel(stream.session, stream.turn)
+
+
+class _LiveText:
+    def __init__(self) -> None:
+        self.text = ""
+
+    def __call__(self, update: Update) -> None:
+        if isinstance(update, Output) and update.kind == "text":
+            self._write(update.data)
+        elif isinstance(update, Output) and update.kind == "tool_call":
+            self._line(f"[{update.data['name']}]")
+        elif isinstance(update, Started) and update.attempt > 1:
+            self._line(f"[attempt {update.attempt}]")
+
+    def _line(self, text: str) -> None:
+        self._write(("\n" if self.text[-1:] not in ("", "\n") else "") + text + "\n")
+
+    def _write(self, text: str) -> None:
+        self.text += text
+        print(harmless(text), end="", flush=True)

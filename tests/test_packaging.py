@@ -1,0 +1,49 @@
+import ast
+import os
+import subprocess
+import sys
+import sysconfig
+
+from tests.support import ROOT
+
+
+def test_the_wheel_alone_runs_a_new_project(tmp_path):
+    def run(*command, **options):
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, **options).stdout
+
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT)
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *tmp_path.glob("*.whl"))
+    # -S keeps the checkout's editable install out of the path, and leaves the dependencies in it.
+    path = {"env": os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{sysconfig.get_path('purelib')}"}}
+    assert str(tmp_path) in run(sys.executable, "-S", "-c", "import quiesce; print(quiesce.__file__)", **path)
+    run(sys.executable, "-S", "-m", "quiesce", "init", **path)
+    assert run(sys.executable, "-S", "-m", "quiesce", "run", "Remember this", **path) == "Noted: this\n"
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_the_kernel_imports_only_its_three_libraries():
+    found = {name.split(".")[0] for file in (ROOT / "kernel/quiesce").glob("*.py") for name in imports(file)}
+    assert found - sys.stdlib_module_names == {"anyio", "msgspec", "pluggy"}
+
+
+def test_bundled_plugins_use_only_public_names():
+    names = {name for file in (ROOT / "plugins").rglob("*.py") for name in imports(file) if name.startswith("quiesce.")}
+    assert names and not [name for name in names if "._" in name]
+
+
+def test_heavy_libraries_are_not_imported_before_their_first_use(tmp_path):
+    code = """
+import asyncio, sys, quiesce, quiesce.cli
+async def main():
+    async with quiesce.Kernel(): pass
+asyncio.run(main())
+print(sorted({"anthropic", "hypothesis", "nats", "pydantic", "pydantic_monty", "watchfiles"} & sys.modules.keys()))
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"
