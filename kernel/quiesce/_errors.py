@@ -78,10 +78,16 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    return "; ".join(
-        str(leaf) if isinstance(leaf, QuiesceError) else f"{type(leaf).__name__}: {leaf}".removesuffix(": ")
-        for leaf in leaves(error)
-    )
+    """Text that can always be stored, whatever the error holds."""
+    return "; ".join(map(_describe_one, leaves(error)))[:100_000].encode(errors="backslashreplace").decode()
+
+
+def _describe_one(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its __str__ failed)"
+    return text if isinstance(error, QuiesceError) else f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def worth_retrying(error: BaseException) -> bool:
