@@ -103,7 +103,8 @@ def _like(found: Any, wanted: Any) -> Any:
 def _reader(collection: Collection[T], path: str) -> Callable[[T], Any]:
     """What reads a dotted path from a row. A path that ends early gives None."""
     steps = path.split(".")
-    _attribute(collection.type, steps[0])  # so that a misspelt field is refused in an empty collection too
+    kind: Any = collection.type
+    _attribute(kind, steps[0])  # so that a misspelt field is refused in an empty collection too
 
     def read(row: Any) -> Any:
         for step in steps:
