@@ -1,0 +1,132 @@
+"""One configured model, and its client."""
+
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from json import JSONDecodeError
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from quiesce import CallError
+from quiesce.contracts.model import Listener, Reply, Request
+
+from ._errors import explain
+from ._messages import Json, wire_name
+from ._request import build, mend
+from ._settings import Settings
+from ._stream import Assembler, malformed
+
+if TYPE_CHECKING:
+    from anthropic import APIError, AsyncAnthropic
+
+T = TypeVar("T")
+
+_MOST_MENDS = 8
+_CONNECT_TIMEOUT = 10.0
+
+
+class Claude:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._client: AsyncAnthropic | None = None
+        self._making_client = anyio.Lock()
+
+    async def aclose(self) -> None:
+        if self._client:
+            await self._client.close()
+
+    async def reply(self, request: Request, listener: Listener) -> Reply:
+        names = {wire_name(tool.name): tool.name for tool in request.tools}
+
+        async def stream(client: "AsyncAnthropic", body: Json) -> Reply:
+            assembler = Assembler((lambda kind, piece: None) if request.isolated else listener.output, names)
+            try:
+                await _read_stream(client, {**body, "max_tokens": self._settings.max_tokens}, assembler)
+            finally:
+                listener.record_usage(**assembler.usage)
+            return assembler.finish()
+
+        return await self._send(request, stream)
+
+    async def count_tokens(self, request: Request) -> int:
+        async def count(client: "AsyncAnthropic", body: Json) -> int:
+            tokens = getattr(await client.messages.count_tokens(**body), "input_tokens", None)
+            if not isinstance(tokens, int):
+                raise CallError('the answer holds no count of tokens. Check "base_url".', retry=False)
+            return tokens
+
+        return await self._send(request, count)
+
+    async def _send(self, request: Request, send: Callable[["AsyncAnthropic", Json], Awaitable[T]]) -> T:
+        key = self._key()
+        client = await self._connect(key)
+        from anthropic import APIError
+
+        body, mends = build(request, self._settings), 0
+        while True:
+            try:
+                return await send(client, body)
+            except APIError as error:
+                failure = explain(error, self._settings, key)
+                mended = mends < _MOST_MENDS and _mend(body, error)
+            if not mended:
+                raise failure  # outside the handler, so that it does not carry the request and its headers
+            mends += 1
+            logging.getLogger("quiesce").warning("%s. Sending the request again without that block.", failure)
+
+    def _key(self) -> str:
+        variable = self._settings.api_key_env
+        key = os.environ.get(variable, "").strip()
+        if not key:
+            problem = f"{variable} is not set: set it to your Anthropic API key"
+        elif not (key.isascii() and key.isprintable()):
+            problem = f"{variable} holds a character that no API key has: set it again"
+        else:
+            return key
+        raise CallError(problem, code="credentials", retry=False)
+
+    async def _connect(self, key: str) -> "AsyncAnthropic":
+        async with self._making_client:
+            if self._client is None:  # importing the SDK takes seconds, in which leases must still be renewed
+                self._client = await anyio.to_thread.run_sync(self._make_client, key, abandon_on_cancel=True)
+        self._client.api_key = key
+        return self._client
+
+    def _make_client(self, key: str) -> "AsyncAnthropic":
+        from anthropic import AsyncAnthropic, Timeout
+
+        settings = self._settings
+        client = AsyncAnthropic(
+            api_key=key,  # given one, the SDK looks for no other credential
+            base_url=settings.base_url,
+            max_retries=settings.retries,
+            timeout=Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT)),
+        )
+        _ = client.messages.with_streaming_response  # the SDK imports this part when it is first used
+        return client
+
+
+async def _read_stream(client: "AsyncAnthropic", body: Json, assembler: Assembler) -> None:
+    from anthropic import APIConnectionError, AsyncStream
+
+    async with client.messages.with_streaming_response.create(**body, stream=True) as response:
+        try:
+            # Plain JSON and not the SDK's models, so that a block which it does not know stays whole.
+            async for event in await response.parse(to=AsyncStream[object]):
+                assembler.feed(event)
+        except (JSONDecodeError, UnicodeDecodeError, RecursionError):
+            raise malformed("an event is not JSON") from None
+        except APIConnectionError:
+            if assembler.stop is None:  # or else the reply is whole, and paid for
+                raise
+
+
+def _mend(body: Json, error: "APIError") -> bool:
+    from anthropic import BadRequestError
+
+    if not isinstance(error, BadRequestError):
+        return False
+    paths = getattr(error.details, "paths", None) or []
+    return mend(body, str(error.api_message), [str(path) for path in paths])

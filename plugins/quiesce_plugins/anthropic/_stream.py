@@ -1,0 +1,205 @@
+"""Building a reply from the events of a stream.
+
+The SDK's own accumulator does not notice a stream that was cut short, and returns half of a call's arguments.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from quiesce import CallError
+from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking, ToolCall
+from quiesce.contracts.model import Reply, Stop
+
+from ._messages import Json
+from ._settings import PROVIDER
+
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "tool_calls",
+    "max_tokens": "max_tokens",
+    "pause_turn": "pause",
+    "refusal": "refusal",
+}
+_USAGE = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read_input_tokens": "cache_read_tokens",
+    "cache_creation_input_tokens": "cache_write_tokens",
+}
+_DELTAS = {  # the kind of block that each belongs to, and the field that holds its piece
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "thinking"),
+    "signature_delta": ("thinking", "signature"),
+    "input_json_delta": ("tool_use", "partial_json"),
+}
+_KNOWN_BLOCKS = ("text", "thinking", "tool_use")
+_DEEPEST_ARGUMENTS = 48  # leaves room for the reply around them, within the kernel's limit
+
+
+class _Event(msgspec.Struct):
+    type: str
+    index: int | None = None
+    message: Json | None = None
+    content_block: Json | None = None
+    delta: Json | None = None
+    usage: Json | None = None
+
+
+@dataclass
+class _Part:
+    start: Json
+    pieces: dict[str, list[str]] = field(default_factory=dict)
+    closed: bool = False
+
+    def joined(self, name: str) -> str:
+        return _well_formed("".join(self.pieces.get(name, ())))
+
+
+def malformed(problem: object) -> CallError:
+    return CallError(f"the model's stream is malformed: {problem}")
+
+
+class Assembler:
+    def __init__(self, show: Callable[[str, str], None], tool_names: Mapping[str, str]) -> None:
+        self.usage = dict.fromkeys(_USAGE.values(), 0)
+        self.stop: str | None = None
+        self._show = show
+        self._tool_names = tool_names
+        self._started = False
+        self._parts: dict[int, _Part] = {}
+        self._latest = -1
+
+    def feed(self, data: object) -> None:
+        try:
+            event = msgspec.convert(data, _Event)
+        except msgspec.ValidationError as error:
+            raise malformed(error) from None
+        if event.type == "message_start":
+            if self._started:
+                raise malformed("a second message starts inside the first")
+            self._started = True
+            self._count((event.message or {}).get("usage"))
+        elif event.type == "content_block_start":
+            self._open(event.index, event.content_block or {})
+        elif event.type == "content_block_delta":
+            self._extend(self._part(event.index), event.delta or {})
+        elif event.type == "content_block_stop":
+            self._part(event.index).closed = True
+        elif event.type == "message_delta":
+            self._count(event.usage)
+            if stop := (event.delta or {}).get("stop_reason"):
+                self.stop = str(stop)
+
+    def _count(self, usage: Any) -> None:
+        for theirs, ours in _USAGE.items() if isinstance(usage, dict) else ():
+            if isinstance(amount := usage.get(theirs), int):  # running totals, which a gateway may later give as 0
+                self.usage[ours] = max(self.usage[ours], amount)
+
+    def _open(self, index: int | None, block: Json) -> None:
+        self._latest = self._latest + 1 if index is None else index
+        if self._latest in self._parts or not isinstance(block.get("type"), str):
+            raise malformed(f"block {self._latest} starts twice, or has no type")
+        part = self._parts[self._latest] = _Part(block)
+        for kind, name in _DELTAS.values():
+            if kind == block["type"] and block.get(name):
+                self._add(part, name, block[name])
+
+    def _part(self, index: int | None) -> _Part:
+        part = self._parts.get(self._latest if index is None else index)
+        if part is None or part.closed:
+            raise malformed("an event belongs to no open block")
+        return part
+
+    def _extend(self, part: _Part, delta: Json) -> None:
+        if part.start["type"] not in _KNOWN_BLOCKS:
+            for name, piece in delta.items():
+                if name != "type" and isinstance(piece, str):
+                    part.pieces.setdefault(name, []).append(piece)
+        elif known := _DELTAS.get(str(delta.get("type"))):
+            if known[0] != part.start["type"]:
+                raise malformed(f"a {part.start['type']} block has a {delta['type']}")
+            self._add(part, known[1], delta.get(known[1]))
+
+    def _add(self, part: _Part, name: str, piece: object) -> None:
+        if not isinstance(piece, str):
+            raise malformed(f'"{name}" is not text')
+        if name == "signature":  # each is the whole of it
+            part.pieces[name] = []
+        part.pieces.setdefault(name, []).append(piece)
+        if piece and name in ("text", "thinking"):
+            self._show(name, _well_formed(piece))
+
+    def finish(self) -> Reply:
+        if self.stop is None:
+            raise CallError("the model's stream ended before its reply did")
+        if self.stop == "model_context_window_exceeded":
+            raise CallError("the conversation filled the model's context window", code="context_overflow", retry=False)
+        if self.stop == "schema_enforcement_failed":
+            raise CallError("the model's reply did not fit the output schema, and was discarded")
+        if self.stop not in _STOPS:
+            raise CallError(f"the model stopped for a reason that quiesce does not know: {self.stop!r}", retry=False)
+        stop = _STOPS[self.stop]
+        if stop == "tool_calls" and not all(part.closed for part in self._parts.values()):
+            raise malformed("a block never ends")
+        content: list[Block] = []
+        for index, part in sorted(self._parts.items()):
+            kind = part.start["type"]
+            if kind == "tool_use":
+                content.append(self._call(part, index, content, whole=stop == "tool_calls"))
+            elif kind == "thinking":
+                content.append(Thinking(part.joined("thinking"), part.joined("signature"), PROVIDER))
+            elif kind == "text":
+                content += [Text(words)] if (words := part.joined("text")) else []
+            elif block := _opaque(part):
+                content.append(block)
+        message = Message("assistant", content)
+        return Reply(message, "end" if stop == "tool_calls" and not message.calls else stop)
+
+    def _call(self, part: _Part, index: int, earlier: list[Block], whole: bool) -> ToolCall:
+        id, name = str(part.start.get("id") or f"call_{index}"), part.start.get("name")
+        if not name or not isinstance(name, str):
+            raise malformed("a call has no name")
+        if any(isinstance(block, ToolCall) and block.id == id for block in earlier):
+            id = f"{id}_{index}"
+        name = self._tool_names.get(name, name)
+        if not whole:
+            return ToolCall(id, name, error=f"not run: the reply stopped with {self.stop}")
+        try:
+            return ToolCall(id, name, _input(part))
+        except (ValueError, RecursionError) as error:
+            return ToolCall(id, name, error=f"not run: the arguments must be one JSON object: {error}")
+
+
+def _input(part: _Part) -> Json:
+    written = part.joined("partial_json").strip() or msgspec.json.encode(part.start.get("input") or {})
+    arguments = msgspec.json.decode(written, type=Json)
+    level: list[Any] = [arguments]
+    for _ in range(_DEEPEST_ARGUMENTS):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, (dict, list))]
+    if level:
+        raise ValueError(f"they are nested more than {_DEEPEST_ARGUMENTS} levels deep")
+    return arguments
+
+
+def _opaque(part: _Part) -> Opaque | None:
+    """A block of a kind that has no counterpart here. Half of one could not be sent back, so it is left out."""
+    block = dict(part.start)
+    for name in part.pieces:
+        if name != "partial_json":
+            block[name] = f"{block.get(name) or ''}{part.joined(name)}"
+        else:
+            try:
+                block["input"] = _input(part)
+            except (ValueError, RecursionError):
+                return None
+    return Opaque(PROVIDER, block) if part.closed else None
+
+
+def _well_formed(words: str) -> str:
+    """Join the halves of a character that came in two events, and replace a half that is alone."""
+    return words if words.isascii() else words.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
