@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from string import Template
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
 import msgspec
 
-from quiesce import provide
+from quiesce import InvalidInput, provide
 from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Backend, Listener, Reply, Request
 
@@ -36,11 +36,15 @@ class _Step(msgspec.Struct):
 class _Settings(msgspec.Struct):
     steps: list[_Step] = []
     function: Any = None
-    latency: float = 0.0
+    latency: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     # Accepted and unused, so that `backend` is the only line to change between this model and a real one.
     model: str = ""
     base_url: str = ""
     api_key_env: str = ""
+
+    def __post_init__(self) -> None:
+        if not (self.function is None or isinstance(self.function, str) or callable(self.function)):
+            raise ValueError('"function" must be a function, or its name as "module:function"')
 
 
 @provide
@@ -56,12 +60,16 @@ class _Scripted:
         if self._settings.latency:
             await anyio.sleep(self._settings.latency)
         function = self._settings.function or self._follow_steps
-        said = (pkgutil.resolve_name(function) if isinstance(function, str) else function)(request)
+        said = (_import(function) if isinstance(function, str) else function)(request)
         said = await said if inspect.isawaitable(said) else said
         if isinstance(said, Reply):
             reply = said
+        elif not isinstance(said, (str, list, tuple)):
+            raise InvalidInput(
+                f"a scripted model's function must return text, a list of blocks or a Reply: {said!r:.80}"
+            )
         else:
-            reply = _complete([Text(said)] if isinstance(said, str) else said, len(request.messages))
+            reply = _complete([Text(said)] if isinstance(said, str) else [*said], len(request.messages))
             listener.record_usage(input_tokens=_estimate(request), output_tokens=_estimate(reply.message.content))
         for word in () if request.isolated else re.findall(r"\S+\s*|\s+", reply.message.text):
             listener.output("text", word)
@@ -72,7 +80,7 @@ class _Scripted:
 
     def _follow_steps(self, request: Request) -> list[Block]:
         """Play the steps whose `when` matches the prompt, one for each reply since that prompt."""
-        recent = request.messages[::-1]
+        recent = request.messages[::-1] or [Message("user", [])]
         since = next((at for at, message in enumerate(recent) if message.role == "user" and message.text), 0)
         prompt, taken = recent[since].text, sum(message.role == "assistant" for message in recent[:since])
         results = [block.content for block in recent[0].content if isinstance(block, ToolResult)]
@@ -84,6 +92,14 @@ class _Scripted:
         fields |= match.groupdict("")
         calls = [ToolCall("", call.name, _fill(call.arguments, fields)) for call in step.calls]
         return [*([Text(_fill(step.text, fields))] if step.text else []), *calls]
+
+
+def _import(name: str) -> Any:
+    """On each use, since the function may be in a plugin that loads later or is reloaded."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InvalidInput(f'the function "{name}" cannot be imported as "module:function": {error}') from None
 
 
 def _fill(value: Any, fields: Mapping[str, str]) -> Any:
