@@ -1,5 +1,6 @@
 """One run of a handler: it knows which calls are in flight, and so when the turn is quiescent."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,7 @@ class Interrupted(Exception):
 class Attempt:
     def __init__(self, session: Session, delivery: Delivery, journal: Journal, generation: Generation) -> None:
         self.runtime = session.runtime
+        self.loop = asyncio.get_running_loop()
         self.session = session
         self.delivery = delivery
         self.journal = journal
@@ -51,7 +53,8 @@ class Attempt:
         self.ended = False
         self.replay_only = False  # a cancelled turn reruns only to rebuild its log
         self.acknowledged = False
-        self.unmatched = {entry.id: entry for entry in journal.entries.values() if entry.binding}
+        self.unmatched = {id: entry for id, entry in journal.entries.items() if entry.binding or entry.effect != "none"}
+        self.in_order = True  # False once a call has waited in vain for one that came before it
         self.tentative: list[Entry] = []  # used by this attempt; they bind with its next effect
         self.stale: set[str] = set()  # keys that have changed since a binding call read them
         self.waits: dict[Frame, tuple[str, float | None]] = {}
@@ -79,13 +82,13 @@ class Attempt:
             await anyio.sleep_forever()
         raise AssertionError("only a cancel ends that sleep")
 
-    def check_open(self) -> None:
-        if self.ended:
+    def check_open(self, frame: Frame) -> None:
+        if self.ended or frame not in self._live:
             raise QuiesceError("this turn has ended: use a Turn only until its handler, tool or hook returns")
 
     async def admit(self, frame: Frame) -> None:
         """Let a frame start something new, unless the attempt is over."""
-        self.check_open()
+        self.check_open(frame)
         if self.stop and not frame.in_once:
             await self.abandon(frame, self.stop)
 
@@ -140,7 +143,7 @@ class Attempt:
         await self.abandon(frame, reason)
 
     async def read(self, frame: Frame, name: str, *, checked: bool = True) -> None:
-        self.check_open()
+        self.check_open(frame)
         if not any(above.shadows(name) for above in frame.lineage()):
             await self.from_ledger(frame, self.reads.load(name, checked))
         frame.note_read(name)

@@ -1,5 +1,6 @@
 """The one path of every call: validate, hooks, journal, run."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +22,11 @@ from ._errors import (
     suggest,
     worth_retrying,
 )
+from ._fault import own_fault
 from ._frame import Frame
 from ._hooks import Call
 from ._records import NULL, Entry, Problem
-from ._replay import replay
+from ._replay import keep_order, replay
 from ._runtime import logger
 from ._tool import Tool
 
@@ -83,6 +85,8 @@ class _Flight:
         try:
             while True:
                 result, error = await self._outcome(args)
+                if self.attempt.unmatched and self.frame.writes:
+                    await keep_order(self.attempt, self.frame, Entry(self.frame.id, "", writes=self.frame.writes))
                 changed = self.frame.changed_by_siblings()
                 if not changed or self.entry.effect != "none" or self.frame.counts:
                     break
@@ -106,8 +110,8 @@ class _Flight:
         result, error = NULL, None
         try:
             result = await self._through_hooks(args)
-        except (Exception, SystemExit) as raised:
-            error = raised
+        except BaseException as raised:
+            error = own_fault(raised)
         if self.frame.children:
             await self.attempt.settle(self.frame, failed=error is not None)
         return result, error
@@ -126,9 +130,9 @@ class _Flight:
             checked = _validate(tool, call.args)
         try:
             result = msgspec.Raw(_json.encode(await self._invoke(tool, checked), f'the result of "{name}"'))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             if hooks.after_call:
-                problem = self._problem(error)
+                problem = self._problem(own_fault(error))
                 await hooks.run_after_call(self.turn, call, None, CallError(problem.message, code=problem.code))
             raise
         if hooks.after_call:
@@ -141,6 +145,9 @@ class _Flight:
             started = Entry(self.frame.id, tool.name, self.frame.path, tool.effect, done=False)
             await self.attempt.start_effect(self.frame, started)
             self.entry.effect, self.started_once = tool.effect, tool.effect == "once"
+            if self.started_once and anyio.current_effective_deadline() == -math.inf:
+                self.attempt.journal.forget(self.frame.id)  # cancelled during the flush: it is known not to have begun
+                await anyio.sleep_forever()
         if tool.timeout is None:
             return await tool.run(self.turn, args)
         with anyio.move_on_after(tool.timeout):
@@ -154,13 +161,14 @@ class _Flight:
     def _problem(self, error: BaseException) -> Problem:
         first = next(leaves(error))
         code = first.code if isinstance(first, CallError) else CallError.code
-        return Problem(describe(error), code, worth_retrying(error) and self.entry.effect != "once")
+        return Problem(describe(error), str(code), worth_retrying(error) and self.entry.effect != "once")
 
     def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
         entry, frame = self.entry, self.frame
         assert frame.parent
         # An effect cannot be taken back, so it conflicts only where it would lose an update.
-        lost = [name for name in changed if entry.effect == "none" or frame.shadows(name)]
+        inserted = frame.parent.inserted(changed, frame.seen)
+        lost = [name for name in (*changed, *inserted) if entry.effect == "none" or frame.shadows(name)]
         if lost and not error:
             done = "" if entry.effect == "none" else " ran, but its writes were dropped: it"
             error = CallError(f'"{frame.name}"{done} read "{lost[0]}", which a parallel call changed', code="conflict")

@@ -88,10 +88,15 @@ async def _end(
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
-    if delivery.reply:
+    if delivery.reply and delivery.event.depth <= attempt.runtime.settings.max_depth:  # or replies could go on for ever
         events = [*events, caused_by(attempt, Event(delivery.reply, ending), _event_id(attempt, -1))]
 
     async def end_turn(batch: Batch) -> None:
+        if record.children and record.status != "cancelled":  # a cancel that comes late must still reach them
+            cancel = await attempt.runtime.ledger.get(CANCEL + delivery.id)
+            if cancel.value is not None:
+                raise Cancelled
+            batch.expect_keys[CANCEL + delivery.id] = cancel.version
         batch.puts.update(puts)
         batch.appends += [(EVENTS, _json.dumps(event)) for event in events]
         await session.end_turn(record, batch)

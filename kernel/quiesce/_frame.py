@@ -1,6 +1,6 @@
 """A frame holds what one call has staged and seen, until it merges into its parent."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import anyio
 
@@ -60,6 +60,10 @@ class Frame:
         staged = (key for frame in self.lineage() for key in frame.writes if key.startswith(prefix))
         keys = sorted({*self.reads.listings[prefix].values, *staged})
         return {key: value for key in keys if (value := self.view(key)) is not None}
+
+    def inserted(self, names: Iterable[str], seen: Container[str]) -> list[str]:
+        """The keys that a scan of one of these names found absent, and that now exist."""
+        return [key for name in names if name.endswith("/") for key in self.listing(name) if key not in seen]
 
     def note_read(self, name: str) -> None:
         for frame in self.lineage():

@@ -10,6 +10,7 @@ import pluggy
 from . import _json
 from ._errors import CallError, Denied, PluginError, locate, suggest
 from ._event import Event
+from ._fault import own_fault
 from ._records import TurnRecord
 from ._runtime import logger
 from ._tool import Tool
@@ -91,7 +92,9 @@ class Hooks:
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
         for hook in self.before_turn:
-            event = await _guard(hook, turn=turn, event=event) or event
+            if not isinstance(changed := await _guard(hook, turn=turn, event=event), Event | None):
+                raise _denial(hook, "must return an Event or None, or raise")
+            event = changed or event
         return event
 
     async def run_after_turn(self, turn: "Turn", event: Event, result: Any) -> Any:
@@ -112,7 +115,7 @@ class Hooks:
             if (args := await _guard(hook, turn=turn, call=call)) is None:
                 continue
             if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
-                raise Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" must return arguments or None, or raise')
+                raise _denial(hook, "must return arguments or None, or raise")
             call = msgspec.structs.replace(
                 call, args=_json.decode(_json.encode(args)) if call.tool.kind == "tool" else args
             )
@@ -130,8 +133,12 @@ async def _guard(hook: Hook, **offered: Any) -> Any:
         return await hook.run(**{name: offered[name] for name in hook.parameters})
     except CallError:
         raise
-    except (Exception, SystemExit) as error:
-        raise Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" failed: {locate(error)}') from error
+    except BaseException as error:
+        raise _denial(hook, f"failed: {locate(own_fault(error))}") from error
+
+
+def _denial(hook: Hook, problem: str) -> Denied:
+    return Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" {problem}')
 
 
 def _stand_in(hook: Hook) -> Callable[[], None]:

@@ -35,6 +35,13 @@ class Journal:
         self.entries.pop(id, None)
         self.unsaved[id] = None
 
+    def reopen(self, entry: Entry) -> None:
+        """Let a call run again. That its effect once started is not forgotten."""
+        if entry.effect == "none":
+            self.forget(entry.id)
+        else:
+            self.put(Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True))
+
     def remember_arguments(self, entry: Entry, args: Any) -> None:
         """A keyed call's arguments can be a whole conversation, so they are digested only if the turn reruns."""
         entry.arguments = ""
@@ -56,10 +63,7 @@ class Journal:
                 error = error.__cause__
         for entry in list(self.entries.values()):
             if entry.error and entry.effect != "once" and (entry.id in causes or not entry.binding):
-                if entry.effect == "none":
-                    self.forget(entry.id)
-                else:
-                    self.put(Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True))
+                self.reopen(entry)
 
     def effects(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.effect != "none"]

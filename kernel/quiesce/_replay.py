@@ -1,5 +1,6 @@
 """Answering a call from the journal."""
 
+import math
 from typing import Any
 
 from . import _json
@@ -17,15 +18,17 @@ async def replay(attempt: Attempt, frame: Frame, args: Any = None) -> Entry | No
     if not entry.done:
         match(attempt, entry, with_children=entry.effect == "once")
         return None
-    if entry.binding and (entry.writes or entry.seen):
-        await attempt.hold(frame, lambda: not any(_precedes(other, entry) for other in attempt.unmatched.values()))
+    if entry.writes or entry.seen:
+        await keep_order(attempt, frame, entry)
     for name in entry.seen:
         await attempt.read(parent, name, checked=not entry.binding)
     changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
+    changed.update(parent.inserted(changed, entry.seen))
     writes = entry.writes
     if not entry.binding:
         if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
-            attempt.journal.forget(entry.id)
+            attempt.journal.reopen(entry)
+            match(attempt, entry, with_children=False)
             return None
         attempt.tentative.append(entry)
     elif attempt.acknowledged:
@@ -47,11 +50,19 @@ def match(attempt: Attempt, entry: Entry, *, with_children: bool) -> None:
     attempt.changed.fire()
 
 
-def _precedes(other: Entry, entry: Entry) -> bool:
-    """Parallel calls that touch the same keys must merge in the order in which they first did."""
-    if not other.done or other.order >= entry.order or other.path != entry.path:
-        return False
-    return _overlap(other, entry) or _overlap(entry, other)
+async def keep_order(attempt: Attempt, frame: Frame, entry: Entry) -> None:
+    """Parallel calls that touch the same keys must merge in the order in which they first did. A new one goes last."""
+    unmatched = attempt.unmatched
+    earlier = [
+        other.id
+        for other in unmatched.values()
+        if 0 < other.order < (entry.order or math.inf)
+        and (_overlap(other, entry) or _overlap(entry, other))
+        and entry.id not in other.path
+        and not any(unmatched[above].done for above in other.path if above in unmatched)  # it merges with that one
+    ]
+    if attempt.in_order and not await attempt.hold(frame, lambda: not any(id in unmatched for id in earlier)):
+        attempt.in_order = False
 
 
 def _overlap(writer: Entry, other: Entry) -> bool:

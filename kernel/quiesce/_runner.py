@@ -20,6 +20,7 @@ from ._errors import (
     plugin_frames,
     worth_retrying,
 )
+from ._fault import own_fault
 from ._host import Host
 from ._inbox import is_cancelled, still_waiting
 from ._journal import Journal
@@ -139,12 +140,13 @@ class Runner:
             with attempt.root.scope:
                 try:
                     outcome = await self._through_hooks(attempt, handler)
-                except (Exception, SystemExit) as error:
+                except BaseException as raised:
+                    error = own_fault(raised)
                     await attempt.settle(attempt.root, failed=True)
                     outcome = error
         except anyio.get_cancelled_exc_class():
-            await anyio.lowlevel.checkpoint_if_cancelled()  # passes only if the cancel was the plugin's own
-            outcome = QuiesceError("the handler let a CancelledError escape")
+            await anyio.lowlevel.checkpoint_if_cancelled()  # passes only if the plugin cancelled its own task
+            outcome = QuiesceError("the handler cancelled its own task")
         finally:
             stop = attempt.stop
             attempt.halt(stop or Interrupted(), now=True)
@@ -183,7 +185,7 @@ class Runner:
                 return None
             if not isinstance(outcome, (Fenced, Cancelled, Interrupted, Conflict)):
                 await attempt.reads.refresh(())  # an error that came of stale reads is only a conflict
-        except (Conflict, Diverged, InvalidInput) as error:
+        except (Cancelled, Conflict, Diverged, InvalidInput) as error:
             journal.status.waiting, journal.status.resume_at, outcome = [], None, error
             journal.digest_arguments()
         if isinstance(outcome, Fenced):
@@ -198,7 +200,10 @@ class Runner:
             return None
         if not isinstance(outcome, Cancelled) and await self._back_off(attempt, outcome):
             return None
-        return await _edge.fail(attempt, outcome)
+        try:
+            return await _edge.fail(attempt, outcome)
+        except Cancelled as late:
+            return await _edge.fail(attempt, late)
 
     async def _back_off(self, attempt: Attempt, error: BaseException) -> bool:
         """Count a failure. If the turn has retries left, store when the next is due."""

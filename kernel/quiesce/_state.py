@@ -13,10 +13,11 @@ from ._runtime import Runtime, bucket
 
 Writes = dict[str, list[Write]]
 Waiter = tuple[str, str]  # a session, and the handler that it needs
+_UNSET = msgspec.Raw()
 
 
-class _Cell(msgspec.Struct):
-    value: msgspec.Raw = msgspec.Raw()
+class _Cell(msgspec.Struct, omit_defaults=True):
+    value: msgspec.Raw = _UNSET
     waiters: list[Waiter] = []
 
 
@@ -119,6 +120,9 @@ class Reads:
             listing.checked = False
 
     def guard(self, batch: Batch, replaced: Collection[str]) -> None:
+        for key in replaced if self.listings else ():
+            if key not in self.cells and key.startswith(tuple(self.listings)):  # a scan found it absent
+                self.cells[key] = Cell(Stored(None, 0), checked=False)
         for key, cell in self.cells.items():
             if cell.checked or key in replaced:
                 batch.expect_keys[STATE + key] = cell.version
@@ -182,10 +186,10 @@ def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Wait
     if value == cell.value and waiters == cell.waiters and not writes and not watch:
         return
     batch.expect_keys[STATE + key] = cell.version
-    if value is None:
-        batch.puts[STATE + key] = _json.dumps({"waiters": waiters}) if waiters else None
-    else:
-        batch.puts[STATE + key] = b'{"value":%b}' % value
-        batch.wakes += waiters
+    # Waiters stay until their turns end: the key may be deleted again before they have looked.
+    stored = _Cell(msgspec.Raw(value) if value else _UNSET, waiters)
+    batch.puts[STATE + key] = _json.dumps(stored) if value or waiters else None
+    if value and (writes or watch):
+        batch.wakes += waiters if writes else waiters[-1:]
     if value != cell.value:
         batch.puts.update((_version_key(key[: at + 1]), b"1") for at, char in enumerate(key) if char == "/")

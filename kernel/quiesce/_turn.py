@@ -1,5 +1,6 @@
 """The turn, as handlers, tools and hooks use it."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, overload
 
@@ -67,7 +68,7 @@ class State:
         self._stage(key, "append", item)
 
     def _stage(self, key: str, kind: Literal["put", "delete", "add", "append"], value: Any) -> None:
-        self._attempt.check_open()
+        self._attempt.check_open(self._frame)
         write = kind, msgspec.Raw(_json.encode(value, f'the value of "{check_key(key)}"'))
         if kind in ("put", "delete"):
             self._frame.writes[key] = [write]
@@ -179,22 +180,31 @@ class Turn:
 
     def emit(self, subject: str, data: Any = None) -> None:
         """Stage an event. It is published at the edge."""
-        self._attempt.check_open()
+        self._attempt.check_open(self._frame)
         self._frame.events.append(Event(check_subject(subject), snapshot(data)))
 
     def log(self, kind: str, data: Any) -> None:
         """Stage an entry of the session's log. It is kept even if the turn fails."""
-        self._attempt.check_open()
-        self._frame.log.append(LogEntry(kind, msgspec.Raw(_json.encode(data, "a log entry"))))
+        self._attempt.check_open(self._frame)
+        self._frame.log.append(
+            LogEntry(_json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "a log entry")))
+        )
 
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
-        update = Output(self.id, kind, msgspec.Raw(_json.encode(data, "the output")))
-        self._attempt.runtime.bus.publish(LIVE + self.session, _json.dumps(update))
+        update = Output(self.id, _json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "the output")))
+        publish, notice = self._attempt.runtime.bus.publish, (LIVE + self.session, _json.dumps(update))
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:  # a plain `def` tool, on its thread
+            self._attempt.loop.call_soon_threadsafe(publish, *notice)
+        else:
+            publish(*notice)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""
-        self._attempt.journal.usage.append(_json.convert({"call": self._frame.name, "amounts": amounts}, Usage))
+        usage = _json.encode({"call": self._frame.name, "amounts": amounts}, "the usage")
+        self._attempt.journal.usage.append(_json.decode(usage, Usage, "the usage"))  # as it will be read back
 
     async def history(self, after: int = 0) -> list[TurnRecord]:
         """The session's earlier turns, past a `position`."""

@@ -1,0 +1,91 @@
+"""One worker's link to the store, which a test can break."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, cast
+
+import anyio
+
+from .._errors import LedgerError
+from .._runtime import Signal
+from ..drivers import Batch, Driver, Ledger
+
+Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
+
+
+class FaultyLink:
+    """Give a kernel `driver`. After a crash nothing that it does reaches the store; in a stall, everything waits."""
+
+    def __init__(self, real: Driver, on_crash: Callable[[], object] = lambda: None) -> None:
+        self.driver = Driver(cast(Ledger, self), self, real.services)
+        self.crashed = False
+        self.stalled = False
+        self._real = real
+        self._on_crash = on_crash
+        self._armed: tuple[Fault, Callable[[Batch], bool]] | None = None
+        self._frozen = False
+        self._committing = 0
+        self._changed = Signal()
+
+    def arm(self, fault: Fault, when: Callable[[Batch], bool]) -> None:
+        """Strike once, before or after the first commit that `when` accepts has landed."""
+        self._armed = fault, when
+
+    def crash(self) -> None:
+        self.crashed = True
+        self._changed.fire()
+        self._on_crash()
+
+    def heal(self) -> None:
+        self._armed, self.stalled = None, False
+        self._changed.fire()
+
+    async def freeze(self) -> None:
+        """Hold commits back until `thaw`, so that several reads see one state."""
+        self._frozen = True
+        while self._committing:
+            await self._changed.next.wait()
+
+    def thaw(self) -> None:
+        self._frozen = False
+        self._changed.fire()
+
+    async def _pass(self, fault: str = "", *, writing: bool = False) -> None:
+        if fault.startswith("crash"):
+            self.crash()
+        self.stalled |= fault.startswith("stall")
+        while not self.crashed and (self.stalled or (writing and self._frozen)):
+            await self._changed.next.wait()
+        if self.crashed or fault.startswith("error"):
+            raise LedgerError("the link to the store is broken")
+
+    async def commit(self, batch: Batch) -> dict[str, int]:
+        fault = ""
+        if self._armed and self._armed[1](batch):
+            fault, self._armed = self._armed[0], None
+        await self._pass(fault if fault.endswith("before") else "", writing=True)
+        self._committing += 1
+        try:
+            with anyio.CancelScope(shield=True):
+                positions = await self._real.ledger.commit(batch)
+        finally:
+            self._committing -= 1
+            self._changed.fire()
+        await self._pass(fault if fault.endswith("after") else "")
+        return positions
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._real.ledger, name)
+
+        async def forward(*args: Any, **options: Any) -> Any:
+            await self._pass()
+            return await method(*args, **options)
+
+        return forward
+
+    def publish(self, topic: str, payload: bytes) -> None:
+        if not self.crashed and not self.stalled:
+            self._real.bus.publish(topic, payload)
+
+    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AbstractAsyncContextManager[None]:
+        return self._real.bus.subscribe(topic, receive)

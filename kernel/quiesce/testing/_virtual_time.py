@@ -1,0 +1,38 @@
+"""An event loop whose clock jumps to the next timer whenever every task is waiting."""
+
+import asyncio
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ready = super().select(None if timeout is None else 0)
+        if timeout and not ready:
+            self.now += timeout + 1e-9  # real clocks never stand exactly on a deadline
+        return ready
+
+
+class VirtualTimeLoop(asyncio.SelectorEventLoop):
+    """Sleeping costs nothing and runs repeat exactly. It does not wait for sockets, processes or plain `def` tools.
+
+    Give a kernel, and the SQLite driver, `clock=anyio.current_time`.
+    """
+
+    def __init__(self) -> None:
+        self._jumping = _JumpingSelector()
+        super().__init__(self._jumping)
+
+    def time(self) -> float:
+        return self._jumping.now
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        done = self.create_future()
+        try:
+            self.call_soon(done.set_result, func(*args))
+        except Exception as error:
+            done.set_exception(error)
+        return done

@@ -1,0 +1,113 @@
+import asyncio
+import threading
+
+import anyio
+import msgspec
+import pytest
+
+from quiesce import Committed, Failed, Output, Permanent, Waiting, handler, tool
+from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.kernel.rig import new_store, running
+
+
+@handler
+async def work(turn):
+    turn.output("text", await turn.state.get("word", "old"))
+    turn.state.add("runs")
+    await anyio.sleep(2)
+    return "done"
+
+
+def brief(updates):
+    return [getattr(update, "attempt", None) or getattr(update, "data", None) or type(update) for update in updates]
+
+
+@pytest.mark.parametrize("role", ["worker", "client"])
+async def test_output_comes_at_once_and_a_restarted_attempt_is_marked(role):
+    store, updates = new_store(), []
+    async with (
+        running(work, store=store),
+        running(work, store=store, role=role) as kernel,
+        kernel.stream("test.work") as stream,
+    ):
+        async for update in stream:
+            updates.append(update)
+            if isinstance(update, Output):
+                await kernel.put("word", "new")
+    assert brief(updates) == [1, "old", 2, "new", Committed]
+
+
+async def test_a_stream_follows_its_turn_to_another_worker():
+    store = new_store()
+    async with running(store=store, role="client") as client, client.stream("test.work") as stream:
+        async with running(work, store=store) as doomed:
+            await anyio.sleep(1)
+            doomed.link.crash()
+            await anyio.sleep_forever()
+        async with running(work, store=store):
+            assert brief([update async for update in stream]) == [1, "old", 2, "old", Committed]
+
+
+async def test_a_stream_shows_only_its_own_turn():
+    async with running(work) as kernel:
+        await kernel.send("test.work", session="s")
+        async with kernel.stream("test.work", session="s") as stream:
+            assert [update.turn async for update in stream] == [stream.turn] * 3
+
+
+async def test_the_ending_arrives_though_every_notice_is_lost():
+    store = new_store()
+    deaf = msgspec.structs.replace(store, bus=new_store().bus)
+    async with running(work, store=store), running(store=deaf, role="client") as client:
+        assert (await client.run("test.work")).result == "done"
+
+
+async def test_leaving_a_stream_does_not_cancel_and_a_repeated_id_follows_the_first_turn():
+    async with running(work) as kernel:
+        async with kernel.stream("test.work", id="x") as stream:
+            await anext(stream)
+        during, after = await kernel.run("test.work", id="x"), await kernel.run("test.work", id="x")
+        assert during == after == Committed(stream.turn, stream.session, "done", [])
+        assert await kernel.get("runs") == 1
+
+
+async def test_an_id_is_repeated_only_within_its_scope_and_session():
+    async with running(work) as kernel:
+        for where in ({"scope": "a"}, {"scope": "b"}, {"session": "s"}, {"session": "t"}):
+            await kernel.run("test.work", id="x", **where)
+        assert await kernel.get("runs") == 4
+
+
+@pytest.mark.parametrize(("through_waits", "ending"), [(False, [Waiting]), (True, [2, Failed])])
+async def test_a_stream_ends_at_a_wait_unless_told_to_go_through(through_waits, ending):
+    @handler
+    async def work(turn):
+        try:
+            await turn.wait("never", timeout=5)
+        except TimeoutError:
+            raise Permanent("no answer") from None
+
+    async with running(work) as kernel, kernel.stream("test.work", through_waits=through_waits) as stream:
+        assert brief([update async for update in stream]) == [1, *ending]
+
+
+def test_a_plain_tool_shows_output_from_its_thread():
+    seen = threading.Event()
+
+    @tool
+    def blocking(turn):
+        turn.output("text", "hello")
+        return seen.wait(60)
+
+    @handler
+    async def work(turn):
+        return await turn.call("blocking")
+
+    async def main():
+        async with running(blocking, work) as kernel, kernel.stream("test.work") as stream:
+            async for update in stream:
+                if isinstance(update, Output):
+                    seen.set()
+        assert update.result is True
+
+    asyncio.run(main(), debug=True)  # which refuses calls from the wrong thread
