@@ -21,7 +21,7 @@ from ._kernel import Kernel
 from ._marks import handler, lifespan, on, provide, settings, tool
 from ._mount import Generation, Mount
 from ._plugin import Plugin
-from ._records import LogEntry, TurnRecord, Usage
+from ._records import LogEntry, Tally, TurnRecord, Usage
 from ._router import Worker
 from ._stream import Stream
 from ._tool import Handler, Tool
@@ -32,7 +32,7 @@ from ._updates import Committed, Ending, Failed, Output, Started, Update, Waitin
 __all__ = [
     "Call", "CallError", "Committed", "Config", "DeadLetter", "Denied", "Diverged", "Ending", "Event", "Failed",
     "Generation", "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output",
-    "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tool",
-    "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "convert", "handler", "hookimpl",
-    "json_schema", "lifespan", "on", "provide", "settings", "tool",
+    "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally",
+    "Tool", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "convert", "handler",
+    "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "tool",
 ]  # fmt: skip

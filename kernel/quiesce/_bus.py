@@ -1,6 +1,6 @@
-"""The bus port, and the driver that supplies both ports."""
+"""The bus port, the optional port to the outside, and the driver that supplies the ports."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -18,9 +18,45 @@ class Bus(Protocol):
     def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AbstractAsyncContextManager[None]: ...
 
 
+class Letter(msgspec.Struct, frozen=True):
+    """A message from or to another client of the broker."""
+
+    subject: str
+    payload: bytes
+    id: str
+    time: float
+    headers: dict[str, str]
+    position: int = 0  # in its feed
+
+
+class Feed(msgspec.Struct, frozen=True):
+    """A durable, ordered source of letters. Those up to `start` were there before anyone listened."""
+
+    name: str
+    start: int
+    end: int
+    created: float
+
+
+class Outside(Protocol):
+    """The other clients of a broker. Each method raises `LedgerError` if the broker fails."""
+
+    async def listen(self, patterns: Collection[str]) -> list[Feed]:
+        """From now on keep the letters on these subject patterns, even while no kernel runs."""
+
+    async def read(self, feed: str, after: int, limit: int) -> tuple[list[Letter], int]:
+        """Letters that this deployment did not publish, perhaps on other subjects too, and the position reached."""
+
+    async def discard(self, feed: str, through: int) -> None: ...
+
+    async def publish(self, letters: Sequence[Letter]) -> None:
+        """Return once the broker has them."""
+
+
 class Driver(msgspec.Struct, frozen=True):
     """An open ledger and bus, and any services that come with them."""
 
     ledger: Ledger
     bus: Bus
     services: Mapping[type, Any] = {}
+    outside: Outside | None = None

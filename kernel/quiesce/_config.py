@@ -34,6 +34,7 @@ class _KernelKeys(msgspec.Struct):
     disabled: list[str] = []
     worker: WorkerSettings = WorkerSettings()
     plugin: dict[str, dict[str, Any]] = {}
+    nats: dict[str, Any] = {}  # read by its driver, and allowed with any url, so that only the url need change
 
 
 class Config:

@@ -3,13 +3,13 @@
 import graphlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from ._attempt import Attempt, Interrupted
+from ._attempt import Interrupted
 from ._config import Config
 from ._definition import Definition
 from ._errors import InvalidInput, PluginError, locate
@@ -32,6 +32,12 @@ class PluginStatus(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
+class Pinner(Protocol):
+    """An attempt, or a call from another process."""
+
+    def halt(self, reason: Exception, *, now: bool = False) -> None: ...
+
+
 class Host:
     def __init__(self, tasks: TaskGroup, config: Config, services: Mapping[type, Any]) -> None:
         self.config = config
@@ -44,7 +50,7 @@ class Host:
         self._hooks = Hooks([])
         self._open: list[Plugin] = []  # in the order in which they started
         self._next: dict[str, Plugin] = {}
-        self._pins: dict[Attempt, Mapping[str, Plugin]] = {}
+        self._pins: dict[Pinner, Mapping[str, Plugin]] = {}
         self._released = Signal()
         self._listeners: list[Callable[[], None]] = []
         self._lock = anyio.Lock()
@@ -58,7 +64,7 @@ class Host:
         return self._generation
 
     @contextmanager
-    def pin(self, attempt: Attempt) -> Iterator[None]:
+    def pin(self, attempt: Pinner) -> Iterator[None]:
         self._pins[attempt] = self.plugins
         try:
             yield
@@ -82,7 +88,8 @@ class Host:
 
     def check_free(self, plugin: Plugin, mount: Mount) -> None:
         for other in (self._next if plugin in self._next.values() else self.plugins).values():
-            if other.name != plugin.name and (mount.contract, mount.name) in other._mounts:
+            rival = other._mounts.get((mount.contract, mount.name)) if other.name != plugin.name else None
+            if rival and not rival.fallback and not mount.fallback:
                 raise PluginError(f'"{mount.name}" is already mounted by plugin "{other.name}"')
 
     def status(self) -> list[PluginStatus]:
@@ -216,7 +223,7 @@ class Host:
         else:
             await self._drain(old)
 
-    def _pinning(self, plugins: list[Plugin]) -> list[Attempt]:
+    def _pinning(self, plugins: list[Plugin]) -> list[Pinner]:
         return [attempt for attempt, pinned in self._pins.items() if any(pinned.get(p.name) is p for p in plugins)]
 
     async def _drain(self, plugins: list[Plugin]) -> None:

@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from random import Random, SystemRandom
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import anyio
 import msgspec
 
-from . import _inbox, _json, _source
+from . import _backup, _control, _inbox, _json, _source
 from ._bus import Driver
 from ._config import Config
 from ._definition import Definition
@@ -20,15 +21,30 @@ from ._event import Event, check_subject, snapshot
 from ._host import Host, PluginStatus
 from ._inbox import DeadLetter
 from ._ledger import Batch
+from ._lending import Lender
 from ._mount import Generation
-from ._records import EVENTS, FORMAT, FORMAT_KEY, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord, Write
-from ._router import Router, Worker, edit_triggers, read_triggers, read_workers
-from ._runtime import POLL, Runtime, background, derive_id, logger, within
+from ._records import (
+    ACCEPTED,
+    EVENTS,
+    FORMAT,
+    FORMAT_KEY,
+    IMPORTING,
+    INBOX,
+    LIVE,
+    NULL,
+    SESSION,
+    Delivery,
+    TurnRecord,
+    Write,
+)
+from ._router import Router, Worker, deliver, edit_triggers, read_triggers, read_workers
+from ._runtime import POLL, Runtime, Signal, background, derive_id, logger, within
 from ._scheduler import Scheduler
 from ._session import read_turns
 from ._source import Source
 from ._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
 from ._stream import Stream
+from ._tool import Tool
 from ._trigger import Trigger
 from ._updates import Ending
 
@@ -89,6 +105,7 @@ class Kernel:
             owner = await stack.enter_async_context(background())
             host = self._host = Host(owner, self._config, {**driver.services, **self._services, Kernel: self})
             stack.push_async_callback(host.close)
+            self._lender = Lender(host)
             if self.role in ("worker", "caller"):
                 self._scheduler = Scheduler(runtime, host, only_followed=self.role == "caller")
             if self.role != "client":
@@ -98,8 +115,11 @@ class Kernel:
                 self._router = Router(
                     runtime, lambda: host.generation, settings.group or str(self._config.path or self._config.root)
                 )
+                await tasks.start(_control.obey, runtime, self._router.id, self._obey)
                 await self._router.record(host.plugins)
                 await tasks.start(self._router.run)
+                if self._router.bridge:
+                    tasks.start_soon(self._router.bridge.run)
             if self._scheduler:
                 await tasks.start(self._scheduler.run)
             try:
@@ -137,6 +157,32 @@ class Kernel:
         event = Event(check_subject(subject), snapshot(data), name, self.clock(), headers=checked)
         await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), id and f"event/{id}", name)
         return name
+
+    async def ask(self, subject: str, data: Any = None, *, headers: Mapping[str, str] | None = None) -> Ending:
+        """Emit an event, and wait for the ending that a trigger sends to its `reply` subject."""
+        runtime, accepted = self._runtime, Signal()
+        event = Event(
+            check_subject(subject), _json.decode(snapshot(data)), runtime.new_id(), headers={**(headers or {})}
+        )
+        replies = set()
+        for trigger in await self.triggers():
+            if trigger.reply and trigger.matches(subject):
+                deliver(Batch(), trigger, event, event.id)  # an event that cannot be routed would never be answered
+                replies.add(event.render(trigger.reply))
+        if not replies:
+            raise InvalidInput(f'no trigger on "{subject}" has a reply subject, so there is nothing to wait for')
+        async with runtime.bus.subscribe(ACCEPTED, accepted.fire):
+            position = last.position if (last := await runtime.ledger.last(EVENTS)) else 0
+            await self.emit(subject, data, id=event.id, headers=headers)
+            while True:
+                notice = accepted.next
+                for record in await runtime.ledger.read(EVENTS, position):
+                    position, found = record.position, _json.decode(record.value, Event)
+                    if found.cause == event.id and found.subject in replies:
+                        with suppress(InvalidInput):  # the turn may have emitted something else on that subject
+                            ending: Ending = _json.convert(found.data, Ending)
+                            return ending
+                await within(POLL, notice)
 
     async def send(
         self,
@@ -226,8 +272,23 @@ class Kernel:
 
     async def drain(self, patience: float | None = None) -> None:
         """Stop taking turns, and give those that run `patience` seconds, by default `worker.drain`, to end."""
-        if self._scheduler:
-            await self._scheduler.drain(self._runtime.settings.drain if patience is None else patience)
+        patience = self._runtime.settings.drain if patience is None else patience
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._lender.drain, patience)
+            if self._scheduler:
+                await self._scheduler.drain(patience)
+
+    @property
+    def worker_id(self) -> str | None:
+        """The id that `workers` lists this kernel by, while it is a worker that has started and is not draining."""
+        return self._router.id if self._router and not self._lender.draining else None
+
+    async def lend(self, tool: Tool, args: dict[str, Any], turn: Any, *, hooked: Collection[str] = ()) -> bytes:
+        """Run a tool for a turn of another process, which `turn` stands in for. Returns JSON, or raises `CallError`.
+
+        The call passes validation, and the hooks of all plugins but those in `hooked`, which the caller has run.
+        """
+        return await self._lender.run(tool, args, turn, hooked)
 
     # What is committed
 
@@ -287,6 +348,20 @@ class Kernel:
     async def workers(self) -> list[Worker]:
         return [worker for worker in await read_workers(self._runtime.ledger) if worker.until > self.clock()]
 
+    async def export(self, path: str | os.PathLike[str]) -> int:
+        """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
+        await self._refuse_workers()
+        return await _backup.export(self._runtime.ledger, Path(path))
+
+    async def restore(self, path: str | os.PathLike[str]) -> int:
+        """Fill an empty ledger, of any driver, from a file that `export` wrote."""
+        await self._refuse_workers()
+        return await _backup.restore(self._runtime.ledger, Path(path))
+
+    async def _refuse_workers(self) -> None:
+        if workers := await self.workers():
+            raise InvalidInput(f"stop the workers first: {', '.join(f'{w.host} pid {w.pid}' for w in workers)}")
+
     # Plugins
 
     @property
@@ -309,6 +384,34 @@ class Kernel:
         """Remove a plugin. Its resources close once the turns that use it have ended."""
         self._source_of(name)
         await self._change([], [name])
+
+    async def command(
+        self, action: _control.Action, plugin: str, *, workers: Iterable[str] = (), timeout: float = 60.0
+    ) -> dict[str, str | None]:
+        """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None."""
+        alive = {worker.id: worker for worker in await self.workers()}
+        chosen = list(workers) or list(alive)
+        if unknown := [id for id in chosen if id not in alive]:
+            raise InvalidInput(f'no worker "{unknown[0]}" is running.{suggest(unknown[0], alive)}')
+        if not alive:
+            raise InvalidInput("no worker is running: start one with `quiesce serve`")
+        return await _control.command(self._runtime, action, plugin, [alive[id] for id in chosen], timeout)
+
+    async def _obey(self, action: _control.Action, name: str) -> None:
+        if action == "unload":
+            return await self.unload(name)
+        config = Config.load(self._config.path) if self._config.path else self._config
+        if action == "reload":
+            source = self._source_of(name)
+        else:
+            _source._entry_points.cache_clear()  # it may have been installed since the start
+            before = self._configured
+            known = {source.name: source for source in _source.installed()} | self._wanted(config)
+            self._configured = before
+            if name not in known:
+                raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, known)}')
+            source = known[name]
+        await self._change([source], config=None if config.data == self._config.data else config)
 
     async def refresh(self, changed: Iterable[str | os.PathLike[str]] = ()) -> None:
         """Read the config file and plugin folders again, and reload the plugins that own one of the changed files."""
@@ -390,6 +493,8 @@ async def _check_format(runtime: Runtime) -> None:
             await runtime.ledger.commit(
                 Batch(expect_keys={FORMAT_KEY: stored.version}, puts={FORMAT_KEY: b"%d" % FORMAT})
             )
+    if (await runtime.ledger.get(IMPORTING)).value:
+        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
     if int(stored.value) > FORMAT:
         raise LedgerError(
             f"the ledger holds format {int(stored.value)}, and this quiesce reads up to {FORMAT}: upgrade quiesce"

@@ -14,12 +14,16 @@ T = TypeVar("T")
 
 
 class Mount(msgspec.Struct, frozen=True):
-    """A named service with a contract. Tools, handlers and triggers are mounts too."""
+    """A named service with a contract. Tools, handlers and triggers are mounts too.
+
+    A `fallback` gives way to any other plugin's mount of the same name.
+    """
 
     name: str
     contract: str
     plugin: str
     service: Any
+    fallback: bool = False
 
 
 def contract_of(kind: Any) -> str:
@@ -32,7 +36,11 @@ class Generation:
 
     def __init__(self, number: int, mounts: Iterable[Mount], hooks: Hooks) -> None:
         self.number = number
-        self.mounts = tuple(mounts)
+        chosen: dict[tuple[str, str], Mount] = {}
+        for mount in mounts:
+            if not mount.fallback or (mount.contract, mount.name) not in chosen:
+                chosen[mount.contract, mount.name] = mount
+        self.mounts = tuple(chosen.values())
         self._hooks = hooks
         self._services: dict[str, dict[str, Any]] = {}
         for mount in self.mounts:

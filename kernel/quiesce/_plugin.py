@@ -59,10 +59,18 @@ class Plugin:
         self._task_ended = Signal()
         self._started = self._retired = False
 
-    def mount(self, service: Any, *, name: str | None = None, contract: type | None = None) -> Callable[[], None]:
-        """Mount a `Tool`, `Handler`, `Trigger`, marked function or any other service, and return the undo."""
+    def mount(
+        self, service: Any, *, name: str | None = None, contract: type | None = None, fallback: bool = False
+    ) -> Callable[[], None]:
+        """Mount a `Tool`, `Handler`, `Trigger`, marked function or any other service, and return the undo.
+
+        A `fallback` is used only while no other plugin mounts the same name.
+        """
         services = self._from_marks(service) if marks_of(service) else [service]
-        mounts = [Mount(name or each.name, contract_of(contract or type(each)), self.name, each) for each in services]
+        mounts = [
+            Mount(name or each.name, contract_of(contract or type(each)), self.name, each, fallback)
+            for each in services
+        ]
         for mount in mounts:
             self._add(mount)
 

@@ -24,12 +24,16 @@ SEEN = "seen/"
 CANCEL = "cancel/"
 DEAD = "dead/"
 WORKER = "worker/"
+FEEDS = "feeds"  # how far each stream of outside messages has been read
+PUBLISHED = "published"  # the position of the last event that outside subscribers have been sent
+IMPORTING = "importing"
 
 # Topics of the bus
 WOKEN = "woken"
 ACCEPTED = "accepted"
 CANCELLED = "cancelled"
 LIVE = "live/"
+CONTROL = "control"
 
 ANY_WORKER = ""  # a wake that needs no particular handler
 NULL = msgspec.Raw(b"null")
@@ -48,6 +52,15 @@ class Usage(msgspec.Struct, frozen=True):
 
     call: str
     amounts: dict[str, int | float]
+
+
+class Tally(msgspec.Struct, frozen=True, array_like=True):
+    """The calls that a turn made to one tool from one caller: another tool, or "" for the handler."""
+
+    name: str
+    caller: str
+    count: int
+    result_bytes: int
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -112,6 +125,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     log: list[LogEntry] = []
     usage: list[Usage] = []
+    calls: list[Tally] = []
     wrote: list[str] = []
     emitted: list[str] = []
     children: list[tuple[str, str]] = []

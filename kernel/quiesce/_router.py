@@ -9,11 +9,12 @@ import msgspec
 from anyio.abc import TaskStatus
 
 from . import _json
+from ._bridge import Bridge
 from ._errors import Conflict, InvalidInput, LedgerError
 from ._event import Event, check_subject
 from ._ledger import Batch, Ledger
 from ._mount import Generation
-from ._records import ACCEPTED, CURSOR, DEAD, EVENTS, IDS, INBOX, TRIGGERS, WORKER, Dead, Delivery
+from ._records import ACCEPTED, CURSOR, DEAD, EVENTS, IDS, INBOX, PUBLISHED, TRIGGERS, WORKER, Dead, Delivery
 from ._runtime import POLL, Runtime, Signal, derive_id, logger, within
 from ._trigger import Trigger
 
@@ -79,7 +80,8 @@ class Router:
         self._ledger = runtime.ledger
         self._generation = generation
         self._group = group
-        self._id = runtime.new_id()
+        self.id = runtime.new_id()
+        self.bridge = runtime.outside and Bridge(runtime, runtime.outside, self._patterns)
         self._recorded: Generation | None = None
         self._own: dict[str, Recorded] = {}
         self._removed: set[str] = set()  # gone from this worker, but perhaps not yet from every other
@@ -100,20 +102,25 @@ class Router:
             self._removed |= {n for n, old in table.items() if old.group == self._group and old.plugin in plugins}
             self._removed = (self._removed | self._own.keys()) - own.keys()
             now, workers = self._runtime.clock(), await read_workers(self._ledger)
-            claimed = {name for w in workers if w.id != self._id and w.until > now for name in w.triggers}
+            claimed = {name for w in workers if w.id != self.id and w.until > now for name in w.triggers}
             gone, changed = self._removed - claimed, {n: new for n, new in own.items() if self._own.get(n) != new}
             await self._say_alive(generation, [worker.id for worker in workers if worker.until < now - 60])
             await edit_triggers(self._ledger, lambda t: {n: r for n, r in (own | t | changed).items() if n not in gone})
             self._removed, self._own, self._recorded = self._removed - gone, own, generation
+            if self.bridge:
+                await self.bridge.listen()
+
+    async def _patterns(self) -> set[str]:
+        return {recorded.trigger.subject for recorded in (await read_triggers(self._ledger))[0].values()}
 
     async def _say_alive(self, generation: Generation, dead: list[str]) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
-        me = Worker(self._id, socket.gethostname(), os.getpid(), [*generation.handlers], [*generation.triggers], until)
-        puts = {**{WORKER + id: None for id in dead}, WORKER + self._id: _json.dumps(me)}
+        me = Worker(self.id, socket.gethostname(), os.getpid(), [*generation.handlers], [*generation.triggers], until)
+        puts = {**{WORKER + id: None for id in dead}, WORKER + self.id: _json.dumps(me)}
         await self._ledger.commit(Batch(puts=puts, durable=False))
 
     async def sign_off(self) -> None:
-        await self._ledger.commit(Batch(puts={WORKER + self._id: None}, durable=False))
+        await self._ledger.commit(Batch(puts={WORKER + self.id: None}, durable=False))
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         interval = self._runtime.settings.lease / 3
@@ -143,6 +150,8 @@ class Router:
 
     async def caught_up(self) -> int | None:
         """The position routed up to, or None if events await routing."""
+        if self.bridge and not await self.bridge.caught_up():
+            return None
         cursor, _ = await self._cursor()
         return None if await self._ledger.read(EVENTS, cursor, 1) else cursor
 
@@ -176,6 +185,8 @@ class Router:
     async def _expire(self) -> bool:
         """Drop a batch of the routed events and dedupe ids that are past their retention. True if there were any."""
         oldest, (cursor, _) = self._runtime.clock() - self._runtime.settings.retention, await self._cursor()
+        if self.bridge:
+            cursor = min(cursor, int((await self._ledger.get(PUBLISHED)).value or 0))
         batch = Batch(durable=False)
         for log in (EVENTS, IDS):
             through = 0

@@ -25,6 +25,7 @@ class Runtime:
     def __init__(self, driver: Driver, settings: WorkerSettings, clock: Callable[[], float], random: Random) -> None:
         self.ledger = driver.ledger
         self.bus = driver.bus
+        self.outside = driver.outside
         self.settings = settings
         self.clock = clock
         self.random = random

@@ -1,0 +1,200 @@
+"""A ledger's contents as JSON lines, free of positions, which differ from one ledger to the next."""
+
+import hashlib
+import os
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import msgspec
+
+from . import _json
+from ._errors import Conflict, InvalidInput, QuiesceError
+from ._ledger import Batch, Ledger, Record
+from ._records import (
+    CURSOR,
+    EVENTS,
+    FEEDS,
+    FORMAT,
+    FORMAT_KEY,
+    IMPORTING,
+    INBOX,
+    PUBLISHED,
+    SESSION,
+    TRIGGERS,
+    WORKER,
+    Head,
+    decode_delivery,
+)
+
+_PAGE = 200
+_BATCH_BYTES = 8 << 20
+
+
+class _Start(msgspec.Struct, tag="quiesce"):
+    format: int
+
+
+class _Key(msgspec.Struct, tag="key"):
+    name: str
+    value: str
+
+
+class _Record(msgspec.Struct, tag="record"):
+    log: str
+    value: str
+
+
+class _Cursor(msgspec.Struct, tag="cursor"):
+    """The key holds the position of the last event before this line."""
+
+    name: str
+
+
+class _End(msgspec.Struct, tag="end"):
+    digest: str
+
+
+_Line = _Start | _Key | _Record | _Cursor | _End
+_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+async def export(ledger: Ledger, path: Path) -> int:
+    """The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed."""
+    partial, written, again, count = path.with_name(path.name + ".partial"), hashlib.sha256(), hashlib.sha256(), 0
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            async for line in _lines(ledger):
+                file.write(data := _json.dumps(line) + b"\n")
+                written.update(data)
+                count += isinstance(line, (_Key, _Record))
+            file.write(_json.dumps(_End(written.hexdigest())) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        async for line in _lines(ledger):
+            again.update(_json.dumps(line) + b"\n")
+        if again.digest() != written.digest():
+            raise QuiesceError("the ledger changed during the export, so nothing was written: stop what writes to it")
+        partial.replace(path)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if partial.is_file():
+            partial.unlink()
+    return count
+
+
+async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
+    yield _Start(FORMAT)
+    keys = {key: stored.value or b"" for key, stored in await ledger.scan("")}
+    routed = int(keys.pop(CURSOR, 0))
+    cursors = {CURSOR: routed, PUBLISHED: int(keys.pop(PUBLISHED, routed))}  # the past is not published after a move
+    for key, value in keys.items():
+        if key != FORMAT_KEY and not key.startswith(WORKER):
+            yield _Key(key, value.decode())
+    for log in await ledger.logs(""):
+        handled = 0
+        if log.startswith(INBOX) and (last := await ledger.last(SESSION + log.removeprefix(INBOX))):
+            handled = _json.decode(_decode_fields(last.value)["head"], Head).cursor
+        journal: list[_Record] = []
+        async for record in _records(ledger, log, handled):
+            for name in [name for name, at in cursors.items() if log == EVENTS and at < record.position]:
+                del cursors[name]
+                yield _Cursor(name)
+            if not log.startswith(SESSION):
+                yield _Record(log, record.value.decode())
+                continue
+            # Only the unhandled part of an inbox moves, so a session starts from the top of its new one.
+            fields = _decode_fields(record.value)
+            head = msgspec.structs.replace(_json.decode(fields["head"], Head), cursor=0)
+            line = _Record(log, _json.dumps({**fields, "head": head}).decode())
+            if "since" in fields:
+                journal.append(line)
+            else:
+                journal.clear()
+                yield line
+        for line in journal:
+            yield line
+    for name in cursors:
+        yield _Cursor(name)
+
+
+async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record]:
+    while page := await ledger.read(log, after, _PAGE):
+        for record in page:
+            yield record
+        after = page[-1].position
+
+
+async def restore(ledger: Ledger, path: Path) -> int:
+    count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
+    used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
+    if await ledger.logs("") or set(used) - {FEEDS}:
+        raise InvalidInput("the ledger is not empty: import into a new SQLite file or a new NATS namespace")
+    try:
+        await ledger.commit(Batch({IMPORTING: (await ledger.get(IMPORTING)).version}, puts={IMPORTING: b"1"}))
+    except Conflict:
+        raise InvalidInput("another import into this ledger has begun") from None
+    writer = _Writer(ledger)
+    for line in _read(path):
+        await writer.add(line)
+    writer.batch.puts[IMPORTING] = None
+    await writer.flush()
+    return count
+
+
+def _read(path: Path) -> Iterator[_Line]:
+    digest, number = hashlib.sha256(), 0
+    try:
+        with path.open("rb") as file:
+            for number, data in enumerate(file, 1):
+                line = _decode_line(data)
+                if isinstance(line, _Start) and line.format > FORMAT:
+                    raise InvalidInput(f"{path.name} holds format {line.format}, which is too new: upgrade quiesce")
+                if isinstance(line, _End) and number > 1 and line.digest == digest.hexdigest() and not file.read(1):
+                    return
+                digest.update(data)
+                yield line
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise InvalidInput(f"{path.name}:{number}: this is not a line that `quiesce export` writes") from None
+    raise InvalidInput(f"{path.name} is cut short or has been changed, so nothing was imported")
+
+
+class _Writer:
+    def __init__(self, ledger: Ledger) -> None:
+        self.batch = Batch()
+        self._ledger = ledger
+        self._size = 0
+        self._positions: dict[str, int] = {}
+        self._log = ""
+        self._since: int | None = None  # where this log's journal begins
+
+    async def add(self, line: _Line) -> None:
+        if isinstance(line, _Key):
+            self.batch.puts[line.name] = line.value.encode()
+        elif isinstance(line, _Cursor):
+            await self.flush()
+            self.batch.puts[line.name] = b"%d" % self._positions.get(EVENTS, 0)
+        elif isinstance(line, _Record):
+            await self._append(line.log, line.value.encode())
+        self._size += len(getattr(line, "value", ""))
+        if self._size > _BATCH_BYTES or len(self.batch.puts) + len(self.batch.appends) >= _PAGE:
+            await self.flush()
+
+    async def _append(self, log: str, value: bytes) -> None:
+        if log != self._log:
+            self._log, self._since = log, None
+            if log.startswith(INBOX):  # a turn that was waiting looks at its keys, and parks again
+                self.batch.wakes.append((log.removeprefix(INBOX), decode_delivery(value).handler))
+        if log.startswith(SESSION) and "since" in (fields := _decode_fields(value)):
+            if self._since is None:
+                await self.flush()
+                self._since = self._positions.get(log, 0)
+            value = _json.dumps({**fields, "since": self._since})
+        self.batch.appends.append((log, value))
+
+    async def flush(self) -> None:
+        self._positions.update(await self._ledger.commit(self.batch))
+        self.batch, self._size = Batch(), 0

@@ -1,0 +1,81 @@
+"""Orders to running workers, over the bus. An order names a plugin; it never carries code or a path."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
+
+import anyio
+import msgspec
+from anyio.abc import TaskStatus
+
+from . import _json
+from ._errors import InvalidInput, QuiesceError
+from ._records import CONTROL
+from ._router import Worker
+from ._runtime import POLL, Runtime, Signal, background, logger, within
+
+Action = Literal["load", "reload", "unload"]
+_REMEMBERED = 256
+
+
+class _Order(msgspec.Struct):
+    id: str
+    action: Action
+    plugin: str
+    workers: list[str]
+
+
+async def obey(
+    runtime: Runtime,
+    worker: str,
+    act: Callable[[Action, str], Awaitable[None]],
+    *,
+    task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    answers: dict[str, bytes | None] = {}  # an order is repeated until it is answered, and carried out once
+
+    async def carry_out(order: _Order) -> None:
+        problem = None
+        try:
+            await act(order.action, order.plugin)
+        except QuiesceError as error:
+            logger.warning("%s", problem := str(error))
+        answer = answers[order.id] = _json.dumps((worker, problem))
+        runtime.bus.publish(f"{CONTROL}/{order.id}", answer)
+
+    def receive(payload: bytes) -> None:
+        try:
+            order = _json.decode(payload, _Order)
+        except InvalidInput:
+            return
+        if answer := answers.get(order.id):
+            runtime.bus.publish(f"{CONTROL}/{order.id}", answer)
+        elif worker in order.workers and order.id not in answers:
+            answers[order.id] = None
+            if len(answers) > _REMEMBERED:
+                del answers[next(iter(answers))]
+            tasks.start_soon(carry_out, order)
+
+    async with background() as tasks, runtime.bus.subscribe(CONTROL, receive):
+        task_status.started()
+        await anyio.sleep_forever()
+
+
+async def command(
+    runtime: Runtime, action: Action, plugin: str, workers: Sequence[Worker], patience: float
+) -> dict[str, str | None]:
+    order = _json.convert({"id": runtime.new_id(), "action": action, "plugin": plugin, "workers": []}, _Order)
+    answers: dict[str, str | None] = {}
+    answered = Signal()
+
+    def receive(payload: bytes) -> None:
+        answers.update([_json.decode(payload, tuple[str, str | None])])
+        answered.fire()
+
+    async with runtime.bus.subscribe(f"{CONTROL}/{order.id}", receive):
+        with anyio.move_on_after(patience):
+            while silent := [worker.id for worker in workers if worker.id not in answers]:
+                order.workers, notice = silent, answered.next
+                runtime.bus.publish(CONTROL, _json.dumps(order))
+                await within(POLL, notice)
+    late = f"it did not answer within {patience:g} s, and may yet do it"
+    return {worker.id: answers.get(worker.id, late) for worker in workers}

@@ -1,0 +1,75 @@
+"""Commands for a deployment: its workers, their plugins, and moving its data."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from .._control import Action
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
+
+_Name = Annotated[str, typer.Argument(help="The plugin's name.")]
+_Workers = Annotated[
+    list[str] | None, typer.Option("--worker", help="Only this worker. Repeat it for more.", metavar="ID")
+]
+
+
+@synchronous
+async def workers(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Show the workers that are alive."""
+    async with open_kernel(config) as kernel:
+        rows = [{"name": worker.id, **msgspec.structs.asdict(worker)} for worker in await kernel.workers()]
+    show_table(rows, ["name", "host", "pid", "handlers"], as_json)
+
+
+@synchronous
+async def export(file: Annotated[Path, typer.Argument(help="The file to write.")], config: ConfigOption = None) -> None:
+    """Write all stored data to a file. Stop the workers first."""
+    async with open_kernel(config) as kernel:
+        show(f"exported {await kernel.export(file):,} keys and records to {file}")
+
+
+@synchronous
+async def import_(
+    file: Annotated[Path, typer.Argument(help="A file that `export` wrote.")], config: ConfigOption = None
+) -> None:
+    """Fill an empty ledger, on SQLite or NATS, from an export."""
+    async with open_kernel(config) as kernel:
+        show(f"imported {await kernel.restore(file):,} keys and records from {file}")
+
+
+@synchronous
+async def plugins_load(
+    name: _Name, worker: _Workers = None, as_json: JsonOption = False, config: ConfigOption = None
+) -> None:
+    """Have running workers load a plugin that is installed or configured there."""
+    await _command("load", name, worker, as_json, config)
+
+
+@synchronous
+async def plugins_reload(
+    name: _Name, worker: _Workers = None, as_json: JsonOption = False, config: ConfigOption = None
+) -> None:
+    """Have running workers import a plugin afresh. One that cannot keeps its version."""
+    await _command("reload", name, worker, as_json, config)
+
+
+@synchronous
+async def plugins_unload(
+    name: _Name, worker: _Workers = None, as_json: JsonOption = False, config: ConfigOption = None
+) -> None:
+    """Have running workers unload a plugin."""
+    await _command("unload", name, worker, as_json, config)
+
+
+async def _command(action: Action, name: str, chosen: list[str] | None, as_json: bool, config: Path | None) -> None:
+    async with open_kernel(config) as kernel:
+        outcomes = await kernel.command(action, name, workers=chosen or ())
+    if as_json:
+        show([{"name": worker, "error": error} for worker, error in outcomes.items()], True)
+    for worker, error in () if as_json else outcomes.items():
+        print(harmless(f"{worker}: {error or f'{action}ed {name}'}"), file=sys.stderr if error else sys.stdout)
+    if any(outcomes.values()):
+        raise typer.Exit(1)

@@ -1,0 +1,235 @@
+"""One connection that never gives up, with requests that say whether they can have arrived."""
+
+import asyncio
+import itertools
+import math
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from random import uniform
+from typing import Any, TypeVar
+
+import anyio
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from ..._errors import LedgerError
+from ..._runtime import logger
+
+T = TypeVar("T")
+Headers = dict[str, str]
+
+_TICK = 0.25
+_HEADER_ROOM = 16 << 10  # the server's payload limit counts headers, and the client's check does not
+_OLDEST = (2, 12)
+
+
+class Unavailable(LedgerError):
+    """A request had no effect, and may succeed if it is sent again."""
+
+
+class NoResponders(Unavailable):
+    """Nothing subscribes to a request's subject."""
+
+
+class Unanswered(LedgerError):
+    """A request was sent, and may or may not have had its effect."""
+
+
+class _Pending:
+    __slots__ = ("answers", "future", "is_last", "patience", "ticks")
+
+    def __init__(self, patience: int, is_last: Callable[[Msg], bool] | None) -> None:
+        self.future: asyncio.Future[list[Msg] | LedgerError] = asyncio.get_running_loop().create_future()
+        self.answers: list[Msg] = []
+        self.is_last = is_last
+        self.ticks = self.patience = patience
+
+    def end(self, outcome: list[Msg] | LedgerError) -> None:
+        if not self.future.done():
+            self.future.set_result(outcome)
+
+
+class _Listener:
+    def __init__(self, subject: str, receive: Callable[[Msg], None]) -> None:
+        self.subject = subject
+        self.receive = receive
+        self.subscription: Subscription | None = None
+
+    async def attach(self, client: Client) -> None:
+        async def deliver(message: Msg) -> None:
+            self.receive(message)
+
+        self.subscription = await client.subscribe(self.subject, cb=deliver, pending_bytes_limit=1 << 30)
+
+
+def nobody_listens(message: Msg) -> bool:
+    """Whether this is the server's word that a request reached no subscriber."""
+    headers = message.headers
+    return (
+        not message.data and headers is not None and headers.get("Status") == "503" and "Nats-Sequence" not in headers
+    )
+
+
+class Connection:
+    def __init__(self, urls: list[str], where: str, options: dict[str, Any], timeout: float) -> None:
+        self.where = where
+        self.timeout = timeout
+        self._urls = urls
+        self._options = options
+        self._client = Client()
+        self._inbox = f"_INBOX.{secrets.token_hex(11)}."
+        self._numbers = itertools.count()
+        self._pending: dict[str, _Pending] = {}
+        self._listeners = {_Listener(self._inbox + "*", self._answered)}
+        self._error: Exception | None = None
+        self._open = False
+
+    @property
+    def connected(self) -> bool:
+        return self._client.is_connected
+
+    @property
+    def capacity(self) -> int:
+        """The most that one message can hold."""
+        return max(self._client.max_payload - _HEADER_ROOM, self._client.max_payload // 2)
+
+    @property
+    def has_jetstream(self) -> bool:
+        return bool(self._client._server_info.get("jetstream"))
+
+    async def open(self) -> None:
+        client = self._client = Client()
+        try:
+            await client.connect(
+                self._urls, name="quiesce", no_echo=True, connect_timeout=3, ping_interval=5, max_outstanding_pings=3,
+                max_reconnect_attempts=1, reconnect_time_wait=0, skip_subject_validation=True, error_cb=self._failed,
+                disconnected_cb=self._disconnected, reconnected_cb=self._reconnected, **self._options,
+            )  # fmt: skip
+        except (OSError, ValueError, nats.errors.Error) as error:
+            raise LedgerError(self._explain(self._error or error)) from None
+        client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)  # only the first try fails at once
+        version = client.connected_server_version
+        if (version.major, version.minor) < _OLDEST:
+            raise LedgerError(
+                f"the NATS server at {self.where} is too old: it is {version.major}.{version.minor}.{version.patch}, "
+                "and atomic batches need 2.12 or later"
+            )
+        for listener in list(self._listeners):
+            await listener.attach(client)
+        self._open = True
+
+    def _explain(self, error: Exception) -> str:
+        if "authorization" in str(error).lower() or "authentication" in str(error).lower():
+            return f"the NATS server at {self.where} refused the credentials. Check [nats] in the config."
+        if isinstance(error, (ssl.SSLError, nats.errors.SecureConnRequiredError, nats.errors.SecureConnWantedError)):
+            return f"TLS with the NATS server at {self.where} failed: {error}. Check [nats.tls] in the config."
+        reason = str(error) or "it did not answer"
+        return f"the NATS server at {self.where} is unreachable: {reason}. Start it, or correct url."
+
+    async def aclose(self) -> None:
+        self._open = False
+        with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error):
+            if self._client.options:
+                await self._client.close()
+
+    async def run(self) -> None:
+        """Time requests out, in ticks of this loop: while the process is stalled or busy, the server is not late."""
+        while True:
+            await anyio.sleep(_TICK)
+            for pending in self._pending.values():
+                pending.ticks -= 1
+                if pending.ticks < 0:
+                    pending.end(Unanswered(f"the NATS server at {self.where} did not answer in time"))
+            if self._client.is_closed or not self._open:  # the client gives up for good on some errors of the server
+                await self.aclose()
+                with suppress(LedgerError):
+                    await self.open()
+
+    async def _failed(self, error: Exception) -> None:
+        self._error = error
+        if self._open and self.connected and not isinstance(error, (OSError, nats.errors.StaleConnectionError)):
+            logger.warning("NATS at %s: %s", self.where, error)
+
+    async def _disconnected(self) -> None:
+        if self._open:
+            logger.warning("lost the NATS server at %s, and will keep trying to reconnect", self.where)
+        for pending in self._pending.values():
+            pending.end(Unanswered(f"the connection to the NATS server at {self.where} was lost"))
+
+    async def _reconnected(self) -> None:
+        logger.info("reconnected to NATS")
+
+    async def publish(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
+        if not self._client.is_connected:  # the client would keep the message, and send it at any later time
+            raise Unavailable(f"the NATS server at {self.where} is unreachable")
+        try:
+            await self._client.publish(subject, data, reply, headers or None)
+        except (OSError, nats.errors.Error) as error:
+            raise LedgerError(f"cannot send to the NATS server at {self.where}: {error}") from None
+
+    async def flush(self) -> None:
+        """Return once the server has all that was sent before."""
+        with suppress(NoResponders):  # the client's own flush breaks if it is cancelled
+            await self.request(self._inbox + "nobody.listens", b"")
+
+    async def request(
+        self,
+        subject: str,
+        data: bytes,
+        headers: Headers | None = None,
+        *,
+        share: float = 0.2,
+        is_last: Callable[[Msg], bool] | None = None,
+    ) -> list[Msg]:
+        """Send a request once, and wait a `share` of the timeout for each answer up to the last."""
+        reply = f"{self._inbox}{next(self._numbers)}"
+        pending = self._pending[reply] = _Pending(math.ceil(self.timeout * share / _TICK), is_last)
+        try:
+            await self.publish(subject, data, headers, reply)
+            outcome = await pending.future
+        finally:
+            del self._pending[reply]
+        if isinstance(outcome, LedgerError):
+            raise outcome
+        return outcome
+
+    def _answered(self, message: Msg) -> None:
+        if (pending := self._pending.get(message.subject)) is None:
+            return
+        if nobody_listens(message):
+            pending.end(NoResponders(f"JetStream at {self.where} is not answering: it may be choosing a leader"))
+            return
+        pending.answers.append(message)
+        pending.ticks = pending.patience
+        if pending.is_last is None or pending.is_last(message):
+            pending.end(pending.answers)
+
+    async def persist(self, attempt: Callable[[], Awaitable[T]], *, repeatable: bool = True) -> T:
+        """Try until the timeout. Unless the request is `repeatable`, only while it is known to have had no effect."""
+        pause, deadline = 0.002, None
+        while True:
+            try:
+                return await attempt()
+            except (Unavailable, Unanswered) as error:
+                deadline = deadline or anyio.current_time() + self.timeout
+                if anyio.current_time() > deadline or (isinstance(error, Unanswered) and not repeatable):
+                    raise
+            await anyio.sleep(uniform(0, pause := min(pause * 2, 0.4)))
+
+    @asynccontextmanager
+    async def listen(self, subject: str, receive: Callable[[Msg], None]) -> AsyncIterator[None]:
+        listener = _Listener(subject, receive)
+        self._listeners.add(listener)
+        try:
+            with suppress(nats.errors.ConnectionClosedError):  # it is attached when the connection opens again
+                await listener.attach(self._client)
+            yield
+        finally:
+            self._listeners.remove(listener)
+            with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+                if listener.subscription:
+                    await listener.subscription.unsubscribe()

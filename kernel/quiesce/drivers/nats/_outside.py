@@ -1,0 +1,176 @@
+"""The outside port: streams that keep what others publish on the triggers' subjects, and publishing for them."""
+
+import itertools
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import anyio
+
+from ..._runtime import logger
+from .. import Feed, Letter
+from ._connection import Connection, Headers
+from ._names import ROOT, STREAMS, Names
+from ._parts import PART, WHOLE, split
+from ._stream import Message, Refused, Stream, api, checked, seconds
+
+_ORIGIN = "Quiesce-Namespace"
+_ID = "Nats-Msg-Id"
+_ADDED_BY_READING = {
+    f"Nats-{name}" for name in ("Stream", "Subject", "Sequence", "Time-Stamp", "Num-Pending", "Last-Sequence")
+}
+_LIST_AGE = 2.0
+
+
+def overlap(one: str, other: str) -> bool:
+    for a, b in itertools.zip_longest(one.split("."), other.split(".")):
+        if a is None or b is None or ">" in (a, b):
+            return a is not None and b is not None
+        if a != b and "*" not in (a, b):
+            return False
+    return True
+
+
+def widen(one: str, other: str) -> str:
+    """The narrowest pattern that takes in both."""
+    ours, theirs, tokens = one.split("."), other.split("."), list[str]()
+    for index, (a, b) in enumerate(zip(ours, theirs, strict=False), 1):
+        if ">" in (a, b) or (len(ours) != len(theirs) and index == min(len(ours), len(theirs))):
+            return ".".join([*tokens, ">"])
+        tokens.append(a if a == b else "*")
+    return ".".join(tokens)
+
+
+def disjoint(patterns: Iterable[str]) -> list[str]:
+    """A stream's subjects may not overlap."""
+    kept: list[str] = []
+    for pattern in sorted(patterns):
+        while met := [other for other in kept if overlap(pattern, other)]:
+            kept, pattern = [other for other in kept if other not in met], reduce(widen, met, pattern)
+        kept.append(pattern)
+    return sorted(kept)
+
+
+def _is_reserved(subject: str) -> bool:
+    return subject.startswith("$") or subject.partition(".")[0] in (ROOT, "*", ">")
+
+
+class NatsOutside:
+    def __init__(self, connection: Connection, names: Names, replicas: int | None) -> None:
+        self._connection = connection
+        self._names = names
+        self._replicas = replicas
+        self._own = Stream(connection, names.inbound_stream)
+        self._feeds: dict[str, tuple[Stream, str]] = {}  # each with the filter to read it by
+        self._others: list[Any] = []
+        self._listed_at: float | None = None
+        self._warned: set[str] = set()
+
+    async def listen(self, patterns: Collection[str]) -> list[Feed]:
+        await self._list_streams()
+        own, borrowed = self._assign([self._names.outside + pattern for pattern in patterns])
+        placeholder = f"{self._names.root}.inbound"  # a stream needs a subject
+        config = {"subjects": [placeholder], "metadata": {"quiesce_id": secrets.token_hex(4)}}
+        info = await self._own.ensure(config, self._replicas)
+        if sorted(info["config"]["subjects"]) != (subjects := sorted([placeholder, *own])):
+            await self._own.update({**info["config"], "subjects": subjects})
+        name = f"in-{info['config']['metadata']['quiesce_id']}"  # a stream that is made again starts again from 1
+        feeds, streams = [Feed(name, 0, info["state"]["last_seq"], 0.0)], {name: (self._own, ">")}
+        for info in self._others:
+            if wanted := borrowed.get(name := info["config"]["name"]):
+                stream = Stream(self._connection, name)
+                stream.adopt(info := await stream.info())
+                streams[name] = stream, reduce(widen, wanted)
+                last = info["state"]["last_seq"]
+                feeds.append(Feed(name, last, last, seconds(info["created"])))
+        self._feeds = streams
+        return feeds
+
+    def _assign(self, patterns: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+        """Only one stream can hold a subject. Returns those for ours, and those that each of the user's has."""
+        own: list[str] = []
+        borrowed: dict[str, list[str]] = {}
+        for pattern in sorted(patterns):
+            if _is_reserved(pattern) or pattern.startswith("_INBOX."):
+                self._warn(pattern, "it would take in the server's own subjects. Start it with a plain token.")
+            elif holders := self._holders(pattern):
+                for config in holders:
+                    if config["name"].startswith(STREAMS):
+                        self._warn(pattern, f"it overlaps another namespace's stream, {config['name']}.")
+                    elif config["retention"] != "limits":
+                        self._warn(pattern, f'the stream {config["name"]} has it, and its retention is not "limits".')
+                    else:
+                        borrowed.setdefault(config["name"], []).append(pattern)
+                if not any(widen(held, pattern) == held for config in holders for held in config["subjects"]):
+                    self._warn(pattern, f"the stream {holders[0]['name']} has part of it, so only that part is read.")
+            elif any(self._holders(merged) for merged in disjoint([*own, pattern])):
+                self._warn(pattern, "together with the triggers that it overlaps, it overlaps another stream.")
+            else:
+                own = disjoint([*own, pattern])
+        return own, borrowed
+
+    def _warn(self, pattern: str, why: str) -> None:
+        if pattern not in self._warned:
+            self._warned.add(pattern)
+            logger.warning('the trigger on "%s" misses messages from other NATS clients: %s', pattern, why)
+
+    def _holders(self, pattern: str) -> list[Any]:
+        configs = (info["config"] for info in self._others)
+        return [config for config in configs if any(overlap(pattern, held) for held in config.get("subjects", ()))]
+
+    async def _list_streams(self) -> None:
+        streams: list[Any] = []
+        while True:
+            page = await api(self._connection, "STREAM.LIST", {"offset": len(streams)})
+            streams += page["streams"] or ()
+            if not page["streams"] or len(streams) >= page["total"]:
+                break
+        # A stream that has no leader just now is left out of the list, and has not gone.
+        silent = [info for info in self._others if info["config"]["name"] in (page.get("missing") or ())]
+        self._others = [info for info in [*streams, *silent] if info["config"]["name"] != self._own.name]
+        self._listed_at = anyio.current_time()
+
+    async def read(self, feed: str, after: int, limit: int) -> tuple[list[Letter], int]:
+        if feed not in self._feeds:
+            return [], after
+        stream, filter = self._feeds[feed]
+        messages = await stream.read(filter, after, limit)
+        letters = [self._letter(feed, m) for m in messages if m.headers.get(_ORIGIN) != self._names.namespace]
+        return letters, messages[-1].sequence if messages else after
+
+    def _letter(self, feed: str, message: Message) -> Letter:
+        headers = {name: value for name, value in message.headers.items() if name not in _ADDED_BY_READING}
+        id = headers.get(_ID) or f"{feed}-{message.sequence}"
+        subject = message.subject.removeprefix(self._names.outside)
+        return Letter(subject, message.data, id, message.time, headers, message.sequence)
+
+    async def discard(self, feed: str, through: int) -> None:
+        if feed in self._feeds and self._feeds[feed][0] is self._own:
+            await self._own.purge(None, through)
+
+    async def publish(self, letters: Sequence[Letter]) -> None:
+        if self._listed_at is None or anyio.current_time() - self._listed_at > _LIST_AGE:
+            await self._list_streams()
+        for letter in letters:
+            if _is_reserved(subject := self._names.outside + letter.subject):
+                logger.warning('the event on "%s" is not published, since NATS or quiesce reserves that', subject)
+                continue
+            kept = any(not config.get("no_ack") for config in self._holders(subject))
+            for data, place in split(letter.payload, self._connection.capacity):
+                headers = {**letter.headers, _ORIGIN: self._names.namespace, _ID: letter.id}
+                if place:
+                    headers |= {**place, WHOLE: letter.id, _ID: f"{letter.id}-{place[PART]}"}
+                if kept:
+                    await self._connection.persist(partial(self._publish_to_stream, subject, data, headers))
+                else:
+                    await self._connection.publish(subject, data, headers)
+        await self._connection.flush()
+
+    async def _publish_to_stream(self, subject: str, data: bytes, headers: Headers) -> None:
+        """A plain subscriber may answer too, so this waits for the answer that is the stream's."""
+        answers = await self._connection.request(subject, data, headers, is_last=lambda m: b'"stream":' in m.data)
+        try:
+            checked(answers[-1])
+        except Refused as error:
+            logger.warning('the stream that holds "%s" did not store event %s: %s', subject, headers[_ID], error)

@@ -1,0 +1,99 @@
+"""The `[nats]` section of the config. Secrets are named by file or environment variable, and never written in it."""
+
+import os
+import ssl
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..._config import Config
+
+
+class Tls(msgspec.Struct, frozen=True):
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    hostname: str | None = None
+    handshake_first: bool = False
+
+
+class Settings(msgspec.Struct, frozen=True):
+    namespace: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}\Z")] = "default"
+    replicas: Annotated[int, msgspec.Meta(ge=1, le=5)] | None = None  # None leaves a stream as it is
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = 15.0
+    credentials_file: Path | None = None
+    nkey_file: Path | None = None
+    nkey_env: str | None = None
+    token_file: Path | None = None
+    token_env: str | None = None
+    user: str | None = None
+    password_file: Path | None = None
+    password_env: str | None = None
+    tls: Tls | None = None
+
+
+def servers(config: Config) -> tuple[list[str], str]:
+    """The URLs to connect to, and a way to name them that shows no password."""
+    urls, shown = [url.strip() for url in config.url.split(",")], []
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and parts.path in ("", "/")
+        except ValueError:
+            valid = False
+        if not valid:
+            raise config.error("", 'url must be "nats://HOST:PORT" or "tls://HOST:PORT", or several joined by commas')
+        shown.append(parts.netloc.rpartition("@")[2])
+    return urls, ", ".join(shown)
+
+
+def client_options(config: Config, settings: Settings) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "user": settings.user,
+        "password": _secret(config, "password", settings.password_file, settings.password_env),
+        "token": _secret(config, "token", settings.token_file, settings.token_env),
+        "nkeys_seed_str": _secret(config, "nkey", settings.nkey_file, settings.nkey_env),
+    }
+    if bool(options["user"]) != bool(options["password"]):
+        raise config.error("nats", '"user" goes with "password_file" or "password_env". Give both.')
+    if seed := options["nkeys_seed_str"]:
+        _check_seed(config, seed)
+    if settings.credentials_file:
+        text = _secret(config, "credentials", settings.credentials_file, None) or ""
+        if "BEGIN NATS USER JWT" not in text or "BEGIN USER NKEY SEED" not in text:
+            raise config.error("nats", f"{settings.credentials_file} is not a .creds file with a user's JWT and seed")
+        options["user_credentials"] = str(settings.credentials_file)
+    if tls := settings.tls:
+        try:
+            context = ssl.create_default_context(cafile=tls.ca_file)
+            if tls.cert_file:
+                context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+        except OSError as error:
+            files = ", ".join(str(file) for file in (tls.ca_file, tls.cert_file, tls.key_file) if file)
+            raise config.error("nats.tls", f"cannot load {files}: {error.strerror or error}") from None
+        options.update(tls=context, tls_hostname=tls.hostname, tls_handshake_first=tls.handshake_first)
+    return options
+
+
+def _secret(config: Config, name: str, file: Path | None, variable: str | None) -> str | None:
+    if file and variable:
+        raise config.error("nats", f'has both "{name}_file" and "{name}_env". Keep one.')
+    if variable:
+        if not (value := os.environ.get(variable, "").strip()):
+            raise config.error("nats", f"{name}_env names an environment variable that is not set")
+        return value
+    try:
+        return file.read_text(errors="replace").strip() if file else None
+    except OSError as error:
+        raise config.error("nats", f"cannot read {name}_file {file}: {error.strerror}") from None
+
+
+def _check_seed(config: Config, seed: str) -> None:
+    import nkeys  # type: ignore[import-untyped]
+
+    try:
+        nkeys.from_seed(bytearray(seed.encode()))
+    except Exception:
+        raise config.error("nats", 'the nkey is not a seed: it should be one word that starts with "SU"') from None

@@ -1,0 +1,239 @@
+"""The parts of the JetStream API that the driver uses. No read is stale, though replicas may lag."""
+
+import base64
+import itertools
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from nats.aio.msg import Msg
+
+from ..._errors import LedgerError
+from ._connection import Connection, Headers, NoResponders, Unanswered, Unavailable
+
+EXPECT = "Nats-Expected-Last-Subject-Sequence"
+EXPECT_ON = "Nats-Expected-Last-Subject-Sequence-Subject"
+ROLLUP = {"Nats-Rollup": "sub"}
+
+NO_STREAM = 10059
+_NO_MESSAGE = 10037
+_WRONG_SEQUENCE = 10071
+_NAME_IN_USE = 10058
+_NO_JETSTREAM = (10039, 10076)
+# No leader; a rival commit in flight; a batch that lost a message; too many batches; a stream that is offline.
+_PASSING = (10008, 10164, 10176, 10210, 10118)
+_PAGE, _PAGE_BYTES = 512, 4 << 20
+
+_encode, _decode = msgspec.json.encode, msgspec.json.decode
+
+
+class Refused(LedgerError):
+    def __init__(self, code: int, description: str) -> None:
+        super().__init__(f"JetStream refused a request: {description} ({code})")
+        self.code = code
+
+
+class Mismatch(Exception):
+    """A guard failed, and nothing was stored. The server names the sequence that it found, but not the subject."""
+
+    def __init__(self, found: int) -> None:
+        self.found = found
+
+
+class Outgoing(NamedTuple):
+    subject: str
+    data: bytes
+    headers: Headers
+
+
+class Message(msgspec.Struct):
+    subject: str
+    sequence: int
+    data: bytes
+    headers: Headers
+    stamp: str
+
+    @property
+    def time(self) -> float:
+        return seconds(self.stamp)
+
+
+def seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def checked(answer: Msg) -> Any:
+    body = _decode(answer.data)
+    if (error := body.get("error")) is None:
+        return body
+    code, description = error.get("err_code", 0), error.get("description", "")
+    if code == _WRONG_SEQUENCE:
+        found = description.rpartition(" ")[2]
+        raise Mismatch(int(found) if found.isdecimal() else 0)
+    if code in _PASSING or error.get("code") == 429:
+        raise Unavailable(f"JetStream is unavailable: {description}")
+    raise Refused(code, description)
+
+
+async def api(connection: Connection, operation: str, request: Any = None) -> Any:
+    async def ask() -> Any:
+        try:
+            return checked((await connection.request(f"$JS.API.{operation}", _encode(request or {})))[0])
+        except (NoResponders, Refused) as error:
+            if error.code in _NO_JETSTREAM if isinstance(error, Refused) else not connection.has_jetstream:
+                raise LedgerError(
+                    f"the NATS server at {connection.where} has no JetStream for this account: start it with -js"
+                ) from None
+            raise
+
+    return await connection.persist(ask)
+
+
+class Stream:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+        self._direct = False
+        self._may_lag = True
+        self._batch_ids = (f"{prefix}{number}" for prefix in [secrets.token_hex(8)] for number in itertools.count())
+
+    def adopt(self, info: Any) -> None:
+        self._direct = info["config"].get("allow_direct", False)
+        # In a cluster a stream can gain replicas at any time.
+        self._may_lag = info["config"]["num_replicas"] > 1 or bool(info.get("cluster", {}).get("name"))
+
+    async def info(self, **request: Any) -> Any:
+        return await api(self.connection, f"STREAM.INFO.{self.name}", request)
+
+    async def ensure(self, config: dict[str, Any], replicas: int | None) -> Any:
+        """Create the stream if it is missing, and give it the number of replicas that is asked for."""
+        try:
+            info = await self.info()
+        except Refused as error:
+            if error.code != NO_STREAM:
+                raise
+            wanted = {**config, "name": self.name, "num_replicas": replicas or 1, "allow_direct": True}
+            try:
+                info = await api(self.connection, f"STREAM.CREATE.{self.name}", wanted)
+            except Refused as error:
+                if error.code != _NAME_IN_USE:
+                    raise LedgerError(f"cannot create {self.name} with replicas = {replicas or 1}: {error}") from None
+                info = await self.info()
+        if replicas and info["config"]["num_replicas"] != replicas:
+            info = await self.update({**info["config"], "num_replicas": replicas})
+        self.adopt(info)
+        return info
+
+    async def update(self, config: dict[str, Any]) -> Any:
+        return await api(self.connection, f"STREAM.UPDATE.{self.name}", config)
+
+    async def subjects(self, filter: str) -> list[str]:
+        found: dict[str, int] = {}
+        while True:
+            info = await self.info(subjects_filter=filter, offset=len(found))
+            known = len(found)
+            found.update(info["state"].get("subjects") or {})
+            if len(found) in (known, info.get("total", 0)):
+                return list(found)
+
+    async def last(self, subject: str) -> Message | None:
+        return await self._from_leader({"last_by_subj": subject})
+
+    async def at(self, sequence: int) -> Message | None:
+        return await self._from_leader({"seq": sequence})
+
+    async def _from_leader(self, request: dict[str, Any]) -> Message | None:
+        subject, data = f"$JS.API.STREAM.MSG.GET.{self.name}", _encode(request)
+
+        async def ask() -> Any:
+            answer = (await self.connection.request(subject, data))[0]
+            if b'"err_code":%d' % _NO_MESSAGE in answer.data[:120]:
+                return None
+            return checked(answer)["message"]
+
+        if (found := await self.connection.persist(ask)) is None:
+            return None
+        lines = base64.b64decode(found.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
+        headers = {name: value.strip() for name, colon, value in (line.partition(":") for line in lines) if colon}
+        return Message(found["subject"], found["seq"], base64.b64decode(found.get("data", "")), headers, found["time"])
+
+    async def read(self, filter: str, after: int = 0, limit: int | None = None) -> list[Message]:
+        """Any replica serves pages. The leader says how far they must reach, and serves what they lack."""
+        newest = 0
+        if self._may_lag:
+            last = await self.last(filter)
+            if (newest := last.sequence if last else 0) <= after:
+                return []
+        found: list[Message] = []
+        while limit is None or len(found) < limit:
+            wanted = _PAGE if limit is None else min(_PAGE, limit - len(found))
+            page = await self._page(filter, after, wanted) if self._direct else None
+            if page:
+                found += page
+                after = page[-1].sequence
+                if len(page) == wanted or sum(len(message.data) + 4096 for message in page) >= _PAGE_BYTES:
+                    continue
+            if page is not None and after >= newest:
+                break
+            if (message := await self._from_leader({"seq": after + 1, "next_by_subj": filter})) is None:
+                break
+            found.append(message)
+            after = message.sequence
+        return found
+
+    async def _page(self, filter: str, after: int, count: int) -> list[Message] | None:
+        """None if no replica gave a sound answer."""
+        request = _encode({"seq": after + 1, "next_by_subj": filter, "batch": count, "max_bytes": _PAGE_BYTES})
+        try:
+            *answers, end = await self.connection.request(
+                f"$JS.API.DIRECT.GET.{self.name}", request, is_last=_ends_page
+            )
+        except (Unavailable, Unanswered):
+            return None
+        page, previous = [], "0"
+        for answer in answers:
+            headers = answer.headers or {}
+            if headers.get("Nats-Last-Sequence") != previous or "Nats-Subject" not in headers:
+                return None  # a message was lost on the way
+            previous = headers["Nats-Sequence"]
+            page.append(
+                Message(headers["Nats-Subject"], int(previous), answer.data, headers, headers["Nats-Time-Stamp"])
+            )
+        status = end.headers or {}
+        whole = status.get("Nats-Last-Sequence") == previous if page else status.get("Status") == "404"
+        return page if whole else None
+
+    async def write(self, messages: Sequence[Outgoing]) -> int:
+        """Store messages atomically, in a row, and return the sequence of the last. Raises `Mismatch`."""
+        connection = self.connection
+
+        async def attempt() -> int:
+            subject, data, headers = messages[-1]
+            if len(messages) > 1:
+                id = next(self._batch_ids)
+                for number, each in enumerate(messages[:-1], 1):
+                    place = {"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(number)}
+                    await connection.publish(each.subject, each.data, each.headers | place)
+                place = {"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(len(messages)), "Nats-Batch-Commit": "1"}
+                headers = headers | place
+            share = 0.3 + len(messages) / 500  # a server that syncs each message takes a while over a long batch
+            return int(checked((await connection.request(subject, data, headers, share=share))[0])["seq"])
+
+        return await connection.persist(attempt, repeatable=False)
+
+    async def purge(self, filter: str | None, through: int) -> None:
+        if through > 0:  # the server takes a bound of 1 for no bound
+            await api(self.connection, f"STREAM.PURGE.{self.name}", {"filter": filter or "", "seq": through + 1})
+
+    async def delete(self, sequence: int) -> None:
+        try:
+            await api(self.connection, f"STREAM.MSG.DELETE.{self.name}", {"seq": sequence, "no_erase": True})
+        except Refused:
+            if await self.at(sequence):
+                raise
+
+
+def _ends_page(answer: Msg) -> bool:
+    return "Nats-Sequence" not in (answer.headers or ())

@@ -1,0 +1,63 @@
+"""Removes what is no longer needed, a little later, so that a turn does not wait for it and many share a purge."""
+
+from contextlib import suppress
+
+import anyio
+
+from ..._errors import LedgerError
+from ..._runtime import Signal, logger
+from ._stream import Stream
+
+_DELAY = 1.0
+_AT_ONCE = 4
+
+
+class Sweeper:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._ranges: dict[tuple[str, int], int] = {}  # (filter, after): through
+        self._added = Signal()
+
+    def remove(self, filter: str, after: int, through: int) -> None:
+        self._ranges[filter, after] = max(through, self._ranges.get((filter, after), 0))
+        self._added.fire()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if not self._ranges:
+                    await self._added.next.wait()
+                await anyio.sleep(_DELAY)
+                await self._sweep()
+        finally:
+            with anyio.move_on_after(5, shield=True):
+                if self._stream.connection.connected:
+                    await self._sweep()
+
+    async def _sweep(self) -> None:
+        work = iter(list(self._ranges.items()))
+
+        async def sweep_some() -> None:
+            for (filter, after), through in work:
+                try:
+                    await self._remove(filter, after, through)
+                except LedgerError as error:
+                    logger.info("cannot purge yet: %s", error)
+                    return
+                with suppress(KeyError):
+                    if self._ranges[filter, after] == through:
+                        del self._ranges[filter, after]
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(_AT_ONCE):
+                tasks.start_soon(sweep_some)
+
+    async def _remove(self, filter: str, after: int, through: int) -> None:
+        if not after:
+            await self._stream.purge(filter, through)
+            return
+        while after < through and (messages := await self._stream.read(filter, after, 4)):  # a purge has no lower bound
+            for message in messages:
+                if message.sequence <= through:
+                    await self._stream.delete(message.sequence)
+            after = messages[-1].sequence

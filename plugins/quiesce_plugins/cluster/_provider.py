@@ -1,0 +1,141 @@
+"""Advertises this worker's tools, and runs them for other processes."""
+
+import logging
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import CallError, Generation, Kernel, LedgerError, Tool
+from quiesce.contracts.network import Network
+
+from . import _wire
+from ._remote_turn import RemoteTurn
+from ._wire import FORMAT, HEARTBEAT, Advertisement, Call, Cancel, Offer, Problem, encode
+
+_TICK = 0.1
+_GRACE = 1.0  # so that it is the caller's deadline that ends a call, unless the caller has gone
+_logger = logging.getLogger("quiesce")
+
+
+class Provider:
+    def __init__(self, kernel: Kernel, network: Network) -> None:
+        self._kernel = kernel
+        self._network = network
+        self._id = secrets.token_hex(10)
+        self._generation: Generation | None = None
+        self._offered: dict[str, tuple[Tool, str, Offer]] = {}
+        self._advertised = 0
+        self._calls: dict[str, tuple[anyio.CancelScope, RemoteTurn]] = {}
+
+    async def run(self) -> None:
+        def receive(data: bytes | None) -> None:
+            try:
+                frame = _wire.decode_for_provider(data or b"")
+            except (ValueError, RecursionError) as error:
+                _logger.warning("a caller sent something that is not in the wire format: %s", error)
+                return
+            if isinstance(frame, Call):
+                if frame.id not in self._calls:
+                    self._calls[frame.id] = anyio.CancelScope(), RemoteTurn(frame, self._kernel)
+                    tasks.start_soon(self._serve, frame)
+            elif frame.id in self._calls:
+                scope, turn = self._calls[frame.id]
+                scope.cancel() if isinstance(frame, Cancel) else turn._answered(frame)
+
+        async with anyio.create_task_group() as tasks, self._network.listen(_wire.provider_address(self._id), receive):
+            try:
+                await self._keep_advertising()
+            finally:
+                with anyio.move_on_after(1, shield=True):
+                    await self._advertise([])
+
+    async def _keep_advertising(self) -> None:
+        shown, pages, due = None, list[bytes](), 0.0
+        while True:
+            if (now := (self._offers(), self._kernel.worker_id)) != shown:
+                shown, pages, due = now, list(self._pages(now[1])) if now[1] else [], 0.0
+            if anyio.current_time() >= due and await self._advertise(pages):
+                due = anyio.current_time() + HEARTBEAT
+            await anyio.sleep(_TICK)
+
+    async def _advertise(self, pages: list[bytes]) -> bool:
+        try:
+            for number in range(max(len(pages), self._advertised)):
+                await self._network.advertise(f"{self._id}.{number}", pages[number] if number < len(pages) else None)
+        except LedgerError:
+            return False
+        self._advertised = len(pages)
+        return True
+
+    def _offers(self) -> dict[str, tuple[Tool, str, Offer]]:
+        if (generation := self._kernel.mounts) is not self._generation:
+            own = [m.service for m in generation.mounts if isinstance(m.service, Tool) and not m.fallback]
+            self._generation = generation
+            self._offered = {tool.name: self._offer(tool) for tool in own if not tool.meta.get("local")}
+        return self._offered
+
+    def _offer(self, tool: Tool) -> tuple[Tool, str, Offer]:
+        old = self._offered.get(tool.name)
+        if old and old[0] is tool:
+            return old
+        meta = {name: value for name, value in tool.meta.items() if _has_json_form(value)}
+        schemas = dict(tool.input_schema), dict(tool.output_schema)
+        offer = Offer(tool.name, tool.description, tool.effect, tool.kind, *schemas, tool.timeout, meta)
+        contract = offer.contract()
+        since = old[2].since if old and old[1] == contract else self._kernel.clock()
+        return tool, contract, msgspec.structs.replace(offer, since=since)
+
+    def _pages(self, worker: str) -> Iterator[bytes]:
+        room = self._network.capacity - 256
+        page, size = Advertisement(FORMAT, self._id, [], worker), 0
+        for _, _, offer in self._offered.values():
+            if len(data := encode(offer)) >= room:
+                _logger.warning('tool "%s" is not shared: its schema is past the payload limit', offer.name)
+                continue
+            if size + len(data) >= room:
+                yield encode(page)
+                page.tools, size = [], 0
+            page.tools.append(msgspec.Raw(data))
+            size += len(data) + 1
+        if page.tools:
+            yield encode(page)
+
+    async def _serve(self, call: Call) -> None:
+        scope, turn = self._calls[call.id]
+        scope.deadline = math.inf if call.timeout is None else anyio.current_time() + call.timeout + _GRACE
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(turn._forward, lambda frame: self._send(call, frame))
+                with scope:
+                    ending = await self._run(call, turn)
+                    tasks.cancel_scope.shield = True  # a result that is ready still leaves a worker that is closing
+                    turn._say(ending)
+                turn._close()
+        finally:
+            del self._calls[call.id]
+
+    async def _run(self, call: Call, turn: RemoteTurn) -> _wire.ToCaller:
+        offered = self._offers().get(call.tool)
+        if not offered or offered[1] != call.contract or not self._kernel.worker_id:
+            return _wire.Unavailable()
+        try:
+            return _wire.Result(msgspec.Raw(await self._kernel.lend(offered[0], call.args, turn, hooked=call.hooked)))
+        except CallError as error:
+            return Problem(str(error), error.code, error.retry)
+
+    async def _send(self, call: Call, frame: bytes) -> None:
+        with suppress(LedgerError):
+            await self._network.send(_wire.call_address(call.id), frame)
+
+
+def _has_json_form(value: Any) -> bool:
+    try:
+        encode(value)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True

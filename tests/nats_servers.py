@@ -1,0 +1,96 @@
+"""Real NATS servers on loopback, for tests."""
+
+import json
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+import nats
+import pytest
+
+from tests.support import missing
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    """It chooses its own port, and keeps it when it is started again."""
+
+    def __init__(self, folder, settings="", *, jetstream=""):
+        self.program = shutil.which("nats-server") or missing(
+            "needs nats-server 2.12+ on PATH: see https://docs.nats.io/running-a-nats-service/introduction/installation"
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.port, self.process = folder, -1, None
+        store = "" if jetstream is None else f'jetstream {{ store_dir: "{folder}/store", {jetstream} }}'
+        (folder / "server.conf").write_text(f"{store}\n{settings}\n")
+
+    @property
+    def url(self):
+        return f"nats://127.0.0.1:{self.port}"
+
+    def start(self):
+        command = [self.program, "-c", "server.conf", "-a", "127.0.0.1", "-p", str(self.port), "--ports_file_dir", "."]
+        self.process = subprocess.Popen([*command, "-l", "server.log"], cwd=self.folder)
+        ports, deadline = self.folder / f"nats-server_{self.process.pid}.ports", time.monotonic() + 60
+        while not (ports.exists() and ports.read_text()):
+            assert self.process.poll() is None and time.monotonic() < deadline, (self.folder / "server.log").read_text()
+            time.sleep(0.01)
+        self.port = int(json.loads(ports.read_text())["nats"][0].rpartition(":")[2])
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+@contextmanager
+def cluster(folder, jetstream=""):
+    """Three servers, by name."""
+    ports = {f"n{number}": free_port() for number in range(3)}
+    routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports.values()])
+    with ExitStack() as stack:
+        servers = {}
+        for name, port in ports.items():
+            settings = f'server_name: {name}\ncluster {{ name: test, listen: "127.0.0.1:{port}", routes: {routes} }}'
+            servers[name] = stack.enter_context(Server(folder / name, settings, jetstream=jetstream))
+        yield servers
+
+
+def config_for(*servers, **settings):
+    """The config of a deployment in a new namespace."""
+    url = ",".join(server.url for server in servers)
+    return {"url": url, "nats": {"namespace": f"t{secrets.token_hex(4)}", "timeout": 20, **settings}}
+
+
+@asynccontextmanager
+async def bare_client(config):
+    client = await nats.connect(config["url"].split(","))
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+@pytest.fixture(scope="session")
+def nats_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("nats")) as server:
+        yield server
+
+
+@pytest.fixture
+def on_nats(nats_server):
+    return config_for(nats_server)
