@@ -9,6 +9,7 @@ export PATH := $(BIN):$(PATH)
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
+	@$(BIN)/python examples/research/compare.py
 
 test: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal

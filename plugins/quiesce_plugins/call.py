@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Event, Turn, handler
+from quiesce.contracts.tools import Catalogue
 
 
 class _Message(msgspec.Struct, forbid_unknown_fields=True):
@@ -13,6 +14,7 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @handler(name="call", retries=0)
-async def call(turn: Turn, event: Event) -> Any:
+async def call(turn: Turn, event: Event, catalogue: Catalogue) -> Any:
     message = event.data_as(_Message)
-    return await turn.call(message.tool, message.args)
+    offer = None if message.tool in turn.mounts.tools else catalogue.offers(turn).get(message.tool)
+    return await turn.call(offer.tool.name if offer else message.tool, message.args)

@@ -64,7 +64,7 @@ async def call(
     if not isinstance(arguments := parse_json(read_text(args), "ARGS"), dict):
         raise InvalidInput("""ARGS must be a JSON object, such as '{"a": 1}'""")
     async with open_kernel(config, "caller") as kernel:
-        if tool not in kernel.mounts.tools:
+        if not any(tool in (name, found.meta.get("name")) for name, found in kernel.mounts.tools.items()):
             raise InvalidInput(f'no tool "{tool}" is mounted.{suggest(tool, kernel.mounts.tools)}')
         if "call" not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "call", which is disabled')

@@ -1,12 +1,15 @@
 """Agents. Each is mounted as the handler `agent:NAME`, which takes a prompt and returns an `Answer`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 
+from quiesce import Turn
+
+from .messages import Message
 from .model import Stop
 
-__all__ = ["Agent", "Answer"]
+__all__ = ["Agent", "Answer", "Interjector"]
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -31,3 +34,11 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     output: Any = None
     stop: Stop = "end"
+
+
+class Interjector(Protocol):
+    """Provide one to add to a conversation while an agent runs."""
+
+    async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
+        """Messages to say before a step or, if the model has `answered`, to make it go on. A turn can be replayed, so
+        find them through calls of the turn."""

@@ -5,12 +5,12 @@ from functools import partial
 import msgspec
 
 from quiesce import Handler, Plugin, PluginError, lifespan, settings
-from quiesce.contracts.agent import Agent
+from quiesce.contracts.agent import Agent, Interjector
+from quiesce.contracts.tools import Catalogue, Pager, Schemas
 
 from ._history import Histories
-from ._loop import run_agent
+from ._loop import Services, run_agent
 from ._single_turn import single_turn
-from ._tools import Catalogue
 
 __all__ = ["single_turn"]
 
@@ -21,12 +21,20 @@ class Settings(msgspec.Struct):
 
 
 @lifespan
-def mount_agents(plugin: Plugin, own: Settings, provided: list[Agent]) -> None:
+def mount_agents(
+    plugin: Plugin,
+    own: Settings,
+    provided: list[Agent],
+    catalogue: Catalogue,
+    schemas: Schemas,
+    pager: Pager | None,
+    interjectors: list[Interjector],
+) -> None:
     agents = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
     if all(agent.name != "default" for agent in agents):
         agents.append(Agent(name="default"))
-    histories = Histories()
+    services = Services(catalogue, schemas, pager, Histories(), interjectors)
     for agent in agents:
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
-        plugin.mount(Handler(f"agent:{agent.name}", partial(run_agent, agent, Catalogue(agent), histories)))
+        plugin.mount(Handler(f"agent:{agent.name}", partial(run_agent, agent, services)))

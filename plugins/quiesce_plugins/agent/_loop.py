@@ -1,31 +1,49 @@
 """The agent loop."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from quiesce import Event, InvalidInput, Permanent, Turn, convert
-from quiesce.contracts.agent import Agent, Answer
+from quiesce.contracts.agent import Agent, Answer, Interjector
 from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.tools import Catalogue, Pager, Schemas
 
 from ._history import Histories
 from ._output import Output
-from ._tools import Catalogue, Toolbox
+from ._tools import Toolbox
 
 
-async def run_agent(agent: Agent, catalogue: Catalogue, histories: Histories, turn: Turn, event: Event) -> Answer:
+class Services(NamedTuple):
+    catalogue: Catalogue
+    schemas: Schemas
+    pager: Pager | None
+    histories: Histories
+    interjectors: list[Interjector]
+
+
+async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) -> Answer:
     turn = turn.with_context(agent=agent.name, model=agent.model, tools=agent.tools)
-    tools, output = Toolbox(turn, catalogue.specs(turn.mounts), agent.max_repeats), Output(agent.output)
-    messages = await histories.load(turn)
+    tools = Toolbox(turn, services.catalogue, services.pager, agent.max_repeats)
+    output = Output(agent.output, services.schemas)
+    messages = await services.histories.load(turn)
 
     def say(message: Message) -> None:
         if message.content:  # providers refuse an empty message
             turn.log(MESSAGE, message)
             messages.append(message)
 
+    async def interjected(step: int, answered: bool) -> bool:
+        before = len(messages)
+        for interjector in services.interjectors:
+            for message in await interjector.interject(turn, messages, step, answered):
+                say(message)
+        return len(messages) > before
+
     say(Message("user", _prompt(turn, event)))
     for step in range(agent.max_steps):
+        await interjected(step, False)
         request = Request([*messages], agent.instructions, tools.specs, output.schema)
         # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
         reply = await turn.call(f"model:{agent.model}", {"request": request}, key=f"step {step}", type=Reply)
@@ -38,7 +56,7 @@ async def run_agent(agent: Agent, catalogue: Catalogue, histories: Histories, tu
             raise Permanent(
                 f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{agent.model}]"
             )
-        if reply.stop == "pause":
+        if reply.stop == "pause" or await interjected(step, True):
             continue
         if correction := output.check(reply):
             say(correction)

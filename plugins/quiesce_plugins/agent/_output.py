@@ -9,6 +9,7 @@ import msgspec
 from quiesce import InvalidInput, Permanent, convert, json_schema
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply
+from quiesce.contracts.tools import Schemas
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)```\s*", re.DOTALL)
 
@@ -16,15 +17,15 @@ _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)```\s*", re.DOTALL)
 class Output:
     """`shape` is a type, "module:Type", a JSON Schema, or None for plain text."""
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: Any, schemas: Schemas) -> None:
         self.value: Any = None
-        self._corrected = False
-        self._shape = _import(shape) if isinstance(shape, str) else shape
         self.schema: dict[str, Any] | None = None
-        if isinstance(self._shape, dict):
-            self.schema, self._validator = self._shape, _validator(self._shape)
-        elif self._shape is not None:
-            self.schema = json_schema(self._shape)
+        self._corrected = False
+        shape = _import(shape) if isinstance(shape, str) else shape
+        if isinstance(shape, dict):
+            self.schema, self._validate = shape, schemas.validator(shape)
+        elif shape is not None:
+            self.schema, self._validate = json_schema(shape), lambda value: convert(value, shape)
 
     def check(self, reply: Reply) -> Message | None:
         """Keep the reply's value, or return a correction for the model. It gets only one."""
@@ -33,7 +34,8 @@ class Output:
         if reply.stop == "refusal":
             raise Permanent("the model refused to answer")
         try:
-            self.value = self._parse(reply.message.text)
+            fenced = _FENCED.fullmatch(text := reply.message.text)
+            self.value = self._validate(msgspec.json.decode(fenced[1] if fenced else text))
         except (ValueError, RecursionError) as error:
             if self._corrected:
                 raise Permanent(f"the model's output is still invalid after one correction: {error}") from None
@@ -41,26 +43,9 @@ class Output:
             return Message("user", [Text(f"That output is invalid: {error}\nReply with only the corrected JSON.")])
         return None
 
-    def _parse(self, text: str) -> Any:
-        value = msgspec.json.decode(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
-        if not isinstance(self._shape, dict):
-            return convert(value, self._shape)
-        for error in self._validator.iter_errors(value):
-            raise ValueError(f"{error.message} - at `{'.'.join(['$', *map(str, error.instance_path)])}`")
-        return value
-
 
 def _import(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InvalidInput(f'the output type "{name}" cannot be imported as "module:Type": {error}') from None
-
-
-def _validator(schema: dict[str, Any]) -> Any:
-    import jsonschema_rs
-
-    try:  # a model may have written the schema, so nothing is fetched and no pattern backtracks
-        return jsonschema_rs.validator_for(schema, offline=True, pattern_options=jsonschema_rs.RegexOptions())
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise InvalidInput(f"the output schema is invalid: {str(error).partition(chr(10))[0]}") from None

@@ -5,18 +5,24 @@ from typing import Any
 from quiesce import InvalidInput, Permanent, Turn, tool
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.tools import Schemas
 
 from ._output import Output
 
 
-@tool(effect="none")
+@tool(effect="none", meta={"local": True})
 async def single_turn(
-    turn: Turn, prompt: str, instructions: str = "", schema: dict[str, Any] | None = None, model: str | None = None
+    turn: Turn,
+    schemas: Schemas,
+    prompt: str,
+    instructions: str = "",
+    schema: dict[str, Any] | None = None,
+    model: str | None = None,
 ) -> Any:
     """Ask a model one question, with no history and no tools. Returns text, or data that fits a JSON `schema`."""
     if not prompt.strip():
         raise InvalidInput("the prompt is empty")
-    name, output = f"model:{model or turn.context.get('model', 'default')}", Output(schema)
+    name, output = f"model:{model or turn.context.get('model', 'default')}", Output(schema, schemas)
     messages = [Message("user", [Text(prompt)])]
     while True:
         request = Request(messages, instructions, output_schema=output.schema, isolated=True)

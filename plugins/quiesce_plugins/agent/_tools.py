@@ -1,56 +1,27 @@
-"""The tools that an agent is offered, and the running of its calls."""
+"""Running the calls that a model asks for."""
 
-import logging
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import anyio
 import msgspec
 
-from quiesce import CallError, Generation, InvalidInput, Permanent, Turn, convert
-from quiesce.contracts.agent import Agent
+from quiesce import CallError, InvalidInput, Permanent, Turn, convert
 from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
-from quiesce.contracts.model import ToolSpec
+from quiesce.contracts.tools import Catalogue, Pager
 
 _CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 _WARNINGS = 2  # repeats that are refused before the turn fails
 
 
-class Catalogue:
-    """An agent's tools in one generation. They are sorted, so that the prompt's prefix is the same on any worker."""
-
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._generation = 0
-        self._specs: list[ToolSpec] = []
-
-    def specs(self, mounts: Generation) -> list[ToolSpec]:
-        if mounts.number != self._generation:
-            patterns = ["*"] if self._agent.tools is None else self._agent.tools
-            self._generation, self._specs = (
-                mounts.number,
-                [
-                    ToolSpec(name, tool.description, dict(tool.input_schema))
-                    for name, tool in sorted(mounts.tools.items())
-                    if tool.kind == "tool" and any(fnmatchcase(name, pattern) for pattern in patterns)
-                ],
-            )
-            for pattern in self._agent.tools or ():
-                if not any(fnmatchcase(spec.name, pattern) for spec in self._specs):
-                    logging.getLogger("quiesce").warning(
-                        'agent "%s" lists "%s", which matches no tool', self._agent.name, pattern
-                    )
-        return self._specs
-
-
 class Toolbox:
     """Runs the calls of one turn."""
 
-    def __init__(self, turn: Turn, specs: list[ToolSpec], max_repeats: int) -> None:
-        self.specs = specs
+    def __init__(self, turn: Turn, catalogue: Catalogue, pager: Pager | None, max_repeats: int) -> None:
         self._turn = turn
-        self._names = {spec.name for spec in specs}
+        self._offers = catalogue.offers(turn)
+        self.specs = [offer.spec for offer in self._offers.values()]
+        self._pager = pager if "read_result" in self._offers else None  # a handle is of no use without it
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
 
@@ -81,7 +52,7 @@ class Toolbox:
             self._repeats[signature] = result.content, count + 1 if same else 1
 
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
-        if call.name not in self._names:
+        if call.name not in self._offers:
             return ToolResult(call.id, f'there is no tool "{call.name}"', is_error=True)
         if call.error:
             return ToolResult(call.id, call.error, is_error=True)
@@ -90,10 +61,15 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
+        failed = False
         try:
-            return ToolResult(call.id, _content(await self._turn.call(call.name, call.arguments)))
+            value = await self._turn.call(self._offers[call.name].tool.name, call.arguments)
         except CallError as error:
-            return ToolResult(call.id, str(error), is_error=True)
+            value, failed = str(error), True
+        content = _content(value)
+        if self._pager and isinstance(content, str):
+            content = await self._pager.page(self._turn, value, content)
+        return ToolResult(call.id, content, failed)
 
 
 def _content(value: Any) -> str | list[Text | Image]:

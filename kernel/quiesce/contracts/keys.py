@@ -1,0 +1,25 @@
+"""Where plugins keep things among the ledger's keys. All that belongs to one scope is under `scopes/SCOPE/`."""
+
+import hashlib
+import re
+
+__all__ = ["scope_prefix", "segment"]
+
+_UNSAFE = re.compile(r"[%/\x00-\x1f\x7f\ud800-\udfff]")
+_LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys
+
+
+def segment(text: str) -> str:
+    """Any text as one part of a key. Different texts give different parts, since escaping never writes "%-"."""
+    escaped = _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in _utf8(found[0])), text)
+    if 0 < len(escaped) <= _LONGEST:
+        return escaped
+    return f"%-{hashlib.sha256(_utf8(text)).hexdigest()}"
+
+
+def scope_prefix(scope: str | None) -> str:
+    return "" if scope is None else f"scopes/{segment(scope)}/"
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,0 +1,61 @@
+"""Tools as models and programs see them.
+
+These keys of `Tool.meta` have a shared meaning:
+- "external": true if it calls an outside service; "price": what one call costs, in dollars.
+- "name": what to offer it as, where no mounted tool has that name; "scope": the only scope that is offered it.
+- "local": true if other workers must not be offered it.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
+
+from quiesce import Tool, Turn
+
+from .model import ToolSpec
+
+__all__ = ["Catalogue", "Offer", "Pager", "Schemas"]
+
+
+class Schemas(Protocol):
+    """For JSON Schemas from elsewhere. No reference is ever fetched, and an invalid schema raises `InvalidInput`."""
+
+    def validator(self, schema: Mapping[str, Any]) -> Callable[[Any], Any]:
+        """A function that returns its argument, or raises `InvalidInput` if it does not fit."""
+
+    def tool(
+        self, name: str, run: Callable[[Turn, Any], Awaitable[Any]], input_schema: Mapping[str, Any], **fields: Any
+    ) -> Tool:
+        """A `Tool` whose arguments are checked against its schema. `fields` are the other fields of `Tool`."""
+
+
+class Offer(Protocol):
+    """One tool, under names that providers and Python accept."""
+
+    @property
+    def tool(self) -> Tool: ...
+
+    @property
+    def alias(self) -> str:
+        """Its name in a program."""
+
+    @property
+    def spec(self) -> ToolSpec:
+        """What a model is sent: a plain object schema whose references all resolve."""
+
+    @property
+    def stub(self) -> str:
+        """Python source that declares it as an async function, with its types."""
+
+    @property
+    def parameters(self) -> Mapping[str, str]:
+        """The real name of each of the stub's parameters."""
+
+
+class Catalogue(Protocol):
+    def offers(self, turn: Turn) -> Mapping[str, Offer]:
+        """The tools that the turn's scope and its `context["tools"]` patterns allow, sorted, by their spec's name."""
+
+
+class Pager(Protocol):
+    async def page(self, turn: Turn, value: Any, text: str) -> str:
+        """What enters the context for a result: its `text`, or if that is long, a handle to its `value`."""

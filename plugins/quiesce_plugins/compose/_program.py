@@ -1,0 +1,120 @@
+"""Checking a program against the tools mounted now, and running it as calls of the turn."""
+
+import ast
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+
+from quiesce import CallError, Turn
+from quiesce.contracts.tools import Catalogue, Offer
+
+from ._lint import lint, parse
+from ._sandbox import HostFunction, Limits, Sandbox, refusal
+
+_HANDLE = re.compile(r"result_[0-9a-f]{16}")
+_HEADER = "from typing import Any, Literal, NotRequired, TypedDict"
+_VERDICTS = 4096
+
+
+class _Program:
+    """Code, with the stubs of only those tools that it names: the check's cost follows their number."""
+
+    def __init__(self, code: str, offers: Mapping[str, Offer]) -> None:
+        self.code = code
+        self.tree = parse(code)
+        names = {node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name)}
+        names -= _defined(self.tree)
+        self.tools = {offer.alias: offer for offer in offers.values() if offer.alias in names}
+        self.handles = sorted(filter(_HANDLE.fullmatch, names))
+        declared = [*(offer.stub for offer in self.tools.values()), *(f"{handle}: Any" for handle in self.handles)]
+        self.stubs = "\n".join([_HEADER, *declared])
+        self.digest = hashlib.sha256(f"{code}\0{self.stubs}".encode()).hexdigest()
+        # Models write `asyncio.gather` and forget the import, which is not worth a round trip.
+        self.imports: list[str] = [module for module in ("asyncio", "json") if module in names]
+
+
+def _defined(tree: ast.Module) -> set[str]:
+    """Names that the program takes for its own functions and imports."""
+    imported = {(node.asname or node.name) for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    return imported | {node.name for node in tree.body if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))}
+
+
+class Runner:
+    def __init__(self, sandbox: Sandbox, catalogue: Catalogue, limits: Limits) -> None:
+        self._sandbox = sandbox
+        self._catalogue = catalogue
+        self._limits = limits
+        self._passed: dict[str, None] = {}
+
+    async def check(self, turn: Turn, code: str) -> str:
+        return (await self._checked(turn, code)).digest
+
+    async def run(self, turn: Turn, code: str) -> Any:
+        return await self._run(turn, await self._checked(turn, code), "", {})
+
+    async def call(self, turn: Turn, code: str, function: str, args: Mapping[str, Any], checked: str = "") -> Any:
+        program = await self._checked(turn, code, checked)
+        return await self._run(turn, program, f"\nawait {function}(**_arguments)", {"_arguments": dict(args)})
+
+    async def _checked(self, turn: Turn, code: str, checked: str = "") -> _Program:
+        program = _Program(code, self._catalogue.offers(turn))
+        if program.digest != checked and program.digest not in self._passed:
+            lint(code, program.tree, program.tools)
+            await self._sandbox.check(code, program.stubs, program.imports)
+            self._passed[program.digest] = None
+            if len(self._passed) > _VERDICTS:
+                del self._passed[next(iter(self._passed))]
+        return program
+
+    async def _run(self, turn: Turn, program: _Program, ending: str, inputs: dict[str, Any]) -> Any:
+        if (depth := turn.context.get("program_depth", 0)) >= self._limits.nesting:
+            raise refusal([f"programs are nested more than {self._limits.nesting} deep"])
+        calls = _Calls(turn.with_context(program_depth=depth + 1), self._limits)
+        for handle in program.handles:
+            inputs[handle] = await turn.call("handle:load", {"handle": handle})
+        functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
+        try:
+            with anyio.move_on_after(self._limits.seconds), calls.scope:
+                return await self._sandbox.run(
+                    program.code + ending, program.imports, functions, inputs, turn.now(), turn.new_id()
+                )
+            made = f"made more than {self._limits.calls} calls"
+            raise CallError(
+                f"the program {made if calls.scope.cancel_called else f'ran past {self._limits.seconds:g} s'}",
+                retry=False,
+            )
+        except CallError as error:
+            effects = ", ".join(f"{name} x{count}" for name, count in calls.effects.items())
+            raise CallError(
+                f"{error}\nCalls with effects, already made: {effects}" if effects else str(error),
+                retry=error.retry and not effects,
+            ) from None
+
+
+class _Calls:
+    """The only way out of the sandbox."""
+
+    def __init__(self, turn: Turn, limits: Limits) -> None:
+        self.scope = anyio.CancelScope()
+        self.effects: Counter[str] = Counter()
+        self._turn = turn
+        self._left = limits.calls
+        self._slots = anyio.Semaphore(limits.parallel, fast_acquire=True)
+
+    def function(self, offer: Offer) -> HostFunction:
+        async def call(**arguments: Any) -> Any:
+            self._left -= 1
+            if self._left < 0:  # not an exception, which the program could catch and go on from
+                self.scope.cancel()
+                await anyio.sleep_forever()
+            async with self._slots:
+                args = {offer.parameters.get(name, name): value for name, value in arguments.items()}
+                if offer.tool.effect != "none":
+                    self.effects[offer.alias] += 1
+                return await self._turn.call(offer.tool.name, args)
+
+        return call

@@ -1,0 +1,44 @@
+import json
+
+from tests.support import quiesce
+
+TOOLS = """
+from quiesce import tool
+
+@tool(effect="none", meta={"external": True, "price": 0.01})
+async def fetch(n: int) -> str:
+    return "x" * 3998
+"""
+CONFIG = """
+plugins = ["web.py"]
+[models.default]
+backend = "scripted"
+steps = [
+  { calls = [{ name = "compose", arguments = { code = "len([await fetch(n=n) for n in range(9)])" } }] },
+  { text = "nine" },
+]
+[plugin.audit.prices]
+default = { input = 2.0, output = 10.0 }
+"""
+
+
+def test_audit_tags_each_step_and_works_out_its_figures(tmp_path):
+    (tmp_path / "web.py").write_text(TOOLS)
+    (tmp_path / "quiesce.toml").write_text(CONFIG)
+    usage = json.loads(quiesce("run", "go", "--session", "s", "--json", cwd=tmp_path).stdout)["usage"]
+    quiesce("call", "fetch", '{"n": 1}', cwd=tmp_path)
+    audit = json.loads(quiesce("audit", "s", "--json", cwd=tmp_path).stdout)
+    assert [tuple(step.values()) for step in audit["steps"]] == [
+        ("compose", "local", 1),
+        ("fetch", "external", 9),
+        ("model:default", "model", 2),
+    ]
+    assert audit["determinism"] == round(10 / 12, 4)
+    assert audit["kept_out_tokens"] == (9 * 4000 - 1) // 4
+    written = len("go" + "compose" + '{"code":"len([await fetch(n=n) for n in range(9)])"}' + "nine")
+    assert audit["context_efficiency"] == round(written / (written + len("9")), 4)
+    assert audit["tokens_per_decision"] == sum(usage.values()) / 2 and audit["cache_hit_rate"] == 0
+    assert audit["cost"] == round(0.09 + (2 * usage["input_tokens"] + 10 * usage["output_tokens"]) / 1e6, 6)
+    assert "tokens" in audit["estimated"]
+    everything = quiesce("audit", cwd=tmp_path).stdout
+    assert "external  10" in everything and "estimate; target above 70%" in everything
