@@ -71,7 +71,7 @@ def _record(attempt: Attempt) -> TurnRecord:
     number, now = attempt.session.head.turns + 1, attempt.runtime.clock()
     return TurnRecord(
         delivery.id, number, delivery.handler, delivery.event, "committed", now, attempt.scope,
-        log=attempt.root.log, usage=journal.usage, children=journal.children(),
+        log=attempt.root.log, usage=journal.usage, children=journal.children(), calls=journal.tallies(),
     )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from . import _json
 from ._errors import CallError, Diverged, leaves
-from ._records import Entry, Progress, Status, Usage
+from ._records import Entry, Progress, Status, Tally, Usage
 
 
 class Journal:
@@ -70,6 +70,16 @@ class Journal:
 
     def children(self) -> list[tuple[str, str]]:
         return [entry.child for entry in self.entries.values() if entry.child]
+
+    def tallies(self) -> list[Tally]:
+        totals: dict[tuple[str, str], tuple[int, int]] = {}
+        for entry in self.entries.values():
+            if not entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
+                parent = self.entries.get(entry.path[-1])
+                pair = entry.name, parent.name if parent else "(unfinished)" if len(entry.path) > 1 else ""
+                count, size = totals.get(pair, (0, 0))
+                totals[pair] = count + 1, size + (len(entry.result) if entry.done and not entry.error else 0)
+        return [Tally(*pair, *total) for pair, total in totals.items()]
 
     def diverged(self, cause: str) -> Diverged:
         return Diverged(cause, [entry.name for entry in self.effects()])

@@ -157,7 +157,7 @@ class Turn:
         frame = self._frame.child("now", b"")
         entry = self._attempt.journal.entries.get(frame.id)
         if entry is None:
-            entry = Entry(frame.id, "now", frame.path, result=msgspec.Raw(_json.dumps(self._attempt.runtime.clock())))
+            entry = Entry(frame.id, "now()", frame.path, result=msgspec.Raw(_json.dumps(self._attempt.runtime.clock())))
         if not entry.binding:
             self._attempt.record(entry)
         return float(_json.decode(entry.result))
@@ -271,7 +271,7 @@ class Turn:
         await anyio.lowlevel.checkpoint()
         value = (await attempt.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
         if value is None and (until is None or now < until):
-            attempt.record(Entry(frame.id, "wait", frame.path, done=False, result=msgspec.Raw(_json.dumps(until))))
+            attempt.record(Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until))))
             attempt.waits[frame] = key, until
             try:
                 await attempt.park(frame)
@@ -280,7 +280,7 @@ class Turn:
                     del attempt.waits[frame]
         late = Problem(f'"{key}" was not set in time', "timeout", False) if value is None else None
         entry = Entry(
-            frame.id, "wait", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late
+            frame.id, "wait()", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late
         )
         attempt.record(entry)
         return entry

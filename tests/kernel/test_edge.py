@@ -362,3 +362,27 @@ async def test_an_event_past_the_limits_is_refused_at_the_door(data):
             with pytest.raises(InvalidInput):
                 await accept("name", data)
         assert (await kernel.sessions(), await kernel.scan()) == ([], {})
+
+
+async def test_a_turns_record_tallies_its_calls_by_caller():
+    @tool(effect="none")
+    async def now(fail: bool = False):
+        assert not fail
+        return "noon"
+
+    @tool(effect="none")
+    async def outer(turn):
+        await turn.call("now")
+
+    @handler(retries=0)
+    async def work(turn):
+        await turn.send("ping", turn.now())
+        for name in ("now", "now", "outer"):
+            await turn.call(name)
+        with pytest.raises(CallError):
+            await turn.call("now", {"fail": True})
+
+    async with running(now, outer, work) as kernel:
+        await resume(kernel)
+        tallies = [msgspec.structs.astuple(tally) for tally in (await kernel.history("s"))[0].calls]
+    assert sorted(tallies) == [("now", "", 3, 12), ("now", "outer", 1, 6), ("outer", "", 1, 4)]

@@ -19,7 +19,7 @@ class _JumpingSelector(selectors.DefaultSelector):
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
     """Sleeping costs nothing and runs repeat exactly. It does not wait for sockets, processes or plain `def` tools.
 
-    Give a kernel, and the SQLite driver, `clock=anyio.current_time`.
+    Give a kernel, and the SQLite driver, `clock=loop.time`.
     """
 
     def __init__(self) -> None:

@@ -1,0 +1,263 @@
+"""Two real workers on one store, and everything that can be done to them."""
+
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+from random import Random
+from types import SimpleNamespace
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from .. import Event, Kernel, PluginError, _json, _source
+from .._records import EVENTS, INBOX, decode_delivery
+from .._runtime import background
+from .._session import Session
+from ..drivers import Driver
+from . import _workload
+from ._contract import OpenDriver
+from ._faults import Fault, FaultyLink
+from ._invariants import INVARIANTS, MAX_DEPTH, Observation, Violation
+from ._workload import Job, Operation, Probe
+
+WORKERS = 2
+_GUEST = "_guest"
+_GUEST_MODULE = f"{__package__}.{_GUEST}"
+_PATIENCE = 30.0
+
+
+class _Worker:
+    link: FaultyLink
+    kernel: Kernel
+
+    def __init__(self) -> None:
+        self.life = anyio.CancelScope()
+        self.leave, self.gone = anyio.Event(), anyio.Event()
+
+
+class Simulation:
+    """Get one from `simulate`. Act on it, and call `check` whenever you like: no invariant depends on timing."""
+
+    def __init__(
+        self, open_driver: OpenDriver, driver: Driver, tasks: TaskGroup, virtual_time: bool, only: Collection[str]
+    ) -> None:
+        self.lease = 2.0 if virtual_time else 0.5
+        self._tick = 0.1 if virtual_time else 0.02
+        self._clock = anyio.current_time if virtual_time else time.time
+        self._open_driver, self._ledger, self._tasks, self._only = open_driver, driver.ledger, tasks, only
+        self._probe = Probe()
+        self._seen = Observation(self._probe)
+        self._seeds = count()
+        self._workers: dict[int, _Worker] = {}
+        self._client = self._kernel(driver, "client")
+
+    def _kernel(self, driver: Driver, role: Any) -> Kernel:
+        worker = {"lease": self.lease, "backoff": 0.01, "retries": 2, "max_depth": MAX_DEPTH, "drain": 3600.0}
+        return Kernel(
+            {"worker": worker, "disabled": [source.name for source in _source.installed()]},
+            plugins=[SimpleNamespace(**{**vars(_workload), "__name__": "workload"})],
+            services={Probe: self._probe},
+            role=role,
+            driver=driver,
+            clock=self._clock,
+            random=Random(next(self._seeds)),
+        )
+
+    async def _live(self, worker: _Worker, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        async with self._open_driver() as driver:
+            worker.link = FaultyLink(driver, worker.life.cancel)
+            with worker.life:
+                async with self._kernel(worker.link.driver, "worker") as worker.kernel:
+                    task_status.started()
+                    await worker.leave.wait()
+                    await worker.kernel.drain(0)
+        worker.gone.set()
+
+    # Events
+
+    async def emit(self, session: str, operations: Sequence[tuple[Operation, str]], *, pauses: bool = True) -> str:
+        """Accept a job, and then its duplicate."""
+        job = Job(f"job-{len(self._seen.jobs)}", session, list(operations), pauses)
+        self._seen.jobs[job.id] = job
+        for _ in range(2):
+            await self._client.emit("job", job, id=job.id)
+        return job.id
+
+    async def step(self, which: int = 0) -> None:
+        """Let one paused handler or call go on."""
+        if paused := self._probe.paused:
+            paused[which % len(paused)].set()
+
+    async def answer(self) -> None:
+        """Set the keys that the jobs so far wait for, or will."""
+        for job in list(self._seen.jobs.values()):
+            for index, (operation, _) in enumerate(job.operations):
+                if operation in ("wait", "child", "mixed"):
+                    await self._client.put(f"answers/{job.id}/{index}/{operation}", True, replace=False)
+
+    async def cancel(self, session: str) -> None:
+        if await self._client.cancel(session):
+            self._seen.cancelled.add(session)
+
+    async def conflict(self, key: str) -> None:
+        """Change a key from outside."""
+        async with self._frozen():
+            value = 100 * (len(self._seen.outside_writes) + 1)
+            self._seen.outside_writes.append((len(self._seen.commits), key, value))
+            await self._client.put(key, value)
+
+    async def wait(self, seconds: float = 0.0) -> None:
+        await anyio.sleep(seconds + self._tick)
+
+    # Faults
+
+    async def fault(self, slot: int, fault: Fault, skip: int = 0) -> None:
+        """Strike a worker at its next durable commit, after skipping some."""
+        commits = count()
+        self._workers[slot].link.arm(fault, lambda batch: batch.durable and next(commits) == skip)
+
+    async def crash(self, slot: int) -> None:
+        self._workers[slot].link.crash()
+        await self._workers[slot].gone.wait()
+
+    async def stop(self, slot: int) -> None:
+        """Stop a worker cleanly, with no time for its turns to end."""
+        self._workers[slot].link.heal()
+        self._workers[slot].leave.set()
+        await self._workers[slot].gone.wait()
+
+    async def restart(self, slot: int) -> None:
+        """End a worker's faults, and start it if it is down."""
+        if worker := self._workers.get(slot):
+            worker.link.heal()
+            if not worker.link.crashed and not worker.leave.is_set():
+                return
+            await worker.gone.wait()
+        if slot == 0:
+            sys.modules.pop(_GUEST_MODULE, None)  # as a new process would
+        await self._tasks.start(self._live, worker := _Worker())
+        self._workers[slot] = worker
+
+    # Plugins. Workers share this process's modules, so only the first has the guest.
+
+    async def load(self, *, broken: bool = False) -> None:
+        """Load the guest plugin, or reload it."""
+        await self.restart(0)
+        self._probe.broken, triggers = broken, await self._client.triggers()
+        with suppress(*[PluginError] * broken):
+            await self._workers[0].kernel.load(_GUEST_MODULE)
+        self._look_for_leftovers(triggers_before=len(triggers), triggers=len(await self._client.triggers()))
+
+    async def unload(self) -> None:
+        await self.restart(0)
+        if self._has_guest():
+            await self._workers[0].kernel.unload(_GUEST)
+            self._look_for_leftovers()
+
+    def _has_guest(self) -> bool:
+        return any(p.name == _GUEST and p.state == "active" for p in self._workers[0].kernel.plugins)
+
+    def _look_for_leftovers(self, triggers_before: int = 0, triggers: int = 0) -> None:
+        mounts, loaded = self._workers[0].kernel.mounts, self._has_guest()
+        current = mounts.services(_workload.Version).get("version")
+        found = {
+            "a mount": not loaded and any(mount.plugin == _GUEST for mount in mounts.mounts),
+            "a hook": len(mounts._hooks.after_turn) > loaded,
+            "a trigger": not loaded and triggers > triggers_before,
+            "a task": any(version.ticking and version is not current for version in self._probe.versions),
+            "a module": not loaded and _GUEST_MODULE in sys.modules,
+        }
+        self._seen.leftovers += [what for what, left in found.items() if left]
+
+    # Checking
+
+    @asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[None]:
+        """Hold every commit back, and read the whole ledger."""
+        seen, client = self._seen, self._client
+        try:
+            for worker in self._workers.values():
+                await worker.link.freeze()
+            seen.state, seen.dead_letters, seen.inboxes = await client.scan(), await client.dead_letters(), set()
+            events = [_json.decode(record.value, Event) for record in await self._ledger.read(EVENTS)]
+            seen.commits = [event.data for event in events if event.subject == "done"]
+            for name in await client.sessions():
+                seen.histories[name] = await client.history(name)
+                cursor = (await Session(client._runtime, name).load()).head.cursor
+                seen.inboxes.update(decode_delivery(r.value).id for r in await self._ledger.read(INBOX + name, cursor))
+            yield
+        finally:
+            for worker in self._workers.values():
+                worker.link.thaw()
+
+    async def check(self) -> None:
+        """Let the workers run for a moment, then raise `Violation` if an invariant does not hold."""
+        await self.wait()
+        async with self._frozen():
+            broken = [f"{name}: {problem}" for name in self._only for problem in INVARIANTS[name](self._seen)]
+        if broken:
+            raise Violation("\n".join(broken))
+
+    async def _expect(self, what: str, happened: Callable[[], Awaitable[Any]]) -> None:
+        with anyio.move_on_after(_PATIENCE):
+            while await happened() is False:
+                await self.wait()
+            return
+        self._seen.overdue.append(what)
+
+    async def finish(self) -> None:
+        """End the faults and the pauses, and check that everything that should then happen does."""
+        seen = self._seen
+        for slot in range(WORKERS):
+            await self.restart(slot)
+        last = await self.emit("bystander", [("add", _workload.KEYS[0])], pauses=False)
+
+        async def bystander_has_run() -> bool:
+            return await self._client.get(f"marks/{last}") is not None
+
+        await self._expect("a quick turn beside the slow ones", bystander_has_run)
+        self._probe.pausing = False
+        for go in self._probe.paused:
+            go.set()
+        await self._expect("every turn to end or wait", self._workers[1].kernel.idle)
+        async with self._frozen():
+            children = [child for _, turn in seen.turns() if turn.status == "cancelled" for child in turn.children]
+            seen.orphans = [session for session, turn in children if turn in seen.inboxes]
+        await self.answer()
+        await self._expect("every turn to end", self._workers[1].kernel.idle)
+        await self.load()
+        await self.unload()
+
+        async def guest_has_gone() -> bool:
+            triggers = [trigger.subject for trigger in await self._client.triggers()]
+            return "guest" not in triggers and not any(version.open for version in self._probe.versions)
+
+        overdue = len(seen.overdue)
+        await self._expect("a trigger or a resource", guest_has_gone)
+        seen.leftovers += seen.overdue[overdue:]
+        async with self._frozen():
+            seen.overdue[overdue:] = [f"turn {id} to leave its inbox" for id in seen.inboxes]
+        seen.finished = True
+        await self.check()
+
+
+@asynccontextmanager
+async def simulate(
+    open_driver: OpenDriver, *, virtual_time: bool, only: Collection[str] = INVARIANTS
+) -> AsyncIterator[Simulation]:
+    """Start the workers on an empty store. `virtual_time` says that this runs on a `VirtualTimeLoop`."""
+    async with open_driver() as driver, background() as tasks:
+        simulation = Simulation(open_driver, driver, tasks, virtual_time, only)
+        async with simulation._client:
+            try:
+                for slot in range(WORKERS):
+                    await simulation.restart(slot)
+                yield simulation
+            finally:
+                with anyio.CancelScope(shield=True):
+                    for slot in simulation._workers:
+                        await simulation.crash(slot)
+                sys.modules.pop(_GUEST_MODULE, None)

@@ -1,0 +1,210 @@
+"""The plugin that a simulation runs. Each job is a list of operations, and each operation reports to a probe."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import anyio
+import msgspec
+
+from .. import Call, Denied, Event, OutcomeUnknown, Turn, handler, hookimpl, on, tool
+
+Operation = Literal[
+    "increment", "copy", "add", "sum", "parallel", "once", "idempotent", "wait", "child", "chain", "secret", "version",
+    "flaky", "fail", "mixed",
+]  # fmt: skip
+KEYS = ("n/a", "n/b")
+
+
+class Job(msgspec.Struct, frozen=True):
+    id: str
+    session: str
+    operations: list[tuple[Operation, str]]  # each with a key that it may use
+    pauses: bool = True
+
+
+@dataclass(eq=False)
+class Version:
+    """A resource of one version of the plugin that is loaded and unloaded."""
+
+    open: bool = True
+    ticking: bool = False
+
+
+@dataclass
+class Probe:
+    """The world outside the ledger: it sees what really ran, and decides when a paused call goes on."""
+
+    pausing: bool = True
+    paused: list[anyio.Event] = field(default_factory=list)
+    attempts: list[set[tuple[int, Version | None]]] = field(default_factory=list)  # the generations that each saw
+    in_flight: Counter[int] = field(default_factory=Counter)  # calls, by attempt
+    effect_keys: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # at each start
+    results: defaultdict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))  # of each effect
+    hooked: set[str] = field(default_factory=set)
+    ungated: list[str] = field(default_factory=list)
+    flaked: set[str] = field(default_factory=set)
+    versions: list[Version] = field(default_factory=list)
+    used_closed: int = 0
+    broken: bool = False  # whether the next load fails
+
+    async def pause(self, turn: Turn) -> None:
+        if self.pausing and turn.context["pauses"]:
+            self.paused.append(go := anyio.Event())
+            try:
+                await go.wait()
+            finally:
+                self.paused.remove(go)
+
+    @contextmanager
+    def calling(self, turn: Turn) -> Iterator[None]:
+        if turn.idempotency_key not in self.hooked:
+            self.ungated.append("a tool ran that no hook had seen")
+        self.in_flight[turn.context["attempt"]] += 1
+        try:
+            yield
+        finally:
+            self.in_flight[turn.context["attempt"]] -= 1
+
+
+@hookimpl
+def before_call(call: Call, probe: Probe) -> None:
+    probe.hooked.add(call.id)
+    if call.name == "secret":
+        raise RuntimeError("this guard has a bug")
+
+
+@tool(effect="none")
+async def secret(probe: Probe) -> None:
+    probe.ungated.append("a tool ran although its guard raised")
+
+
+@tool(effect="none")
+async def program(turn: Turn, probe: Probe, name: str, args: dict[str, str]) -> Any:
+    with probe.calling(turn):
+        await probe.pause(turn)
+        return await turn.call(name, args)
+
+
+@tool(effect="none")
+async def bump(turn: Turn, probe: Probe, key: str) -> int:
+    with probe.calling(turn):
+        seen: int = await turn.state.get(key, 0)
+        await probe.pause(turn)
+        turn.state.put(key, seen + 1)
+        return seen
+
+
+@tool(name="once")
+@tool(name="idempotent", effect="idempotent")
+async def effect(turn: Turn, probe: Probe, label: str) -> str:
+    with probe.calling(turn):
+        probe.effect_keys[label].append(turn.idempotency_key)
+        await probe.pause(turn)
+        return "done"
+
+
+@tool(effect="none")
+async def flaky(turn: Turn, probe: Probe) -> None:
+    with probe.calling(turn):
+        if turn.id not in probe.flaked:
+            probe.flaked.add(turn.id)
+            raise ConnectionError("only the first time")
+
+
+@on("job", session="{data.session}")
+async def work(turn: Turn, event: Event, probe: Probe) -> list[Any]:
+    job, attempt = event.data_as(Job), len(probe.attempts)
+    probe.attempts.append(set())
+    turn = turn.with_context(attempt=attempt, pauses=job.pauses)
+    turn.state.put(f"marks/{job.id}", attempt)
+    turn.emit("done", job.id)
+    results = []
+    for index, (operation, key) in enumerate(job.operations):
+        label = f"{job.id}/{index}/{operation}"
+        turn.log("call", label)
+        try:
+            results.append(await _perform(turn, probe, operation, key, label))
+        finally:
+            turn.log("result", label)
+    return results
+
+
+async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, label: str) -> Any:
+    """Returns what the operation read. `_model.apply` says what each should do."""
+    match operation:
+        case "increment" | "copy":
+            seen = await turn.state.get(key, 0)
+            await probe.pause(turn)
+            turn.state.put(key if operation == "increment" else other_than(key), seen + 1)
+            return seen
+        case "add":
+            turn.state.add(key, 1)
+        case "sum":
+            total = sum((await turn.state.scan("n")).values())
+            await probe.pause(turn)
+            return total
+        case "parallel":
+            return sorted(await asyncio.gather(*(turn.call("bump", {"key": key}) for _ in range(2))))
+        case "once" | "idempotent":
+            await _note_result(probe, label, turn.call(operation, {"label": label}))
+        case "mixed":
+            nested = turn.call("program", {"name": "once", "args": {"label": label}})
+            calls = turn.call("bump", {"key": key}), _note_result(probe, label, nested), turn.wait(f"answers/{label}")
+            return (await asyncio.gather(*calls))[0]
+        case "wait":
+            await turn.wait(f"answers/{label}")
+        case "child":
+            await turn.send("child", label, handler="child", reply_key=f"replies/{label}")
+            await turn.wait(f"replies/{label}")
+        case "chain":
+            turn.emit("chain")
+        case "secret":
+            with suppress(Denied):
+                await turn.call("secret")
+            with suppress(Denied):
+                await turn.call("program", {"name": "secret", "args": {}})
+        case "version":
+            _use_version(turn, probe)
+            await probe.pause(turn)
+            _use_version(turn, probe)
+        case "flaky":
+            await turn.call("flaky")
+        case "fail":
+            raise ValueError("this job always fails")
+    return None
+
+
+async def _note_result(probe: Probe, label: str, call: Awaitable[str]) -> None:
+    try:
+        probe.results[label].add(await call)
+    except OutcomeUnknown:
+        probe.results[label].add("unknown")
+
+
+def other_than(key: str) -> str:
+    return KEYS[key == KEYS[0]]
+
+
+def _use_version(turn: Turn, probe: Probe) -> None:
+    version = turn.mounts.services(Version).get("version")
+    probe.attempts[turn.context["attempt"]].add((turn.mounts.number, version))
+    probe.used_closed += bool(version and not version.open)
+
+
+@handler(name="child")
+async def child(turn: Turn, event: Event) -> None:
+    await turn.wait(f"answers/{event.data}")
+
+
+@on("job", session="audit")
+async def audit() -> None:
+    """A second trigger on the same events."""
+
+
+@on("chain", session="chain")
+async def chain(turn: Turn) -> None:
+    turn.emit("chain")
