@@ -114,6 +114,8 @@ async def settle_dead_letter(runtime: Runtime, id: str, *, retry: bool, fresh: b
 
 async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool) -> None:
     delivery: Delivery = dead.delivery
+    # What no effect rests on runs again, or mending the cause would change nothing.
+    delivery.journal = [entry for entry in delivery.journal if entry.binding or entry.effect != "none"]
     if fresh:
         delivery.id, delivery.journal = runtime.new_id(), []
     recorded = (await read_triggers(runtime.ledger))[0].get(delivery.trigger or "")

@@ -1,6 +1,7 @@
 """Runs the turns of one leased session: attempt after attempt, until each ends, waits or must be left."""
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -32,9 +33,10 @@ from ._tool import Handler
 from ._turn import Turn
 from ._updates import Started
 
-# After this long or this many turns, a session with more to do goes to the back of the queue.
-_TIME_SLICE = 0.1
-_TURNS_A_SLICE = 32
+# After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
+_SLICE = 1.0
+_SHORT_SLICE = 0.1
+_TURNS_A_SHORT_SLICE = 32
 _REPLAY_DEADLINE = 2.0
 _MAX_TAKEOVERS = 20  # a turn that keeps killing its worker must not do so for ever
 _MAX_BACKOFF = 60.0
@@ -65,13 +67,12 @@ class Runner:
         if attempt and not attempt.replay_only and await is_cancelled(self.runtime.ledger, attempt.delivery.id):
             attempt.halt(Cancelled(), now=True)
 
-    async def run(self) -> Wake | None:
+    async def run(self, crowded: Callable[[], bool]) -> Wake | None:
         """Handle what is in the inbox, and say when the session next needs a worker."""
         await self.session.load()
-        taken_over, until = self.lease.taken_over, anyio.current_time() + _TIME_SLICE
-        turns_left = _TURNS_A_SLICE
+        taken_over, began, turns, slice_over = self.lease.taken_over, anyio.current_time(), 0, False
         while delivery := await self.session.next_delivery():
-            if self.draining or not turns_left:
+            if self.draining or slice_over:
                 return Wake(delivery.handler)
             journal = await self.session.journal(delivery)
             try:
@@ -81,7 +82,8 @@ class Runner:
             finally:
                 self.attempt = None
                 self.children += [session for session, _ in journal.children()]
-            taken_over, turns_left = False, turns_left - 1 if anyio.current_time() < until else 0
+            taken_over, turns, held = False, turns + 1, anyio.current_time() - began
+            slice_over = held > _SLICE or (crowded() and (held > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE))
         return None
 
     async def _run_turn(self, delivery: Delivery, journal: Journal, taken_over: bool) -> None:

@@ -25,6 +25,7 @@ class Scheduler:
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False
+        self._taking = False
         self._due: list[float] = []
         self._scope = anyio.CancelScope()
         self.released = Signal()
@@ -73,7 +74,7 @@ class Scheduler:
 
     async def _until_empty(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):
-            while self._runners:
+            while self._runners or self._taking:  # a lease on its way must be given back, or it blocks its session
                 await self.released.next.wait()
 
     async def _fill_slots(self, tasks: TaskGroup) -> None:
@@ -81,6 +82,7 @@ class Scheduler:
         free = settings.concurrency - len(self._runners)
         if self._draining or not free:
             return
+        self._taking = True
         try:
             if not self._only_followed:
                 for lease in await ledger.take(self.handlers(), free, settings.lease):
@@ -93,6 +95,9 @@ class Scheduler:
                     self._start(tasks, claimed)
         except LedgerError as error:
             logger.warning("cannot take sessions: %s", error)
+        self._taking = False
+        if self._draining:
+            self.released.fire()
 
     def _start(self, tasks: TaskGroup, lease: Lease) -> None:
         runner = Runner(self._runtime, self._host, lease)
@@ -105,7 +110,7 @@ class Scheduler:
         self._followed.pop(session, None)
         try:
             try:
-                wake = await runner.run()
+                wake = await runner.run(lambda: len(self._runners) >= self._runtime.settings.concurrency)
             except Fenced:
                 logger.info('another worker has taken session "%s"', session)
                 wake = Wake(ANY_WORKER, POLL)
@@ -123,6 +128,8 @@ class Scheduler:
         self._after_release(runner, wake)
 
     def _after_release(self, runner: Runner, wake: Wake | None) -> None:
+        if wake and not wake.delay and (runner.progressed or self._draining):
+            self._runtime.bus.publish(WOKEN, b"")  # an idle worker may take it
         if wake and 0 < wake.delay < POLL:
             self._due.append(anyio.current_time() + wake.delay)
         if not self._only_followed:

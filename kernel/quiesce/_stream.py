@@ -24,6 +24,7 @@ class Stream:
         self._runtime = runtime
         self._through_waits = through_waits
         self._position = 0
+        self._attempt = 0
         self._updates: deque[Update] = deque(maxlen=_BACKLOG)
         self._arrived = Signal()
         self._look = False
@@ -42,6 +43,9 @@ class Stream:
         if isinstance(update, Waiting):
             self._look = True  # the notice may be out of date, and the ledger is not
         elif update.turn == self.turn:
+            if isinstance(update, Started):  # a worker's count falls behind if the ledger failed to store it
+                self._attempt = max(update.attempt, self._attempt + 1)
+                update = Started(self.turn, self._attempt)
             self._updates.append(update)
         self._arrived.fire()
 

@@ -286,3 +286,43 @@ async def test_a_handler_that_cancels_its_own_task_fails_its_turn_and_nothing_el
     async with running(work) as kernel:
         assert "cancelled its own task" in (await kernel.run("test.work", True, session="s")).error
         assert isinstance(await kernel.run("test.work", session="s"), Committed)
+
+
+async def test_a_retried_dead_letter_runs_again_the_calls_that_no_effect_rests_on():
+    answers = iter(["ann", "garbage", "fine"])
+
+    @tool(effect="none")
+    async def ask():
+        return next(answers)
+
+    @tool
+    async def mail(to: str): ...
+
+    @handler
+    async def work(turn):
+        await turn.call("mail", {"to": await turn.call("ask")})
+        assert await turn.call("ask") == "fine"
+
+    async with running(ask, mail, work) as kernel:
+        await kernel.retry((await resume(kernel)).turn)
+        await kernel.idle()
+        assert [record.status for record in await kernel.history("s")] == ["failed", "committed"]
+
+
+async def test_a_drain_gives_back_a_lease_that_was_on_its_way():
+    @handler
+    async def work(): ...
+
+    store = new_store()
+    take = store.ledger.take
+
+    async def slow_take(*args):
+        leases = await take(*args)
+        await anyio.sleep(2 * len(leases))
+        return leases
+
+    store.ledger.take = slow_take
+    async with running(work, store=store, lease=1000) as kernel:
+        await kernel.send("test.work", session="s")
+        await anyio.sleep(1)
+    assert await store.ledger.claim("s", 1)

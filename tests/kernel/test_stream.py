@@ -5,7 +5,7 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import Committed, Failed, Output, Permanent, Waiting, handler, tool
+from quiesce import Committed, Failed, LedgerError, Output, Permanent, Waiting, handler, tool
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store, running
 
@@ -111,3 +111,17 @@ def test_a_plain_tool_shows_output_from_its_thread():
         assert update.result is True
 
     asyncio.run(main(), debug=True)  # which refuses calls from the wrong thread
+
+
+async def test_a_restart_is_marked_though_the_ledger_lost_count():
+    store = new_store()
+    get, failures = store.ledger.get, [LedgerError("down")]
+
+    async def flaky_get(key):
+        if key == "state/runs" and failures:
+            raise failures.pop()
+        return await get(key)
+
+    store.ledger.get = flaky_get
+    async with running(work, store=store) as kernel, kernel.stream("test.work") as stream:
+        assert brief([update async for update in stream]) == [1, "old", 2, "old", Committed]

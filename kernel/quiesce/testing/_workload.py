@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -150,11 +150,10 @@ async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, lab
         case "parallel":
             return sorted(await asyncio.gather(*(turn.call("bump", {"key": key}) for _ in range(2))))
         case "once" | "idempotent":
-            await _note_result(probe, label, turn.call(operation, {"label": label}))
+            await _call_effect(turn, probe, label, operation, {"label": label})
         case "mixed":
-            nested = turn.call("program", {"name": "once", "args": {"label": label}})
-            calls = turn.call("bump", {"key": key}), _note_result(probe, label, nested), turn.wait(f"answers/{label}")
-            return (await asyncio.gather(*calls))[0]
+            nested = _call_effect(turn, probe, label, "program", {"name": "once", "args": {"label": label}})
+            return (await asyncio.gather(turn.call("bump", {"key": key}), nested, turn.wait(f"answers/{label}")))[0]
         case "wait":
             await turn.wait(f"answers/{label}")
         case "child":
@@ -178,9 +177,9 @@ async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, lab
     return None
 
 
-async def _note_result(probe: Probe, label: str, call: Awaitable[str]) -> None:
+async def _call_effect(turn: Turn, probe: Probe, label: str, name: str, args: dict[str, Any]) -> None:
     try:
-        probe.results[label].add(await call)
+        probe.results[label].add(await turn.call(name, args))
     except OutcomeUnknown:
         probe.results[label].add("unknown")
 
