@@ -140,8 +140,8 @@ class Bridge:
         events = [_decode_event(record.value) for record in records]
         if letters := [_letter_of(event) for event in events if event.cause is not None]:  # only a turn's has a cause
             await self._outside.publish(letters)
-        puts: dict[str, bytes | None] = {PUBLISHED: b"%d" % records[-1].position}
-        await self._ledger.commit(Batch({PUBLISHED: stored.version}, puts=puts, durable=False))
+        # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.
+        await self._ledger.commit(Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=False))
         return True
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from quiesce import Config
 from quiesce.drivers.nats import connect
-from quiesce.testing import DriverContract
+from quiesce.testing import DriverContract, check_invariants
 from tests.nats_servers import cluster, config_for
 
 
@@ -27,3 +27,10 @@ class TestThreeReplicas(DriverContract):
     def open_driver(self, servers):
         config = config_for(*servers, replicas=3)
         return lambda: connect(Config(config))
+
+
+def test_the_invariants_hold_on_nats(nats_server):
+    prefix = config_for(nats_server)["nats"]["namespace"]
+    check_invariants(
+        lambda name: connect(Config(config_for(nats_server, namespace=f"{prefix}-{name}"))), examples=3, steps=12
+    )

@@ -39,6 +39,16 @@ class Unanswered(LedgerError):
     """A request was sent, and may or may not have had its effect."""
 
 
+def parse_headers(raw: bytes) -> Headers:
+    lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
+    return {name: value.strip() for name, colon, value in lines if colon}
+
+
+class _Client(Client):
+    # The client's own parser looks at each character in Python, which was most of the cost of reading a log.
+    _parse_header_lines = staticmethod(parse_headers)
+
+
 class _Pending:
     __slots__ = ("answers", "future", "is_last", "patience", "ticks")
 
@@ -80,7 +90,7 @@ class Connection:
         self.timeout = timeout
         self._urls = urls
         self._options = options
-        self._client = Client()
+        self._client = _Client()
         self._inbox = f"_INBOX.{secrets.token_hex(11)}."
         self._numbers = itertools.count()
         self._pending: dict[str, _Pending] = {}
@@ -102,7 +112,7 @@ class Connection:
         return bool(self._client._server_info.get("jetstream"))
 
     async def open(self) -> None:
-        client = self._client = Client()
+        client = self._client = _Client()
         try:
             await client.connect(
                 self._urls, name="quiesce", no_echo=True, connect_timeout=3, ping_interval=5, max_outstanding_pings=3,

@@ -11,7 +11,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from ..._errors import LedgerError
-from ._connection import Connection, Headers, NoResponders, Unanswered, Unavailable
+from ._connection import Connection, Headers, NoResponders, Unanswered, Unavailable, parse_headers
 
 EXPECT = "Nats-Expected-Last-Subject-Sequence"
 EXPECT_ON = "Nats-Expected-Last-Subject-Sequence-Subject"
@@ -155,8 +155,7 @@ class Stream:
 
         if (found := await self.connection.persist(ask)) is None:
             return None
-        lines = base64.b64decode(found.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
-        headers = {name: value.strip() for name, colon, value in (line.partition(":") for line in lines) if colon}
+        headers = parse_headers(base64.b64decode(found.get("hdrs", "")))
         return Message(found["subject"], found["seq"], base64.b64decode(found.get("data", "")), headers, found["time"])
 
     async def read(self, filter: str, after: int = 0, limit: int | None = None) -> list[Message]:

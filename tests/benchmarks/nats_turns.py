@@ -1,0 +1,123 @@
+"""Committed turns a second on NATS, beside the rate of bare JetStream publishes from the same client.
+
+Each inbox is filled first, then the workers start together, and the clock stops at the last commit.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from quiesce import Kernel, Turn, handler, hookimpl
+from tests.nats_servers import Server, bare_client, config_for
+
+SESSIONS = 64
+
+
+@handler(name="free")
+async def free(turn: Turn) -> None:
+    turn.log("note", "x" * 100)
+
+
+@handler(name="keyed")
+async def keyed(turn: Turn) -> None:
+    turn.state.put(turn.session, await turn.state.get(turn.session, 0) + 1)
+
+
+@handler(name="bound")
+async def bound(turn: Turn) -> None:
+    until = time.process_time() + 0.005
+    while time.process_time() < until:
+        pass
+
+
+def work(config, barrier, results):
+    commits = []
+
+    @hookimpl
+    def after_edge() -> None:
+        commits.append((time.time(), time.process_time()))
+
+    async def serve():
+        async with Kernel(config) as kernel:
+            await asyncio.to_thread(barrier.wait)
+            began, cpu = time.time(), time.process_time()
+            await kernel.load(
+                SimpleNamespace(__name__="bench", free=free, keyed=keyed, bound=bound, after_edge=after_edge)
+            )
+            await kernel.idle()
+            ended, cpu_then = commits[-1] if commits else (began, cpu)
+            results.put((began, ended, len(commits), cpu_then - cpu))
+
+    asyncio.run(serve())
+
+
+async def fill(config, kind, turns):
+    async def send(kernel, session):
+        for _ in range(turns // SESSIONS):
+            await kernel.send(kind, session=f"s{session}")
+
+    async with Kernel(config, role="client") as kernel:
+        await asyncio.gather(*(send(kernel, session) for session in range(SESSIONS)))
+
+
+def turns_a_second(server, kind, workers, turns):
+    config, context = config_for(server), multiprocessing.get_context("spawn")
+    asyncio.run(fill(config, kind, turns))
+    barrier, results = context.Barrier(workers), context.Queue()
+    processes = [context.Process(target=work, args=(config, barrier, results), daemon=True) for _ in range(workers)]
+    for process in processes:
+        process.start()
+    began, ended, counts, cpu = zip(*(results.get(timeout=600) for _ in processes), strict=True)
+    for process in processes:
+        process.join()
+    assert sum(counts) == turns // SESSIONS * SESSIONS
+    return sum(counts) / (max(ended) - min(began)), sum(cpu) / sum(counts), counts
+
+
+async def publishes_a_second(server, count):
+    async with bare_client(config := config_for(server)) as client:
+        jetstream, name = client.jetstream(timeout=60), config["nats"]["namespace"]
+        await jetstream.add_stream(name=name, subjects=[f"{name}.*"])
+
+        async def publish(subject):
+            for _ in range(count // SESSIONS):
+                await jetstream.publish(subject, b"x" * 400)
+
+        began = time.time()
+        await asyncio.gather(*(publish(f"{name}.s{session}") for session in range(SESSIONS)))
+        return count // SESSIONS * SESSIONS / (time.time() - began)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=4096)
+    parser.add_argument("--sync", choices=["always", "2m"], default="always", help="the server's sync_interval")
+    parser.add_argument("--kinds", nargs="+", default=["free", "keyed", "bound"])
+    parser.add_argument("--workers", nargs="+", type=int, default=[1, 2, 4])
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder), jetstream=f"sync_interval: {options.sync}" if options.sync == "always" else "") as server,
+    ):
+        print(f"sync_interval: {options.sync}; {os.cpu_count()} cores; load {os.getloadavg()[0]:.1f}")
+        print("turn   workers  turns/s  bare/s  ratio  worker CPU ms/turn  turns by worker")
+        for kind in options.kinds:
+            for workers in options.workers:
+                turns = max(options.turns // (1 if kind == "free" else 4), SESSIONS)
+                before = asyncio.run(publishes_a_second(server, options.turns))
+                rate, cpu, counts = turns_a_second(server, kind, workers, turns)
+                bare = statistics.mean([before, asyncio.run(publishes_a_second(server, options.turns))])
+                print(
+                    f"{kind:7}{workers:7}{rate:9.0f}{bare:8.0f}{rate / bare:7.2f}{cpu * 1e3:20.2f}  {counts}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
