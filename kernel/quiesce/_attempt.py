@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
@@ -41,7 +42,7 @@ class Interrupted(Exception):
 class Attempt:
     def __init__(self, session: Session, delivery: Delivery, journal: Journal, generation: Generation) -> None:
         self.runtime = session.runtime
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
         self.session = session
         self.delivery = delivery
         self.journal = journal

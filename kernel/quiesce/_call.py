@@ -103,18 +103,32 @@ class _Flight:
     async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
         earlier = self.attempt.journal.entries.get(self.frame.id)
         if earlier and earlier.effect != "none":
-            self.entry.effect = earlier.effect
-            if earlier.effect == "once" or (self.tool and self.tool.effect == "once"):
-                self.entry.effect = "once"
-                return NULL, self._unknown("was interrupted")
+            self.entry.effect = "once" if self.tool and self.tool.effect == "once" else earlier.effect
         result, error = NULL, None
         try:
-            result = await self._through_hooks(args)
+            result = await (self._settle(args) if self.entry.effect == "once" else self._through_hooks(args))
         except BaseException as raised:
             error = own_fault(raised)
         if self.frame.children:
             await self.attempt.settle(self.frame, failed=error is not None)
         return result, error
+
+    def _as_call(self, tool: Tool, args: dict[str, Any]) -> Call:
+        frame = self.frame
+        return Call(frame.id, frame.name, args, tool, frame.path[-1] if len(frame.path) > 1 else None)
+
+    async def _settle(self, args: dict[str, Any]) -> msgspec.Raw:
+        """A "once" call was interrupted. It cannot run again, but a hook may know how it went."""
+        hooks, result = self.attempt.generation._hooks, None
+        if self.tool and hooks.settle_call:
+            frame = self.frame.child("settle_call()", b"")  # so that the tool's own calls never answer the hook's
+            with self.attempt.running(frame):
+                result = await hooks.run_settle_call(self.turn._at(frame), self._as_call(self.tool, args))
+                await self.attempt.settle(frame, failed=False)
+            self.frame.merge(frame.writes, frame)
+        if result is None:
+            raise self._unknown("was interrupted")
+        return msgspec.Raw(_json.encode(result, f'the result of "{self.frame.name}"'))
 
     async def _through_hooks(self, args: dict[str, Any]) -> msgspec.Raw:
         name, tool, hooks = self.frame.name, self.tool, self.attempt.generation._hooks
@@ -124,7 +138,7 @@ class _Flight:
         if len(self.frame.path) > MAX_CALL_DEPTH:
             raise CallError(f'"{name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
         checked = _validate(tool, args)
-        call = Call(self.frame.id, name, args, tool, self.frame.path[-1] if len(self.frame.path) > 1 else None)
+        call = self._as_call(tool, args)
         if hooks.before_call:
             call = await hooks.run_before_call(self.turn, call)
             checked = _validate(tool, call.args)
@@ -167,8 +181,9 @@ class _Flight:
         entry, frame = self.entry, self.frame
         assert frame.parent
         # An effect cannot be taken back, so it conflicts only where it would lose an update.
-        inserted = frame.parent.inserted(changed, frame.seen)
-        lost = [name for name in (*changed, *inserted) if entry.effect == "none" or frame.shadows(name)]
+        lost = changed
+        if changed and entry.effect != "none":
+            lost = [name for name in (*changed, *frame.parent.inserted(changed, frame.seen)) if frame.shadows(name)]
         if lost and not error:
             done = "" if entry.effect == "none" else " ran, but its writes were dropped: it"
             error = CallError(f'"{frame.name}"{done} read "{lost[0]}", which a parallel call changed', code="conflict")
@@ -179,7 +194,8 @@ class _Flight:
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:
             entry.result, entry.writes, entry.log, entry.events = result, frame.writes, frame.log, frame.events
-            frame.parent.merge(frame.writes, frame.log, frame.events)
+            entry.deliveries = frame.deliveries
+            frame.parent.merge(frame.writes, frame)
         frame.drop_staged()  # an abandoned thread may still write to the frame
         entry.binding = entry.effect == "once" or (entry.effect != "none" and not error)
         self.attempt.record(entry)

@@ -4,13 +4,14 @@ import msgspec
 
 from . import _json
 from ._attempt import Attempt, Cancelled
-from ._errors import locate
+from ._errors import InvalidInput, locate
 from ._event import Event
 from ._inbox import cancel_turn
 from ._ledger import Batch
 from ._records import CANCEL, DEAD, EVENTS, LIVE, Dead, TurnRecord
-from ._runtime import derive_id
-from ._state import Reads, Writes, commit_state
+from ._router import deliver
+from ._runtime import derive_id, logger
+from ._state import Reads, Writes, check_key, commit_state, fold, read_cell
 from ._turn import caused_by
 from ._updates import Waiting, ending_of
 
@@ -75,6 +76,20 @@ def _record(attempt: Attempt) -> TurnRecord:
     )  # fmt: skip
 
 
+async def _with_counts(attempt: Attempt, record: TurnRecord, writes: Writes) -> Writes:
+    hooks, readable = attempt.generation._hooks, _json.decode(_json.dumps(record), TurnRecord)
+    for amounts in await hooks.run_count_turn(attempt.session.name, readable, attempt.delivery.context):
+        counted = dict(writes)
+        try:  # tried out here, since an edge that cannot be written would hold its session for ever
+            for key, amount in _json.decode(_json.encode(amounts), dict[str, int | float]).items():
+                counted[check_key(key)] = [*counted.get(key, ()), ("add", msgspec.Raw(_json.dumps(amount)))]
+                fold(key, (await read_cell(attempt.runtime.ledger, key)).value, counted[key])
+            writes = counted
+        except InvalidInput as error:
+            logger.error('the amounts from a "count_turn" hook were skipped: %s', error)
+    return writes
+
+
 async def _end(
     attempt: Attempt,
     record: TurnRecord,
@@ -88,6 +103,8 @@ async def _end(
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
+    if attempt.generation._hooks.count_turn:
+        writes = await _with_counts(attempt, record, writes)
     if delivery.reply and delivery.event.depth <= attempt.runtime.settings.max_depth:  # or replies could go on for ever
         events = [*events, caused_by(attempt, Event(delivery.reply, ending), _event_id(attempt, -1))]
 
@@ -98,6 +115,9 @@ async def _end(
                 raise Cancelled
             batch.expect_keys[CANCEL + delivery.id] = cancel.version
         batch.puts.update(puts)
+        for index, (trigger, event) in enumerate(attempt.root.deliveries if record.status == "committed" else ()):
+            id = derive_id(delivery.id, record.number, "delivery", index)
+            deliver(batch, trigger, event if event.id else caused_by(attempt, event, id), id)
         batch.appends += [(EVENTS, _json.dumps(event)) for event in events]
         await session.end_turn(record, batch)
 

@@ -6,13 +6,14 @@ import anyio
 
 from . import _json
 from ._event import Event
-from ._records import LogEntry
+from ._records import Entry, LogEntry
 from ._state import Reads, Writes, fold, replaces
+from ._trigger import Trigger
 
 
 class Frame:
-    __slots__ = ("children", "counts", "events", "id", "in_once", "log", "name", "parent", "path", "reads", "scope",
-                 "seen", "writes")  # fmt: skip
+    __slots__ = ("children", "counts", "deliveries", "events", "id", "in_once", "log", "name", "parent", "path",
+                 "reads", "scope", "seen", "writes")  # fmt: skip
 
     def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
         self.id = id
@@ -21,13 +22,15 @@ class Frame:
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
         self.in_once: bool = parent.in_once if parent else False  # at or below a "once" call that has started
-        self.scope = anyio.CancelScope()
+        # The parent's class spares anyio a search for its backend, on every call.
+        self.scope: anyio.CancelScope = type(parent.scope)() if parent else anyio.CancelScope()
         self.children = 0  # calls and holds in flight
         self.counts: dict[bytes, int] = {}
         self.seen: dict[str, bytes | None] = {}  # what the parent showed of each key and collection
         self.writes: Writes = {}
         self.log: list[LogEntry] = []
         self.events: list[Event] = []
+        self.deliveries: list[tuple[Trigger, Event]] = []
 
     def child(self, name: str, identity: bytes) -> "Frame":
         """The frame of a new call. Its id comes from its parent, name, identity and count among equal siblings."""
@@ -76,11 +79,12 @@ class Frame:
         assert self.parent
         return [name for name, value in self.seen.items() if self.parent.view(name) != value]
 
-    def merge(self, writes: Writes, log: list[LogEntry], events: list[Event]) -> None:
+    def merge(self, writes: Writes, call: "Entry | Frame") -> None:
         for key, staged in writes.items():
             self.writes.setdefault(key, []).extend(staged)
-        self.log += log
-        self.events += events
+        self.log += call.log
+        self.events += call.events
+        self.deliveries += call.deliveries
 
     def drop_staged(self) -> None:
-        self.writes, self.log, self.events = {}, [], []
+        self.writes, self.log, self.events, self.deliveries = {}, [], [], []

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import anyio
 import msgspec
 import pluggy
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("quiesce")
 _hookspec = pluggy.HookspecMarker("quiesce")
+_CONSULT_DEADLINE = 30.0
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -52,6 +54,17 @@ class Specs:
     @_hookspec
     def after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
         """Return a result to replace a successful one, or raise to withhold it."""
+
+    @_hookspec
+    def settle_call(self, turn: "Turn", call: Call) -> Any:
+        """A "once" call was interrupted. Return its result, raise its `CallError`, or leave its outcome unknown.
+
+        It may send and wait. For a result of null, return `msgspec.Raw(b"null")`.
+        """
+
+    @_hookspec
+    def count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> Mapping[str, float] | None:
+        """Return amounts to add to keys in the edge's own commit, however the turn ends. It may be asked again."""
 
 
 class Hook(NamedTuple):
@@ -89,6 +102,7 @@ class Hooks:
             found["after_edge"],
         )
         self.before_call, self.after_call = found["before_call"], found["after_call"]
+        self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
         for hook in self.before_turn:
@@ -105,10 +119,20 @@ class Hooks:
 
     async def run_after_edge(self, session: str, record: TurnRecord) -> None:
         for hook in self.after_edge:
+            await _consult(hook, session=session, record=record)
+
+    async def run_count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> list[Any]:
+        counts = [await _consult(hook, session=session, record=record, context=context) for hook in self.count_turn]
+        return [amounts for amounts in counts if amounts is not None]
+
+    async def run_settle_call(self, turn: "Turn", call: Call) -> Any:
+        for hook in self.settle_call:
             try:
-                await _guard(hook, session=session, record=record)
-            except CallError as error:
+                if (result := await _guard(hook, turn=turn, call=call)) is not None:
+                    return result
+            except _Broken as error:  # a denial would say that the call never ran
                 logger.error("%s", error)
+        return None
 
     async def run_before_call(self, turn: "Turn", call: Call) -> Call:
         for hook in self.before_call:
@@ -128,6 +152,21 @@ class Hooks:
         return result
 
 
+class _Broken(Denied):
+    """A hook failed, as opposed to refusing."""
+
+
+async def _consult(hook: Hook, **offered: Any) -> Any:
+    """Run a hook that has no say in how the turn ends, so that neither its bug nor its silence can hold a session."""
+    try:
+        with anyio.move_on_after(_CONSULT_DEADLINE):
+            return await _guard(hook, **offered)
+        raise _denial(hook, f"took longer than {_CONSULT_DEADLINE:g} s")
+    except CallError as error:
+        logger.error("%s", error)
+        return None
+
+
 async def _guard(hook: Hook, **offered: Any) -> Any:
     try:
         return await hook.run(**{name: offered[name] for name in hook.parameters})
@@ -138,7 +177,7 @@ async def _guard(hook: Hook, **offered: Any) -> Any:
 
 
 def _denial(hook: Hook, problem: str) -> Denied:
-    return Denied(f'hook "{hook.name}" of plugin "{hook.plugin}" {problem}')
+    return _Broken(f'hook "{hook.name}" of plugin "{hook.plugin}" {problem}')
 
 
 def _stand_in(hook: Hook) -> Callable[[], None]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from ._event import Event
+from ._trigger import Trigger
 
 FORMAT = 1
 
@@ -86,6 +87,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     writes: dict[str, list[Write]] = {}
     log: list[LogEntry] = []
     events: list[Event] = []
+    deliveries: list[tuple[Trigger, Event]] = []
     child: tuple[str, str] | None = None  # the session and turn that a send started
 
 

@@ -23,7 +23,8 @@ async def replay(attempt: Attempt, frame: Frame, args: Any = None) -> Entry | No
     for name in entry.seen:
         await attempt.read(parent, name, checked=not entry.binding)
     changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
-    changed.update(parent.inserted(changed, entry.seen))
+    if changed:
+        changed.update(parent.inserted(changed, entry.seen))
     writes = entry.writes
     if not entry.binding:
         if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
@@ -35,7 +36,7 @@ async def replay(attempt: Attempt, frame: Frame, args: Any = None) -> Entry | No
         writes = {key: staged for key, staged in writes.items() if key not in changed}
     else:
         attempt.stale |= changed
-    parent.merge(writes, entry.log, entry.events)
+    parent.merge(writes, entry)
     match(attempt, entry, with_children=True)
     return entry
 

@@ -229,9 +229,8 @@ class Runner:
     async def _announce(self, attempt: Attempt, record: TurnRecord) -> None:
         self.attempt = None
         if (hooks := attempt.generation._hooks).after_edge:
-            with anyio.move_on_after(self.runtime.settings.drain):
-                stored = msgspec.structs.replace(record, position=self.session.version)
-                await hooks.run_after_edge(self.session.name, _json.decode(_json.dumps(stored), TurnRecord))
+            stored = msgspec.structs.replace(record, position=self.session.version)
+            await hooks.run_after_edge(self.session.name, _json.decode(_json.dumps(stored), TurnRecord))
 
 
 def _frames(error: BaseException, again: bool) -> str:

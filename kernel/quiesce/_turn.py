@@ -1,6 +1,6 @@
 """The turn, as handlers, tools and hooks use it."""
 
-import asyncio
+import threading
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, overload
 
@@ -17,8 +17,10 @@ from ._ledger import Batch
 from ._mount import Generation
 from ._records import EVENTS, INBOX, LIVE, NULL, Delivery, Entry, LogEntry, Problem, TurnRecord, Usage
 from ._replay import replay
+from ._router import deliver
 from ._session import read_turns
 from ._state import check_collection, check_key, fold, read_cell
+from ._trigger import Trigger
 from ._updates import Output
 
 T = TypeVar("T")
@@ -183,6 +185,19 @@ class Turn:
         self._attempt.check_open(self._frame)
         self._frame.events.append(Event(check_subject(subject), snapshot(data)))
 
+    def deliver(self, trigger: Trigger, event: Event | None = None) -> None:
+        """Stage an event, by default the turn's own, for the inbox that a trigger names. It need not be mounted.
+
+        An event without an id joins the chain as an emitted one does. One with an id passes unchanged, depth and all.
+        """
+        self._attempt.check_open(self._frame)
+        event = self.event if event is None else event
+        check_subject(event.subject)
+        _json.encode(event.data, "the event's data")
+        trigger, event = _json.decode(_json.dumps((trigger, event)), tuple[Trigger, Event], "the delivery")
+        deliver(Batch(), trigger, event, "")  # a template that does not fit fails here, and not at the edge
+        self._frame.deliveries.append((trigger, event))
+
     def log(self, kind: str, data: Any) -> None:
         """Stage an entry of the session's log. It is kept even if the turn fails."""
         self._attempt.check_open(self._frame)
@@ -194,12 +209,10 @@ class Turn:
         """Show something to whoever follows the turn, at once. It is not stored."""
         update = Output(self.id, _json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "the output")))
         publish, notice = self._attempt.runtime.bus.publish, (LIVE + self.session, _json.dumps(update))
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:  # a plain `def` tool, on its thread
-            self._attempt.loop.call_soon_threadsafe(publish, *notice)
-        else:
+        if threading.get_ident() == self._attempt.thread:
             publish(*notice)
+        else:  # a plain `def` tool
+            self._attempt.loop.call_soon_threadsafe(publish, *notice)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""
@@ -221,11 +234,13 @@ class Turn:
         session: str | None = None,
         reply_key: str | None = None,
         key: str | None = None,
+        optional: bool = False,
     ) -> str:
         """Publish an event at once, exactly once and for good, and return its id.
 
         With a `handler` it skips routing and starts a child turn, in `session` or a new one. The child inherits the
-        scope and the context, and its ending is stored under `reply_key`, which `wait` can wait for.
+        scope and the context, and its ending is stored under `reply_key`, which `wait` can wait for. The context's
+        "origin" names the turn at the root of the family. A rerun that leaves out an `optional` send does not diverge.
         """
         attempt, data = self._attempt, snapshot(data)
         if handler is None and (session or reply_key):
@@ -236,13 +251,14 @@ class Turn:
         with attempt.running(frame):
             if not await replay(attempt, frame):
                 event = caused_by(attempt, Event(check_subject(subject), data), frame.id)
-                entry = Entry(frame.id, f"send({subject})", frame.path, "idempotent")
+                entry = Entry(frame.id, f"send({subject})", frame.path, "none" if optional else "idempotent")
                 if handler is None:
                     batch = Batch(appends=[(EVENTS, _json.dumps(event))])
                 else:
                     child = _json.check_name(session or f"child-{frame.id}", "a session")
                     delivery = Delivery(frame.id, event, _json.check_name(handler, "a handler"), self.scope)
-                    delivery.context, delivery.reply_key = dict(self.context), reply_key and check_key(reply_key)
+                    delivery.context = {"origin": {"session": self.session, "turn": self.id}, **self.context}
+                    delivery.reply_key = reply_key and check_key(reply_key)
                     batch = Batch(appends=[(INBOX + child, _json.dumps(delivery))], wakes=[(child, handler)])
                     entry.child = child, frame.id
                 await attempt.start_effect(frame, entry, batch)

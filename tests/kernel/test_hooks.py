@@ -1,8 +1,9 @@
+import anyio
 import msgspec
 import pytest
 
-from quiesce import Denied, Permanent, handler, hookimpl, tool
-from tests.kernel.rig import EDGE, new_store, resume, running
+from quiesce import CallError, Denied, Permanent, handler, hookimpl, on, tool
+from tests.kernel.rig import EDGE, new_store, resume, run_until_crash, running
 from tests.kernel.rig import anyio_backend as anyio_backend
 
 
@@ -131,3 +132,84 @@ async def test_what_a_hook_stages_commits_with_its_call_once(members):
         await kernel.run("test.work", 1, session="s", id="m")
     async with running(*members, before_call, store=store) as kernel:
         assert ((await resume(kernel)).result, await kernel.get("calls")) == (2, 1)
+
+
+def refuse():
+    raise CallError("it never went", code="not_sent")
+
+
+@pytest.mark.parametrize(
+    ("verdict", "result"),
+    [(lambda: "sent", "sent"), (lambda: msgspec.Raw(b"null"), None), (refuse, "not_sent"),
+     (lambda: None, "outcome_unknown"), (lambda: 1 / 0, "outcome_unknown")],
+)  # fmt: skip
+async def test_a_hook_may_ask_around_and_settle_an_interrupted_call(verdict, result, ran):
+    @on("question")
+    async def hear(turn):
+        turn.state.add("asked")
+
+    @tool
+    async def mail(turn, to: str):
+        ran.append(to)
+        await turn.send("question", "ann")
+        await anyio.sleep(2)
+
+    @hookimpl
+    async def settle_call(turn, call):
+        await turn.send("question", call.args["to"])
+        await turn.wait("answer")
+        return verdict()
+
+    @handler
+    async def work(turn):
+        try:
+            return await turn.call("mail", {"to": "ann"})
+        except CallError as error:
+            return error.code
+
+    store = new_store()
+    await run_until_crash(hear, mail, settle_call, work, store=store)
+    async with running(hear, mail, settle_call, work, store=store) as kernel:
+        assert (await resume(kernel)).keys == ["answer"]
+        await kernel.put("answer", 1)
+        await kernel.idle()
+        assert ((await resume(kernel)).result, ran, await kernel.get("asked")) == (result, ["ann"], 2)
+
+
+async def test_counts_join_the_edge_however_the_turn_ends():
+    @handler
+    async def work(turn, event):
+        turn.record_usage(cost=2)
+        turn.state.add("spent", 100)
+        await anyio.sleep(2)
+        if event.data:
+            raise Permanent("no")
+
+    @hookimpl
+    def count_turn(session, record, context):
+        return {"spent": sum(usage.amounts["cost"] for usage in record.usage), f"{session}/{record.status}": 1}
+
+    async with running(work, count_turn) as kernel:
+        for fails in (False, False, True):
+            await kernel.send("test.work", fails, session="s")
+        await anyio.sleep(1)
+        await kernel.cancel("s")
+        await kernel.idle()
+        assert await kernel.scan() == {"s/cancelled": 1, "s/committed": 1, "s/failed": 1, "spent": 106}
+
+
+@pytest.mark.parametrize(
+    "count",
+    [lambda: 1 / 0, anyio.sleep_forever, lambda: [1],
+     lambda: {"n": "1"}, lambda: {"n/": 1}, lambda: {"n": 1, "text": 1}],
+)  # fmt: skip
+async def test_a_count_that_cannot_be_made_is_logged_and_skipped(count, members, caplog):
+    @hookimpl
+    def count_turn():
+        return count()
+
+    async with running(*members, count_turn) as kernel:
+        await kernel.put("text", "hello")
+        assert (await kernel.run("test.work", 1)).result == 2
+        assert await kernel.scan() == {"doubled": 1, "text": "hello"}
+    assert "count_turn" in caplog.text

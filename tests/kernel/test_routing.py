@@ -4,13 +4,18 @@ import anyio
 import pytest
 
 from quiesce import (
+    CallError,
+    Event,
     InvalidInput,
+    Permanent,
+    Trigger,
+    handler,
     hookimpl,
     on,
     tool,
 )
 from tests.kernel.rig import anyio_backend as anyio_backend
-from tests.kernel.rig import new_store, running
+from tests.kernel.rig import new_store, run_until_crash, running
 
 
 async def subjects(kernel, session):
@@ -163,3 +168,36 @@ async def test_a_session_keeps_its_scope_which_tools_hooks_and_events_see():
         await kernel.run("test.work", session="s")
         await kernel.idle()
     assert seen == ["acme"] * 6
+
+
+async def test_a_delivery_is_staged_journalled_and_made_at_the_edge():
+    @handler
+    async def hear(turn):
+        return turn.options
+
+    @tool
+    async def forward(turn, fail: bool):
+        turn.deliver(Trigger("own", ">", "test.hear", "to-{subject}", options={"a": 1}))
+        assert not fail
+
+    @handler
+    async def work(turn, event):
+        await turn.call("forward", {"fail": False})
+        with pytest.raises(CallError):
+            await turn.call("forward", {"fail": True})
+        with pytest.raises(InvalidInput, match="missing"):
+            turn.deliver(Trigger("bad", ">", "test.hear", "{data.missing}"))
+        turn.deliver(Trigger("new", ">", "test.hear", "to-{data}"), Event("made", "new"))
+        await anyio.sleep(2)
+        if event.data:
+            raise Permanent("no")
+
+    store = new_store()
+    await run_until_crash(hear, forward, work, store=store)
+    async with running(hear, forward, work, store=store) as kernel:
+        assert await kernel.sessions() == ["s"]
+        await kernel.run("test.work", "fail", session="s")
+        await kernel.idle()
+        (own,), (new,) = await kernel.history("to-message"), await kernel.history("to-new")
+        assert (own.event, own.result) == ((await kernel.history("s"))[0].event, {"a": 1})
+        assert (new.event.cause, new.event.depth, bool(new.event.id)) == ("m", 1, True)

@@ -146,7 +146,7 @@ async def test_send_publishes_at_once_exactly_once_and_for_good(fault):
 async def test_a_child_inherits_scope_and_context_sees_no_staged_write_and_its_commit_stands(role):
     @handler
     async def child(turn, event):
-        turn.state.put("child", [turn.scope, dict(turn.context), await turn.state.get("staged"), event.depth])
+        turn.state.put("child", [turn.scope, turn.context["user"], await turn.state.get("staged"), event.depth])
         return "from the child"
 
     @handler
@@ -157,7 +157,7 @@ async def test_a_child_inherits_scope_and_context_sees_no_staged_write_and_its_c
 
     async with running(child, work, role=role, concurrency=1) as kernel:
         assert (await kernel.run("test.work", scope="acme", through_waits=True)).error == "from the child"
-        assert (await kernel.get("child"), await kernel.get("staged")) == (["acme", {"user": "ann"}, None, 1], None)
+        assert (await kernel.get("child"), await kernel.get("staged")) == (["acme", "ann", None, 1], None)
 
 
 async def test_a_parent_hears_of_a_child_that_failed():
@@ -172,3 +172,37 @@ async def test_a_parent_hears_of_a_child_that_failed():
 
     async with running(child, work) as kernel:
         assert (await kernel.run("test.work", through_waits=True)).result == "no"
+
+
+async def test_every_descendant_knows_the_turn_at_the_root():
+    @handler
+    async def work(turn, event):
+        turn.state.append("origins", turn.context.get("origin"))
+        if event.depth < 2:
+            await turn.send("job", handler="test.work")
+
+    async with running(work) as kernel:
+        root = {"session": "s", "turn": (await resume(kernel)).turn}
+        await kernel.idle()
+        assert [origin for origin in await kernel.get("origins") if origin] == [root, root]
+
+
+@pytest.mark.parametrize(("optional", "ending"), [(True, Committed), (False, Failed)])
+async def test_a_rerun_may_leave_out_only_an_optional_send(optional, ending):
+    @on("notice")
+    async def hear(turn):
+        turn.state.add("heard")
+
+    @handler
+    async def work(turn):
+        if not await turn.state.get("skip"):
+            await turn.send("notice", optional=optional)
+        await turn.wait("a")
+        await turn.wait("b")
+
+    async with running(hear, work) as kernel:
+        for key in ("a", "skip", "b"):
+            await resume(kernel)
+            await kernel.put(key, True)
+        await kernel.idle()
+        assert (type(await resume(kernel)), await kernel.get("heard")) == (ending, 1)

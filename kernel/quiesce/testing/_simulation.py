@@ -201,12 +201,16 @@ class Simulation:
         if broken:
             raise Violation("\n".join(broken))
 
-    async def _expect(self, what: str, happened: Callable[[], Awaitable[Any]]) -> None:
+    async def _eventually(self, happened: Callable[[], Awaitable[Any]]) -> bool:
         with anyio.move_on_after(_PATIENCE):
             while await happened() is False:
                 await self.wait()
-            return
-        self._seen.overdue.append(what)
+            return True
+        return False
+
+    async def _expect(self, what: str, happened: Callable[[], Awaitable[Any]]) -> None:
+        if not await self._eventually(happened):
+            self._seen.overdue.append(what)
 
     async def finish(self) -> None:
         """End the faults and the pauses, and check that everything that should then happen does."""
@@ -227,7 +231,13 @@ class Simulation:
             children = [child for _, turn in seen.turns() if turn.status == "cancelled" for child in turn.children]
             seen.orphans = [session for session, turn in children if turn in seen.inboxes]
         await self.answer()
-        await self._expect("every turn to end", self._workers[1].kernel.idle)
+
+        async def all_have_ended() -> bool:
+            await self._workers[1].kernel.idle()
+            async with self._frozen():
+                return not seen.inboxes
+
+        await self._expect("every turn to end", all_have_ended)
         await self.load()
         await self.unload()
 
@@ -235,11 +245,8 @@ class Simulation:
             triggers = [trigger.subject for trigger in await self._client.triggers()]
             return "guest" not in triggers and not any(version.open for version in self._probe.versions)
 
-        overdue = len(seen.overdue)
-        await self._expect("a trigger or a resource", guest_has_gone)
-        seen.leftovers += seen.overdue[overdue:]
-        async with self._frozen():
-            seen.overdue[overdue:] = [f"turn {id} to leave its inbox" for id in seen.inboxes]
+        if not await self._eventually(guest_has_gone):
+            seen.leftovers.append("a trigger or a resource")
         seen.finished = True
         await self.check()
 

@@ -14,7 +14,7 @@ from .. import Call, Denied, Event, OutcomeUnknown, Turn, handler, hookimpl, on,
 
 Operation = Literal[
     "increment", "copy", "add", "sum", "parallel", "once", "idempotent", "wait", "child", "chain", "secret", "version",
-    "flaky", "fail", "mixed",
+    "flaky", "fail", "mixed", "timeout",
 ]  # fmt: skip
 KEYS = ("n/a", "n/b")
 
@@ -156,6 +156,9 @@ async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, lab
             return (await asyncio.gather(turn.call("bump", {"key": key}), nested, turn.wait(f"answers/{label}")))[0]
         case "wait":
             await turn.wait(f"answers/{label}")
+        case "timeout":
+            with suppress(TimeoutError):
+                return await turn.wait("never", timeout=0.3)
         case "child":
             await turn.send("child", label, handler="child", reply_key=f"replies/{label}")
             await turn.wait(f"replies/{label}")
