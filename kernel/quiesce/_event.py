@@ -1,6 +1,7 @@
 """Events, their subjects, and the templates that read them."""
 
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -35,11 +36,14 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
             raise InvalidInput(f'the data of "{self.subject}" does not fit its type: {error}') from None
         return result
 
-    def render(self, template: str) -> str:
-        """Fill in fields such as `{data.issue.title}`, `{tokens.1}` or `{headers.Name}`. `{{` is a brace."""
-        return _FIELD.sub(lambda match: self._field(match[1]) if match[1] else match[0][0], template)
+    def render(self, template: str, mark: Callable[[str], str] | None = None) -> str:
+        """Fill in fields such as `{data.issue.title}`, `{tokens.1}` or `{headers.Name}`. `{{` is a brace.
 
-    def _field(self, path: str) -> str:
+        `mark` is applied to each field of `data` or `headers` that can hold text.
+        """
+        return _FIELD.sub(lambda match: self._field(match[1], mark) if match[1] else match[0][0], template)
+
+    def _field(self, path: str, mark: Callable[[str], str] | None) -> str:
         value: Any = {**msgspec.structs.asdict(self), "tokens": self.subject.split(".")}
         for step in _steps(path):
             if isinstance(value, dict) and step in value:
@@ -49,7 +53,9 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
             else:
                 hint = suggest(step, value) if isinstance(value, dict) else ""
                 raise InvalidInput(f'a template needs {{{path}}}, but event "{self.subject}" has no "{step}".{hint}')
-        return value if isinstance(value, str) else _json.dumps(value).decode()
+        text = value if isinstance(value, str) else _json.dumps(value).decode()
+        holds_text = _steps(path)[0] in ("data", "headers") and not isinstance(value, (int, float, type(None)))
+        return mark(text) if mark and holds_text else text
 
 
 def _steps(path: str) -> list[str]:

@@ -64,8 +64,15 @@ class Plugin:
     ) -> Callable[[], None]:
         """Mount a `Tool`, `Handler`, `Trigger`, marked function or any other service, and return the undo.
 
-        A `fallback` is used only while no other plugin mounts the same name.
+        A `fallback` is used only while no other plugin mounts the same name. A `@hookimpl` function can be mounted
+        only while the plugin starts, and stays for as long as this version does.
         """
+        if hasattr(service, "quiesce_impl"):
+            if self._started:
+                raise PluginError(f'the hook "{service.__name__}" must be mounted while its plugin starts')
+            Hooks([hook := self._hook(service)])
+            self._hooks.append(hook)
+            return lambda: None
         services = self._from_marks(service) if marks_of(service) else [service]
         mounts = [
             Mount(name or each.name, contract_of(contract or type(each)), self.name, each, fallback)
@@ -127,6 +134,11 @@ class Plugin:
                 made.append(Trigger(**{**fields, "name": fields["name"] or default, "handler": name}))
         return made
 
+    def _hook(self, function: Any) -> Hook:
+        signature = hook_signature(function, self._contracts)
+        run = _inline(function, self._services(signature))
+        return Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run)
+
     async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
         signature = Signature(function, self._contracts)
         signature.refuse_arguments()
@@ -153,10 +165,7 @@ class Plugin:
             self._offered.append(mount)
         for function in self._definition.marked("tool", "handler", "trigger"):
             self.mount(function)
-        for function in self._definition.hooks:
-            signature = hook_signature(function, self._contracts)
-            run = _inline(function, self._services(signature))
-            self._hooks.append(Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run))
+        self._hooks += map(self._hook, self._definition.hooks)
         Hooks(self._hooks)
         for function in self._definition.marked("lifespan"):
             await self._enter(stack, function)
