@@ -40,4 +40,4 @@ $(READY): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all]' --group dev
 	@touch $@
 
--include examples/distributed/cluster.mk
+-include examples/*/*.mk

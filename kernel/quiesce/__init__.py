@@ -12,7 +12,7 @@ from ._errors import (
     PluginError,
     QuiesceError,
 )
-from ._event import Event
+from ._event import Event, check_subject
 from ._hooks import Call, hookimpl
 from ._host import PluginStatus
 from ._inbox import DeadLetter
@@ -32,7 +32,7 @@ from ._updates import Committed, Ending, Failed, Output, Started, Update, Waitin
 __all__ = [
     "Call", "CallError", "Committed", "Config", "DeadLetter", "Denied", "Diverged", "Ending", "Event", "Failed",
     "Generation", "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output",
-    "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally",
-    "Tool", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "convert", "handler",
+    "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally", "Tool",
+    "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "check_subject", "convert", "handler",
     "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "tool",
 ]  # fmt: skip

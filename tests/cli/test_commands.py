@@ -54,10 +54,10 @@ def as_json(*args, cwd):
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(folder, *flags, log="serve.log"):
     with (
-        (log := folder / "serve.log").open("w") as out,
-        subprocess.Popen([*QUIESCE, "serve", *flags], cwd=folder, stderr=out) as worker,
+        (log := folder / log).open("w") as out,
+        subprocess.Popen([*QUIESCE, "serve", *flags], cwd=folder, stdout=out, stderr=out) as worker,
     ):
         try:
             yield worker, log.read_text

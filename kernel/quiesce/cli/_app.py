@@ -12,7 +12,7 @@ import typer
 from .. import PluginError, QuiesceError
 from .._errors import leaves, locate, plugin_frames
 from .._source import entry_points
-from . import _init, _inspect, _operate, _serve, _turns
+from . import _init, _inspect, _operate, _serve, _turns, cluster
 from ._command import ConfigOption, given_first, harmless
 
 _COMMANDS: list[Callable[..., None]] = [
@@ -24,9 +24,14 @@ _COMMANDS: list[Callable[..., None]] = [
     _operate.cancel,
     _inspect.log,
     _inspect.mounts,
+    cluster.workers,
+    cluster.export,
 ]
 _GROUPS: dict[str, tuple[str, dict[str, Callable[..., None]]]] = {
-    "plugins": ("Show the plugins and their states.", {}),
+    "plugins": (
+        "Show the plugins, or change those of running workers.",
+        {"load": cluster.plugins_load, "reload": cluster.plugins_reload, "unload": cluster.plugins_unload},
+    ),
     "state": ("Read committed values.", {"get": _inspect.state_get, "list": _inspect.state_list}),
     "dead": (
         "List, retry or discard dead letters.",
@@ -61,26 +66,31 @@ def _build(arguments: list[str]) -> typer.Typer:
     app.callback(no_args_is_help=True)(_options)
     for command in _COMMANDS:
         app.command()(command)
-    for name, (help, commands) in _GROUPS.items():
-        app.add_typer(group := _group(help), name=name)
-        for verb, function in commands.items():
+    app.command("import")(cluster.import_)
+    groups = {name: _group(help) for name, (help, _) in _GROUPS.items()}
+    for name, group in groups.items():
+        app.add_typer(group, name=name)
+        for verb, function in _GROUPS[name][1].items():
             group.command(verb)(function)
-        if name == "plugins":
-            group.callback(invoke_without_command=True)(_inspect.plugins)
-    _add_plugin_commands(app, arguments)
+    groups["plugins"].callback(invoke_without_command=True)(_inspect.plugins)
+    _add_plugin_commands(app, groups, arguments)
     return app
 
 
-def _add_plugin_commands(app: typer.Typer, arguments: list[str]) -> None:
-    """Import only the plugin command that is named, or all of them for the help."""
+def _add_plugin_commands(app: typer.Typer, groups: dict[str, typer.Typer], arguments: list[str]) -> None:
+    """Import only the plugin command that is named, or all of them for the help. "GROUP.VERB" adds to a group."""
     for name, point in entry_points("quiesce.commands").items():
-        if name in arguments or arguments[:1] in ([], ["--help"]):
-            try:
-                command = point.load()
-            except Exception as error:
-                logging.getLogger("quiesce").warning('the command "%s" failed to load: %s', name, locate(error))
+        first, _, verb = name.partition(".")
+        if first not in arguments and arguments[:1] not in ([], ["--help"]):
+            continue
+        try:
+            command = point.load()
+            if isinstance(command, typer.Typer):
+                app.add_typer(groups.setdefault(name, command), name=name)
             else:
-                app.add_typer(command, name=name) if isinstance(command, typer.Typer) else app.command(name)(command)
+                (groups[first] if verb else app).command(verb or name)(command)
+        except Exception as error:
+            logging.getLogger("quiesce").warning('the command "%s" failed to load: %s', name, locate(error))
 
 
 class _Formatter(logging.Formatter):

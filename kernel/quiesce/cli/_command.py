@@ -77,6 +77,11 @@ def read_text(argument: str) -> str:
         raise InvalidInput(f"{name} is not UTF-8 text") from None
 
 
+def read_json(argument: str, what: str) -> Any:
+    """JSON that is given as an argument, as "@FILE", or as "-" on standard input."""
+    return parse_json(read_text(argument), what)
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
         value = _json.decode(text, what=what)

@@ -130,7 +130,15 @@ async def dead_list(as_json: JsonOption = False, config: ConfigOption = None) ->
 
 @synchronous
 async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Show the triggers that workers have recorded."""
-    async with open_kernel(config) as kernel:
-        rows = [msgspec.structs.asdict(trigger) for trigger in await kernel.triggers()]
-    show_table(rows, ["name", "subject", "handler", "session"], as_json)
+    """Show the triggers of this config, and those that other workers have recorded."""
+    async with open_kernel(config, "inspector") as kernel:
+        recorded = {trigger.name: trigger for trigger in await kernel.triggers()}
+        triggers = recorded | dict(kernel.mounts.triggers)
+    rows: list[dict[str, Any]] = [
+        msgspec.structs.asdict(trigger) | {"recorded": name in recorded} for name, trigger in triggers.items()
+    ]
+    for row in rows:  # a filtered trigger is mounted as its gate, which carries what the config said
+        if entry := row["options"].get("entry"):
+            row |= {"session": None, "handler": f"agent:{entry.get('agent', 'default')}", **entry, "options": {}}
+    filters = [name for name in ("when", "cooldown", "rule", "debounce") if any(name in row for row in rows)]
+    show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json)

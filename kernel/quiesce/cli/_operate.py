@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from .. import InvalidInput
+from .. import Committed, InvalidInput
 from .._event import check_subject
-from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_text, show, synchronous
+from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_json, read_text, show, synchronous
 
 Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]
 
@@ -17,6 +17,7 @@ async def emit(
     data: Annotated[str | None, typer.Argument(help='JSON, "@FILE", or "-" for standard input.')] = None,
     id: Annotated[str | None, typer.Option(help="A repeated id is ignored. With --lines, line N gets ID:N.")] = None,
     lines: Annotated[bool, typer.Option("--lines", help="Read one DATA a line from standard input.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for a trigger's reply, and print it.")] = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
@@ -24,12 +25,17 @@ async def emit(
     check_subject(subject)
     if lines and data not in (None, "-"):
         raise InvalidInput("--lines reads standard input, so it takes no DATA")
+    if wait and (lines or id):
+        raise InvalidInput("--wait goes with neither --lines nor --id")
     if lines:  # all are read first, so that a bad line stores none
         numbered = [(number, line) for number, line in enumerate(read_text("-").split("\n"), 1) if line.strip()]
         events = [(parse_json(line, f"line {number}"), id and f"{id}:{number}") for number, line in numbered]
     else:
-        events = [(None if data is None else parse_json(read_text(data), "DATA"), id)]
+        events = [(None if data is None else read_json(data, "DATA"), id)]
     async with open_kernel(config) as kernel:
+        if wait:
+            show(ending := await kernel.ask(subject, events[0][0]), True)
+            raise typer.Exit(not isinstance(ending, Committed))
         for value, name in events:
             stored = await kernel.emit(subject, value, id=name)
             show({"id": stored} if as_json else stored)

@@ -13,7 +13,8 @@ import typer
 from .. import Committed, Failed, InvalidInput, Kernel, Output, Started, Stream, Update, Waiting
 from .._errors import suggest
 from .._runtime import background
-from ._command import ConfigOption, JsonOption, harmless, open_kernel, parse_json, read_text, show, synchronous
+from ._asking import attend
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, read_text, show, synchronous
 
 SessionOption = Annotated[str | None, typer.Option(help="The session to continue. By default, a new one.")]
 ScopeOption = Annotated[str | None, typer.Option(help="Whom the session serves.")]
@@ -61,7 +62,7 @@ async def call(
     config: ConfigOption = None,
 ) -> None:
     """Make one tool call as a turn of its own, and print its result."""
-    if not isinstance(arguments := parse_json(read_text(args), "ARGS"), dict):
+    if not isinstance(arguments := read_json(args, "ARGS"), dict):
         raise InvalidInput("""ARGS must be a JSON object, such as '{"a": 1}'""")
     async with open_kernel(config, "caller") as kernel:
         if not any(tool in (name, found.meta.get("name")) for name, found in kernel.mounts.tools.items()):
@@ -83,16 +84,18 @@ async def _follow(
         return True
 
     logging.getLogger("quiesce").addFilter(remember)
-    async with kernel.stream(handler, data, session=session, scope=scope) as stream, background() as tasks:
+    async with (
+        kernel.stream(handler, data, session=session, scope=scope, through_waits=True) as stream,
+        background() as tasks,
+    ):
         tasks.start_soon(_cancel_on_interrupt, kernel, stream)
+        tasks.start_soon(attend, kernel, stream)
         async for update in stream:
             watch(update)
         ending = await stream.ending()
-    if isinstance(ending, Waiting):
-        print(harmless(f'session "{ending.session}" is waiting for {", ".join(ending.keys)}'), file=sys.stderr)
-        raise typer.Exit(3)
+    assert not isinstance(ending, Waiting)
     if isinstance(ending, Failed):
-        if not logged or ending.error not in logged[-1]:  # it ran in another process
+        if not any(ending.error in line for line in logged):  # it ran in another process
             print(harmless(ending.error), file=sys.stderr)
         raise typer.Exit(1)
     return ending
@@ -115,6 +118,8 @@ class _LiveText:
             self._line(f"[{update.data['name']}]")
         elif isinstance(update, Started) and update.attempt > 1:
             self._line(f"[attempt {update.attempt}]")
+        elif isinstance(update, Output) and update.kind == "retract":
+            self._line("[retracted]")
 
     def _line(self, text: str) -> None:
         self._write(("\n" if self.text[-1:] not in ("", "\n") else "") + text + "\n")

@@ -1,0 +1,89 @@
+"""Waking agents and holding them back: approvals, timers, children, steering and predicates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from quiesce import Turn
+
+__all__ = ["Approvals", "Children", "Expressions", "Question", "Steering", "Timers", "Verdict"]
+
+
+class Question(msgspec.Struct, frozen=True):
+    """What a turn waits for a person to answer. `origin` is the session that its family of turns began in."""
+
+    id: str
+    kind: Literal["approval", "question", "unknown"]
+    tool: str
+    args: dict[str, Any]
+    session: str
+    turn: str
+    origin: str
+    scope: str | None
+    expires: float
+    format: int = 1
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """`answer` is the reason for a denial, the reply to a question, or the result of a call that is settled."""
+
+    outcome: Literal["approved", "denied", "expired"]
+    by: str
+    time: float
+    answer: Any = None
+    format: int = 1
+
+
+class Approvals(Protocol):
+    async def ask(
+        self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
+    ) -> Verdict:
+        """Publish a notice and park the turn until a person answers or the question expires."""
+
+    async def pending(self) -> list[Question]: ...
+
+    async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
+        """Raises `InvalidInput` if the question is unknown, answered or expired."""
+
+
+class Timers(Protocol):
+    """A timer is set and cancelled with the turn's commit. Its name is unique within the turn's scope."""
+
+    async def set(self, turn: Turn, name: str, subject: str, data: Any = None, *, after: float) -> None:
+        """Emit an event in `after` seconds. It replaces a timer of the same name."""
+
+    async def cancel(self, turn: Turn, name: str) -> bool: ...
+
+
+class Children(Protocol):
+    """Each child is a turn in a new session, on any worker. A parent that waits for one holds no slot."""
+
+    async def run(self, turn: Turn, handler: str, data: Any, *, type: Any = Any) -> Any:
+        """The handler's result, or an agent's typed output or text. A failed child raises `CallError`."""
+
+    async def map(self, turn: Turn, handler: str, inputs: Sequence[Any], *, type: Any = Any) -> list[Any]: ...
+
+    async def reduce(self, turn: Turn, handler: str, inputs: Sequence[Any], *, fan_in: int = 8, type: Any = Any) -> Any:
+        """Give the handler lists of up to `fan_in` values, round after round, until one result is left."""
+
+    async def start(self, turn: Turn, handler: str, data: Any) -> str:
+        """Start a background job and return its id. Its outcome comes back as a `jobs.finished` event."""
+
+
+class Steering(Protocol):
+    async def send(
+        self,
+        agent: str,
+        text: str,
+        *,
+        session: str,
+        scope: str | None = None,
+        when_busy: Literal["queue", "join", "interrupt"] = "queue",
+    ) -> str:
+        """Send a message to a session that may be in the middle of a turn. Returns the id of the message's turn."""
+
+
+class Expressions(Protocol):
+    def predicate(self, source: str) -> Callable[[Mapping[str, Any]], bool]:
+        """Compile a CEL expression. Both this and the function that it returns raise `InvalidInput`."""

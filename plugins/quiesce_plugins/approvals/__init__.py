@@ -1,0 +1,35 @@
+"""Questions that a turn puts to a person, and can wait days for."""
+
+from typing import Annotated
+
+import msgspec
+
+from quiesce import CallError, Kernel, Plugin, Turn, lifespan, provide, settings, tool
+from quiesce.contracts.control import Approvals
+
+from ._desk import Desk
+
+
+@settings
+class Settings(msgspec.Struct):
+    expires: Annotated[float, msgspec.Meta(gt=0)] = 7 * 86400.0
+    ask_user: bool = False
+
+
+@provide
+def approvals(kernel: Kernel, own: Settings) -> Approvals:
+    return Desk(kernel, own.expires)
+
+
+@lifespan
+def mount_ask_user(plugin: Plugin, own: Settings, desk: Approvals) -> None:
+    @tool(effect="none", meta={"local": True})
+    async def ask_user(question: str, turn: Turn) -> str:
+        """Ask the user a question, and wait for the answer."""
+        verdict = await desk.ask(turn, "question", "ask_user", {"question": question})
+        if verdict.outcome != "approved":
+            raise CallError("the user did not answer", retry=False)
+        return str(verdict.answer)
+
+    if own.ask_user:
+        plugin.mount(ask_user)

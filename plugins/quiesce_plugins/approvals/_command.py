@@ -1,0 +1,70 @@
+"""`quiesce approvals`."""
+
+import getpass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from quiesce import InvalidInput
+from quiesce.cli import ConfigOption, JsonOption, open_kernel, show_table, synchronous
+
+from ._desk import Desk
+
+approvals = typer.Typer(help="List and answer what turns are waiting for a person to decide.", rich_markup_mode=None)
+By = Annotated[str | None, typer.Option(help="Who answers. By default, your login name.")]
+
+
+@approvals.command("list")
+@synchronous
+async def list_(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Show the open approvals, questions and unknown outcomes."""
+    async with open_kernel(config) as kernel:
+        rows = [msgspec.structs.asdict(question) for question in await Desk(kernel).pending()]
+    for row in () if as_json else rows:
+        row["expires"] = datetime.fromtimestamp(row["expires"], UTC).isoformat(timespec="minutes")
+        row["args"] = msgspec.json.encode(row["args"]).decode()
+    show_table(rows, ["id", "kind", "session", "expires", "tool", "args"], as_json)
+
+
+@approvals.command()
+def approve(id: str, by: By = None, config: ConfigOption = None) -> None:
+    """Let a call run."""
+    _answer(config, id, True, by, None)
+
+
+@approvals.command()
+def deny(
+    id: str,
+    reason: Annotated[str | None, typer.Option(help="What the caller is told.")] = None,
+    by: By = None,
+    config: ConfigOption = None,
+) -> None:
+    """Refuse a call, decline a question, or say that an interrupted call did not happen."""
+    _answer(config, id, False, by, reason)
+
+
+@approvals.command()
+def answer(id: str, text: str, by: By = None, config: ConfigOption = None) -> None:
+    """Answer a question."""
+    _answer(config, id, True, by, text)
+
+
+@approvals.command()
+def settle(
+    id: str, result: Annotated[str, typer.Argument(help="JSON.")] = "null", by: By = None, config: ConfigOption = None
+) -> None:
+    """Say that an interrupted call did happen, and give its result."""
+    try:
+        value = msgspec.json.decode(result)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidInput(f"RESULT is not valid JSON: {error}") from None
+    _answer(config, id, True, by, value)
+
+
+@synchronous
+async def _answer(config: Path | None, id: str, approved: bool, by: str | None, value: Any) -> None:
+    async with open_kernel(config) as kernel:
+        await Desk(kernel).answer(id, approved, by=by or getpass.getuser(), answer=value)

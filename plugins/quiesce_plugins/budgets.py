@@ -1,0 +1,115 @@
+"""`[budgets]`: limits on tokens, money, calls and time, checked before each call."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from quiesce import Call, Denied, Kernel, Plugin, Turn, TurnRecord, Usage, hookimpl, lifespan, settings
+from quiesce.contracts.keys import scope_prefix, segment
+
+_Limit = Annotated[float, msgspec.Meta(ge=0)] | None
+_MEASURES = ("tokens", "money", "calls", "seconds")
+_PERIODS = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m", "ever": "ever"}
+
+
+class _Budget(msgspec.Struct):
+    tokens: _Limit = None
+    money: _Limit = None
+    calls: _Limit = None
+    seconds: _Limit = None
+
+    def limits(self) -> dict[str, float]:
+        return {measure: limit for measure in _MEASURES if (limit := getattr(self, measure)) is not None}
+
+
+class _Recurring(_Budget):
+    per: Literal["hour", "day", "month", "ever"] = "ever"
+
+
+class _Section(msgspec.Struct):
+    turn: _Budget | None = None
+    session: _Recurring | None = None
+    agents: dict[str, _Recurring] = {}
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    budgets: _Section | None = None
+
+
+def _spent(usage: Iterable[Usage]) -> Counter[str]:
+    total: Any = Counter()
+    for call in usage:
+        for name, amount in call.amounts.items():
+            total["tokens" if name.endswith("_tokens") else "money" if name == "cost" else name] += amount
+    spent: Counter[str] = total
+    return spent
+
+
+def _accounts(
+    section: _Section, turn: str, session: str, scope: str | None, context: Mapping[str, Any], handler: str, now: float
+) -> Iterator[tuple[str, str, _Budget]]:
+    """The name, key and limits of each budget that a turn draws on. A child draws on its ancestors'."""
+    origin = context.get("origin", {"turn": turn, "session": session})
+    today, prefix = datetime.fromtimestamp(now, UTC), f"{scope_prefix(scope)}budgets"
+    if section.turn:
+        yield "turn", f"{prefix}/turns/{origin['turn']}", section.turn
+    if budget := section.session:
+        yield "session", f"{prefix}/sessions/{segment(origin['session'])}/{today:{_PERIODS[budget.per]}}", budget
+    for name, budget in section.agents.items():
+        if handler == f"agent:{name}" or name in context.get("lineage", ()):
+            yield f'agent "{name}"', f"budgets/agents/{segment(name)}/{today:{_PERIODS[budget.per]}}", budget
+
+
+@lifespan
+def enforce(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
+    if (section := own.budgets) is None:
+        return
+    started: WeakKeyDictionary[Turn, float] = WeakKeyDictionary()
+
+    @hookimpl(tryfirst=True)
+    async def before_call(turn: Turn, call: Call) -> None:
+        if call.tool.kind not in ("tool", "model"):
+            return
+        accounts = _accounts(section, turn.id, turn.session, turn.scope, turn.context, turn.handler, kernel.clock())
+        # Read outside the turn, so that sharing a budget causes no conflict.
+        limits = [
+            (name, measure, limit, await kernel.get(f"{key}/{measure}", 0))
+            for name, key, budget in accounts
+            for measure, limit in budget.limits().items()
+        ]
+        usage = turn.usage  # nothing is awaited from here on, so parallel calls cannot all take the last one
+        spent = _spent(usage)
+        for name, measure, limit, committed in limits:
+            if committed + spent[measure] >= limit:
+                raise Denied(f"the {name} budget of {limit:g} {measure} is spent", code="budget")
+            if measure == "money" and any("input_tokens" in u.amounts and "cost" not in u.amounts for u in usage):
+                raise Denied(
+                    f"the {name} budget limits money, but a model has no price: set one in [models]", code="budget"
+                )
+        turn.record_usage(calls=1, **({"cost": call.tool.meta["price"]} if "price" in call.tool.meta else {}))
+        started[turn] = kernel.clock()
+
+    @hookimpl
+    def after_call(turn: Turn, call: Call) -> None:
+        if turn in started and call.parent is None:  # a nested call's time is part of its parent's
+            turn.record_usage(seconds=round(max(kernel.clock() - started.pop(turn), 0), 4))
+
+    @hookimpl
+    def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
+        spent, handler = _spent(record.usage), record.handler
+        if handler == "steering.deliver":
+            handler = f"agent:{record.event.data['agent']}"
+        return {
+            f"{key}/{measure}": spent[measure]
+            for name, key, budget in _accounts(section, record.id, session, record.scope, context, handler, record.time)
+            for measure in budget.limits()
+            if spent[measure] and (name != "turn" or record.children or "origin" in context)
+        }
+
+    for hook in (before_call, after_call, count_turn):
+        plugin.mount(hook)

@@ -1,0 +1,53 @@
+"""Subagents, pipelines and background jobs: turns that start other turns."""
+
+from typing import Any
+
+import msgspec
+
+from quiesce import Plugin, Tool, Turn, convert, json_schema, lifespan, provide, settings
+from quiesce.contracts.control import Children
+
+from ._children import Family, finish_job, run_child
+
+__all__ = ["finish_job"]
+
+
+@settings
+class Settings(msgspec.Struct):
+    agents: dict[str, str] = {}  # the agents to offer as tools, each with what it is for
+
+
+class _Task(msgspec.Struct, forbid_unknown_fields=True):
+    prompt: str
+    background: bool = False
+
+
+@provide
+def children() -> Children:
+    return Family()
+
+
+@lifespan
+def mount_subagents(plugin: Plugin, own: Settings, family: Children) -> None:
+    plugin.mount(Tool("child:run", run_child, "Runs a child turn.", "none", kind="child", meta={"local": True}))
+    for name, purpose in own.agents.items():
+        plugin.mount(_subagent(name, purpose, family))
+
+
+def _subagent(name: str, purpose: str, family: Children) -> Tool:
+    async def ask(turn: Turn, task: _Task) -> Any:
+        if task.background:
+            return f"started job {await family.start(turn, f'agent:{name}', task.prompt)}; its outcome will follow"
+        return await family.run(turn, f"agent:{name}", task.prompt)
+
+    schema = {key: value for key, value in json_schema(_Task).items() if key != "title"}
+    description = f"{purpose}\nIt sees only the prompt. With `background`, go on now and be told its answer later."
+    return Tool(
+        f"ask_{name}",
+        ask,
+        description,
+        "none",
+        schema,
+        validate=lambda args: convert(args, _Task),
+        meta={"local": True},
+    )

@@ -1,0 +1,77 @@
+"""Starting children and waiting for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import CallError, Committed, Event, Failed, InvalidInput, Turn, convert, handler
+from quiesce.contracts.keys import scope_prefix
+
+_JOB = "children.job"
+
+
+async def run_child(turn: Turn, args: dict[str, Any]) -> Any:
+    """A call of its own, so that a child is known by its handler and input whatever order its siblings start in."""
+    name, key = args["handler"], f"{scope_prefix(turn.scope)}children/{turn.idempotency_key}"
+    await turn.with_context(program_depth=0).send("message", args["data"], handler=name, reply_key=key)
+    ending = await turn.wait(key, type=Committed | Failed)
+    turn.state.delete(key)
+    if isinstance(ending, Failed):
+        raise CallError(f'the child "{name}" failed: {ending.error}', retry=False)
+    return ending.result.get("output", ending.result["text"]) if name.startswith("agent:") else ending.result
+
+
+class Family:
+    async def run(self, turn: Turn, handler: str, data: Any, *, type: Any = Any) -> Any:
+        return await turn.call("child:run", {"handler": handler, "data": data}, type=type)
+
+    async def map(self, turn: Turn, handler: str, inputs: Sequence[Any], *, type: Any = Any) -> list[Any]:
+        results: list[Any] = [None] * len(inputs)
+        errors: dict[int, CallError] = {}
+
+        async def run_one(index: int) -> None:
+            try:
+                results[index] = await self.run(turn, handler, inputs[index], type=type)
+            except CallError as error:  # the others go on, so that none is left running unseen
+                errors[index] = error
+
+        async with anyio.create_task_group() as tasks:
+            for index in range(len(inputs)):
+                tasks.start_soon(run_one, index)
+        if errors:
+            raise errors[min(errors)]
+        return results
+
+    async def reduce(self, turn: Turn, handler: str, inputs: Sequence[Any], *, fan_in: int = 8, type: Any = Any) -> Any:
+        if fan_in < 2 or not inputs:
+            raise InvalidInput("reduce needs at least one input, and a fan_in of at least 2")
+        while True:
+            inputs = await self.map(turn, handler, [inputs[at : at + fan_in] for at in range(0, len(inputs), fan_in)])
+            if len(inputs) == 1:
+                return convert(inputs[0], type)
+
+    async def start(self, turn: Turn, handler: str, data: Any) -> str:
+        return await turn.send("jobs.started", _Job(handler, data, turn.session, turn.handler), handler=_JOB)
+
+
+class _Job(msgspec.Struct):
+    handler: str
+    data: Any
+    session: str
+    parent: str
+
+
+@handler(name=_JOB)
+async def finish_job(turn: Turn, event: Event) -> None:
+    job = event.data_as(_Job)
+    outcome: dict[str, Any] = {"job": turn.id, "session": job.session}
+    try:
+        outcome["result"] = await Family().run(turn, job.handler, job.data)
+    except CallError as error:
+        outcome["error"] = str(error)
+    turn.emit("jobs.finished", outcome)
+    if job.parent.startswith("agent:"):
+        back = turn.with_context(program_depth=0)
+        await back.send("jobs.finished", outcome, handler=job.parent, session=job.session, key="outcome")

@@ -1,0 +1,108 @@
+"""Messages to a busy session. One that may join is both a key, which the running turn looks for at each step, and an
+entry of the inbox, which does nothing if the key is gone. So it is said exactly once, whenever that turn ends."""
+
+import secrets
+from typing import Any, Literal
+
+import msgspec
+
+from quiesce import Event, InvalidInput, Kernel, Plugin, Tool, Turn, handler, lifespan, provide, settings
+from quiesce.contracts.agent import Interjector
+from quiesce.contracts.control import Steering
+from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.messages import Message, Text
+
+_DELIVER = "steering.deliver"
+
+
+@settings
+class Settings(msgspec.Struct):
+    join: bool = False  # it costs each step of each agent a look at the ledger
+
+
+class _Joining(msgspec.Struct):
+    agent: str
+    key: str
+
+
+def _collection(scope: str | None, session: str) -> str:
+    return f"{scope_prefix(scope)}steering/{segment(session)}"
+
+
+class _Steering:
+    def __init__(self, kernel: Kernel, join: bool) -> None:
+        self._kernel = kernel
+        self._join = join
+
+    async def send(
+        self,
+        agent: str,
+        text: str,
+        *,
+        session: str,
+        scope: str | None = None,
+        when_busy: Literal["queue", "join", "interrupt"] = "queue",
+    ) -> str:
+        kernel = self._kernel
+        if not text.strip():
+            raise InvalidInput("the message is empty")
+        if when_busy == "join":
+            if not self._join:
+                raise InvalidInput("to let messages join a turn, set join = true in [plugin.steering]")
+            key = f"{_collection(scope, session)}/{kernel.clock():017.6f}-{secrets.token_hex(4)}"
+            await kernel.put(key, text)
+            return (await kernel.send(_DELIVER, _Joining(agent, key), session=session, scope=scope))[1]
+        if when_busy == "interrupt":
+            await kernel.cancel(session)
+        return (await kernel.send(f"agent:{agent}", text, session=session, scope=scope))[1]
+
+    async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
+        if not self._join or (step == 0 and not answered):  # what is there by now was sent to follow this turn
+            return []
+        return [Message("user", [Text(text)]) for text in await turn.call("steering:take")]
+
+
+@provide
+def steering(kernel: Kernel, own: Settings) -> Steering:
+    return _Steering(kernel, own.join)
+
+
+@provide
+def joiner(kernel: Kernel, own: Settings) -> Interjector:
+    return _Steering(kernel, own.join)
+
+
+@lifespan
+def mount_take(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
+    async def take(turn: Turn, args: Any) -> list[str]:
+        # The kernel's scan, since the turn's own would repeat its first answer. A sender need not know the scope.
+        keys = [key for scope in {None, turn.scope} for key in await kernel.scan(_collection(scope, turn.session))]
+        taken = []
+        for key in sorted(keys, key=lambda key: key.rpartition("/")[2]):
+            if (text := await turn.state.get(key)) is not None:
+                turn.state.delete(key)
+                taken.append(text)
+        return taken
+
+    if own.join:
+        plugin.mount(
+            Tool(
+                "steering:take",
+                take,
+                "Takes the messages that join a turn.",
+                "none",
+                kind="steering",
+                meta={"local": True},
+            )
+        )
+
+
+@handler(name=_DELIVER)
+async def deliver(turn: Turn, event: Event) -> Any:
+    message = event.data_as(_Joining)
+    if (text := await turn.state.get(message.key)) is None:
+        return {"text": "", "joined": True}
+    turn.state.delete(message.key)
+    if (agent := turn.mounts.handlers.get(f"agent:{message.agent}")) is None:
+        raise InvalidInput(f'there is no agent "{message.agent}"')
+    return await agent.run(turn, msgspec.structs.replace(event, data=text))

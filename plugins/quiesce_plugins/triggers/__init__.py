@@ -1,0 +1,57 @@
+"""`[[triggers]]` with their filters, and `[[rules]]` that watch a conversation."""
+
+from collections import Counter
+
+import msgspec
+
+from quiesce import Config, InvalidInput, Plugin, lifespan, provide, settings
+from quiesce.contracts.agent import Agent, Interjector
+from quiesce.contracts.control import Expressions, Timers
+
+from ._entry import Entry
+from ._gate import Gate
+from ._rules import Rule, Watcher
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    triggers: list[Entry] = []
+    rules: list[Rule] = []
+
+
+@provide
+def rules(own: Settings, config: Config) -> Interjector:
+    return Watcher(own.rules, _classifier(config))
+
+
+@lifespan
+def mount_triggers(
+    plugin: Plugin, config: Config, own: Settings, provided: list[Agent], expressions: Expressions, timers: Timers
+) -> None:
+    agents = list(dict.fromkeys(["default", *config.data.get("agents", ()), *(agent.name for agent in provided)]))
+    for kind, entries in (("triggers", [t.agent for t in own.triggers]), ("rules", [r.agent for r in own.rules])):
+        for index, named in enumerate(entries):
+            if named and named not in agents:
+                raise config.error(
+                    f"{kind}[{index}]", f'names the agent "{named}". The agents are: {", ".join(agents)}.'
+                )
+    gate, names = Gate(expressions, timers, _classifier(config)), Counter[str]()
+    for index, entry in enumerate(own.triggers):
+        name = entry.name or f"{entry.target}:{entry.subject}"
+        names[name] += 1
+        if names[name] > 1 and not entry.name:
+            name += f"#{names[name]}"
+        try:
+            plugin.mount(gate.add(msgspec.structs.replace(entry, name=name)))
+        except InvalidInput as error:
+            raise config.error(f"triggers[{index}]", str(error)) from None
+    for handler in gate.handlers():
+        plugin.mount(handler)
+    if any(entry.debounce for entry in own.triggers):
+        plugin.mount(gate.settled_trigger())
+
+
+def _classifier(config: Config) -> str:
+    """The cheapest model that the config has a role for."""
+    models = config.data.get("models", {})
+    return next((name for name in ("classifier", "cheap") if name in models), "default")

@@ -1,0 +1,74 @@
+"""`[[watch]]`: an event for each file that is added, modified or deleted in a folder."""
+
+import hashlib
+import logging
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from quiesce import Config, InvalidInput, Kernel, LedgerError, Plugin, check_subject, lifespan, settings
+
+_Files = dict[str, tuple[int, int]]  # by path within the folder, the time of the last change and the size
+_RESCAN_MS = 5000  # for changes that no notice tells of, as on a network drive
+
+
+class _Watch(msgspec.Struct):
+    path: Path
+    subject: str
+    patterns: list[str] = msgspec.field(default_factory=lambda: ["*"])
+
+    def __post_init__(self) -> None:
+        check_subject(self.subject)
+
+    def files(self) -> _Files:
+        found = {}
+        for folder, inner, names in os.walk(self.path):
+            inner[:] = [name for name in inner if not name.startswith(".")]
+            for file in (Path(folder, name) for name in names if not name.startswith(".")):
+                relative = file.relative_to(self.path).as_posix()
+                if any(fnmatchcase(relative, pattern) for pattern in self.patterns):
+                    try:
+                        found[relative] = (status := file.stat()).st_mtime_ns, status.st_size
+                    except OSError:  # removed just now
+                        continue
+        return found
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    watch: list[_Watch] = []
+
+
+@lifespan
+async def start(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> None:
+    for index, watch in enumerate(own.watch if kernel.role == "worker" else ()):
+        if not watch.path.is_dir():
+            raise config.error(f"watch[{index}]", f"{watch.path} is not a folder")
+        plugin.spawn(_follow, kernel, watch, await anyio.to_thread.run_sync(watch.files))
+
+
+async def _follow(kernel: Kernel, watch: _Watch, known: _Files) -> None:
+    import watchfiles
+
+    async for _ in watchfiles.awatch(watch.path, rust_timeout=_RESCAN_MS, yield_on_timeout=True):
+        now = await anyio.to_thread.run_sync(watch.files)
+        for name in sorted(name for name in {*known, *now} if known.get(name) != now.get(name)):
+            change = "deleted" if name not in now else "modified" if name in known else "added"
+            # Workers that share the folder see the same change, and give it the same id.
+            id = hashlib.sha256(
+                ascii((watch.subject, name, name in now, now.get(name) or known[name])).encode()
+            ).hexdigest()
+            try:
+                await kernel.emit(
+                    f"{watch.subject}.{change}", {"path": str(watch.path / name), "name": name}, id=id[:20]
+                )
+            except InvalidInput as error:
+                logging.getLogger("quiesce").warning("no event for the file %a: %s", name, error)
+            except LedgerError as error:
+                logging.getLogger("quiesce").warning("the change to %a will be tried again: %s", name, error)
+                continue
+            known.update({name: now[name]}) if name in now else known.pop(name)

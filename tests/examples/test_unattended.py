@@ -1,0 +1,84 @@
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import nats
+
+from tests.cli.test_commands import as_json, client, serving
+from tests.nats_servers import Server, free_port
+from tests.support import ROOT, quiesce, shared_data, until
+
+
+def copy(name, to, extra=""):
+    shutil.copytree(ROOT / "examples" / name, to, dirs_exist_ok=True)
+    with (to / "quiesce.toml").open("a") as config:
+        config.write(extra)
+    return to
+
+
+async def test_github_triage_filters_signed_webhooks_and_waits_for_approval(tmp_path, monkeypatch):
+    payloads, port = sorted(shared_data("events").glob("*/*.json")), free_port()
+    monkeypatch.setenv("GITHUB_WEBHOOK_SECRET", "a secret")
+    folder = copy("github_triage", tmp_path, f"[webhooks]\nport = {port}\n")
+    with serving(folder) as (_, log):
+        await until(lambda: "serving" in log(), 60)
+        for payload in payloads * 2:
+            command = [sys.executable, "deliver.py", payload.parent.name, payload, str(port)]
+            assert subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.startswith("202")
+        await until(lambda: as_json("approvals", "list", cwd=folder), 60)
+    quiesce("serve", "--until-idle", cwd=folder)
+    [question] = as_json("approvals", "list", cwd=folder)
+    assert question["tool"] == "post_comment" and not (folder / "comments.txt").exists()
+    quiesce("approvals", "approve", question["id"], cwd=folder)
+    quiesce("serve", "--until-idle", cwd=folder)
+    assert (folder / "comments.txt").read_text() == "#1: Thanks, we are on it.\n"
+
+
+async def test_support_keeps_customers_apart_and_answers_while_a_refund_waits(tmp_path, monkeypatch):
+    folder = copy("support", tmp_path / "support")
+    (tmp_path / "nats").mkdir()
+    with Server(tmp_path / "nats") as server, ExitStack() as workers:
+        monkeypatch.setenv("QUIESCE_URL", server.url)
+        for number in range(3):
+            workers.enter_context(serving(folder, log=f"{number}.log"))
+        async with client(folder) as kernel, await nats.connect(server.url) as bare:
+
+            async def three_workers():
+                return len(await kernel.workers()) == 3
+
+            async def say(customer, text):
+                answers = await bare.subscribe(f"answers.{customer}")
+                await bare.publish(f"support.{customer}", json.dumps({"text": text}).encode())
+                return json.loads((await answers.next_msg(60)).data)["result"]["text"]
+
+            await until(three_workers, 60)
+            for number in range(12):
+                assert await say(f"c{number}", f"I live at number {number}") == "Noted."
+            assert "asked a colleague" in await say("c3", "Refund order 7")
+            assert await say("c3", "What do you know?") == "live at number 3"
+            [question] = await until(lambda: as_json("approvals", "list", cwd=folder), 60)
+            quiesce("approvals", "approve", question["id"], cwd=folder)
+
+            async def told():
+                return (await kernel.history("customer-c3"))[-1].result == {"text": "Your refund has gone through."}
+
+            await until(told, 60)
+    assert "".join(log.read_text() for log in folder.glob("*.log")).count("refunding order 7 of c3") == 1
+
+
+async def test_the_pipeline_survives_a_kill_between_stages(tmp_path):
+    folder = copy("pipeline", tmp_path, "[worker]\nlease = 1\n")
+    quiesce("emit", "work.requested", '{"id": "slug", "goal": "Make slugs"}', cwd=folder)
+    async with client(folder) as kernel:
+        with serving(folder):
+            await until(lambda: kernel.get("stores/work/slug-coder"), 60)
+        assert not await kernel.history("work-slug")
+        quiesce("serve", "--until-idle", cwd=folder)
+        assert [turn.result for turn in await kernel.history("work-slug")] == [True]
+        assert len(await kernel.scan("stores/work")) == 4
+        turns = [turn for session in await kernel.sessions() for turn in await kernel.history(session)]
+    prompts = {turn.handler: turn.log[0].data["content"][0]["text"] for turn in turns if turn.log}
+    assert sum(turn.handler.startswith("agent:") for turn in turns) == len(prompts) == 4
+    assert "hyphens" in prompts["agent:coder"] and "hyphens" not in prompts["agent:tester"]

@@ -1,0 +1,23 @@
+"""Kernels with the bundled plugins, in virtual time: a sleep here only says what happens first."""
+
+from contextlib import asynccontextmanager
+
+import anyio
+
+from quiesce import Kernel
+from quiesce.contracts.control import Approvals
+from tests.kernel.rig import new_store
+from tests.support import plugin, scripted
+
+
+@asynccontextmanager
+async def running(*members, model=None, store=None, **config):
+    config = {"worker": {"lease": 600}} | (scripted(model) if model else {}) | config
+    options = {"plugins": [plugin(*members)], "driver": store or new_store(), "clock": anyio.current_time}
+    with anyio.fail_after(5000):
+        async with Kernel(config, **options) as kernel:
+            yield kernel
+
+
+def desk(kernel):
+    return kernel.mounts.services(Approvals)["approvals"]
