@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import asynccontextmanager
+from importlib.metadata import entry_points
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from quiesce import Config, Kernel, Turn, tool
 from quiesce.contracts.messages import Text, ToolCall
 from quiesce.drivers import sqlite
 
+NEEDED = ("agent", "catalogue", "models", "scripted")  # a hundred processes start, so they import no more
 PLAN = [["charge"], ["upload", "mail", "lookup"], ["mail"], []]  # the calls of each reply
 
 
@@ -57,6 +59,7 @@ async def open_agent(folder, *, kill_at=None, reword=False, instructions="old", 
     config = Config(
         {
             "url": f"sqlite:///{folder}/state.db",
+            "disabled": [p.name for p in entry_points(group="quiesce") if p.name not in NEEDED],
             "worker": {"lease": lease},
             "models": {"default": {"backend": "scripted", "function": model}},
             "agents": {"default": {"instructions": instructions, "tools": list(kinds)}},

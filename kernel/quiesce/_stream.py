@@ -29,7 +29,7 @@ class Stream:
         self._arrived = Signal()
         self._look = False
         self._ending: Ending | None = None
-        self._latest: Progress | None = None
+        self._latest: Progress | Edge | None = None
 
     def _start(self, turn: str, last: Record | None) -> None:
         """`last` is the session's last record from before the message was sent."""
@@ -76,18 +76,25 @@ class Stream:
         assert self._ending
         return self._ending
 
+    async def waiting_for(self) -> list[str]:
+        """The keys that the session is parked on now, if any. Another task may ask while this one iterates."""
+        last = await self._runtime.ledger.last(SESSION + self.session)
+        return await self._parked_on(decode_session(last.value) if last else None)
+
     async def _from_ledger(self) -> Ending | None:
         ledger = self._runtime.ledger
         ending: Committed | Failed | None = None
         for stored in await ledger.read(SESSION + self.session, self._position):
             record, self._position = decode_session(stored.value), stored.position
-            self._latest = record if isinstance(record, Progress) else None
+            self._latest = record
             if isinstance(record, Edge) and record.turn.id == self.turn:
                 ending = ending_of(self.session, record.turn)
-        if ending or self._through_waits or not (latest := self._latest):
+        if ending or self._through_waits:
             return ending
-        if await still_waiting(ledger, latest.status, self._runtime.clock()) and not await is_cancelled(
-            ledger, latest.turn
-        ):
-            return Waiting(self.turn, self.session, latest.status.waiting)
-        return None
+        return Waiting(self.turn, self.session, keys) if (keys := await self._parked_on(self._latest)) else None
+
+    async def _parked_on(self, latest: Progress | Edge | None) -> list[str]:
+        ledger, now = self._runtime.ledger, self._runtime.clock()
+        if isinstance(latest, Progress) and await still_waiting(ledger, latest.status, now):
+            return [] if await is_cancelled(ledger, latest.turn) else latest.status.waiting
+        return []

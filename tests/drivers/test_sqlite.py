@@ -216,3 +216,15 @@ async def test_a_url_without_a_file_shows_the_right_forms(url):
     with pytest.raises(InvalidInput, match="sqlite:///relative/file"):
         async with connect(Config({"url": url})):
             pass
+
+
+async def test_a_scrub_leaves_no_deleted_bytes_and_moves_no_position(path, open_driver):
+    async with open_driver() as driver:
+        ledger = driver.ledger
+        gone = await ledger.commit(Batch(puts={"k": b"private"}, appends=[("log", b"private" * 2000)]))
+        await ledger.commit(Batch(puts={"k": None}, appends=[("log", b"kept")], trims=[("log", 0, gone["log"])]))
+        before = await ledger.read("log")
+        await ledger.scrub()
+        assert await ledger.read("log") == before
+        found = await anyio.run_process(["grep", "-rl", "private", path.parent], check=False)
+        assert (found.returncode, found.stdout) == (1, b"")

@@ -125,3 +125,17 @@ async def test_a_restart_is_marked_though_the_ledger_lost_count():
     store.ledger.get = flaky_get
     async with running(work, store=store) as kernel, kernel.stream("test.work") as stream:
         assert brief([update async for update in stream]) == [1, "old", 2, "old", Committed]
+
+
+async def test_a_stream_says_what_its_session_is_parked_on_now():
+    @handler
+    async def work(turn):
+        await turn.wait("go")
+
+    async with running(work) as kernel, kernel.stream("test.work", through_waits=True) as stream:
+        assert await stream.waiting_for() == []
+        ending = asyncio.create_task(stream.ending())
+        await kernel.idle()
+        assert await stream.waiting_for() == ["go"]
+        await kernel.put("go", 1)
+        assert (await stream.waiting_for(), type(await ending), await stream.waiting_for()) == ([], Committed, [])

@@ -5,11 +5,12 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
+import anyio.to_thread
 
 from ..._errors import Conflict, LedgerError
 
@@ -164,6 +165,18 @@ class Database:
         else:
             self._writing = False
             self._idle.set()
+
+    async def scrub(self) -> None:
+        def rewrite() -> None:
+            with closing(sqlite3.connect(self.path, LOCK_PATIENCE, isolation_level=None)) as db:
+                db.execute("VACUUM")
+                if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    raise LedgerError(f"another process is reading {self.path}, so its log keeps old data: erase again")
+
+        try:
+            await anyio.to_thread.run_sync(rewrite)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):

@@ -140,6 +140,10 @@ class SqliteLedger:
 
         await self._database.write(release, durable=False)
 
+    async def scrub(self) -> None:
+        """Overwrite what has been deleted: it lingers in free pages and in the write-ahead log."""
+        await self._database.scrub()
+
     async def pending(self, handlers: Collection[str]) -> bool:
         sql = f"SELECT 1 FROM wakes WHERE (NOT idle OR due <= ?1) AND {_FOR_HANDLERS} LIMIT 1"
         return bool(self._query(sql, (self._clock(), msgspec.json.encode(list(handlers)).decode())))
