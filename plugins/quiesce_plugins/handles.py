@@ -26,12 +26,16 @@ class _Pager:
         self._kernel = kernel
         self._threshold = threshold
 
-    async def page(self, turn: Turn, value: Any, text: str) -> str:
-        if len(text) <= self._threshold:
-            return text
+    async def store(self, turn: Turn, value: Any, text: str) -> str:
         handle = "result_" + hashlib.sha256(f"{turn.id} {text}".encode()).hexdigest()[:16]
         # Stored now and not at the edge: a turn that fails keeps its log, and so the handle in it must keep working.
         await self._kernel.put(_key(turn, handle), value, replace=False)
+        return handle
+
+    async def page(self, turn: Turn, value: Any, text: str) -> str:
+        if len(text) <= self._threshold:
+            return text
+        handle = await self.store(turn, value, text)
         return (
             f"Stored as {handle}: {_shape(value)}, {len(text):,} characters. Read or search it with read_result; "
             f"in a program, {handle} is a variable that holds it. It starts:\n{text[:_PREVIEW]}"
@@ -43,7 +47,7 @@ def pager(kernel: Kernel, own: Settings) -> Pager:
     return _Pager(kernel, own.threshold)
 
 
-@tool(effect="none", meta={"local": True})
+@tool(effect="none", meta={"local": True, "pinned": True})
 async def read_result(
     turn: Turn,
     kernel: Kernel,

@@ -8,7 +8,7 @@ import pytest
 from quiesce import CallError, Event, QuiesceError, Turn, handler, provide, tool
 from quiesce.contracts.messages import Message, Text, ToolCall
 from quiesce.contracts.model import Backend, Reply, Request
-from quiesce.testing._model_contract import ModelContract
+from quiesce.testing import ModelContract
 from quiesce_plugins.anthropic import anthropic
 from quiesce_plugins.scripted import scripted as scripted_backend
 from tests.anthropic_server import KEY, AnthropicServer, reply, tool_use

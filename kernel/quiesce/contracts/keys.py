@@ -3,7 +3,11 @@
 import hashlib
 import re
 
-__all__ = ["scope_prefix", "segment"]
+__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "scope_prefix", "segment"]
+
+# Saved programs are the exception: every worker mounts them all, so a scope's are under `programs/scopes/SCOPE/`.
+PROGRAMS = "programs"
+PROGRAMS_CHANGED = "programs-changed"  # a number that changes when they do
 
 _UNSAFE = re.compile(r"[%/\x00-\x1f\x7f\ud800-\udfff]")
 _LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys

@@ -4,16 +4,20 @@ These keys of `Tool.meta` have a shared meaning:
 - "external": true if it calls an outside service; "price": what one call costs, in dollars.
 - "name": what to offer it as, where no mounted tool has that name; "scope": the only scope that is offered it.
 - "local": true if other workers must not be offered it.
+- "pinned": true if it stays in the prompt when other tools are paged out.
+- "skill": the skill that it was compiled from, which a search then leaves out.
+- "examples": requests that it answers, which help a search to find it.
+- "source": a kind of search entry. The tool is left out of the prompt while there is none of that kind.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from quiesce import Tool, Turn
+from quiesce import Generation, Tool, Turn
 
 from .model import ToolSpec
 
-__all__ = ["Catalogue", "Offer", "Pager", "Schemas"]
+__all__ = ["Catalogue", "Curator", "Offer", "Pager", "Schemas", "View", "Viewer"]
 
 
 class Schemas(Protocol):
@@ -51,11 +55,38 @@ class Offer(Protocol):
         """The real name of each of the stub's parameters."""
 
 
+class Viewer(Protocol):
+    """What decides which tools and entries can be seen. A `Turn` is one, and so is a `View`."""
+
+    @property
+    def mounts(self) -> Generation: ...
+
+    @property
+    def scope(self) -> str | None: ...
+
+    @property
+    def context(self) -> Mapping[str, Any]: ...
+
+
+class View(NamedTuple):
+    mounts: Generation
+    scope: str | None = None
+    context: Mapping[str, Any] = {}
+
+
 class Catalogue(Protocol):
-    def offers(self, turn: Turn) -> Mapping[str, Offer]:
+    def offers(self, turn: Viewer) -> Mapping[str, Offer]:
         """The tools that the turn's scope and its `context["tools"]` patterns allow, sorted, by their spec's name."""
 
 
+class Curator(Protocol):
+    async def curate(self, turn: Turn, offers: Mapping[str, Offer]) -> Mapping[str, Offer]:
+        """The tools that go in the prompt. The turn's other `offers` can still be called."""
+
+
 class Pager(Protocol):
+    async def store(self, turn: Turn, value: Any, text: str) -> str:
+        """Keep a value, however short its `text`, and return its handle."""
+
     async def page(self, turn: Turn, value: Any, text: str) -> str:
         """What enters the context for a result: its `text`, or if that is long, a handle to its `value`."""

@@ -6,8 +6,10 @@ import msgspec
 
 from quiesce import Handler, Plugin, PluginError, lifespan, settings
 from quiesce.contracts.agent import Agent, Interjector
-from quiesce.contracts.tools import Catalogue, Pager, Schemas
+from quiesce.contracts.compaction import Compactor
+from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
 
+from ._fitting import compact_session
 from ._history import Histories
 from ._loop import Services, run_agent
 from ._single_turn import single_turn
@@ -29,11 +31,16 @@ def mount_agents(
     schemas: Schemas,
     pager: Pager | None,
     interjectors: list[Interjector],
+    curator: Curator | None,
+    compactor: Compactor | None,
 ) -> None:
     agents = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
     if all(agent.name != "default" for agent in agents):
         agents.append(Agent(name="default"))
-    services = Services(catalogue, schemas, pager, Histories(), interjectors)
+    services = Services(catalogue, schemas, pager, Histories(), interjectors, curator, compactor)
+    if compactor:
+        models = {f"agent:{agent.name}": agent.model for agent in agents}
+        plugin.mount(Handler("compact", partial(compact_session, compactor, services.histories, models)))
     for agent in agents:
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")

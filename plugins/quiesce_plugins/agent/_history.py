@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from quiesce import Turn, TurnRecord, convert
+from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import MESSAGE, Message
 
 _CACHED_SESSIONS = 256
@@ -13,23 +14,31 @@ _CACHED_SESSIONS = 256
 class _History:
     last: tuple[int, str] = (0, "")  # the position and id of the last turn read
     messages: list[Message] = field(default_factory=list)
-    failed: dict[str, list[Message]] = field(default_factory=dict)
+    failed: set[str] = field(default_factory=set)
 
-    def without(self, turn: str) -> list[Message]:
-        """A dead letter that is retried says the same things again, so its first telling is left out."""
-        if not (told := {id(message) for message in self.failed.get(turn, ())}):
-            return list(self.messages)
-        return [message for message in self.messages if id(message) not in told]
-
-    def add(self, record: TurnRecord) -> None:
-        if record.id in self.failed:
-            self.messages = self.without(record.id)
-            del self.failed[record.id]
-        said = convert([entry.data for entry in record.log if entry.kind == MESSAGE], list[Message])
-        self.messages += said
+    def add(self, record: TurnRecord, *, compactions: bool = True) -> None:
+        for entry in record.log:
+            if entry.kind == MESSAGE:
+                self.messages.append(convert(entry.data, Message))
+            elif entry.kind == COMPACTION and compactions:
+                self.messages = convert(entry.data, Compaction).apply(self.messages)
         if record.status == "failed":
-            self.failed[record.id] = said
+            self.failed.add(record.id)
         self.last = record.position, record.id
+
+
+def _read(records: list[TurnRecord], turn: str) -> _History:
+    """A dead letter that is retried says the same things again. So its earlier telling is left out, and so are the
+    compactions that were made while that telling stood."""
+    history, awaited = _History(), set[str]()
+    final = {record.id: record.position for record in records} | {turn: -1}
+    for record in records:
+        if final[record.id] != record.position and record.status == "failed":
+            awaited.add(record.id)
+        else:
+            awaited.discard(record.id)
+            history.add(record, compactions=not awaited)
+    return history
 
 
 class Histories:
@@ -37,18 +46,26 @@ class Histories:
         self._cached: OrderedDict[str, _History] = OrderedDict()
 
     async def load(self, turn: Turn) -> list[Message]:
+        history = self._cached.pop(turn.session, None)
         if turn.number == 1:
             return []
-        history = self._cached.pop(turn.session, None) or _History()
-        # Reading the last known turn again shows whether the session is still the one that was cached.
-        records = await turn.history(max(history.last[0] - 1, 0))
-        if records and (records[0].position, records[0].id) == history.last:
-            records = records[1:]
-        elif history.last[0]:
-            history, records = _History(), await turn.history()
-        for record in records:
-            history.add(record)
+        if history is None or not await _extend(history, turn):
+            history = _read(records := await turn.history(), turn.id)
+            if any(record.id == turn.id for record in records):
+                return history.messages  # it holds for this turn alone
         self._cached[turn.session] = history
         if len(self._cached) > _CACHED_SESSIONS:
             self._cached.popitem(last=False)
-        return history.without(turn.id)
+        return list(history.messages)
+
+
+async def _extend(history: _History, turn: Turn) -> bool:
+    """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
+    records = await turn.history(max(history.last[0] - 1, 0))
+    if not records or (records[0].position, records[0].id) != history.last:
+        return False
+    for record in records[1:]:
+        if record.id in history.failed:
+            return False
+        history.add(record)
+    return turn.id not in history.failed

@@ -6,10 +6,13 @@ import msgspec
 
 from quiesce import Event, InvalidInput, Permanent, Turn, convert
 from quiesce.contracts.agent import Agent, Answer, Interjector
+from quiesce.contracts.compaction import Compactor
+from quiesce.contracts.marking import NOTICE, mark, unmark
 from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
-from quiesce.contracts.model import Reply, Request
-from quiesce.contracts.tools import Catalogue, Pager, Schemas
+from quiesce.contracts.model import Request
+from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
 
+from ._fitting import ask
 from ._history import Histories
 from ._output import Output
 from ._tools import Toolbox
@@ -21,11 +24,16 @@ class Services(NamedTuple):
     pager: Pager | None
     histories: Histories
     interjectors: list[Interjector]
+    curator: Curator | None
+    compactor: Compactor | None
 
 
 async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) -> Answer:
-    turn = turn.with_context(agent=agent.name, model=agent.model, tools=agent.tools)
-    tools = Toolbox(turn, services.catalogue, services.pager, agent.max_repeats)
+    lineage = list(dict.fromkeys([*turn.context.get("lineage", ()), agent.name]))
+    turn = turn.with_context(agent=agent.name, model=agent.model, tools=agent.tools, lineage=lineage)
+    offers = services.catalogue.offers(turn)
+    shown = await services.curator.curate(turn, offers) if services.curator else offers
+    tools = Toolbox(turn, offers, shown, services.pager, agent.max_repeats)
     output = Output(agent.output, services.schemas)
     messages = await services.histories.load(turn)
 
@@ -45,8 +53,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
     for step in range(agent.max_steps):
         await interjected(step, False)
         request = Request([*messages], agent.instructions, tools.specs, output.schema)
-        # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
-        reply = await turn.call(f"model:{agent.model}", {"request": request}, key=f"step {step}", type=Reply)
+        reply = await ask(turn, services.compactor, request, messages, step)
         if reply.stop == "tool_calls" and reply.message.calls:
             say(reply.message)
             await tools.run(reply.message.calls, say)
@@ -67,15 +74,23 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
 
 def _prompt(turn: Turn, event: Event) -> list[Block]:
     data: Any = event.data
+    marked: list[str] = []
+
+    def as_data(text: str) -> str:
+        if turn.options.get("trusted"):
+            return text
+        marked.append(text)
+        return mark(text)
+
     if template := turn.options.get("prompt"):
-        data = event.render(template)
-    elif event.subject != "message" and not isinstance(data, str):
-        data = event.render("Event {subject}: {data}")
+        data = event.render(template, as_data)
+    elif event.subject != "message":
+        data = as_data(data) if isinstance(data, str) else event.render("Event {subject}: {data}", as_data)
     elif isinstance(data, list) and data and all(isinstance(item, dict) and "type" in item for item in data):
         blocks: list[Block] = convert(data, list[Text | Image])
         return blocks
     elif data is not None and not isinstance(data, str):
         data = msgspec.json.encode(data).decode()
-    if not data or data.isspace():
+    if not data or not unmark(data).strip():
         raise InvalidInput("the prompt is empty")
-    return [Text(data)]
+    return [Text(data), Text(NOTICE)] if marked else [Text(data)]

@@ -10,7 +10,7 @@ from quiesce.contracts.tools import Schemas
 from ._output import Output
 
 
-@tool(effect="none", meta={"local": True})
+@tool(effect="none", meta={"local": True, "pinned": True})
 async def single_turn(
     turn: Turn,
     schemas: Schemas,

@@ -1,6 +1,6 @@
 """Running the calls that a model asks for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
@@ -8,7 +8,7 @@ import msgspec
 
 from quiesce import CallError, InvalidInput, Permanent, Turn, convert
 from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
-from quiesce.contracts.tools import Catalogue, Pager
+from quiesce.contracts.tools import Offer, Pager
 
 _CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 _WARNINGS = 2  # repeats that are refused before the turn fails
@@ -17,10 +17,12 @@ _WARNINGS = 2  # repeats that are refused before the turn fails
 class Toolbox:
     """Runs the calls of one turn."""
 
-    def __init__(self, turn: Turn, catalogue: Catalogue, pager: Pager | None, max_repeats: int) -> None:
+    def __init__(
+        self, turn: Turn, offers: Mapping[str, Offer], shown: Mapping[str, Offer], pager: Pager | None, max_repeats: int
+    ) -> None:
         self._turn = turn
-        self._offers = catalogue.offers(turn)
-        self.specs = [offer.spec for offer in self._offers.values()]
+        self._offers = offers if shown is offers else {**offers, **shown}
+        self.specs = [offer.spec for offer in shown.values()]
         self._pager = pager if "read_result" in self._offers else None  # a handle is of no use without it
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from quiesce import Generation, Tool, Turn
+from quiesce import Generation, Tool
 from quiesce.contracts.model import ToolSpec
+from quiesce.contracts.tools import Viewer
 
 from . import _stubs
 from ._names import FOR_PROVIDERS, aliases
@@ -52,7 +53,7 @@ class Offers:
         self._scopes: set[str | None] = set()  # those with tools of their own; all others share one list
         self._cached: dict[object, dict[str, _Offer]] = {}
 
-    def offers(self, turn: Turn) -> Mapping[str, _Offer]:
+    def offers(self, turn: Viewer) -> Mapping[str, _Offer]:
         if turn.mounts is not self._mounts or len(self._cached) > _CACHED:
             self._mounts, self._cached = turn.mounts, {}
             self._scopes = {tool.meta["scope"] for tool in turn.mounts.tools.values() if "scope" in tool.meta}
@@ -63,7 +64,7 @@ class Offers:
         return self._cached[key]
 
 
-def _build(turn: Turn, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
+def _build(turn: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
     mounted, tools = turn.mounts.tools, dict[str, Tool]()
     for tool in mounted.values():
         if tool.kind == "tool" and tool.meta.get("scope", turn.scope) == turn.scope:

@@ -21,7 +21,7 @@ async def programs(limits: Limits, catalogue: Catalogue) -> AsyncIterator[Progra
         yield Runner(sandbox, catalogue, limits)
 
 
-@tool(effect="none", meta={"local": True})
+@tool(effect="none", meta={"local": True, "pinned": True})
 async def compose(code: str, turn: Turn, programs: Programs) -> Any:
     """Run a Python program that calls your other tools, so that their results stay out of the conversation.
 

@@ -9,15 +9,13 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, TurnRecord, hookimpl, lifespan, provide, tool
-from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.tools import Schemas
 
 from ._signature import Signature, signature_of
 
 _FORMAT = 1
-_PROGRAMS = "programs"  # one collection for all scopes, since every worker mounts them all
-_CHANGES = "programs-changed"
 _POLL = 0.5
 
 
@@ -29,15 +27,15 @@ class _Saved(msgspec.Struct):
     checked: str  # the digest that it passed the check under
 
 
-@tool(effect="none", meta={"local": True})
+@tool(effect="none", meta={"local": True, "pinned": True})
 async def save_program(code: str, turn: Turn, programs: Programs) -> str:
     """Save a compose program as a tool for later turns. End it with one `async def` with types and a docstring."""
     signature = signature_of(code)
     if signature.name in turn.mounts.tools:
         raise CallError(f'"{signature.name}" is already a tool: give the function another name', retry=False)
     saved = _Saved(_FORMAT, turn.scope, code, signature, await programs.check(turn, code))
-    turn.state.put(f"{_PROGRAMS}/{scope_prefix(turn.scope)}{segment(signature.name)}", saved)
-    turn.state.add(_CHANGES)
+    turn.state.put(f"{PROGRAMS}/{scope_prefix(turn.scope)}{segment(signature.name)}", saved)
+    turn.state.add(PROGRAMS_CHANGED)
     return f"{signature.name} will be a tool from the next turn on"
 
 
@@ -50,9 +48,9 @@ class SavedPrograms:
 
     async def sync(self) -> None:
         async with self._lock:
-            if (changes := await self._kernel.get(_CHANGES, 0)) == self._changes:
+            if (changes := await self._kernel.get(PROGRAMS_CHANGED, 0)) == self._changes:
                 return
-            stored = await self._kernel.scan(_PROGRAMS)
+            stored = await self._kernel.scan(PROGRAMS)
             for key in [key for key, (value, _) in self._mounted.items() if stored.get(key) != value]:
                 self._mounted.pop(key)[1]()
             for key in [key for key in stored if key not in self._mounted]:
@@ -98,5 +96,5 @@ async def follow_saved(plugin: Plugin, saved: SavedPrograms) -> None:
 
 @hookimpl
 async def after_edge(record: TurnRecord, saved: SavedPrograms) -> None:
-    if _CHANGES in record.wrote:
+    if PROGRAMS_CHANGED in record.wrote:
         await saved.sync()

@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from quiesce import InvalidInput, Permanent, Turn
+from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.stores import Collection, Filter
 
-from ._layout import prefix, segment
 from ._query import select
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Rows(Generic[T]):
             )
         self.collection = collection
         self._state = turn.state
-        self._prefix = prefix(turn.scope if collection.scoped else None, area, collection.name)
+        self._prefix = f"{scope_prefix(turn.scope if collection.scoped else None)}{area}/{collection.name}/"
 
     async def get(self, key: str) -> T | None:
         row = await self._state.get(self._locate(key), type=_Row)

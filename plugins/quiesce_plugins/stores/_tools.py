@@ -34,7 +34,7 @@ def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
         known = ", ".join(collection.name for collection, _ in await visible(turn))
         raise InvalidInput(f'there is no collection "{name}". There are: {known or "none"}.')
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_list(turn: Turn) -> list[dict[str, Any]]:
         """List the durable collections, each with the JSON Schema of its rows and whether you can write to it."""
         return [
@@ -42,12 +42,12 @@ def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
             for each, own in await visible(turn)
         ]
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_get(turn: Turn, collection: str, key: str) -> Any:
         """Get one row of a collection by its key, or null if there is none."""
         return await (await open_rows(turn, collection)).get(key)
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_query(
         turn: Turn,
         collection: str,
@@ -62,20 +62,20 @@ def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
         page = list(found.items())[offset : offset + limit]
         return {"total": len(found), "rows": [{"key": key, "value": value} for key, value in page]}
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_define(turn: Turn, name: str, fields: list[Field], description: str = "") -> None:
         """Define a durable collection of your own. Define it again to add fields that are not required."""
         if any(collection.name == name for collection in provided(turn)):
             raise InvalidInput(f'"{name}" belongs to a plugin: choose another name')
         await Defined(turn).define(name, fields, description)
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_put(turn: Turn, collection: str, key: str, value: dict[str, Any]) -> None:
         """Add or replace one row of a collection that was made with store_define."""
         rows = await open_rows(turn, collection, to_write=True)
         rows.put(key, convert(value, rows.collection.type))
 
-    @tool(effect="none")
+    @tool(effect="none", meta={"pinned": True})
     async def store_delete(turn: Turn, collection: str, key: str) -> None:
         """Delete one row of a collection that was made with store_define."""
         (await open_rows(turn, collection, to_write=True)).delete(key)

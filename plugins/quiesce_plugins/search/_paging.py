@@ -1,0 +1,115 @@
+"""Paging. The prompt's list of tools never changes, so a provider's cache holds: a page is a result of a search."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import msgspec
+
+from quiesce import CallError, Turn, tool
+from quiesce.contracts.messages import ToolCall
+from quiesce.contracts.search import Search, Source
+from quiesce.contracts.tools import Catalogue, Offer, View
+
+from ._extra import lacking
+
+_OWN = ["call_tool", "contextual_search"]
+_MISS = "Nothing matches. Try other words, or go on without it."
+_WEAK = "These match poorly: there may be nothing that fits."
+_CONFIDENT = 0.35
+_EVICTED = "Pages that went unused were evicted. Search again if you need one."
+
+
+class Page(msgspec.Struct):
+    name: str
+    kind: str
+    text: str
+
+
+class Pages(msgspec.Struct, omit_defaults=True):
+    hits: list[Page]
+    note: str = ""
+
+
+@tool(effect="none", meta={"local": True, "pinned": True})
+async def contextual_search(
+    turn: Turn, search: Search, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=20)] = 5
+) -> Pages:
+    """Find more tools, skills (instructions for a kind of task), documents and memories. Search before you start a
+    task, and say in a sentence what you need. Follow a skill that fits. Cite a document by its name."""
+    hits = await search.search(turn, query, limit)
+    note = _MISS if not hits else _WEAK if hits[0].score < _CONFIDENT else ""
+    return Pages([Page(hit.name, hit.kind, hit.text) for hit in hits], note)
+
+
+@tool(effect="none", meta={"local": True, "pinned": True})
+async def call_tool(turn: Turn, catalogue: Catalogue, name: str, arguments: dict[str, Any] | None = None) -> Any:
+    """Call a tool that contextual_search has found."""
+    if not (offer := catalogue.offers(turn).get(name)):
+        raise CallError(f'there is no tool "{name}": find one with contextual_search', code="not_found", retry=False)
+    return await turn.call(offer.tool.name, arguments)
+
+
+class PagingCurator:
+    def __init__(self, catalogue: Catalogue, sources: list[Source], most: int, pinned: list[str]) -> None:
+        self._catalogue = catalogue
+        self._sources = sources
+        self._most = most
+        self._pinned = pinned
+        self._warned = False
+        self._cached: dict[object, tuple[Mapping[str, Offer], Mapping[str, Offer]]] = {}
+
+    async def curate(self, turn: Turn, offers: Mapping[str, Offer]) -> Mapping[str, Offer]:
+        stocked = [s.kind for s in self._sources if any(shelf.entries for shelf in await s.shelves(turn))]
+        if (key := (id(offers), *stocked)) not in self._cached:
+            if len(self._cached) > 256:
+                self._cached.clear()
+            self._cached[key] = offers, self._choose(turn, offers, stocked)  # holding `offers` keeps its id taken
+        return self._cached[key][1]
+
+    def _choose(self, turn: Turn, offers: Mapping[str, Offer], stocked: list[str]) -> Mapping[str, Offer]:
+        shown = {
+            name: offer
+            for name, offer in offers.items()
+            if name not in _OWN and offer.tool.meta.get("source") in (None, *stocked)
+        }
+        loose = [name for name, offer in shown.items() if not self._is_pinned(name, offer)]
+        paged, searches = len(loose) > self._most, bool(stocked) and "contextual_search" in offers
+        if paged and (problem := lacking()):
+            if not self._warned:
+                logging.getLogger("quiesce").warning("all %d tools go in each request, as %s", len(shown), problem)
+            paged, self._warned = False, True
+        own = self._catalogue.offers(View(turn.mounts, turn.scope, {"tools": [*_OWN, *_composing(offers)]}))
+        if paged:
+            shown = {name: shown[name] for name in shown.keys() - loose} | {name: own[name] for name in _OWN}
+        elif searches:
+            shown["contextual_search"] = own["contextual_search"]
+        return dict(sorted(shown.items()))
+
+    def _is_pinned(self, name: str, offer: Offer) -> bool:
+        names = name, offer.tool.name
+        return bool(offer.tool.meta.get("pinned")) or any(fnmatchcase(n, p) for p in self._pinned for n in names)
+
+
+def _composing(offers: Mapping[str, Offer]) -> list[str]:
+    """With it in the list, the catalogue describes what each tool returns."""
+    return ["compose"] if "compose" in offers else []
+
+
+class PageEvictor:
+    def evict(self, call: ToolCall, result: str, later: Sequence[ToolCall]) -> str | None:
+        """A page stays if a later call names it. So does a skill that was the best hit: its use leaves no call."""
+        if call.name != "contextual_search":
+            return None
+        try:
+            pages = msgspec.json.decode(result, type=Pages)
+        except msgspec.DecodeError:
+            return None
+        named = msgspec.json.encode([(each.name, each.arguments) for each in later if each.name != call.name]).decode()
+        used = [
+            page
+            for at, page in enumerate(pages.hits)
+            if page.name in named or page.name.replace("-", "_") in named or (page.kind, at) == ("skill", 0)
+        ]
+        return result if used == pages.hits else msgspec.json.encode(Pages(used, _EVICTED)).decode()
