@@ -139,6 +139,11 @@ class Turn:
         return list(self._attempt.journal.usage)
 
     @property
+    def staged(self) -> bool:
+        """Whether this call, or one that it made, has staged a write, an event or a delivery."""
+        return bool(self._frame.writes or self._frame.events or self._frame.deliveries)
+
+    @property
     def divergence(self) -> Diverged | None:
         """Why the last attempt could not follow the journal. Unless acknowledged, that fails the turn."""
         return self._attempt.journal.divergence

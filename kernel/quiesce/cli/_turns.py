@@ -38,7 +38,7 @@ async def run(
         agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
         if agent not in agents:
             raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
-        ending = await _follow(kernel, f"agent:{agent}", prompt, session, scope, live or (lambda update: None))
+        ending = await follow_turn(kernel, f"agent:{agent}", prompt, session, scope, live)
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)
@@ -69,14 +69,19 @@ async def call(
             raise InvalidInput(f'no tool "{tool}" is mounted.{suggest(tool, kernel.mounts.tools)}')
         if "call" not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "call", which is disabled')
-        ending = await _follow(kernel, "call", {"tool": tool, "args": arguments}, session, scope, lambda update: None)
+        ending = await follow_turn(kernel, "call", {"tool": tool, "args": arguments}, session, scope)
     show(ending.result, as_json)
 
 
-async def _follow(
-    kernel: Kernel, handler: str, data: Any, session: str | None, scope: str | None, watch: Callable[[Update], None]
+async def follow_turn(
+    kernel: Kernel,
+    handler: str,
+    data: Any,
+    session: str | None = None,
+    scope: str | None = None,
+    watch: Callable[[Update], None] | None = None,
 ) -> Committed:
-    """Return the turn's commit, or exit: 1 if it failed, 3 if it is waiting."""
+    """Run a turn, asking at the terminal if it needs approval. Exits 1 if it fails, and 3 if it is left waiting."""
     logged: list[str] = []
 
     def remember(record: logging.LogRecord) -> bool:
@@ -91,7 +96,8 @@ async def _follow(
         tasks.start_soon(_cancel_on_interrupt, kernel, stream)
         tasks.start_soon(attend, kernel, stream)
         async for update in stream:
-            watch(update)
+            if watch:
+                watch(update)
         ending = await stream.ending()
     assert not isinstance(ending, Waiting)
     if isinstance(ending, Failed):

@@ -7,6 +7,7 @@ import typer
 
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
+from quiesce.contracts.compiler import Compiler
 
 from . import Prices
 from ._figures import Audit, audit_turns
@@ -28,11 +29,18 @@ async def audit(
         models = kernel.config.data.get("models", {})
         scripted = [name for name, model in models.items() if model.get("backend") == "scripted"]
         result = audit_turns(turns, kernel.mounts.tools, kernel.mounts.services(Prices).get("prices", {}), scripted)
+        finder = kernel.mounts.services(Compiler).get("compiler")  # type: ignore[type-abstract]
+        recurring = finder.recurring(turns, kernel.mounts) if finder else []
     if as_json:
-        return show(result, True)
+        return show(msgspec.structs.asdict(result) | {"recurring": recurring}, True)
     show_table([msgspec.structs.asdict(step) for step in result.steps], ["name", "kind", "count"])
     print()
     show_table(_rows(result), ["figure", "value", "note"])
+    if recurring:
+        print("\nThese sequences recur. `quiesce skills compile --from-audit ID` makes a tool of one.")
+        show_table(
+            [msgspec.structs.asdict(each) for each in recurring[:10]], ["id", "turns", "saves_tokens", "tools", "flow"]
+        )
 
 
 def _rows(result: Audit) -> list[dict[str, str]]:

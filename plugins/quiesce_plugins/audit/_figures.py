@@ -79,7 +79,7 @@ def audit_turns(
 
 
 def _is_program(name: str) -> bool:
-    return name == "compose" or name.startswith("saved:")
+    return name == "compose" or name.startswith(("saved:", "compiled:"))
 
 
 def _kind(name: str, tools: Mapping[str, Tool]) -> Literal["model", "local", "external"]:

@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +13,12 @@ from quiesce.contracts.tools import Catalogue, Offer
 
 from ._lint import lint, parse
 from ._sandbox import HostFunction, Limits, Sandbox, refusal
+from ._signature import Signature, signature_of
 
 _HANDLE = re.compile(r"result_[0-9a-f]{16}")
 _HEADER = "from typing import Any, Literal, NotRequired, TypedDict"
 _VERDICTS = 4096
+_LISTED = 20
 
 
 class _Program:
@@ -50,6 +51,9 @@ class Runner:
         self._limits = limits
         self._passed: dict[str, None] = {}
 
+    def signature(self, code: str) -> Signature:
+        return signature_of(code)
+
     async def check(self, turn: Turn, code: str) -> str:
         return (await self._checked(turn, code)).digest
 
@@ -59,6 +63,11 @@ class Runner:
     async def call(self, turn: Turn, code: str, function: str, args: Mapping[str, Any], checked: str = "") -> Any:
         program = await self._checked(turn, code, checked)
         return await self._run(turn, program, f"\nawait {function}(**_arguments)", {"_arguments": dict(args)})
+
+    async def rehearse(self, code: str, functions: Mapping[str, HostFunction], inputs: Mapping[str, Any]) -> Any:
+        with anyio.move_on_after(self._limits.seconds):
+            return await self._sandbox.run(code, _Program(code, {}).imports, functions, dict(inputs), 0.0, "")
+        raise CallError(f"the program ran past {self._limits.seconds:g} s", retry=False)
 
     async def _checked(self, turn: Turn, code: str, checked: str = "") -> _Program:
         program = _Program(code, self._catalogue.offers(turn))
@@ -88,9 +97,10 @@ class Runner:
                 retry=False,
             )
         except CallError as error:
-            effects = ", ".join(f"{name} x{count}" for name, count in calls.effects.items())
+            more = [f"and {len(calls.effects) - _LISTED} more"] if len(calls.effects) > _LISTED else []
+            effects = ", ".join([*calls.effects[:_LISTED], *more])
             raise CallError(
-                f"{error}\nCalls with effects, already made: {effects}" if effects else str(error),
+                f"{error}\nCalls with effects, already tried: {effects}" if effects else str(error),
                 retry=error.retry and not effects,
             ) from None
 
@@ -100,7 +110,7 @@ class _Calls:
 
     def __init__(self, turn: Turn, limits: Limits) -> None:
         self.scope = anyio.CancelScope()
-        self.effects: Counter[str] = Counter()
+        self.effects: list[str] = []
         self._turn = turn
         self._left = limits.calls
         self._slots = anyio.Semaphore(limits.parallel, fast_acquire=True)
@@ -114,7 +124,7 @@ class _Calls:
             async with self._slots:
                 args = {offer.parameters.get(name, name): value for name, value in arguments.items()}
                 if offer.tool.effect != "none":
-                    self.effects[offer.alias] += 1
+                    self.effects.append(f"{offer.alias}({str(arguments)[:200]})")
                 return await self._turn.call(offer.tool.name, args)
 
         return call

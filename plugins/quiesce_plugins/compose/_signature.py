@@ -8,18 +8,14 @@ from typing import Any, Literal
 import msgspec
 
 from quiesce import json_schema
+from quiesce.contracts.programs import Signature
 
 from ._lint import parse
 from ._sandbox import refusal
 
 _PLAIN: dict[str, Any] = {"str": str, "int": int, "float": float, "bool": bool, "list": list, "dict": dict, "Any": Any}
 
-
-class Signature(msgspec.Struct):
-    name: str
-    description: str
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any]
+__all__ = ["Signature", "signature_of"]
 
 
 def signature_of(code: str) -> Signature:

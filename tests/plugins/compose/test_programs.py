@@ -34,7 +34,7 @@ def mail(mailed):
     return mail
 
 
-async def call(kernel, name, scope=None, **args):
+async def call(kernel, name, /, scope=None, **args):
     ending = await kernel.run("call", {"tool": name, "args": args}, scope=scope)
     return ending.result if isinstance(ending, Committed) else ending.error
 
@@ -95,7 +95,11 @@ async def test_an_ill_typed_program_has_no_effect_and_its_error_names_the_line(m
 async def test_a_failure_names_the_line_and_the_effects_and_drops_what_was_staged(mail):
     async with kernel_with(mail) as kernel:
         error = await call(kernel, "compose", code='await mail(text="x")\nint("y")')
-        assert error.startswith("line 2: ValueError") and "mail x1" in error and await kernel.get("mails") is None
+        assert (
+            error.startswith("line 2: ValueError")
+            and "mail({'text': 'x'})" in error
+            and await kernel.get("mails") is None
+        )
 
 
 async def test_stubs_follow_a_reload():

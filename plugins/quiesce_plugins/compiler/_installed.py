@@ -1,0 +1,127 @@
+"""Compiled skills as tools: mounted on every worker while they are true to their skill and their tools."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import CallError, Generation, Kernel, LedgerError, Plugin, Turn, TurnRecord
+from quiesce.contracts.compiler import Recurrence
+from quiesce.contracts.keys import segment
+from quiesce.contracts.programs import Programs
+from quiesce.contracts.skills import Skills
+from quiesce.contracts.tools import Catalogue, Schemas, View
+
+from . import _folder, _recurring
+from ._folder import FORMAT, Compiled, contract
+
+_COLLECTION, _CHANGES = "compiled", "compiled-changed"
+_POLL = 0.5
+_logger = logging.getLogger("quiesce")
+
+
+def install(turn: Turn, compiled: Compiled) -> None:
+    turn.state.put(f"{_COLLECTION}/{segment(compiled.provenance.tool)}", Compiled(compiled.code, compiled.provenance))
+    turn.state.put(_CHANGES, turn.id)
+
+
+async def uninstall(kernel: Kernel, tool: str) -> bool:
+    found = await kernel.get(key := f"{_COLLECTION}/{segment(tool)}") is not None
+    await kernel.delete(key)
+    await kernel.put(_CHANGES, kernel.clock())
+    return found
+
+
+class Installed:
+    def __init__(
+        self, plugin: Plugin, kernel: Kernel, programs: Programs, catalogue: Catalogue, schemas: Schemas, skills: Skills
+    ) -> None:
+        self._plugin, self._kernel, self._programs = plugin, kernel, programs
+        self._catalogue, self._schemas, self._skills = catalogue, schemas, skills
+        self._changes: Any = None
+        self._stored: list[Compiled] = []
+        self._folders: list[Compiled] = []
+        self._mounted: dict[str, tuple[Compiled, Callable[[], None]]] = {}
+        self._stale: dict[str, str] = {}
+        self._lock = anyio.Lock()
+
+    def all(self) -> dict[str, Compiled]:
+        return {compiled.provenance.tool: compiled for compiled in (*self._stored, *self._folders)}
+
+    def recurring(self, turns: Sequence[TurnRecord], mounts: Generation) -> list[Recurrence]:
+        return [recurrence for recurrence, _ in _recurring.find(turns, self._catalogue.offers(View(mounts)))]
+
+    @asynccontextmanager
+    async def mounted(self, folder: Path) -> AsyncIterator[None]:
+        self._programs.signature((compiled := _folder.read(folder)).code)  # a broken edit fails the load
+        self._folders.append(compiled)
+        try:
+            await self.sync()
+            yield
+        finally:
+            self._folders.remove(compiled)
+
+    async def follow(self) -> None:
+        while True:
+            try:
+                await self.sync(self._kernel.mounts)
+            except LedgerError as error:
+                _logger.warning("cannot look for compiled skills: %s", error)
+            await anyio.sleep(_POLL)
+
+    async def sync(self, mounts: Generation | None = None) -> None:
+        """Without `mounts`, which are not all there while plugins start, only the skills are compared."""
+        async with self._lock:
+            if (changes := await self._kernel.get(_CHANGES)) != self._changes:
+                stored = (await self._kernel.scan(_COLLECTION)).values()
+                self._stored = [
+                    msgspec.convert(each, Compiled) for each in stored if each["provenance"]["format"] == FORMAT
+                ]
+                self._changes = changes
+            stale = {name: why for name, each in self.all().items() if (why := await self.staleness(each, mounts))}
+            for name in stale.keys() - self._stale.keys():
+                _logger.warning('the compiled skill "%s" is stale, so agents use its Markdown: %s', name, stale[name])
+            self._stale, wanted = stale, {name: each for name, each in self.all().items() if name not in stale}
+            for name in [name for name, (each, _) in self._mounted.items() if wanted.get(name) != each]:
+                self._mounted.pop(name)[1]()
+            for name in [name for name in wanted if name not in self._mounted]:
+                self._mounted[name] = wanted[name], await self._mount(wanted[name])
+
+    async def staleness(self, compiled: Compiled, mounts: Generation | None) -> str | None:
+        made = compiled.provenance
+        if made.skill and getattr((await self._skills.all()).get(made.skill), "digest", None) != made.skill_digest:
+            return f'the skill "{made.skill}" has changed or gone'
+        offers = {offer.alias: offer for offer in self._catalogue.offers(View(mounts)).values()} if mounts else {}
+        for alias, digest in made.contracts.items() if mounts else ():
+            if alias not in offers or contract(offers[alias]) != digest:
+                return f'the tool "{alias}" has changed or gone'
+        return None
+
+    async def _mount(self, compiled: Compiled) -> Callable[[], None]:
+        made, signature = compiled.provenance, self._programs.signature(compiled.code)
+        skill = (await self._skills.all()).get(made.skill or "")
+        tool = self._schemas.tool(
+            f"compiled:{made.tool}",
+            partial(self._run, compiled, signature.name),
+            signature.input_schema,
+            description="\n".join(filter(None, [skill.description if skill else "", signature.description])),
+            effect="none",
+            output_schema=signature.output_schema,
+            meta={"name": made.tool, "local": True, **({"skill": made.skill} if made.skill else {})},
+        )
+        return self._plugin.mount(tool)
+
+    async def _run(self, compiled: Compiled, function: str, turn: Turn, args: dict[str, Any]) -> Any:
+        try:
+            if why := await self.staleness(compiled, turn.mounts):
+                raise CallError(f"it is stale, since {why}. Nothing was done")
+            return await self._programs.call(turn, compiled.code, function, args)
+        except CallError as error:
+            skill = (await self._skills.all()).get(compiled.provenance.skill or "")
+            by_hand = f"\n\nFinish by following the skill, and repeat no effect:\n{skill.text}" if skill else ""
+            raise CallError(f"the compiled skill failed: {error}{by_hand}", retry=False) from None
