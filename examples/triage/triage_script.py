@@ -3,6 +3,7 @@
 import json
 import re
 
+from quiesce.contracts.marking import unmark
 from quiesce.contracts.messages import Block, ToolCall, ToolResult
 from quiesce.contracts.model import Request
 
@@ -11,7 +12,7 @@ KEYWORDS = {"docs": r"readme|docs|spelling|typo", "bug": r"crash|error|fail|brok
 
 def reply(request: Request) -> str | list[Block]:
     prompts = [at for at, message in enumerate(request.messages) if message.role == "user" and message.text]
-    prompt, since = request.messages[prompts[-1]].text, request.messages[prompts[-1] + 1 :]
+    prompt, since = unmark(request.messages[prompts[-1]].text), request.messages[prompts[-1] + 1 :]
     heading, _, title = prompt.partition("\n")[0].partition(": ")
     number = int(heading.rpartition("#")[2])
     label = next((name for name, words in KEYWORDS.items() if re.search(words, prompt, re.IGNORECASE)), "question")

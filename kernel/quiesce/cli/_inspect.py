@@ -71,7 +71,7 @@ def _lines(entry: LogEntry) -> list[str]:
 def _block(role: str, block: object) -> str | None:
     match block:
         case Text(text):
-            return f"{role}: {text}"
+            return f"{role}: {text.strip()}"
         case Thinking(text):
             return f"thinking: {text}"
         case Image():
