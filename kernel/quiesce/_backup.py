@@ -126,7 +126,7 @@ async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record
         after = page[-1].position
 
 
-async def restore(ledger: Ledger, path: Path) -> int:
+async def restore(ledger: Ledger, path: Path, *, publishes: bool) -> int:
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
     used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
     if await ledger.logs("") or set(used) - {FEEDS}:
@@ -139,6 +139,8 @@ async def restore(ledger: Ledger, path: Path) -> int:
     for line in _read(path):
         await writer.add(line)
     writer.batch.puts[IMPORTING] = None
+    if not publishes:  # it would stand still, and a later move would publish all that came after it
+        writer.batch.puts[PUBLISHED] = None
     await writer.flush()
     return count
 

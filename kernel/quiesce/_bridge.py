@@ -40,14 +40,19 @@ class Bridge:
         self._listened: tuple[Collection[str], float] | None = None
         self._accepted = Signal()
 
-    async def listen(self) -> None:
-        """Have the broker keep the messages that the recorded triggers want."""
-        if self._listened and self._listened[0] == await self._patterns() and anyio.current_time() < self._listened[1]:
+    async def listen(self, coming: Collection[str] = ()) -> None:
+        """Have the broker keep the messages that the recorded triggers want, and those on the `coming` patterns."""
+        if (
+            not coming
+            and self._listened
+            and self._listened[0] == await self._patterns()
+            and anyio.current_time() < self._listened[1]
+        ):
             return
         while not (lease := await self._ledger.claim(_LISTENING, self._runtime.settings.lease)):
             await anyio.sleep(_FEED_POLL)  # two at once could each drop the other's new subject
         try:
-            patterns = await self._patterns()
+            patterns = {*await self._patterns(), *coming}
             feeds = await self._outside.listen(patterns)
             while True:
                 old, version = await self._places()
@@ -62,7 +67,7 @@ class Bridge:
                     if new != old:
                         await self._ledger.commit(Batch({FEEDS: version}, puts={FEEDS: _json.dumps(new)}))
                     break
-            self._listened = patterns, anyio.current_time() + _LISTEN_INTERVAL
+            self._listened = None if coming else (patterns, anyio.current_time() + _LISTEN_INTERVAL)
         finally:
             await self._release(lease)
 
@@ -72,6 +77,13 @@ class Bridge:
             if (await self._outside.read(name, place.position, 1))[1] != place.position:
                 return False
         return not await self._ledger.read(EVENTS, int((await self._ledger.get(PUBLISHED)).value or 0), 1)
+
+    async def finish(self) -> None:
+        """Give the last turns' events a moment to go out. Otherwise they wait for the next worker."""
+        with anyio.move_on_after(2 * POLL):
+            last = await self._ledger.last(EVENTS)
+            while last and int((await self._ledger.get(PUBLISHED)).value or 0) < last.position:
+                await anyio.sleep(_FEED_POLL / 5)
 
     async def run(self) -> None:
         """One worker at a time carries messages, so that each is seldom published twice."""

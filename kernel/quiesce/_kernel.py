@@ -133,6 +133,8 @@ class Kernel:
         await self.drain()
         if self._router:
             with suppress(LedgerError):
+                if self._router.bridge:
+                    await self._router.bridge.finish()
                 await self._router.sign_off()
 
     @property
@@ -356,7 +358,7 @@ class Kernel:
     async def restore(self, path: str | os.PathLike[str]) -> int:
         """Fill an empty ledger, of any driver, from a file that `export` wrote."""
         await self._refuse_workers()
-        return await _backup.restore(self._runtime.ledger, Path(path))
+        return await _backup.restore(self._runtime.ledger, Path(path), publishes=self._runtime.outside is not None)
 
     async def _refuse_workers(self) -> None:
         if workers := await self.workers():

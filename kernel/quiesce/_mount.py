@@ -49,6 +49,11 @@ class Generation:
         self.handlers = self.services(Handler)
         self.triggers = self.services(Trigger)
 
+    @property
+    def hooked(self) -> list[str]:
+        """The plugins whose hooks a call passes."""
+        return sorted({hook.plugin for hook in (*self._hooks.before_call, *self._hooks.after_call)})
+
     def services(self, contract: type[T]) -> Mapping[str, T]:
         """The services that are mounted under a contract, by name."""
         return MappingProxyType(self._services.get(contract_of(contract), {}))

@@ -104,6 +104,8 @@ class Router:
             now, workers = self._runtime.clock(), await read_workers(self._ledger)
             claimed = {name for w in workers if w.id != self.id and w.until > now for name in w.triggers}
             gone, changed = self._removed - claimed, {n: new for n, new in own.items() if self._own.get(n) != new}
+            if self.bridge and changed:  # so that whoever sees this worker listed can publish to it
+                await self.bridge.listen([recorded.trigger.subject for recorded in changed.values()])
             await self._say_alive(generation, [worker.id for worker in workers if worker.until < now - 60])
             await edit_triggers(self._ledger, lambda t: {n: r for n, r in (own | t | changed).items() if n not in gone})
             self._removed, self._own, self._recorded = self._removed - gone, own, generation

@@ -10,11 +10,12 @@ import os
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 from quiesce import Kernel, Turn, handler, hookimpl
-from tests.nats_servers import Server, bare_client, config_for
+from tests.nats_servers import Server, bare_client, cluster, config_for
 
 SESSIONS = 64
 
@@ -58,16 +59,17 @@ def work(config, barrier, results):
 
 
 async def fill(config, kind, turns):
-    async def send(kernel, session):
-        for _ in range(turns // SESSIONS):
-            await kernel.send(kind, session=f"s{session}")
+    """Through an import, which is quick: each direct message would be an atomic batch of its own."""
+    async with Kernel({"url": "memory://"}, role="client") as source, Kernel(config, role="client") as target:
+        for number in range(turns // SESSIONS * SESSIONS):
+            await source.send(kind, session=f"s{number % SESSIONS}")
+        with tempfile.TemporaryDirectory() as folder:
+            await source.export(f"{folder}/inboxes")
+            await target.restore(f"{folder}/inboxes")
 
-    async with Kernel(config, role="client") as kernel:
-        await asyncio.gather(*(send(kernel, session) for session in range(SESSIONS)))
 
-
-def turns_a_second(server, kind, workers, turns):
-    config, context = config_for(server), multiprocessing.get_context("spawn")
+def turns_a_second(servers, kind, workers, turns):
+    config, context = config_for(*servers, replicas=len(servers)), multiprocessing.get_context("spawn")
     asyncio.run(fill(config, kind, turns))
     barrier, results = context.Barrier(workers), context.Queue()
     processes = [context.Process(target=work, args=(config, barrier, results), daemon=True) for _ in range(workers)]
@@ -80,10 +82,10 @@ def turns_a_second(server, kind, workers, turns):
     return sum(counts) / (max(ended) - min(began)), sum(cpu) / sum(counts), counts
 
 
-async def publishes_a_second(server, count):
-    async with bare_client(config := config_for(server)) as client:
+async def publishes_a_second(servers, count):
+    async with bare_client(config := config_for(*servers)) as client:
         jetstream, name = client.jetstream(timeout=60), config["nats"]["namespace"]
-        await jetstream.add_stream(name=name, subjects=[f"{name}.*"])
+        await jetstream.add_stream(name=name, subjects=[f"{name}.*"], num_replicas=len(servers))
 
         async def publish(subject):
             for _ in range(count // SESSIONS):
@@ -98,21 +100,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=4096)
     parser.add_argument("--sync", choices=["always", "2m"], default="always", help="the server's sync_interval")
+    parser.add_argument("--replicas", type=int, choices=[1, 3], default=1)
     parser.add_argument("--kinds", nargs="+", default=["free", "keyed", "bound"])
     parser.add_argument("--workers", nargs="+", type=int, default=[1, 2, 4])
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder), jetstream=f"sync_interval: {options.sync}" if options.sync == "always" else "") as server,
-    ):
+    sync = "sync_interval: always" if options.sync == "always" else ""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if options.replicas == 1:
+            servers = [stack.enter_context(Server(folder, jetstream=sync))]
+        else:
+            servers = list(stack.enter_context(cluster(folder, sync)).values())
+            asyncio.run(fill(config_for(*servers), "free", 0))  # waits for the servers to choose a leader
         print(f"sync_interval: {options.sync}; {os.cpu_count()} cores; load {os.getloadavg()[0]:.1f}")
         print("turn   workers  turns/s  bare/s  ratio  worker CPU ms/turn  turns by worker")
         for kind in options.kinds:
             for workers in options.workers:
                 turns = max(options.turns // (1 if kind == "free" else 4), SESSIONS)
-                before = asyncio.run(publishes_a_second(server, options.turns))
-                rate, cpu, counts = turns_a_second(server, kind, workers, turns)
-                bare = statistics.mean([before, asyncio.run(publishes_a_second(server, options.turns))])
+                before = asyncio.run(publishes_a_second(servers, options.turns))
+                rate, cpu, counts = turns_a_second(servers, kind, workers, turns)
+                bare = statistics.mean([before, asyncio.run(publishes_a_second(servers, options.turns))])
                 print(
                     f"{kind:7}{workers:7}{rate:9.0f}{bare:8.0f}{rate / bare:7.2f}{cpu * 1e3:20.2f}  {counts}",
                     flush=True,

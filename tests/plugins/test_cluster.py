@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from contextlib import asynccontextmanager
 from typing import Literal
 
@@ -93,6 +92,7 @@ async def test_the_hooks_of_both_sides_run_and_a_plugin_that_both_have_runs_once
         return before_call
 
     async with providing(config, echo, watching("provider")) as provider, calling(config, "echo") as caller:
+        await caller.load(plugin(name="provider"))  # as a guard is that only the provider has configured
         for kernel in (provider, caller):
             await kernel.load(plugin(watching("shared"), name="shared"))
         assert (await call(caller, "echo", text="hi"), seen) == ("hi", ["shared", "provider"])
@@ -188,12 +188,15 @@ async def test_providers_share_the_load_unless_their_schemas_differ(config):
     async def newer(loud: bool = False) -> str:
         return "newer"
 
-    async with providing(config, named("a")), providing(config, named("b")):
-        async with calling(config, "who", providers=2) as caller:
-            assert Counter([await call(caller, "who") for _ in range(30)]).keys() == {"a", "b"}
-            async with providing(config, newer):
-                await until(lambda: "loud" in caller.mounts.tools["who"].input_schema["properties"])
-                assert {await call(caller, "who") for _ in range(10)} == {"newer"}
+    async with (
+        providing(config, named("a")),
+        providing(config, named("b")),
+        calling(config, "who", providers=2) as caller,
+    ):
+        assert {await call(caller, "who") for _ in range(30)} == {"a", "b"}
+        async with providing(config, newer):
+            await until(lambda: "loud" in caller.mounts.tools["who"].input_schema["properties"])
+            assert {await call(caller, "who") for _ in range(10)} == {"newer"}
 
 
 async def test_a_provider_that_stops_finishes_its_calls_first(config):

@@ -14,7 +14,7 @@ async def share_mounts(plugin: Plugin, kernel: Kernel, network: Network | None) 
     from ._provider import Provider
     from ._table import Table
 
-    table = Table(plugin, kernel, network)
+    table = Table(plugin, network)
     async with network.watch(table.hear):
         table.mount()
         plugin.spawn(table.run)

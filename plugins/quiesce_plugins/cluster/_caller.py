@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, Kernel, LedgerError, OutcomeUnknown, Turn
+from quiesce import CallError, InvalidInput, LedgerError, OutcomeUnknown, Turn
 from quiesce.contracts.network import EXPIRY, Network
 
 from . import _wire
@@ -49,8 +49,7 @@ def _fetch_nothing(uri: str) -> NoReturn:
 
 
 class Caller:
-    def __init__(self, kernel: Kernel, network: Network, providers: Callable[[str, str], list[str]]) -> None:
-        self._kernel = kernel
+    def __init__(self, network: Network, providers: Callable[[str, str], list[str]]) -> None:
         self._network = network
         self._providers = providers
         self._in_flight: Counter[str] = Counter()
@@ -92,8 +91,7 @@ class Caller:
             turn.id, turn.session, turn.scope, turn.number, turn.handler, dict(turn.context), dict(turn.options),
             msgspec.Raw(encode(turn.event)),
         )  # fmt: skip
-        hooked = [plugin.name for plugin in self._kernel.plugins if plugin.state == "active"]
-        timeout = None if left == math.inf else max(left, 0)
+        timeout, hooked = None if left == math.inf else max(left, 0), turn.mounts.hooked
         return encode(_wire.Call(id, offer.name, contract, args, turn.idempotency_key, timeout, context, hooked))
 
 

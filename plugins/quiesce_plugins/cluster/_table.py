@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 import msgspec
 
-from quiesce import InvalidInput, Kernel, Plugin, Tool
+from quiesce import InvalidInput, Plugin, Tool
 from quiesce.contracts.network import EXPIRY, Network
 
 from ._caller import Caller, validator
@@ -28,10 +28,10 @@ class _Page:
 
 
 class Table:
-    def __init__(self, plugin: Plugin, kernel: Kernel, network: Network) -> None:
+    def __init__(self, plugin: Plugin, network: Network) -> None:
         self._plugin = plugin
         self._network = network
-        self._caller = Caller(kernel, network, self._providers)
+        self._caller = Caller(network, self._providers)
         self._pages: dict[str, _Page] = {}
         self._mounted: dict[str, tuple[object, Callable[[], None]]] = {}
         self._changed = anyio.Event()

@@ -83,7 +83,7 @@ async def test_a_credentials_file(tmp_path):
 
 
 async def test_tls_with_a_private_authority_and_a_client_certificate(tmp_path):
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=t -keyout key.pem -out cert.pem"
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=t -keyout key.pem -out cert.pem"
     openssl = shutil.which("openssl") or missing("needs openssl on PATH")
     subprocess.run([openssl, *command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
     cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
