@@ -22,6 +22,7 @@ from ._marks import handler, lifespan, on, provide, settings, tool
 from ._mount import Generation, Mount
 from ._plugin import Plugin
 from ._records import LogEntry, Tally, TurnRecord, Usage
+from ._removal import Erased
 from ._router import Worker
 from ._stream import Stream
 from ._tool import Handler, Tool
@@ -30,9 +31,9 @@ from ._turn import State, Turn
 from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting
 
 __all__ = [
-    "Call", "CallError", "Committed", "Config", "DeadLetter", "Denied", "Diverged", "Ending", "Event", "Failed",
-    "Generation", "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output",
-    "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally", "Tool",
-    "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "check_subject", "convert", "handler",
-    "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "tool",
+    "Call", "CallError", "Committed", "Config", "DeadLetter", "Denied", "Diverged", "Ending", "Erased", "Event",
+    "Failed", "Generation", "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown",
+    "Output", "Permanent", "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream",
+    "Tally", "Tool", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "Worker", "check_subject",
+    "convert", "handler", "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "tool",
 ]  # fmt: skip

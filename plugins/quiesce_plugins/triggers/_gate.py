@@ -17,6 +17,7 @@ _VERDICTS = "filters/verdicts"
 
 
 class _Held(msgspec.Struct):
+    token: str
     entry: Entry
     event: Event
 
@@ -58,14 +59,19 @@ class Gate:
         if entry.rule and not await self._holds(turn, entry, event):
             return "the rule does not hold"
         if entry.debounce:
-            await self._timers.set(
-                turn, _key("debounce", entry, event), _SETTLED, _Held(entry, event), after=entry.debounce
-            )
+            key, token = _key("debounce", entry, event), turn.new_id()
+            turn.state.put(key, _Held(token, entry, event))
+            await self._timers.set(turn, key, _SETTLED, (key, token), after=entry.debounce)
             return "held until events stop"
         return self._fire(turn, entry, event, event.time)
 
     async def _release(self, turn: Turn, event: Event) -> str:
-        held = event.data_as(_Held)
+        # Anyone may publish on this subject, so the event only points to what the gate holds.
+        key, token = event.data_as(tuple[str, str])
+        held = await turn.state.get(key, type=_Held) if key.startswith("filters/debounce/") else None
+        if held is None or held.token != token:
+            return "a later event has taken its place"
+        turn.state.delete(key)
         return self._fire(turn, held.entry, held.event, event.time)
 
     def _fire(self, turn: Turn, entry: Entry, event: Event, time: float) -> str:

@@ -92,3 +92,11 @@ async def test_rules_watch_a_conversation():
     said = [message.text for message in model.requests[-1].messages if message.role == "user"]
     assert "Be calm." in said[1] and "all green" in said[1]
     assert "Never promise money." in said[2] and said[3:] == ["[Add a next step.]"]
+
+
+async def test_an_outside_event_cannot_pass_for_a_debounced_one(note, fired):
+    async with running(note, triggers=[trigger(debounce=10, name="t")]) as kernel:
+        await kernel.emit("a.x", {"n": 1})
+        await kernel.emit("triggers.settled", ["filters/debounce/t/x", "a guess"])
+        await kernel.idle()
+        assert not fired
