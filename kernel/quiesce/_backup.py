@@ -109,7 +109,7 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
             head = msgspec.structs.replace(_json.decode(fields["head"], Head), cursor=0)
             line = _Record(log, _json.dumps({**fields, "head": head}).decode())
             if "since" in fields:
-                journal.append(line)
+                journal += [line] if bytes(fields["turn"]) != b'""' else []  # or it only marks a deleted session
             else:
                 journal.clear()
                 yield line

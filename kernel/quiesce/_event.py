@@ -71,6 +71,7 @@ def check_template(template: str) -> None:
 
 
 def check_subject(subject: str, *, wildcards: bool = False) -> str:
+    """Return a subject, or with `wildcards` a pattern, or raise `InvalidInput` if it is not one."""
     tokens = _json.check_name(subject, "a subject").split(".")
     if wildcards:
         tokens = [token for token in (tokens[:-1] if tokens[-1] == ">" else tokens) if token != "*"]

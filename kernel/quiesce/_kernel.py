@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import anyio
 import msgspec
 
-from . import _backup, _control, _inbox, _json, _source
+from . import _backup, _control, _inbox, _json, _removal, _source
 from ._bus import Driver
 from ._config import Config
 from ._definition import Definition
@@ -324,8 +324,19 @@ class Kernel:
         return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
 
     async def sessions(self) -> list[str]:
-        logs = [*await self._runtime.ledger.logs(SESSION), *await self._runtime.ledger.logs(INBOX)]
-        return sorted({log.partition("/")[2] for log in logs})
+        return await _removal.list_sessions(self._runtime.ledger)
+
+    async def fork(self, session: str, new: str, *, turn: int | None = None) -> int:
+        """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
+        return await _removal.fork(self._runtime, session, new, turn)
+
+    async def delete_session(self, session: str) -> None:
+        """Remove a session's log, inbox, journal and dead letters. A turn that is running in it is stopped."""
+        await _removal.delete_session(self._runtime, session)
+
+    async def erase(self, scope: str, collections: Collection[str] = ()) -> _removal.Erased:
+        """Remove a scope's sessions, events and dead letters, and the keys of the given collections."""
+        return await _removal.erase(self._runtime, scope, collections)
 
     async def dead_letters(self) -> list[DeadLetter]:
         return await _inbox.dead_letters(self._runtime.ledger)

@@ -70,8 +70,9 @@ async def test_a_credentials_file(tmp_path):
         system[1]: jwt(operator, system, type="account"),
         account[1]: jwt(operator, account, type="account", limits=limits),
     }
+    token = jwt(account, user, type="user", **unlimited)
     (tmp_path / "user.creds").write_text(
-        f"-----BEGIN NATS USER JWT-----\n{jwt(account, user, type='user', **unlimited)}\n------END NATS USER JWT------\n"
+        f"-----BEGIN NATS USER JWT-----\n{token}\n------END NATS USER JWT------\n"
         f"\n-----BEGIN USER NKEY SEED-----\n{user[0]}\n------END USER NKEY SEED------\n"
     )
     settings = (

@@ -115,6 +115,13 @@ async def test_a_commit_of_many_batches_is_all_or_nothing_if_its_writer_dies(
         assert counts == ([1200, 1, 1] if lands else [0, 0, 0])
 
 
+async def test_too_many_records_for_one_guarded_log_are_refused_whole(on_nats):
+    async with connect(Config(on_nats)) as driver:
+        with pytest.raises(LedgerError, match="fewer than 1,000 records"):
+            await driver.ledger.commit(Batch(expect_logs={"log": 0}, appends=[("log", b"1")] * 1000))
+        assert await driver.ledger.logs("") == []
+
+
 async def test_small_commits_lose_no_update_to_a_large_one(on_nats):
     async def increment(ledger, times, make):
         for _ in range(times):

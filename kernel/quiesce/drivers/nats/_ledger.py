@@ -142,6 +142,8 @@ class NatsLedger:
     ) -> dict[str, int]:
         # The gate does not stop lone appends, so the logs are checked by the batch that decides.
         decisive = self._guarded([part for value in values for part in value if part.subject in log_guards], log_guards)
+        if len(decisive) >= _BATCH_MESSAGES:
+            raise LedgerError(f"on NATS one commit can add fewer than {_BATCH_MESSAGES:,} records to a session")
         rest = [value for value in values if value[0].subject not in log_guards]
         last = await self.gate.commit(self._guarded([], key_guards), decisive, rest)
         ends = {message.subject: at for at, message in enumerate(decisive, last - len(decisive) + 1)}
