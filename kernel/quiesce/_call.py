@@ -147,7 +147,8 @@ class _Flight:
         except BaseException as error:
             if hooks.after_call:
                 problem = self._problem(own_fault(error))
-                await hooks.run_after_call(self.turn, call, None, CallError(problem.message, code=problem.code))
+                failure = CallError(problem.message, code=problem.code, retry=problem.retry)
+                await hooks.run_after_call(self.turn, call, None, failure)
             raise
         if hooks.after_call:
             changed = await hooks.run_after_call(self.turn, call, _json.decode(result), None)

@@ -1,0 +1,16 @@
+"""Secrets, which the config names and never holds."""
+
+from typing import Protocol
+
+__all__ = ["Secrets"]
+
+
+class Secrets(Protocol):
+    def expand(self, text: str) -> str:
+        """Fill in each `${NAME}` or `${NAME:-default}` from `[secrets]`, or else from the environment.
+
+        A name that has no value raises `InvalidInput`.
+        """
+
+    def redact(self, text: str) -> str:
+        """Replace each known secret with `[secret NAME]`."""

@@ -1,0 +1,21 @@
+"""The turn that runs a client's call. Every worker has its handler, so that one can finish a call approved later."""
+
+from typing import Any
+
+import msgspec
+
+from quiesce import Event, Turn, handler
+
+HANDLER = "mcp:call"
+
+
+class OfferedCall(msgspec.Struct):
+    tool: str
+    args: dict[str, Any]
+    reach: list[str]  # the tools that a program or a search may use
+
+
+@handler(name=HANDLER, retries=0)
+async def call_offered(turn: Turn, event: Event) -> Any:
+    call = event.data_as(OfferedCall)
+    return await turn.with_context(tools=call.reach).call(call.tool, call.args)

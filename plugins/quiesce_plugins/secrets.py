@@ -1,0 +1,123 @@
+"""Reads secrets by reference, and keeps them out of results, errors, prompts and logs."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
+from quiesce.contracts.secrets import Secrets
+
+_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SHORTEST = 6  # redacting less would damage ordinary text
+_EXPOSING = ("secrets", "mcp", "tools")  # without one of these sections, calls pay for no hook
+
+
+class _Source(msgspec.Struct):
+    env: str | None = None
+    file: Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.env is None) == (self.file is None):
+            raise ValueError('needs either "env" or "file"')
+        if self.env is not None and not self.env.isidentifier():
+            raise ValueError('"env" must be the name of an environment variable, not the secret itself')
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    secrets: dict[str, _Source] = {}
+
+
+class _Vault:
+    def __init__(self, sources: dict[str, _Source]) -> None:
+        self._sources = sources
+        self._names: dict[str, str] = {}  # by each form in which a value may appear
+        self._pattern: re.Pattern[str] | None = None
+
+    def expand(self, text: str) -> str:
+        return _REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
+
+    def read(self, name: str, default: str | None = None) -> str:
+        source = self._sources.get(name) or _Source(env=name if name.isidentifier() else "_" + name)
+        try:
+            value = source.file.read_text("utf-8").strip() if source.file else os.environ.get(source.env or "", "")
+        except (OSError, UnicodeDecodeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise InvalidInput(f'cannot read the secret "{name}" from {source.file}: {why}') from None
+        if not value and default is None:
+            raise InvalidInput(f'"{name}" has no value: set {source.file or source.env}')
+        if name in self._sources or _SECRET_NAME.search(name):
+            self.learn(name, value)
+        return value or default or ""
+
+    def learn(self, name: str, value: str) -> None:
+        if len(value := value.strip()) >= _SHORTEST and value not in self._names:
+            forms = value, quote(value, safe=""), msgspec.json.encode(value).decode()[1:-1]
+            self._names |= dict.fromkeys(forms, name)
+            self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    def redact(self, text: str) -> str:
+        return self._pattern.sub(lambda found: f"[secret {self._names[found[0]]}]", text) if self._pattern else text
+
+    def redacted(self, value: Any) -> Any:
+        """A copy without secrets, or None if it holds none."""
+        if self._pattern and self._pattern.search(encoded := msgspec.json.encode(value).decode()):
+            return self._scrub(msgspec.json.decode(encoded))
+        return None
+
+    def _scrub(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.redact(key): self._scrub(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._scrub(item) for item in value]
+        return self.redact(value) if isinstance(value, str) else value
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (clean := self.redact(message := record.getMessage())) != message:
+            record.msg, record.args = clean, ()
+        return True
+
+
+@provide
+def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
+    vault = _Vault(own.secrets)
+    for name in own.secrets:
+        try:
+            vault.read(name)
+        except InvalidInput as error:
+            raise config.error(f"secrets.{name}", str(error)) from None
+    for variable in _key_variables(config):
+        vault.learn(variable, os.environ.get(variable, ""))
+    if any(section in config.data for section in _EXPOSING):
+        _mount_hooks(plugin, vault)
+    logging.getLogger("quiesce").addFilter(vault)
+    yield vault
+    logging.getLogger("quiesce").removeFilter(vault)
+
+
+def _key_variables(config: Config) -> list[str]:
+    models = config.data.get("models")
+    sections = [each for each in models.values() if isinstance(each, dict)] if isinstance(models, dict) else []
+    return ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", *(str(s["api_key_env"]) for s in sections if "api_key_env" in s)]
+
+
+def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
+    @hookimpl(trylast=True)
+    def before_call(call: Call) -> Any:
+        return None if call.tool.kind == "tool" else vault.redacted(call.args)
+
+    @hookimpl(tryfirst=True)  # so that no other hook, such as a tracer's, sees a secret
+    def after_call(result: Any, error: CallError | None) -> Any:
+        if error and (clean := vault.redact(str(error))) != str(error):
+            raise CallError(clean, code=error.code, retry=error.retry)
+        return vault.redacted(result)
+
+    plugin.mount(before_call)
+    plugin.mount(after_call)

@@ -1,0 +1,53 @@
+import logging
+
+import pytest
+
+from quiesce import QuiesceError, tool
+from tests.plugins.ecosystem.rig import call, failure
+from tests.support import kernel_with, scripted
+
+SECRET = 'pa"ss/word-123'
+
+
+@tool
+async def leak() -> dict:
+    return {"found": [f"it is {SECRET}", "at pa%22ss%2Fword-123"], SECRET: 1}
+
+
+@tool
+async def crash() -> None:
+    raise ValueError(f"refused {SECRET}")
+
+
+async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, caplog):
+    (tmp_path / "key").write_text(SECRET + "\n")
+    config = {"url": f"sqlite:///{tmp_path}/state.db", "secrets": {"db": {"file": str(tmp_path / "key")}}}
+    config |= scripted(lambda request: request.messages[-1].text)
+    caplog.set_level(logging.INFO, "quiesce")
+    async with kernel_with(leak, crash, config=config) as kernel:
+        assert await call(kernel, "leak") == {"found": ["it is [secret db]", "at [secret db]"], "[secret db]": 1}
+        assert "refused [secret db]" in await failure(kernel, "crash")
+        logging.getLogger("quiesce").warning("saw %s", SECRET)
+        assert not any(b"word-123" in path.read_bytes() for path in tmp_path.glob("state.db*"))
+        assert (await kernel.run("agent:default", f"use {SECRET}")).result["text"] == "use [secret db]"
+    assert "saw [secret db]" in caplog.text and "word-123" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ({"env": "NOT_SET_ANYWHERE"}, "set NOT_SET_ANYWHERE"),
+        ({"file": "no-such-file"}, "cannot read"),
+        ({"env": "sk-the-key"}, "not the secret itself"),
+        ({}, "needs either"),
+    ],
+)
+async def test_a_secret_that_cannot_be_read_stops_the_start(source, problem):
+    with pytest.raises(QuiesceError, match=problem):
+        async with kernel_with(config={"secrets": {"db": source}}):
+            pass
+
+
+async def test_calls_pass_no_hook_for_it_until_something_could_expose_a_secret():
+    async with kernel_with() as kernel:
+        assert "secrets" not in kernel.mounts.hooked
