@@ -25,7 +25,9 @@ def kernel_of(tools, folder, reranker=None):
     @lifespan
     def mount(plugin: Plugin):
         for tool in tools:
-            plugin.mount(Tool(tool["name"], run, tool["description"], "none"))
+            plugin.mount(
+                Tool(tool["name"], run, tool["description"], "none", meta={"examples": tool.get("examples", [])})
+            )
 
     config = {"url": "memory://", "plugin": {"search": {"folder": str(folder)}}}
     services = {Reranker: reranker} if reranker else {}
@@ -51,8 +53,15 @@ async def compare(tools, queries, folder):
     def only(score):
         return SimpleNamespace(rerank=lambda query, candidates: [1 + getattr(each, score) for each in candidates])
 
-    for name, reranker in [("keywords", only("keywords")), ("vectors", only("similarity")), ("default", None)]:
-        async with kernel_of(tools, folder, reranker) as kernel:
+    lines = Path(__file__).with_name("toole_examples.txt").read_text().splitlines()[1:]
+    with_examples = [tool | {"examples": [line]} for tool, line in zip(tools, lines, strict=True)]
+    for name, described, reranker in [
+        ("keywords", tools, only("keywords")),
+        ("vectors", tools, only("similarity")),
+        ("default", tools, None),
+        ("examples", with_examples, None),
+    ]:
+        async with kernel_of(described, folder, reranker) as kernel:
             for half, rows in [("even", queries[0::2]), ("odd", queries[1::2])]:
                 print("{:9} {:4} recall@1 {:.3f} recall@5 {:.3f}".format(name, half, *await recall(kernel, rows)))
 

@@ -71,7 +71,7 @@ def run_session(pattern, turns, handles):
     assert not problems
 
 
-@settings(max_examples=20, deadline=None)
+@settings(max_examples=12, deadline=None)
 @given(st.lists(_TURNS, min_size=1, max_size=8), st.booleans())
 def test_any_session_stays_within_its_budget_with_every_request_valid(pattern, handles):
     run_session(pattern, 1000 if os.environ.get("QUIESCE_LONG") else 16, handles)

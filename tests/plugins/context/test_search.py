@@ -79,10 +79,11 @@ async def test_a_hit_can_be_called_three_ways_and_the_prefix_never_changes():
 
 
 @pytest.mark.parametrize("others", [3, 1000])
-async def test_an_agent_finds_and_calls_only_its_own_tools(others):
+async def test_an_agent_finds_and_calls_only_its_own_tools(others, tmp_path):
+    (tmp_path / "SKILL.md").write_text("---\nname: chore\ndescription: Chore 1\n---")
     model = Replies(calling("contextual_search", query="chore 1"), calling("call_tool", name="rival_1"), "done")
     rivals = {f"rival_{number}": "Chore 1." for number in range(others)}
-    config = scripted(model) | {"agents": {"default": {"tools": ["filler_*"]}}}
+    config = scripted(model) | {"agents": {"default": {"tools": ["filler_*"]}}, "skills": {"paths": [str(tmp_path)]}}
     async with searching_kernel(tools(25, **rivals), config=config) as kernel:
         assert any(name.startswith("rival") for name in await found(kernel, "chore 1"))
         await kernel.run("agent:default", "go")
