@@ -304,6 +304,21 @@ async def test_an_outage_past_the_timeout_is_an_error_and_stores_nothing_later(t
             assert await kernel.get("k") is None
 
 
+async def test_a_connection_that_the_client_gives_up_on_is_opened_again_with_its_subscriptions(on_nats):
+    heard = []
+
+    def hears_the_peer():
+        peer.bus.publish("topic", b"1")
+        return heard
+
+    async with connect(Config(on_nats)) as driver, connect(Config(on_nats)) as peer:
+        await peer.ledger.commit(Batch(puts={"k": b"1"}))
+        async with driver.bus.subscribe("topic", heard.append):
+            await driver.bus._connection._client.close()  # as it does itself on most errors that a server sends
+            assert (await driver.ledger.get("k")).value == b"1"
+            await until(hears_the_peer)
+
+
 async def test_the_longest_names_fit_in_a_subject(on_nats):
     @handler(name="😀" * 512)
     async def put(turn: Turn):

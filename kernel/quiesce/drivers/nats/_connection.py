@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import re
 import secrets
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,6 +26,7 @@ Headers = dict[str, str]
 _TICK = 0.25
 _HEADER_ROOM = 16 << 10  # the server's payload limit counts headers, and the client's check does not
 _OLDEST = (2, 12)
+_REFUSAL = re.compile("authorization|authentication", re.IGNORECASE)
 
 
 class Unavailable(LedgerError):
@@ -133,7 +135,9 @@ class Connection:
         self._open = True
 
     def _explain(self, error: Exception) -> str:
-        if "authorization" in str(error).lower() or "authentication" in str(error).lower():
+        # The server hangs up as it refuses, which can overtake its message.
+        hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError, nats.errors.UnexpectedEOF))
+        if (hung_up and self._client._server_info.get("auth_required")) or _REFUSAL.search(str(error)):
             return f"the NATS server at {self.where} refused the credentials. Check [nats] in the config."
         if isinstance(error, (ssl.SSLError, nats.errors.SecureConnRequiredError, nats.errors.SecureConnWantedError)):
             return f"TLS with the NATS server at {self.where} failed: {error}. Check [nats.tls] in the config."
