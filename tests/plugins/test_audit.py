@@ -17,8 +17,7 @@ steps = [
   { calls = [{ name = "compose", arguments = { code = "len([await fetch(n=n) for n in range(9)])" } }] },
   { text = "nine" },
 ]
-[plugin.audit.prices]
-default = { input = 2.0, output = 10.0 }
+price = { input = 2.0, output = 10.0 }
 """
 
 
@@ -26,6 +25,7 @@ def test_audit_tags_each_step_and_works_out_its_figures(tmp_path):
     (tmp_path / "web.py").write_text(TOOLS)
     (tmp_path / "quiesce.toml").write_text(CONFIG)
     usage = json.loads(quiesce("run", "go", "--session", "s", "--json", cwd=tmp_path).stdout)["usage"]
+    usage.pop("cost")
     quiesce("call", "fetch", '{"n": 1}', cwd=tmp_path)
     audit = json.loads(quiesce("audit", "s", "--json", cwd=tmp_path).stdout)
     assert [tuple(step.values()) for step in audit["steps"]] == [

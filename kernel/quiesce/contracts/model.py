@@ -5,18 +5,36 @@ as `tokens:NAME`, which takes the same and returns a count. A failure is a `Call
 "overloaded", "context_overflow", "credentials" or "timeout" where one of those applies.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import msgspec
 
+from quiesce import CallError
+
 from .messages import Message
 
-__all__ = ["Backend", "Listener", "Model", "Reply", "Request", "Stop", "ToolSpec"]
+__all__ = ["Backend", "Busy", "Listener", "Model", "Reply", "Request", "Stop", "ToolSpec"]
 
 Stop = Literal["end", "tool_calls", "max_tokens", "refusal", "pause"]
+
+
+class Busy(CallError):
+    """A rate limit or an overload. `retry_after` is the seconds that the response's `headers` ask for, or 0."""
+
+    def __init__(self, message: str, *, code: str, retry: bool = True, headers: Mapping[str, str] = {}) -> None:
+        from email.utils import parsedate_to_datetime
+
+        super().__init__(message, code=code, retry=retry)
+        asked, seconds = headers.get("retry-after", ""), 0.0
+        with suppress(ValueError, OverflowError):
+            seconds = parsedate_to_datetime(asked).timestamp() - time.time()
+        with suppress(ValueError):
+            seconds = float(asked)
+        self.retry_after = seconds if seconds > 0 else 0.0
 
 
 class ToolSpec(msgspec.Struct, frozen=True):

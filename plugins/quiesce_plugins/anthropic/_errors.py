@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from quiesce import CallError
+from quiesce.contracts.model import Busy
 
 from ._settings import Settings
 
@@ -49,11 +50,12 @@ def _refused(error: "APIStatusError", settings: Settings, key: str) -> CallError
         return CallError(message, code="context_overflow", retry=False)
     hopeless = error.response.headers.get("x-should-retry") == "false" and error.status_code != 200
     if status == 429:
-        return CallError(
-            message, code="rate_limited", retry=not hopeless and "spend_limit" not in f"{error.error_code}"
-        )
+        retry = not hopeless and "spend_limit" not in f"{error.error_code}"
+        return Busy(message, code="rate_limited", retry=retry, headers=error.response.headers)
+    if status in (503, 529):
+        return Busy(message, code="overloaded", retry=not hopeless, headers=error.response.headers)
     transient = status in (408, 409) or status >= 500
-    return CallError(message, code="overloaded" if status in (503, 529) else None, retry=transient and not hopeless)
+    return CallError(message, retry=transient and not hopeless)
 
 
 def _quote(said: str, key: str) -> str:

@@ -9,7 +9,6 @@ from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from quiesce.contracts.compiler import Compiler
 
-from . import Prices
 from ._figures import Audit, audit_turns
 
 
@@ -27,8 +26,11 @@ async def audit(
         if session and not turns:
             raise InvalidInput(f'session "{session}" has no finished turn')
         models = kernel.config.data.get("models", {})
-        scripted = [name for name, model in models.items() if model.get("backend") == "scripted"]
-        result = audit_turns(turns, kernel.mounts.tools, kernel.mounts.services(Prices).get("prices", {}), scripted)
+        sections = {name: models.get(model) if isinstance(model, str) else model for name, model in models.items()}
+        scripted = [
+            name for name, model in sections.items() if isinstance(model, dict) and model.get("backend") == "scripted"
+        ]
+        result = audit_turns(turns, kernel.mounts.tools, scripted)
         finder = kernel.mounts.services(Compiler).get("compiler")  # type: ignore[type-abstract]
         recurring = finder.recurring(turns, kernel.mounts) if finder else []
     if as_json:

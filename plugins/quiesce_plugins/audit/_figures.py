@@ -9,8 +9,6 @@ import msgspec
 from quiesce import InvalidInput, Tool, TurnRecord, convert
 from quiesce.contracts.messages import MESSAGE, Message, Text, Thinking, ToolCall, ToolResult
 
-from . import Price
-
 _BYTES_A_TOKEN = 4
 _NOT_STEPS = ("single_turn", "handle:load")  # the first is counted as the model call that it makes
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -36,9 +34,7 @@ class Audit(msgspec.Struct):
     estimated: list[str]
 
 
-def audit_turns(
-    turns: list[TurnRecord], tools: Mapping[str, Tool], prices: Mapping[str, Price], scripted: Iterable[str]
-) -> Audit:
+def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool], scripted: Iterable[str]) -> Audit:
     counts, kept_out = Counter[str](), 0
     for tally in (tally for turn in turns for tally in turn.calls):
         counts[tally.name] += tally.count
@@ -53,9 +49,6 @@ def audit_turns(
         tokens.update({name: call.amounts.get(name, 0) for name in _TOKENS})
         if "cost" in call.amounts:
             cost += call.amounts["cost"]
-        elif price := prices.get(call.call.removeprefix("model:")):
-            rates = (price.input if rate is None else rate for rate in msgspec.structs.astuple(price))
-            cost += sum(call.amounts.get(name, 0) * rate for name, rate in zip(_TOKENS, rates, strict=True)) / 1e6
         elif call.call.startswith("model:"):
             unpriced.add(call.call)
 

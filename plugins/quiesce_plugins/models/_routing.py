@@ -1,0 +1,115 @@
+"""Limits on each model, and failover between them. Both are kept by each worker for itself."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Annotated, Any
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from quiesce import CallError
+from quiesce.contracts.model import Busy, Listener, Model, Reply, Request
+
+from ._prices import Cost, Price
+
+_FIRST_REST, _LONGEST_REST = 1.0, 60.0
+_LONGEST_HOLD = 3600.0
+
+
+class Policy(msgspec.Struct, frozen=True):
+    """The keys of `[models.NAME]` that every backend has."""
+
+    fallback: list[str] = []
+    concurrency: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    requests_per_minute: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    price: Price | None = None
+
+
+class _Meter:
+    """Adds the cost to a request's usage."""
+
+    def __init__(self, listener: Listener, cost: Cost | None) -> None:
+        self._listener, self._cost = listener, cost
+        self.streamed = False
+
+    def output(self, kind: str, data: Any) -> None:
+        self.streamed = True
+        self._listener.output(kind, data)
+
+    def record_usage(self, **amounts: float) -> None:
+        if self._cost and "cost" not in amounts:
+            amounts["cost"] = self._cost(amounts)
+        self._listener.record_usage(**amounts)
+
+
+class Lane:
+    """One model, with its limits and its health."""
+
+    def __init__(self, name: str, model: Model, policy: Policy, look_up: Callable[[], Cost | None] | None) -> None:
+        self.name, self.model, self.policy = name, model, policy
+        self._look_up = None if policy.price else look_up
+        self._cost = policy.price.cost if policy.price else None
+        self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
+        self._queue = anyio.Lock()
+        self._next_start = self._held_until = self._rest = 0.0
+        self.rests_until = 0.0  # until then, other models are tried first
+
+    async def meter(self, listener: Listener) -> _Meter:
+        if self._look_up:
+            async with self._queue:
+                if self._look_up:
+                    self._cost, self._look_up = await anyio.to_thread.run_sync(self._look_up), None
+        return _Meter(listener, self._cost)
+
+    async def reply(self, request: Request, meter: _Meter) -> Reply:
+        async with self._slots:
+            if self.policy.requests_per_minute or self._held_until > anyio.current_time():
+                await self._wait_for_turn()
+            try:
+                reply = await self.model.reply(request, meter)
+            except CallError as error:
+                if _is_outage(error):
+                    self._back_off(error)
+                raise
+        self._rest = 0.0
+        return reply
+
+    async def _wait_for_turn(self) -> None:
+        async with self._queue:
+            while (start := max(self._next_start, self._held_until)) > anyio.current_time():
+                await anyio.sleep_until(start)
+            if self.policy.requests_per_minute:
+                self._next_start = anyio.current_time() + 60 / self.policy.requests_per_minute
+
+    def _back_off(self, error: CallError) -> None:
+        now = anyio.current_time()
+        if isinstance(error, Busy):
+            self._held_until = max(self._held_until, now + min(error.retry_after, _LONGEST_HOLD))
+        if now >= self.rests_until:  # requests that fail together count once
+            self._rest = min(max(self._rest * 2, _FIRST_REST), _LONGEST_REST)
+        self.rests_until = max(now + self._rest, self._held_until)
+
+
+def _is_outage(error: CallError) -> bool:
+    """As opposed to a fault in the request, which another model would refuse too."""
+    return error.retry or error.code in ("credentials", "rate_limited", "overloaded")
+
+
+async def route(lanes: list[Lane], request: Request, listener: Listener) -> Reply:
+    now, errors = anyio.current_time(), list[CallError]()
+    for lane in sorted(lanes, key=lambda lane: max(lane.rests_until, now)):
+        meter = await lane.meter(listener)
+        try:
+            return await lane.reply(request, meter)
+        except CallError as error:
+            if not _is_outage(error) or len(lanes) == 1:
+                raise
+            errors.append(CallError(f'model "{lane.name}": {error}', code=error.code, retry=error.retry))
+        if len(errors) < len(lanes):
+            logging.getLogger("quiesce").warning("%s. Trying another model.", errors[-1])
+            if meter.streamed:
+                listener.output("retract", "another model takes over")
+    hopeful = next((error for error in errors if error.retry), errors[0])
+    raise CallError("; ".join(map(str, errors)), code=hopeful.code, retry=hopeful.retry)
