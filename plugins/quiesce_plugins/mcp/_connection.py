@@ -27,7 +27,7 @@ logger = logging.getLogger("quiesce")
 
 
 async def every_page(fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
-    items, cursor, seen = [], None, set()
+    items, cursor, seen = [], None, set[str | None]()
     while cursor not in seen:
         seen.add(cursor)
         page = await fetch(cursor=cursor)

@@ -32,13 +32,13 @@ class Mounter:
         """All servers, in the config's order, so that no name depends on which one answered first."""
         if (listed := [(each.tools, each.capabilities) for each in self._connections]) == self._listed:
             return
-        self._listed = listed
         while self._undo:
             self._undo.pop()()
         for connection in self._connections:
             for tool in self._tools(connection):
                 if any(fnmatchcase(tool.meta["mcp"]["tool"], pattern) for pattern in connection.server.tools):
                     self._mount(connection, tool)
+        self._listed = listed
 
     def _mount(self, connection: Connection, tool: Tool) -> None:
         for name in (tool.name, _with_digest(tool.name, connection.name, tool.meta["mcp"]["tool"])):
@@ -93,7 +93,7 @@ def _own_tool(connection: Connection, listed: types.Tool) -> tuple[str, Any, Any
 
 
 def _readers(connection: Connection) -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
-    def reader(name: str, does: str, ask: Any, required: list[str], **properties: Any) -> Any:
+    def reader(name: str, does: str, ask: Any, required: list[str], /, **properties: Any) -> Any:
         async def run(turn: Turn, args: dict[str, Any]) -> Any:
             return await connection.request(lambda client: ask(client, **args))
 

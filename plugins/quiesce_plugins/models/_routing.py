@@ -50,17 +50,18 @@ class Lane:
     def __init__(self, name: str, model: Model, policy: Policy, look_up: Callable[[], Cost | None] | None) -> None:
         self.name, self.model, self.policy = name, model, policy
         self._look_up = None if policy.price else look_up
-        self._cost = policy.price.cost if policy.price else None
+        self._cost: Cost | None = policy.price.cost if policy.price else None
         self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
         self._queue = anyio.Lock()
         self._next_start = self._held_until = self._rest = 0.0
         self.rests_until = 0.0  # until then, other models are tried first
 
     async def meter(self, listener: Listener) -> _Meter:
-        if self._look_up:
+        if self._look_up is not None:
             async with self._queue:
-                if self._look_up:
-                    self._cost, self._look_up = await anyio.to_thread.run_sync(self._look_up), None
+                if self._look_up is not None:
+                    self._cost = await anyio.to_thread.run_sync(self._look_up)
+                    self._look_up = None
         return _Meter(listener, self._cost)
 
     async def reply(self, request: Request, meter: _Meter) -> Reply:

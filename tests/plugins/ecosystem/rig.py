@@ -1,6 +1,10 @@
 """What these tests share."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -8,7 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from quiesce import Committed, Failed
+from tests.support import QUIESCE, ROOT, missing
 
+PEERS = ROOT / "examples/mcp_gateway/node_modules/@modelcontextprotocol"
 UPSTREAM = {"command": sys.executable, "args": [str(Path(__file__).with_name("upstream.py"))], "start_timeout": 60}
 
 
@@ -53,3 +59,22 @@ def web_server(respond, host="127.0.0.1"):
             yield f"http://{host}:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def need_peers():
+    if not (PEERS.exists() and shutil.which("node")):
+        missing("the reference MCP servers are not installed: run `make mcp-peers`, which needs npm")
+
+
+@contextmanager
+def serving_http(folder, token, *options, **env):
+    """Runs `quiesce mcp serve --http`, and yields its port."""
+    command, env = [*QUIESCE, "mcp", "serve", "--http", "0", *options], os.environ | env | {"QUIESCE_MCP_TOKEN": token}
+    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            ports = (re.search(r"serving http://127.0.0.1:(\d+)", line) for line in server.stderr)
+            yield int(next(filter(None, ports))[1])
+        finally:
+            server.terminate()
+            said = server.communicate()[1]
+    assert server.returncode == 0, said

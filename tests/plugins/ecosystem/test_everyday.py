@@ -101,7 +101,8 @@ async def test_a_command_gets_no_secret_and_leaves_no_process(root, monkeypatch)
 
 def test_only_public_addresses_are_allowed():
     private = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1
-        255.255.255.255 ::1 :: fe80::1%eth0 fd00::1 fec0::1 ff0e::1 ::ffff:127.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:7f00:1::"""
+        255.255.255.255 ::1 :: fe80::1%eth0 fd00::1 fec0::1 ff0e::1 ::ffff:127.0.0.1
+        ::10.0.0.1 64:ff9b::a00:1 2002:7f00:1::"""
     assert [address for address in private.split() if is_allowed(address)] == []
     assert all(map(is_allowed, ["93.184.216.34", "2606:2800:220:1::1"]))
     assert is_allowed("10.1.2.3", ["10.0.0.0/8"]) and not is_allowed("127.0.0.1", ["10.0.0.0/8"])

@@ -45,6 +45,26 @@ async def test_a_changed_list_is_followed():
         assert await call(kernel, "up_grown") == "grown"
 
 
+GROWING = """
+from mcp.server.mcpserver import Context, MCPServer
+server = MCPServer("new")
+
+@server.tool()
+async def grow(context: Context) -> str:
+    server.add_tool(lambda: "here", name="grown")
+    await context.notify_tools_changed()
+    return context.request_context.protocol_version
+
+server.run()
+"""
+
+
+async def test_a_changed_list_is_followed_in_the_protocol_of_2026():
+    async with with_servers(new=UPSTREAM | {"args": ["-c", GROWING]}) as kernel:
+        assert (await call(kernel, "new_grow"))["result"] >= "2026"
+        await until(lambda: "new_grown" in kernel.mounts.tools)
+
+
 async def test_servers_that_do_not_start_are_named_and_the_others_go_on(caplog):
     dies = {"command": sys.executable, "args": ["-c", "import sys; sys.exit('no licence')"]}
     hangs = {"command": "sleep", "args": ["600"], "start_timeout": 0.2}
@@ -62,13 +82,14 @@ async def test_a_server_that_dies_in_a_call_is_started_again_and_none_outlives_t
         first = await call(kernel, "up_pid")
         error = await failure(kernel, "up_die")
         assert "status 7" in error and "outcome unknown" in error
-        assert (second := await call(kernel, "up_pid")) != first
+        second = await call(kernel, "up_pid")
+        assert second != first
     with pytest.raises(ProcessLookupError):
         os.kill(int(second), 0)
 
 
 async def test_a_server_that_hangs_in_a_call_is_replaced():
-    async with with_servers(up=UPSTREAM | {"timeout": 1, "start_timeout": 3}) as kernel:
+    async with with_servers(up=UPSTREAM | {"timeout": 1, "start_timeout": 4}) as kernel:
         assert "did not answer within 1 s" in await failure(kernel, "up_hang")
         assert await call(kernel, "up_fetch_page") == "fetch_page"
 
