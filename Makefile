@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 READY := $(VENV)/ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-long lint w1
+.PHONY: demo test test-long lint w1 simulate
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+simulate: $(INSTALLED)
+	$(BIN)/quiesce simulate --turns 1000000
 
 w1: $(INSTALLED)
 	$(BIN)/python tests/benchmarks/w1.py --durable --turns 200
@@ -40,4 +43,4 @@ $(READY): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all]' --group dev
 	@touch $@
 
--include examples/*/*.mk
+-include contrib/contrib.mk examples/*/*.mk

@@ -1,5 +1,6 @@
 """The config file. The kernel reads its own keys, and plugins claim the rest."""
 
+import functools
 import os
 import re
 import tomllib
@@ -13,6 +14,7 @@ import msgspec.inspect as types
 from ._errors import InvalidInput, suggest
 
 T = TypeVar("T")
+type_info = functools.lru_cache(256)(types.type_info)
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -69,7 +71,7 @@ class Config:
 
     def parse(self, value: Any, kind: type[T], section: str = "") -> T:
         """Check part of the config against a type. `Path` fields are resolved against `root`."""
-        self._check_keys(value, types.type_info(kind), section)
+        self._check_keys(value, type_info(kind), section)
         try:
             return msgspec.convert(value, kind, dec_hook=self._resolve)
         except msgspec.ValidationError as error:

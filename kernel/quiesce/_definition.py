@@ -4,14 +4,15 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-import msgspec.inspect
-
-from ._config import Config
+from ._config import Config, type_info
+from ._errors import PluginError
 from ._hooks import Specs
 from ._inject import Need, Signature, provided_by
 from ._marks import Kind, marks_of
 from ._mount import contract_of
 from ._source import Source
+
+API_VERSION = 1  # rises when the API gains something; nothing is ever taken away
 
 
 class Definition:
@@ -20,6 +21,7 @@ class Definition:
         self.name = source.name
         module, self.imported = source.load(fresh=fresh)
         try:
+            _check_api(getattr(module, "QUIESCE_API", API_VERSION))
             members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
             self._members = list({id(member): member for member in members}.values())
             self.hooks = [member for member in self._members if isinstance(getattr(member, "quiesce_impl", None), dict)]
@@ -67,6 +69,13 @@ def hook_signature(function: Any, contracts: Collection[str]) -> Signature:
     return Signature(function, contracts, {"turn", "event", *(inspect.signature(spec).parameters if spec else ())})
 
 
+def _check_api(needed: object) -> None:
+    if type(needed) is not int or needed < 1:
+        raise PluginError(f"QUIESCE_API must be a whole number, such as {API_VERSION}, and not {needed!r}")
+    if needed > API_VERSION:
+        raise PluginError(f"it needs API version {needed}, and this quiesce has {API_VERSION}: upgrade quiesce")
+
+
 def _names(module: Any) -> list[str]:
     return [
         name
@@ -85,4 +94,4 @@ def _is_own(member: Any, module: Any) -> bool:
 
 
 def _fields(struct: type) -> list[str]:
-    return [field.encode_name for field in getattr(msgspec.inspect.type_info(struct), "fields", ())]
+    return [field.encode_name for field in getattr(type_info(struct), "fields", ())]

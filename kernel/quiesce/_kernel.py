@@ -15,8 +15,7 @@ import msgspec
 from . import _backup, _control, _inbox, _json, _removal, _source
 from ._bus import Driver
 from ._config import Config
-from ._definition import Definition
-from ._errors import Conflict, InvalidInput, LedgerError, PluginError, QuiesceError, suggest
+from ._errors import Conflict, InvalidInput, LedgerError, QuiesceError, suggest
 from ._event import Event, check_subject, snapshot
 from ._host import Host, PluginStatus
 from ._inbox import DeadLetter
@@ -37,6 +36,7 @@ from ._records import (
     TurnRecord,
     Write,
 )
+from ._roster import Roster
 from ._router import Router, Worker, deliver, edit_triggers, read_triggers, read_workers
 from ._runtime import POLL, Runtime, Signal, background, derive_id, logger, within
 from ._scheduler import Scheduler
@@ -79,7 +79,6 @@ class Kernel:
         self._services = dict(services or {})
         self._driver = driver
         self._random = random or SystemRandom()
-        self._configured: dict[str, Source] = {}
         self._open: Runtime | None = None
         self._scheduler: Scheduler | None = None
         self._router: Router | None = None
@@ -105,11 +104,11 @@ class Kernel:
             owner = await stack.enter_async_context(background())
             host = self._host = Host(owner, self._config, {**driver.services, **self._services, Kernel: self})
             stack.push_async_callback(host.close)
-            self._lender = Lender(host)
+            self._lender, self._roster = Lender(host), Roster(host, self._given)
             if self.role in ("worker", "caller"):
                 self._scheduler = Scheduler(runtime, host, only_followed=self.role == "caller")
             if self.role != "client":
-                await host.change(self._wanted(self._config).values(), config=self._config, excusable=self._excusable)
+                await self._roster.start(tolerant=self.role == "inspector")
             tasks = await stack.enter_async_context(background())
             if self.role == "worker":
                 self._router = Router(
@@ -391,11 +390,11 @@ class Kernel:
 
     async def reload(self, name: str) -> None:
         """Import a plugin afresh. If that fails, raise `PluginError` and keep the version that runs."""
-        await self._change([self._source_of(name)])
+        await self._change([self._roster.loaded(name)])
 
     async def unload(self, name: str) -> None:
         """Remove a plugin. Its resources close once the turns that use it have ended."""
-        self._source_of(name)
+        self._roster.loaded(name)
         await self._change([], [name])
 
     async def command(
@@ -414,82 +413,28 @@ class Kernel:
         if action == "unload":
             return await self.unload(name)
         config = Config.load(self._config.path) if self._config.path else self._config
-        if action == "reload":
-            source = self._source_of(name)
-        else:
-            _source._entry_points.cache_clear()  # it may have been installed since the start
-            before = self._configured
-            known = {source.name: source for source in _source.installed()} | self._wanted(config)
-            self._configured = before
-            if name not in known:
-                raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, known)}')
-            source = known[name]
+        source = self._roster.loaded(name) if action == "reload" else self._roster.available(name, config)
         await self._change([source], config=None if config.data == self._config.data else config)
 
     async def refresh(self, changed: Iterable[str | os.PathLike[str]] = ()) -> None:
         """Read the config file and plugin folders again, and reload the plugins that own one of the changed files."""
-        old, paths = self._config, [Path(path).resolve() for path in changed]
+        old = self._config
         config = Config.load(old.path) if old.path else old
         if (config.url, config._own.worker) != (old.url, old._own.worker):
             logger.warning("changes to url and [worker] take effect at the next start")
-        before, wanted = self._configured, self._wanted(config)
-        known = {
-            name: source for name in {*self._host.plugins, *self._host.failures} if (source := self._source_of(name))
-        }
-        unload = [name for name in known if name in before and name not in wanted]
-        touched = [s for s in known.values() if any(p.is_relative_to(f.resolve()) for f in s.files() for p in paths)]
-        load = {s.name: s for s in touched if s.name not in unload} | {
-            n: s for n, s in wanted.items() if before.get(n) != s
-        }
-        try:
-            await self._change(list(load.values()), unload, config)
-        except BaseException:
-            self._configured = before
-            raise
+        change = self._roster.change_for(config, map(Path, changed))
+        await self._change(change.load, change.unload, config)
+        self._roster.configured = change.wanted
 
     def watched_paths(self) -> list[Path]:
         """The files and folders whose changes `refresh` acts on."""
-        named = [self._config.root / entry for entry in self._config._own.plugins]
-        files = [file for name in {*self._host.plugins, *self._host.failures} for file in self._source_of(name).files()]
-        return sorted(
-            {path.resolve() for path in [*filter(None, [self._config.path]), *named, *files] if path.exists()}
-        )
+        return self._roster.watched_paths()
 
     async def _change(self, load: list[Source], unload: Iterable[str] = (), config: Config | None = None) -> None:
         await self._host.change(load, list(unload), config)
         self._config = self._host.config
         if self._router:
             await self._router.record([source.name for source in load])
-
-    def _source_of(self, name: str) -> Source:
-        if plugin := self._host.plugins.get(name):
-            return plugin._definition.source
-        if name in self._host.failures:
-            return self._host.failures[name][0]
-        raise PluginError(f'no plugin "{name}" is loaded.{suggest(name, self._host.plugins)}')
-
-    def _wanted(self, config: Config) -> dict[str, Source]:
-        sources = {source.name: source for source in _source.installed() if source.name not in config._own.disabled}
-        for target in [*config._own.plugins, *self._given]:
-            for source in _source.resolve(target, config.root):
-                other = sources.get(source.name, source)
-                if other != source and not (other.installed and other.module == source.module):
-                    fix = (
-                        f'or add disabled = ["{source.name}"] to the config'
-                        if other.installed
-                        else "since names must differ"
-                    )
-                    raise InvalidInput(
-                        f'two plugins are named "{source.name}": {other} and {source}. Rename one, {fix}.'
-                    )
-                sources[source.name] = source
-        self._configured = sources
-        return sources
-
-    def _excusable(self, source: Source, definition: Definition | None) -> bool:
-        """Whether the kernel may start without a plugin. One that the config names may be a guard."""
-        named = definition.is_configured(self._config) if definition else source.name in self._config._own.plugin
-        return self.role == "inspector" or (source.installed and not named)
 
 
 def _connect(config: Config) -> AbstractAsyncContextManager[Driver]:

@@ -12,7 +12,7 @@ import typer
 from .. import PluginError, QuiesceError
 from .._errors import leaves, locate, plugin_frames
 from .._source import entry_points
-from . import _init, _inspect, _operate, _serve, _turns, cluster
+from . import _init, _inspect, _kit, _operate, _serve, _turns, cluster
 from ._command import ConfigOption, given_first, harmless
 
 _COMMANDS: list[Callable[..., None]] = [
@@ -26,12 +26,15 @@ _COMMANDS: list[Callable[..., None]] = [
     _inspect.mounts,
     cluster.workers,
     cluster.export,
+    _kit.check,
+    _kit.simulate,
 ]
 _GROUPS: dict[str, tuple[str, dict[str, Callable[..., None]]]] = {
     "plugins": (
         "Show the plugins, or change those of running workers.",
         {"load": cluster.plugins_load, "reload": cluster.plugins_reload, "unload": cluster.plugins_unload},
     ),
+    "new": ("Write something new.", {"plugin": _kit.new_plugin}),
     "state": ("Read committed values.", {"get": _inspect.state_get, "list": _inspect.state_list}),
     "dead": (
         "List, retry or discard dead letters.",

@@ -1,26 +1,44 @@
-"""The test kit. It needs the extra `testing`, and nothing else in quiesce imports it."""
-# ruff: noqa: E402
+"""The test kit. It needs the extra `testing`. Names are imported on first use, since pytest loads this package."""
 
-import pytest
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-pytest.register_assert_rewrite(__name__ + "._contract", __name__ + "._model_contract")
-
-from ._contract import DriverContract
-from ._faults import FaultyLink
-from ._invariants import INVARIANTS, Violation
-from ._machine import check_invariants
-from ._model_contract import ModelContract, OpenModel
-from ._simulation import simulate
-from ._virtual_time import VirtualTimeLoop
+if TYPE_CHECKING:
+    from ._contract import DriverContract
+    from ._faults import FaultyLink
+    from ._invariants import INVARIANTS, Violation
+    from ._machine import check_invariants
+    from ._model_contract import ModelContract, OpenModel
+    from ._pytest_plugin import virtual_time
+    from ._scripted import Recording, ScriptedModel
+    from ._simulation import simulate
+    from ._stories import World, check_plugin
+    from ._strategies import arguments, events
+    from ._virtual_time import VirtualTimeLoop
 
 __all__ = [
-    "INVARIANTS",
-    "DriverContract",
-    "FaultyLink",
-    "ModelContract",
-    "OpenModel",
-    "Violation",
-    "VirtualTimeLoop",
-    "check_invariants",
-    "simulate",
-]
+    "INVARIANTS", "DriverContract", "FaultyLink", "ModelContract", "OpenModel", "Recording", "ScriptedModel",
+    "Violation", "VirtualTimeLoop", "World", "arguments", "check_invariants", "check_plugin", "events", "simulate",
+    "virtual_time",
+]  # fmt: skip
+
+_MODULES = {
+    "_contract": ["DriverContract"],
+    "_faults": ["FaultyLink"],
+    "_invariants": ["INVARIANTS", "Violation"],
+    "_machine": ["check_invariants"],
+    "_model_contract": ["ModelContract", "OpenModel"],
+    "_pytest_plugin": ["virtual_time"],
+    "_scripted": ["Recording", "ScriptedModel"],
+    "_simulation": ["simulate"],
+    "_stories": ["World", "check_plugin"],
+    "_strategies": ["arguments", "events"],
+    "_virtual_time": ["VirtualTimeLoop"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,9 @@
 """One worker's link to the store, which a test can break."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from random import Random
 from typing import Any, Literal, cast
 
 import anyio
@@ -11,6 +13,7 @@ from .._runtime import Signal
 from ..drivers import Batch, Driver, Ledger
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
+_GARBLED = [[0.0], [0.0], [0.0], [], [0.7], [0.0, 0.3]]  # the delay of each copy of a notice
 
 
 class FaultyLink:
@@ -20,6 +23,7 @@ class FaultyLink:
         self.driver = Driver(cast(Ledger, self), self, real.services)
         self.crashed = False
         self.stalled = False
+        self.garble: Random | None = None  # decides which notices are lost, late or repeated
         self._real = real
         self._on_crash = on_crash
         self._armed: tuple[Fault, Callable[[Batch], bool]] | None = None
@@ -37,7 +41,7 @@ class FaultyLink:
         self._on_crash()
 
     def heal(self) -> None:
-        self._armed, self.stalled = None, False
+        self._armed, self.stalled, self.garble = None, False, None
         self._changed.fire()
 
     async def freeze(self) -> None:
@@ -84,8 +88,13 @@ class FaultyLink:
         return forward
 
     def publish(self, topic: str, payload: bytes) -> None:
-        if not self.crashed and not self.stalled:
-            self._real.bus.publish(topic, payload)
+        if self.crashed or self.stalled:
+            return
+        for delay in self.garble.choice(_GARBLED) if self.garble else [0.0]:
+            if delay:
+                asyncio.get_running_loop().call_later(delay, self._real.bus.publish, topic, payload)
+            else:
+                self._real.bus.publish(topic, payload)
 
     def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AbstractAsyncContextManager[None]:
         return self._real.bus.subscribe(topic, receive)

@@ -1,4 +1,4 @@
-"""Two real workers on one store, and everything that can be done to them."""
+"""Real workers on one store, and everything that can be done to them."""
 
 import sys
 import time
@@ -119,6 +119,10 @@ class Simulation:
         commits = count()
         self._workers[slot].link.arm(fault, lambda batch: batch.durable and next(commits) == skip)
 
+    async def garble(self, slot: int, random: Random) -> None:
+        """Lose, delay and repeat a worker's notices."""
+        self._workers[slot].link.garble = random
+
     async def crash(self, slot: int) -> None:
         self._workers[slot].link.crash()
         await self._workers[slot].gone.wait()
@@ -215,7 +219,7 @@ class Simulation:
     async def finish(self) -> None:
         """End the faults and the pauses, and check that everything that should then happen does."""
         seen = self._seen
-        for slot in range(WORKERS):
+        for slot in list(self._workers):
             await self.restart(slot)
         last = await self.emit("bystander", [("add", _workload.KEYS[0])], pauses=False)
 
@@ -253,14 +257,14 @@ class Simulation:
 
 @asynccontextmanager
 async def simulate(
-    open_driver: OpenDriver, *, virtual_time: bool, only: Collection[str] = INVARIANTS
+    open_driver: OpenDriver, *, virtual_time: bool, only: Collection[str] = INVARIANTS, workers: int = WORKERS
 ) -> AsyncIterator[Simulation]:
     """Start the workers on an empty store. `virtual_time` says that this runs on a `VirtualTimeLoop`."""
     async with open_driver() as driver, background() as tasks:
         simulation = Simulation(open_driver, driver, tasks, virtual_time, only)
         async with simulation._client:
             try:
-                for slot in range(WORKERS):
+                for slot in range(workers):
                     await simulation.restart(slot)
                 yield simulation
             finally:

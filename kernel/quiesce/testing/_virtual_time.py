@@ -5,11 +5,17 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
+import anyio
+import anyio.to_thread
+
 
 class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
+    threads: anyio.CapacityLimiter | None = None
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout and self.threads and self.threads.borrowed_tokens:  # time stands still while a thread works
+            return super().select(0.01)
         ready = super().select(None if timeout is None else 0)
         if timeout and not ready:
             self.now += timeout + 1e-9  # real clocks never stand exactly on a deadline
@@ -17,7 +23,7 @@ class _JumpingSelector(selectors.DefaultSelector):
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
-    """Sleeping costs nothing and runs repeat exactly. It does not wait for sockets, processes or plain `def` tools.
+    """Sleeping costs nothing. It waits for plain `def` tools, but not for sockets or processes.
 
     Give a kernel, and the SQLite driver, `clock=loop.time`.
     """
@@ -25,6 +31,10 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._jumping = _JumpingSelector()
         super().__init__(self._jumping)
+        self._watching = self.create_task(self._watch_threads())
+
+    async def _watch_threads(self) -> None:
+        self._jumping.threads = anyio.to_thread.current_default_thread_limiter()
 
     def time(self) -> float:
         return self._jumping.now

@@ -23,7 +23,7 @@ def approvals(kernel: Kernel, own: Settings) -> Approvals:
 
 @lifespan
 def mount_ask_user(plugin: Plugin, own: Settings, desk: Approvals) -> None:
-    @tool(effect="none", meta={"local": True})
+    @tool(effect="none", meta={"local": True, "pinned": True})
     async def ask_user(question: str, turn: Turn) -> str:
         """Ask the user a question, and wait for the answer."""
         verdict = await desk.ask(turn, "question", "ask_user", {"question": question})

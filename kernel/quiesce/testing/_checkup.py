@@ -1,0 +1,210 @@
+"""What can be found out about a plugin with no test code. No tool with an effect runs, and no model is called."""
+
+import asyncio
+import dataclasses
+import re
+import sys
+import threading
+import traceback
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from random import Random
+from typing import Any, Literal, NamedTuple
+
+import anyio
+import msgspec
+
+from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn, _json, _source
+from .._ledger import Batch
+from .._records import INBOX
+from .._router import deliver
+from .._runtime import background
+from ..contracts.tools import Catalogue, Schemas, View
+
+_BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
+_PATIENCE = 5.0
+_MISSING = re.compile(r"KeyError: '(\w+)'|missing required field `(\w+)`")
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "problem", "skipped"]
+    detail: str = ""
+
+
+async def check_up(config: Config, target: str, events: Sequence[Event] = ()) -> list[Finding]:
+    sources = list(_source.resolve(target, Path.cwd()))
+    if len(sources) != 1:
+        raise InvalidInput(f"{target} holds {len(sources)} plugins: name one")
+    checkup = _Checkup(config, sources[0])
+    before = asyncio.all_tasks(), set(threading.enumerate())
+    try:
+        async with _watching_for_blocks(checkup) as blocks:
+            findings = [Finding("load", "ok"), *await checkup.run(events)]
+    except PluginError as error:
+        return [Finding("load", "problem", str(error))]
+    await anyio.sleep(0.05)
+    left = [f"the task {getattr(task.get_coro(), '__qualname__', '')}" for task in asyncio.all_tasks() - before[0]]
+    left += [
+        f"the thread {t.name}"
+        for t in set(threading.enumerate()) - before[1]
+        if not t.name.startswith(("AnyIO", "asyncio"))
+    ]
+    return [
+        *findings,
+        _finding("leaks", [f"{what} outlives the plugin: start tasks with Plugin.spawn" for what in left]),
+        _finding("event loop", [f"it is blocked at {place}: await, or use a plain def tool" for place in blocks]),
+    ]
+
+
+def _finding(check: str, problems: list[str]) -> Finding:
+    return Finding(check, "problem" if problems else "ok", "; ".join(problems))
+
+
+class _Checkup:
+    def __init__(self, config: Config, source: _source.Source) -> None:
+        self.files: tuple[str, ...] = ()
+        self._source = source
+        models = {name: {"backend": "scripted"} for name in ["default", *config.data.get("models", ())]}
+        listed = [str(source.path or source.module)]
+        others = [entry for entry in config._own.plugins if source not in _source.resolve(entry, config.root)]
+        changes = {
+            "url": "memory://",
+            "models": models,
+            "worker": {"retries": 0, "drain": 0},
+            "plugins": others + listed,
+        }
+        self._config = Config({**config.data, **changes}, path=config.path)
+
+    def _kernel(self) -> Kernel:
+        """Each has the same ids and the same time, as the attempts at one turn do."""
+        return Kernel(self._config, role="caller", clock=lambda: 1e9, random=Random(0))
+
+    async def run(self, events: Sequence[Event]) -> list[Finding]:
+        name = self._source.name
+        self.files = (str(self._source.path),) if self._source.path else ()
+        async with self._kernel() as kernel:
+            file = Path(getattr(sys.modules.get(self._source.module), "__file__", None) or self._source.path or "")
+            self.files = (str(file.parent if file.name == "__init__.py" else file),)
+            own = [mount.service for mount in kernel.mounts.mounts if mount.plugin == name]
+            findings = [
+                _finding("schemas and stubs", _schema_problems(kernel, [t for t in own if isinstance(t, Tool)]))
+            ]
+            await kernel.reload(name)
+            try:
+                await kernel.unload(name)
+                findings.append(Finding("reload and unload", "ok"))
+            except PluginError as error:
+                findings.append(Finding("reload and unload", "ok", f"it stays while others need it: {error}"))
+        for trigger in (service for service in own if isinstance(service, Trigger)):
+            for event in [event for event in events if trigger.matches(event.subject)] or [None]:
+                findings.append(await self._replays(trigger, event))
+        return findings
+
+    async def _replays(self, trigger: Trigger, given: Event | None) -> Finding:
+        check, event = f"replay of {trigger.name}", given or _guess(trigger)
+        first, error = await self._observe(trigger, event)
+        while (
+            not given
+            and (missing := _MISSING.search(error or ""))
+            and (key := missing[1] or missing[2]) not in event.data
+        ):
+            event.data[key] = "1"
+            first, error = await self._observe(trigger, event)
+        second, _ = await self._observe(trigger, event)
+        for part in (part for part in first if first[part] != second[part]):
+            differ = f"{_json.dumps(first[part]).decode()[:200]}, then {_json.dumps(second[part]).decode()[:200]}"
+            return Finding(
+                check, "problem", f"its {part} differ: {differ}. Use turn.now() and turn.new_id(), or a tool"
+            )
+        return (
+            Finding(check, "skipped", f"it did not finish ({error}): give it an --event")
+            if error
+            else Finding(check, "ok")
+        )
+
+    async def _observe(self, trigger: Trigger, event: Event) -> tuple[dict[str, Any], str | None]:
+        effects: list[Any] = []
+        async with self._kernel() as kernel:
+            _disarm(kernel, effects)
+            try:
+                deliver(batch := Batch(), trigger, event, "turn")
+            except InvalidInput as error:
+                return {}, str(error)
+            await kernel._runtime.commit(batch)
+            assert kernel._scheduler
+            kernel._scheduler.follow(session := batch.appends[0][0].removeprefix(INBOX))
+            with anyio.move_on_after(_PATIENCE):
+                while not await kernel.history(session):
+                    await anyio.sleep(0.01)
+            ended = (await kernel.history(session))[:1]
+            emitted = [_json.decode(record.value, Event) for record in await kernel._runtime.ledger.read("events")]
+            seen = {"effects": effects, "writes": await kernel.scan(), "events": [(e.subject, e.data) for e in emitted]}
+        return seen | {"results": [turn.result for turn in ended]}, ended[0].error if ended else "it waits"
+
+
+def _disarm(kernel: Kernel, effects: list[Any]) -> None:
+    """Every tool with an effect only notes its call, and returns None."""
+    for plugin in kernel._host.plugins.values():
+        for key, mount in plugin._mounts.items():
+            if isinstance(tool := mount.service, Tool) and tool.effect != "none":
+
+                async def note(turn: Turn, args: Any, name: str = tool.name) -> None:
+                    effects.append([name, _json.decode(_json.dumps(args))])
+
+                plugin._mounts[key] = msgspec.structs.replace(mount, service=dataclasses.replace(tool, run=note))
+    kernel._host.touch()
+
+
+def _guess(trigger: Trigger) -> Event:
+    data: dict[str, Any] = {}
+    for path in re.findall(r"\{data\.([\w.]+)\}", f"{trigger.session} {trigger.scope} {trigger.reply}"):
+        *parents, last = path.split(".")
+        inner = data
+        for step in parents:
+            inner = inner.setdefault(step, {})
+        inner[last] = "1"
+    return Event(re.sub(r"[*>]", "x", trigger.subject), data, "event", 1e9)
+
+
+def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:
+    problems, found = [], {contract: [*kernel.mounts.services(contract).values()] for contract in (Schemas, Catalogue)}  # type: ignore[type-abstract]
+    offers = {o.tool.name: o for each in found[Catalogue] for o in each.offers(View(kernel.mounts)).values()}
+    for tool in tools:
+        try:
+            for schemas in found[Schemas]:
+                schemas.validator(tool.input_schema), schemas.validator(tool.output_schema)
+            if tool.name in offers:
+                compile(offers[tool.name].stub, "its stub", "exec")
+        except (InvalidInput, SyntaxError) as error:
+            problems.append(f'"{tool.name}": {error}')
+    return problems
+
+
+@asynccontextmanager
+async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, None]]:
+    """A thread looks at the loop's stack whenever the loop has missed its beats. Imports do not count."""
+    places, missed, done, loop_thread = dict[str, None](), [0], threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        while not done.wait(_SAMPLE):
+            stack = traceback.extract_stack(sys._current_frames()[loop_thread])
+            own = [frame for frame in stack if frame.filename.startswith(checkup.files)]
+            missed[0] = missed[0] + 1 if own and not any("importlib" in frame.filename for frame in stack) else 0
+            if missed[0] == _BLOCKED_SAMPLES:
+                places[f"{Path(own[-1].filename).name}:{own[-1].lineno}"] = None
+
+    async def beat() -> None:
+        while True:
+            missed[0] = 0
+            await anyio.sleep(_SAMPLE)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        async with background() as tasks:
+            tasks.start_soon(beat)
+            yield places
+    finally:
+        done.set()
+        watcher.join()
