@@ -42,7 +42,7 @@ async def mount_models(plugin: Plugin, config: Config, own: Settings, backends: 
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
             for call in _calls(name, list(dict.fromkeys([first, *others]))):
-                plugin.mount(call)
+                plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
         yield
 
 
