@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -14,7 +14,7 @@ import msgspec.inspect as types
 from ._errors import InvalidInput, suggest
 
 T = TypeVar("T")
-type_info = functools.lru_cache(256)(types.type_info)
+type_info: Callable[[Any], types.Type] = functools.lru_cache(256)(types.type_info)
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 

@@ -21,7 +21,7 @@ from tests.kernel.test_tool_types import Folder
 from tests.support import ROOT, kernel_with, plugin, quiesce, scripted
 from tests.test_invariants import PLANTED, plant
 
-BARE = {"disabled": INSTALLED}
+BARE = {"disabled": [name for name in INSTALLED if name not in ("models", "scripted")]}
 QUICK = settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -98,8 +98,8 @@ class _Checkup:
             except PluginError as error:
                 findings.append(Finding("reload and unload", "ok", f"it stays while others need it: {error}"))
         for trigger in (service for service in own if isinstance(service, Trigger)):
-            for event in [event for event in events if trigger.matches(event.subject)] or [None]:
-                findings.append(await self._replays(trigger, event))
+            given: list[Event | None] = [event for event in events if trigger.matches(event.subject)]
+            findings += [await self._replays(trigger, event) for event in given or [None]]
         return findings
 
     async def _replays(self, trigger: Trigger, given: Event | None) -> Finding:
@@ -169,7 +169,8 @@ def _guess(trigger: Trigger) -> Event:
 
 
 def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:
-    problems, found = [], {contract: [*kernel.mounts.services(contract).values()] for contract in (Schemas, Catalogue)}  # type: ignore[type-abstract]
+    contracts: list[Any] = [Schemas, Catalogue]
+    problems, found = [], {contract: [*kernel.mounts.services(contract).values()] for contract in contracts}
     offers = {o.tool.name: o for each in found[Catalogue] for o in each.offers(View(kernel.mounts)).values()}
     for tool in tools:
         try:

@@ -53,7 +53,7 @@ async def _play(random: Random) -> Run:
     store = Driver(MemoryLedger(), MemoryBus())
     async with simulate(lambda: nullcontext(store), virtual_time=True, workers=_WORKERS) as simulation:
         # With few kinds of operation in a run, each meets the others more often.
-        operations = ["once", *random.sample(get_args(Operation), random.randint(1, 7))]
+        operations: list[Operation] = ["once", *random.sample(get_args(Operation), random.randint(1, 7))]
         for number in range(1, _ACTIONS + 1):
             await _act(simulation, random, operations)
             await (simulation.check() if number % 15 == 0 else anyio.sleep(random.choice([0, 0.001, 0.05])))
