@@ -98,7 +98,8 @@ class StagedCompactor:
     async def _to_summary(
         self, turn: Turn, old: list[Message], recent: list[Message], room: int, key: str
     ) -> list[Message]:
-        model = self._limits.model or ("cheap" if "model:cheap" in turn.mounts.tools else turn.context["model"])
+        roles = (role for role in ("summariser", "cheap") if f"model:{role}" in turn.mounts.tools)
+        model = self._limits.model or next(roles, turn.context["model"])
         size = int(min(room, self._budget(model)) * _SUMMARY)
         summary = await summarise(turn, model, old, size, self._budget(model) // 2, key)
         # In the middle of a turn, what was asked stays word for word.

@@ -59,7 +59,8 @@ async def compile_(
         show(f"no demonstration reached {branch}")
     if report.savings:
         _show_savings(report.savings)
-    if kernel.config.data.get("models", {}).get(made.model, {}).get("backend") == "scripted":
+    section = kernel.config.data.get("models", {}).get(made.model)
+    if isinstance(section, dict) and section.get("backend") == "scripted":
         show("The model is scripted, and its tokens are bytes over four.")
 
 
