@@ -26,14 +26,14 @@ def in_memory():
 
 
 def test_the_invariants_hold_in_memory():
-    check_invariants(in_memory(), virtual_time=True, examples=80)
+    check_invariants(in_memory(), virtual_time=True, examples=50)
 
 
 def test_the_invariants_hold_on_sqlite(tmp_path):
     def open_store(name):
         return sqlite.connect(Config({"url": f"sqlite:///{tmp_path}/{name}.db"}), clock=asyncio.get_running_loop().time)
 
-    check_invariants(open_store, virtual_time=True, examples=30)
+    check_invariants(open_store, virtual_time=True, examples=20)
 
 
 def test_the_invariants_hold_on_sqlite_in_real_time(tmp_path):

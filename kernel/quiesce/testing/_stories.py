@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 from anyio.abc import TaskGroup, TaskStatus
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from .. import Event, Kernel, _json, _source, hookimpl
@@ -191,7 +191,7 @@ def check_plugin(
 
     @settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
+        suppress_health_check=list(HealthCheck), phases=[Phase.generate, Phase.shrink],
     )  # fmt: skip
     @given(st.lists(st.one_of(crash, arriving, st.one_of(wait, other).map(tuple)), min_size=2, max_size=10))
     def search(steps: list[_Step]) -> None:
