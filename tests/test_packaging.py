@@ -40,10 +40,10 @@ def test_bundled_plugins_use_only_public_names():
 
 def test_heavy_libraries_are_not_imported_before_their_first_use(tmp_path):
     code = """
-import asyncio, sys, quiesce, quiesce.cli
+import asyncio, sys, quiesce, quiesce.cli, quiesce.testing._checkup, quiesce.testing._seeded
 async def main():
     async with quiesce.Kernel(): pass
 asyncio.run(main())
-print(sorted({"anthropic", "hypothesis", "nats", "pydantic", "pydantic_monty", "watchfiles"} & sys.modules.keys()))
+print(sorted({"anthropic", "hypothesis", "nats", "pytest", "pydantic_monty", "watchfiles"} & sys.modules.keys()))
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"

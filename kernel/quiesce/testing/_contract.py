@@ -1,7 +1,7 @@
 """What the kernel relies on in a ledger and a bus, as tests that any driver can inherit."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 import anyio
@@ -10,7 +10,7 @@ import pytest
 from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Stored, Wake
 
 T = TypeVar("T")
-OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
+from ._simulation import OpenDriver
 
 _LONG = 600.0
 _PATIENCE = 30.0

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from itertools import count
 from random import Random
 from types import SimpleNamespace
@@ -18,11 +18,11 @@ from .._runtime import background
 from .._session import Session
 from ..drivers import Driver
 from . import _workload
-from ._contract import OpenDriver
 from ._faults import Fault, FaultyLink
 from ._invariants import INVARIANTS, MAX_DEPTH, Observation, Violation
 from ._workload import Job, Operation, Probe
 
+OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
 WORKERS = 2
 _GUEST = "_guest"
 _GUEST_MODULE = f"{__package__}.{_GUEST}"
