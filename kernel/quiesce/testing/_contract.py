@@ -8,9 +8,9 @@ import anyio
 import pytest
 
 from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Stored, Wake
+from ._simulation import OpenDriver
 
 T = TypeVar("T")
-from ._simulation import OpenDriver
 
 _LONG = 600.0
 _PATIENCE = 30.0
