@@ -1,13 +1,16 @@
 """The command line. A plugin adds a function or a `typer.Typer` in the entry-point group `quiesce.commands`."""
 
 from ._app import main
-from ._command import ConfigOption, JsonOption, open_kernel, read_json, show, show_table, synchronous
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, show, show_table, synchronous
+from ._screen import Screen
 from ._turns import follow_turn
 
 __all__ = [
     "ConfigOption",
     "JsonOption",
+    "Screen",
     "follow_turn",
+    "harmless",
     "main",
     "open_kernel",
     "read_json",

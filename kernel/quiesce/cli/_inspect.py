@@ -1,5 +1,6 @@
 """The commands that show what is there."""
 
+import sys
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +10,9 @@ from .. import Handler, InvalidInput, LogEntry, Mount, Tool, Trigger, _json
 from .._errors import suggest
 from ..contracts.messages import MESSAGE, Image, Message, Text, Thinking, ToolCall, ToolResult
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
+from ._screen import Screen
+
+_STYLES = {"user": "bold", "call": "cyan", "result": "dim", "thinking": "dim", "error": "red", "failed": "red"}
 
 
 @synchronous
@@ -50,12 +54,20 @@ async def log(
     if as_json:
         entries = [{"turn": turn.number, "kind": e.kind, "data": e.data} for turn in history for e in turn.log]
         return show(history if turns else entries, True)
+    screen = Screen() if sys.stdout.isatty() else None
     for turn in history:
         ending = [turn.status + (f": {turn.error}" if turn.error else ""), *(f"wrote {key}" for key in turn.wrote)]
         lines = [line for entry in turn.log for line in _lines(entry)]
         print(harmless(f"turn {turn.number}: {turn.event.subject} -> {turn.handler}"))
         for line in [*lines, ", ".join(ending)]:
-            print("  " + harmless(line).replace("\n", "\n    "))
+            label, _, text = line.partition(": ")
+            if not screen:
+                print("  " + harmless(line).replace("\n", "\n    "))
+            elif label == "assistant":
+                screen.line("  assistant:", "bold")
+                screen.markdown(text)
+            else:
+                screen.line("  " + line.replace("\n", "\n    "), _STYLES.get(label, ""))
 
 
 def _lines(entry: LogEntry) -> list[str]:

@@ -1,8 +1,10 @@
 """The worker."""
 
+import json
 import logging
 import signal
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated
@@ -18,7 +20,16 @@ from ._command import ConfigOption, open_kernel, synchronous
 
 @hookimpl
 def after_edge(session: str, record: TurnRecord) -> None:
-    logger.info('session "%s": turn %d (%s) %s', session, record.number, record.handler, record.status)
+    fields = {"session": session, "turn": record.id, "handler": record.handler, "status": record.status}
+    words = session, record.number, record.handler, record.status
+    logger.info('session "%s": turn %d (%s) %s', *words, extra={"fields": fields})
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(line | getattr(record, "fields", {}), default=str)
 
 
 @synchronous
@@ -26,10 +37,13 @@ async def serve(
     watch: Annotated[bool, typer.Option("--watch", help="Reload plugins and config when they change.")] = False,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit once no event is unfinished.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only problems.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
     config: ConfigOption = None,
 ) -> None:
     """Run a worker. SIGINT or SIGTERM drains it; a second one leaves running turns to resume later."""
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    for handler in logger.handlers if as_json else ():
+        handler.setFormatter(_JsonLines())
     reporter = [] if quiet else [SimpleNamespace(__name__="serve-log", after_edge=after_edge)]
     stop = anyio.Event()
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:

@@ -5,16 +5,18 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from typing import Annotated, Any
 
 import anyio
 import typer
 
-from .. import Committed, Failed, InvalidInput, Kernel, Output, Started, Stream, Update, Waiting
+from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
 from .._errors import suggest
 from .._runtime import background
 from ._asking import attend
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, read_text, show, synchronous
+from ._screen import Screen
 
 SessionOption = Annotated[str | None, typer.Option(help="The session to continue. By default, a new one.")]
 ScopeOption = Annotated[str | None, typer.Option(help="Whom the session serves.")]
@@ -32,21 +34,20 @@ async def run(
     """Run one turn of an agent, and print its answer."""
     if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
         raise InvalidInput("the prompt is empty")
-    live = _LiveText() if sys.stdout.isatty() and not as_json else None
+    live = Screen() if sys.stdout.isatty() and not as_json else None
     async with open_kernel(config, "caller") as kernel:
         handlers = [*kernel.mounts.handlers, *(name for worker in await kernel.workers() for name in worker.handlers)]
         agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
         if agent not in agents:
             raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
-        ending = await follow_turn(kernel, f"agent:{agent}", prompt, session, scope, live)
+        with closing(live) if live else nullcontext():
+            ending = await follow_turn(kernel, f"agent:{agent}", prompt, session, scope, live)
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)
     if as_json:
         show({"session": ending.session, **answer, "usage": usage}, True)
-    elif live and live.text.endswith(answer["text"]):
-        print()
-    else:
+    elif not live:
         show(answer["text"])
     if "stop" in answer:
         print(f"The model stopped early: {answer['stop']}.", file=sys.stderr)
@@ -89,16 +90,19 @@ async def follow_turn(
         return True
 
     logging.getLogger("quiesce").addFilter(remember)
-    async with (
-        kernel.stream(handler, data, session=session, scope=scope, through_waits=True) as stream,
-        background() as tasks,
-    ):
-        tasks.start_soon(_cancel_on_interrupt, kernel, stream)
-        tasks.start_soon(attend, kernel, stream)
-        async for update in stream:
-            if watch:
-                watch(update)
-        ending = await stream.ending()
+    try:
+        async with (
+            kernel.stream(handler, data, session=session, scope=scope, through_waits=True) as stream,
+            background() as tasks,
+        ):
+            tasks.start_soon(_cancel_on_interrupt, kernel, stream)
+            tasks.start_soon(attend, kernel, stream)
+            async for update in stream:
+                if watch:
+                    watch(update)
+            ending = await stream.ending()
+    finally:
+        logging.getLogger("quiesce").removeFilter(remember)
     assert not isinstance(ending, Waiting)
     if isinstance(ending, Failed):
         if not any(ending.error in line for line in logged):  # it ran in another process
@@ -111,25 +115,3 @@ async def _cancel_on_interrupt(kernel: Kernel, stream: Stream) -> None:
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         await anext(signals)
     await kernel.cancel(stream.session, stream.turn)
-
-
-class _LiveText:
-    def __init__(self) -> None:
-        self.text = ""
-
-    def __call__(self, update: Update) -> None:
-        if isinstance(update, Output) and update.kind == "text":
-            self._write(update.data)
-        elif isinstance(update, Output) and update.kind == "tool_call":
-            self._line(f"[{update.data['name']}]")
-        elif isinstance(update, Started) and update.attempt > 1:
-            self._line(f"[attempt {update.attempt}]")
-        elif isinstance(update, Output) and update.kind == "retract":
-            self._line("[retracted]")
-
-    def _line(self, text: str) -> None:
-        self._write(("\n" if self.text[-1:] not in ("", "\n") else "") + text + "\n")
-
-    def _write(self, text: str) -> None:
-        self.text += text
-        print(harmless(text), end="", flush=True)

@@ -1,0 +1,60 @@
+"""A conversation at the terminal."""
+
+import secrets
+import sys
+from contextlib import closing, suppress
+from typing import Annotated
+
+import typer
+
+from quiesce import InvalidInput, Kernel
+from quiesce.cli import ConfigOption, Screen, follow_turn, open_kernel, synchronous
+
+from ._conversation import Conversation
+
+
+@synchronous
+async def chat(
+    session: Annotated[str | None, typer.Option(help="The session to attach to. By default, a new one.")] = None,
+    agent: Annotated[str | None, typer.Option(help="By default, the session's last agent, or default.")] = None,
+    scope: Annotated[str | None, typer.Option(help="Whom the session serves.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Talk with an agent. Ctrl-C cancels a turn, and Ctrl-D leaves."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InvalidInput("chat needs a terminal: in a pipe, use `quiesce run -`")
+    from ._prompt import open_prompt
+
+    async with open_kernel(config, "caller") as kernel:
+        screen = Screen()
+        conversation = Conversation(kernel, session or f"chat-{secrets.token_hex(4)}", screen)
+        await conversation.catch_up()
+        handler = await _handler(kernel, agent or conversation.agent)
+        screen.line(f"{handler} in session {conversation.session}. Ctrl-C cancels a turn, Ctrl-D leaves.", "dim")
+        prompt = open_prompt(conversation.said, conversation.totals)
+        while True:
+            try:
+                text = await prompt.prompt_async()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                break
+            if not text.strip():
+                continue
+            await conversation.catch_up()  # someone else may have spoken meanwhile
+            try:
+                with closing(screen), suppress(typer.Exit):  # it has said why the turn failed or waits
+                    await follow_turn(kernel, handler, text, conversation.session, scope, conversation.watch)
+            except InvalidInput as error:
+                screen.line(str(error), "red")
+            await conversation.catch_up()
+            screen.line("")
+        screen.line(f"To go on: quiesce chat --session {conversation.session}", "dim")
+
+
+async def _handler(kernel: Kernel, agent: str) -> str:
+    handlers = {*kernel.mounts.handlers, *(name for worker in await kernel.workers() for name in worker.handlers)}
+    if f"agent:{agent}" not in handlers:
+        agents = sorted(name.removeprefix("agent:") for name in handlers if name.startswith("agent:"))
+        raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
+    return f"agent:{agent}"

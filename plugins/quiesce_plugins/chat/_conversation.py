@@ -1,0 +1,69 @@
+"""What a session has said and spent."""
+
+from quiesce import InvalidInput, Kernel, TurnRecord, Update, convert
+from quiesce.cli import Screen
+from quiesce.contracts.marking import unmark
+from quiesce.contracts.messages import MESSAGE, Message
+
+_SHOWN = 20  # turns, on attaching
+_CONTEXT = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+
+
+class Conversation:
+    def __init__(self, kernel: Kernel, session: str, screen: Screen) -> None:
+        self.session = session
+        self.agent = "default"
+        self.said: list[str] = []
+        self._kernel, self._screen = kernel, screen
+        self._position = 0
+        self._watched: set[str] = set()
+        self._context = self._tokens = self._cost = 0.0
+        self._unpriced = False
+
+    def watch(self, update: Update) -> None:
+        self._watched.add(update.turn)
+        self._screen(update)
+
+    async def catch_up(self) -> None:
+        """Count the turns that have ended since the last look, and show those that were not watched."""
+        turns = await self._kernel.history(self.session, self._position)
+        if len(turns) > _SHOWN:
+            self._screen.line(f"{len(turns) - _SHOWN} earlier turns: quiesce log {self.session}", "dim")
+        for turn in turns:
+            self._count(turn)
+        for turn in turns[-_SHOWN:]:
+            if turn.id not in self._watched:
+                self._show(turn)
+
+    def totals(self) -> str:
+        cost = f"${self._cost:.4f}"
+        if self._unpriced:
+            cost = f"at least {cost}" if self._cost else "no price known"
+        return f" context {self._context:,.0f} tokens | used {self._tokens:,.0f} | {cost}"
+
+    def _count(self, turn: TurnRecord) -> None:
+        self._position = turn.position
+        if turn.handler.startswith("agent:"):
+            self.agent = turn.handler.removeprefix("agent:")
+        if turn.event.subject == "message" and isinstance(turn.event.data, str):
+            self.said.append(turn.event.data)
+        for usage in turn.usage:
+            self._cost += usage.amounts.get("cost", 0)
+            if "input_tokens" in usage.amounts:
+                self._context = sum(usage.amounts.get(name, 0) for name in _CONTEXT)
+                self._tokens += self._context
+                self._unpriced |= "cost" not in usage.amounts
+
+    def _show(self, turn: TurnRecord) -> None:
+        for entry in turn.log:
+            try:
+                message = convert(entry.data, Message) if entry.kind == MESSAGE else None
+            except InvalidInput:  # a plugin's own entry of the same kind
+                continue
+            if message and message.text and message.role == "user":
+                self._screen.line(f"> {unmark(message.text)}", "bold")
+            elif message and message.text:
+                self._screen.markdown(message.text)
+            for call in message.calls if message else ():
+                self._screen.brief(f"[{call.name}]", "cyan")
+        self._screen.line(turn.error or "", "red")

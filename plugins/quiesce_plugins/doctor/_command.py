@@ -1,0 +1,111 @@
+"""Checks a project, and says how to fix what is wrong. It calls no model, and never prints a key."""
+
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal
+
+import anyio
+import msgspec
+import typer
+
+from quiesce import Config, Kernel, QuiesceError
+from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
+
+_PATIENCE = 20.0
+
+
+class Finding(msgspec.Struct):
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+@synchronous
+async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Check the config, keys, ledger, server and plugins. Exits 1 if there is a problem."""
+    logging.getLogger("quiesce").setLevel(logging.CRITICAL)  # a failed plugin is reported once, below
+    try:
+        loaded = open_kernel(config).config
+    except QuiesceError as error:
+        findings = [Finding("config", "problem", str(error), "Correct the file, or name another with --config.")]
+    else:
+        findings = [Finding("config", "ok", str(loaded.path or "no quiesce.toml here, so the defaults apply"))]
+        findings += [*_keys(loaded), *[finding async for finding in _ledger_and_plugins(loaded)]]
+    for finding in findings:
+        finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
+    if as_json:
+        show(findings, True)
+    for finding in () if as_json else findings:
+        print(harmless(f"{finding.status:8} {finding.check:8} {finding.detail}"))
+        if finding.fix:
+            print(harmless(f"{'':8} {'fix:':8} {finding.fix}"))
+    if any(finding.status == "problem" for finding in findings):
+        raise typer.Exit(1)
+
+
+def _keys(config: Config) -> Iterator[Finding]:
+    models = config.data.get("models") or {"default": {"backend": "anthropic"}}
+    for name, section in models.items() if isinstance(models, dict) else ():
+        if not isinstance(section, dict) or (backend := section.get("backend")) not in ("anthropic", "openai"):
+            continue
+        variable = str(section.get("api_key_env") or f"{backend.upper()}_API_KEY")
+        if not variable.isidentifier():  # perhaps the key itself; the check of plugins reports it
+            continue
+        key, about = os.environ.get(variable, "").strip(), f'model "{name}": {variable}'
+        own_server = backend == "openai" and (section.get("base_url") or os.environ.get("OPENAI_BASE_URL"))
+        if not (key.isascii() and key.isprintable()):
+            yield Finding("keys", "problem", f"{about} holds a character that no key has", f"Set {variable} again.")
+        elif key:
+            yield Finding("keys", "ok", f"{about} is set")
+        elif own_server and "api_key_env" not in section:
+            yield Finding("keys", "ok", f"{about} is not set, and its server may need none")
+        else:
+            fix = f'Export {variable}, or set backend = "scripted" in [models.{name}] to work without a key.'
+            used = name in ("default", "main") or _names(config.data, name)
+            yield Finding("keys", "problem" if used else "warning", f"{about} is not set", fix)
+
+
+def _names(value: object, name: str) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value == name or any(_names(each, name) for each in inner)
+
+
+async def _ledger_and_plugins(config: Config) -> AsyncIterator[Finding]:
+    remote = config.url.startswith(("nats://", "tls://"))
+    try:
+        with anyio.fail_after(_PATIENCE):
+            async with Kernel(config, role="client") as kernel:
+                workers, dead = await kernel.workers(), await kernel.dead_letters()
+    except (QuiesceError, OSError) as error:
+        fix = "Correct url or QUIESCE_URL. A SQLite file must be a quiesce ledger, in a folder that you can write to."
+        if remote:
+            fix = "Start `nats-server --jetstream`, or correct url, QUIESCE_URL or the credentials in [nats]."
+        yield Finding("server" if remote else "ledger", "problem", str(error) or f"{config.url} does not answer", fix)
+        config = Config({**config.data, "url": "memory://"}, path=config.path)  # plugins can still be checked
+    else:
+        if remote:
+            yield Finding("server", "ok", f"{config.url} answers, with JetStream")
+        yield Finding("ledger", "ok", config.url)
+        if dead:
+            fix = "See `quiesce dead list`, then `quiesce dead retry ID` or `quiesce dead discard ID`."
+            yield Finding("ledger", "warning", f"dead letters: {len(dead)}", fix)
+        if workers:
+            yield Finding("workers", "ok", f"{len(workers)} running")
+        else:
+            yield Finding("workers", "warning", "none is running, so events wait", "Start one with `quiesce serve`.")
+    for finding in await _plugins(config):
+        yield finding
+
+
+async def _plugins(config: Config) -> list[Finding]:
+    try:
+        async with Kernel(config, role="inspector") as kernel:
+            plugins = kernel.plugins
+    except QuiesceError as error:
+        return [Finding("plugins", "problem", str(error), "Correct that in the config, and run this again.")]
+    fix = "Correct it or its settings, or leave it out: see `plugins` and `disabled` in the config."
+    failed = [Finding("plugins", "problem", f"{each.name}: {each.error}", fix) for each in plugins if each.error]
+    return failed or [Finding("plugins", "ok", f"{len(plugins)} load")]
