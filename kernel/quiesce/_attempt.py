@@ -19,6 +19,7 @@ from ._records import Delivery, Entry
 from ._runtime import Signal, within
 from ._session import Fenced, Session
 from ._state import Reads, commit_state, replaces
+from ._trace import Trace, TracedCall
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class Attempt:
         self.stale: set[str] = set()  # keys that have changed since a binding call read them
         self.waits: dict[Frame, tuple[str, float | None]] = {}
         self.calls = 0
+        self.traced: dict[str, TracedCall] | None = {} if generation._hooks.after_attempt else None
         self.changed = Signal()
         self._live: dict[Frame, None] = {self.root: None}
         self._busy = 0
@@ -177,6 +179,15 @@ class Attempt:
             return True
         finally:
             frame.children -= 1
+
+    def trace(self, began: float) -> Trace:
+        delivery, root = self.delivery, self.root
+        return Trace(
+            self.session.name, delivery.id, self.session.head.turns + 1, self.scope, began, self.runtime.clock(),
+            delivery.options, delivery.context, list((self.traced or {}).values()), list(self.journal.entries.values()),
+            {key: cell.value.decode() if cell.value else None for key, cell in self.reads.cells.items()},
+            list(self.reads.listings), root.writes, root.events,
+        )  # fmt: skip
 
     # The journal
 

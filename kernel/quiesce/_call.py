@@ -29,6 +29,7 @@ from ._records import NULL, Entry, Problem
 from ._replay import keep_order, replay
 from ._runtime import logger
 from ._tool import Tool
+from ._trace import TracedCall, fingerprint
 
 if TYPE_CHECKING:
     from ._turn import Turn
@@ -51,15 +52,29 @@ async def call(turn: "Turn", name: str, args: Mapping[str, Any], key: str | None
         attempt.calls += 1
         if attempt.calls % 32 == 0:  # calls that never wait must not starve other sessions
             await anyio.lowlevel.checkpoint()
+        traced = None
+        if attempt.traced is not None:
+            traced = attempt.traced[frame.id] = _trace(frame, tool, args)
         if entry := await replay(attempt, frame, args):
             return answer(entry)
         if attempt.replay_only:
             await attempt.park(frame)
         flight = _Flight(turn._at(frame), tool)
-        entry, cause = await flight.run(dict(args))
+        if traced:
+            traced.start = attempt.runtime.clock()
+        try:
+            entry, cause = await flight.run(dict(args))
+        finally:
+            if traced:
+                traced.end = attempt.runtime.clock()
         if key is not None and not entry.binding:
             attempt.journal.remember_arguments(entry, args)
         return answer(entry, cause)
+
+
+def _trace(frame: Frame, tool: Tool | None, args: Mapping[str, Any]) -> TracedCall:
+    kind, effect = (tool.kind, tool.effect) if tool else ("tool", "none")
+    return TracedCall(frame.id, frame.path[-1], frame.name, kind, effect, *fingerprint(args))
 
 
 def answer(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
@@ -142,6 +157,8 @@ class _Flight:
         if hooks.before_call:
             call = await hooks.run_before_call(self.turn, call)
             checked = _validate(tool, call.args)
+            if self.attempt.traced and tool.kind == "model":  # a tool's final arguments may hold secrets
+                self.attempt.traced[self.frame.id].args = fingerprint(call.args)[0]
         try:
             result = msgspec.Raw(_json.encode(await self._invoke(tool, checked), f'the result of "{name}"'))
         except BaseException as error:

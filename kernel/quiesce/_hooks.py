@@ -15,6 +15,7 @@ from ._fault import own_fault
 from ._records import TurnRecord
 from ._runtime import logger
 from ._tool import Tool
+from ._trace import Trace
 
 if TYPE_CHECKING:
     from ._turn import Turn
@@ -46,6 +47,10 @@ class Specs:
     @_hookspec
     def after_edge(self, session: str, record: TurnRecord) -> None:
         """Observes a turn that has ended in any way. It is skipped if the worker dies first."""
+
+    @_hookspec
+    def after_attempt(self, trace: Trace) -> None:
+        """Observes what an attempt did, before its edge. Calls are traced only while a plugin has this hook."""
 
     @_hookspec
     def before_call(self, turn: "Turn", call: Call) -> dict[str, Any] | None:
@@ -103,6 +108,7 @@ class Hooks:
         )
         self.before_call, self.after_call = found["before_call"], found["after_call"]
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
+        self.after_attempt = found["after_attempt"]
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
         for hook in self.before_turn:
@@ -120,6 +126,10 @@ class Hooks:
     async def run_after_edge(self, session: str, record: TurnRecord) -> None:
         for hook in self.after_edge:
             await _consult(hook, session=session, record=record)
+
+    async def run_after_attempt(self, trace: Trace) -> None:
+        for hook in self.after_attempt:
+            await _consult(hook, trace=trace)
 
     async def run_count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> list[Any]:
         counts = [await _consult(hook, session=session, record=record, context=context) for hook in self.count_turn]

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import anyio
 import msgspec
 
-from . import _backup, _control, _inbox, _json, _removal, _source
+from . import _backup, _control, _inbox, _json, _overview, _removal, _rerun, _source
 from ._bus import Driver
 from ._config import Config
 from ._errors import Conflict, InvalidInput, LedgerError, QuiesceError, suggest
@@ -40,13 +40,14 @@ from ._roster import Roster
 from ._router import Router, Worker, deliver, edit_triggers, read_triggers, read_workers
 from ._runtime import POLL, Runtime, Signal, background, derive_id, logger, within
 from ._scheduler import Scheduler
-from ._session import read_turns
+from ._session import Session, read_turns
 from ._source import Source
 from ._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
 from ._stream import Stream
 from ._tool import Tool
+from ._trace import Trace
 from ._trigger import Trigger
-from ._updates import Ending
+from ._updates import Ending, Update
 
 Role = Literal["worker", "caller", "inspector", "client"]
 
@@ -322,8 +323,45 @@ class Kernel:
     async def history(self, session: str, after: int = 0) -> list[TurnRecord]:
         return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
 
-    async def sessions(self) -> list[str]:
-        return await _removal.list_sessions(self._runtime.ledger)
+    async def sessions(self, *, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
+        """Names in order. Give the last one as `after` to read on."""
+        return await _removal.list_sessions(self._runtime.ledger, containing, after, limit)
+
+    async def status(self, session: str) -> _overview.SessionStatus:
+        """Where a session stands, without reading its log."""
+        return await _overview.status(self._runtime, _json.check_name(session, "a session"))
+
+    async def causes(self, event: Event) -> list[Event]:
+        """The events that led to one, oldest first, as far back as the event log still holds them."""
+        return await _overview.causes(self._runtime.ledger, event)
+
+    @asynccontextmanager
+    async def watch(self, session: str, receive: Callable[[Update], None]) -> AsyncIterator[None]:
+        """Pass on the live updates of a session's turns, whoever started them. Any of them may be lost."""
+        topic, decode = LIVE + _json.check_name(session, "a session"), msgspec.json.Decoder(Update).decode
+        async with self._runtime.bus.subscribe(topic, lambda payload: receive(decode(payload))):
+            yield
+
+    async def replay(self, record: TurnRecord, trace: Trace, *, enter: Collection[str] = ()) -> _rerun.Replayed:
+        """Run a finished turn's handler against the trace of its last attempt. Nothing is stored or sent.
+
+        Calls are answered from the trace, but for those to the tools in `enter`, which must have no effect.
+        """
+        return await _rerun.rerun(self._runtime, self.mounts, record, trace, enter)
+
+    async def backlog(self) -> int:
+        """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
+        ledger, total = self._runtime.ledger, 0
+        for inbox in await ledger.logs(INBOX):
+            session = await Session(self._runtime, inbox.removeprefix(INBOX)).load()
+            total += len(await ledger.read(inbox, session.head.cursor))
+            await anyio.sleep(0)
+        return total
+
+    @property
+    def conflicts(self) -> int:
+        """How many attempts this kernel has run again because what they read had changed."""
+        return self._runtime.conflicts
 
     async def fork(self, session: str, new: str, *, turn: int | None = None) -> int:
         """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""

@@ -53,9 +53,15 @@ class _Headed(msgspec.Struct):
     head: Head
 
 
-async def list_sessions(ledger: Ledger) -> list[str]:
+async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
     logs = [*await ledger.logs(SESSION), *await ledger.logs(INBOX)]
-    return [name for name in sorted({log.partition("/")[2] for log in logs}) if await _exists(ledger, name)]
+    found: list[str] = []
+    for name in sorted({log.partition("/")[2] for log in logs}):
+        if len(found) == limit:
+            break
+        if name > after and containing in name and await _exists(ledger, name):
+            found.append(name)
+    return found
 
 
 async def _exists(ledger: Ledger, name: str) -> bool:

@@ -100,7 +100,11 @@ class Runner:
                     journal.status.attempts += not self.session.latest  # the lost attempt left no record
                     await attempt.save()  # moves the fence
                     taken_over = False
-                if record := await self._end(attempt, await self._run_handler(attempt, cancelled)):
+                began = self.runtime.clock()
+                outcome = await self._run_handler(attempt, cancelled)
+                if attempt.traced is not None and not isinstance(outcome, Fenced):
+                    await attempt.generation._hooks.run_after_attempt(attempt.trace(began))
+                if record := await self._end(attempt, outcome):
                     await self._announce(attempt, record)
                     return
             conflicts += 1
@@ -196,6 +200,7 @@ class Runner:
             logger.info('session "%s" was interrupted, and will resume: %s', self.session.name, outcome)
             await self._leave_now(delivery, journal, 0 if self.draining else self.runtime.settings.backoff)
         if isinstance(outcome, Conflict):
+            self.runtime.conflicts += 1
             return None
         if isinstance(outcome, Diverged) and journal.divergence is None:
             journal.divergence = outcome  # the handler gets one run in which to acknowledge it

@@ -27,6 +27,7 @@ class Runtime:
         self.bus = driver.bus
         self.outside = driver.outside
         self.settings = settings
+        self.conflicts = 0
         self.clock = clock
         self.random = random
         self.key_locks: defaultdict[int, anyio.Lock] = defaultdict(lambda: anyio.Lock(fast_acquire=True))

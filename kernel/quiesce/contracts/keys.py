@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "scope_prefix", "segment"]
+__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "recordings", "scope_prefix", "segment"]
 
 # Saved programs are the exception: every worker mounts them all, so a scope's are under `programs/scopes/SCOPE/`.
 PROGRAMS = "programs"
@@ -23,6 +23,11 @@ def segment(text: str) -> str:
 
 def scope_prefix(scope: str | None) -> str:
     return "" if scope is None else f"scopes/{segment(scope)}/"
+
+
+def recordings(session: str, scope: str | None) -> str:
+    """The collection that holds the recordings of a session's turns."""
+    return f"{scope_prefix(scope)}recordings/{segment(session)}"
 
 
 def _utf8(text: str) -> bytes:

@@ -8,6 +8,7 @@ import typer
 
 from quiesce import Committed, InvalidInput, Waiting
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
+from quiesce.contracts.keys import recordings
 
 from . import erase as erase_scope
 
@@ -69,9 +70,12 @@ async def compact(session: str, as_json: JsonOption = False, config: ConfigOptio
 @sessions.command()
 @synchronous
 async def delete(session: str, config: ConfigOption = None) -> None:
-    """Remove a session's log, inbox, journal and dead letters, and stop its turn."""
+    """Remove a session's log, inbox, journal, dead letters and recordings, and stop its turn."""
     async with open_kernel(config) as kernel:
+        scope = (await kernel.status(session)).scope
         await kernel.delete_session(session)
+        for key in await kernel.scan(recordings(session, scope)):
+            await kernel.delete(key)
 
 
 @synchronous

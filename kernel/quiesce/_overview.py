@@ -1,0 +1,53 @@
+"""Cheap answers about the ledger, for whoever watches it."""
+
+from typing import Literal
+
+import msgspec
+
+from . import _json
+from ._event import Event
+from ._ledger import Ledger
+from ._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
+from ._runtime import Runtime
+
+
+class SessionStatus(msgspec.Struct):
+    """`state` is how the last turn ended, unless one is unfinished: then `turn` and `event` are that one's."""
+
+    name: str
+    scope: str | None
+    turns: int
+    version: int
+    state: Literal["empty", "busy", "waiting", "committed", "failed", "cancelled"] = "empty"
+    handler: str | None = None
+    time: float | None = None
+    turn: str | None = None
+    event: Event | None = None
+
+
+async def status(runtime: Runtime, name: str) -> SessionStatus:
+    last = await runtime.ledger.last(SESSION + name)
+    record = decode_session(last.value) if last else None
+    head = record.head if record else Head()
+    found = SessionStatus(name, head.scope, head.turns, last.position if last else 0)
+    if queued := await runtime.ledger.read(INBOX + name, head.cursor, 1):
+        delivery = decode_delivery(queued[0].value)
+        found.state = "waiting" if isinstance(record, Progress) and record.status.waiting else "busy"
+        found.scope = head.scope if head.turns else delivery.scope
+        found.handler, found.time = delivery.handler, delivery.event.time
+        found.turn, found.event = delivery.id, delivery.event
+    elif isinstance(record, Edge):
+        found.state, found.handler, found.time = record.turn.status, record.turn.handler, record.turn.time
+    return found
+
+
+async def causes(ledger: Ledger, event: Event) -> list[Event]:
+    earlier: dict[str, Event] = {}
+    position = 0
+    while event.cause and (page := await ledger.read(EVENTS, position, 1000)):
+        position, events = page[-1].position, (_json.decode(record.value, Event) for record in page)
+        earlier.update((each.id, each) for each in events if each.depth < event.depth)
+    chain: list[Event] = []
+    while event.cause and event.cause in earlier:
+        chain.append(event := earlier.pop(event.cause))
+    return chain[::-1]

@@ -1,0 +1,25 @@
+"""The inspector: records turns if the config asks, for `quiesce ui` to show and `quiesce replay` to run again."""
+
+import msgspec
+
+from quiesce import Kernel, Plugin, Trace, hookimpl, lifespan, settings
+
+from ._recordings import Recorder
+
+
+@settings
+class Settings(msgspec.Struct):
+    record: bool = False
+
+
+@lifespan
+def start_recording(plugin: Plugin, own: Settings, kernel: Kernel) -> None:
+    if not own.record:
+        return
+    recorder = Recorder(kernel)
+
+    @hookimpl
+    async def after_attempt(trace: Trace) -> None:
+        await recorder.store(trace)
+
+    plugin.mount(after_attempt)

@@ -1,0 +1,63 @@
+"""`quiesce ui` and `quiesce replay`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from quiesce import InvalidInput
+from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
+
+from ._recordings import HOW_TO_RECORD, read_traces
+
+
+@synchronous
+async def ui(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any that is free.")] = 0,
+    worker: Annotated[bool | None, typer.Option(help="Also run turns. By default, if no worker is running.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Serve the web inspector and its HTTP API on loopback, and print the link."""
+    from ._server import listen, serve
+
+    with listen(port) as listener:
+        if worker is None:
+            async with open_kernel(config) as kernel:
+                worker = not await kernel.workers()
+        async with open_kernel(config, "worker" if worker else "inspector") as kernel:
+            print("This process runs turns too." if worker else "Turns are left to other workers.", file=sys.stderr)
+            await serve(kernel, listener)
+
+
+@synchronous
+async def replay(
+    session: str,
+    turn: Annotated[int | None, typer.Option(help="The turn's number. By default, the last.")] = None,
+    enter: Annotated[list[str] | None, typer.Option(help='Also run this tool, whose effect is "none".')] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run a recorded turn again with no effects. Exits 1 if the code departs from the record."""
+    async with open_kernel(config, "inspector") as kernel:
+        turns = await kernel.history(session)
+        if not (chosen := [record for record in turns if turn in (None, record.number)]):
+            raise InvalidInput(f'session "{session}" has {len(turns)} finished turns, so there is none such to replay')
+        record = chosen[-1]
+        if not (traces := await read_traces(kernel, session, record.scope, record.id, record.number)):
+            raise InvalidInput(f'turn {record.number} of "{session}" was not recorded. {HOW_TO_RECORD}')
+        # The last attempt may have skipped calls that the journal answered, so the earlier ones say what they were.
+        last = traces[-1]
+        made = {call.id for call in last.calls}
+        inner = {call.id: call for trace in traces for call in trace.calls if call.parent != last.turn}
+        last.calls += [call for id, call in inner.items() if id not in made]
+        replayed = await kernel.replay(record, last, enter=enter or ())
+    if as_json:
+        show(replayed, True)
+    else:
+        verdict = "departs from" if replayed.departures else "follows"
+        show(f'turn {record.number} of "{session}" {verdict} the record, after {len(replayed.calls)} calls')
+        for departure in replayed.departures:
+            show(f"- {departure}")
+        show(replayed.error or replayed.result)
+    if replayed.departures:
+        raise typer.Exit(1)

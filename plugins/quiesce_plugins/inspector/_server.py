@@ -1,0 +1,89 @@
+"""Serves the page and the API on loopback, to whoever holds the token."""
+
+import secrets
+import signal
+import socket
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from quiesce import InvalidInput, Kernel, QuiesceError
+
+from ._api import Api
+
+_ASSETS = {
+    "/": ("index.html", "text/html"),
+    "/style.css": ("style.css", "text/css"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("app", "client", "dom", "pages", "session", "turn")
+    },
+}
+_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-store",
+}
+
+
+class _App:
+    def __init__(self, api: Api, port: int, token: str) -> None:
+        self._routes = {(method, f"/api/{run.__name__}"): run for method, runs in api.routes.items() for run in runs}
+        self._hosts = {f"{host}:{port}".removesuffix(":80") for host in ("127.0.0.1", "localhost")}
+        self._authorization = f"Bearer {token}".encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._respond(Request(scope, receive))
+        response.headers.update(_HEADERS)
+        await response(scope, receive, send)
+
+    async def _respond(self, request: Request) -> Response:
+        host, path = request.headers.get("host"), request.scope["path"]
+        if host not in self._hosts or request.headers.get("origin") not in (None, f"http://{host}"):
+            return _json({"error": "the Host or Origin is foreign: use the link that `quiesce ui` printed"}, 403)
+        if request.method == "GET" and path in _ASSETS:
+            name, kind = _ASSETS[path]
+            return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind)
+        if not secrets.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
+            return _json({"error": "the token is missing or wrong: use the link that `quiesce ui` printed"}, 401)
+        if (route := self._routes.get((request.method, path))) is None:
+            return _json({"error": f"there is no route {request.method} {path}"}, 404)
+        try:
+            answer = await route(request)
+        except QuiesceError as error:
+            return _json({"error": str(error)}, 400 if isinstance(error, InvalidInput) else 503)
+        return answer if isinstance(answer, Response) else _json(answer)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InvalidInput(f"cannot listen on port {port}: {error.strerror}. Choose another with --port") from None
+
+
+async def serve(kernel: Kernel, listener: socket.socket) -> None:
+    """Returns after SIGINT or SIGTERM."""
+    port, token = listener.getsockname()[1], secrets.token_urlsafe(24)
+    app = _App(Api(kernel, lambda: server.should_exit), port, token)
+    config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=2)
+    server: uvicorn.Server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has stopped, which must not end the process before the kernel drains.
+    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    print(f"http://127.0.0.1:{port}/#token={token}", flush=True)
+    try:
+        await server.serve([listener])
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
