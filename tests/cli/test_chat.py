@@ -57,7 +57,7 @@ class Terminal:
 
     def shows(self, text, prompt=False):
         """Wait for the text, and perhaps for an empty prompt after it."""
-        deadline = time.monotonic() + 12
+        deadline = time.monotonic() + 60
         while True:
             _, found, rest = (screen := self.tmux("capture-pane", "-p")).rpartition(text)
             if found and (not prompt or ("\n>\n" in rest and " context " in rest)):

@@ -1,0 +1,111 @@
+"""Describes turns and calls by the GenAI conventions."""
+
+from collections.abc import Mapping
+from typing import Any
+from uuid import uuid4
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from quiesce import Call, CallError, Config, Kernel, Plugin, Turn, TurnRecord, hookimpl
+
+from ._metrics import Metrics
+from ._spans import Spans
+
+_INPUT = ("input_tokens", "cache_read_tokens", "cache_write_tokens")
+_LONGEST = 16_384
+
+
+def mount_hooks(plugin: Plugin, kernel: Kernel, config: Config, spans: Spans, metrics: Metrics, content: bool) -> None:
+    started: WeakKeyDictionary[Turn, tuple[float, int]] = WeakKeyDictionary()  # each call has its own Turn
+    origins: dict[str, str] = {}
+
+    @hookimpl(trylast=True)
+    def before_call(turn: Turn) -> None:
+        started[turn] = kernel.clock(), len(turn.usage)
+
+    @hookimpl(trylast=True)  # after secrets are redacted
+    def after_call(turn: Turn, call: Call, result: Any, error: CallError | None) -> None:
+        if turn not in started or call.tool.kind == "tokens":
+            return
+        (start, counted), end, is_model = started.pop(turn), kernel.clock(), call.tool.kind == "model"
+        attributes: dict[str, Any] = {"error.type": error.code} if error else {}
+        if is_model:
+            attributes |= _model(config, call.name.removeprefix("model:"))
+            name = f"chat {attributes['gen_ai.request.model']}"
+            metrics.requests.record(max(end - start, 0), attributes)
+            # The last, since parallel calls to one model record theirs under the same name.
+            used = [u.amounts for u in turn.usage[counted:] if u.call == call.name and "input_tokens" in u.amounts]
+            if used:
+                tokens = {"input": sum(used[-1].get(n, 0) for n in _INPUT), "output": used[-1].get("output_tokens", 0)}
+                for kind, count in tokens.items():
+                    metrics.tokens.record(count, {**attributes, "gen_ai.token.type": kind})
+                attributes |= {f"gen_ai.usage.{kind}_tokens": int(count) for kind, count in tokens.items()}
+                attributes["quiesce.cost"] = used[-1].get("cost")
+            if isinstance(result, dict):
+                attributes["gen_ai.response.finish_reasons"] = [str(result.get("stop", "end"))]
+        else:
+            name = f"execute_tool {call.name}"
+            attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name}
+            attributes["gen_ai.tool.call.id"] = call.id
+        if content:
+            prefix = "quiesce.model" if is_model else "gen_ai.tool.call"
+            attributes[f"{prefix}.arguments"] = _text(call.args)
+            attributes[f"{prefix}.result"] = _text(str(error) if error else result)
+        spans.add(
+            name,
+            attributes | {"gen_ai.conversation.id": turn.session},
+            family=turn.context.get("origin", {}).get("turn", turn.id),
+            id=uuid4().hex if is_model else call.id,  # a model's retries share the call's id, and have no children
+            parent=call.parent or turn.event.id,
+            start=start,
+            end=end,
+            client=is_model,
+        )
+
+    @hookimpl
+    def count_turn(record: TurnRecord, context: Mapping[str, Any]) -> None:
+        if "origin" in context:  # after_edge is not told the context; noting it twice does no harm
+            origins[record.id] = context["origin"]["turn"]
+
+    @hookimpl
+    def after_edge(session: str, record: TurnRecord) -> None:
+        origin, event, name = origins.pop(record.id, None), record.event, f"turn {record.handler}"
+        start = event.time or record.time
+        attributes: dict[str, Any] = {"quiesce.handler": record.handler, "quiesce.turn.status": record.status}
+        metrics.turns.record(max(record.time - start, 0), attributes)
+        attributes |= {
+            "gen_ai.conversation.id": session,
+            "quiesce.turn.id": record.id,
+            "quiesce.event.id": event.id,
+            "quiesce.event.cause": event.cause,
+            "error.type": "failed" if record.status == "failed" else None,
+        }
+        if (agent := record.handler.removeprefix("agent:")) != record.handler:
+            name = f"invoke_agent {agent}"
+            attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
+        # A turn's span is named by its event, which is what its children know as their cause.
+        parent = event.cause if origin else None
+        spans.add(
+            name, attributes, family=origin or record.id, id=event.id, parent=parent, start=start, end=record.time
+        )
+
+    for hook in (before_call, after_call, count_turn, after_edge):
+        plugin.mount(hook)
+
+
+def _model(config: Config, name: str) -> dict[str, str]:
+    sections = config.data.get("models") or {"default": {"backend": "anthropic"}}
+    name = "main" if name == "default" and name not in sections else name
+    for _ in sections:
+        name = target if isinstance(target := sections.get(name), str) else name
+    section = sections.get(name, {})
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": section.get("backend", "unknown"),
+        "gen_ai.request.model": section.get("model") or name,
+    }
+
+
+def _text(value: Any) -> str:
+    return msgspec.json.encode(value, enc_hook=str).decode()[:_LONGEST]
