@@ -11,6 +11,7 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, LedgerError, Plugin, check_subject, lifespan, settings
+from quiesce.contracts.keys import segment
 
 _Files = dict[str, tuple[int, int]]  # by path within the folder, the time of the last change and the size
 _RESCAN_MS = 5000  # for changes that no notice tells of, as on a network drive
@@ -57,18 +58,26 @@ async def _follow(kernel: Kernel, watch: _Watch, known: _Files) -> None:
     async for _ in watchfiles.awatch(watch.path, rust_timeout=_RESCAN_MS, yield_on_timeout=True):
         now = await anyio.to_thread.run_sync(watch.files)
         for name in sorted(name for name in {*known, *now} if known.get(name) != now.get(name)):
-            change = "deleted" if name not in now else "modified" if name in known else "added"
-            # Workers that share the folder see the same change, and give it the same id.
-            id = hashlib.sha256(
-                ascii((watch.subject, name, name in now, now.get(name) or known[name])).encode()
-            ).hexdigest()
             try:
-                await kernel.emit(
-                    f"{watch.subject}.{change}", {"path": str(watch.path / name), "name": name}, id=id[:20]
-                )
+                await _report(kernel, watch, name, known.get(name), now.get(name))
             except InvalidInput as error:
                 logging.getLogger("quiesce").warning("no event for the file %a: %s", name, error)
             except LedgerError as error:
                 logging.getLogger("quiesce").warning("the change to %a will be tried again: %s", name, error)
                 continue
             known.update({name: now[name]}) if name in now else known.pop(name)
+
+
+async def _report(
+    kernel: Kernel, watch: _Watch, name: str, before: tuple[int, int] | None, now: tuple[int, int] | None
+) -> None:
+    """A worker may have missed a step that another saw, so the ledger says what was last reported."""
+    key = f"watched/{segment(watch.subject)}/{segment(name)}"
+    existed, last = await kernel.get(key, (before is not None, before), type=tuple[bool, tuple[int, int]])
+    if now is None and not existed and before and before <= last:
+        return
+    change, state = "deleted" if now is None else "modified" if existed else "added", now or max(last, before or last)
+    # Workers that share the folder give the same change the same id.
+    id = hashlib.sha256(ascii((key, now is None, state)).encode()).hexdigest()[:20]
+    await kernel.emit(f"{watch.subject}.{change}", {"path": str(watch.path / name), "name": name}, id=id)
+    await kernel.put(key, (now is not None, state))

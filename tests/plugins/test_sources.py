@@ -114,6 +114,7 @@ async def test_two_workers_report_each_change_to_a_file_once(listen, seen, tmp_p
             (folder / "draft.tmp").write_text(text or "")
             (folder / "draft.tmp").replace(folder / "a.md") if text else (folder / "a.md").unlink()
             await until(lambda count=count: len(seen) >= count, 30)
+            await until(lambda: kernel.scan("watched"))
         await kernel.idle()
     assert [(subject, data["name"]) for subject, data in seen] == [
         (f"files.{c}", "a.md") for c in ("added", "modified", "deleted")
