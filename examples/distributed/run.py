@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nats
 
-from quiesce import Kernel, LedgerError
+from quiesce import Kernel, LedgerError, admin
 
 HERE = Path(__file__).parent
 CUSTOMERS = ["ada", "bo", "cy"]
@@ -31,7 +31,7 @@ async def wait_for_workers(url):
     while time.monotonic() < deadline:
         try:
             async with Kernel({"url": url}, role="inspector") as kernel:
-                if len(await kernel.workers()) == 3 and "price" in kernel.mounts.tools:
+                if len(await admin.workers(kernel)) == 3 and "price" in kernel.mounts.tools:
                     return
         except LedgerError:
             pass

@@ -1,6 +1,6 @@
-"""Orders to running workers, over the bus. An order names a plugin; it never carries code or a path."""
+"""How a worker obeys orders from the bus. An order names a plugin; it never carries code or a path."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import anyio
@@ -10,14 +10,13 @@ from anyio.abc import TaskStatus
 from . import _json
 from ._errors import InvalidInput, QuiesceError
 from ._records import CONTROL
-from ._router import Worker
-from ._runtime import POLL, Runtime, Signal, background, logger, within
+from ._runtime import Runtime, background, logger
 
 Action = Literal["load", "reload", "unload"]
 _REMEMBERED = 256
 
 
-class _Order(msgspec.Struct):
+class Order(msgspec.Struct):
     id: str
     action: Action
     plugin: str
@@ -33,7 +32,7 @@ async def obey(
 ) -> None:
     answers: dict[str, bytes | None] = {}  # an order is repeated until it is answered, and carried out once
 
-    async def carry_out(order: _Order) -> None:
+    async def carry_out(order: Order) -> None:
         problem = None
         try:
             await act(order.action, order.plugin)
@@ -44,7 +43,7 @@ async def obey(
 
     def receive(payload: bytes) -> None:
         try:
-            order = _json.decode(payload, _Order)
+            order = _json.decode(payload, Order)
         except InvalidInput:
             return
         if answer := answers.get(order.id):
@@ -58,24 +57,3 @@ async def obey(
     async with background() as tasks, runtime.bus.subscribe(CONTROL, receive):
         task_status.started()
         await anyio.sleep_forever()
-
-
-async def command(
-    runtime: Runtime, action: Action, plugin: str, workers: Sequence[Worker], patience: float
-) -> dict[str, str | None]:
-    order = _json.convert({"id": runtime.new_id(), "action": action, "plugin": plugin, "workers": []}, _Order)
-    answers: dict[str, str | None] = {}
-    answered = Signal()
-
-    def receive(payload: bytes) -> None:
-        answers.update([_json.decode(payload, tuple[str, str | None])])
-        answered.fire()
-
-    async with runtime.bus.subscribe(f"{CONTROL}/{order.id}", receive):
-        with anyio.move_on_after(patience):
-            while silent := [worker.id for worker in workers if worker.id not in answers]:
-                order.workers, notice = silent, answered.next
-                runtime.bus.publish(CONTROL, _json.dumps(order))
-                await within(POLL, notice)
-    late = f"it did not answer within {patience:g} s, and may yet do it"
-    return {worker.id: answers.get(worker.id, late) for worker in workers}

@@ -1,42 +1,25 @@
-"""What anyone may do to a session from outside: send to it, cancel its turn, and retry its dead letters."""
+"""What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
 import msgspec
 
 from . import _json
-from ._errors import Conflict, InvalidInput
-from ._event import Event
+from ._errors import Conflict
 from ._ledger import Batch, Ledger
 from ._records import (
     ANY_WORKER,
     CANCEL,
     CANCELLED,
-    DEAD,
     IDS,
     INBOX,
     SEEN,
     SESSION,
-    Dead,
-    Delivery,
+    Head,
     Status,
     decode_delivery,
 )
-from ._router import deliver, read_triggers
 from ._runtime import Runtime
 from ._session import Session, read_turns
 from ._state import read_cell
-
-
-class DeadLetter(msgspec.Struct, frozen=True):
-    """A turn that failed for good. `session` is None if its trigger could not name one."""
-
-    id: str
-    session: str | None
-    handler: str
-    trigger: str | None
-    event: Event
-    error: str
-    time: float
-    effects: list[str]  # those that it started; a retry does not repeat them
 
 
 async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -> str | None:
@@ -87,43 +70,22 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
     return any([await cancel_turn(runtime, *child) for record in ended for child in record.children])
 
 
-async def dead_letters(ledger: Ledger) -> list[DeadLetter]:
-    letters = []
-    for _, stored in await ledger.scan(DEAD):
-        dead: Dead = _json.decode(stored.value or b"", Dead)
-        turn, effects = dead.delivery, [entry.name for entry in dead.delivery.journal if entry.effect != "none"]
-        letters.append(
-            DeadLetter(turn.id, dead.session, turn.handler, turn.trigger, turn.event, dead.error, dead.time, effects)
-        )
-    return sorted(letters, key=lambda letter: letter.time)
+class _Headed(msgspec.Struct):
+    head: Head
 
 
-async def settle_dead_letter(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False) -> None:
-    """Remove a dead letter, and perhaps put it back at the end of its inbox."""
-    while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
-        batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})
-        if retry:
-            await _requeue(runtime, batch, _json.decode(stored.value, Dead), fresh)
-        try:
-            await runtime.commit(batch)
-            return
-        except Conflict:
-            continue
-    raise InvalidInput(f'there is no dead letter "{id}"')
+async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
+    logs = [*await ledger.logs(SESSION), *await ledger.logs(INBOX)]
+    found: list[str] = []
+    for name in sorted({log.partition("/")[2] for log in logs}):
+        if len(found) == limit:
+            break
+        if name > after and containing in name and await session_exists(ledger, name):
+            found.append(name)
+    return found
 
 
-async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool) -> None:
-    delivery: Delivery = dead.delivery
-    # What no effect rests on runs again, or mending the cause would change nothing.
-    delivery.journal = [entry for entry in delivery.journal if entry.binding or entry.effect != "none"]
-    if fresh:
-        delivery.id, delivery.journal = runtime.new_id(), []
-    recorded = (await read_triggers(runtime.ledger))[0].get(delivery.trigger or "")
-    if dead.session is not None:
-        delivery.options = recorded.trigger.options if recorded else delivery.options  # they may have been mended
-        batch.appends.append((INBOX + dead.session, _json.dumps(delivery)))
-        batch.wakes.append((dead.session, delivery.handler))
-    elif recorded:
-        deliver(batch, recorded.trigger, delivery.event, delivery.id)
-    else:
-        raise InvalidInput(f'the trigger "{delivery.trigger}" of this dead letter no longer exists')
+async def session_exists(ledger: Ledger, name: str) -> bool:
+    last = await ledger.last(SESSION + name)
+    head = _json.decode(last.value, _Headed).head if last else Head()
+    return bool(head.turns or await ledger.read(INBOX + name, head.cursor, 1))

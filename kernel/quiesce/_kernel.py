@@ -12,13 +12,12 @@ from typing import Any, Literal, Self
 import anyio
 import msgspec
 
-from . import _backup, _control, _inbox, _json, _overview, _removal, _rerun, _source
+from . import _control, _inbox, _json, _source
 from ._bus import Driver
 from ._config import Config
-from ._errors import Conflict, InvalidInput, LedgerError, QuiesceError, suggest
+from ._errors import Conflict, InvalidInput, LedgerError, QuiesceError
 from ._event import Event, check_subject, snapshot
 from ._host import Host, PluginStatus
-from ._inbox import DeadLetter
 from ._ledger import Batch
 from ._lending import Lender
 from ._mount import Generation
@@ -37,16 +36,14 @@ from ._records import (
     Write,
 )
 from ._roster import Roster
-from ._router import Router, Worker, deliver, edit_triggers, read_triggers, read_workers
+from ._router import Router, deliver, read_triggers
 from ._runtime import POLL, Runtime, Signal, background, derive_id, logger, within
 from ._scheduler import Scheduler
-from ._session import Session, read_turns
+from ._session import read_turns
 from ._source import Source
 from ._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
 from ._stream import Stream
 from ._tool import Tool
-from ._trace import Trace
-from ._trigger import Trigger
 from ._updates import Ending, Update
 
 Role = Literal["worker", "caller", "inspector", "client"]
@@ -167,7 +164,7 @@ class Kernel:
             check_subject(subject), _json.decode(snapshot(data)), runtime.new_id(), headers={**(headers or {})}
         )
         replies = set()
-        for trigger in await self.triggers():
+        for trigger in (each.trigger for each in (await read_triggers(runtime.ledger))[0].values()):
             if trigger.reply and trigger.matches(subject):
                 deliver(Batch(), trigger, event, event.id)  # an event that cannot be routed would never be answered
                 replies.add(event.render(trigger.reply))
@@ -272,9 +269,9 @@ class Kernel:
                     return
             await within(POLL / 10, released)
 
-    async def drain(self, patience: float | None = None) -> None:
-        """Stop taking turns, and give those that run `patience` seconds, by default `worker.drain`, to end."""
-        patience = self._runtime.settings.drain if patience is None else patience
+    async def drain(self, *, timeout: float | None = None) -> None:
+        """Stop taking turns, and give those that run `timeout` seconds, by default `worker.drain`, to end."""
+        patience = self._runtime.settings.drain if timeout is None else timeout
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._lender.drain, patience)
             if self._scheduler:
@@ -320,20 +317,13 @@ class Kernel:
                 await commit_state(runtime, runtime.commit, reads, {key: [write]})
                 return True
 
-    async def history(self, session: str, after: int = 0) -> list[TurnRecord]:
+    async def history(self, session: str, *, after: int = 0) -> list[TurnRecord]:
+        """A session's finished turns, past a `position`."""
         return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
 
     async def sessions(self, *, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
         """Names in order. Give the last one as `after` to read on."""
-        return await _removal.list_sessions(self._runtime.ledger, containing, after, limit)
-
-    async def status(self, session: str) -> _overview.SessionStatus:
-        """Where a session stands, without reading its log."""
-        return await _overview.status(self._runtime, _json.check_name(session, "a session"))
-
-    async def causes(self, event: Event) -> list[Event]:
-        """The events that led to one, oldest first, as far back as the event log still holds them."""
-        return await _overview.causes(self._runtime.ledger, event)
+        return await _inbox.list_sessions(self._runtime.ledger, containing, after, limit)
 
     @asynccontextmanager
     async def watch(self, session: str, receive: Callable[[Update], None]) -> AsyncIterator[None]:
@@ -341,76 +331,6 @@ class Kernel:
         topic, decode = LIVE + _json.check_name(session, "a session"), msgspec.json.Decoder(Update).decode
         async with self._runtime.bus.subscribe(topic, lambda payload: receive(decode(payload))):
             yield
-
-    async def replay(self, record: TurnRecord, trace: Trace, *, enter: Collection[str] = ()) -> _rerun.Replayed:
-        """Run a finished turn's handler against the trace of its last attempt. Nothing is stored or sent.
-
-        Calls are answered from the trace, but for those to the tools in `enter`, which must have no effect.
-        """
-        return await _rerun.rerun(self._runtime, self.mounts, record, trace, enter)
-
-    async def backlog(self) -> int:
-        """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
-        ledger, total = self._runtime.ledger, 0
-        for inbox in await ledger.logs(INBOX):
-            session = await Session(self._runtime, inbox.removeprefix(INBOX)).load()
-            total += len(await ledger.read(inbox, session.head.cursor))
-            await anyio.sleep(0)
-        return total
-
-    @property
-    def conflicts(self) -> int:
-        """How many attempts this kernel has run again because what they read had changed."""
-        return self._runtime.conflicts
-
-    async def fork(self, session: str, new: str, *, turn: int | None = None) -> int:
-        """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
-        return await _removal.fork(self._runtime, session, new, turn)
-
-    async def delete_session(self, session: str) -> None:
-        """Remove a session's log, inbox, journal and dead letters. A turn that is running in it is stopped."""
-        await _removal.delete_session(self._runtime, session)
-
-    async def erase(self, scope: str, collections: Collection[str] = ()) -> _removal.Erased:
-        """Remove a scope's sessions, events and dead letters, and the keys of the given collections."""
-        return await _removal.erase(self._runtime, scope, collections)
-
-    async def dead_letters(self) -> list[DeadLetter]:
-        return await _inbox.dead_letters(self._runtime.ledger)
-
-    async def retry(self, dead_letter: str, *, fresh: bool = False) -> None:
-        """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects."""
-        await _inbox.settle_dead_letter(self._runtime, dead_letter, retry=True, fresh=fresh)
-
-    async def discard(self, dead_letter: str) -> None:
-        await _inbox.settle_dead_letter(self._runtime, dead_letter, retry=False)
-
-    async def triggers(self) -> list[Trigger]:
-        """The triggers that the ledger routes by: those of every worker, running or not."""
-        return [recorded.trigger for recorded in (await read_triggers(self._runtime.ledger))[0].values()]
-
-    async def forget_trigger(self, name: str) -> None:
-        """Stop routing for a trigger whose plugin has gone. A worker that still has it records it again."""
-        if name not in (known := [trigger.name for trigger in await self.triggers()]):
-            raise InvalidInput(f'there is no trigger "{name}".{suggest(name, known)}')
-        await edit_triggers(self._runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
-
-    async def workers(self) -> list[Worker]:
-        return [worker for worker in await read_workers(self._runtime.ledger) if worker.until > self.clock()]
-
-    async def export(self, path: str | os.PathLike[str]) -> int:
-        """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
-        await self._refuse_workers()
-        return await _backup.export(self._runtime.ledger, Path(path))
-
-    async def restore(self, path: str | os.PathLike[str]) -> int:
-        """Fill an empty ledger, of any driver, from a file that `export` wrote."""
-        await self._refuse_workers()
-        return await _backup.restore(self._runtime.ledger, Path(path), publishes=self._runtime.outside is not None)
-
-    async def _refuse_workers(self) -> None:
-        if workers := await self.workers():
-            raise InvalidInput(f"stop the workers first: {', '.join(f'{w.host} pid {w.pid}' for w in workers)}")
 
     # Plugins
 
@@ -435,18 +355,6 @@ class Kernel:
         self._roster.loaded(name)
         await self._change([], [name])
 
-    async def command(
-        self, action: _control.Action, plugin: str, *, workers: Iterable[str] = (), timeout: float = 60.0
-    ) -> dict[str, str | None]:
-        """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None."""
-        alive = {worker.id: worker for worker in await self.workers()}
-        chosen = list(workers) or list(alive)
-        if unknown := [id for id in chosen if id not in alive]:
-            raise InvalidInput(f'no worker "{unknown[0]}" is running.{suggest(unknown[0], alive)}')
-        if not alive:
-            raise InvalidInput("no worker is running: start one with `quiesce serve`")
-        return await _control.command(self._runtime, action, plugin, [alive[id] for id in chosen], timeout)
-
     async def _obey(self, action: _control.Action, name: str) -> None:
         if action == "unload":
             return await self.unload(name)
@@ -463,10 +371,6 @@ class Kernel:
         change = self._roster.change_for(config, map(Path, changed))
         await self._change(change.load, change.unload, config)
         self._roster.configured = change.wanted
-
-    def watched_paths(self) -> list[Path]:
-        """The files and folders whose changes `refresh` acts on."""
-        return self._roster.watched_paths()
 
     async def _change(self, load: list[Source], unload: Iterable[str] = (), config: Config | None = None) -> None:
         await self._host.change(load, list(unload), config)

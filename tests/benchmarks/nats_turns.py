@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
-from quiesce import Kernel, Turn, handler, hookimpl
+from quiesce import Kernel, Turn, admin, handler, hookimpl
 from tests.nats_servers import Server, bare_client, cluster, config_for
 
 SESSIONS = 64
@@ -64,8 +64,8 @@ async def fill(config, kind, turns):
         for number in range(turns // SESSIONS * SESSIONS):
             await source.send(kind, session=f"s{number % SESSIONS}")
         with tempfile.TemporaryDirectory() as folder:
-            await source.export(f"{folder}/inboxes")
-            await target.restore(f"{folder}/inboxes")
+            await admin.export(source, f"{folder}/inboxes")
+            await admin.restore(target, f"{folder}/inboxes")
 
 
 def turns_a_second(servers, kind, workers, turns):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from quiesce import Kernel
+from quiesce import Kernel, admin
 
 PLUGIN = """
 import anyio
@@ -37,7 +37,7 @@ async def main(count, folder):
                 await kernel.idle()
                 gc.collect()
                 blocks.append(sys.getallocatedblocks())
-        assert await kernel.get("turns") == 3 * count and not await kernel.dead_letters()
+        assert await kernel.get("turns") == 3 * count and not await admin.dead_letters(kernel)
     return {"reloads": count, "turns": 3 * count, "memory_at_end_over_halfway": round(blocks[1] / blocks[0], 3)}
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import nats
 
+from quiesce import admin
 from tests.cli.test_commands import as_json, client, serving
 from tests.nats_servers import Server, free_port
 from tests.support import ROOT, quiesce, shared_data, until
@@ -46,7 +47,7 @@ async def test_support_keeps_customers_apart_and_answers_while_a_refund_waits(tm
         async with client(folder) as kernel, await nats.connect(server.url) as bare:
 
             async def three_workers():
-                return len(await kernel.workers()) == 3
+                return len(await admin.workers(kernel)) == 3
 
             async def say(customer, text):
                 answers = await bare.subscribe(f"answers.{customer}")

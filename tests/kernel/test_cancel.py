@@ -4,7 +4,7 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import Committed, handler, tool
+from quiesce import Committed, admin, handler, tool
 from tests.kernel.rig import EDGE, logged, new_store, resume, run_until_crash, running
 from tests.kernel.rig import anyio_backend as anyio_backend
 
@@ -48,7 +48,7 @@ async def test_a_cancel_keeps_the_log_drops_the_writes_and_the_session_moves_on(
         record, _ = await kernel.history("s")
         assert (record.status, logged(record)) == ("cancelled", ["sent", "closed"])
         assert record.usage and record.time < 10
-        assert (await kernel.scan(), await kernel.dead_letters(), await kernel.cancel("s")) == ({}, [], False)
+        assert (await kernel.scan(), await admin.dead_letters(kernel), await kernel.cancel("s")) == ({}, [], False)
     assert await store.ledger.scan("cancel/") == await store.ledger.scan("state/") == []
 
 

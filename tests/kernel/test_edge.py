@@ -9,6 +9,7 @@ from quiesce import (
     Committed,
     InvalidInput,
     QuiesceError,
+    admin,
     handler,
     on,
     tool,
@@ -59,7 +60,7 @@ async def test_conflicts_rerun_the_turn_and_never_make_a_dead_letter():
         for _ in range(12):
             await one.send("test.work")
         await one.idle()
-        assert (await one.get("n"), await one.dead_letters()) == (12, [])
+        assert (await one.get("n"), await admin.dead_letters(one)) == (12, [])
 
 
 async def test_add_and_append_never_rerun_the_handler():

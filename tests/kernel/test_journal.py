@@ -6,6 +6,7 @@ from quiesce import (
     Committed,
     Failed,
     OutcomeUnknown,
+    admin,
     handler,
     hookimpl,
     tool,
@@ -277,7 +278,7 @@ async def test_code_that_no_longer_makes_a_performed_effect(then, mail, ran):
             assert (ending.result, ran) == (["mail"], ["ann", "bob"])
         else:
             assert 'earlier call to "mail"' in ending.error
-            assert (ran, [letter.effects for letter in await kernel.dead_letters()]) == (["ann"], [["mail"]])
+            assert (ran, [letter.effects for letter in await admin.dead_letters(kernel)]) == (["ann"], [["mail"]])
 
 
 async def test_an_idempotent_call_that_failed_still_counts_as_started(ran):

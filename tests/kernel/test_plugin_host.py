@@ -14,6 +14,7 @@ from quiesce import (
     Plugin,
     PluginError,
     Tool,
+    admin,
     hookimpl,
     lifespan,
     provide,
@@ -162,9 +163,9 @@ async def test_an_unload_leaves_no_mount_hook_trigger_task_or_module(shop):
     async with kernel_for(probe=(probe := Probe())) as kernel:
         mounts, tasks = kernel.mounts.mounts, len(anyio.get_running_tasks())
         await kernel.load(shop)
-        assert [trigger.name for trigger in await kernel.triggers()] == ["shop.pinged"]
+        assert [trigger.name for trigger in await admin.triggers(kernel)] == ["shop.pinged"]
         await kernel.unload("shop")
-        assert kernel.mounts.mounts == mounts and not await kernel.triggers() and "shop" not in sys.modules
+        assert kernel.mounts.mounts == mounts and not await admin.triggers(kernel) and "shop" not in sys.modules
         assert len(anyio.get_running_tasks()) == tasks and probe.seen.pop() == "closed 1"
         probe.seen.clear()
         await call(kernel, "single_turn", prompt=" ")

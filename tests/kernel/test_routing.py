@@ -9,6 +9,7 @@ from quiesce import (
     InvalidInput,
     Permanent,
     Trigger,
+    admin,
     handler,
     hookimpl,
     on,
@@ -117,11 +118,11 @@ async def test_an_event_that_lacks_a_template_field_is_a_dead_letter_and_blocks_
         await kernel.emit("job", {"custmer": "a"})
         await kernel.emit("job", {"customer": "b"})
         await kernel.idle()
-        (letter,) = await kernel.dead_letters()
+        (letter,) = await admin.dead_letters(kernel)
         assert letter.session is None and "{data.customer}" in letter.error
         with pytest.raises(InvalidInput, match="customer"):
-            await kernel.retry(letter.id)
-        assert (await kernel.dead_letters(), await kernel.sessions()) == ([letter], ["b"])
+            await admin.retry_dead_letter(kernel, letter.id)
+        assert (await admin.dead_letters(kernel), await kernel.sessions()) == ([letter], ["b"])
 
 
 @pytest.mark.parametrize("way", ["emit", "send", "child", "reply"])
@@ -138,7 +139,7 @@ async def test_a_chain_of_events_ends_at_the_depth_limit(way):
         await kernel.emit("again")
         await anyio.sleep(20)
         assert [record.status for record in await kernel.history("s")] == ["committed"] * 4 + ["failed"]
-        assert "max_depth (3)" in (await kernel.dead_letters())[0].error
+        assert "max_depth (3)" in (await admin.dead_letters(kernel))[0].error
 
 
 async def test_a_session_keeps_its_scope_which_tools_hooks_and_events_see():

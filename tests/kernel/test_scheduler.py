@@ -10,6 +10,7 @@ from quiesce import (
     Failed,
     InvalidInput,
     Permanent,
+    admin,
     handler,
     hookimpl,
     on,
@@ -35,7 +36,7 @@ async def test_sessions_run_together_up_to_the_limit_and_each_in_order():
             for session in "abcde":
                 await kernel.send("test.work", number, session=session)
         await kernel.idle()
-        assert (max(peaks), await kernel.dead_letters()) == (3, [])
+        assert (max(peaks), await admin.dead_letters(kernel)) == (3, [])
         for session in "abcde":
             assert [record.event.data for record in await kernel.history(session)] == [0, 1, 2]
 
@@ -121,16 +122,16 @@ async def test_a_dead_letter_is_listed_and_retried(fresh, mails):
     async with running(mail, work) as kernel:
         await kernel.emit("job", 7)
         await kernel.idle()
-        (letter,) = await kernel.dead_letters()
+        (letter,) = await admin.dead_letters(kernel)
         assert (letter.session, letter.trigger, letter.event.data, letter.effects) == ("s", "test.work", 7, ["mail"])
         assert "test_scheduler.py" in letter.error and "still broken" in letter.error
         broken = False
-        await kernel.retry(letter.id, fresh=fresh)
+        await admin.retry_dead_letter(kernel, letter.id, fresh=fresh)
         with pytest.raises(InvalidInput, match="no dead letter"):
-            await kernel.retry(letter.id)
+            await admin.retry_dead_letter(kernel, letter.id)
         await kernel.idle()
         assert [record.status for record in await kernel.history("s")] == ["failed", "committed"]
-        assert (len(sent), await kernel.dead_letters()) == (mails, [])
+        assert (len(sent), await admin.dead_letters(kernel)) == (mails, [])
 
 
 async def test_a_discarded_dead_letter_is_gone():
@@ -139,9 +140,9 @@ async def test_a_discarded_dead_letter_is_gone():
         raise Permanent("no")
 
     async with running(work) as kernel:
-        await kernel.discard((await resume(kernel)).turn)
+        await admin.discard_dead_letter(kernel, (await resume(kernel)).turn)
         await kernel.idle()
-        assert (await kernel.dead_letters(), len(await kernel.history("s"))) == ([], 1)
+        assert (await admin.dead_letters(kernel), len(await kernel.history("s"))) == ([], 1)
 
 
 async def test_a_turn_that_keeps_killing_its_worker_becomes_a_dead_letter():
@@ -272,7 +273,7 @@ async def test_a_plugins_bug_fails_its_turn_and_nothing_else(where, bug):
             assert type(await kernel.run("test.work", session="bad")) is (
                 Committed if where == "after_edge" else Failed
             )
-            assert len(await kernel.dead_letters()) == (where != "after_edge")
+            assert len(await admin.dead_letters(kernel)) == (where != "after_edge")
             assert isinstance(await kernel.run("test.work", session="good"), Committed)
 
 
@@ -304,7 +305,7 @@ async def test_a_retried_dead_letter_runs_again_the_calls_that_no_effect_rests_o
         assert await turn.call("ask") == "fine"
 
     async with running(ask, mail, work) as kernel:
-        await kernel.retry((await resume(kernel)).turn)
+        await admin.retry_dead_letter(kernel, (await resume(kernel)).turn)
         await kernel.idle()
         assert [record.status for record in await kernel.history("s")] == ["failed", "committed"]
 

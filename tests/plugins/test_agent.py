@@ -2,7 +2,7 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import CallError, Committed, Failed, Kernel, Output, Turn, provide, tool
+from quiesce import CallError, Committed, Failed, Kernel, Output, Turn, admin, provide, tool
 from quiesce.contracts.agent import Agent
 from quiesce.contracts.marking import NOTICE
 from quiesce.contracts.messages import Image, Message, Text, Thinking, ToolCall, ToolResult
@@ -211,7 +211,7 @@ async def test_a_retried_dead_letter_repeats_no_effect_and_is_told_once():
     async with agent_kernel(model, mail) as kernel:
         failed = await kernel.run("agent:default", "mail it", session="s")
         assert isinstance(failed, Failed)
-        await kernel.retry(failed.turn)
+        await admin.retry_dead_letter(kernel, failed.turn)
         assert (await kernel.run("agent:default", "thanks", session="s")).result == {"text": "bye"}
     assert sent == [1]
     assert [m.text for m in model.requests[-1].messages if m.text] == ["mail it", "sent", "thanks"]

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from quiesce import Config, Event, Kernel, PluginError, Turn, on, tool
+from quiesce import Config, Event, Kernel, PluginError, Turn, admin, on, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.testing import Recording, ScriptedModel, Violation, arguments, check_plugin, events, virtual_time
 from quiesce.testing._checkup import check_up
@@ -129,7 +129,7 @@ def test_the_machine_finds_an_upgrade_that_cannot_read_old_state():
         return plugin(count)
 
     async def nothing_fails(world):
-        return not await world.kernel.dead_letters()
+        return not await admin.dead_letters(world.kernel)
 
     with pytest.raises(Violation, match="the plugin is upgraded"):
         check_plugin(version(int), [Event("tick")], nothing_fails, upgrade=version(list), examples=300, config=BARE)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from .. import Handler, InvalidInput, LogEntry, Mount, Tool, Trigger, _json
+from .. import Handler, InvalidInput, LogEntry, Mount, Tool, Trigger, _json, admin
 from .._errors import suggest
 from ..contracts.messages import MESSAGE, Image, Message, Text, Thinking, ToolCall, ToolResult
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
@@ -136,7 +136,7 @@ async def plugins(context: typer.Context, as_json: JsonOption = False, config: C
 async def dead_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the turns that failed for good."""
     async with open_kernel(config) as kernel:
-        rows = [msgspec.structs.asdict(letter) for letter in await kernel.dead_letters()]
+        rows = [msgspec.structs.asdict(letter) for letter in await admin.dead_letters(kernel)]
     show_table(rows, ["id", "session", "handler", "effects", "error"], as_json)
 
 
@@ -144,7 +144,7 @@ async def dead_list(as_json: JsonOption = False, config: ConfigOption = None) ->
 async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the triggers of this config, and those that other workers have recorded."""
     async with open_kernel(config, "inspector") as kernel:
-        recorded = {trigger.name: trigger for trigger in await kernel.triggers()}
+        recorded = {trigger.name: trigger for trigger in await admin.triggers(kernel)}
         triggers = recorded | dict(kernel.mounts.triggers)
     rows: list[dict[str, Any]] = [
         msgspec.structs.asdict(trigger) | {"recorded": name in recorded} for name, trigger in triggers.items()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from .. import Committed, InvalidInput
+from .. import Committed, InvalidInput, admin
 from .._event import check_subject
 from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_json, read_text, show, synchronous
 
@@ -58,7 +58,7 @@ async def dead_retry(
     """Put dead letters back in their inboxes."""
     async with open_kernel(config) as kernel:
         for id in ids:
-            await kernel.retry(id, fresh=fresh)
+            await admin.retry_dead_letter(kernel, id, fresh=fresh)
 
 
 @synchronous
@@ -66,11 +66,11 @@ async def dead_discard(ids: Ids, config: ConfigOption = None) -> None:
     """Delete dead letters."""
     async with open_kernel(config) as kernel:
         for id in ids:
-            await kernel.discard(id)
+            await admin.discard_dead_letter(kernel, id)
 
 
 @synchronous
 async def triggers_forget(name: str, config: ConfigOption = None) -> None:
     """Stop routing for a trigger whose plugin has gone."""
     async with open_kernel(config) as kernel:
-        await kernel.forget_trigger(name)
+        await admin.forget_trigger(kernel, name)

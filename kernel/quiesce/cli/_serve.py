@@ -63,7 +63,7 @@ async def _stop_on_signal(kernel: Kernel, signals: AsyncIterator[signal.Signals]
     logger.info("draining")
     stop.set()
     await anext(signals)
-    await kernel.drain(0)
+    await kernel.drain(timeout=0)
 
 
 async def _stop_when_idle(kernel: Kernel, stop: anyio.Event) -> None:
@@ -96,7 +96,8 @@ async def _reload_on_change(kernel: Kernel, *, task_status: anyio.abc.TaskStatus
 
 
 def _files(kernel: Kernel) -> list[Path]:
-    return [file for path in kernel.watched_paths() for file in (path.rglob("*.py") if path.is_dir() else [path])]
+    paths = kernel._roster.watched_paths()
+    return [file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
 
 
 def _folders(kernel: Kernel) -> set[Path]:

@@ -36,10 +36,8 @@ async def run(
         raise InvalidInput("the prompt is empty")
     live = Screen() if sys.stdout.isatty() and not as_json else None
     async with open_kernel(config, "caller") as kernel:
-        handlers = [*kernel.mounts.handlers, *(name for worker in await kernel.workers() for name in worker.handlers)]
-        agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
-        if agent not in agents:
-            raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
+        if f"agent:{agent}" not in kernel.mounts.handlers:
+            await _find_on_a_worker(kernel, agent)
         with closing(live) if live else nullcontext():
             ending = await follow_turn(kernel, f"agent:{agent}", prompt, session, scope, live)
     answer, usage = ending.result, Counter[str]()
@@ -51,6 +49,14 @@ async def run(
         show(answer["text"])
     if "stop" in answer:
         print(f"The model stopped early: {answer['stop']}.", file=sys.stderr)
+
+
+async def _find_on_a_worker(kernel: Kernel, agent: str) -> None:
+    from ..admin import handlers
+
+    agents = [name.removeprefix("agent:") for name in await handlers(kernel) if name.startswith("agent:")]
+    if agent not in agents:
+        raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
 
 
 @synchronous

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from .. import admin
 from .._control import Action
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
@@ -20,7 +21,7 @@ _Workers = Annotated[
 async def workers(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the workers that are alive."""
     async with open_kernel(config) as kernel:
-        rows = [{"name": worker.id, **msgspec.structs.asdict(worker)} for worker in await kernel.workers()]
+        rows = [{"name": worker.id, **msgspec.structs.asdict(worker)} for worker in await admin.workers(kernel)]
     show_table(rows, ["name", "host", "pid", "handlers"], as_json)
 
 
@@ -28,7 +29,7 @@ async def workers(as_json: JsonOption = False, config: ConfigOption = None) -> N
 async def export(file: Annotated[Path, typer.Argument(help="The file to write.")], config: ConfigOption = None) -> None:
     """Write all stored data to a file. Stop the workers first."""
     async with open_kernel(config) as kernel:
-        show(f"exported {await kernel.export(file):,} keys and records to {file}")
+        show(f"exported {await admin.export(kernel, file):,} keys and records to {file}")
 
 
 @synchronous
@@ -37,7 +38,7 @@ async def import_(
 ) -> None:
     """Fill an empty ledger, on SQLite or NATS, from an export."""
     async with open_kernel(config) as kernel:
-        show(f"imported {await kernel.restore(file):,} keys and records from {file}")
+        show(f"imported {await admin.restore(kernel, file):,} keys and records from {file}")
 
 
 @synchronous
@@ -66,7 +67,7 @@ async def plugins_unload(
 
 async def _command(action: Action, name: str, chosen: list[str] | None, as_json: bool, config: Path | None) -> None:
     async with open_kernel(config) as kernel:
-        outcomes = await kernel.command(action, name, workers=chosen or ())
+        outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or ())
     if as_json:
         show([{"name": worker, "error": error} for worker, error in outcomes.items()], True)
     for worker, error in () if as_json else outcomes.items():

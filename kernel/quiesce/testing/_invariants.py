@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import DeadLetter, TurnRecord
+from .. import TurnRecord
+from ..admin import DeadLetter
 from . import _model
 from ._workload import Job, Probe
 

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from .. import Event, Kernel, PluginError, _json, _source
+from .. import Event, Kernel, PluginError, _json, _source, admin
 from .._records import EVENTS, INBOX, decode_delivery
 from .._runtime import background
 from .._session import Session
@@ -73,7 +73,7 @@ class Simulation:
                 async with self._kernel(worker.link.driver, "worker") as worker.kernel:
                     task_status.started()
                     await worker.leave.wait()
-                    await worker.kernel.drain(0)
+                    await worker.kernel.drain(timeout=0)
         worker.gone.set()
 
     # Events
@@ -150,10 +150,10 @@ class Simulation:
     async def load(self, *, broken: bool = False) -> None:
         """Load the guest plugin, or reload it."""
         await self.restart(0)
-        self._probe.broken, triggers = broken, await self._client.triggers()
+        self._probe.broken, triggers = broken, await admin.triggers(self._client)
         with suppress(*[PluginError] * broken):
             await self._workers[0].kernel.load(_GUEST_MODULE)
-        self._look_for_leftovers(triggers_before=len(triggers), triggers=len(await self._client.triggers()))
+        self._look_for_leftovers(triggers_before=len(triggers), triggers=len(await admin.triggers(self._client)))
 
     async def unload(self) -> None:
         await self.restart(0)
@@ -185,7 +185,7 @@ class Simulation:
         try:
             for worker in self._workers.values():
                 await worker.link.freeze()
-            seen.state, seen.dead_letters, seen.inboxes = await client.scan(), await client.dead_letters(), set()
+            seen.state, seen.dead_letters, seen.inboxes = await client.scan(), await admin.dead_letters(client), set()
             events = [_json.decode(record.value, Event) for record in await self._ledger.read(EVENTS)]
             seen.commits = [event.data for event in events if event.subject == "done"]
             for name in await client.sessions():
@@ -246,7 +246,7 @@ class Simulation:
         await self.unload()
 
         async def guest_has_gone() -> bool:
-            triggers = [trigger.subject for trigger in await self._client.triggers()]
+            triggers = [trigger.subject for trigger in await admin.triggers(self._client)]
             return "guest" not in triggers and not any(version.open for version in self._probe.versions)
 
         if not await self._eventually(guest_has_gone):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput, Kernel
+from quiesce import InvalidInput, Kernel, admin
 from quiesce.cli import ConfigOption, Screen, follow_turn, open_kernel, synchronous
 
 from ._conversation import Conversation
@@ -53,8 +53,8 @@ async def chat(
 
 
 async def _handler(kernel: Kernel, agent: str) -> str:
-    handlers = {*kernel.mounts.handlers, *(name for worker in await kernel.workers() for name in worker.handlers)}
+    handlers = await admin.handlers(kernel)
     if f"agent:{agent}" not in handlers:
-        agents = sorted(name.removeprefix("agent:") for name in handlers if name.startswith("agent:"))
+        agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
         raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
     return f"agent:{agent}"

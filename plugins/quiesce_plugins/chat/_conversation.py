@@ -26,7 +26,7 @@ class Conversation:
 
     async def catch_up(self) -> None:
         """Count the turns that have ended since the last look, and show those that were not watched."""
-        turns = await self._kernel.history(self.session, self._position)
+        turns = await self._kernel.history(self.session, after=self._position)
         if len(turns) > _SHOWN:
             self._screen.line(f"{len(turns) - _SHOWN} earlier turns: quiesce log {self.session}", "dim")
         for turn in turns:

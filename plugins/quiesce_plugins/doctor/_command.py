@@ -10,7 +10,7 @@ import anyio
 import msgspec
 import typer
 
-from quiesce import Config, Kernel, QuiesceError
+from quiesce import Config, Kernel, QuiesceError, admin
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
 
 _PATIENCE = 20.0
@@ -78,7 +78,7 @@ async def _ledger_and_plugins(config: Config) -> AsyncIterator[Finding]:
     try:
         with anyio.fail_after(_PATIENCE):
             async with Kernel(config, role="client") as kernel:
-                workers, dead = await kernel.workers(), await kernel.dead_letters()
+                workers, dead = await admin.workers(kernel), await admin.dead_letters(kernel)
     except (QuiesceError, OSError) as error:
         fix = "Correct url or QUIESCE_URL. A SQLite file must be a quiesce ledger, in a folder that you can write to."
         if remote:

@@ -10,7 +10,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from quiesce import InvalidInput, Kernel, Update
+from quiesce import InvalidInput, Kernel, Update, admin
 from quiesce.contracts.control import Approvals, Question
 
 from ._recordings import HOW_TO_RECORD, read_traces
@@ -60,18 +60,21 @@ class Api:
         names = await self._kernel.sessions(
             containing=query.get("q", ""), after=query.get("after", ""), limit=_PAGE + 1
         )
-        rows = [msgspec.structs.replace(await self._kernel.status(name), event=None) for name in names[:_PAGE]]
+        rows = [
+            msgspec.structs.replace(await admin.session_status(self._kernel, name), event=None)
+            for name in names[:_PAGE]
+        ]
         return {"sessions": rows, "next": names[_PAGE - 1] if len(names) > _PAGE else None}
 
     async def session(self, request: Request) -> Any:
         name = _required(request, "session")
-        status, turns = await self._kernel.status(name), await self._kernel.history(name)
+        status, turns = await admin.session_status(self._kernel, name), await self._kernel.history(name)
         before = _number(request, "before") if "before" in request.query_params else status.turns + 1
         return {"status": status, "turns": [turn for turn in turns if turn.number < before][-_PAGE:]}
 
     async def turn(self, request: Request) -> Any:
         name, number = _required(request, "session"), _number(request, "number")
-        status = await self._kernel.status(name)
+        status = await admin.session_status(self._kernel, name)
         record = next((turn for turn in await self._kernel.history(name) if turn.number == number), None)
         if record:
             id, event = record.id, record.event
@@ -84,7 +87,7 @@ class Api:
         return {
             "id": id,
             "record": record,
-            "causes": [*await self._kernel.causes(event), event],
+            "causes": [*await admin.causes(self._kernel, event), event],
             "origin": traces[-1].context.get("origin") if traces else None,
             "attempts": [{"start": trace.start, "end": trace.end} for trace in traces],
             "frames": frames(traces),
@@ -99,7 +102,7 @@ class Api:
             {"name": mount.name, "contract": mount.contract.rpartition(".")[2], "plugin": mount.plugin}
             for mount in kernel.mounts.mounts
         ]
-        return {"mounts": mounts, "plugins": kernel.plugins, "workers": await kernel.workers()}
+        return {"mounts": mounts, "plugins": kernel.plugins, "workers": await admin.workers(kernel)}
 
     async def state(self, request: Request) -> Any:
         collection, after = request.query_params.get("collection", "").strip("/"), request.query_params.get("after", "")
@@ -116,7 +119,7 @@ class Api:
         return {"rows": [{"key": key, **rows[key]} for key in keys[:_PAGE]], "next": following}
 
     async def attention(self, request: Request) -> Any:
-        return {"approvals": await self._questions(), "dead": await self._kernel.dead_letters()}
+        return {"approvals": await self._questions(), "dead": await admin.dead_letters(self._kernel)}
 
     async def _questions(self) -> list[Question]:
         return await desk.pending() if (desk := self._desk()) else []
@@ -127,7 +130,7 @@ class Api:
     async def live(self, request: Request) -> Any:
         session = request.query_params.get("session")
         if session:
-            await self._kernel.status(session)  # refuses a bad name while an error can still be sent
+            await admin.session_status(self._kernel, session)  # refuses a bad name while an error can still be sent
         return _event_stream(self._changes(session))
 
     async def _changes(self, session: str | None) -> AsyncIterator[Any]:
@@ -143,11 +146,11 @@ class Api:
             seen, due, clock = None, 0.0, asyncio.get_running_loop().time
             while not self._stopping():
                 if clock() >= due:
-                    status = await self._kernel.status(session) if session else None
+                    status = await admin.session_status(self._kernel, session) if session else None
                     now = {
                         "type": "changed",
                         "approvals": [question.id for question in await self._questions()],
-                        "dead": [letter.id for letter in await self._kernel.dead_letters()],
+                        "dead": [letter.id for letter in await admin.dead_letters(self._kernel)],
                         "session": status and [status.version, status.state],
                     }
                     if now != seen:
@@ -161,9 +164,9 @@ class Api:
 
     async def _message(self, request: Request) -> _Message:
         message = await _body(request, _Message)
-        handlers = {*self._kernel.mounts.handlers, *(h for w in await self._kernel.workers() for h in w.handlers)}
+        handlers = await admin.handlers(self._kernel)
         if message.handler not in handlers:
-            raise InvalidInput(f'there is no handler "{message.handler}". Use one of: {", ".join(sorted(handlers))}')
+            raise InvalidInput(f'there is no handler "{message.handler}". Use one of: {", ".join(handlers)}')
         return message
 
     async def send(self, request: Request) -> Any:
@@ -203,11 +206,11 @@ class Api:
 
     async def retry(self, request: Request) -> Any:
         letter = await _body(request, _Letter)
-        await self._kernel.retry(letter.id, fresh=letter.fresh)
+        await admin.retry_dead_letter(self._kernel, letter.id, fresh=letter.fresh)
         return {}
 
     async def discard(self, request: Request) -> Any:
-        await self._kernel.discard((await _body(request, _Letter)).id)
+        await admin.discard_dead_letter(self._kernel, (await _body(request, _Letter)).id)
         return {}
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput
+from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
 
 from ._recordings import HOW_TO_RECORD, read_traces
@@ -23,7 +23,7 @@ async def ui(
     with listen(port) as listener:
         if worker is None:
             async with open_kernel(config) as kernel:
-                worker = not await kernel.workers()
+                worker = not await admin.workers(kernel)
         async with open_kernel(config, "worker" if worker else "inspector") as kernel:
             print("This process runs turns too." if worker else "Turns are left to other workers.", file=sys.stderr)
             await serve(kernel, listener)
@@ -50,7 +50,7 @@ async def replay(
         made = {call.id for call in last.calls}
         inner = {call.id: call for trace in traces for call in trace.calls if call.parent != last.turn}
         last.calls += [call for id, call in inner.items() if id not in made]
-        replayed = await kernel.replay(record, last, enter=enter or ())
+        replayed = await admin.replay(kernel, record, last, enter=enter or ())
     if as_json:
         show(replayed, True)
     else:

@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 
-from quiesce import Kernel, LedgerError
+from quiesce import Kernel, LedgerError, admin
 
 _SECONDS = [0.01 * 2**power for power in range(17)]
 _TOKENS = [4**power for power in range(14)]
@@ -32,13 +32,15 @@ class Metrics:
             "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=_TOKENS
         )
         meter.create_observable_gauge("quiesce.queue.depth", [lambda _: self._depth], "{turn}")
-        meter.create_observable_counter("quiesce.conflicts", [lambda _: [Observation(kernel.conflicts)]], "{attempt}")
+        meter.create_observable_counter(
+            "quiesce.conflicts", [lambda _: [Observation(admin.conflicts(kernel))]], "{attempt}"
+        )
 
     async def watch_queue(self) -> None:
         while True:
             depth = []
             with suppress(LedgerError):  # a gap is truer than a stale figure
-                depth = [Observation(await self._kernel.backlog())]
+                depth = [Observation(await admin.backlog(self._kernel))]
             self._depth = depth
             await anyio.sleep(self._interval)
 

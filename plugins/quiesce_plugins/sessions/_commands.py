@@ -6,11 +6,8 @@ from typing import Annotated
 
 import typer
 
-from quiesce import Committed, InvalidInput, Waiting
+from quiesce import Committed, InvalidInput, Waiting, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
-from quiesce.contracts.keys import recordings
-
-from . import erase as erase_scope
 
 sessions = typer.Typer(help="List, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -47,7 +44,7 @@ async def fork(
 ) -> None:
     """Start a new session from a copy of another's history."""
     async with open_kernel(config) as kernel:
-        turns = await kernel.fork(session, new, turn=turn)
+        turns = await admin.fork_session(kernel, session, new, turn=turn)
     show({"session": new, "turns": turns} if as_json else f'"{new}" goes on from turn {turns} of "{session}"')
 
 
@@ -72,17 +69,14 @@ async def compact(session: str, as_json: JsonOption = False, config: ConfigOptio
 async def delete(session: str, config: ConfigOption = None) -> None:
     """Remove a session's log, inbox, journal, dead letters and recordings, and stop its turn."""
     async with open_kernel(config) as kernel:
-        scope = (await kernel.status(session)).scope
-        await kernel.delete_session(session)
-        for key in await kernel.scan(recordings(session, scope)):
-            await kernel.delete(key)
+        await admin.delete_session(kernel, session)
 
 
 @synchronous
 async def erase(scope: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Remove all that belongs to one scope, for good."""
     async with open_kernel(config) as kernel:
-        erased = await erase_scope(kernel, scope)
+        erased = await admin.erase(kernel, scope)
     if as_json:
         return show(erased, True)
     show(

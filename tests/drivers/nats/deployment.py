@@ -7,6 +7,7 @@ from contextlib import suppress
 import anyio
 import nats.errors
 
+from quiesce import admin
 from tests.support import QUIESCE, until
 
 
@@ -34,7 +35,9 @@ class Workers:
 
         async def listed():
             assert all(process.poll() is None for process in processes), (folder / "workers.log").read_text()
-            return {process.pid for process in processes} <= {worker.pid for worker in await self._kernel.workers()}
+            return {process.pid for process in processes} <= {
+                worker.pid for worker in await admin.workers(self._kernel)
+            }
 
         await until(listed, 90)
         return processes

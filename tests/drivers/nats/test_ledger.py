@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from quiesce import Committed, Config, Failed, Kernel, LedgerError, Turn, handler, tool
+from quiesce import Committed, Config, Failed, Kernel, LedgerError, Turn, admin, handler, tool
 from quiesce.drivers import Batch, Conflict, Wake
 from quiesce.drivers.nats import _gate, _queue, connect
 from quiesce.drivers.nats._connection import Connection, Unanswered
@@ -265,7 +265,7 @@ async def test_a_poison_message_becomes_a_dead_letter_and_the_next_is_handled(on
     async with kernel_with(divide, config=on_nats) as kernel:
         await kernel.send("test.divide", 0, session="s")
         assert (await kernel.run("test.divide", 4, session="s")).result == 0.25
-        assert (tries, [dead.event.data for dead in await kernel.dead_letters()]) == ([0, 0, 0, 4], [0])
+        assert (tries, [dead.event.data for dead in await admin.dead_letters(kernel)]) == ([0, 0, 0, 4], [0])
 
 
 async def test_work_resumes_by_itself_after_the_server_is_killed_in_mid_turn(tmp_path):

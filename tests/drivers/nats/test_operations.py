@@ -15,6 +15,7 @@ from quiesce import (
     QuiesceError,
     Turn,
     Waiting,
+    admin,
     handler,
     on,
     tool,
@@ -60,18 +61,19 @@ async def test_a_worker_loads_only_what_is_installed_or_in_its_config(tmp_path, 
     (tmp_path / "greeter.py").write_text(GREETER.format("hello"))
     async with Kernel(config, role="client") as operator:
         with pytest.raises(InvalidInput, match="no worker is running"):
-            await operator.command("load", "greeter")
+            await admin.tell_workers(operator, "load", "greeter")
         async with Kernel(Config.load(tmp_path / "quiesce.toml")) as worker, Kernel(config) as other:
             only = {"workers": [worker.worker_id]}
             for name in ("greeter", str(tmp_path / "greeter.py"), "json"):
                 assert (
-                    "is installed or in the config" in (await operator.command("load", name, **only))[worker.worker_id]
+                    "is installed or in the config"
+                    in (await admin.tell_workers(operator, "load", name, **only))[worker.worker_id]
                 )
             write_config(tmp_path, config, "greeter.py")
-            outcomes = await operator.command("load", "greeter")
+            outcomes = await admin.tell_workers(operator, "load", "greeter")
             assert (outcomes[worker.worker_id], bool(outcomes[other.worker_id])) == (None, True)
             assert "greet" in worker.mounts.tools
-            assert await operator.command("unload", "greeter", **only) == {worker.worker_id: None}
+            assert await admin.tell_workers(operator, "unload", "greeter", **only) == {worker.worker_id: None}
             assert "greeter" not in [plugin.name for plugin in worker.plugins]
 
 
@@ -100,7 +102,7 @@ async def test_everything_survives_a_move_from_sqlite_to_nats_and_back(tmp_path,
 
     async def move(source, target):
         async with Kernel(source, role="client") as old, Kernel(target, role="client") as new:
-            assert await old.export(tmp_path / "all.jsonl") == await new.restore(tmp_path / "all.jsonl")
+            assert await admin.export(old, tmp_path / "all.jsonl") == await admin.restore(new, tmp_path / "all.jsonl")
 
     first, last = ({"url": f"sqlite:///{tmp_path}/{name}.db"} for name in ("first", "last"))
     members = act, count, two_waits, fail
@@ -135,7 +137,7 @@ async def test_everything_survives_a_move_from_sqlite_to_nats_and_back(tmp_path,
         )
         history = [(record.number, record.status) for record in await kernel.history("waiter")]
         assert history == [(1, "failed"), (2, "committed"), (3, "failed")]
-        assert len(await kernel.dead_letters()) == 2
+        assert len(await admin.dead_letters(kernel)) == 2
 
 
 async def test_the_commands_back_up_and_restore_and_refuse_what_would_lose_data(tmp_path, nats_server, on_nats):
@@ -150,7 +152,7 @@ async def test_the_commands_back_up_and_restore_and_refuse_what_would_lose_data(
         for damaged in (b"", whole.rsplit(b"\n", 2)[0] + b"\n", whole.replace(b"state/k", b"state/j"), b"\xff{"):
             (tmp_path / "damaged").write_bytes(damaged)
             with pytest.raises(InvalidInput, match="damaged"):
-                await kernel.restore(tmp_path / "damaged")
+                await admin.restore(kernel, tmp_path / "damaged")
         quiesce("import", "all.jsonl", cwd=tmp_path)
         assert await kernel.scan() == {"k": "v"}
 
@@ -166,7 +168,7 @@ async def test_an_export_during_writes_keeps_the_previous_file(tmp_path, monkeyp
     monkeypatch.setattr(MemoryLedger, "logs", write_meanwhile)
     async with kernel_with(role="client") as kernel:
         with pytest.raises(QuiesceError, match="changed during the export"):
-            await kernel.export(tmp_path / "all.jsonl")
+            await admin.export(kernel, tmp_path / "all.jsonl")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["previous"]
 
 
@@ -174,7 +176,7 @@ async def test_no_worker_starts_on_half_an_import(tmp_path, on_nats):
     async with kernel_with(role="client") as kernel:
         for number in range(2000):
             await kernel.put(f"k{number}", 1)
-        await kernel.export(tmp_path / "all.jsonl")
+        await admin.export(kernel, tmp_path / "all.jsonl")
     async with Kernel(on_nats, role="client") as kernel, anyio.create_task_group() as tasks:
         tasks.start_soon(kernel.restore, tmp_path / "all.jsonl")
         while not await kernel.get("k0"):

@@ -4,7 +4,7 @@ import itertools
 
 import anyio
 
-from quiesce import Kernel, Waiting
+from quiesce import Kernel, Waiting, admin
 from tests.drivers.nats.deployment import Workers, publish, write_config
 from tests.nats_servers import bare_client
 from tests.support import until
@@ -101,4 +101,4 @@ async def test_nothing_is_lost_repeated_or_replayed_from_the_past(tmp_path, on_n
             assert [record.event.data for record in history] == sent[session::5]
             assert (history[0].result, history[-1].result) == ("old", "new")
             assert await kernel.get(f"s{session}") == {"orders": len(history), "tier": "plain"}
-        assert (await kernel.get("total"), await kernel.dead_letters()) == (len(sent), [])
+        assert (await kernel.get("total"), await admin.dead_letters(kernel)) == (len(sent), [])

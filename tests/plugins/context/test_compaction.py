@@ -7,7 +7,7 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quiesce import CallError, Committed, Failed, Permanent, Plugin, Tool, lifespan, tool
+from quiesce import CallError, Committed, Failed, Permanent, Plugin, Tool, admin, lifespan, tool
 from quiesce.contracts.messages import ToolCall
 from tests.context_support import Replies, call, calling, check_valid, results, searching_kernel
 from tests.support import kernel_with
@@ -141,7 +141,7 @@ async def test_a_dead_letter_that_is_retried_after_a_compaction_is_told_once():
         failed = await kernel.run("agent:default", "flaky", session="s")
         await kernel.run("compact", session="s")
         mended = True
-        await kernel.retry(failed.turn)
+        await admin.retry_dead_letter(kernel, failed.turn)
         await talk(kernel, "last")
     assert [[m.text for m in request.messages].count("flaky") for request in requests[-2:]] == [1, 1]
 

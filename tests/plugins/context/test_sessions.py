@@ -3,8 +3,7 @@ import json
 import anyio
 import pytest
 
-from quiesce import Committed, Event, Failed, InvalidInput, Permanent, Turn, handler, on, tool
-from quiesce_plugins.sessions import erase
+from quiesce import Committed, Event, Failed, InvalidInput, Permanent, Turn, admin, handler, on, tool
 from tests.context_support import Replies, call, calling, found, searching_kernel
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
 from tests.support import kernel_with, quiesce, scripted, until
@@ -25,7 +24,7 @@ async def test_a_fork_goes_on_from_an_earlier_turn_and_a_deleted_name_starts_afr
     async with kernel_with(config=ledger | scripted(model := Replies("ok"))) as kernel:
         for prompt in ("one", "two", "three"):
             await kernel.run("agent:default", prompt, session="s", scope="a")
-        assert await kernel.fork("s", "t", turn=2) == 2
+        assert await admin.fork_session(kernel, "s", "t", turn=2) == 2
         await kernel.run("agent:default", "other", session="t")
         assert said(model.requests[-1]) == ["one", "two", "other"]
         assert [(turn.number, turn.scope) for turn in await kernel.history("t")][-1] == (3, "a")
@@ -35,14 +34,14 @@ async def test_a_fork_goes_on_from_an_earlier_turn_and_a_deleted_name_starts_afr
             ("x", "u", 1, "no session"),
         ]:
             with pytest.raises(InvalidInput, match=why):
-                await kernel.fork(session, new, turn=turn)
-        await kernel.delete_session("s")
+                await admin.fork_session(kernel, session, new, turn=turn)
+        await admin.delete_session(kernel, "s")
         assert await kernel.sessions() == ["t"] and await kernel.history("s") == []
         await kernel.run("agent:default", "anew", session="s", scope="b")
         await kernel.run("agent:default", "again", session="s")
         assert said(model.requests[-1]) == ["anew", "again"]
-        await kernel.delete_session("s")
-        await kernel.fork("t", "s")
+        await admin.delete_session(kernel, "s")
+        await admin.fork_session(kernel, "t", "s")
         await kernel.run("agent:default", "last", session="s")
         assert said(model.requests[-1]) == ["one", "two", "other", "last"]
 
@@ -60,7 +59,7 @@ async def test_a_first_turn_that_is_running_when_its_session_is_deleted_commits_
     async with kernel_with(stalls, config=ledger, worker={"lease": 1}) as kernel:
         async with kernel.stream("stalls", "old", session="s") as stream:
             await started.wait()
-            await kernel.delete_session("s")
+            await admin.delete_session(kernel, "s")
             deleted.set()
             assert isinstance(await stream.ending(), Failed)
         assert isinstance(await kernel.run("stalls", "new", session="s"), Committed)
@@ -104,17 +103,17 @@ async def test_after_an_erase_a_marker_is_in_no_export_index_or_file(ledger, tmp
             await call(kernel, "save_program", scope, code=f'async def mine() -> int:\n  """{text}"""\n  return 1')
             await kernel.idle()
             assert len(await found(kernel, text, scope)) >= 2
-        erased = await erase(kernel, "acme")
+        erased = await admin.erase(kernel, "acme")
         assert (erased.sessions, erased.events, erased.dead_letters) == (8, 5, 1) and erased.kept_keys == ["orders"]
         await until(lambda: "saved:mine@acme" not in kernel.mounts.tools)
         assert await found(kernel, MARKER, "acme") == [] and len(await found(kernel, OTHER, "acme2")) >= 2
-        assert [letter.session for letter in await kernel.dead_letters()] == ["order-acme2-fail"]
+        assert [letter.session for letter in await admin.dead_letters(kernel)] == ["order-acme2-fail"]
         for file in tmp_path.glob("state.db*"):
             assert MARKER.encode() not in file.read_bytes(), file
     async with kernel_with(config=ledger, role="client") as client:
         await client.emit("order", {"customer": "acme", "text": MARKER, "then": "not yet routed"})
-        assert (await erase(client, "acme")).events == 1
-        await client.export(tmp_path / "export")
+        assert (await admin.erase(client, "acme")).events == 1
+        await admin.export(client, tmp_path / "export")
     exported = (tmp_path / "export").read_text()
     assert OTHER in exported and "order-acme-" not in exported
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and MARKER.encode() in file.read_bytes()]
@@ -130,7 +129,7 @@ async def test_an_erase_names_the_sessions_of_no_scope_that_hold_its_events():
     async with kernel_with(welcome, audit) as kernel:
         await kernel.emit("signup", "acme")
         await kernel.idle()
-        assert (await erase(kernel, "acme")).kept_sessions == await kernel.sessions() == ["audit"]
+        assert (await admin.erase(kernel, "acme")).kept_sessions == await kernel.sessions() == ["audit"]
 
 
 def test_the_commands(tmp_path):

@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from quiesce import Event, handler, tool
+from quiesce import Event, admin, handler, tool
 from tests.plugins.control.rig import running
 from tests.plugins.test_agent import Replies
 
@@ -29,7 +29,7 @@ async def test_a_predicate_passes_events_in_order_and_drops_those_of_another_sha
         for data in [*({"n": n} for n in range(6)), {}, {"n": "x"}, "text"]:
             await kernel.emit("a.x", data)
         await kernel.idle()
-        assert fired == [("x", 0), ("x", 2), ("x", 4)] and not await kernel.dead_letters()
+        assert fired == [("x", 0), ("x", 2), ("x", 4)] and not await admin.dead_letters(kernel)
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("debounce", [2, 3]), ("cooldown", [0, 2, 3])])
@@ -70,7 +70,7 @@ async def test_two_agents_that_trigger_each_other_stop():
     async with running(model=(model := Replies("and you?")), triggers=triggers, agents={"other": {}}) as kernel:
         await kernel.emit("ping", "hello")
         await kernel.idle()
-        assert len(model.requests) == 33 and "max_depth" in (await kernel.dead_letters())[0].error
+        assert len(model.requests) == 33 and "max_depth" in (await admin.dead_letters(kernel))[0].error
 
 
 async def test_rules_watch_a_conversation():

@@ -1,14 +1,15 @@
-"""Cheap answers about the ledger, for whoever watches it."""
+"""Answers about the ledger, for whoever watches it."""
 
 from typing import Literal
 
+import anyio
 import msgspec
 
-from . import _json
-from ._event import Event
-from ._ledger import Ledger
-from ._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
-from ._runtime import Runtime
+from .. import _json
+from .._event import Event
+from .._kernel import Kernel
+from .._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
+from .._session import Session
 
 
 class SessionStatus(msgspec.Struct):
@@ -25,7 +26,9 @@ class SessionStatus(msgspec.Struct):
     event: Event | None = None
 
 
-async def status(runtime: Runtime, name: str) -> SessionStatus:
+async def session_status(kernel: Kernel, session: str) -> SessionStatus:
+    """Where a session stands, without reading its log."""
+    runtime, name = kernel._runtime, _json.check_name(session, "a session")
     last = await runtime.ledger.last(SESSION + name)
     record = decode_session(last.value) if last else None
     head = record.head if record else Head()
@@ -41,7 +44,9 @@ async def status(runtime: Runtime, name: str) -> SessionStatus:
     return found
 
 
-async def causes(ledger: Ledger, event: Event) -> list[Event]:
+async def causes(kernel: Kernel, event: Event) -> list[Event]:
+    """The events that led to one, oldest first, as far back as the event log still holds them."""
+    ledger = kernel._runtime.ledger
     earlier: dict[str, Event] = {}
     position = 0
     while event.cause and (page := await ledger.read(EVENTS, position, 1000)):
@@ -51,3 +56,18 @@ async def causes(ledger: Ledger, event: Event) -> list[Event]:
     while event.cause and event.cause in earlier:
         chain.append(event := earlier.pop(event.cause))
     return chain[::-1]
+
+
+async def backlog(kernel: Kernel) -> int:
+    """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
+    runtime, total = kernel._runtime, 0
+    for inbox in await runtime.ledger.logs(INBOX):
+        session = await Session(runtime, inbox.removeprefix(INBOX)).load()
+        total += len(await runtime.ledger.read(inbox, session.head.cursor))
+        await anyio.sleep(0)
+    return total
+
+
+def conflicts(kernel: Kernel) -> int:
+    """How many attempts this kernel has run again because what they read had changed."""
+    return kernel._runtime.conflicts

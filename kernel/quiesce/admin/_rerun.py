@@ -6,23 +6,24 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from . import _json
-from ._attempt import Attempt
-from ._call import answer
-from ._errors import CallError, InvalidInput, Permanent, describe, locate, suggest
-from ._event import Event
-from ._frame import Frame
-from ._journal import Journal
-from ._ledger import Stored
-from ._mount import Generation
-from ._records import Delivery, Entry, Head, TurnRecord
-from ._replay import replay
-from ._runtime import Runtime
-from ._session import Session
-from ._state import Cell, Listing
-from ._tool import Tool
-from ._trace import Trace, fingerprint
-from ._turn import Turn
+from .. import _json
+from .._attempt import Attempt
+from .._call import answer
+from .._errors import CallError, InvalidInput, Permanent, describe, locate, suggest
+from .._event import Event
+from .._frame import Frame
+from .._journal import Journal
+from .._kernel import Kernel
+from .._ledger import Stored
+from .._mount import Generation
+from .._records import Delivery, Entry, Head, TurnRecord
+from .._replay import replay as from_journal
+from .._runtime import Runtime
+from .._session import Session
+from .._state import Cell, Listing
+from .._tool import Tool
+from .._trace import Trace, fingerprint
+from .._turn import Turn
 
 
 class Replayed(msgspec.Struct):
@@ -117,7 +118,7 @@ class _ReplayedTurn(Turn):
 
     async def _recorded(self, frame: Frame, what: str) -> Entry:
         with self._attempt.running(frame):
-            entry = await replay(self._attempt, frame)
+            entry = await from_journal(self._attempt, frame)
         return entry or self._lose(what)
 
     def _lose(self, what: str) -> NoReturn:
@@ -126,9 +127,12 @@ class _ReplayedTurn(Turn):
         raise Permanent(message)
 
 
-async def rerun(
-    runtime: Runtime, generation: Generation, record: TurnRecord, trace: Trace, enter: Collection[str]
-) -> Replayed:
+async def replay(kernel: Kernel, record: TurnRecord, trace: Trace, *, enter: Collection[str] = ()) -> Replayed:
+    """Run a finished turn's handler against the trace of its last attempt. Nothing is stored or sent.
+
+    Calls are answered from the trace, but for those to the tools in `enter`, which must have no effect.
+    """
+    runtime, generation = kernel._runtime, kernel.mounts
     if (handler := generation.handlers.get(record.handler)) is None:
         raise InvalidInput(f'the handler "{record.handler}" is not mounted: see `quiesce plugins`')
     for name in enter:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from . import _json
-from ._errors import Conflict, InvalidInput, QuiesceError
-from ._ledger import Batch, Ledger, Record
-from ._records import (
+from .. import _json
+from .._errors import Conflict, InvalidInput, QuiesceError
+from .._kernel import Kernel
+from .._ledger import Batch, Ledger, Record
+from .._records import (
     CURSOR,
     EVENTS,
     FEEDS,
@@ -25,6 +26,7 @@ from ._records import (
     Head,
     decode_delivery,
 )
+from ._workers import workers
 
 _PAGE = 200
 _BATCH_BYTES = 8 << 20
@@ -59,8 +61,11 @@ _decode_line = msgspec.json.Decoder(_Line).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-async def export(ledger: Ledger, path: Path) -> int:
-    """The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed."""
+async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
+    """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
+    await _refuse_workers(kernel)
+    # The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed.
+    ledger, path = kernel._runtime.ledger, Path(path)
     partial, written, again, count = path.with_name(path.name + ".partial"), hashlib.sha256(), hashlib.sha256(), 0
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -82,6 +87,11 @@ async def export(ledger: Ledger, path: Path) -> int:
         if partial.is_file():
             partial.unlink()
     return count
+
+
+async def _refuse_workers(kernel: Kernel) -> None:
+    if running := await workers(kernel):
+        raise InvalidInput(f"stop the workers first: {', '.join(f'{w.host} pid {w.pid}' for w in running)}")
 
 
 async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
@@ -126,7 +136,10 @@ async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record
         after = page[-1].position
 
 
-async def restore(ledger: Ledger, path: Path, *, publishes: bool) -> int:
+async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
+    """Fill an empty ledger, of any driver, from a file that `export` wrote. Returns the number of keys and records."""
+    await _refuse_workers(kernel)
+    ledger, path = kernel._runtime.ledger, Path(path)
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
     used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
     if await ledger.logs("") or set(used) - {FEEDS}:
@@ -139,7 +152,7 @@ async def restore(ledger: Ledger, path: Path, *, publishes: bool) -> int:
     for line in _read(path):
         await writer.add(line)
     writer.batch.puts[IMPORTING] = None
-    if not publishes:  # it would stand still, and a later move would publish all that came after it
+    if kernel._runtime.outside is None:  # it would stand still, and a later move would publish all that came after it
         writer.batch.puts[PUBLISHED] = None
     await writer.flush()
     return count

@@ -1,0 +1,145 @@
+"""Copying and removing a session."""
+
+from contextlib import suppress
+
+import anyio
+import msgspec
+
+from .. import _json
+from .._errors import Conflict, InvalidInput, LedgerError, suggest
+from .._inbox import list_sessions, session_exists
+from .._kernel import Kernel
+from .._ledger import Batch, Ledger, Wake
+from .._records import (
+    CANCEL,
+    CANCELLED,
+    INBOX,
+    LIVE,
+    NULL,
+    SESSION,
+    Delivery,
+    Edge,
+    Head,
+    Progress,
+    Status,
+    decode_delivery,
+)
+from .._runtime import Runtime
+from .._session import Session, read_turns
+from .._state import Reads, Writes, commit_state, read_cells
+from .._updates import Failed
+from ..contracts.keys import recordings
+from ._dead_letters import read_dead
+from ._overview import session_status
+
+PAGE = 200
+_PATIENCE = 120.0
+Trim = tuple[str, int, int]
+
+
+async def _require(ledger: Ledger, name: str) -> None:
+    if not await session_exists(ledger, _json.check_name(name, "a session")):
+        raise InvalidInput(f'there is no session "{name}".{suggest(name, await list_sessions(ledger))}')
+
+
+async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
+    """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
+    runtime = kernel._runtime
+    await _require(runtime.ledger, session)
+    turns = await read_turns(runtime.ledger, session)
+    if not 1 <= (through := len(turns) if turn is None else turn) <= len(turns):
+        raise InvalidInput(
+            f'session "{session}" has {len(turns)} finished turns, so it cannot be cut at turn {through}'
+        )
+    target = await Session(runtime, _json.check_name(new, "a session")).load()
+    batch = Batch(expect_logs={SESSION + new: target.version})
+    for record in turns[:through]:
+        # What the turn spent and started stays the original's, or it would be counted, or deleted, twice.
+        copy = msgspec.structs.replace(record, usage=[], calls=[], children=[], position=0)
+        batch.appends.append(
+            (SESSION + new, _json.dumps(Edge(Head(target.head.cursor, copy.number, copy.scope), copy)))
+        )
+    with suppress(Conflict):
+        if not await session_exists(runtime.ledger, new):
+            await runtime.commit(batch)
+            return through
+    raise InvalidInput(f'there is already a session "{new}": choose another name')
+
+
+async def delete_session(kernel: Kernel, session: str) -> None:
+    """Remove a session's log, inbox, journal, dead letters and recordings. A turn that is running in it is stopped."""
+    runtime = kernel._runtime
+    await _require(runtime.ledger, session)
+    scope = (await session_status(kernel, session)).scope
+    trims = await empty(runtime, session)
+    await drop_keys(runtime, [key for key, dead in await read_dead(runtime.ledger) if dead.session == session])
+    await delete_state(runtime, list(await read_cells(runtime.ledger, recordings(session, scope) + "/")))
+    await until_gone(runtime.ledger, trims)
+
+
+async def empty(runtime: Runtime, name: str) -> list[Trim]:
+    """Replace a session's records with one that holds nothing, so that its version goes on from where it was."""
+    ledger = runtime.ledger
+    while True:
+        session = await Session(runtime, name).load()
+        inbox = await ledger.read(INBOX + name, session.head.cursor)
+        pending = [decode_delivery(record.value) for record in inbox]
+        cursor = inbox[-1].position if inbox else session.head.cursor
+        blank = Progress(Head(cursor), session.version, "", Status(), runtime.new_id())
+        trims = [(log + name, 0, at) for log, at in ((SESSION, session.version), (INBOX, cursor)) if at]
+        cancel: dict[str, bytes | None] = {CANCEL + delivery.id: b"1" for delivery in pending[:1]}
+        with suppress(Conflict):
+            await runtime.commit(
+                Batch({}, {SESSION + name: session.version}, cancel, [(SESSION + name, _json.dumps(blank))], trims)
+            )
+            break
+    if pending:
+        await _stop_turns(runtime, session, pending)
+    return trims
+
+
+async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery]) -> None:
+    """The fence keeps a running turn from committing. This waits until it has stopped, and tells who waits for it."""
+    runtime.bus.publish(CANCELLED, b"")
+    with anyio.move_on_after(runtime.settings.lease * 2):
+        while not (lease := await runtime.ledger.claim(session.name, runtime.settings.lease)):
+            await anyio.sleep(0.02)
+        now = await Session(runtime, session.name).load()
+        newer = await now.next_delivery()
+        await runtime.ledger.release(lease, Wake(newer.handler) if newer else None)
+    await drop_keys(runtime, [CANCEL + delivery.id for delivery in pending])
+    watched = dict.fromkeys(session.latest.status.watched if session.latest else (), False)
+    waiter = session.name, pending[0].handler
+    await commit_state(runtime, runtime.commit, Reads(runtime.ledger), {}, waiter=waiter, watch=watched)
+    for delivery in pending:
+        ending = _json.dumps(Failed(delivery.id, session.name, "the session was deleted", True, []))
+        if delivery.reply_key:
+            writes: Writes = {delivery.reply_key: [("put", msgspec.Raw(ending))]}
+            await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)
+        runtime.bus.publish(LIVE + session.name, ending)
+
+
+async def delete_state(runtime: Runtime, keys: list[str]) -> None:
+    for at in range(0, len(keys), PAGE):
+        writes: Writes = {key: [("delete", NULL)] for key in keys[at : at + PAGE]}
+        await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)
+
+
+async def drop_keys(runtime: Runtime, keys: list[str]) -> None:
+    for at in range(0, len(keys), PAGE):
+        await runtime.commit(Batch(puts=dict.fromkeys(keys[at : at + PAGE])))
+
+
+async def until_gone(ledger: Ledger, trims: list[Trim]) -> None:
+    """A driver may trim late."""
+    for trim in trims:
+        with anyio.move_on_after(_PATIENCE) as waited:
+            while await remains(ledger, trim):
+                await anyio.sleep(0.05)
+        if waited.cancelled_caught:
+            raise LedgerError(f'the ledger has not removed the records of "{trim[0]}" within {_PATIENCE:g} s')
+
+
+async def remains(ledger: Ledger, trim: Trim) -> bool:
+    log, after, through = trim
+    return any(record.position <= through for record in await ledger.read(log, after, 1))

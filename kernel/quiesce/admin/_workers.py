@@ -1,0 +1,74 @@
+"""The workers that are running, the triggers that they have recorded, and orders to them."""
+
+from collections.abc import Iterable
+
+import anyio
+
+from .. import _json
+from .._control import Action, Order
+from .._errors import InvalidInput, suggest
+from .._kernel import Kernel
+from .._records import CONTROL
+from .._router import Worker, edit_triggers, read_triggers, read_workers
+from .._runtime import POLL, Runtime, Signal, within
+from .._trigger import Trigger
+
+
+async def workers(kernel: Kernel) -> list[Worker]:
+    """The workers that are alive."""
+    return await _alive(kernel._runtime)
+
+
+async def _alive(runtime: Runtime) -> list[Worker]:
+    return [worker for worker in await read_workers(runtime.ledger) if worker.until > runtime.clock()]
+
+
+async def handlers(kernel: Kernel) -> list[str]:
+    """The handlers that a message can reach now: this kernel's, and those of the workers that are alive."""
+    return sorted({*kernel.mounts.handlers, *(name for worker in await workers(kernel) for name in worker.handlers)})
+
+
+async def triggers(kernel: Kernel) -> list[Trigger]:
+    """The triggers that the ledger routes by: those of every worker, running or not."""
+    return [recorded.trigger for recorded in (await read_triggers(kernel._runtime.ledger))[0].values()]
+
+
+async def forget_trigger(kernel: Kernel, name: str) -> None:
+    """Stop routing for a trigger whose plugin has gone. A worker that still has it records it again."""
+    if name not in (known := [trigger.name for trigger in await triggers(kernel)]):
+        raise InvalidInput(f'there is no trigger "{name}".{suggest(name, known)}')
+    await edit_triggers(kernel._runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
+
+
+async def tell_workers(
+    kernel: Kernel, action: Action, plugin: str, *, workers: Iterable[str] = (), timeout: float = 60.0
+) -> dict[str, str | None]:
+    """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None."""
+    runtime = kernel._runtime
+    alive = [worker.id for worker in await _alive(runtime)]
+    chosen = list(workers) or alive
+    if unknown := [id for id in chosen if id not in alive]:
+        raise InvalidInput(f'no worker "{unknown[0]}" is running.{suggest(unknown[0], alive)}')
+    if not alive:
+        raise InvalidInput("no worker is running: start one with `quiesce serve`")
+    order = _json.convert({"id": runtime.new_id(), "action": action, "plugin": plugin, "workers": chosen}, Order)
+    answers = await _repeat(runtime, order, timeout)
+    return {id: answers.get(id, f"it did not answer within {timeout:g} s, and may yet do it") for id in chosen}
+
+
+async def _repeat(runtime: Runtime, order: Order, timeout: float) -> dict[str, str | None]:
+    """Send an order until each of its workers has answered, since the bus may lose either message."""
+    answers: dict[str, str | None] = {}
+    answered = Signal()
+
+    def receive(payload: bytes) -> None:
+        answers.update([_json.decode(payload, tuple[str, str | None])])
+        answered.fire()
+
+    async with runtime.bus.subscribe(f"{CONTROL}/{order.id}", receive):
+        with anyio.move_on_after(timeout):
+            while silent := [id for id in order.workers if id not in answers]:
+                order.workers, notice = silent, answered.next
+                runtime.bus.publish(CONTROL, _json.dumps(order))
+                await within(POLL, notice)
+    return answers
