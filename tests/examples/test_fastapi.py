@@ -39,7 +39,7 @@ async def app(request, tmp_path):
             httpx2.AsyncClient(base_url=address, timeout=60, trust_env=False) as client,
             Kernel({"url": url}, role="client") as kernel,
         ):
-            await until(kernel.workers, 60)
+            await until(lambda: admin.workers(kernel), 60)
             yield client, kernel, server
 
 

@@ -178,7 +178,7 @@ async def test_no_worker_starts_on_half_an_import(tmp_path, on_nats):
             await kernel.put(f"k{number}", 1)
         await admin.export(kernel, tmp_path / "all.jsonl")
     async with Kernel(on_nats, role="client") as kernel, anyio.create_task_group() as tasks:
-        tasks.start_soon(kernel.restore, tmp_path / "all.jsonl")
+        tasks.start_soon(admin.restore, kernel, tmp_path / "all.jsonl")
         while not await kernel.get("k0"):
             pass
         tasks.cancel_scope.cancel()
