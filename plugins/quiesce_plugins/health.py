@@ -1,11 +1,9 @@
 """Answers `GET /health` on a worker, for a load balancer or an orchestrator."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import closing, suppress
 from functools import partial
-from http import HTTPStatus
 from typing import Annotated
 
 import anyio
@@ -13,6 +11,7 @@ import msgspec
 
 from quiesce import InvalidInput, Kernel, QuiesceError, lifespan, settings
 
+ROUTE = "GET /health"
 _PATIENCE = 3.0
 
 
@@ -38,14 +37,14 @@ async def listen(kernel: Kernel, own: Settings) -> AsyncIterator[None]:
 async def _answer(kernel: Kernel, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError), anyio.move_on_after(2 * _PATIENCE):
         request = await reader.readuntil(b"\r\n\r\n")
-        if request.split()[:2] == [b"GET", b"/health"]:
+        if request.split()[:2] == ROUTE.encode().split():
             state = await _state(kernel)
-            status = HTTPStatus.OK if state == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
+            status = "200 OK" if state == "ok" else "503 Service Unavailable"
         else:
-            state, status = "ask for GET /health", HTTPStatus.NOT_FOUND
-        body = json.dumps({"status": state})
+            state, status = f"ask for {ROUTE}", "404 Not Found"
+        body = msgspec.json.encode({"status": state}).decode()
         headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
-        writer.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
+        writer.write(f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}".encode())
         await writer.drain()
 
 

@@ -4,21 +4,16 @@ import asyncio
 import getpass
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from quiesce import InvalidInput, Kernel, Update, admin
 from quiesce.contracts.control import Approvals, Question
 
-from ._recordings import HOW_TO_RECORD, read_traces
-from ._timeline import context, frames
+from ._routes import PAGE, Nothing, route
 
-T = TypeVar("T")
-_PAGE = 50
-_LARGEST_BODY = 8 * 2**20
 _POLL = 1.0  # seconds between looks at the ledger for a live page
 
 
@@ -28,7 +23,6 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
     session: str | None = None
     scope: str | None = None
     id: str | None = None
-    through_waits: bool = False
 
 
 class _Answer(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,6 +33,9 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Letter(msgspec.Struct, forbid_unknown_fields=True):
     id: str
+
+
+class _Retry(_Letter):
     fresh: bool = False
 
 
@@ -46,79 +43,44 @@ class _Session(msgspec.Struct, forbid_unknown_fields=True):
     session: str
 
 
+class _Search(msgspec.Struct, forbid_unknown_fields=True):
+    q: str = ""
+    after: str = ""
+
+
+class _Turns(_Session):
+    before: int | None = None
+
+
+class _Live(msgspec.Struct, forbid_unknown_fields=True):
+    session: str = ""
+
+
+class _Streamed(_Message):
+    through_waits: bool = False
+
+
 class Api:
     def __init__(self, kernel: Kernel, stopping: Callable[[], bool]) -> None:
         self._kernel = kernel
         self._stopping = stopping
-        self.routes = {
-            "GET": [self.sessions, self.session, self.turn, self.live, self.system, self.state, self.attention],
-            "POST": [self.send, self.stream, self.cancel, self.answer, self.retry, self.discard],
-        }
 
-    async def sessions(self, request: Request) -> Any:
-        query = request.query_params
-        names = await self._kernel.sessions(
-            containing=query.get("q", ""), after=query.get("after", ""), limit=_PAGE + 1
-        )
-        rows = [
-            msgspec.structs.replace(await admin.session_status(self._kernel, name), event=None)
-            for name in names[:_PAGE]
-        ]
-        return {"sessions": rows, "next": names[_PAGE - 1] if len(names) > _PAGE else None}
+    @route("GET", "/api/sessions", _Search)
+    async def sessions(self, query: _Search) -> Any:
+        names = await self._kernel.sessions(containing=query.q, after=query.after, limit=PAGE + 1)
+        found = [await admin.session_status(self._kernel, name) for name in names[:PAGE]]
+        rows = [msgspec.structs.replace(status, event=None) for status in found]
+        return {"sessions": rows, "next": names[PAGE - 1] if len(names) > PAGE else None}
 
-    async def session(self, request: Request) -> Any:
-        name = _required(request, "session")
-        status, turns = await admin.session_status(self._kernel, name), await self._kernel.history(name)
-        before = _number(request, "before") if "before" in request.query_params else status.turns + 1
-        return {"status": status, "turns": [turn for turn in turns if turn.number < before][-_PAGE:]}
+    @route("GET", "/api/session", _Turns)
+    async def session(self, query: _Turns) -> Any:
+        status = await admin.session_status(self._kernel, query.session)
+        before = status.turns + 1 if query.before is None else query.before
+        turns = [turn for turn in await self._kernel.history(query.session) if turn.number < before]
+        return {"status": status, "turns": turns[-PAGE:]}
 
-    async def turn(self, request: Request) -> Any:
-        name, number = _required(request, "session"), _number(request, "number")
-        status = await admin.session_status(self._kernel, name)
-        record = next((turn for turn in await self._kernel.history(name) if turn.number == number), None)
-        if record:
-            id, event = record.id, record.event
-        elif status.turn and status.event and number == status.turns + 1:
-            id, event = status.turn, status.event
-        else:
-            raise InvalidInput(f'session "{name}" has no turn {number}')
-        traces = await read_traces(self._kernel, name, status.scope, id, number)
-        committed = traces and record and record.status == "committed"
-        return {
-            "id": id,
-            "record": record,
-            "causes": [*await admin.causes(self._kernel, event), event],
-            "origin": traces[-1].context.get("origin") if traces else None,
-            "attempts": [{"start": trace.start, "end": trace.end} for trace in traces],
-            "frames": frames(traces),
-            "context": context(traces, record.calls if record else []),
-            "edge": {"writes": traces[-1].writes, "events": traces[-1].events} if committed else None,
-            "hint": HOW_TO_RECORD if record and not traces else None,
-        }
-
-    async def system(self, request: Request) -> Any:
-        kernel = self._kernel
-        mounts = [
-            {"name": mount.name, "contract": mount.contract.rpartition(".")[2], "plugin": mount.plugin}
-            for mount in kernel.mounts.mounts
-        ]
-        return {"mounts": mounts, "plugins": kernel.plugins, "workers": await admin.workers(kernel)}
-
-    async def state(self, request: Request) -> Any:
-        collection, after = request.query_params.get("collection", "").strip("/"), request.query_params.get("after", "")
-        prefix, found = collection and f"{collection}/", await self._kernel.scan(collection, type=msgspec.Raw)
-        rows: dict[str, dict[str, Any]] = {}
-        for key, value in found.items():
-            name, slash, _ = key.removeprefix(prefix).partition("/")
-            if slash:
-                rows.setdefault(f"{prefix}{name}/", {"keys": 0})["keys"] += 1
-            else:
-                rows[key] = {"value": value}
-        keys = sorted(key for key in rows if key > after)
-        following = keys[_PAGE - 1] if len(keys) > _PAGE else None
-        return {"rows": [{"key": key, **rows[key]} for key in keys[:_PAGE]], "next": following}
-
-    async def attention(self, request: Request) -> Any:
+    @route("GET", "/api/attention", Nothing)
+    async def attention(self, _: Nothing) -> Any:
         return {"approvals": await self._questions(), "dead": await admin.dead_letters(self._kernel)}
 
     async def _questions(self) -> list[Question]:
@@ -127,13 +89,13 @@ class Api:
     def _desk(self) -> Approvals | None:
         return next(iter(self._kernel.mounts.services(Approvals).values()), None)  # type: ignore[type-abstract]
 
-    async def live(self, request: Request) -> Any:
-        session = request.query_params.get("session")
-        if session:
+    @route("GET", "/api/live", _Live)
+    async def live(self, query: _Live) -> Any:
+        if session := query.session:
             await admin.session_status(self._kernel, session)  # refuses a bad name while an error can still be sent
         return _event_stream(self._changes(session))
 
-    async def _changes(self, session: str | None) -> AsyncIterator[Any]:
+    async def _changes(self, session: str) -> AsyncIterator[Any]:
         updates: asyncio.Queue[Update] = asyncio.Queue(10_000)
 
         def receive(update: Update) -> None:
@@ -162,22 +124,22 @@ class Api:
                     continue
                 yield update
 
-    async def _message(self, request: Request) -> _Message:
-        message = await _body(request, _Message)
+    async def _check_handler(self, message: _Message) -> None:
         handlers = await admin.handlers(self._kernel)
         if message.handler not in handlers:
             raise InvalidInput(f'there is no handler "{message.handler}". Use one of: {", ".join(handlers)}')
-        return message
 
-    async def send(self, request: Request) -> Any:
-        sent = await self._message(request)
+    @route("POST", "/api/send", _Message)
+    async def send(self, sent: _Message) -> Any:
+        await self._check_handler(sent)
         session, turn = await self._kernel.send(
             sent.handler, sent.data, session=sent.session, scope=sent.scope, id=sent.id
         )
         return {"session": session, "turn": turn}
 
-    async def stream(self, request: Request) -> Any:
-        sent = await self._message(request)
+    @route("POST", "/api/stream", _Streamed)
+    async def stream(self, sent: _Streamed) -> Any:
+        await self._check_handler(sent)
 
         async def updates() -> AsyncIterator[Any]:
             async with self._kernel.stream(
@@ -194,23 +156,25 @@ class Api:
 
         return _event_stream(updates())
 
-    async def cancel(self, request: Request) -> Any:
-        return {"cancelled": await self._kernel.cancel((await _body(request, _Session)).session)}
+    @route("POST", "/api/cancel", _Session)
+    async def cancel(self, given: _Session) -> Any:
+        return {"cancelled": await self._kernel.cancel(given.session)}
 
-    async def answer(self, request: Request) -> Any:
-        given = await _body(request, _Answer)
+    @route("POST", "/api/answer", _Answer)
+    async def answer(self, given: _Answer) -> Any:
         if (desk := self._desk()) is None:
             raise InvalidInput('answering needs the plugin "approvals": see `quiesce plugins`')
         await desk.answer(given.id, given.approved, by=getpass.getuser(), answer=given.answer)
         return {}
 
-    async def retry(self, request: Request) -> Any:
-        letter = await _body(request, _Letter)
+    @route("POST", "/api/retry", _Retry)
+    async def retry(self, letter: _Retry) -> Any:
         await admin.retry_dead_letter(self._kernel, letter.id, fresh=letter.fresh)
         return {}
 
-    async def discard(self, request: Request) -> Any:
-        await admin.discard_dead_letter(self._kernel, (await _body(request, _Letter)).id)
+    @route("POST", "/api/discard", _Letter)
+    async def discard(self, letter: _Letter) -> Any:
+        await admin.discard_dead_letter(self._kernel, letter.id)
         return {}
 
 
@@ -223,27 +187,3 @@ def _event_stream(items: AsyncIterator[Any]) -> Response:
             yield b"data: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
 
     return StreamingResponse(lines(), media_type="text/event-stream")
-
-
-async def _body(request: Request, kind: type[T]) -> T:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise InvalidInput("the body is larger than 8 MiB")
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InvalidInput(f"the body does not fit this route: {error}") from None
-
-
-def _required(request: Request, name: str) -> str:
-    if not (value := request.query_params.get(name)):
-        raise InvalidInput(f'the query needs "{name}"')
-    return value
-
-
-def _number(request: Request, name: str) -> int:
-    if not (text := _required(request, name)).isdecimal() or len(text) > 18:
-        raise InvalidInput(f'"{name}" must be a whole number')
-    return int(text)

@@ -15,6 +15,8 @@ from starlette.types import Receive, Scope, Send
 from quiesce import InvalidInput, Kernel, QuiesceError
 
 from ._api import Api
+from ._routes import Route, routes
+from ._views import Views
 
 _ASSETS = {
     "/": ("index.html", "text/html"),
@@ -34,8 +36,9 @@ _HEADERS = {
 
 
 class _App:
-    def __init__(self, api: Api, port: int, token: str) -> None:
-        self._routes = {(method, f"/api/{run.__name__}"): run for method, runs in api.routes.items() for run in runs}
+    def __init__(self, answers: dict[Route, Any], port: int, token: str) -> None:
+        self._routes = {(route.method, route.path): route for route in answers}
+        self._answers = answers
         self._hosts = {f"{host}:{port}".removesuffix(":80") for host in ("127.0.0.1", "localhost")}
         self._authorization = f"Bearer {token}".encode()
 
@@ -56,7 +59,7 @@ class _App:
         if (route := self._routes.get((request.method, path))) is None:
             return _json({"error": f"there is no route {request.method} {path}"}, 404)
         try:
-            answer = await route(request)
+            answer = await self._answers[route](await route.read(request))
         except QuiesceError as error:
             return _json({"error": str(error)}, 400 if isinstance(error, InvalidInput) else 503)
         return answer if isinstance(answer, Response) else _json(answer)
@@ -76,7 +79,7 @@ def listen(port: int) -> socket.socket:
 async def serve(kernel: Kernel, listener: socket.socket) -> None:
     """Returns after SIGINT or SIGTERM."""
     port, token = listener.getsockname()[1], secrets.token_urlsafe(24)
-    app = _App(Api(kernel, lambda: server.should_exit), port, token)
+    app = _App(routes(Api(kernel, lambda: server.should_exit)) | routes(Views(kernel)), port, token)
     config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=2)
     server: uvicorn.Server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped, which must not end the process before the kernel drains.

@@ -71,19 +71,20 @@ def test_the_api_refuses_strangers_and_bad_input_and_stores_each_message_once(tm
         assert client.post("send", json={"data": "x"}, headers={"origin": "http://other.example"}).status_code == 403
         assert client.post("send", content=b"{").status_code == 400
         assert "agent:default" in client.post("send", json={"data": "x", "handler": "none"}).json()["error"]
-        assert client.get("turn", params={"session": "s", "number": "x"}).status_code == 400
+        assert client.get("../page/turn", params={"session": "s", "number": "x"}).status_code == 400
+        assert "unknown field `before`" in client.get("sessions", params={"before": "s"}).json()["error"]
         assert client.get("sessions").json() == {"sessions": [], "next": None}
 
         sizes = []
         for number in range(8):
             say(client, f"{number} " + "word " * 200, "a/b", scope="ann")
-            stored = client.get("state", params={"collection": "scopes/ann/recordings/a%2Fb"}).json()["rows"]
+            stored = client.get("../page/state", params={"collection": "scopes/ann/recordings/a%2Fb"}).json()["rows"]
             sizes.append(len(json.dumps(stored[-1])))
         assert sizes[-1] < sizes[1] * 1.1
-        [frame] = client.get("turn", params={"session": "a/b", "number": 8}).json()["frames"]
+        [frame] = client.get("../page/turn", params={"session": "a/b", "number": 8}).json()["frames"]
         assert [m["content"][0]["text"][0] for m in frame["args"]["request"]["messages"][::2]] == list("01234567")
         quiesce("sessions", "delete", "a/b", cwd=tmp_path)
-        assert client.get("state", params={"collection": "scopes/ann/recordings"}).json()["rows"] == []
+        assert client.get("../page/state", params={"collection": "scopes/ann/recordings"}).json()["rows"] == []
 
 
 def test_a_turn_streams_and_is_recorded_on_nats(tmp_path, on_nats):  # noqa: F811
@@ -91,7 +92,7 @@ def test_a_turn_streams_and_is_recorded_on_nats(tmp_path, on_nats):  # noqa: F81
     with serving(tmp_path) as (_, client):
         kinds = [update["type"] for update in say(client, "Which orders are late?", "s")]
         assert (kinds[0], kinds[-1]) == ("accepted", "committed") and "output" in kinds
-        turn = client.get("turn", params={"session": "s", "number": 1}).json()
+        turn = client.get("../page/turn", params={"session": "s", "number": 1}).json()
         assert [frame["name"] for frame in turn["frames"]].count("orders") == 3
         assert [each["name"] for each in client.get("sessions", params={"q": "s"}).json()["sessions"]][:1] == ["s"]
 

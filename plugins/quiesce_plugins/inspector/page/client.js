@@ -1,7 +1,7 @@
 // The HTTP API. EventSource cannot send a header, so the live stream is read through fetch.
 async function request(path, options = {}) {
   const headers = { authorization: `Bearer ${sessionStorage.token}` };
-  const response = await fetch(`/api/${path}`, { ...options, headers });
+  const response = await fetch(path, { ...options, headers });
   if (!response.ok) throw new Error((await response.json()).error);
   return response;
 }
@@ -12,7 +12,7 @@ export const post = async (route, body) => (await request(route, { method: "POST
 export async function follow(session, signal, receive) {
   while (!signal.aborted) {
     try {
-      const response = await request(`live?${new URLSearchParams({ session })}`, { signal });
+      const response = await request(`/api/live?${new URLSearchParams({ session })}`, { signal });
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       for (let rest = "", read; !(read = await reader.read()).done; ) {
         const events = (rest + read.value).split("\n\n");

@@ -25,7 +25,7 @@ export function question({ id, kind, tool, args, session, expires }) {
   const [yes, no, label] = WORDING[kind];
   const input = h("input", { placeholder: label, ariaLabel: label });
   const value = (approved) => (approved && kind === "unknown" ? JSON.parse(input.value || "null") : input.value || null);
-  const answer = (approved) => () => post("answer", { id, approved, answer: value(approved) });
+  const answer = (approved) => () => post("/api/answer", { id, approved, answer: value(approved) });
   return h(
     "article.card.asking",
     h("h3", tool, state("waiting")),
@@ -37,7 +37,7 @@ export function question({ id, kind, tool, args, session, expires }) {
 
 function letter({ id, session, handler, event, error, time, effects }) {
   const startOver = () =>
-    (!effects.length || confirm(`This repeats: ${effects.join(", ")}`)) && post("retry", { id, fresh: true });
+    (!effects.length || confirm(`This repeats: ${effects.join(", ")}`)) && post("/api/retry", { id, fresh: true });
   return h(
     "article.card",
     h("h3", handler, state("failed")),
@@ -47,15 +47,15 @@ function letter({ id, session, handler, event, error, time, effects }) {
     disclosure("details", `Event ${event.subject}`, () => code(event)),
     h(
       "div.row",
-      button("Retry", () => post("retry", { id }), "button.primary"),
+      button("Retry", () => post("/api/retry", { id }), "button.primary"),
       button("Start over", startOver),
-      button("Discard", () => confirm("Discard this dead letter for good?") && post("discard", { id })),
+      button("Discard", () => confirm("Discard this dead letter for good?") && post("/api/discard", { id })),
     ),
   );
 }
 
 const listOf = (title, key, draw, none) => () =>
-  page(title, async () => (await get("attention"))[key], (all) => (all.length ? all.map(draw) : empty(none)));
+  page(title, async () => (await get("/api/attention"))[key], (all) => (all.length ? all.map(draw) : empty(none)));
 
 export const approvals = listOf("Approvals", "approvals", question, "Nothing is waiting for an answer.");
 export const dead = listOf("Dead letters", "dead", letter, "There are no dead letters.");
@@ -63,7 +63,7 @@ export const dead = listOf("Dead letters", "dead", letter, "There are no dead le
 export const stores = () =>
   page(
     "Stores",
-    ({ collection = "", after = "" }) => get("state", { collection, after }),
+    ({ collection = "", after = "" }) => get("/page/state", { collection, after }),
     ({ rows, next }, { collection = "" }) => {
       const into = (name, label) => link({ page: "stores", collection: name }, label);
       const steps = collection.split("/").filter(Boolean);
@@ -80,7 +80,7 @@ export const stores = () =>
 export const system = () =>
   page(
     "System",
-    () => get("system"),
+    () => get("/page/system"),
     ({ workers, plugins, mounts }) => [
       h("h2", "Workers"),
       workers.length

@@ -20,7 +20,7 @@ function sessionList() {
   async function refresh(session = chosen) {
     chosen = session;
     const mine = ++latest;
-    const { sessions, next } = await get("sessions", { q: search.value, after });
+    const { sessions, next } = await get("/api/sessions", { q: search.value, after });
     if (mine !== latest) return;
     paint([sessions, next, chosen], () => [
       sessions.length ? sessions.map(row) : empty("No sessions."),
@@ -64,7 +64,7 @@ export function sessions() {
   const form = h("div.composer", input, h("div.row", handler, sendButton));
   let route = {}, latest = 0, streaming, lastHandler, ended = new Set();
 
-  get("system").then(({ mounts, workers }) => {
+  get("/page/system").then(({ mounts, workers }) => {
     const mounted = mounts.filter((mount) => mount.contract === "Handler").map((mount) => mount.name);
     const all = new Set([handler.value, ...mounted, ...workers.flatMap((worker) => worker.handlers)]);
     fill(handler, [...all].map((name) => h("option", name)));
@@ -78,7 +78,7 @@ export function sessions() {
   async function send() {
     const data = input.value;
     if (!data.trim()) return;
-    const { session } = await post("send", { handler: handler.value, data, session: route.session });
+    const { session } = await post("/api/send", { handler: handler.value, data, session: route.session });
     if (input.value === data) input.value = "";
     location.hash = address({ session });
     refresh();
@@ -112,7 +112,7 @@ export function sessions() {
       return paintDetail(null, () => empty("A turn's calls, context and commit appear here."));
     }
     const query = { session, ...(before && { before }) };
-    const [{ status, turns }, { approvals }] = await Promise.all([get("session", query), get("attention")]);
+    const [{ status, turns }, { approvals }] = await Promise.all([get("/api/session", query), get("/api/attention")]);
     if (mine !== latest) return;
     const last = status.turns + (status.turn ? 1 : 0), number = Number(turn ?? last);
     if (status.handler && status.handler !== lastHandler) {
@@ -124,7 +124,7 @@ export function sessions() {
     paintTitle([session, status.scope, status.turn], () => [
       h("h1", session),
       status.scope && h("span.quiet", `scope ${status.scope}`),
-      status.turn && button("Cancel turn", () => post("cancel", { session })),
+      status.turn && button("Cancel turn", () => post("/api/cancel", { session })),
     ]);
     ended = new Set(turns.map((each) => each.id).filter((id) => id !== status.turn));
     keepingEnd(() => {
@@ -137,7 +137,7 @@ export function sessions() {
       const open = approvals.filter((each) => [each.session, each.origin].includes(session));
       paintAsking(open, () => open.map(question));
     });
-    const shown = number ? await get("turn", { session, number }) : null;
+    const shown = number ? await get("/page/turn", { session, number }) : null;
     if (mine === latest) paintDetail(shown, () => (shown ? drawTurn(shown, number) : empty("This session has no turns.")));
   }
 
