@@ -9,7 +9,7 @@ import httpx2
 import msgspec
 import pytest
 
-from quiesce import Committed, Kernel, Output, Started, Update
+from quiesce import Committed, Kernel, Output, Started, Update, admin
 from tests.support import ROOT, until
 
 

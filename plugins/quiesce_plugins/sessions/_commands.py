@@ -19,18 +19,22 @@ async def list_sessions(
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show each session, with its last finished turn."""
-    rows: list[dict[str, object]] = []
+    """Show where each session stands."""
     async with open_kernel(config) as kernel:
-        for name in await kernel.sessions():
-            rows.append({"name": name, "scope": None, "turns": 0, "handler": None, "status": None, "time": None})
-            for last in (await kernel.history(name))[-1:]:
-                time = datetime.fromtimestamp(last.time, UTC).isoformat(timespec="seconds")
-                rows[-1].update(
-                    scope=last.scope, turns=last.number, handler=last.handler, status=last.status, time=time
-                )
-    rows = [row for row in rows if scope in (None, row["scope"])]
-    show_table(rows, ["name", "scope", "turns", "handler", "status", "time"], as_json)
+        found = [await admin.session_status(kernel, name) for name in await kernel.sessions()]
+    rows = [
+        {
+            "name": each.name,
+            "scope": each.scope,
+            "turns": each.turns,
+            "handler": each.handler,
+            "state": each.state,
+            "time": each.time and datetime.fromtimestamp(each.time, UTC).isoformat(timespec="seconds"),
+        }
+        for each in found
+        if scope in (None, each.scope)
+    ]
+    show_table(rows, ["name", "scope", "turns", "handler", "state", "time"], as_json)
 
 
 @sessions.command()

@@ -3,7 +3,7 @@ import json
 import anyio
 import pytest
 
-from quiesce import Committed, Event, Failed, InvalidInput, Permanent, Turn, admin, handler, on, tool
+from quiesce import Committed, Event, Failed, InvalidInput, Kernel, Permanent, Turn, admin, handler, on, tool
 from tests.context_support import Replies, call, calling, found, searching_kernel
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
 from tests.support import kernel_with, quiesce, scripted, until
@@ -143,3 +143,10 @@ def test_the_commands(tmp_path):
     (row,) = json.loads(quiesce("sessions", "list", "--json", cwd=tmp_path).stdout)
     assert (row["name"], row["scope"], row["turns"]) == ("t", "acme", 2)
     assert "erased 1 sessions" in quiesce("erase", "acme", cwd=tmp_path).stdout
+
+
+async def test_a_session_is_listed_under_its_scope_before_its_first_turn_ends(tmp_path):
+    async with Kernel({"url": f"sqlite:///{tmp_path}/.quiesce/state.db"}, role="client") as kernel:
+        await kernel.send("agent:default", "Hello", session="s", scope="acme")
+    (row,) = json.loads(quiesce("sessions", "list", "--scope", "acme", "--json", cwd=tmp_path).stdout)
+    assert (row["name"], row["state"], row["turns"]) == ("s", "busy", 0)
