@@ -12,7 +12,8 @@ import pytest
 
 from quiesce import Config, _attempt, _edge, _hooks, _host, _plugin, _runtime, _scheduler, _session, _state
 from quiesce.drivers import Batch, sqlite
-from quiesce.testing import INVARIANTS, Violation, check_invariants, simulate
+from quiesce.testing import INVARIANTS, Violation, check_invariants
+from quiesce.testing._simulation import simulate
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
 

@@ -10,7 +10,8 @@ import pytest
 from quiesce import Kernel
 from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus, MemoryLedger
-from quiesce.testing import FaultyLink, VirtualTimeLoop
+from quiesce.testing import VirtualTimeLoop
+from quiesce.testing._faults import FaultyLink
 from tests.support import plugin
 
 INSTALLED = [point.name for point in entry_points(group="quiesce")]

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from quiesce import Config, Event, Kernel, PluginError, Turn, admin, on, tool
+from quiesce import Config, Event, InvalidInput, Kernel, PluginError, Turn, admin, on, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.testing import Recording, ScriptedModel, Violation, arguments, check_plugin, events, virtual_time
 from quiesce.testing._checkup import check_up
@@ -52,7 +52,7 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_the_check(tmp_path):
     assert "3 passed" in tests.stdout, tests.stdout
     assert quiesce("call", "acme_crm_greet", '{"name": "you"}', cwd=tmp_path, env=installed).stdout == "Hello, you!\n"
     assert {
-        row["verdict"] for row in json.loads(quiesce("check", "acme-crm", "--json", cwd=tmp_path, env=installed).stdout)
+        row["status"] for row in json.loads(quiesce("check", "acme-crm", "--json", cwd=tmp_path, env=installed).stdout)
     } == {"ok"}
 
 
@@ -89,6 +89,20 @@ async def test_model_traffic_is_recorded_and_replayed(tmp_path, monkeypatch):
     monkeypatch.delenv("QUIESCE_RECORD")
     assert (await ask("France?")).result == {"text": "Paris"}
     assert "record again" in (await ask("Spain?")).error
+    (tmp_path / "traffic.json").write_text('{"format": 2, "exchanges": {}}')
+    with pytest.raises(InvalidInput, match="upgrade quiesce"):
+        await ask("France?")
+
+
+def test_an_event_keeps_its_headers_under_faults():
+    @on("ping")
+    async def note(turn: Turn, event: Event):
+        turn.state.put("headers", event.headers)
+
+    async def headers_arrive(world):
+        assert await world.kernel.get("headers") in (None, {"Tenant": "acme"})
+
+    check_plugin(plugin(note), [Event("ping", headers={"Tenant": "acme"})], headers_arrive, config=BARE, examples=10)
 
 
 def test_strategies_give_matching_events_and_accepted_arguments():
@@ -174,7 +188,7 @@ async def test_the_check_finds_each_kind_of_fault_and_runs_no_effect(check, tmp_
     boom = f"@tool\ndef boom(n: str):\n    open({str(tmp_path / 'ran')!r}, 'w').close()\n"
     (file := tmp_path / "faulty.py").write_text(f"import asyncio, time\nfrom quiesce import *\n{boom}{FAULTS[check]}")
     findings = await check_up(Config(), str(file))
-    assert [finding.check for finding in findings if finding.verdict == "problem"] == [check]
+    assert [finding.check for finding in findings if finding.status == "problem"] == [check]
     assert not (tmp_path / "ran").exists()
 
 
@@ -185,7 +199,7 @@ import asyncio, sys
 from quiesce import Config
 from quiesce.testing._checkup import check_up
 for module in sys.argv[1:]:
-    print(module, [finding for finding in asyncio.run(check_up(Config(), module)) if finding.verdict != "ok"])
+    print(module, [finding for finding in asyncio.run(check_up(Config(), module)) if finding.status != "ok"])
 """
     modules = [point.module for point in entry_points(group="quiesce") if point.module.startswith("quiesce_plugins.")]
     done = subprocess.run([sys.executable, "-c", code, *modules], cwd=tmp_path, capture_output=True, text=True)

@@ -59,8 +59,8 @@ async def check(
     logger.setLevel(logging.ERROR)
     target = entry_points("quiesce")[plugin].module if installed else str(project[0].parent) if project else plugin
     findings = await check_up(open_kernel(config).config, target, events)
-    show_table([finding._asdict() for finding in findings], ["check", "verdict", "detail"], as_json)
-    raise typer.Exit(any(finding.verdict == "problem" for finding in findings))
+    show_table([finding._asdict() for finding in findings], ["check", "status", "detail"], as_json)
+    raise typer.Exit(any(finding.status == "problem" for finding in findings))
 
 
 def simulate(

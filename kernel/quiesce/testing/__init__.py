@@ -5,32 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._contract import DriverContract
-    from ._faults import FaultyLink
     from ._invariants import INVARIANTS, Violation
     from ._machine import check_invariants
-    from ._model_contract import ModelContract, OpenModel
+    from ._model_contract import ModelContract
     from ._pytest_plugin import virtual_time
     from ._scripted import Recording, ScriptedModel
-    from ._simulation import simulate
     from ._stories import World, check_plugin
     from ._strategies import arguments, events
     from ._virtual_time import VirtualTimeLoop
 
 __all__ = [
-    "INVARIANTS", "DriverContract", "FaultyLink", "ModelContract", "OpenModel", "Recording", "ScriptedModel",
-    "Violation", "VirtualTimeLoop", "World", "arguments", "check_invariants", "check_plugin", "events", "simulate",
-    "virtual_time",
+    "INVARIANTS", "DriverContract", "ModelContract", "Recording", "ScriptedModel", "Violation", "VirtualTimeLoop",
+    "World", "arguments", "check_invariants", "check_plugin", "events", "virtual_time",
 ]  # fmt: skip
 
 _MODULES = {
     "_contract": ["DriverContract"],
-    "_faults": ["FaultyLink"],
     "_invariants": ["INVARIANTS", "Violation"],
     "_machine": ["check_invariants"],
-    "_model_contract": ["ModelContract", "OpenModel"],
+    "_model_contract": ["ModelContract"],
     "_pytest_plugin": ["virtual_time"],
     "_scripted": ["Recording", "ScriptedModel"],
-    "_simulation": ["simulate"],
     "_stories": ["World", "check_plugin"],
     "_strategies": ["arguments", "events"],
     "_virtual_time": ["VirtualTimeLoop"],

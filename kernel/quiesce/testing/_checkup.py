@@ -17,7 +17,7 @@ import msgspec
 
 from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn, _json, _source
 from .._ledger import Batch
-from .._records import INBOX
+from .._records import EVENTS, INBOX
 from .._router import deliver
 from .._runtime import background
 from ..contracts.tools import Catalogue, Schemas, View
@@ -29,7 +29,7 @@ _MISSING = re.compile(r"KeyError: '(\w+)'|missing required field `(\w+)`")
 
 class Finding(NamedTuple):
     check: str
-    verdict: Literal["ok", "problem", "skipped"]
+    status: Literal["ok", "problem", "skipped"]
     detail: str = ""
 
 
@@ -139,7 +139,7 @@ class _Checkup:
                 while not await kernel.history(session):
                     await anyio.sleep(0.01)
             ended = (await kernel.history(session))[:1]
-            emitted = [_json.decode(record.value, Event) for record in await kernel._runtime.ledger.read("events")]
+            emitted = [_json.decode(record.value, Event) for record in await kernel._runtime.ledger.read(EVENTS)]
             seen = {"effects": effects, "writes": await kernel.scan(), "events": [(e.subject, e.data) for e in emitted]}
         return seen | {"results": [turn.result for turn in ended]}, ended[0].error if ended else "it waits"
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import msgspec
 
-from .. import Call, CallError, _json, hookimpl
+from .. import Call, CallError, InvalidInput, _json, hookimpl
 from ..contracts.messages import Block, ToolCall
 from ..contracts.model import Reply, Request
+
+_FORMAT = 1
 
 
 class ScriptedModel:
@@ -40,8 +42,16 @@ class _Exchange(msgspec.Struct):
 
 
 class _File(msgspec.Struct):
-    format: int = 1
+    format: int = _FORMAT
     exchanges: list[_Exchange] = []
+
+
+def _read(path: Path) -> _File:
+    data = path.read_bytes()
+    if (found := _json.decode(data, dict, str(path)).get("format")) != _FORMAT:
+        raise InvalidInput(f"{path} has format {found}, and this quiesce reads {_FORMAT}: upgrade quiesce")
+    file: _File = _json.decode(data, _File, str(path))
+    return file
 
 
 class Recording:
@@ -54,7 +64,7 @@ class Recording:
         self._path = Path(path)
         self._recording = os.environ.get("QUIESCE_RECORD") == "1"
         found = not self._recording and self._path.exists()
-        self._file: _File = _json.decode(self._path.read_bytes(), _File, str(self._path)) if found else _File()
+        self._file = _read(self._path) if found else _File()
 
     def config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         replayed = {

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from .. import Event, Kernel, _json, _source, hookimpl
+from .._records import SESSION
 from .._runtime import background, logger
 from ..contracts.messages import ToolCall
 from ..contracts.model import Request
@@ -101,10 +102,10 @@ class _Run:
             case "emit", (Event() as event,):
                 world.events.append(event := msgspec.structs.replace(event, id=f"event-{len(world.events) + 1}"))
                 self.story.append(f"{event.id} arrives: {event.subject} {_json.dumps(event.data).decode()}")
-                await client.emit(event.subject, event.data, id=event.id)
+                await client.emit(event.subject, event.data, id=event.id, headers=event.headers)
             case "redeliver", _ if world.events:
                 self.story.append(f"{(event := world.events[-1]).id} arrives again")
-                await client.emit(event.subject, event.data, id=event.id)
+                await client.emit(event.subject, event.data, id=event.id, headers=event.headers)
             case "wait", (seconds,):
                 self.story.append(f"{seconds:g} s pass")
                 await anyio.sleep(seconds)
@@ -125,7 +126,7 @@ class _Run:
 
     def _strikes(self, batch: Batch) -> bool:
         """Whether a planned crash is due at this commit. If so, the link is told on which side of it."""
-        for what in (_saving(_json.decode(value)) for log, value in batch.appends if log.startswith("session/")):
+        for what in (_saving(_json.decode(value)) for log, value in batch.appends if log.startswith(SESSION)):
             for crash in [crash for crash in self._crashes if what.startswith(crash[0])]:
                 crash[2] -= 1
                 if crash[2] < 0:

@@ -8,8 +8,8 @@ from typing import Any
 
 import anyio
 
+from ..._bus import Feed, Letter
 from ..._runtime import logger
-from .. import Feed, Letter
 from ._connection import Connection, Headers
 from ._names import ROOT, STREAMS, Names
 from ._parts import PART, WHOLE, split
