@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from quiesce import Call, CallError, Config, Denied, Event, InvalidInput, Turn, handler, hookimpl, provide, settings
-from quiesce.contracts.control import Approvals, Expressions
+from quiesce.contracts.control import Approvals, Children, Expressions
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
 _DEFERRED = "permissions.deferred"
@@ -55,33 +55,41 @@ def _names(call: Call, pattern: str) -> bool:
 
 
 class Policy:
-    def __init__(self, section: _Section, expressions: Expressions) -> None:
+    def __init__(self, section: _Section, expressions: Expressions | None) -> None:
+        def compiled(verdict: str, rule: str | _Conditional) -> _Rule:
+            if isinstance(rule, str):
+                return _Rule(verdict, rule, None)
+            if expressions is None:
+                raise InvalidInput('has a "when", which needs the plugin "expressions"')
+            return _Rule(verdict, rule.tool, expressions.predicate(rule.when))
+
         def rules(lists: _Lists) -> list[_Rule]:
-            return [
-                _Rule(verdict, rule, None)
-                if isinstance(rule, str)
-                else _Rule(verdict, rule.tool, expressions.predicate(rule.when))
-                for verdict in _VERDICTS
-                for rule in getattr(lists, verdict)
-            ]
+            return [compiled(verdict, rule) for verdict in _VERDICTS for rule in getattr(lists, verdict)]
 
         self.settle = section.settle
         self._everyone = rules(section)
         self._agents = {name: rules(lists) for name, lists in section.agents.items()}
 
     def verdict(self, turn: Turn, call: Call) -> str:
-        """The strictest of what the general rules say, and those of the agent and of each agent above it."""
-        layers = [self._everyone, *(self._agents.get(name, []) for name in turn.context.get("lineage", ()))]
-        found = []
-        for rules in layers:
-            applying = [rule for rule in rules if rule.applies(turn, call)]
-            named = [rule for rule in applying if rule.pattern != "*" or rule.holds]
-            found += [rule.verdict for rule in named or applying]
-        return max(found, key=_VERDICTS.index, default="ask" if call.tool.meta.get("ask") else "allow")
+        """The strictest of what the agent would be told, and each agent above it."""
+        unnamed = "ask" if call.tool.meta.get("ask") else "allow"
+        if not self._everyone and not self._agents:
+            return unnamed
+        general = _said(self._everyone, turn, call)
+        own = [_said(self._agents.get(name, []), turn, call) for name in turn.context.get("lineage", ())] or [[]]
+        return max((verdict for said in own for verdict in general + said or [unnamed]), key=_VERDICTS.index)
 
 
+def _said(rules: list[_Rule], turn: Turn, call: Call) -> list[str]:
+    """The verdicts of one table. A bare "*" covers only what no other rule in it names."""
+    applying = [rule for rule in rules if rule.applies(turn, call)]
+    named = [rule for rule in applying if rule.pattern != "*" or rule.holds]
+    return [rule.verdict for rule in named or applying]
+
+
+# Every service is optional here. Were one needed, disabling its plugin would take this guard away with it.
 @provide
-def policy(own: Settings, expressions: Expressions, config: Config) -> Policy:
+def policy(own: Settings, expressions: Expressions | None, config: Config) -> Policy:
     try:
         return Policy(own.permissions, expressions)
     except InvalidInput as error:
@@ -89,19 +97,24 @@ def policy(own: Settings, expressions: Expressions, config: Config) -> Policy:
 
 
 @hookimpl(trylast=True)
-async def before_call(turn: Turn, call: Call, policy: Policy, approvals: Approvals) -> None:
+async def before_call(
+    turn: Turn, call: Call, policy: Policy, approvals: Approvals | None, children: Children | None
+) -> None:
     # A turn that waited comes through here again, so the rules of that moment apply before the effect.
     if call.tool.kind != "tool" or (verdict := policy.verdict(turn, call)) == "allow":
         return
     if verdict == "deny":
         raise Denied(f'"{call.name}" is denied by [permissions]')
-    if verdict == "defer" and turn.handler != _DEFERRED:
-        job = _Deferred(call.name, call.args, turn.session, turn.handler)
-        await turn.send("approvals.deferred", job, handler=_DEFERRED)
-        message = (
-            f'"{call.name}" has not run yet: it awaits approval, and its outcome will follow. Do not call it again.'
+    if approvals is None:
+        raise Denied(f'"{call.name}" needs approval, and the plugin "approvals" is not active')
+    if verdict == "defer" and children and turn.handler != _DEFERRED:
+        job = await children.start(turn, _DEFERRED, _Deferred(call.name, call.args))
+        raise CallError(
+            f'"{call.name}" has not run yet: it awaits approval as job {job}, and its outcome will follow. '
+            "Do not call it again.",
+            code="deferred",
+            retry=False,
         )
-        raise CallError(message, code="deferred", retry=False)
     answer = await approvals.ask(turn, "approval", call.name, call.args)
     if answer.outcome == "expired":
         raise Denied(f'nobody approved "{call.name}" in time')
@@ -110,8 +123,8 @@ async def before_call(turn: Turn, call: Call, policy: Policy, approvals: Approva
 
 
 @hookimpl
-async def settle_call(turn: Turn, call: Call, policy: Policy, approvals: Approvals) -> Any:
-    if not any(_names(call, pattern) for pattern in policy.settle):
+async def settle_call(turn: Turn, call: Call, policy: Policy, approvals: Approvals | None) -> Any:
+    if approvals is None or not any(_names(call, pattern) for pattern in policy.settle):
         return None
     answer = await approvals.ask(turn, "unknown", call.name, call.args)
     if answer.outcome == "denied":
@@ -122,20 +135,13 @@ async def settle_call(turn: Turn, call: Call, policy: Policy, approvals: Approva
 class _Deferred(msgspec.Struct):
     tool: str
     args: dict[str, Any]
-    session: str
-    handler: str
 
 
 @handler(name=_DEFERRED)
-async def deferred(turn: Turn, event: Event) -> None:
-    """Makes a deferred call, which waits here for its approval, and reports back."""
-    job = event.data_as(_Deferred)
-    outcome: dict[str, Any] = {"tool": job.tool, "args": job.args, "session": job.session}
+async def deferred(turn: Turn, event: Event) -> dict[str, Any]:
+    """Makes a deferred call, which waits here for its approval. A denial is an outcome, and not a dead letter."""
+    call = event.data_as(_Deferred)
     try:
-        outcome["result"] = await turn.call(job.tool, job.args)
+        return {"tool": call.tool, "args": call.args, "result": await turn.call(call.tool, call.args)}
     except CallError as error:
-        outcome["error"] = str(error)
-    turn.emit("approvals.finished", outcome)
-    if job.handler.startswith("agent:"):
-        back = turn.with_context(program_depth=0)
-        await back.send("approvals.finished", outcome, handler=job.handler, session=job.session, key="outcome")
+        return {"tool": call.tool, "args": call.args, "error": str(error)}

@@ -20,7 +20,7 @@ async def attend(kernel: Kernel, stream: Stream) -> None:
         await anyio.sleep(_LOOK)
         if not (keys := await stream.waiting_for()):
             continue
-        questions = [q for q in (await desk.pending() if desk else ()) if stream.session in (q.session, q.origin)]
+        questions = await desk.pending(stream.session) if desk else []
         if desk and questions and sys.stdin.isatty():
             await _ask(desk, questions[0])
         elif questions:

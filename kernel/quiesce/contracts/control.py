@@ -41,7 +41,8 @@ class Approvals(Protocol):
     ) -> Verdict:
         """Publish a notice and park the turn until a person answers or the question expires."""
 
-    async def pending(self) -> list[Question]: ...
+    async def pending(self, origin: str | None = None) -> list[Question]:
+        """The open questions, the first to expire first. With an `origin`, the cost is that of its questions alone."""
 
     async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
         """Raises `InvalidInput` if the question is unknown, answered or expired."""

@@ -12,13 +12,13 @@ from ._desk import Desk
 
 @settings
 class Settings(msgspec.Struct):
-    expires: Annotated[float, msgspec.Meta(gt=0)] = 7 * 86400.0
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = 7 * 86400.0
     ask_user: bool = False
 
 
 @provide
 def approvals(kernel: Kernel, own: Settings) -> Approvals:
-    return Desk(kernel, own.expires)
+    return Desk(kernel, own.timeout)
 
 
 @lifespan

@@ -26,7 +26,7 @@ async def list_(as_json: JsonOption = False, config: ConfigOption = None) -> Non
     for row in () if as_json else rows:
         row["expires"] = datetime.fromtimestamp(row["expires"], UTC).isoformat(timespec="minutes")
         row["args"] = msgspec.json.encode(row["args"]).decode()
-    show_table(rows, ["id", "kind", "session", "expires", "tool", "args"], as_json)
+    show_table(rows, ["id", "kind", "session", "expires", "tool", "args"], as_json=as_json)
 
 
 @approvals.command()

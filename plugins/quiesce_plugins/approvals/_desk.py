@@ -10,28 +10,45 @@ from quiesce import InvalidInput, Kernel, Turn
 from quiesce.contracts.control import Question, Verdict
 from quiesce.contracts.keys import scope_prefix, segment
 
-_OPEN = "questions-open"  # by id, the prefix of each open question's scope, under which all else about it lies
+_BUCKET = 4  # an id starts with this much of a digest of its origin, so that one session's can be listed alone
+_OPEN = "approvals/open"  # by bucket and id, the prefix of each open question's scope, under which the rest lies
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def _listing(id: str) -> str:
+    return f"{_OPEN}/{segment(id[:_BUCKET])}/{segment(id)}"
+
+
+def _question(prefix: str, id: str) -> str:
+    return f"{prefix}approvals/questions/{id}"
+
+
+def _answer(prefix: str, id: str) -> str:
+    return f"{prefix}approvals/answers/{id}"
 
 
 class Desk:
-    def __init__(self, kernel: Kernel, expires: float = 0.0) -> None:
+    def __init__(self, kernel: Kernel, timeout: float = 0.0) -> None:
         self._kernel = kernel
-        self._expires = expires
+        self._timeout = timeout
 
     async def ask(
         self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
     ) -> Verdict:
-        # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
-        id = hashlib.sha256(msgspec.json.encode([turn.new_id(), kind, tool, args], order="sorted")).hexdigest()[:16]
         origin, prefix = turn.context.get("origin", {}).get("session", turn.session), scope_prefix(turn.scope)
-        question = Question(id, kind, tool, args, turn.session, turn.id, origin, turn.scope, turn.now() + self._expires)
-        answer_key = f"{prefix}answers/{id}"
+        # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
+        id = _digest(origin)[:_BUCKET] + _digest([turn.new_id(), kind, tool, args])[:16]
+        question = Question(id, kind, tool, args, turn.session, turn.id, origin, turn.scope, turn.now() + self._timeout)
+        answer_key = _answer(prefix, id)
         if await self._kernel.get(answer_key) is None:
             # Listed before the notice goes out, so that whoever hears of it can answer at once.
-            await self._kernel.put(f"{prefix}questions/{id}", question, replace=False)
-            await self._kernel.put(f"{_OPEN}/{id}", prefix, replace=False)
+            await self._kernel.put(_question(prefix, id), question, replace=False)
+            await self._kernel.put(_listing(id), prefix, replace=False)
         await turn.send("approvals.requested", question, key=id, optional=True)
-        question = await self._kernel.get(f"{prefix}questions/{id}", question, type=Question)
+        question = await self._kernel.get(_question(prefix, id), question, type=Question)
         with suppress(TimeoutError):
             verdict: Verdict = await turn.wait(
                 answer_key, timeout=question.expires - self._kernel.clock(), type=Verdict
@@ -41,14 +58,13 @@ class Desk:
         winner: Verdict = await self._kernel.get(answer_key, type=Verdict)  # an answer may have come just in time
         return winner
 
-    async def pending(self) -> list[Question]:
-        found = [
-            await self._open(key.rpartition("/")[2], prefix) for key, prefix in (await self._kernel.scan(_OPEN)).items()
-        ]
-        return sorted(filter(None, found), key=lambda question: question.expires)
+    async def pending(self, origin: str | None = None) -> list[Question]:
+        listed = await self._kernel.scan(_OPEN if origin is None else f"{_OPEN}/{_digest(origin)[:_BUCKET]}")
+        found = [await self._open(key.rpartition("/")[2], prefix) for key, prefix in listed.items()]
+        return sorted((each for each in found if each and origin in (None, each.origin)), key=lambda each: each.expires)
 
     async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
-        prefix = await self._kernel.get(f"{_OPEN}/{segment(id)}")
+        prefix = await self._kernel.get(_listing(id))
         question = None if prefix is None else await self._open(id, prefix)
         if question and approved and question.kind == "question" and answer is None:
             raise InvalidInput(f'"{id}" is a question, so it needs an answer')
@@ -58,18 +74,26 @@ class Desk:
 
     async def _open(self, id: str, prefix: str) -> Question | None:
         """The question, if an answer could still count. One that is past that is taken off the list."""
-        question: Question | None = await self._kernel.get(f"{prefix}questions/{id}", type=Question)
-        if question and await self._kernel.get(f"{prefix}answers/{id}") is None:
+        question: Question | None = await self._kernel.get(_question(prefix, id), type=Question)
+        if question and await self._kernel.get(_answer(prefix, id)) is None:
             if self._kernel.clock() >= question.expires:
                 await self._close(prefix, id, Verdict("expired", "", self._kernel.clock()))
                 return None
-            ended = [turn.status for turn in await self._kernel.history(question.session) if turn.id == question.turn]
-            if not ended or ended[-1] == "failed":  # a dead letter may be retried, and still needs its answer
+            if await self._is_awaited(question):
                 return question
-        await self._kernel.delete(f"{_OPEN}/{id}")
+        await self._kernel.delete(_listing(id))
         return None
 
+    async def _is_awaited(self, question: Question) -> bool:
+        from quiesce.admin import session_status
+
+        status = await session_status(self._kernel, question.session)
+        if status.turn == question.turn or status.state == "empty":  # an empty session is one that was deleted
+            return status.turn == question.turn
+        ended = [turn.status for turn in await self._kernel.history(question.session) if turn.id == question.turn]
+        return not ended or ended[-1] == "failed"  # a dead letter may be retried, and still needs its answer
+
     async def _close(self, prefix: str, id: str, verdict: Verdict) -> bool:
-        first = await self._kernel.put(f"{prefix}answers/{id}", verdict, replace=False)
-        await self._kernel.delete(f"{_OPEN}/{id}")
+        first = await self._kernel.put(_answer(prefix, id), verdict, replace=False)
+        await self._kernel.delete(_listing(id))
         return first

@@ -53,14 +53,17 @@ class Family:
                 return convert(inputs[0], type)
 
     async def start(self, turn: Turn, handler: str, data: Any) -> str:
-        return await turn.send("jobs.started", _Job(handler, data, turn.session, turn.handler), handler=_JOB)
+        # A child inherits its parent's "agent" without being one, and another handler may run an agent in its own turn.
+        is_agent = turn.handler.startswith("agent:") or "origin" not in turn.context
+        job = _Job(handler, data, turn.session, turn.context.get("agent") if is_agent else None)
+        return await turn.send("jobs.started", job, handler=_JOB)
 
 
 class _Job(msgspec.Struct):
     handler: str
     data: Any
     session: str
-    parent: str
+    agent: str | None  # that started it, and is told its outcome
 
 
 @handler(name=_JOB)
@@ -72,6 +75,6 @@ async def finish_job(turn: Turn, event: Event) -> None:
     except CallError as error:
         outcome["error"] = str(error)
     turn.emit("jobs.finished", outcome)
-    if job.parent.startswith("agent:"):
+    if job.agent:
         back = turn.with_context(program_depth=0)
-        await back.send("jobs.finished", outcome, handler=job.parent, session=job.session, key="outcome")
+        await back.send("jobs.finished", outcome, handler=f"agent:{job.agent}", session=job.session, key="outcome")

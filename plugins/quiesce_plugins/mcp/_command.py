@@ -46,7 +46,7 @@ async def serve(
 
     async with AsyncExitStack() as stack:
         with redirect_stdout(sys.stderr):  # what a plugin prints as it loads must not reach the client
-            kernel = await stack.enter_async_context(open_kernel(config, "caller"))
+            kernel = await stack.enter_async_context(open_kernel(config, role="caller"))
         server = Offering(kernel, tool or [], agent or [], gateway, scope).server()
         if http is None:
             async with stdio_server() as (incoming, outgoing):

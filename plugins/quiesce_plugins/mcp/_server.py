@@ -132,12 +132,12 @@ class Offering:
         desk = self.kernel.mounts.services(Approvals).get("approvals")  # type: ignore[type-abstract]
         while True:
             await anyio.sleep(_LOOK)
-            for question in await desk.pending() if desk and await stream.waiting_for() else ():
-                if stream.session in (question.session, question.origin):
-                    return (
-                        f'"{question.tool}" has not run yet: it awaits approval {question.id}, which the user can give '
-                        f"with `quiesce approvals`. Do not call it again. `quiesce log {stream.session}` will show it."
-                    )
+            if desk and await stream.waiting_for() and (questions := await desk.pending(stream.session)):
+                question = questions[0]
+                return (
+                    f'"{question.tool}" has not run yet: it awaits approval {question.id}, which the user can give '
+                    f"with `quiesce approvals`. Do not call it again. `quiesce log {stream.session}` will show it."
+                )
 
 
 def _hints(offer: Offer) -> types.ToolAnnotations | None:

@@ -64,6 +64,15 @@ async def test_a_background_job_reports_back_and_a_cancel_reaches_grandchildren(
         assert [(await kernel.history(s))[0].status for s in set(await kernel.sessions()) - before] == ["cancelled"] * 2
 
 
+async def test_a_job_reports_back_to_an_agent_that_a_joining_message_woke():
+    model = Replies([calling("ask_helper", prompt="task", background=True)], "ok")
+    config = HELPER | {"plugin": HELPER["plugin"] | {"steering": {"join": True}}}
+    async with running(model=model, **config) as kernel:
+        await kernel.mounts.services(Steering)["steering"].send("default", "go", session="s", when_busy="join")
+        await kernel.idle()
+        assert [turn.event.subject for turn in await kernel.history("s")] == ["message", "jobs.finished"]
+
+
 @pytest.mark.parametrize(
     ("when_busy", "delay", "turns"),
     [

@@ -1,7 +1,8 @@
 import anyio
 import pytest
 
-from quiesce import Call, Committed, Event, InvalidInput, Turn, Waiting, handler, hookimpl, on, tool
+from quiesce import Call, Committed, Event, Failed, InvalidInput, Turn, Waiting, handler, hookimpl, on, tool
+from quiesce.admin import delete_session
 from tests.kernel.rig import new_store
 from tests.plugins.compose.test_programs import call
 from tests.plugins.control.rig import desk, running
@@ -62,6 +63,52 @@ async def test_a_child_never_has_more_than_its_parent(pay, paid):
         assert paid == [0]
 
 
+async def test_a_child_asks_where_its_parent_would():
+    @tool(meta={"ask": True})
+    async def wipe() -> None: ...
+
+    model = Replies([calling("ask_clerk", prompt="wipe")], [calling("wipe")], [calling("wipe")], "done")
+    config = {
+        "agents": {"clerk": {}},
+        "plugin": {"children": {"agents": {"clerk": "Wipes."}}},
+        "permissions": {"agents": {"clerk": {"allow": ["wipe"]}}},
+    }
+    async with running(wipe, model=model, **config) as kernel:
+        await kernel.send("agent:default", "go", session="s")
+        await kernel.idle()
+        assert [question.tool for question in await desk(kernel).pending("s")] == ["wipe"]
+        assert isinstance(await kernel.run("agent:clerk", "go"), Committed)
+
+
+@pytest.mark.parametrize(
+    ("disabled", "ending"), [("approvals", Failed), ("expressions", Waiting), ("children", Waiting)]
+)
+async def test_a_tool_that_asks_never_runs_unasked_because_a_plugin_is_disabled(disabled, ending):
+    @tool(meta={"ask": True})
+    async def wipe() -> None: ...
+
+    async with running(wipe, disabled=[disabled]) as kernel:
+        assert isinstance(await kernel.run("call", {"tool": "wipe"}), ending)
+
+
+async def test_listing_one_sessions_questions_reads_nothing_of_the_others(pay, monkeypatch):
+    async with running(pay, permissions={"ask": ["pay"]}) as kernel:
+        for session in range(20):
+            await kernel.run("call", {"tool": "pay"}, session=f"s{session}")
+        read, get = [], kernel.get
+        monkeypatch.setattr(kernel, "get", lambda key, *args, **more: read.append(key) or get(key, *args, **more))
+        [question] = await desk(kernel).pending("s7")
+        assert question.session == "s7" and all(question.id in key for key in read if key.startswith("approvals/"))
+        assert len(await desk(kernel).pending()) == 20
+
+
+async def test_a_question_closes_when_its_session_is_deleted(pay):
+    async with running(pay, permissions={"ask": ["pay"]}) as kernel:
+        await ask_to_pay(kernel)
+        await delete_session(kernel, "s")
+        assert not await desk(kernel).pending()
+
+
 async def test_parallel_approvals_each_have_their_own_id_and_last_across_a_restart(pay, paid):
     notices, store = [], new_store()
 
@@ -83,13 +130,13 @@ async def test_parallel_approvals_each_have_their_own_id_and_last_across_a_resta
         assert isinstance(await kernel.run("agent:default", "go", session="s", id="m"), Committed)
         with pytest.raises(InvalidInput, match="not open"):
             await desk(kernel).answer(ids[2], True, by="eve")
-        assert (await kernel.get(f"answers/{ids[1]}"))["by"] == "bob" and not await desk(kernel).pending()
+        assert (await kernel.get(f"approvals/answers/{ids[1]}"))["by"] == "bob" and not await desk(kernel).pending()
     assert paid == [1] and sorted(notices) == [1, 2] and len(model.requests) == 2
     assert [result.content for result in model.results] == ["paid", '"pay" was denied by ann: too much']
 
 
 async def test_silence_never_grants(pay, paid):
-    async with running(pay, permissions={"ask": ["pay"]}, plugin={"approvals": {"expires": 60}}) as kernel:
+    async with running(pay, permissions={"ask": ["pay"]}, plugin={"approvals": {"timeout": 60}}) as kernel:
         await ask_to_pay(kernel)
         [question] = await desk(kernel).pending()
         await anyio.sleep(61)
