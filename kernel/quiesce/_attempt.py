@@ -1,11 +1,10 @@
 """One run of a handler: it knows which calls are in flight, and so when the turn is quiescent."""
 
-import asyncio
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 import msgspec
@@ -43,7 +42,7 @@ class Interrupted(Exception):
 class Attempt:
     def __init__(self, session: Session, delivery: Delivery, journal: Journal, generation: Generation) -> None:
         self.runtime = session.runtime
-        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
+        self.thread = threading.get_ident()
         self.session = session
         self.delivery = delivery
         self.journal = journal
@@ -63,7 +62,7 @@ class Attempt:
         self.calls = 0
         self.traced: dict[str, TracedCall] | None = {} if generation._hooks.after_attempt else None
         self.changed = Signal()
-        self._live: dict[Frame, None] = {self.root: None}
+        self.live: dict[Frame, None] = {self.root: None}  # the frames in flight
         self._busy = 0
         self._holds = 0
         self._unsaved_effects = 0
@@ -75,7 +74,7 @@ class Attempt:
         if self.stop is None or (now and not isinstance(self.stop, (Fenced, Cancelled))):
             self.stop = reason
         if now or not self._unsaved_effects:
-            for frame in self._live:
+            for frame in self.live:
                 frame.scope.cancel()
 
     async def abandon(self, frame: Frame, reason: Exception) -> NoReturn:
@@ -86,7 +85,7 @@ class Attempt:
         raise AssertionError("only a cancel ends that sleep")
 
     def check_open(self, frame: Frame) -> None:
-        if self.ended or frame not in self._live:
+        if self.ended or frame not in self.live:
             raise QuiesceError("this turn has ended: use a Turn only until its handler, tool or hook returns")
 
     async def admit(self, frame: Frame) -> None:
@@ -97,21 +96,8 @@ class Attempt:
 
     # Calls in flight
 
-    @contextmanager
-    def running(self, frame: Frame) -> Iterator[None]:
-        assert frame.parent
-        frame.parent.children += 1
-        self._live[frame] = None
-        self.changed.fire()
-        try:
-            with frame.scope:
-                yield
-                return
-            raise anyio.get_cancelled_exc_class()  # the caller is a loose task, which no outer scope reaches
-        finally:
-            frame.parent.children -= 1
-            del self._live[frame]
-            self.changed.fire()
+    def running(self, frame: Frame) -> "_Running":
+        return _Running(self, frame)
 
     @contextmanager
     def unsaved_effect(self) -> Iterator[None]:
@@ -125,8 +111,8 @@ class Attempt:
 
     async def settle(self, frame: Frame, *, failed: bool) -> None:
         """Wait for calls that a frame left running, as `asyncio.gather` does after an error."""
-        for other in self._live if failed else ():
-            if frame.id in other.path and not any(f.in_once for f in self._live if other in f.lineage()):
+        for other in self.live if failed else ():
+            if frame.id in other.path and not any(f.in_once for f in self.live if other in f.lineage()):
                 other.scope.cancel()
         while frame.children:
             await self.changed.next.wait()
@@ -152,7 +138,7 @@ class Attempt:
         frame.note_read(name)
 
     def _quiet(self) -> bool:
-        return not self._busy and all(frame.children for frame in self._live)
+        return not self._busy and all(frame.children for frame in self.live)
 
     async def hold(self, frame: Frame, ready: Callable[[], bool]) -> bool:
         """Wait for the rest of the turn to make something true. False if it falls quiet first."""
@@ -248,3 +234,29 @@ class Attempt:
     async def save(self) -> None:
         async with self.session.lock:
             await self.session.flush(self.journal, Batch())
+
+
+class _Running:
+    """The time for which a call is in flight."""
+
+    __slots__ = ("_attempt", "_frame")
+
+    def __init__(self, attempt: Attempt, frame: Frame) -> None:
+        self._attempt, self._frame = attempt, frame
+
+    def __enter__(self) -> None:
+        attempt, frame = self._attempt, self._frame
+        assert frame.parent
+        frame.scope.__enter__()
+        frame.parent.children += 1
+        attempt.live[frame] = None
+        attempt.changed.fire()
+
+    def __exit__(self, *error: Any) -> None:
+        attempt, frame = self._attempt, self._frame
+        assert frame.parent
+        frame.parent.children -= 1
+        del attempt.live[frame]
+        attempt.changed.fire()
+        if frame.scope.__exit__(*error):
+            raise anyio.get_cancelled_exc_class()  # the caller is a loose task, which no outer scope reaches

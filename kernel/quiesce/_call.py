@@ -43,7 +43,7 @@ async def call(turn: "Turn", name: str, args: Mapping[str, Any], key: str | None
     tool = attempt.generation.tools.get(name)
     if key is None or tool is None or tool.kind == "tool":
         try:
-            args = _json.decode(_json.encode(args, "the argument object"), dict[str, Any], "the argument object")
+            args = _json.copy_object(args, "the argument object")
         except InvalidInput as error:
             raise CallError(f'"{name}" was not called: {error}', code="invalid", retry=False) from None
     frame = turn._frame.child(name, _json.canonical(args) if key is None else b"key " + key.encode())
@@ -55,7 +55,7 @@ async def call(turn: "Turn", name: str, args: Mapping[str, Any], key: str | None
         traced = None
         if attempt.traced is not None:
             traced = attempt.traced[frame.id] = _trace(frame, tool, args)
-        if entry := await replay(attempt, frame, args):
+        if frame.id in attempt.journal.entries and (entry := await replay(attempt, frame, args)):
             return answer(entry)
         if attempt.replay_only:
             await attempt.park(frame)
@@ -102,7 +102,7 @@ class _Flight:
                 result, error = await self._outcome(args)
                 if self.attempt.unmatched and self.frame.writes:
                     await keep_order(self.attempt, self.frame, Entry(self.frame.id, "", writes=self.frame.writes))
-                changed = self.frame.changed_by_siblings()
+                changed = self.frame.changed_by_siblings() if self.frame.seen else []
                 if not changed or self.entry.effect != "none" or self.frame.counts:
                     break
                 self.frame.seen = {}  # it made no call and has no effect, so it can simply run again
@@ -152,11 +152,11 @@ class _Flight:
             raise CallError(f'no tool "{name}" is mounted.{hint}', code="not_found", retry=False)
         if len(self.frame.path) > MAX_CALL_DEPTH:
             raise CallError(f'"{name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
-        checked = _validate(tool, args)
+        checked = validate(tool, args)
         call = self._as_call(tool, args)
         if hooks.before_call:
             call = await hooks.run_before_call(self.turn, call)
-            checked = _validate(tool, call.args)
+            checked = validate(tool, call.args)
             if self.attempt.traced and tool.kind == "model":  # a tool's final arguments may hold secrets
                 self.attempt.traced[self.frame.id].args = fingerprint(call.args)[0]
         try:
@@ -205,21 +205,24 @@ class _Flight:
         if lost and not error:
             done = "" if entry.effect == "none" else " ran, but its writes were dropped: it"
             error = CallError(f'"{frame.name}"{done} read "{lost[0]}", which a parallel call changed', code="conflict")
-        entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
+        if frame.seen:
+            entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
         if error:
             entry.error = self._problem(error)
             if not isinstance(error, QuiesceError):
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:
-            entry.result, entry.writes, entry.log, entry.events = result, frame.writes, frame.log, frame.events
-            entry.deliveries = frame.deliveries
-            frame.parent.merge(frame.writes, frame)
-        frame.drop_staged()  # an abandoned thread may still write to the frame
+            entry.result = result
+            if frame.writes or frame.log or frame.events or frame.deliveries:
+                entry.writes, entry.log = frame.writes, tuple(frame.log)
+                entry.events, entry.deliveries = tuple(frame.events), tuple(frame.deliveries)
+                frame.parent.merge(entry.writes, entry)
+                frame.drop_staged()  # an abandoned thread may still write to the frame
         entry.binding = entry.effect == "once" or (entry.effect != "none" and not error)
         self.attempt.record(entry)
 
 
-def _validate(tool: Tool, args: dict[str, Any]) -> Any:
+def validate(tool: Tool, args: dict[str, Any]) -> Any:
     try:
         return tool.validate(args)
     except ValueError as error:

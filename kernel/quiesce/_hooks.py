@@ -1,6 +1,7 @@
 """Hooks. pluggy validates and orders them; the kernel awaits them."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,7 +78,7 @@ class Hook(NamedTuple):
     name: str
     parameters: Sequence[str]
     options: Mapping[str, Any]
-    run: Callable[..., Awaitable[Any]]
+    run: Callable[..., Any]
 
 
 class Hooks:
@@ -179,7 +180,10 @@ async def _consult(hook: Hook, **offered: Any) -> Any:
 
 async def _guard(hook: Hook, **offered: Any) -> Any:
     try:
-        return await hook.run(**{name: offered[name] for name in hook.parameters})
+        if len(offered) != len(hook.parameters):
+            offered = {name: offered[name] for name in hook.parameters}
+        result = hook.run(**offered)
+        return await result if result is not None and inspect.isawaitable(result) else result
     except CallError:
         raise
     except BaseException as error:

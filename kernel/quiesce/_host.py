@@ -97,8 +97,8 @@ class Host:
         for plugin in self._open:
             current = self.plugins.get(plugin.name) is plugin
             error = locate(plugin._error) if plugin._error else self.failures.get(plugin.name, (None, None))[1]
-            state: Any = "draining" if plugin._published.is_set() else "loading"
-            state = ("failed" if plugin._closed.is_set() else "active") if current else state
+            state: Any = "draining" if plugin._published.is_set else "loading"
+            state = ("failed" if plugin._closed.is_set else "active") if current else state
             found.append(PluginStatus(plugin.name, state, str(plugin._definition.source), error if current else None))
         failed = ((name, failure) for name, failure in self.failures.items() if name not in self.plugins)
         return [*found, *(PluginStatus(name, "failed", str(source), error) for name, (source, error) in failed)]
@@ -125,7 +125,7 @@ class Host:
                     self._check_claimed(config, sections, [*definitions, *config._own.disabled])
                 await self._start_all(definitions, config or self.config, excusable)
             except BaseException:
-                for plugin in [p for p in reversed(self._open) if not p._published.is_set()]:
+                for plugin in [p for p in reversed(self._open) if not p._published.is_set]:
                     await self._close(plugin)
                 for definition in reversed(imported):
                     definition.imported.undo()

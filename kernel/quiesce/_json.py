@@ -50,6 +50,8 @@ def encode(value: Any, what: str = "the value") -> bytes:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    if len(data) <= 2 * MAX_NESTING:  # too short to pass either limit
+        return data
     if len(data) > MAX_BYTES:
         raise InvalidInput(f"{what} takes {len(data):,} bytes; the limit is {MAX_BYTES >> 20} MiB")
     if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(decode(data, what=what)):
@@ -75,6 +77,12 @@ def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the va
         raise InvalidInput(f"{what} does not fit its type: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} is not valid JSON: {error}") from None
+
+
+def copy_object(value: Any, what: str) -> dict[str, Any]:
+    """A JSON object, as it would be read back."""
+    copy: dict[str, Any] = decode(encode(value, what), Any if type(value) is dict else dict[str, Any], what)
+    return copy
 
 
 def convert(value: Any, kind: Any) -> Any:

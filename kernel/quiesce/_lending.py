@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 
 from . import _json
+from ._call import validate
 from ._errors import CallError, describe, leaves, worth_retrying
 from ._hooks import Call
 from ._host import Host
@@ -53,10 +54,10 @@ class Lender:
         hooks = copy.copy(self._host.generation._hooks)
         hooks.before_call = [hook for hook in hooks.before_call if hook.plugin not in hooked]
         hooks.after_call = [hook for hook in hooks.after_call if hook.plugin not in hooked]
-        call, checked = Call(turn.idempotency_key, tool.name, args, tool, None), _validate(tool, args)
+        call, checked = Call(turn.idempotency_key, tool.name, args, tool, None), validate(tool, args)
         if hooks.before_call:
             call = await hooks.run_before_call(turn, call)
-            checked = _validate(tool, call.args)
+            checked = validate(tool, call.args)
         what = f'the result of "{tool.name}"'
         try:
             result = _json.encode(await tool.run(turn, checked), what)
@@ -66,13 +67,6 @@ class Lender:
         if hooks.after_call:
             result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result), None), what)
         return result
-
-
-def _validate(tool: Tool, args: dict[str, Any]) -> Any:
-    try:
-        return tool.validate(args)
-    except ValueError as error:
-        raise CallError(f'invalid arguments for "{tool.name}": {error}', code="invalid", retry=False) from None
 
 
 def _call_error(error: BaseException) -> CallError:

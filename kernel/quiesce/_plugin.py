@@ -1,5 +1,6 @@
 """One running version of a plugin. It owns one exit stack, and unloading is that stack unwinding."""
 
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -15,7 +16,7 @@ from ._hooks import Hook, Hooks
 from ._inject import Need, Signature
 from ._marks import marks_of
 from ._mount import Mount, contract_of
-from ._runtime import Signal, background, logger
+from ._runtime import Latch, Signal, background, logger
 from ._trigger import Trigger
 
 
@@ -52,7 +53,7 @@ class Plugin:
         self._mounts: dict[tuple[str, str], Mount] = {}
         self._hooks: list[Hook] = []
         self._error: BaseException | None = None
-        self._ready, self._published, self._drained, self._closed = (anyio.Event() for _ in range(4))
+        self._ready, self._published, self._drained, self._closed = (Latch() for _ in range(4))
         self._scope = anyio.CancelScope(shield=True)
         self._tasks: TaskGroup | None = None
         self._task_scopes: list[anyio.CancelScope] = []
@@ -136,7 +137,7 @@ class Plugin:
 
     def _hook(self, function: Any) -> Hook:
         signature = hook_signature(function, self._contracts)
-        run = _inline(function, self._services(signature))
+        run = functools.partial(function, **self._services(signature))
         return Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run)
 
     async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
@@ -197,7 +198,7 @@ class Plugin:
         with anyio.move_on_after(patience):
             await self._retire()
             self._drained.set()
-            await (self._closed.wait() if self._ready.is_set() else anyio.lowlevel.checkpoint())
+            await (self._closed.wait() if self._ready.is_set else anyio.lowlevel.checkpoint())
         self._scope.cancel()
 
     async def _retire(self) -> None:
@@ -207,11 +208,3 @@ class Plugin:
             scope.cancel()
         while self._task_scopes:
             await self._task_ended.next.wait()
-
-
-def _inline(function: Callable[..., Any], services: Mapping[str, Any]) -> Callable[..., Awaitable[Any]]:
-    async def run(**arguments: Any) -> Any:
-        result = function(**arguments, **services)
-        return await result if inspect.isawaitable(result) else result
-
-    return run

@@ -70,8 +70,8 @@ class Problem(msgspec.Struct, frozen=True):
     retry: bool
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
-    """One call in a journal."""
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    """One call in a journal. It is in no cycle, and a busy worker holds thousands, so the collector skips it."""
 
     id: str
     name: str
@@ -85,9 +85,9 @@ class Entry(msgspec.Struct, omit_defaults=True):
     error: Problem | None = None
     seen: dict[str, str] = {}  # the digest of each key and collection that it read
     writes: dict[str, list[Write]] = {}
-    log: list[LogEntry] = []
-    events: list[Event] = []
-    deliveries: list[tuple[Trigger, Event]] = []
+    log: tuple[LogEntry, ...] = ()
+    events: tuple[Event, ...] = ()
+    deliveries: tuple[tuple[Trigger, Event], ...] = ()
     child: tuple[str, str] | None = None  # the session and turn that a send started
 
 

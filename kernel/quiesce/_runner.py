@@ -70,7 +70,7 @@ class Runner:
     async def run(self, crowded: Callable[[], bool]) -> Wake | None:
         """Handle what is in the inbox, and say when the session next needs a worker."""
         await self.session.load()
-        taken_over, began, turns, slice_over = self.lease.taken_over, anyio.current_time(), 0, False
+        taken_over, began, turns, slice_over = self.lease.taken_over, self.runtime.loop.time(), 0, False
         while delivery := await self.session.next_delivery():
             if self.draining or slice_over:
                 return Wake(delivery.handler)
@@ -82,7 +82,7 @@ class Runner:
             finally:
                 self.attempt = None
                 self.children += [session for session, _ in journal.children()]
-            taken_over, turns, held = False, turns + 1, anyio.current_time() - began
+            taken_over, turns, held = False, turns + 1, self.runtime.loop.time() - began
             slice_over = held > _SLICE or (crowded() and (held > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE))
         return None
 
@@ -141,7 +141,7 @@ class Runner:
         self.runtime.bus.publish(LIVE + self.session.name, _json.dumps(started))
         deadline = _REPLAY_DEADLINE if cancelled else handler.deadline or self.runtime.settings.deadline
         outcome: msgspec.Raw | BaseException = QuiesceError(f"the turn passed its deadline of {deadline:g} s")
-        attempt.root.scope.deadline = anyio.current_time() + deadline
+        attempt.root.scope.deadline = self.runtime.loop.time() + deadline
         try:
             with attempt.root.scope:
                 try:
@@ -155,9 +155,11 @@ class Runner:
             outcome = QuiesceError("the handler cancelled its own task")
         finally:
             stop = attempt.stop
-            attempt.halt(stop or Interrupted(), now=True)
-        with anyio.move_on_after(_REPLAY_DEADLINE):
-            await attempt.settle(attempt.root, failed=False)  # calls in loose tasks, now cancelled
+            if in_flight := len(attempt.live) > 1:  # calls in loose tasks
+                attempt.halt(stop or Interrupted(), now=True)
+        if in_flight:
+            with anyio.move_on_after(_REPLAY_DEADLINE):
+                await attempt.settle(attempt.root, failed=False)
         attempt.ended = True
         return Cancelled() if cancelled and not isinstance(stop, Fenced) else stop or outcome
 
@@ -171,7 +173,9 @@ class Runner:
             raise Permanent(f"{_MAX_TAKEOVERS} workers died or stalled while running this turn")
         turn = Turn(attempt, attempt.root, delivery.context)
         # Each attempt gets its own copy, so a handler that changes the data does not change the next one's.
-        event = await hooks.run_before_turn(turn, _json.decode(_json.dumps(delivery.event), type(delivery.event)))
+        event = _json.decode(_json.dumps(delivery.event), type(delivery.event))
+        if hooks.before_turn:
+            event = await hooks.run_before_turn(turn, event)
         result: Any = await handler.run(turn, event)
         await attempt.settle(attempt.root, failed=False)
         if hooks.after_turn:

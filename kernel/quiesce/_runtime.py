@@ -1,9 +1,11 @@
 """What every part of the kernel is given: the ports, the clock, ids and settings."""
 
+import asyncio
 import logging
+import math
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from random import Random
 
@@ -30,6 +32,7 @@ class Runtime:
         self.conflicts = 0
         self.clock = clock
         self.random = random
+        self.loop = asyncio.get_running_loop()
         self.key_locks: defaultdict[int, anyio.Lock] = defaultdict(lambda: anyio.Lock(fast_acquire=True))
 
     def new_id(self) -> str:
@@ -53,28 +56,61 @@ def derive_id(*parts: object) -> str:
     return _json.digest(_json.dumps(parts))
 
 
+class Latch:
+    """An event that is set once. A turn uses dozens, and anyio's looks up its backend at every step."""
+
+    __slots__ = ("_waiters", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for waiter in self._waiters:
+            _wake(waiter)
+
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """Whether it was set in time."""
+        if self.is_set or seconds <= 0:
+            await asyncio.sleep(0)
+            return self.is_set
+        loop = asyncio.get_running_loop()
+        self._waiters.append(waiter := loop.create_future())
+        timer = None if seconds == math.inf else loop.call_later(seconds, _wake, waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+            if timer:
+                timer.cancel()
+        return self.is_set
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 class Signal:
     """Wakes its waiters each time something changes. Take `next` before looking, and no change is missed."""
 
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+    _latch: Latch | None = None
 
     def fire(self, *_: object) -> None:
-        if event := self._event:
-            self._event = None
-            event.set()
+        if latch := self._latch:
+            self._latch = None
+            latch.set()
 
     @property
-    def next(self) -> anyio.Event:
-        if self._event is None:
-            self._event = anyio.Event()
-        return self._event
+    def next(self) -> Latch:
+        if self._latch is None:
+            self._latch = Latch()
+        return self._latch
 
 
-async def within(seconds: float, event: anyio.Event) -> bool:
-    with anyio.move_on_after(seconds):
-        await event.wait()
-    return event.is_set()
+def within(seconds: float, latch: Latch) -> Awaitable[bool]:
+    return latch.wait(seconds)
 
 
 @asynccontextmanager

@@ -57,7 +57,7 @@ class Scheduler:
                 while True:
                     work = self._work.next
                     await self._fill_slots(tasks)
-                    now = anyio.current_time()
+                    now = self._runtime.loop.time()
                     self._due = [due for due in self._due if due > now]
                     await within(min([now + POLL, *self._due]) - now, work)
 
@@ -131,7 +131,7 @@ class Scheduler:
         if wake and not wake.delay and (runner.progressed or self._draining):
             self._runtime.bus.publish(WOKEN, b"")  # an idle worker may take it
         if wake and 0 < wake.delay < POLL:
-            self._due.append(anyio.current_time() + wake.delay)
+            self._due.append(self._runtime.loop.time() + wake.delay)
         if not self._only_followed:
             self._work.fire()
             return

@@ -1,5 +1,6 @@
 """A session as the worker that holds it sees it. Every write swaps the session's version: that is the fence."""
 
+import asyncio
 from collections import deque
 from collections.abc import Sequence
 
@@ -36,7 +37,7 @@ class Session:
         self.head = Head()
         self.version = 0
         self.latest: Progress | None = None  # as loaded, if a turn was under way
-        self.lock = anyio.Lock(fast_acquire=True)  # parallel calls flush one at a time
+        self.lock = asyncio.Lock()  # parallel calls flush one at a time
         self._since = 0
         self._inbox: deque[tuple[int, Delivery]] = deque()
 

@@ -1,7 +1,6 @@
 """Keys as the ledger holds them, and the commit that checks a turn's reads and applies its writes."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from contextlib import AsyncExitStack
 
 import msgspec
 
@@ -161,10 +160,12 @@ async def commit_state(
 
     `replaced` are keys whose new value may rest on the old one. `watch` adds or removes the waiter on keys.
     """
-    async with AsyncExitStack() as locks:
+    held = []
+    try:
         # Edges in one process queue for a shared counter; racing for it would cost a retry for every pair.
         for stripe in sorted({bucket(key, 1024) for key in writes}):
-            await locks.enter_async_context(runtime.key_locks[stripe])
+            await runtime.key_locks[stripe].acquire()
+            held.append(runtime.key_locks[stripe])
         while True:
             batch = Batch()
             reads.guard(batch, replaced)
@@ -176,6 +177,9 @@ async def commit_state(
                 return
             except Conflict:
                 await reads.refresh(replaced)
+    finally:
+        for lock in held:
+            lock.release()
 
 
 def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Waiter | None, watch: bool | None) -> None:

@@ -12,6 +12,8 @@ from ._runtime import POLL, Runtime, Signal, within
 from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
 
 _decode_update = msgspec.json.Decoder(Update).decode
+_OUTPUT = b'{"type":"output"'
+_LONGEST_POLL = 8 * POLL
 _BACKLOG = 100_000  # a reader that falls this far behind loses output, never the ending
 
 
@@ -28,6 +30,7 @@ class Stream:
         self._updates: deque[Update] = deque(maxlen=_BACKLOG)
         self._arrived = Signal()
         self._look = False
+        self._skipping = False
         self._ending: Ending | None = None
         self._latest: Progress | Edge | None = None
 
@@ -39,6 +42,8 @@ class Stream:
             self._position, self._look = last.position - 1, isinstance(decode_session(last.value), Progress)
 
     def _receive(self, payload: bytes) -> None:
+        if self._skipping and payload.startswith(_OUTPUT):
+            return
         update = _decode_update(payload)
         if isinstance(update, Waiting):
             self._look = True  # the notice may be out of date, and the ledger is not
@@ -46,6 +51,8 @@ class Stream:
             if isinstance(update, Started):  # a worker's count falls behind if the ledger failed to store it
                 self._attempt = max(update.attempt, self._attempt + 1)
                 update = Started(self.turn, self._attempt)
+                if self._skipping:
+                    return
             self._updates.append(update)
         self._arrived.fire()
 
@@ -55,6 +62,7 @@ class Stream:
     async def __anext__(self) -> Update:
         if self._ending:
             raise StopAsyncIteration
+        patience = POLL  # it grows, or thousands of streams would spend the worker's time on looking
         while not self._updates:
             arrived = self._arrived.next
             if self._look:
@@ -62,8 +70,8 @@ class Stream:
                 if ending := await self._from_ledger():
                     await within(0 if isinstance(ending, Waiting) else 0.1, arrived)  # output may be on its way
                     self._updates.append(ending)
-            elif not await within(POLL, arrived):
-                self._look = True
+            elif not await within(patience, arrived):
+                self._look, patience = True, min(2 * patience, _LONGEST_POLL)
         update = self._updates.popleft()
         if not isinstance(update, (Started, Output)):
             self._ending = update
@@ -71,9 +79,9 @@ class Stream:
 
     async def ending(self) -> Ending:
         """Skip the output, and return how the turn ended."""
-        async for _ in self:
-            pass
-        assert self._ending
+        self._skipping = True
+        while not self._ending:
+            await self.__anext__()
         return self._ending
 
     async def waiting_for(self) -> list[str]:

@@ -217,7 +217,7 @@ class Turn:
         if threading.get_ident() == self._attempt.thread:
             publish(*notice)
         else:  # a plain `def` tool
-            self._attempt.loop.call_soon_threadsafe(publish, *notice)
+            self._attempt.runtime.loop.call_soon_threadsafe(publish, *notice)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""

@@ -16,6 +16,8 @@ from quiesce.contracts.marking import unmark
 from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Backend, Listener, Reply, Request
 
+_WORDS = re.compile(r"\S+\s*|\s+")
+
 
 class _Call(msgspec.Struct):
     name: str
@@ -72,7 +74,7 @@ class _Scripted:
         else:
             reply = _complete([Text(said)] if isinstance(said, str) else [*said], len(request.messages))
             listener.record_usage(input_tokens=_estimate(request), output_tokens=_estimate(reply.message.content))
-        for word in () if request.isolated else re.findall(r"\S+\s*|\s+", reply.message.text):
+        for word in () if request.isolated else _WORDS.findall(reply.message.text):
             listener.output("text", word)
         return reply
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from quiesce import CallError, Event, Turn
-from quiesce.contracts.compaction import COMPACTION, Cause, Compactor
+from quiesce.contracts.compaction import COMPACTION, Compactor
 from quiesce.contracts.messages import Message
 from quiesce.contracts.model import Reply, Request
 
@@ -16,26 +16,22 @@ _OVERFLOWS = 4  # each halves the conversation
 
 async def ask(turn: Turn, compactor: Compactor | None, request: Request, messages: list[Message], step: int) -> Reply:
     """One step's reply. `messages` is the turn's own list, which a compaction changes in place."""
-
-    async def compacted(cause: Cause, key: str) -> bool:
-        nonlocal request
-        if compactor is None or not (compaction := await compactor.compact(turn, request, cause, key)):
-            return False
-        turn.log(COMPACTION, compaction)
-        messages[:] = compaction.apply(messages)
-        request = msgspec.structs.replace(request, messages=[*messages])
-        return True
-
     # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
     key, overflows = f"step {step}", 0
-    await compacted("budget", key)
+    compaction = compactor and await compactor.compact(turn, request, "budget", key)
     while True:
+        if compaction:
+            turn.log(COMPACTION, compaction)
+            messages[:] = compaction.apply(messages)
+            request = msgspec.structs.replace(request, messages=[*messages])
         try:
             return await turn.call(f"model:{turn.context['model']}", {"request": request}, key=key, type=Reply)
         except CallError as error:
             overflows += 1
             key = f"step {step}.{overflows}"
-            if error.code != "context_overflow" or overflows > _OVERFLOWS or not await compacted("overflow", key):
+            if error.code != "context_overflow" or overflows > _OVERFLOWS or compactor is None:
+                raise
+            if not (compaction := await compactor.compact(turn, request, "overflow", key)):
                 raise
 
 

@@ -12,6 +12,7 @@ from quiesce.contracts.tools import Offer, Pager
 
 _CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 _WARNINGS = 2  # repeats that are refused before the turn fails
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 class Toolbox:
@@ -30,7 +31,7 @@ class Toolbox:
     async def run(self, calls: list[ToolCall], say: Callable[[Message], None]) -> None:
         """Run calls in parallel and say their results. Each gets exactly one, however the turn ends."""
         results = [ToolResult(call.id, _CANCELLED, is_error=True) for call in calls]
-        signatures = [msgspec.json.encode((call.name, call.arguments), order="sorted") for call in calls]
+        signatures = [_sorted_json((call.name, call.arguments)) for call in calls]
         counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
 
         async def run_one(index: int) -> None:

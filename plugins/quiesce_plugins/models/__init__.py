@@ -74,4 +74,4 @@ def _calls(name: str, lanes: list[Lane]) -> Iterator[Tool]:
 
 
 def _request(args: dict[str, Any]) -> Any:
-    return convert(args.get("request"), Request)
+    return request if isinstance(request := args.get("request"), Request) else convert(request, Request)

@@ -66,7 +66,7 @@ class Lane:
 
     async def reply(self, request: Request, meter: _Meter) -> Reply:
         async with self._slots:
-            if self.policy.requests_per_minute or self._held_until > anyio.current_time():
+            if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()
             try:
                 reply = await self.model.reply(request, meter)
@@ -99,13 +99,15 @@ def _is_outage(error: CallError) -> bool:
 
 
 async def route(lanes: list[Lane], request: Request, listener: Listener) -> Reply:
+    if len(lanes) == 1:
+        return await lanes[0].reply(request, await lanes[0].meter(listener))
     now, errors = anyio.current_time(), list[CallError]()
     for lane in sorted(lanes, key=lambda lane: max(lane.rests_until, now)):
         meter = await lane.meter(listener)
         try:
             return await lane.reply(request, meter)
         except CallError as error:
-            if not _is_outage(error) or len(lanes) == 1:
+            if not _is_outage(error):
                 raise
             errors.append(CallError(f'model "{lane.name}": {error}', code=error.code, retry=error.retry))
         if len(errors) < len(lanes):
