@@ -10,7 +10,7 @@ from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResul
 from quiesce.contracts.model import Request
 from quiesce.contracts.tools import Pager
 
-from ._size import BYTES_A_TOKEN, clip, size_of
+from ._size import BYTES_A_TOKEN, Gauge, clip, size_of
 from ._summary import summarise
 
 _Budget = Annotated[int, msgspec.Meta(ge=1000)]
@@ -34,17 +34,16 @@ class StagedCompactor:
         self._limits = limits
         self._pager = pager
         self._evictors = evictors
+        self._gauge = Gauge()
 
     async def compact(self, turn: Turn, request: Request, cause: Cause, key: str) -> Compaction | None:
-        messages, size = request.messages, size_of(request.messages)
-        budget = self._budget(turn.context["model"])
-        fixed = len(msgspec.json.encode(msgspec.structs.replace(request, messages=[])))
+        messages, budget = request.messages, self._budget(turn.context["model"])
+        fixed, size = self._gauge.measure(turn.session, request)
         room = max(budget - fixed, budget // 10)
         if not messages or (cause == "budget" and size <= room * _FULL):
             return None
-        room = (
-            min(room, size * 3 // 4) if cause == "overflow" else room
-        )  # the estimate was wrong, so halve what there is
+        if cause == "overflow":  # the estimate was wrong, so halve what there is
+            room = min(room, size * 3 // 4)
         pager = self._pager if any(tool.name == "read_result" for tool in request.tools) else None
         cut = _cut(messages, self._limits.keep, room * _RECENT)
         old, recent = await self._to_handles(turn, pager, messages[:cut], messages), messages[cut:]
