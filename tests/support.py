@@ -1,8 +1,12 @@
 """What tests share."""
 
+import contextlib
 import os
+import re
+import sqlite3
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +32,18 @@ def kernel_with(*members, config=None, worker=None, **options):
 
 def scripted(function):
     return {"models": {"default": {"backend": "scripted", "function": function}}}
+
+
+def stored_bytes(database):
+    """All that a SQLite ledger's files hold, free pages too, with whatever is deflated in them inflated."""
+    raw = b"".join(file.read_bytes() for file in database.parent.glob(database.name + "*"))
+    found = [raw]
+    for start in re.finditer(rb"(?=[\x18-\x78][\x00-\x1f])", raw):  # may be a zlib header
+        with contextlib.suppress(zlib.error):
+            found.append(zlib.decompressobj().decompress(raw[start.start() : start.start() + 4096]))
+    with contextlib.closing(sqlite3.connect(database)) as db:  # a long record spans pages
+        found += [zlib.decompress(value) for (value,) in db.execute("SELECT value FROM records WHERE deflated")]
+    return b"".join(found)
 
 
 async def until(condition, timeout=20):

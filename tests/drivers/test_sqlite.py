@@ -1,5 +1,8 @@
+import random
 import sqlite3
 import sys
+import threading
+import time
 from contextlib import closing
 
 import anyio
@@ -20,6 +23,12 @@ def path(tmp_path):
 @pytest.fixture
 def open_driver(path):
     return lambda: connect(Config({"url": f"sqlite:///{path}"}))
+
+
+@pytest.fixture(autouse=True, params=["fast disk", "slow disk"])
+def disk(request, monkeypatch):
+    if request.param == "slow disk":
+        monkeypatch.setattr(_database, "SLOW_SYNC", 0)
 
 
 def outside(path):
@@ -137,7 +146,7 @@ async def test_a_file_that_stays_locked_is_named(path, open_driver, monkeypatch)
 async def test_a_full_disk_is_named_and_nothing_is_half_written(open_driver):
     async with open_driver() as driver:
         await driver.ledger.commit(Batch(puts={"k": b"1"}))
-        big = Batch(puts={"k": b"2"}, appends=[("log", b"x" * 500_000)])
+        big = Batch(puts={"k": b"2"}, appends=[("log", random.Random(0).randbytes(500_000))])
         writer_of(driver).execute("PRAGMA max_page_count = 30")
         with pytest.raises(LedgerError, match="disk is not full"):
             await driver.ledger.commit(big)
@@ -147,13 +156,46 @@ async def test_a_full_disk_is_named_and_nothing_is_half_written(open_driver):
         assert (await driver.ledger.get("k")).value == b"2"
 
 
+async def test_records_of_any_size_read_back_and_repetitive_ones_take_little_room(path, open_driver):
+    values = [b"x" * size for size in (0, 1023, 1024, 40_000, (1 << 20) - 1)] + [random.Random(0).randbytes(5000)]
+    async with open_driver() as driver:
+        await driver.ledger.commit(Batch(appends=[("log", value) for value in values]))
+        assert [record.value for record in await driver.ledger.read("log")] == values
+        assert (await driver.ledger.last("log")).value == values[-1]
+    assert path.stat().st_size < 100_000
+
+
+async def test_a_damaged_record_is_named(path, open_driver):
+    async with open_driver() as driver:
+        await driver.ledger.commit(Batch(appends=[("log", b"x" * 2000)]))
+        with outside(path) as other:
+            other.execute("UPDATE records SET value = substr(value, 1, 9)")
+        with pytest.raises(LedgerError, match="record 1 of the ledger is damaged"):
+            await driver.ledger.read("log")
+
+
+async def test_the_loop_runs_on_while_a_slow_disk_syncs(open_driver):
+    async with open_driver() as driver:
+        threads = []
+
+        def slowly(statement):
+            if statement == "COMMIT":
+                threads.append(threading.current_thread())
+                time.sleep(0.05)
+
+        writer_of(driver).set_trace_callback(slowly)
+        for _ in range(3):
+            await driver.ledger.commit(Batch(puts={"k": b"1"}))
+        assert len(threads) == 3 and threading.main_thread() not in threads[1:]
+
+
 async def test_a_write_that_the_system_refuses_loses_no_earlier_commit(path, open_driver):
     body = """
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
     for count in range(100):
       try:
-        await ledger.commit(Batch(appends=[("log", b"x" * 30_000)]))
+        await ledger.commit(Batch(appends=[("log", os.urandom(30_000))]))
       except LedgerError as error:
         print(count, error, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)"""

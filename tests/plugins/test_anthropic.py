@@ -42,7 +42,7 @@ from tests.anthropic_server import (
     thinking,
     tool_use,
 )
-from tests.support import kernel_with, shared_data
+from tests.support import kernel_with, shared_data, stored_bytes
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(16)).decode()
 PNG_BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
@@ -609,7 +609,7 @@ async def test_a_conversation_survives_a_restart_byte_for_byte(server, tmp_path)
     assert [result["content"] for result in last["messages"][2]["content"]] == [[PNG_BLOCK]] * 2
     for earlier in server.requests[:-1]:
         assert json.dumps({**last, "messages": last["messages"][: len(earlier["messages"])]}) == json.dumps(earlier)
-    assert all(KEY.encode() not in file.read_bytes() for file in tmp_path.iterdir())
+    assert b"I should draw." in (stored := stored_bytes(tmp_path / "state.db")) and KEY.encode() not in stored
 
 
 async def test_a_broken_stream_restarts_the_attempt_and_no_partial_call_runs(server):

@@ -1,10 +1,12 @@
+import json
 import logging
+import os
 
 import pytest
 
 from quiesce import QuiesceError, tool
 from tests.plugins.ecosystem.rig import call, failure
-from tests.support import kernel_with, scripted
+from tests.support import kernel_with, scripted, stored_bytes
 
 SECRET = 'pa"ss/word-123'
 
@@ -28,7 +30,7 @@ async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, c
         assert await call(kernel, "leak") == {"found": ["it is [secret db]", "at [secret db]"], "[secret db]": 1}
         assert "refused [secret db]" in await failure(kernel, "crash")
         logging.getLogger("quiesce").warning("saw %s", SECRET)
-        assert not any(b"word-123" in path.read_bytes() for path in tmp_path.glob("state.db*"))
+        assert b"word-123" not in stored_bytes(tmp_path / "state.db")
         assert (await kernel.run("agent:default", f"use {SECRET}")).result["text"] == "use [secret db]"
     assert "saw [secret db]" in caplog.text and "word-123" not in caplog.text
 
@@ -51,3 +53,25 @@ async def test_a_secret_that_cannot_be_read_stops_the_start(source, problem):
 async def test_calls_pass_no_hook_for_it_until_something_could_expose_a_secret():
     async with kernel_with() as kernel:
         assert "secrets" not in kernel.mounts.hooked
+
+
+async def test_a_secret_is_found_in_json_that_a_tool_returns_as_text(monkeypatch):
+    @tool
+    async def dump() -> str:
+        return json.dumps({"password": SECRET})
+
+    monkeypatch.setenv("DB", SECRET)
+    async with kernel_with(dump, config={"secrets": {"db": {"env": "DB"}}}) as kernel:
+        assert await call(kernel, "dump") == '{"password": "[secret db]"}'
+
+
+@pytest.mark.parametrize(("key", "shown"), [("sk-made-up-0123456789", "[secret OPENAI_API_KEY]"), ("ollama", "ollama")])
+async def test_a_models_key_is_kept_from_results_and_prompts_with_no_config(monkeypatch, key, shown):
+    @tool
+    async def environment() -> str:
+        return os.environ["OPENAI_API_KEY"]
+
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    async with kernel_with(environment, config=scripted(lambda request: request.messages[-1].text)) as kernel:
+        assert await call(kernel, "environment") == shown
+        assert (await kernel.run("agent:default", key)).result["text"] == shown

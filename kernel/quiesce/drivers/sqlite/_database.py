@@ -19,6 +19,7 @@ T = TypeVar("T")
 FORMAT = 1
 APPLICATION_ID = 0x71756965  # "quie"
 LOCK_PATIENCE = 10.0
+SLOW_SYNC = 0.002
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
 
@@ -34,9 +35,10 @@ def _is_busy(error: BaseException) -> bool:
 
 
 class Database:
-    """Statements run on the event loop, and only the wait for the disk on a thread.
+    """Statements run on the event loop, and only the wait for a slow disk on a thread.
 
-    A thread that ran statements would wait for the GIL after each one, while it held the file's write lock.
+    A thread that ran statements would wait for the GIL after each one, while it held the file's write lock. And on a
+    fast disk, handing the sync to a thread takes the loop about as long as the sync does.
     """
 
     def __init__(self, path: Path) -> None:
@@ -45,6 +47,7 @@ class Database:
         self._queue: list[_Job] = []
         self._writing = False
         self._synced = True
+        self._sync_time = 0.0  # a running average
         self._idle = asyncio.Event()
         self._disk = ThreadPoolExecutor(1, "quiesce-sqlite")
 
@@ -114,10 +117,7 @@ class Database:
         self._queue.append(_Job(run, durable, time.monotonic() + LOCK_PATIENCE, done))
         if not self._writing:
             self._writing = True
-            if durable:
-                loop.call_soon(self._begin)  # so that whatever else is ready shares the sync
-            else:
-                self._begin()
+            loop.call_soon(self._begin)  # so that whatever else is ready shares the transaction
         return await done
 
     def _begin(self) -> None:
@@ -132,18 +132,24 @@ class Database:
                 self._synced = durable
             self._writer.execute("BEGIN IMMEDIATE")
             results = [self._run(job) for job in jobs]
-            if not durable:
-                self._writer.execute("COMMIT")
+            if not durable or self._sync_time < SLOW_SYNC:
+                self._commit(loop.time)
                 return self._finish(jobs, results)
         except Exception as error:
             now = time.monotonic()
             self._queue = [job for job in jobs if _is_busy(error) and now < job.give_up_at]
             return self._fail([job for job in jobs if not _is_busy(error) or now >= job.give_up_at], error, 0.002)
-        synced = loop.run_in_executor(self._disk, self._writer.execute, "COMMIT")
+        synced = loop.run_in_executor(self._disk, self._commit, loop.time)
         synced.add_done_callback(
             lambda _: self._fail(jobs, e) if (e := synced.exception()) else self._finish(jobs, results)
         )
         return None
+
+    def _commit(self, clock: Callable[[], float]) -> None:
+        began = clock()
+        self._writer.execute("COMMIT")
+        if self._synced:
+            self._sync_time += (clock() - began - self._sync_time) / 16
 
     def _run(self, job: _Job) -> Any:
         try:

@@ -1,10 +1,12 @@
 """The ledger port on SQLite."""
 
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from sqlite3 import Connection
 
 import msgspec
 
+from ... import LedgerError
 from .. import Batch, Conflict, Lease, Record, Stored, Wake
 from ._database import Database
 
@@ -12,7 +14,8 @@ SCHEMA = (
     "CREATE TABLE counter (value INTEGER NOT NULL)",  # the source of versions, positions and tokens
     "INSERT INTO counter VALUES (0)",
     "CREATE TABLE keys (key TEXT PRIMARY KEY, version INTEGER NOT NULL, value BLOB NOT NULL)",
-    "CREATE TABLE records (position INTEGER PRIMARY KEY, log TEXT NOT NULL, value BLOB NOT NULL)",
+    "CREATE TABLE records (position INTEGER PRIMARY KEY, log TEXT NOT NULL, value BLOB NOT NULL,"
+    " deflated INTEGER NOT NULL)",
     "CREATE INDEX records_by_log ON records (log)",
     "CREATE TABLE wakes (session TEXT, handler TEXT, due REAL NOT NULL, token INTEGER NOT NULL, idle INTEGER NOT NULL,"
     " PRIMARY KEY (session, handler)) WITHOUT ROWID",
@@ -31,6 +34,21 @@ _WAKE = """INSERT INTO wakes VALUES (?1, ?2, ?3, ?4, 0)
 _WAKE_AGAIN = """INSERT INTO wakes VALUES (?1, ?2, ?3 + ?6, ?4, ?5)
     ON CONFLICT DO UPDATE SET due = ?3, token = ?4, idle = 0"""
 _LAST_CHARACTER = "\U0010ffff"
+_DEFLATED = range(1024, 1 << 20)  # a shorter record gains little, and a longer one would hold up the event loop
+
+
+def _pack(value: bytes) -> tuple[bytes, bool]:
+    if len(value) not in _DEFLATED:
+        return value, False
+    packer = zlib.compressobj(1, wbits=min(len(value).bit_length(), 15), memLevel=5)  # small tables are quick to clear
+    return packer.compress(value) + packer.flush(), True
+
+
+def _unpack(position: int, value: bytes, deflated: bool) -> Record:
+    try:
+        return Record(position, zlib.decompress(value) if deflated else value)
+    except zlib.error as error:
+        raise LedgerError(f"record {position} of the ledger is damaged: {error}") from None
 
 
 def _reserve(db: Connection, count: int) -> int:
@@ -54,12 +72,12 @@ class SqliteLedger:
         return [(key, Stored(value, at)) for key, value, at in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
 
     async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
-        sql = "SELECT position, value FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
-        return [Record(*row) for row in self._query(sql, (log, after, -1 if limit is None else limit))]
+        sql = "SELECT position, value, deflated FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
+        return [_unpack(*row) for row in self._query(sql, (log, after, -1 if limit is None else limit))]
 
     async def last(self, log: str) -> Record | None:
-        rows = self._query("SELECT position, value FROM records WHERE log = ? ORDER BY position DESC LIMIT 1", (log,))
-        return Record(*rows[0]) if rows else None
+        sql = "SELECT position, value, deflated FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
+        return _unpack(*rows[0]) if (rows := self._query(sql, (log,))) else None
 
     async def logs(self, prefix: str) -> list[str]:
         sql = "SELECT DISTINCT log FROM records WHERE log BETWEEN ? AND ? ORDER BY log"
@@ -83,7 +101,7 @@ class SqliteLedger:
             for trim in batch.trims:  # first, so that the appends can use the space
                 db.execute("DELETE FROM records WHERE log = ? AND position > ? AND position <= ?", trim)
             for position, (log, value) in enumerate(batch.appends, first):
-                db.execute("INSERT INTO records VALUES (?, ?, ?)", (position, log, value))
+                db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (position, log, *_pack(value)))
                 positions[log] = position
             for session, handler in batch.wakes:
                 db.execute(_WAKE, (session, handler, self._clock(), first))
