@@ -32,7 +32,8 @@ def synchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, 
     return run
 
 
-def open_kernel(config: Path | None, role: Role = "client", plugins: Iterable[Any] = ()) -> Kernel:
+def open_kernel(config: Path | None, *, role: Role = "client", plugins: Iterable[Any] = ()) -> Kernel:
+    """A kernel for the `--config` that was given, before the command's name or after it."""
     return Kernel(Config.load(config or given_first.get("config")), role=role, plugins=plugins)
 
 
@@ -41,7 +42,7 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
-def show(value: Any, as_json: bool = False) -> None:
+def show(value: Any, *, as_json: bool = False) -> None:
     """Print text as it is, and anything else as JSON."""
     if as_json or not isinstance(value, str):
         print(_json.dumps(value).decode())
@@ -49,10 +50,10 @@ def show(value: Any, as_json: bool = False) -> None:
         print(harmless(value) if sys.stdout.isatty() else value)
 
 
-def show_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool = False) -> None:
+def show_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:
     """Print some columns of the rows, or with `as_json` all of them."""
     if as_json:
-        return show(rows, True)
+        return show(rows, as_json=True)
     cells = [[name.upper() for name in columns], *([_cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells if rows else ():

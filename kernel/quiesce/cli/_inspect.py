@@ -23,7 +23,7 @@ async def state_get(key: str, as_json: JsonOption = False, config: ConfigOption 
     if value is msgspec.UNSET:
         typer.echo(f'"{key}" is not set', err=True)
         raise typer.Exit(1)
-    show(value, as_json)
+    show(value, as_json=as_json)
 
 
 @synchronous
@@ -36,7 +36,7 @@ async def state_list(
     async with open_kernel(config) as kernel:
         values = await kernel.scan(collection)
     rows = [{"key": key, "value": value if as_json else _compact(value)} for key, value in values.items()]
-    show_table(rows, ["key", "value"], as_json)
+    show_table(rows, ["key", "value"], as_json=as_json)
 
 
 @synchronous
@@ -53,7 +53,7 @@ async def log(
             raise InvalidInput(f'there is no session "{session}".{suggest(session, known)}')
     if as_json:
         entries = [{"turn": turn.number, "kind": e.kind, "data": e.data} for turn in history for e in turn.log]
-        return show(history if turns else entries, True)
+        return show(history if turns else entries, as_json=True)
     screen = Screen() if sys.stdout.isatty() else None
     for turn in history:
         ending = [turn.status + (f": {turn.error}" if turn.error else ""), *(f"wrote {key}" for key in turn.wrote)]
@@ -103,11 +103,11 @@ def _compact(value: Any) -> str:
 @synchronous
 async def mounts(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the mount table: tools, models, handlers, triggers and services."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         rows = [_describe(mount) for mount in kernel.mounts.mounts if mount.plugin]
     remote = ["workers"] if any("workers" in row for row in rows) else []
     rows.sort(key=lambda row: (row["kind"], row["name"]))
-    show_table(rows, ["name", "kind", "plugin", *remote, "effect", "description"], as_json)
+    show_table(rows, ["name", "kind", "plugin", *remote, "effect", "description"], as_json=as_json)
 
 
 def _describe(mount: Mount) -> dict[str, Any]:
@@ -127,9 +127,9 @@ def _describe(mount: Mount) -> dict[str, Any]:
 async def plugins(context: typer.Context, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the plugins that a worker would load here, and why any fails."""
     if context.invoked_subcommand is None:
-        async with open_kernel(config, "inspector") as kernel:
+        async with open_kernel(config, role="inspector") as kernel:
             rows = [msgspec.structs.asdict(status) for status in kernel.plugins]
-        show_table(rows, ["name", "state", "source", "error"], as_json)
+        show_table(rows, ["name", "state", "source", "error"], as_json=as_json)
 
 
 @synchronous
@@ -137,13 +137,13 @@ async def dead_list(as_json: JsonOption = False, config: ConfigOption = None) ->
     """Show the turns that failed for good."""
     async with open_kernel(config) as kernel:
         rows = [msgspec.structs.asdict(letter) for letter in await admin.dead_letters(kernel)]
-    show_table(rows, ["id", "session", "handler", "effects", "error"], as_json)
+    show_table(rows, ["id", "session", "handler", "effects", "error"], as_json=as_json)
 
 
 @synchronous
 async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the triggers of this config, and those that other workers have recorded."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         recorded = {trigger.name: trigger for trigger in await admin.triggers(kernel)}
         triggers = recorded | dict(kernel.mounts.triggers)
     rows: list[dict[str, Any]] = [
@@ -153,4 +153,4 @@ async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None
         if entry := row["options"].get("entry"):
             row |= {"session": None, "handler": f"agent:{entry.get('agent', 'default')}", **entry, "options": {}}
     filters = [name for name in ("when", "cooldown", "rule", "debounce") if any(name in row for row in rows)]
-    show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json)
+    show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json=as_json)

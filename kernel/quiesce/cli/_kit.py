@@ -59,7 +59,7 @@ async def check(
     logger.setLevel(logging.ERROR)
     target = entry_points("quiesce")[plugin].module if installed else str(project[0].parent) if project else plugin
     findings = await check_up(open_kernel(config).config, target, events)
-    show_table([finding._asdict() for finding in findings], ["check", "status", "detail"], as_json)
+    show_table([finding._asdict() for finding in findings], ["check", "status", "detail"], as_json=as_json)
     raise typer.Exit(any(finding.status == "problem" for finding in findings))
 
 
@@ -85,6 +85,6 @@ def simulate(
         done, ended, trace = done + 1, ended + run.turns, digest((trace + run.digest).encode())
     rate = round(ended * 60 / (time.process_time() - started))
     if as_json:
-        return show({"seed": seed, "runs": done, "turns": ended, "digest": trace}, True)
+        return show({"seed": seed, "runs": done, "turns": ended, "digest": trace}, as_json=True)
     show(f"{done} runs, {ended:,} turns, no violation. Digest {trace}.")
     typer.echo(f"{rate:,} turns a minute of one core", err=True)

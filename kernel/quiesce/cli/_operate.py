@@ -34,7 +34,7 @@ async def emit(
         events = [(None if data is None else read_json(data, "DATA"), id)]
     async with open_kernel(config) as kernel:
         if wait:
-            show(ending := await kernel.ask(subject, events[0][0]), True)
+            show(ending := await kernel.ask(subject, events[0][0]), as_json=True)
             raise typer.Exit(not isinstance(ending, Committed))
         for value, name in events:
             stored = await kernel.emit(subject, value, id=name)

@@ -47,7 +47,7 @@ async def serve(
     reporter = [] if quiet else [SimpleNamespace(__name__="serve-log", after_edge=after_edge)]
     stop = anyio.Event()
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with open_kernel(config, "worker", reporter) as kernel, background() as tasks:
+        async with open_kernel(config, role="worker", plugins=reporter) as kernel, background() as tasks:
             tasks.start_soon(_stop_on_signal, kernel, signals, stop)
             if watch:
                 await tasks.start(_reload_on_change, kernel)

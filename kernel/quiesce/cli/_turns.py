@@ -35,16 +35,16 @@ async def run(
     if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
         raise InvalidInput("the prompt is empty")
     live = Screen() if sys.stdout.isatty() and not as_json else None
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         if f"agent:{agent}" not in kernel.mounts.handlers:
             await _find_on_a_worker(kernel, agent)
         with closing(live) if live else nullcontext():
-            ending = await follow_turn(kernel, f"agent:{agent}", prompt, session, scope, live)
+            ending = await follow_turn(kernel, f"agent:{agent}", prompt, session=session, scope=scope, watch=live)
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)
     if as_json:
-        show({"session": ending.session, **answer, "usage": usage}, True)
+        show({"session": ending.session, **answer, "usage": usage}, as_json=True)
     elif not live:
         show(answer["text"])
     if "stop" in answer:
@@ -71,19 +71,20 @@ async def call(
     """Make one tool call as a turn of its own, and print its result."""
     if not isinstance(arguments := read_json(args, "ARGS"), dict):
         raise InvalidInput("""ARGS must be a JSON object, such as '{"a": 1}'""")
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         if not any(tool in (name, found.meta.get("name")) for name, found in kernel.mounts.tools.items()):
             raise InvalidInput(f'no tool "{tool}" is mounted.{suggest(tool, kernel.mounts.tools)}')
         if "call" not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "call", which is disabled')
-        ending = await follow_turn(kernel, "call", {"tool": tool, "args": arguments}, session, scope)
-    show(ending.result, as_json)
+        ending = await follow_turn(kernel, "call", {"tool": tool, "args": arguments}, session=session, scope=scope)
+    show(ending.result, as_json=as_json)
 
 
 async def follow_turn(
     kernel: Kernel,
     handler: str,
     data: Any,
+    *,
     session: str | None = None,
     scope: str | None = None,
     watch: Callable[[Update], None] | None = None,

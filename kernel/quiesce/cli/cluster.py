@@ -22,7 +22,7 @@ async def workers(as_json: JsonOption = False, config: ConfigOption = None) -> N
     """Show the workers that are alive."""
     async with open_kernel(config) as kernel:
         rows = [{"name": worker.id, **msgspec.structs.asdict(worker)} for worker in await admin.workers(kernel)]
-    show_table(rows, ["name", "host", "pid", "handlers"], as_json)
+    show_table(rows, ["name", "host", "pid", "handlers"], as_json=as_json)
 
 
 @synchronous
@@ -69,7 +69,7 @@ async def _command(action: Action, name: str, chosen: list[str] | None, as_json:
     async with open_kernel(config) as kernel:
         outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or ())
     if as_json:
-        show([{"name": worker, "error": error} for worker, error in outcomes.items()], True)
+        show([{"name": worker, "error": error} for worker, error in outcomes.items()], as_json=True)
     for worker, error in () if as_json else outcomes.items():
         print(harmless(f"{worker}: {error or f'{action}ed {name}'}"), file=sys.stderr if error else sys.stdout)
     if any(outcomes.values()):

@@ -19,7 +19,7 @@ async def audit(
     config: ConfigOption = None,
 ) -> None:
     """Show how much work stayed out of the model, and what it all cost."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         turns = [
             turn for name in ([session] if session else await kernel.sessions()) for turn in await kernel.history(name)
         ]
@@ -34,7 +34,7 @@ async def audit(
         finder = kernel.mounts.services(Compiler).get("compiler")  # type: ignore[type-abstract]
         recurring = finder.recurring(turns, kernel.mounts) if finder else []
     if as_json:
-        return show(msgspec.structs.asdict(result) | {"recurring": recurring}, True)
+        return show(msgspec.structs.asdict(result) | {"recurring": recurring}, as_json=True)
     show_table([msgspec.structs.asdict(step) for step in result.steps], ["name", "kind", "count"])
     print()
     show_table(_rows(result), ["figure", "value", "note"])

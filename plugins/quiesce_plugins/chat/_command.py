@@ -25,7 +25,7 @@ async def chat(
         raise InvalidInput("chat needs a terminal: in a pipe, use `quiesce run -`")
     from ._prompt import open_prompt
 
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         screen = Screen()
         conversation = Conversation(kernel, session or f"chat-{secrets.token_hex(4)}", screen)
         await conversation.catch_up()
@@ -44,7 +44,9 @@ async def chat(
             await conversation.catch_up()  # someone else may have spoken meanwhile
             try:
                 with closing(screen), suppress(typer.Exit):  # it has said why the turn failed or waits
-                    await follow_turn(kernel, handler, text, conversation.session, scope, conversation.watch)
+                    await follow_turn(
+                        kernel, handler, text, session=conversation.session, scope=scope, watch=conversation.watch
+                    )
             except InvalidInput as error:
                 screen.line(str(error), "red")
             await conversation.catch_up()

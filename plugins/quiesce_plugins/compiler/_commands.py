@@ -12,7 +12,8 @@ from quiesce.contracts.compiler import Compiler
 from quiesce.contracts.programs import Programs
 
 from . import _folder, _installed
-from ._compile import COMPILE, Order, Report, Savings
+from ._compile import Order, Report, Savings
+from ._names import COMPILE
 from ._replay import Differs, replay
 
 
@@ -38,7 +39,7 @@ async def compile_(
     examples = convert([read_json(each, "--example") for each in example or ()], list[dict[str, Any]])
     if out:
         _folder.check_writable(out)
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         _service(kernel, Compiler)
         report = convert(
             (await follow_turn(kernel, COMPILE, Order(name, from_audit, examples, approve))).result, Report
@@ -48,7 +49,7 @@ async def compile_(
     _folder.write(folder, report.compiled)
     if as_json:
         return show(
-            {"folder": folder, "provenance": made, "rejected": report.rejected, "savings": report.savings}, True
+            {"folder": folder, "provenance": made, "rejected": report.rejected, "savings": report.savings}, as_json=True
         )
     for number, problem in enumerate(report.rejected, 1):
         show(f"program {number} was rejected: {problem}")
@@ -81,7 +82,7 @@ async def verify(folder: Path, config: ConfigOption = None) -> None:
     compiled, failed = _folder.read(folder), False
     if not compiled.cases:
         raise InvalidInput(f"{folder} has no cases")
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         programs: Programs = _service(kernel, Programs)
         for number, case in enumerate(compiled.cases, 1):
             try:
@@ -96,7 +97,7 @@ async def verify(folder: Path, config: ConfigOption = None) -> None:
 @synchronous
 async def compiled(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the compiled skills, and why any is stale."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         installed: _installed.Installed = _service(kernel, Compiler)
         rows = [
             {
@@ -106,7 +107,7 @@ async def compiled(as_json: JsonOption = False, config: ConfigOption = None) -> 
             }
             for name, each in installed.all().items()
         ]
-    show_table(rows, ["name", "skill", "compiled_at", "stale"], as_json)
+    show_table(rows, ["name", "skill", "compiled_at", "stale"], as_json=as_json)
 
 
 @synchronous

@@ -37,7 +37,7 @@ async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> No
     for finding in findings:
         finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
     if as_json:
-        show(findings, True)
+        show(findings, as_json=True)
     for finding in () if as_json else findings:
         print(harmless(f"{finding.status:8} {finding.check:8} {finding.detail}"))
         if finding.fix:

@@ -24,7 +24,7 @@ async def ui(
         if worker is None:
             async with open_kernel(config) as kernel:
                 worker = not await admin.workers(kernel)
-        async with open_kernel(config, "worker" if worker else "inspector") as kernel:
+        async with open_kernel(config, role="worker" if worker else "inspector") as kernel:
             print("This process runs turns too." if worker else "Turns are left to other workers.", file=sys.stderr)
             await serve(kernel, listener)
 
@@ -38,7 +38,7 @@ async def replay(
     config: ConfigOption = None,
 ) -> None:
     """Run a recorded turn again with no effects. Exits 1 if the code departs from the record."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         turns = await kernel.history(session)
         if not (chosen := [record for record in turns if turn in (None, record.number)]):
             raise InvalidInput(f'session "{session}" has {len(turns)} finished turns, so there is none such to replay')
@@ -52,7 +52,7 @@ async def replay(
         last.calls += [call for id, call in inner.items() if id not in made]
         replayed = await admin.replay(kernel, record, last, enter=enter or ())
     if as_json:
-        show(replayed, True)
+        show(replayed, as_json=True)
     else:
         verdict = "departs from" if replayed.departures else "follows"
         show(f'turn {record.number} of "{session}" {verdict} the record, after {len(replayed.calls)} calls')

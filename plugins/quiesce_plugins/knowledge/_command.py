@@ -25,7 +25,7 @@ async def index(
     config: ConfigOption = None,
 ) -> None:
     """Make Markdown and text files searchable. Exits 1 if one of them cannot be read."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         library = kernel.mounts.services(Source).get("documents")  # type: ignore[type-abstract]
         search = kernel.mounts.services(Search).get("search")  # type: ignore[type-abstract]
         if not isinstance(library, Library) or not search:

@@ -3,7 +3,6 @@
 from datetime import datetime
 from itertools import islice
 from typing import Annotated
-from zoneinfo import ZoneInfo
 
 import typer
 
@@ -28,11 +27,11 @@ def next_(
     known = {each.name: each for each in loaded.parse(loaded.data.get("schedules", []), list[Schedule], "schedules")}
     if name not in known:
         raise InvalidInput(f'there is no schedule "{name}". There are: {", ".join(known) or "none"}.')
-    zone = ZoneInfo(known[name].timezone)
+    zone = known[name].zone()
     try:
         start = datetime.fromisoformat(after) if after else datetime.now(zone)
     except ValueError:
         raise InvalidInput(f'--after must be an ISO time, such as 2027-03-02T09:00:00+01:00, not "{after}"') from None
     due = known[name].after((start if start.tzinfo else start.replace(tzinfo=zone)).timestamp())
     times = [datetime.fromtimestamp(at, zone).isoformat() for at in islice(due, count)]
-    show(times if as_json else "\n".join(times), as_json)
+    show(times if as_json else "\n".join(times), as_json=as_json)

@@ -26,7 +26,7 @@ async def search(
     """Search tools, skills, documents and memories."""
     if lines == (query is not None):
         raise InvalidInput("give either a query or --lines")
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         if not (finder := kernel.mounts.services(Search).get("search")):  # type: ignore[type-abstract]
             raise InvalidInput('the plugin "search" is not active: see `quiesce plugins`')
         view = View(kernel.mounts, scope, {"agent": agent})
@@ -35,7 +35,7 @@ async def search(
         for text in queries:
             blank = lines and not text.strip()  # it gets an answer too, so that the lines stay in step
             hits = [] if blank else await finder.search(view, text.strip(), limit, kind or ())
-            show_table([msgspec.structs.asdict(hit) for hit in hits], ["name", "kind", "score"], as_json)
+            show_table([msgspec.structs.asdict(hit) for hit in hits], ["name", "kind", "score"], as_json=as_json)
             if not hits and not as_json:
                 show("nothing matches")
             sys.stdout.flush()

@@ -34,7 +34,7 @@ async def list_sessions(
         for each in found
         if scope in (None, each.scope)
     ]
-    show_table(rows, ["name", "scope", "turns", "handler", "state", "time"], as_json)
+    show_table(rows, ["name", "scope", "turns", "handler", "state", "time"], as_json=as_json)
 
 
 @sessions.command()
@@ -56,7 +56,7 @@ async def fork(
 @synchronous
 async def compact(session: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Summarise all but the last messages of a session. Its log stays whole."""
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         if "compact" not in kernel.mounts.handlers:
             raise InvalidInput('compacting needs the plugins "agent" and "compaction": see `quiesce plugins`')
         if not await kernel.history(session):
@@ -82,7 +82,7 @@ async def erase(scope: str, as_json: JsonOption = False, config: ConfigOption = 
     async with open_kernel(config) as kernel:
         erased = await admin.erase(kernel, scope)
     if as_json:
-        return show(erased, True)
+        return show(erased, as_json=True)
     show(
         f"erased {erased.sessions} sessions, {erased.events} events, {erased.dead_letters} dead letters"
         f" and {erased.keys} keys"

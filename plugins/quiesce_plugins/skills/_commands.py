@@ -9,15 +9,15 @@ import typer
 
 from quiesce import InvalidInput, Kernel
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
-from quiesce.contracts.skills import Problem, Skill, Skills
+from quiesce.contracts.skills import Skill, Skills
 
-from ._folders import Folders
+from ._folders import Folders, Problem
 
 skills = typer.Typer(help="List, show or check skills.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def _service(kernel: Kernel) -> Skills:
-    if not (service := kernel.mounts.services(Skills).get("skills")):  # type: ignore[type-abstract]
+def _service(kernel: Kernel) -> Folders:
+    if not isinstance(service := kernel.mounts.services(Skills).get("skills"), Folders):  # type: ignore[type-abstract]
         errors = "".join(f": {plugin.error}" for plugin in kernel.plugins if plugin.name == "skills" and plugin.error)
         raise InvalidInput(f'the plugin "skills" is not active{errors}')
     return service
@@ -31,18 +31,18 @@ def _row(item: Skill | Problem) -> dict[str, Any]:
 @synchronous
 async def list_skills(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show each skill's name and description."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         found = await _service(kernel).all()
     rows = [{key: value for key, value in _row(skill).items() if key != "text"} for skill in found.values()]
     short = [row | {"description": row["description"][:100]} for row in rows]
-    show_table(rows if as_json else short, ["name", "description"], as_json)
+    show_table(rows if as_json else short, ["name", "description"], as_json=as_json)
 
 
 @skills.command("show")
 @synchronous
 async def show_skill(name: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Print a skill as an agent reads it."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         found = await _service(kernel).all()
     if not (skill := found.get(name)):
         hint = "".join(f' Did you mean "{close}"?' for close in difflib.get_close_matches(name, found, 1))
@@ -59,13 +59,13 @@ async def check(
 ) -> None:
     """Report each duplicate name, missing field and unreadable file. Exits 1 if there is one."""
     if paths:
-        service: Skills = Folders(paths, paths[0])
+        service = Folders(paths, paths[0])
     else:
-        async with open_kernel(config, "inspector") as kernel:
+        async with open_kernel(config, role="inspector") as kernel:
             service = _service(kernel)
     problems = await service.problems()
     if as_json:
-        show([_row(problem) for problem in problems], True)
+        show([_row(problem) for problem in problems], as_json=True)
     else:
         for row in map(_row, problems):
             show(f"{row['path']}: {row['message']}")

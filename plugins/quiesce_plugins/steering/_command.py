@@ -19,7 +19,7 @@ async def send(
     config: ConfigOption = None,
 ) -> None:
     """Send a message to a session, and do not wait for the answer."""
-    async with open_kernel(config, "inspector") as kernel:
+    async with open_kernel(config, role="inspector") as kernel:
         if not (steering := kernel.mounts.services(Steering).get("steering")):  # type: ignore[type-abstract]
             raise InvalidInput('this command needs the plugin "steering", which is not active')
         await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy)

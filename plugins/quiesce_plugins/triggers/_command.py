@@ -19,10 +19,10 @@ async def test(
 ) -> None:
     """Show which triggers an event would fire, and why. Nothing fires, but the model does judge any rules."""
     event = Event(subject, read_json(data, "DATA"))
-    async with open_kernel(config, "caller") as kernel:
+    async with open_kernel(config, role="caller") as kernel:
         if EXPLAIN not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "triggers", which is not active')
         ending = await kernel.run(EXPLAIN, event)
     if not isinstance(ending, Committed):
         raise typer.Exit(1)
-    show_table(ending.result, ["name", "fires", "session", "why"], as_json)
+    show_table(ending.result, ["name", "fires", "session", "why"], as_json=as_json)
