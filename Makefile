@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 READY := $(VENV)/ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-long lint w1 simulate
+.PHONY: demo test test-long lint bench bench-scale soak simulate
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -26,11 +26,15 @@ lint: $(READY)
 simulate: $(INSTALLED)
 	$(BIN)/quiesce simulate --turns 1000000
 
-w1: $(INSTALLED)
-	$(BIN)/python tests/benchmarks/w1.py --durable --turns 200
-	$(BIN)/python tests/benchmarks/w1.py --durable --turns 200 --effect once
-	$(BIN)/python tests/benchmarks/w1.py --durable --turns 100 --history 99
-	$(BIN)/python tests/benchmarks/w1.py --durable --turns 500 --concurrency 500 --latency-ms 50
+# Each takes its script's flags, as in: make bench ARGS="--only w1 --rounds 5"
+bench: $(INSTALLED)
+	@$(BIN)/python tests/benchmarks/bench.py $(ARGS)
+
+bench-scale: $(INSTALLED)
+	@$(BIN)/python tests/benchmarks/scale.py $(ARGS)
+
+soak: $(INSTALLED)
+	@$(BIN)/python tests/benchmarks/soak.py $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quiesce needs Python 3.11+: set PYTHON=...")'
