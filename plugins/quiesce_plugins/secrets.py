@@ -16,7 +16,8 @@ from quiesce.contracts.secrets import Secrets
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST = 6  # redacting less would damage ordinary text
-_EXPOSING = ("secrets", "mcp", "tools")  # without one of these sections, calls pay for no hook
+_SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
+_REFERRING = ("secrets", "mcp", "tools")  # with these, secrets may be learnt after this plugin has started
 
 
 class _Source(msgspec.Struct):
@@ -40,6 +41,11 @@ class _Vault:
         self._sources = sources
         self._names: dict[str, str] = {}  # by each form in which a value may appear
         self._pattern: re.Pattern[str] | None = None
+        self._in_json: list[bytes] = []
+
+    @property
+    def knows_any(self) -> bool:
+        return bool(self._names)
 
     def expand(self, text: str) -> str:
         return _REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
@@ -59,18 +65,18 @@ class _Vault:
 
     def learn(self, name: str, value: str) -> None:
         if len(value := value.strip()) >= _SHORTEST and value not in self._names:
-            forms = value, quote(value, safe=""), msgspec.json.encode(value).decode()[1:-1]
+            forms = value, quote(value, safe=""), _escaped(value).decode()
             self._names |= dict.fromkeys(forms, name)
             self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+            self._in_json = [*map(_escaped, self._names)]
 
     def redact(self, text: str) -> str:
         return self._pattern.sub(lambda found: f"[secret {self._names[found[0]]}]", text) if self._pattern else text
 
     def redacted(self, value: Any) -> Any:
         """A copy without secrets, or None if it holds none."""
-        if self._pattern and self._pattern.search(encoded := msgspec.json.encode(value).decode()):
-            return self._scrub(msgspec.json.decode(encoded))
-        return None
+        encoded = msgspec.json.encode(value) if self._in_json else b""
+        return self._scrub(msgspec.json.decode(encoded)) if any(form in encoded for form in self._in_json) else None
 
     def _scrub(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -85,6 +91,10 @@ class _Vault:
         return True
 
 
+def _escaped(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
+
+
 @provide
 def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
     vault = _Vault(own.secrets)
@@ -94,8 +104,9 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
         except InvalidInput as error:
             raise config.error(f"secrets.{name}", str(error)) from None
     for variable in _key_variables(config):
-        vault.learn(variable, os.environ.get(variable, ""))
-    if any(section in config.data for section in _EXPOSING):
+        if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
+            vault.learn(variable, key)
+    if vault.knows_any or any(section in config.data for section in _REFERRING):  # or else calls pay for no hook
         _mount_hooks(plugin, vault)
     logging.getLogger("quiesce").addFilter(vault)
     yield vault
