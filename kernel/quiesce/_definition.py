@@ -7,7 +7,7 @@ from typing import Any
 from ._config import Config, type_info
 from ._errors import PluginError
 from ._hooks import Specs
-from ._inject import Need, Signature, provided_by
+from ._inject import Signature, provided_by
 from ._marks import Kind, marks_of
 from ._mount import contract_of
 from ._source import Source
@@ -24,6 +24,7 @@ class Definition:
             _check_api(getattr(module, "QUIESCE_API", API_VERSION))
             members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
             self._members = list({id(member): member for member in members}.values())
+            self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
             self.hooks = [member for member in self._members if isinstance(getattr(member, "quiesce_impl", None), dict)]
             self.provides = {function: provided_by(function) for function in self.marked("provide")}
             self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
@@ -33,18 +34,15 @@ class Definition:
             raise
 
     def marked(self, *kinds: Kind) -> list[Any]:
-        return [member for member in self._members if any(mark.kind in kinds for mark in marks_of(member))]
+        return list(dict.fromkeys(member for member, kind in self._marks if kind in kinds))
 
     def contracts(self) -> list[str]:
         return [*self.provides.values(), *map(contract_of, self._structs)]
 
-    def needs(self, contracts: Collection[str]) -> list[Need]:
+    def analyse(self, contracts: Collection[str]) -> dict[Any, Signature]:
+        """The signature of each of the plugin's functions, given the contracts that can be injected."""
         functions = self.marked("tool", "handler", "trigger", "provide", "lifespan")
-        signatures = [
-            *(Signature(f, contracts) for f in functions),
-            *(hook_signature(f, contracts) for f in self.hooks),
-        ]
-        return [need for signature in signatures for need in signature.needs]
+        return {f: Signature(f, contracts) for f in functions} | {f: hook_signature(f, contracts) for f in self.hooks}
 
     def is_configured(self, config: Config) -> bool:
         return (

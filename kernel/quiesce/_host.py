@@ -1,6 +1,7 @@
 """The plugin host. Every change builds the next generation aside, and publishes it with one assignment."""
 
 import graphlib
+import importlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Protocol
@@ -14,6 +15,7 @@ from ._config import Config
 from ._definition import Definition
 from ._errors import InvalidInput, PluginError, locate
 from ._hooks import Hooks
+from ._inject import Signature
 from ._mount import Generation, Mount, contract_of
 from ._plugin import Plugin
 from ._runtime import Signal, logger, within
@@ -114,6 +116,7 @@ class Host:
         async with self._lock:
             definitions = {name: plugin._definition for name, plugin in self.plugins.items() if name not in unload}
             imported: list[Definition] = []
+            importlib.invalidate_caches()
             try:
                 for source in load:
                     with self._blaming(source, excusable(source, None)):
@@ -169,11 +172,13 @@ class Host:
         contracts = {contract_of(Plugin), *(m.contract for m in supplied)}
         contracts.update(contract for definition in definitions.values() for contract in definition.contracts())
         needs: dict[str, set[str]] = {}
+        signatures: dict[str, dict[Any, Signature]] = {}
         for name, definition in definitions.items():
             with self._blaming(definition.source, excusable(definition.source, definition)):
-                needs[name] = {need.contract for need in definition.needs(contracts)}
+                signatures[name] = definition.analyse(contracts)
+                needs[name] = {need.contract for signature in signatures[name].values() for need in signature.needs}
         providers = {
-            name: [other for other in needs if other != name and wanted & {*definitions[other].provides.values()}]
+            name: [o for o in needs if o != name and not wanted.isdisjoint(definitions[o].provides.values())]
             for name, wanted in needs.items()
         }
         try:
@@ -194,7 +199,7 @@ class Host:
             given = {mount.contract for mount in supplied}
             offered += [m for source in sources for m in source._mounts.values() if m.contract not in given]
             with self._blaming(definition.source, excusable(definition.source, definition)):
-                await self._start(Plugin(definition, self, offered, contracts, inputs))
+                await self._start(Plugin(definition, signatures[name], self, offered, contracts, inputs))
 
     async def _start(self, plugin: Plugin) -> None:
         self._next[plugin.name] = plugin

@@ -42,10 +42,17 @@ class Plugin:
     """What a plugin's own functions can ask for by type, to mount things and start tasks while it runs."""
 
     def __init__(
-        self, definition: Definition, table: Table, offered: Iterable[Mount], contracts: set[str], inputs: Any
+        self,
+        definition: Definition,
+        signatures: Mapping[Any, Signature],
+        table: Table,
+        offered: Iterable[Mount],
+        contracts: set[str],
+        inputs: Any,
     ) -> None:
         self.name = definition.name
         self._definition = definition
+        self._signatures = signatures
         self._table = table
         self._offered = [*offered, Mount("plugin", contract_of(Plugin), self.name, self)]
         self._contracts = contracts
@@ -122,7 +129,7 @@ class Plugin:
         }
 
     def _from_marks(self, function: Any) -> list[Any]:
-        signature = Signature(function, self._contracts)
+        signature = self._signatures.get(function) or Signature(function, self._contracts)
         services, marks = self._services(signature), marks_of(function)
         made: list[Any] = [signature.tool(services, **mark.options) for mark in marks if mark.kind == "tool"]
         triggers = [mark.options for mark in marks if mark.kind == "trigger"]
@@ -136,12 +143,12 @@ class Plugin:
         return made
 
     def _hook(self, function: Any) -> Hook:
-        signature = hook_signature(function, self._contracts)
+        signature = self._signatures.get(function) or hook_signature(function, self._contracts)
         run = functools.partial(function, **self._services(signature))
         return Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run)
 
     async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
-        signature = Signature(function, self._contracts)
+        signature = self._signatures[function]
         signature.refuse_arguments()
         services = self._services(signature)
         if inspect.isasyncgenfunction(function):
@@ -155,7 +162,7 @@ class Plugin:
         supplied = {mount.contract for mount in self._offered if not mount.plugin}  # the application's win
         waiting = {f: contract for f, contract in self._definition.provides.items() if contract not in supplied}
         while waiting:
-            needs = {f: {need.contract for need in Signature(f, self._contracts).needs} for f in waiting}
+            needs = {f: {need.contract for need in self._signatures[f].needs} for f in waiting}
             function: Any = next(
                 (f for f in waiting if not needs[f] & {c for g, c in waiting.items() if g is not f}), None
             )

@@ -49,7 +49,6 @@ class Source:
         """Import the plugin. If that fails, the modules that it would have replaced are put back."""
         if self.given is not None:
             return self.given, Imported("", {})
-        importlib.invalidate_caches()
         name = self._module_name()
         imported = Imported(name, _take_modules(name) if fresh or self.path else {})
         for old in imported.replaced.values():  # bytecode is keyed by the second, and would hide a quick edit

@@ -1,9 +1,10 @@
 """The typer app, and how errors leave it."""
 
+import gc
 import logging
+import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,39 +13,44 @@ import typer
 from .. import PluginError, QuiesceError
 from .._errors import leaves, locate, plugin_frames
 from .._source import entry_points
-from . import _init, _inspect, _kit, _operate, _serve, _turns, cluster
 from ._command import ConfigOption, given_first, harmless
 
-_COMMANDS: list[Callable[..., None]] = [
-    _init.init,
-    _turns.run,
-    _turns.call,
-    _operate.emit,
-    _serve.serve,
-    _operate.cancel,
-    _inspect.log,
-    _inspect.mounts,
-    cluster.workers,
-    cluster.export,
-    _kit.check,
-    _kit.simulate,
-]
-_GROUPS: dict[str, tuple[str, dict[str, Callable[..., None]]]] = {
-    "plugins": (
-        "Show the plugins, or change those of running workers.",
-        {"load": cluster.plugins_load, "reload": cluster.plugins_reload, "unload": cluster.plugins_unload},
-    ),
-    "new": ("Write something new.", {"plugin": _kit.new_plugin}),
-    "state": ("Read committed values.", {"get": _inspect.state_get, "list": _inspect.state_list}),
-    "dead": (
-        "List, retry or discard dead letters.",
-        {"list": _inspect.dead_list, "retry": _operate.dead_retry, "discard": _operate.dead_discard},
-    ),
-    "triggers": (
-        "List or forget the triggers that the ledger routes by.",
-        {"list": _inspect.triggers_list, "forget": _operate.triggers_forget},
-    ),
+# Named as in the entry-point group, and like those imported only when they are needed.
+_COMMANDS = {
+    "init": "_init:init",
+    "run": "_turns:run",
+    "call": "_turns:call",
+    "emit": "_operate:emit",
+    "serve": "_serve:serve",
+    "cancel": "_operate:cancel",
+    "log": "_inspect:log",
+    "mounts": "_inspect:mounts",
+    "workers": "cluster:workers",
+    "export": "cluster:export",
+    "import": "cluster:import_",
+    "check": "_kit:check",
+    "simulate": "_kit:simulate",
+    "plugins.": "_inspect:plugins",
+    "plugins.load": "cluster:plugins_load",
+    "plugins.reload": "cluster:plugins_reload",
+    "plugins.unload": "cluster:plugins_unload",
+    "new.plugin": "_kit:new_plugin",
+    "state.get": "_inspect:state_get",
+    "state.list": "_inspect:state_list",
+    "dead.list": "_inspect:dead_list",
+    "dead.retry": "_operate:dead_retry",
+    "dead.discard": "_operate:dead_discard",
+    "triggers.list": "_inspect:triggers_list",
+    "triggers.forget": "_operate:triggers_forget",
 }
+_GROUPS = {
+    "plugins": "Show the plugins, or change those of running workers.",
+    "new": "Write something new.",
+    "state": "Read committed values.",
+    "dead": "List, retry or discard dead letters.",
+    "triggers": "List or forget the triggers that the ledger routes by.",
+}
+_YOUNG_OBJECTS = 20_000  # Python's 700 has a busy worker spend a seventh of its time finding no garbage
 
 
 def _group(help: str) -> typer.Typer:
@@ -65,35 +71,28 @@ def _options(
 
 
 def _build(arguments: list[str]) -> typer.Typer:
-    app = _group("An event-driven plugin microkernel for LLM agents.")
+    """Only the command that is named, or else all of them, for the help or a suggestion. "GROUP.VERB" joins a group."""
+    targets = {name: f"{__package__}.{target}" for name, target in _COMMANDS.items()}
+    targets |= {name: f"{point.module}:{point.attr}" for name, point in entry_points("quiesce.commands").items()}
+    named = {name: target for name, target in targets.items() if name.partition(".")[0] in arguments[:1]}
+    app, groups = _group("An event-driven plugin microkernel for LLM agents."), dict[str, typer.Typer]()
     app.callback(no_args_is_help=True)(_options)
-    for command in _COMMANDS:
-        app.command()(command)
-    app.command("import")(cluster.import_)
-    groups = {name: _group(help) for name, (help, _) in _GROUPS.items()}
-    for name, group in groups.items():
-        app.add_typer(group, name=name)
-        for verb, function in _GROUPS[name][1].items():
-            group.command(verb)(function)
-    groups["plugins"].callback(invoke_without_command=True)(_inspect.plugins)
-    _add_plugin_commands(app, groups, arguments)
-    return app
-
-
-def _add_plugin_commands(app: typer.Typer, groups: dict[str, typer.Typer], arguments: list[str]) -> None:
-    """Import only the plugin command that is named, or all of them for the help. "GROUP.VERB" adds to a group."""
-    for name, point in entry_points("quiesce.commands").items():
-        first, _, verb = name.partition(".")
-        if first not in arguments and arguments[:1] not in ([], ["--help"]):
-            continue
+    for name, target in (named or targets).items():
+        first, dot, verb = name.partition(".")
         try:
-            command = point.load()
+            command = pkgutil.resolve_name(target)
             if isinstance(command, typer.Typer):
                 app.add_typer(groups.setdefault(name, command), name=name)
+                continue
+            if dot and first not in groups:
+                app.add_typer(groups.setdefault(first, _group(_GROUPS.get(first, ""))), name=first)
+            if dot and not verb:  # what the group does by itself
+                groups[first].callback(invoke_without_command=True)(command)
             else:
-                (groups[first] if verb else app).command(verb or name)(command)
+                (groups[first] if dot else app).command(verb or name)(command)
         except Exception as error:
             logging.getLogger("quiesce").warning('the command "%s" failed to load: %s', name, locate(error))
+    return app
 
 
 class _Formatter(logging.Formatter):
@@ -103,6 +102,7 @@ class _Formatter(logging.Formatter):
 
 def main() -> None:
     """A user's mistake exits 2 with no traceback, and a failed turn exits 1."""
+    gc.set_threshold(_YOUNG_OBJECTS)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.getLogger("quiesce").addHandler(handler)
@@ -114,3 +114,5 @@ def main() -> None:
             sys.stderr.writelines(traceback.format_list(plugin_frames(cause)))
         print(harmless(str(error)), file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # or the exit waits for a last collection of everything
