@@ -79,8 +79,8 @@ class Recording:
                 return exchange.reply
         raise CallError(f"{self._path} has no reply to this request: record again with QUIESCE_RECORD=1", retry=False)
 
-    @hookimpl
-    def after_call(self, call: Call, result: Any, error: CallError | None) -> None:
+    @hookimpl(specname="after_call")
+    def _record(self, call: Call, result: Any, error: CallError | None) -> None:
         if self._recording and call.tool.kind == "model" and not error:
             self._file.exchanges.append(_json.convert({"request": call.args["request"], "reply": result}, _Exchange))
             self._path.parent.mkdir(parents=True, exist_ok=True)
