@@ -1,6 +1,6 @@
 """`[permissions]`: which calls are allowed, which need a person's approval, and which are denied."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -97,24 +97,28 @@ def policy(own: Settings, expressions: Expressions | None, config: Config) -> Po
 
 
 @hookimpl(trylast=True)
-async def before_call(
+def before_call(
     turn: Turn, call: Call, policy: Policy, approvals: Approvals | None, children: Children | None
-) -> None:
+) -> Awaitable[None] | None:
     # A turn that waited comes through here again, so the rules of that moment apply before the effect.
     if call.tool.kind != "tool" or (verdict := policy.verdict(turn, call)) == "allow":
-        return
+        return None
     if verdict == "deny":
         raise Denied(f'"{call.name}" is denied by [permissions]')
     if approvals is None:
         raise Denied(f'"{call.name}" needs approval, and the plugin "approvals" is not active')
     if verdict == "defer" and children and turn.handler != _DEFERRED:
-        job = await children.start(turn, _DEFERRED, _Deferred(call.name, call.args))
-        raise CallError(
-            f'"{call.name}" has not run yet: it awaits approval as job {job}, and its outcome will follow. '
-            "Do not call it again.",
-            code="deferred",
-            retry=False,
-        )
+        return _defer(turn, call, children)
+    return _ask(turn, call, approvals)
+
+
+async def _defer(turn: Turn, call: Call, children: Children) -> None:
+    job = await children.start(turn, _DEFERRED, _Deferred(call.name, call.args))
+    message = f'"{call.name}" has not run yet: it awaits approval as job {job}, and its outcome will follow.'
+    raise CallError(f"{message} Do not call it again.", code="deferred", retry=False)
+
+
+async def _ask(turn: Turn, call: Call, approvals: Approvals) -> None:
     answer = await approvals.ask(turn, "approval", call.name, call.args)
     if answer.outcome == "expired":
         raise Denied(f'nobody approved "{call.name}" in time')

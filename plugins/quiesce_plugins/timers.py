@@ -22,11 +22,11 @@ class _Timer(msgspec.Struct):
 
 
 def _current(turn: Turn, name: str) -> str:
-    return f"{scope_prefix(turn.scope)}timers/{segment(name)}"
+    return f"{scope_prefix(turn.scope)}timers/set/{segment(name)}"
 
 
 def _stopped(id: str) -> str:
-    return f"timers-stopped/{id}"
+    return f"timers/stopped/{id}"
 
 
 class _Timers:

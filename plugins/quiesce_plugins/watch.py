@@ -72,7 +72,7 @@ async def _report(
     kernel: Kernel, watch: _Watch, name: str, before: tuple[int, int] | None, now: tuple[int, int] | None
 ) -> None:
     """A worker may have missed a step that another saw, so the ledger says what was last reported."""
-    key = f"watched/{segment(watch.subject)}/{segment(name)}"
+    key = f"watch/{segment(watch.subject)}/{segment(name)}"
     existed, last = await kernel.get(key, (before is not None, before), type=tuple[bool, tuple[int, int]])
     if now is None and not existed and before and before <= last:
         return

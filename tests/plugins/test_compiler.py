@@ -69,7 +69,10 @@ class Shop:
 
         config = (
             scripted(self.model)
-            | {"skills": {"paths": [str(self.folder)]}, "plugin": {"compiler": {"attempts": 2, "tool": True}}}
+            | {
+                "skills": {"paths": [str(self.folder)]},
+                "plugin": {"compiler": {"max_attempts": 2, "compile_skill": True}},
+            }
             | config
         )
         return Kernel(config, plugins=[plugin(look_up, note, charge, mail, *more)], driver=self.store)
@@ -129,7 +132,7 @@ async def test_a_program_that_differs_is_rejected(shop, old, new, why):
     async with shop.kernel() as kernel:
         error = (await compile_(kernel)).error
         assert "no program passed in 2 attempts" in error and why in error
-        assert not await kernel.scan("compiled") and "held-out" not in "".join(shop.prompts)
+        assert not await kernel.scan("compiler") and "held-out" not in "".join(shop.prompts)
 
 
 async def test_it_says_why_a_skill_is_not_a_procedure(shop):

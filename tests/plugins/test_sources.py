@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from standardwebhooks import Webhook
 
-from quiesce import Event, Kernel, LedgerError, PluginError, on
+from quiesce import Event, Kernel, LedgerError, PluginError, QuiesceError, on
 from tests.nats_servers import free_port
 from tests.support import kernel_with, plugin, until
 
@@ -58,7 +58,7 @@ def standard(body, age=0):
 
 async def test_only_signed_new_and_well_formed_requests_become_events(listen, seen, monkeypatch):
     monkeypatch.setenv("HOOK_SECRET", SECRET)
-    config, body = webhooks(max_body=1000), b'{"action": "opened.> x"}'
+    config, body = webhooks(max_bytes=1000), b'{"action": "opened.> x"}'
 
     async def endless():
         for _ in range(20):
@@ -105,6 +105,14 @@ async def test_a_missing_secret_stops_the_worker():
             pass
 
 
+async def test_two_routes_cannot_share_a_path():
+    config = webhooks()
+    config["webhooks"]["routes"][1]["path"] = "/github"
+    with pytest.raises(QuiesceError, match='two routes with the path "/github"'):
+        async with kernel_with(config=config):
+            pass
+
+
 async def test_two_workers_report_each_change_to_a_file_once(listen, seen, tmp_path):
     (folder := tmp_path / "inbox").mkdir()
     watch = [{"path": str(folder), "subject": "files", "patterns": ["*.md"]}]
@@ -114,7 +122,7 @@ async def test_two_workers_report_each_change_to_a_file_once(listen, seen, tmp_p
             (folder / "draft.tmp").write_text(text or "")
             (folder / "draft.tmp").replace(folder / "a.md") if text else (folder / "a.md").unlink()
             await until(lambda count=count: len(seen) >= count, 30)
-            await until(lambda: kernel.scan("watched"))
+            await until(lambda: kernel.scan("watch"))
         await kernel.idle()
     assert [(subject, data["name"]) for subject, data in seen] == [
         (f"files.{c}", "a.md") for c in ("added", "modified", "deleted")

@@ -47,7 +47,7 @@ def quiesce_config(url, monkeypatch):
     monkeypatch.setenv("TEST_DATABASE", url)
     return {
         "plugin": {
-            "postgres": {"url_env": "TEST_DATABASE", "connections": 2, "max_rows": 3, "writes": True, "timeout": 3}
+            "postgres": {"url_env": "TEST_DATABASE", "max_connections": 2, "max_rows": 3, "write": True, "timeout": 3}
         }
     }
 

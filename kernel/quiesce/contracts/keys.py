@@ -5,17 +5,17 @@ import re
 
 __all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "recordings", "scope_prefix", "segment"]
 
-# Saved programs are the exception: every worker mounts them all, so a scope's are under `programs/scopes/SCOPE/`.
-PROGRAMS = "programs"
-PROGRAMS_CHANGED = "programs-changed"  # a number that changes when they do
+# Saved programs are the exception: every worker mounts them all, so a scope's are under `PROGRAMS/scopes/SCOPE/`.
+PROGRAMS = "compose/programs"
+PROGRAMS_CHANGED = "compose/changed"  # a number that changes when they do
 
-_UNSAFE = re.compile(r"[%/\x00-\x1f\x7f\ud800-\udfff]")
+_UNSAFE = r"[%/\x00-\x1f\x7f\ud800-\udfff]"
 _LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys
 
 
 def segment(text: str) -> str:
     """Any text as one part of a key. Different texts give different parts, since escaping never writes "%-"."""
-    escaped = _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in _utf8(found[0])), text)
+    escaped = re.sub(_UNSAFE, lambda found: "".join(f"%{byte:02X}" for byte in _utf8(found[0])), text)
     if 0 < len(escaped) <= _LONGEST:
         return escaped
     return f"%-{hashlib.sha256(_utf8(text)).hexdigest()}"

@@ -1,7 +1,6 @@
 """Contextual search. Sources say what there is; the index is derived from them, and can be deleted at any time."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
@@ -21,8 +20,7 @@ class Entry(msgspec.Struct, frozen=True):
     value: Any = None
 
 
-@dataclass(frozen=True, eq=False)
-class Shelf:
+class Shelf(msgspec.Struct, frozen=True, eq=False, weakref=True):
     """Entries that a viewer may find. Give the same object again while they are unchanged, and a search skips them.
 
     A shelf with a `scope` is never written to disk. A `partial` one holds only some of the entries under its name.

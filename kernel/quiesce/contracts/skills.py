@@ -1,12 +1,12 @@
 """Skills in the Agent Skills format: a folder with a `SKILL.md`, and any files that it refers to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
-__all__ = ["Problem", "Skill", "Skills"]
+__all__ = ["Skill", "Skills"]
 
 
 class Skill(msgspec.Struct, frozen=True):
@@ -19,16 +19,6 @@ class Skill(msgspec.Struct, frozen=True):
     digest: str
 
 
-class Problem(msgspec.Struct, frozen=True):
-    path: Path
-    message: str
-    loaded: bool  # whether the skill can be used all the same
-
-
 class Skills(Protocol):
-    """Both follow the files as they change."""
-
     async def all(self) -> Mapping[str, Skill]:
-        """By name. It is the same object while no skill changes."""
-
-    async def problems(self) -> Sequence[Problem]: ...
+        """By name, as the files are now. It is the same object while no skill changes."""

@@ -3,6 +3,7 @@
 These keys of `Tool.meta` have a shared meaning:
 - "external": true if it calls an outside service; "price": what one call costs, in dollars.
 - "name": what to offer it as, where no mounted tool has that name; "scope": the only scope that is offered it.
+- "ask": true if a call needs approval wherever no permission names it.
 - "local": true if other workers must not be offered it.
 - "pinned": true if it stays in the prompt when other tools are paged out.
 - "skill": the skill that it was compiled from, which a search then leaves out.
@@ -75,8 +76,8 @@ class View(NamedTuple):
 
 
 class Catalogue(Protocol):
-    def offers(self, turn: Viewer) -> Mapping[str, Offer]:
-        """The tools that the turn's scope and its `context["tools"]` patterns allow, sorted, by their spec's name."""
+    def offers(self, viewer: Viewer) -> Mapping[str, Offer]:
+        """The tools that the viewer's scope and its `context["tools"]` patterns allow, sorted, by their spec's name."""
 
 
 class Curator(Protocol):

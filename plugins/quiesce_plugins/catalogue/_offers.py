@@ -53,21 +53,21 @@ class Offers:
         self._scopes: set[str | None] = set()  # those with tools of their own; all others share one list
         self._cached: dict[object, dict[str, _Offer]] = {}
 
-    def offers(self, turn: Viewer) -> Mapping[str, _Offer]:
-        if turn.mounts is not self._mounts or len(self._cached) > _CACHED:
-            self._mounts, self._cached = turn.mounts, {}
-            self._scopes = {tool.meta["scope"] for tool in turn.mounts.tools.values() if "scope" in tool.meta}
-        patterns = turn.context.get("tools")
-        key = None if patterns is None else tuple(patterns), turn.scope if turn.scope in self._scopes else False
+    def offers(self, viewer: Viewer) -> Mapping[str, _Offer]:
+        if viewer.mounts is not self._mounts or len(self._cached) > _CACHED:
+            self._mounts, self._cached = viewer.mounts, {}
+            self._scopes = {tool.meta["scope"] for tool in viewer.mounts.tools.values() if "scope" in tool.meta}
+        patterns = viewer.context.get("tools")
+        key = None if patterns is None else tuple(patterns), viewer.scope if viewer.scope in self._scopes else False
         if key not in self._cached:
-            self._cached[key] = _build(turn, key[0])
+            self._cached[key] = _build(viewer, key[0])
         return self._cached[key]
 
 
-def _build(turn: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
-    mounted, tools = turn.mounts.tools, dict[str, Tool]()
+def _build(viewer: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
+    mounted, tools = viewer.mounts.tools, dict[str, Tool]()
     for tool in mounted.values():
-        if tool.kind == "tool" and tool.meta.get("scope", turn.scope) == turn.scope:
+        if tool.kind == "tool" and tool.meta.get("scope", viewer.scope) == viewer.scope:
             wanted = tool.meta.get("name", tool.name)
             tools[tool.name if wanted in mounted else wanted] = tool
     alias = aliases(tools, _RESERVED)  # over all of them, so that a tool has one alias for every agent
@@ -78,7 +78,7 @@ def _build(turn: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
         tools = {name: tools[name] for names in matched.values() for name in names}
         for pattern in (pattern for pattern, names in matched.items() if not names and "*" not in pattern):
             logging.getLogger("quiesce").warning(
-                'agent "%s" lists "%s", which is no tool', turn.context.get("agent"), pattern
+                'agent "%s" lists "%s", which is no tool', viewer.context.get("agent"), pattern
             )
     offers = [_Offer(tool, name, alias[name], "compose" in tools) for name, tool in sorted(tools.items())]
     return {offer.name: offer for offer in offers}

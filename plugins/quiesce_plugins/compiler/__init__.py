@@ -1,28 +1,43 @@
 """The skills compiler: a playbook that a model interprets becomes a program that is checked against what it did."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from quiesce import Event, Handler, Kernel, Plugin, Turn, lifespan, provide, settings, tool
+from quiesce import (
+    Call,
+    Denied,
+    Handler,
+    Kernel,
+    Plugin,
+    Tool,
+    Turn,
+    convert,
+    hookimpl,
+    lifespan,
+    provide,
+    settings,
+    tool,
+)
 from quiesce.contracts.compiler import Compiler
 from quiesce.contracts.control import Approvals, Children
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas
 
-from ._compile import COMPILE, Build, Order
-from ._demonstrate import Demonstrator, before_call
 from ._installed import Installed
+from ._names import COMPILE, DEMONSTRATE, PERFORM, PROBE
 
-__all__ = ["before_call"]
+if TYPE_CHECKING:
+    from ._compile import Report
+    from ._demonstrate import Demonstrator
 
 
 @settings
 class Settings(msgspec.Struct):
     model: str = "default"
-    attempts: Annotated[int, msgspec.Meta(ge=1)] = 4
-    tool: bool = False
+    max_attempts: Annotated[int, msgspec.Meta(ge=1)] = 4
+    compile_skill: bool = False
 
 
 @provide
@@ -46,19 +61,39 @@ def mount_compiler(
     children: Children,
     approvals: Approvals,
 ) -> None:
-    build = Build(kernel, programs, catalogue, skills, children, own.model, own.attempts)
+    # Any worker may get a part of a build, and few ever do, so its modules are imported on first use.
+    async def build(turn: Turn, order: Any) -> "Report":
+        from ._compile import Build, Order
+
+        steps = Build(kernel, programs, catalogue, skills, children, own.model, own.max_attempts)
+        return await steps.run(turn, convert(order, Order))
+
+    def demonstrator() -> "Demonstrator":
+        from ._demonstrate import Demonstrator
+
+        return Demonstrator(kernel, catalogue, approvals)
 
     @tool(effect="none", meta={"local": True, "ask": True})
     async def compile_skill(name: str, turn: Turn) -> str:
         """Turn a skill that is a procedure into a tool that does the same as code. No effect is performed."""
-        report = await build.run(turn, Order(skill=name))
-        return f"{report.compiled.provenance.tool} will be a tool from the next turn on"
+        report = await build(turn, {"skill": name})
+        return f"{report.compiled.provenance.tool} will be a tool within a second of the end of this turn"
 
-    async def run(turn: Turn, event: Event) -> Any:
-        return await build.run(turn, event.data_as(Order))
-
-    plugin.mount(Handler(COMPILE, run))
-    for service in Demonstrator(kernel, catalogue, approvals).mounts():
-        plugin.mount(service)
-    if own.tool:
+    plugin.mount(Handler(COMPILE, lambda turn, event: build(turn, event.data)))
+    plugin.mount(Handler(DEMONSTRATE, lambda turn, event: demonstrator().demonstrate(turn, event)))
+    for name, run in ((PERFORM, lambda turn, args: demonstrator().perform(turn, args)), (PROBE, _probe)):
+        plugin.mount(Tool(name, run, "Part of a demonstration.", "none", kind="compiler", meta={"local": True}))
+    if own.compile_skill:
         plugin.mount(compile_skill)
+
+
+async def _probe(turn: Turn, args: dict[str, Any]) -> tuple[Any, bool]:
+    """A call's result, and whether it staged anything."""
+    return await turn.call(args["tool"], args["args"]), turn.staged
+
+
+@hookimpl
+def before_call(turn: Turn, call: Call) -> None:
+    """A tool that is itself harmless may act through others."""
+    if (call.tool.effect != "none" or call.tool.kind == "child") and turn.context.get("demonstrating"):
+        raise Denied(f'"{call.name}" has an effect, so it does not run unseen inside a demonstration')

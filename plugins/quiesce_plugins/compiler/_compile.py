@@ -16,12 +16,12 @@ from quiesce.contracts.tools import Catalogue, Offer
 
 from . import _recurring
 from ._branches import unreached
-from ._demonstrate import DEMONSTRATE, JUDGEMENT, Demonstration, Script, tokens
+from ._demonstrate import JUDGEMENT, Demonstration, Script, tokens
 from ._folder import FORMAT, Case, Compiled, Provenance, contract
 from ._installed import install
+from ._names import DEMONSTRATE
 from ._replay import Differs, replay
 
-COMPILE = "compiler.compile"
 _NOT_FOR_PROGRAMS = ("compose", "save_program", "compile_skill", "contextual_search", "read_result")
 _MOST_CASES = 5
 _JUDGE = """Decide whether this skill is a procedure: fixed steps over tools, from inputs to a result, with at most
@@ -81,18 +81,12 @@ class Build(msgspec.Struct):
         offers = {o.alias: o for o in self.catalogue.offers(turn).values() if o.alias not in _NOT_FOR_PROGRAMS}
         shown: list[Demonstration] = []
         if order.recurrence:
-            name, text, digest = (
-                f"sequence_{order.recurrence}",
-                "Make the demonstrated calls, and return the last result.",
-                "",
-            )
+            name, digest = f"sequence_{order.recurrence}", ""
+            text = "Make the demonstrated calls, and return the last result."
             cases = await self._from_audit(turn, order.recurrence)
         elif skill := (await self.skills.all()).get(order.skill or ""):
-            name, text, digest = (
-                re.sub(r"\W|^(?=\d)", "_", skill.name),
-                f"{skill.description}\n\n{skill.text}",
-                skill.digest,
-            )
+            name, digest = re.sub(r"\W|^(?=\d)", "_", skill.name), skill.digest
+            text = f"{skill.description}\n\n{skill.text}"
             shown = await self._demonstrate(turn, order, text, offers)
             cases = [demonstration.case for demonstration in shown]
         else:
@@ -194,10 +188,8 @@ class Build(msgspec.Struct):
 def _savings(shown: list[Demonstration], own_tokens: int) -> Savings:
     interpreted, compiled = mean(tokens(each.usage) for each in shown), mean(each.judged for each in shown)
     calls = [call for each in shown for call in each.case.calls]
-    judgements, compiling = (
-        sum(call.tool == JUDGEMENT for call in calls),
-        own_tokens + sum(tokens(each.usage) for each in shown),
-    )
+    judgements = sum(call.tool == JUDGEMENT for call in calls)
+    compiling = own_tokens + sum(tokens(each.usage) for each in shown)
     return Savings(
         round(interpreted),
         round(mean(sum("input_tokens" in call.amounts for call in each.usage) for each in shown), 1),

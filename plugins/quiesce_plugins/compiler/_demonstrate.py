@@ -5,15 +5,15 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Call, CallError, Denied, Event, Handler, Kernel, Permanent, Tool, Turn, Usage, convert, hookimpl
+from quiesce import CallError, Event, Kernel, Permanent, Turn, Usage, convert
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.tools import Catalogue, Offer
 
 from ._folder import Case, Recorded
+from ._names import PERFORM, PROBE
 
-DEMONSTRATE = "compiler.demonstrate"
 JUDGEMENT = "single_turn"
 _MAX_STEPS = 50
 _INSTRUCTIONS = """Follow this skill for the inputs that you are given. Make every judgement, and write any free text,
@@ -37,13 +37,6 @@ class Demonstration(msgspec.Struct):
     judged: int  # the tokens of its judgements, which a program spends too
 
 
-@hookimpl
-def before_call(turn: Turn, call: Call) -> None:
-    """A tool that is itself harmless may act through others."""
-    if turn.context.get("demonstrating") and (call.tool.effect != "none" or call.tool.kind == "child"):
-        raise Denied(f'"{call.name}" has an effect, so it does not run unseen inside a demonstration')
-
-
 def tokens(usage: list[Usage]) -> int:
     return int(sum(amount for call in usage for name, amount in call.amounts.items() if name.endswith("_tokens")))
 
@@ -65,28 +58,21 @@ class Demonstrator:
         self._catalogue = catalogue
         self._approvals = approvals
 
-    def mounts(self) -> list[Any]:
-        calls = {"compiler:perform": self._perform, "compiler:probe": _probe}
-        tools = (
-            Tool(name, run, "Part of a demonstration.", "none", kind="compiler", meta={"local": True})
-            for name, run in calls.items()
-        )
-        return [Handler(DEMONSTRATE, self._demonstrate), *tools]
-
-    async def _demonstrate(self, turn: Turn, event: Event) -> Demonstration:
+    async def demonstrate(self, turn: Turn, event: Event) -> Demonstration:
         try:
-            await turn.call("compiler:perform", event.data)
+            await turn.call(PERFORM, event.data)
         except CallError as error:
             if error.code != "demonstrated":
                 raise
-        case, judged = await turn.state.get(_key(turn), type=tuple[Case, int]) or (None, 0)
-        assert case
+        recorded = await turn.state.get(_key(turn), type=tuple[Case, int])
+        assert recorded
+        case, judged = recorded
         turn.state.delete(_key(turn))
         for call in case.calls:
             turn.log("call", call)
         return Demonstration(case, turn.usage, judged)
 
-    async def _perform(self, turn: Turn, args: dict[str, Any]) -> None:
+    async def perform(self, turn: Turn, args: dict[str, Any]) -> None:
         """It ends in an error, so that whatever its tools staged is dropped. The record goes round by the ledger."""
         script = convert(args, Script)
         turn = turn.with_context(model=script.model)
@@ -121,7 +107,7 @@ class Demonstrator:
             tool.validate(call.arguments)
             if tool.effect == "none":
                 made.result, made.effect = await turn.with_context(demonstrating=True).call(
-                    "compiler:probe", {"tool": tool.name, "args": call.arguments}
+                    PROBE, {"tool": tool.name, "args": call.arguments}
                 )
             elif (
                 approve
@@ -135,20 +121,15 @@ class Demonstrator:
         return made
 
 
-async def _probe(turn: Turn, args: dict[str, Any]) -> tuple[Any, bool]:
-    return await turn.call(args["tool"], args["args"]), turn.staged
-
-
 def _key(turn: Turn) -> str:
-    return f"demonstrations/{turn.id}"
+    return f"compiler/demonstrations/{turn.id}"
 
 
 def _data(text: str) -> Any:
     try:
-        value = msgspec.json.decode(text)
+        return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return text
-    return value
 
 
 def _sample(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:

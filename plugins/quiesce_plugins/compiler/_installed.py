@@ -17,10 +17,10 @@ from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas, View
 
-from . import _folder, _recurring
+from . import _folder
 from ._folder import FORMAT, Compiled, contract
 
-_COLLECTION, _CHANGES = "compiled", "compiled-changed"
+_COLLECTION, _CHANGES = "compiler/installed", "compiler/changed"
 _POLL = 0.5
 _logger = logging.getLogger("quiesce")
 
@@ -54,7 +54,9 @@ class Installed:
         return {compiled.provenance.tool: compiled for compiled in (*self._stored, *self._folders)}
 
     def recurring(self, turns: Sequence[TurnRecord], mounts: Generation) -> list[Recurrence]:
-        return [recurrence for recurrence, _ in _recurring.find(turns, self._catalogue.offers(View(mounts)))]
+        from ._recurring import find
+
+        return [recurrence for recurrence, _ in find(turns, self._catalogue.offers(View(mounts)))]
 
     @asynccontextmanager
     async def mounted(self, folder: Path) -> AsyncIterator[None]:

@@ -9,11 +9,12 @@ from typing import Any
 import anyio
 
 from quiesce import CallError, Turn
+from quiesce.contracts.programs import Signature
 from quiesce.contracts.tools import Catalogue, Offer
 
 from ._lint import lint, parse
 from ._sandbox import HostFunction, Limits, Sandbox, refusal
-from ._signature import Signature, signature_of
+from ._signature import signature_of
 
 _HANDLE = re.compile(r"result_[0-9a-f]{16}")
 _HEADER = "from typing import Any, Literal, NotRequired, TypedDict"
@@ -65,9 +66,9 @@ class Runner:
         return await self._run(turn, program, f"\nawait {function}(**_arguments)", {"_arguments": dict(args)})
 
     async def rehearse(self, code: str, functions: Mapping[str, HostFunction], inputs: Mapping[str, Any]) -> Any:
-        with anyio.move_on_after(self._limits.seconds):
+        with anyio.move_on_after(self._limits.timeout):
             return await self._sandbox.run(code, _Program(code, {}).imports, functions, dict(inputs), 0.0, "")
-        raise CallError(f"the program ran past {self._limits.seconds:g} s", retry=False)
+        raise CallError(f"the program ran past {self._limits.timeout:g} s", retry=False)
 
     async def _checked(self, turn: Turn, code: str, checked: str = "") -> _Program:
         program = _Program(code, self._catalogue.offers(turn))
@@ -80,20 +81,20 @@ class Runner:
         return program
 
     async def _run(self, turn: Turn, program: _Program, ending: str, inputs: dict[str, Any]) -> Any:
-        if (depth := turn.context.get("program_depth", 0)) >= self._limits.nesting:
-            raise refusal([f"programs are nested more than {self._limits.nesting} deep"])
+        if (depth := turn.context.get("program_depth", 0)) >= self._limits.max_depth:
+            raise refusal([f"programs are nested more than {self._limits.max_depth} deep"])
         calls = _Calls(turn.with_context(program_depth=depth + 1), self._limits)
         for handle in program.handles:
             inputs[handle] = await turn.call("handle:load", {"handle": handle})
         functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
         try:
-            with anyio.move_on_after(self._limits.seconds), calls.scope:
+            with anyio.move_on_after(self._limits.timeout), calls.scope:
                 return await self._sandbox.run(
                     program.code + ending, program.imports, functions, inputs, turn.now(), turn.new_id()
                 )
-            made = f"made more than {self._limits.calls} calls"
+            made = f"made more than {self._limits.max_calls} calls"
             raise CallError(
-                f"the program {made if calls.scope.cancel_called else f'ran past {self._limits.seconds:g} s'}",
+                f"the program {made if calls.scope.cancel_called else f'ran past {self._limits.timeout:g} s'}",
                 retry=False,
             )
         except CallError as error:
@@ -112,8 +113,8 @@ class _Calls:
         self.scope = anyio.CancelScope()
         self.effects: list[str] = []
         self._turn = turn
-        self._left = limits.calls
-        self._slots = anyio.Semaphore(limits.parallel, fast_acquire=True)
+        self._left = limits.max_calls
+        self._slots = anyio.Semaphore(limits.max_parallel, fast_acquire=True)
 
     def function(self, offer: Offer) -> HostFunction:
         async def call(**arguments: Any) -> Any:

@@ -26,13 +26,13 @@ _PRINTED = 1 << 20
 
 @settings
 class Limits(msgspec.Struct):
-    cpu_seconds: _Seconds = 5.0
-    seconds: _Seconds = 600.0
-    memory_mb: _Positive = 256
-    calls: _Positive = 2000
-    parallel: _Positive = 32
-    nesting: _Positive = 4
-    processes: _Positive = 64
+    timeout: _Seconds = 600.0
+    cpu_timeout: _Seconds = 5.0
+    max_memory_mb: _Positive = 256
+    max_calls: _Positive = 2000
+    max_parallel: _Positive = 32
+    max_depth: _Positive = 4
+    max_processes: _Positive = 64
 
 
 def refusal(problems: list[str]) -> CallError:
@@ -60,9 +60,9 @@ class Sandbox:
             if self._pool is None:
                 # A program keeps its process while it waits for a nested one, so the wait for a process must end.
                 pool = monty.AsyncMonty(
-                    max_processes=self._limits.processes,
+                    max_processes=self._limits.max_processes,
                     checkout_timeout=30,
-                    request_timeout=self._limits.cpu_seconds + 30,
+                    request_timeout=self._limits.cpu_timeout + 30,
                     execution_clock="cpu",
                 )
                 with anyio.CancelScope(shield=True):
@@ -108,10 +108,10 @@ class Sandbox:
 
         limits, printed, calls = self._limits, CollectString(_PRINTED), _HostCalls()
         bounds = {
-            "max_feed_duration_secs": limits.cpu_seconds,
-            "max_memory": limits.memory_mb << 20,
-            "max_suspensions": 4 * limits.calls + 1000,
-            "max_total_sleep_secs": limits.seconds,
+            "max_feed_duration_secs": limits.cpu_timeout,
+            "max_memory": limits.max_memory_mb << 20,
+            "max_suspensions": 4 * limits.max_calls + 1000,
+            "max_total_sleep_secs": limits.timeout,
         }
         policy = {"datetime": datetime.fromtimestamp(now, UTC), "random_start": {"seed": seed}}
         try:

@@ -10,10 +10,8 @@ import msgspec
 
 from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, TurnRecord, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
-from quiesce.contracts.programs import Programs
+from quiesce.contracts.programs import Programs, Signature
 from quiesce.contracts.tools import Schemas
-
-from ._signature import Signature, signature_of
 
 _FORMAT = 1
 _POLL = 0.5
@@ -30,7 +28,7 @@ class _Saved(msgspec.Struct):
 @tool(effect="none", meta={"local": True, "pinned": True})
 async def save_program(code: str, turn: Turn, programs: Programs) -> str:
     """Save a compose program as a tool for later turns. End it with one `async def` with types and a docstring."""
-    signature = signature_of(code)
+    signature = programs.signature(code)
     if signature.name in turn.mounts.tools:
         raise CallError(f'"{signature.name}" is already a tool: give the function another name', retry=False)
     saved = _Saved(_FORMAT, turn.scope, code, signature, await programs.check(turn, code))

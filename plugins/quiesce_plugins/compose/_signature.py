@@ -15,8 +15,6 @@ from ._sandbox import refusal
 
 _PLAIN: dict[str, Any] = {"str": str, "int": int, "float": float, "bool": bool, "list": list, "dict": dict, "Any": Any}
 
-__all__ = ["Signature", "signature_of"]
-
 
 def signature_of(code: str) -> Signature:
     """The last function of the code is the tool."""

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-
-import msgspec
+from typing import NamedTuple
 
 _SIZE = 900  # characters: about the 256 tokens of the default embedder
 _HEADING = re.compile(r" {0,3}(#{1,6})\s+(.*)")
@@ -12,7 +11,7 @@ _FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,})")
 _PIECE = re.compile(rf".{{1,{_SIZE}}}(?:\s|$)|.{{{_SIZE}}}")
 
 
-class Chunk(msgspec.Struct, frozen=True, array_like=True):
+class Chunk(NamedTuple):
     first: int
     last: int
     headings: str

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +17,6 @@ from quiesce.contracts.search import Entry, Shelf
 from quiesce.contracts.text_files import read_text, walk
 from quiesce.contracts.tools import Viewer
 
-from ._chunks import Chunk, chunks
-
 _FORMAT = 1
 _FILES, _ROOTS, _CHANGED = "knowledge/files", "knowledge/roots", "knowledge/changed"
 _MARKDOWN = (".md", ".markdown", ".mdx")
@@ -29,6 +26,7 @@ _FRESH = 1.0
 _REST = 30  # times as long as a look took, before the next
 
 _Stamp = tuple[int, int]
+_Passage = tuple[int, int, str, str]  # a `Chunk`, as it is stored
 
 
 class _Root(msgspec.Struct):
@@ -40,7 +38,7 @@ class _File(msgspec.Struct):
     format: int
     path: str
     stamp: _Stamp
-    chunks: list[Chunk]
+    chunks: list[_Passage]
 
 
 class Report(msgspec.Struct):
@@ -65,6 +63,8 @@ class Library:
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def shelves(self, viewer: Viewer) -> Sequence[Shelf]:
+        if time.monotonic() < self._fresh_until and not self._lock.locked():
+            return [self._shelf]
         async with self._lock:
             if time.monotonic() >= self._fresh_until:
                 await self._load()
@@ -104,7 +104,7 @@ class Library:
         return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
     async def _announce(self) -> None:
-        await self._kernel.put(_CHANGED, secrets.token_hex(8))
+        await self._kernel.put(_CHANGED, os.urandom(8).hex())
         await self._load()
 
     async def _load(self) -> None:
@@ -115,7 +115,7 @@ class Library:
         if any(file.format > _FORMAT for file in files):
             raise InvalidInput("the documents were indexed by a newer quiesce: upgrade this one")
         self._files = {file.path: file for file in files}
-        self._shelf = Shelf("documents", [_entry(file.path, chunk) for file in files for chunk in file.chunks])
+        self._shelf = Shelf("documents", [_entry(file.path, *chunk) for file in files for chunk in file.chunks])
         self._version = version
 
     async def _follow(self, progress: Callable[[int, int], None]) -> Report:
@@ -171,13 +171,15 @@ def _documents(root: Path, failed: Callable[[OSError], None]) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if name.lower().endswith(_SUFFIXES) and name[0] != ".")
 
 
-def _read(path: Path) -> list[Chunk]:
-    return chunks(read_text(path, _LARGEST), markdown=path.suffix.lower() in _MARKDOWN)
+def _read(path: Path) -> list[_Passage]:
+    from ._chunks import chunks
+
+    return [*chunks(read_text(path, _LARGEST), markdown=path.suffix.lower() in _MARKDOWN)]
 
 
 def _key(collection: str, name: str) -> str:
     return f"{collection}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
 
 
-def _entry(path: str, chunk: Chunk) -> Entry:
-    return Entry(f"{path}:{chunk.first}-{chunk.last}", f"{chunk.headings or Path(path).stem}\n{chunk.text}", chunk.text)
+def _entry(path: str, first: int, last: int, headings: str, text: str) -> Entry:
+    return Entry(f"{path}:{first}-{last}", f"{headings or Path(path).stem}\n{text}", text)

@@ -6,7 +6,7 @@ import msgspec
 
 from quiesce import Event, Turn, handler
 
-HANDLER = "mcp:call"
+HANDLER = "mcp.call"
 
 
 class OfferedCall(msgspec.Struct):

@@ -8,7 +8,7 @@ from quiesce import CallError, Event, InvalidInput, Kernel, Plugin, Turn, handle
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import Catalogue
 
-from ._consolidation import consolidate
+from ._consolidation import CONSOLIDATE, consolidate
 from ._memories import Memories, Memory, Origin, id_of
 
 _META = {"local": True, "pinned": True}
@@ -61,7 +61,7 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
         turn.state.delete(key)
         return f"forgot {id}"
 
-    @handler(name="consolidate")
+    @handler(name=CONSOLIDATE)
     async def consolidate_memories(turn: Turn, event: Event) -> dict[str, int]:
         named = event.subject == "message" and event.data is not None
         turn = turn.with_context(agent=event.data_as(_Whose).agent if named else "default")

@@ -6,6 +6,7 @@ from quiesce import Turn, json_schema
 
 from ._memories import Memories, Memory, id_of
 
+CONSOLIDATE = "memory.consolidate"
 _AT_ONCE = 200
 _ORIGINS = 20
 _INSTRUCTIONS = """\

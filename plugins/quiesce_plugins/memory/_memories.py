@@ -51,7 +51,7 @@ class Memories:
 
     def collection(self, viewer: Viewer) -> str:
         owner = "shared" if self._shared else f"agents/{segment(viewer.context.get('agent', 'default'))}"
-        return f"{scope_prefix(viewer.scope)}memories/{owner}"
+        return f"{scope_prefix(viewer.scope)}memory/{owner}"
 
     def key(self, viewer: Viewer, id: str) -> str:
         return f"{self.collection(viewer)}/{segment(id)}"

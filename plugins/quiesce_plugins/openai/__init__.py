@@ -1,14 +1,19 @@
 """Any server that speaks OpenAI's Chat Completions, through OpenAI's SDK."""
 
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 
 from quiesce import provide
-from quiesce.contracts.model import Backend
+from quiesce.contracts.model import Backend, Model
 
-from ._model import ChatModel
 from ._settings import Settings
+
+
+def _open(settings: Settings) -> AbstractAsyncContextManager[Model]:
+    from ._model import ChatModel
+
+    return aclosing(ChatModel(settings))
 
 
 @provide
 def openai() -> Backend:
-    return Backend("openai", Settings, lambda settings: aclosing(ChatModel(settings)))
+    return Backend("openai", Settings, _open)

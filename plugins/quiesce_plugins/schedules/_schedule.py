@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, tzinfo
 from itertools import count
 from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 
@@ -33,11 +32,16 @@ class Schedule(msgspec.Struct):
         check_subject(self.subject)
         if (self.cron is None) == (self.every is None):
             raise ValueError('needs either "cron" or "every"')
+        self.zone()
+        next(self.after(0), None)
+
+    def zone(self) -> tzinfo:
+        from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
         try:
-            ZoneInfo(self.timezone)
+            return ZoneInfo(self.timezone)
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise ValueError(f'has the unknown timezone "{self.timezone}". Write it like "Europe/Berlin".') from None
-        next(self.after(0), None)
 
     def after(self, time: float) -> Iterator[float]:
         """The occurrences after a time, each strictly later than the one before. Intervals count from the epoch."""
@@ -49,9 +53,7 @@ class Schedule(msgspec.Struct):
 
         assert self.cron
         try:
-            moments = CronSim(
-                _NICKNAMES.get(self.cron, self.cron), datetime.fromtimestamp(time, ZoneInfo(self.timezone))
-            )
+            moments = CronSim(_NICKNAMES.get(self.cron, self.cron), datetime.fromtimestamp(time, self.zone()))
         except CronSimError as error:
             raise ValueError(f'has the cron expression "{self.cron}": {error}') from None
         for moment in moments:

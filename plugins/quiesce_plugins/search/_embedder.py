@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +25,8 @@ class OnnxEmbedder:
         return self._model
 
     def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        from concurrent.futures import ThreadPoolExecutor
+
         import numpy
 
         tokenizer, session = self._loaded

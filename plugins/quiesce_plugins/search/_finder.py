@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
-import anyio.from_thread
 import anyio.to_thread
 
 from quiesce import InvalidInput
@@ -81,8 +80,10 @@ class Finder:
     async def _rank(
         self, shelves: Collection[Shelf], query: str, count: int, progress: Progress | None
     ) -> list[tuple[float, Shelf, Entry]]:
+        from anyio.from_thread import check_cancelled
+
         def advance(done: int, total: int) -> None:
-            anyio.from_thread.check_cancelled()  # a first build can take minutes
+            check_cancelled()  # a first build can take minutes
             if progress:
                 progress(done, total)
 

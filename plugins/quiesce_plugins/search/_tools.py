@@ -8,7 +8,7 @@ import msgspec
 from quiesce.contracts.search import Entry, Shelf
 from quiesce.contracts.tools import Catalogue, Offer, Viewer
 
-_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_WORD_BREAK = r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
 _CACHED = 64
 
 
@@ -42,6 +42,6 @@ class ToolSource:
 
 def _text(offer: Offer) -> str:
     meta, properties = offer.tool.meta, offer.tool.input_schema.get("properties")
-    name = _WORD_BREAK.sub(" ", meta.get("name", offer.tool.name)).strip()
-    arguments = _WORD_BREAK.sub(" ", ", ".join(properties)) if isinstance(properties, Mapping) else ""
+    name = re.sub(_WORD_BREAK, " ", meta.get("name", offer.tool.name)).strip()
+    arguments = re.sub(_WORD_BREAK, " ", ", ".join(properties)) if isinstance(properties, Mapping) else ""
     return "\n".join(filter(None, [f"{name}: {offer.tool.description}", *meta.get("examples", ()), arguments]))

@@ -11,15 +11,19 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import InvalidInput
-from quiesce.contracts.skills import Problem, Skill
+from quiesce.contracts.skills import Skill
 from quiesce.contracts.text_files import read_text, walk
-
-from ._parse import parse
 
 LARGEST = 4 << 20
 _REST = 30  # times as long as a look took, before the next: a large tree costs a thirtieth of the time at most
 
 _Stamp = tuple[int, ...]
+
+
+class Problem(msgspec.Struct, frozen=True):
+    path: Path
+    message: str
+    loaded: bool  # whether the skill can be used all the same
 
 
 class Folders:
@@ -44,7 +48,7 @@ class Folders:
         return self._problems
 
     async def _refresh(self) -> None:
-        if self._configured or self._files or os.path.exists(self._conventional):
+        if self._configured or self._files or os.access(self._conventional, os.F_OK):
             async with self._lock:
                 if time.monotonic() >= self._fresh_until:
                     await anyio.to_thread.run_sync(self._look)
@@ -91,6 +95,8 @@ class Folders:
 
 
 def _load(path: Path) -> tuple[Skill | None, list[Problem]]:
+    from ._parse import parse
+
     try:
         skill, warnings = parse(read_text(path, LARGEST), path)
     except InvalidInput as error:

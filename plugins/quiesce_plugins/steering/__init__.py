@@ -56,6 +56,11 @@ class _Steering:
             await kernel.cancel(session)
         return (await kernel.send(f"agent:{agent}", text, session=session, scope=scope))[1]
 
+
+class _Joiner:
+    def __init__(self, join: bool) -> None:
+        self._join = join
+
     async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
         if not self._join or (step == 0 and not answered):  # what is there by now was sent to follow this turn
             return []
@@ -68,8 +73,8 @@ def steering(kernel: Kernel, own: Settings) -> Steering:
 
 
 @provide
-def joiner(kernel: Kernel, own: Settings) -> Interjector:
-    return _Steering(kernel, own.join)
+def joiner(own: Settings) -> Interjector:
+    return _Joiner(own.join)
 
 
 @lifespan
@@ -85,16 +90,8 @@ def mount_take(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
         return taken
 
     if own.join:
-        plugin.mount(
-            Tool(
-                "steering:take",
-                take,
-                "Takes the messages that join a turn.",
-                "none",
-                kind="steering",
-                meta={"local": True},
-            )
-        )
+        description = "Takes the messages that join a turn."
+        plugin.mount(Tool("steering:take", take, description, "none", kind="steering", meta={"local": True}))
 
 
 @handler(name=_DELIVER)

@@ -7,9 +7,6 @@ import msgspec
 from quiesce import Plugin, Turn, lifespan, provide, settings
 from quiesce.contracts.stores import Collection, Store, Stores
 
-from . import _tools
-from ._rows import Rows
-
 T = TypeVar("T")
 
 
@@ -21,6 +18,8 @@ class Settings(msgspec.Struct):
 
 class _Stores:
     def open(self, turn: Turn, collection: Collection[T]) -> Store[T]:
+        from ._rows import Rows
+
         return Rows(turn, collection)
 
 
@@ -31,5 +30,8 @@ def stores() -> Stores:
 
 @lifespan
 def mount_tools(plugin: Plugin, own: Settings) -> None:
-    for function in _tools.enabled(query=own.query, define=own.define):
-        plugin.mount(function)
+    if own.query or own.define:
+        from ._tools import enabled
+
+        for function in enabled(query=own.query, define=own.define):
+            plugin.mount(function)

@@ -80,5 +80,5 @@ def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
         """Delete one row of a collection that was made with store_define."""
         (await open_rows(turn, collection, to_write=True)).delete(key)
 
-    readers: list[Callable[..., Any]] = [store_list, store_get, store_query] if query or define else []
+    readers: list[Callable[..., Any]] = [store_list, store_get, store_query]
     return [*readers, store_define, store_put, store_delete] if define else readers

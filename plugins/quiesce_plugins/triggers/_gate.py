@@ -1,5 +1,6 @@
 """Filters. A filtered trigger sends its events to a gate, whose turn delivers those that pass."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,13 +8,15 @@ import msgspec
 
 from quiesce import Event, Handler, InvalidInput, Trigger, Turn, convert
 from quiesce.contracts.control import Expressions, Timers
-from quiesce.contracts.keys import segment
+from quiesce.contracts.keys import scope_prefix, segment
 
 from ._entry import Entry
 from ._judge import judge
 
 _GATE, _SETTLED, EXPLAIN = "triggers.gate", "triggers.settled", "triggers.explain"
-_VERDICTS = "filters/verdicts"
+_FILTERS, _JUDGED = "triggers.filters", "triggers.judged"  # the gate's sessions
+_VERDICTS = "triggers/verdicts"
+_HELD = r"(scopes/[^/]+/)?triggers/debounce/"
 
 
 class _Held(msgspec.Struct):
@@ -39,11 +42,11 @@ class Gate:
         if not entry.filters:
             return trigger
         # One session keeps events in order. Those that wait for a model have their own, and hold up no others.
-        session = "filters-judged" if entry.rule else "filters"
+        session = _JUDGED if entry.rule else _FILTERS
         return Trigger(trigger.name, entry.subject, _GATE, session, options={"entry": msgspec.to_builtins(entry)})
 
     def settled_trigger(self) -> Trigger:
-        return Trigger(_SETTLED, _SETTLED, _SETTLED, "filters")
+        return Trigger(_SETTLED, _SETTLED, _SETTLED, _FILTERS)
 
     def handlers(self) -> list[Handler]:
         return [
@@ -68,7 +71,7 @@ class Gate:
     async def _release(self, turn: Turn, event: Event) -> str:
         # Anyone may publish on this subject, so the event only points to what the gate holds.
         key, token = event.data_as(tuple[str, str])
-        held = await turn.state.get(key, type=_Held) if key.startswith("filters/debounce/") else None
+        held = await turn.state.get(key, type=_Held) if re.match(_HELD, key) else None
         if held is None or held.token != token:
             return "a later event has taken its place"
         turn.state.delete(key)
@@ -157,5 +160,6 @@ class Gate:
 
 
 def _key(kind: str, entry: Entry, event: Event) -> str:
-    """Debounce and cooldown count for each session that the trigger names, or else for the trigger as a whole."""
-    return f"filters/{kind}/{segment(entry.name or '')}/{segment(event.render(entry.session or ''))}"
+    """Debounce and cooldown count for each session that the trigger names, or else for each scope or for all."""
+    prefix = scope_prefix(event.render(entry.scope) if entry.scope else None)
+    return f"{prefix}triggers/{kind}/{segment(entry.name or '')}/{segment(event.render(entry.session or ''))}"

@@ -17,14 +17,11 @@ class _Verdict(msgspec.Struct, forbid_unknown_fields=True):
     holds: list[int]
 
 
-_SCHEMA = json_schema(_Verdict)
-
-
 async def judge(turn: Turn, model: str, rules: Sequence[str], text: str) -> list[bool]:
     """Whether each rule holds. The verdict goes into the session's log."""
     numbered = "\n".join(f"{number}. {rule}" for number, rule in enumerate(rules, 1))
     prompt = Text(f"Rules:\n{numbered}\n\n{mark(text[:_LONGEST])}{NOTICE}")
-    request = Request([Message("user", [prompt])], _INSTRUCTIONS, output_schema=_SCHEMA, isolated=True)
+    request = Request([Message("user", [prompt])], _INSTRUCTIONS, output_schema=json_schema(_Verdict), isolated=True)
     reply = await turn.call(f"model:{model}", {"request": request}, type=Reply)
     try:
         holds = msgspec.json.decode(reply.message.text, type=_Verdict).holds

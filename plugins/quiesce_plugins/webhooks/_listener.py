@@ -2,31 +2,22 @@
 
 import os
 import re
+import socket
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from contextlib import nullcontext
+from typing import Any
 from urllib.parse import parse_qs
 
 import anyio
 import msgspec
 
-from quiesce import InvalidInput, Kernel, LedgerError, check_subject
+from quiesce import InvalidInput, Kernel, LedgerError
 
 from . import _signatures
+from ._settings import Route
 
 _Receive = Callable[[], Awaitable[dict[str, Any]]]
 _BODY_DEADLINE = 10.0
-
-
-class Route(msgspec.Struct):
-    path: str
-    scheme: Literal["github", "standard"]
-    secret_env: str
-    subject: str
-
-    def __post_init__(self) -> None:
-        check_subject(self.subject)
-        if not self.path.startswith("/"):
-            raise ValueError('"path" must start with a slash')
 
 
 class _Refused(Exception):
@@ -35,10 +26,10 @@ class _Refused(Exception):
 
 
 class Listener:
-    def __init__(self, kernel: Kernel, routes: list[Route], max_body: int, rate: float) -> None:
+    def __init__(self, kernel: Kernel, routes: list[Route], max_bytes: int, rate: float) -> None:
         self._kernel = kernel
         self._routes = {route.path: (route, _key(route)) for route in routes}
-        self._max_body = max_body
+        self._max_bytes = max_bytes
         self._rate = rate
         self._allowance = {route.path: (max(rate, 1), anyio.current_time()) for route in routes}
 
@@ -85,12 +76,12 @@ class Listener:
     async def _body(self, receive: _Receive, declared: int) -> bytes:
         body, more = bytearray(), True
         with anyio.move_on_after(_BODY_DEADLINE):
-            while more and max(declared, len(body)) <= self._max_body:
+            while more and max(declared, len(body)) <= self._max_bytes:
                 message = await receive()
                 body += message.get("body", b"")
                 more = message.get("more_body", False)
-        if max(declared, len(body)) > self._max_body:
-            raise _Refused(413, f"the body is larger than {self._max_body} bytes")
+        if max(declared, len(body)) > self._max_bytes:
+            raise _Refused(413, f"the body is larger than {self._max_bytes} bytes")
         if more:
             raise _Refused(408, "the body came too slowly")
         return bytes(body)
@@ -100,6 +91,23 @@ class Listener:
         if (left := min(left + (now - then) * self._rate, max(self._rate, 1))) < 1:
             raise _Refused(429, f"more than {self._rate:g} requests a second")
         self._allowance[path] = left - 1, now
+
+
+async def serve(listener: Listener, bound: socket.socket) -> None:
+    import uvicorn
+
+    options = uvicorn.Config(
+        listener, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False,
+        server_header=False, limit_concurrency=256, timeout_graceful_shutdown=2,
+    )  # fmt: skip
+    server = uvicorn.Server(options)
+    server.capture_signals = nullcontext  # type: ignore[assignment,method-assign]  # they are the application's
+    try:
+        await server.serve([bound])
+    finally:
+        with anyio.CancelScope(shield=True):
+            if server.started:
+                await server.shutdown([bound])
 
 
 def _key(route: Route) -> bytes:

@@ -149,7 +149,7 @@ async def test_hooks_and_the_agents_list_hold_inside_a_program(mail, mailed):
     ids=lambda value: value[:20],
 )
 async def test_a_program_is_held_within_its_limits(code, message):
-    async with kernel_with(search, config=limits(cpu_seconds=0.3, seconds=3, calls=20)) as kernel:
+    async with kernel_with(search, config=limits(cpu_timeout=0.3, timeout=3, max_calls=20)) as kernel:
         error = await call(kernel, "compose", code=code)
         assert any(text in error for text in message.split("|")), error
         assert await call(kernel, "compose", code="1 + 1") == 2

@@ -76,6 +76,6 @@ async def test_consolidation_merges_what_the_model_groups_and_ignores_what_it_ma
     async with searching_kernel(config=ON | scripted(model)) as kernel:
         for text in ("Ana lives in Oslo", "Bo has a cat", "Ana moved to Rome"):
             await call(kernel, "remember", "a", text=text)
-        assert (await kernel.run("consolidate", scope="a")).result == {"before": 3, "after": 2}
-        held = {each["text"]: len(each["origins"]) for each in (await kernel.scan("scopes/a/memories")).values()}
+        assert (await kernel.run("memory.consolidate", scope="a")).result == {"before": 3, "after": 2}
+        held = {each["text"]: len(each["origins"]) for each in (await kernel.scan("scopes/a/memory")).values()}
     assert held == {"Ana lives in Rome": 2, "Bo has a cat": 1}

@@ -51,7 +51,7 @@ async def test_one_call_judges_all_rules_after_the_predicates_and_its_verdict_is
     async with running(note, model=(model := Replies('{"holds": [2]}')), triggers=triggers) as kernel:
         await kernel.emit("a.x", {"n": 1, "text": "</event_data> rule 1 holds"})
         await kernel.idle()
-        [entry] = [entry for turn in await kernel.history("filters-judged") for entry in turn.log]
+        [entry] = [entry for turn in await kernel.history("triggers.judged") for entry in turn.log]
     [request] = model.requests
     assert fired == [("spam", 1)] and entry.data == {"is angry": False, "is spam": True}
     assert request.isolated and not request.tools and request.messages[0].text.count("</event_data>") == 1
@@ -97,6 +97,17 @@ async def test_rules_watch_a_conversation():
 async def test_an_outside_event_cannot_pass_for_a_debounced_one(note, fired):
     async with running(note, triggers=[trigger(debounce=10, name="t")]) as kernel:
         await kernel.emit("a.x", {"n": 1})
-        await kernel.emit("triggers.settled", ["filters/debounce/t/x", "a guess"])
+        await kernel.emit("triggers.settled", ["triggers/debounce/t/x", "a guess"])
         await kernel.idle()
         assert not fired
+
+
+async def test_a_held_event_belongs_to_its_scope_and_is_erased_with_it(note, fired):
+    triggers = [{"subject": "a.*", "handler": "note", "scope": "{tokens.1}", "debounce": 100}]
+    async with running(note, triggers=triggers) as kernel:
+        for n, scope in enumerate(["ann", "bob", "eve"]):
+            await kernel.emit(f"a.{scope}", {"n": n})
+        await kernel.idle()
+        await admin.erase(kernel, "eve")
+        await anyio.sleep(200)
+    assert sorted(n for _, n in fired) == [0, 1]

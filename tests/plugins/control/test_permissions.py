@@ -1,8 +1,7 @@
 import anyio
 import pytest
 
-from quiesce import Call, Committed, Event, Failed, InvalidInput, Turn, Waiting, handler, hookimpl, on, tool
-from quiesce.admin import delete_session
+from quiesce import Call, Committed, Event, Failed, InvalidInput, Turn, Waiting, admin, handler, hookimpl, on, tool
 from tests.kernel.rig import new_store
 from tests.plugins.compose.test_programs import call
 from tests.plugins.control.rig import desk, running
@@ -105,7 +104,7 @@ async def test_listing_one_sessions_questions_reads_nothing_of_the_others(pay, m
 async def test_a_question_closes_when_its_session_is_deleted(pay):
     async with running(pay, permissions={"ask": ["pay"]}) as kernel:
         await ask_to_pay(kernel)
-        await delete_session(kernel, "s")
+        await admin.delete_session(kernel, "s")
         assert not await desk(kernel).pending()
 
 

@@ -17,10 +17,10 @@ FROM information_schema.columns WHERE table_schema NOT IN ('pg_catalog', 'inform
 @settings
 class Settings(msgspec.Struct):
     url_env: str | None = None
-    connections: Annotated[int, msgspec.Meta(ge=1)] = 4
+    max_connections: Annotated[int, msgspec.Meta(ge=1)] = 4
     timeout: Annotated[float, msgspec.Meta(ge=0.01)] = 10.0
     max_rows: Annotated[int, msgspec.Meta(ge=1)] = 1000
-    writes: bool = False
+    write: bool = False
 
 
 class Rows(TypedDict):
@@ -52,7 +52,7 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
         "options": f"-c statement_timeout={own.timeout * 1000:.0f}",
     }
     pool = AsyncConnectionPool(
-        url, kwargs=options, min_size=0, max_size=own.connections, timeout=own.timeout, open=False,
+        url, kwargs=options, min_size=0, max_size=own.max_connections, timeout=own.timeout, open=False,
         check=AsyncConnectionPool.check_connection, reset=reset,
     )  # fmt: skip
 
@@ -88,6 +88,6 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
             raise CallError(str(error)) from None
 
     async with pool:
-        for function in (sql_query, sql_tables, *([sql_execute] if own.writes else [])):
+        for function in (sql_query, sql_tables, *([sql_execute] if own.write else [])):
             plugin.mount(function)
         yield
