@@ -42,10 +42,14 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
+def compact(value: Any) -> str:
+    return _json.dumps(value).decode()
+
+
 def show(value: Any, *, as_json: bool = False) -> None:
     """Print text as it is, and anything else as JSON."""
     if as_json or not isinstance(value, str):
-        print(_json.dumps(value).decode())
+        print(compact(value))
     else:
         print(harmless(value) if sys.stdout.isatty() else value)
 

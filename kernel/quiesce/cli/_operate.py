@@ -1,14 +1,12 @@
-"""The commands that change the ledger and load no plugin."""
+"""The commands emit and cancel. They load no plugin."""
 
 from typing import Annotated
 
 import typer
 
-from .. import Committed, InvalidInput, admin
+from .. import Committed, InvalidInput
 from .._event import check_subject
 from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_json, read_text, show, synchronous
-
-Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]
 
 
 @synchronous
@@ -47,30 +45,3 @@ async def cancel(session: str, config: ConfigOption = None) -> None:
     async with open_kernel(config) as kernel:
         if not await kernel.cancel(session):
             raise InvalidInput(f'session "{session}" has no unfinished turn')
-
-
-@synchronous
-async def dead_retry(
-    ids: Ids,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the journal, and so repeat the effects.")] = False,
-    config: ConfigOption = None,
-) -> None:
-    """Put dead letters back in their inboxes."""
-    async with open_kernel(config) as kernel:
-        for id in ids:
-            await admin.retry_dead_letter(kernel, id, fresh=fresh)
-
-
-@synchronous
-async def dead_discard(ids: Ids, config: ConfigOption = None) -> None:
-    """Delete dead letters."""
-    async with open_kernel(config) as kernel:
-        for id in ids:
-            await admin.discard_dead_letter(kernel, id)
-
-
-@synchronous
-async def triggers_forget(name: str, config: ConfigOption = None) -> None:
-    """Stop routing for a trigger whose plugin has gone."""
-    async with open_kernel(config) as kernel:
-        await admin.forget_trigger(kernel, name)
