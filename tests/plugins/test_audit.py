@@ -42,3 +42,9 @@ def test_audit_tags_each_step_and_works_out_its_figures(tmp_path):
     assert "tokens" in audit["estimated"]
     everything = quiesce("audit", cwd=tmp_path).stdout
     assert "external  10" in everything and "estimate; target above 70%" in everything
+
+
+def test_a_scripted_models_tokens_are_estimates_under_any_of_its_names(tmp_path):
+    (tmp_path / "quiesce.toml").write_text('[models]\nmain = "local"\nlocal = { backend = "scripted" }')
+    quiesce("run", "go", cwd=tmp_path)
+    assert "tokens" in json.loads(quiesce("audit", "--json", cwd=tmp_path).stdout)["estimated"]

@@ -1,6 +1,6 @@
 """`quiesce audit`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -25,12 +25,7 @@ async def audit(
         ]
         if session and not turns:
             raise InvalidInput(f'session "{session}" has no finished turn')
-        models = kernel.config.data.get("models", {})
-        sections = {name: models.get(model) if isinstance(model, str) else model for name, model in models.items()}
-        scripted = [
-            name for name, model in sections.items() if isinstance(model, dict) and model.get("backend") == "scripted"
-        ]
-        result = audit_turns(turns, kernel.mounts.tools, scripted)
+        result = audit_turns(turns, kernel.mounts.tools, _scripted(kernel.config.data.get("models", {})))
         finder = kernel.mounts.services(Compiler).get("compiler")  # type: ignore[type-abstract]
         recurring = finder.recurring(turns, kernel.mounts) if finder else []
     if as_json:
@@ -43,6 +38,14 @@ async def audit(
         show_table(
             [msgspec.structs.asdict(each) for each in recurring[:10]], ["id", "turns", "saves_tokens", "tools", "flow"]
         )
+
+
+def _scripted(models: dict[str, Any]) -> list[str]:
+    """The names that lead to a scripted model, through any number of second names."""
+    sections = {"default": "main", **models}
+    for _ in models:
+        sections = {name: sections.get(each) if isinstance(each, str) else each for name, each in sections.items()}
+    return [name for name, each in sections.items() if isinstance(each, dict) and each.get("backend") == "scripted"]
 
 
 def _rows(result: Audit) -> list[dict[str, str]]:
