@@ -77,10 +77,17 @@ class Table:
     def _mount(self, offer: Offer, contract: str, workers: list[str]) -> Callable[[], None]:
         try:
             tool = Tool(
-                offer.name, partial(self._caller.call, offer, contract), offer.description, offer.effect,
-                offer.input_schema, offer.output_schema, validator(offer), offer.timeout, offer.kind,
-                {**offer.meta, "workers": workers},
-            )  # fmt: skip
+                offer.name,
+                partial(self._caller.call, offer, contract),
+                description=offer.description,
+                effect=offer.effect,
+                input_schema=offer.input_schema,
+                output_schema=offer.output_schema,
+                validate=validator(offer),
+                timeout=offer.timeout,
+                kind=offer.kind,
+                meta={**offer.meta, "workers": workers},
+            )
         except InvalidInput as error:
             _logger.warning("a tool of %s is not mounted: %s", workers[0], error)
             return lambda: None
