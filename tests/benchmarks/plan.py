@@ -75,4 +75,4 @@ def jobs(workload, sizes):
         runners = QUIESCE, BARE_SDK, LANGGRAPH, AT_EXIT, PYDANTIC_AI, DBOS
         yield from (Job("sdk", runner, f"--turns {sizes.sdk_turns}", not runner.peer) for runner in runners)
     elif workload == "sdk-history":
-        yield from (Job("sdk-history", runner, long(), False) for runner in (QUIESCE, BARE_SDK, AT_EXIT, PYDANTIC_AI))
+        yield from (Job("sdk-history", runner, long(), False) for runner in (QUIESCE, BARE_SDK, AT_EXIT))

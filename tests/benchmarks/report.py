@@ -70,6 +70,7 @@ def print_tables(results, sizes):
     table(
         "sdk-history",
         f"One session of {sizes.length} turns through the Anthropic SDK",
-        "Every request carries the whole history, so even the floor grows. One session each, so turn 1 is one sample.",
+        "Every request carries the whole history, so even the floor grows. One session each, so turn 1 is one sample."
+        " To keep the run short, one peer takes part: LangGraph in its fastest mode.",
         RATE | ends | SERVER,
     )
