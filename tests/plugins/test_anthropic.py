@@ -1,6 +1,7 @@
 """The real SDK, against a server on loopback."""
 
 import base64
+import copy
 import json
 import socket
 import subprocess
@@ -508,6 +509,24 @@ async def test_any_history_is_accepted_and_grows_only_at_its_end(server, ask):
         assert not server.refused and json.dumps(longer[: len(shorter)]) == json.dumps(shorter)
 
     async with open_model(server, thinking=1024, cache=False) as model:
+        await anyio.to_thread.run_sync(check)
+
+
+async def test_a_request_does_not_depend_on_the_ones_before_it(server, ask):
+    server.respond = lambda body: reply("ok")
+    busy = [user("hi"), assistant(ToolCall("a", "f")), user(ToolResult("a", "1")), assistant("so "), user(*["w"] * 20)]
+
+    @settings(max_examples=40, deadline=None, database=None)
+    @given(_histories, st.lists(st.tuples(st.integers(1, 16), _histories), min_size=2, max_size=4))
+    def check(history, edits):
+        messages = [*busy, *history]
+        for kept, added in edits:
+            messages = [*messages[:kept], *added]
+            for same in (messages, copy.deepcopy(messages)):  # the copy is a conversation that it has never seen
+                anyio.from_thread.run(model.reply, Request(same), ask)
+            assert json.dumps(server.requests[-2]) == json.dumps(server.requests[-1])
+
+    async with open_model(server) as model:
         await anyio.to_thread.run_sync(check)
 
 

@@ -8,6 +8,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ Json = dict[str, Any]
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
+_REMEMBERED = 256
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -43,24 +45,69 @@ def is_thinking(block: Json) -> bool:
     return block.get("type") in ("thinking", "redacted_thinking")
 
 
-def to_wire(messages: list[Message]) -> list[Json]:
-    sent: list[Json] = []
-    used: set[str] = set()
-    unanswered: list[tuple[str, str]] = []  # each call's own id, and the id that it was sent under
-    for role, run in groupby(filter(_is_sent, messages), key=lambda message: message.role):
-        blocks = [block for message in run for block in message.content]
-        if role == "assistant":
-            content, unanswered = _assistant(blocks, used)
-        else:
-            content, unanswered = _user(blocks, unanswered), []
-        sent.append({"role": role, "content": content})
-    if unanswered:
-        sent.append({"role": "user", "content": _user([], unanswered)})
+@dataclass
+class _Converted:
+    """The start of a conversation, converted."""
+
+    sent: list[Json] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)
+    unanswered: list[tuple[str, str]] = field(default_factory=list)  # each call's own id, and the id it was sent under
+
+    def plus(self, messages: list[Message]) -> "_Converted":
+        sent, used, unanswered = [*self.sent], self.used, self.unanswered
+        for role, run in groupby(filter(_is_sent, messages), key=lambda message: message.role):
+            blocks = [block for message in run for block in message.content]
+            if role == "assistant":
+                used = {*used} if used is self.used else used
+                content, unanswered = _assistant(blocks, used)
+            else:
+                content, unanswered = _user(blocks, unanswered), []
+            sent.append({"role": role, "content": content})
+        return _Converted(sent, used, unanswered)
+
+
+class Conversations:
+    """Converts only what a request adds to its conversation's last one. What it returns is shared: never edit it."""
+
+    def __init__(self) -> None:
+        # By the identity of the first message: the messages converted and the one after, and what they became.
+        self._known: dict[int, tuple[list[Message], _Converted]] = {}
+
+    def to_wire(self, messages: list[Message]) -> list[Json]:
+        key = id(messages[0]) if messages else 0
+        known, converted = self._known.pop(key, ([], _Converted()))
+        if messages[: len(known)] != known:
+            known, converted = [], _Converted()
+        start = max(len(known) - 1, 0)
+        settled = next((at for at in range(len(messages) - 1, start, -1) if _opens_a_run(messages, at)), start)
+        converted = converted.plus(messages[start:settled])
+        if settled:
+            self._known[key] = messages[: settled + 1], converted
+            if len(self._known) > _REMEMBERED:
+                del self._known[next(iter(self._known))]
+        return _finish(converted.plus(messages[settled:]))
+
+
+def _opens_a_run(messages: list[Message], at: int) -> bool:
+    """Whether nothing from here on can merge with what comes before."""
+    return messages[at].role == "user" and messages[at - 1].role == "assistant" and _is_sent(messages[at - 1])
+
+
+def _finish(converted: _Converted) -> list[Json]:
+    sent = converted.sent
+    if converted.unanswered:
+        sent.append({"role": "user", "content": _user([], converted.unanswered)})
     if not sent or sent[0]["role"] != "user":
         sent.insert(0, {"role": "user", "content": _user([], [])})
     if sent[-1]["role"] == "assistant" and (last := sent[-1]["content"][-1]).get("type") == "text":
-        last["text"] = last["text"].rstrip()
+        sent[-1] = ending_in(sent[-1], text=last["text"].rstrip())
     return sent
+
+
+def ending_in(message: Json, **fields: Any) -> Json:
+    """A copy of a message, with these fields in its last block."""
+    *blocks, last = message["content"]
+    return {**message, "content": [*blocks, {**last, **fields}]}
 
 
 def _is_sent(message: Message) -> bool:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.to_thread
+import msgspec
 
 from quiesce import CallError
 from quiesce.contracts.model import Listener, Reply, Request
 
 from ._errors import explain
-from ._messages import Json, wire_name
+from ._messages import Conversations, Json, wire_name
 from ._request import build, mend
 from ._settings import Settings
 from ._stream import Assembler, malformed
@@ -32,6 +33,7 @@ class Claude:
         self._settings = settings
         self._client: AsyncAnthropic | None = None
         self._making_client = anyio.Lock()
+        self._conversations = Conversations()
 
     async def aclose(self) -> None:
         if self._client:
@@ -52,7 +54,8 @@ class Claude:
 
     async def count_tokens(self, request: Request) -> int:
         async def count(client: "AsyncAnthropic", body: Json) -> int:
-            tokens = getattr(await client.messages.count_tokens(**body), "input_tokens", None)
+            answer = await client.post("/v1/messages/count_tokens", cast_to=object, content=msgspec.json.encode(body))
+            tokens = answer.get("input_tokens") if isinstance(answer, dict) else None
             if not isinstance(tokens, int):
                 raise CallError('the answer holds no count of tokens. Check "base_url".', retry=False)
             return tokens
@@ -64,7 +67,7 @@ class Claude:
         client = await self._connect(key)
         from anthropic import APIError
 
-        body, mends = build(request, self._settings), 0
+        body, mends = build(request, self._settings, self._conversations), 0
         while True:
             try:
                 return await send(client, body)
@@ -88,9 +91,11 @@ class Claude:
         raise CallError(problem, code="credentials", retry=False)
 
     async def _connect(self, key: str) -> "AsyncAnthropic":
-        async with self._making_client:
-            if self._client is None:  # importing the SDK takes seconds, in which leases must still be renewed
-                self._client = await anyio.to_thread.run_sync(self._make_client, key, abandon_on_cancel=True)
+        if self._client is None:
+            async with self._making_client:  # importing the SDK takes seconds, in which leases must still be renewed
+                self._client = self._client or await anyio.to_thread.run_sync(
+                    self._make_client, key, abandon_on_cancel=True
+                )
         self._client.api_key = key
         return self._client
 
@@ -98,29 +103,34 @@ class Claude:
         from anthropic import AsyncAnthropic, Timeout
 
         settings = self._settings
-        client = AsyncAnthropic(
+        return AsyncAnthropic(
             api_key=key,  # given one, the SDK looks for no other credential
             base_url=settings.base_url,
             max_retries=settings.retries,
             timeout=Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT)),
         )
-        _ = client.messages.with_streaming_response  # the SDK imports this part when it is first used
-        return client
 
 
 async def _read_stream(client: "AsyncAnthropic", body: Json, assembler: Assembler) -> None:
     from anthropic import APIConnectionError, AsyncStream
 
-    async with client.messages.with_streaming_response.create(**body, stream=True) as response:
-        try:
-            # Plain JSON and not the SDK's models, so that a block which it does not know stays whole.
-            async for event in await response.parse(to=AsyncStream[object]):
-                assembler.feed(event)
-        except (JSONDecodeError, UnicodeDecodeError, RecursionError):
-            raise malformed("an event is not JSON") from None
-        except APIConnectionError:
-            if assembler.stop is None:  # or else the reply is whole, and paid for
-                raise
+    # Bytes, since the SDK would walk the whole history in Python. And plain JSON back, not the SDK's models, so that
+    # a block which it does not know stays whole.
+    content = msgspec.json.encode({**body, "stream": True})
+    events = await client.post(
+        "/v1/messages", cast_to=object, content=content, stream=True, stream_cls=AsyncStream[object]
+    )
+    try:
+        async for event in events:
+            assembler.feed(event)
+    except (JSONDecodeError, UnicodeDecodeError, RecursionError):
+        raise malformed("an event is not JSON") from None
+    except APIConnectionError:
+        if assembler.stop is None:  # or else the reply is whole, and paid for
+            raise
+    finally:
+        with anyio.CancelScope(shield=True):
+            await events.close()
 
 
 def _mend(body: Json, error: "APIError") -> bool:

@@ -1,12 +1,13 @@
 """The body of a request, and what can be changed in one that the API refused."""
 
+import copy
 import re
 
 import msgspec
 
 from quiesce.contracts.model import Request
 
-from ._messages import Json, is_thinking, text, to_wire, wire_name
+from ._messages import Conversations, Json, ending_in, is_thinking, text, wire_name
 from ._schemas import output_schema, tool_schema
 from ._settings import Settings
 
@@ -14,7 +15,7 @@ _LOOKBACK = 20  # how many blocks before a breakpoint the API looks for a cached
 _BLOCK_PATH = re.compile(r"messages\.(\d+)\.content\.(\d+)(?:(?:\.tool_result)?\.content\.(\d+))?")
 
 
-def build(request: Request, settings: Settings) -> Json:
+def build(request: Request, settings: Settings, conversations: Conversations) -> Json:
     """The parameters that asking for a reply and counting tokens have in common."""
     system = [text(request.instructions)] if request.instructions.strip() else []
     output: Json = {"effort": settings.effort} if settings.effort else {}
@@ -28,7 +29,7 @@ def build(request: Request, settings: Settings) -> Json:
         {"name": wire_name(tool.name), "description": tool.description, "input_schema": tool_schema(tool.input_schema)}
         for tool in request.tools
     ]
-    messages = to_wire(request.messages)
+    messages = conversations.to_wire(request.messages)
     body: Json = {"model": settings.model, "tools": tools, "system": system, "messages": messages}
     body |= {"output_config": output, "thinking": _thinking(settings, messages)}
     if settings.cache and not request.isolated:
@@ -64,7 +65,7 @@ def _mark_for_caching(body: Json, marker: Json) -> None:
         shared[-1]["cache_control"] = marker
     messages = body["messages"]
     if len(messages) > 2 and sum(len(message["content"]) for message in messages[-2:]) >= _LOOKBACK:
-        messages[-3]["content"][-1]["cache_control"] = marker  # where the last request ended
+        messages[-3] = ending_in(messages[-3], cache_control=marker)  # where the last request ended
 
 
 def mend(body: Json, complaint: str, paths: list[str]) -> bool:
@@ -72,7 +73,7 @@ def mend(body: Json, complaint: str, paths: list[str]) -> bool:
 
     That is an image that it cannot read, or thinking whose signature does not hold for this model or conversation.
     """
-    mended = False
+    body["messages"], mended = copy.deepcopy(body["messages"]), False
     for found in filter(None, map(_BLOCK_PATH.match, paths or [complaint])):
         try:
             blocks, at = body["messages"][int(found[1])]["content"], int(found[2])

@@ -115,8 +115,9 @@ async def _read_stream(client: "AsyncOpenAI", body: Json, assembler: Assembler) 
     from openai import APIConnectionError, AsyncStream
 
     # Plain JSON and not the SDK's models, which assume that a server keeps to OpenAI's own form.
+    content = msgspec.json.encode(body)
     chunks = await client.post(
-        "/chat/completions", cast_to=object, body=body, stream=True, stream_cls=AsyncStream[object]
+        "/chat/completions", cast_to=object, content=content, stream=True, stream_cls=AsyncStream[object]
     )
     try:
         async for chunk in chunks:
