@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import anyio
 import msgspec
 import pytest
@@ -239,3 +242,15 @@ async def test_an_event_with_no_template_is_marked_as_data(data, told):
         await kernel.emit("mail", data)
         await kernel.idle()
     assert model.requests[0].messages[0].content == [Text(told), Text(NOTICE)]
+
+
+async def test_a_plugin_that_an_agent_has_used_is_freed_after_a_reload(tmp_path):
+    (path := tmp_path / "shop.py").write_text("from quiesce import tool\n@tool\nasync def buy() -> None: ...\n")
+    async with kernel_with(config={"plugins": [str(path)]} | scripted(lambda request: "ok")) as kernel:
+        await kernel.run("agent:default", "hi")
+        old = weakref.ref(kernel.mounts.tools["buy"])
+        await kernel.reload("shop")
+        await kernel.run("agent:default", "hi")
+        await kernel.idle()
+        gc.collect()
+        assert old() is None

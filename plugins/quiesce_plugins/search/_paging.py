@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from quiesce import CallError, Turn, tool
+from quiesce import CallError, Generation, Turn, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import Catalogue, Offer, View
@@ -60,13 +60,14 @@ class PagingCurator:
         self._most = most
         self._pinned = pinned
         self._warned = False
+        self._mounts: Generation | None = None
         self._cached: dict[object, tuple[Mapping[str, Offer], Mapping[str, Offer]]] = {}
 
     async def curate(self, turn: Turn, offers: Mapping[str, Offer]) -> Mapping[str, Offer]:
         stocked = [s.kind for s in self._sources if any(shelf.entries for shelf in await s.shelves(turn))]
         if (key := (id(offers), *stocked)) not in self._cached:
-            if len(self._cached) > 256:
-                self._cached.clear()
+            if len(self._cached) > 256 or turn.mounts is not self._mounts:  # or it keeps replaced plugins alive
+                self._mounts, self._cached = turn.mounts, {}
             self._cached[key] = offers, self._choose(turn, offers, stocked)  # holding `offers` keeps its id taken
         return self._cached[key][1]
 

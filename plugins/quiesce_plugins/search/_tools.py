@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from quiesce import Generation
 from quiesce.contracts.search import Entry, Shelf
 from quiesce.contracts.tools import Catalogue, Offer, Viewer
 
@@ -17,13 +18,14 @@ class ToolSource:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
+        self._mounts: Generation | None = None
         self._cached: dict[int, tuple[Mapping[str, Offer], list[Shelf]]] = {}
 
     async def shelves(self, viewer: Viewer) -> Sequence[Shelf]:
         offers = self._catalogue.offers(viewer)
         if id(offers) not in self._cached:
-            if len(self._cached) >= _CACHED:
-                self._cached.clear()
+            if len(self._cached) >= _CACHED or viewer.mounts is not self._mounts:
+                self._mounts, self._cached = viewer.mounts, {}
             partial = viewer.context.get("tools") is not None
             by_scope: dict[str | None, list[Entry]] = {None: []}
             for name, offer in offers.items():
