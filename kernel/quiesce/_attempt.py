@@ -15,7 +15,7 @@ from ._journal import Journal
 from ._ledger import Batch
 from ._mount import Generation
 from ._records import Delivery, Entry
-from ._runtime import Signal, within
+from ._runtime import Signal
 from ._session import Fenced, Session
 from ._state import Reads, commit_state, replaces
 from ._trace import Trace, TracedCall
@@ -160,7 +160,7 @@ class Attempt:
         self.changed.fire()
         try:
             while not ready():
-                if not await within(patience(), self.changed.next):
+                if not await self.changed.next.wait(patience()):
                     return False
             return True
         finally:

@@ -13,7 +13,7 @@ from ._errors import Conflict, InvalidInput, LedgerError
 from ._event import Event, matches
 from ._ledger import Batch, Lease
 from ._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED
-from ._runtime import POLL, Runtime, Signal, background, logger, within
+from ._runtime import POLL, Runtime, Signal, background, logger
 
 # Leases under names that no session can have.
 _CARRYING, _LISTENING = "\0carrying", "\0listening"
@@ -119,7 +119,7 @@ class Bridge:
             except LedgerError as error:
                 logger.warning("cannot exchange messages with other clients: %s", error)
                 await anyio.sleep(POLL)
-            await (anyio.sleep(0) if more else within(interval, notice))
+            await (anyio.sleep(0) if more else notice.wait(interval))
 
     async def _places(self) -> tuple[dict[str, _Place], int]:
         stored = await self._ledger.get(FEEDS)

@@ -73,6 +73,9 @@ class Specs:
         """Return amounts to add to keys in the edge's own commit, however the turn ends. It may be asked again."""
 
 
+_NAMES = [name for name in vars(Specs) if not name.startswith("_")]
+
+
 class Hook(NamedTuple):
     plugin: str
     name: str
@@ -84,32 +87,12 @@ class Hook(NamedTuple):
 class Hooks:
     """The hooks of one generation, in the order in which they run."""
 
-    def __init__(self, hooks: Iterable[Hook]) -> None:
-        manager = pluggy.PluginManager("quiesce")
-        manager.add_hookspecs(Specs)
-        for index, hook in enumerate(hooks):
-            name = hook.options.get("specname") or hook.name
-            if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
-                raise PluginError(
-                    f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook'
-                )
-            try:
-                manager.register(SimpleNamespace(**{name: _stand_in(hook)}), f"{hook.plugin} ({index})")
-                manager.check_pending()
-            except pluggy.PluginValidationError as error:
-                known = [spec for spec in vars(Specs) if not spec.startswith("_")]
-                unknown = f'there is no hook "{name}".{suggest(name, known)}'
-                raise PluginError(" ".join(str(error).split()) if name in known else unknown) from None
-        order = {name: caller.get_hookimpls()[::-1] for name, caller in vars(manager.hook).items()}
-        found: dict[str, list[Hook]] = {name: [vars(i.function)["hook"] for i in order[name]] for name in order}
-        self.before_turn, self.after_turn, self.after_edge = (
-            found["before_turn"],
-            found["after_turn"],
-            found["after_edge"],
-        )
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        found = _in_order(hooks) if hooks else dict.fromkeys(_NAMES, ())
+        self.before_turn, self.after_turn = found["before_turn"], found["after_turn"]
         self.before_call, self.after_call = found["before_call"], found["after_call"]
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
-        self.after_attempt = found["after_attempt"]
+        self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
         for hook in self.before_turn:
@@ -161,6 +144,23 @@ class Hooks:
             if (changed := await _guard(hook, turn=turn, call=call, result=result, error=error)) is not None:
                 result = changed
         return result
+
+
+def _in_order(hooks: Iterable[Hook]) -> Mapping[str, Sequence[Hook]]:
+    manager = pluggy.PluginManager("quiesce")
+    manager.add_hookspecs(Specs)
+    for index, hook in enumerate(hooks):
+        name = hook.options.get("specname") or hook.name
+        if name not in _NAMES and not hook.options.get("optionalhook"):
+            raise PluginError(f'there is no hook "{name}".{suggest(name, _NAMES)}')
+        if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
+            raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook')
+        try:
+            manager.register(SimpleNamespace(**{name: _stand_in(hook)}), f"{hook.plugin} ({index})")
+        except pluggy.PluginValidationError as error:
+            raise PluginError(" ".join(str(error).split())) from None
+    order = {name: getattr(manager.hook, name).get_hookimpls()[::-1] for name in _NAMES}
+    return {name: [vars(each.function)["hook"] for each in order[name]] for name in order}
 
 
 class _Broken(Denied):

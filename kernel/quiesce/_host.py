@@ -18,7 +18,7 @@ from ._hooks import Hooks
 from ._inject import Signature
 from ._mount import Generation, Mount, contract_of
 from ._plugin import Plugin
-from ._runtime import Signal, logger, within
+from ._runtime import Signal, logger
 from ._source import Source
 
 _START_DEADLINE = 120.0
@@ -205,7 +205,7 @@ class Host:
         self._next[plugin.name] = plugin
         self._open.append(plugin)
         self._tasks.start_soon(plugin._live)
-        if not await within(_START_DEADLINE, plugin._ready) or not plugin._started:
+        if not await plugin._ready.wait(_START_DEADLINE) or not plugin._started:
             del self._next[plugin.name]
             await self._close(plugin)
             raise plugin._error or PluginError(f"it did not start within {_START_DEADLINE:g} s")
@@ -213,7 +213,7 @@ class Host:
     async def _publish(self, plugins: dict[str, Plugin], config: Config) -> None:
         old = [plugin for plugin in reversed(self._open) if self.plugins.get(plugin.name) is plugin]
         old = [plugin for plugin in old if plugins.get(plugin.name) is not plugin]
-        hooks = Hooks(hook for plugin in plugins.values() for hook in plugin._hooks)
+        hooks = Hooks([hook for plugin in plugins.values() for hook in plugin._hooks])
         self.plugins, self._hooks, self.config = plugins, hooks, config
         self.touch()
         with anyio.move_on_after(_CLOSE_DEADLINE, shield=True):

@@ -37,7 +37,7 @@ from ._records import (
 )
 from ._roster import Roster
 from ._router import Router, deliver, read_triggers
-from ._runtime import POLL, Runtime, Signal, background, derive_id, logger, within
+from ._runtime import POLL, Runtime, Signal, background, derive_id, logger
 from ._scheduler import Scheduler
 from ._session import read_turns
 from ._source import Source
@@ -181,7 +181,7 @@ class Kernel:
                         with suppress(InvalidInput):  # the turn may have emitted something else on that subject
                             ending: Ending = _json.convert(found.data, Ending)
                             return ending
-                await within(POLL, notice)
+                await notice.wait(POLL)
 
     async def send(
         self,
@@ -267,7 +267,7 @@ class Kernel:
                 pending = await self._runtime.ledger.pending(self._scheduler.handlers())
                 if not pending and not self._scheduler.busy and await self._router.caught_up() == before:
                     return
-            await within(POLL / 10, released)
+            await released.wait(POLL / 10)
 
     async def drain(self, *, timeout: float | None = None) -> None:
         """Stop taking turns, and give those that run `timeout` seconds, by default `worker.drain`, to end."""

@@ -1,6 +1,6 @@
 """The mount table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -40,10 +40,10 @@ class Generation:
         for mount in mounts:
             if not mount.fallback or (mount.contract, mount.name) not in chosen:
                 chosen[mount.contract, mount.name] = mount
-        self.mounts = tuple(chosen.values())
+        self.all = tuple(chosen.values())
         self._hooks = hooks
         self._services: dict[str, dict[str, Any]] = {}
-        for mount in self.mounts:
+        for mount in self.all:
             self._services.setdefault(mount.contract, {})[mount.name] = mount.service
         self.tools = self.services(Tool)
         self.handlers = self.services(Handler)
@@ -54,6 +54,6 @@ class Generation:
         """The plugins whose hooks a call passes."""
         return sorted({hook.plugin for hook in (*self._hooks.before_call, *self._hooks.after_call)})
 
-    def services(self, contract: type[T]) -> Mapping[str, T]:
-        """The services that are mounted under a contract, by name."""
+    def services(self, contract: Callable[..., T]) -> Mapping[str, T]:
+        """The services that are mounted under a contract, by name. It is a class, typed so that a Protocol fits too."""
         return MappingProxyType(self._services.get(contract_of(contract), {}))

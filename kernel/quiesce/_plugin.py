@@ -174,8 +174,7 @@ class Plugin:
         for function in self._definition.marked("tool", "handler", "trigger"):
             self.mount(function)
         self._hooks += map(self._hook, self._definition.hooks)
-        if self._hooks:
-            Hooks(self._hooks)  # raises if one is invalid
+        Hooks(self._hooks)  # raises if one is invalid
         for function in self._definition.marked("lifespan"):
             await self._enter(stack, function)
 

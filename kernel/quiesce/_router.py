@@ -15,7 +15,7 @@ from ._event import Event, check_subject
 from ._ledger import Batch, Ledger
 from ._mount import Generation
 from ._records import ACCEPTED, CURSOR, DEAD, EVENTS, IDS, INBOX, PUBLISHED, TRIGGERS, WORKER, Dead, Delivery
-from ._runtime import POLL, Runtime, Signal, derive_id, logger, within
+from ._runtime import POLL, Runtime, Signal, derive_id, logger
 from ._trigger import Trigger
 
 _BATCH = 200
@@ -95,7 +95,7 @@ class Router:
             generation = self._generation()
             own = {
                 mount.name: Recorded(mount.service, self._group, mount.plugin)
-                for mount in generation.mounts
+                for mount in generation.all
                 if isinstance(mount.service, Trigger)
             }
             table, _ = await read_triggers(self._ledger)
@@ -144,7 +144,7 @@ class Router:
                 except LedgerError as error:
                     logger.warning("cannot route events: %s", error)
                 self.routed.fire()
-                await (anyio.sleep(0) if more else within(min(POLL, interval), work))
+                await (anyio.sleep(0) if more else work.wait(min(POLL, interval)))
 
     async def _cursor(self) -> tuple[int, int]:
         stored = await self._ledger.get(CURSOR)

@@ -5,7 +5,7 @@ import logging
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from random import Random
 
@@ -107,10 +107,6 @@ class Signal:
         if self._latch is None:
             self._latch = Latch()
         return self._latch
-
-
-def within(seconds: float, latch: Latch) -> Awaitable[bool]:
-    return latch.wait(seconds)
 
 
 @asynccontextmanager

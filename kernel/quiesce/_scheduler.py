@@ -9,7 +9,7 @@ from ._host import Host
 from ._ledger import Lease, Wake
 from ._records import ANY_WORKER, CANCELLED, WOKEN
 from ._runner import Runner
-from ._runtime import POLL, Runtime, Signal, background, logger, within
+from ._runtime import POLL, Runtime, Signal, background, logger
 from ._session import Fenced
 
 _GRACE = 5.0  # for interrupted turns to store their journals
@@ -59,7 +59,7 @@ class Scheduler:
                     await self._fill_slots(tasks)
                     now = self._runtime.loop.time()
                     self._due = [due for due in self._due if due > now]
-                    await within(min([now + POLL, *self._due]) - now, work)
+                    await work.wait(min([now + POLL, *self._due]) - now)
 
     async def drain(self, patience: float) -> None:
         """Take no more sessions and let running turns end. Those that outlast `patience` resume from their journals."""
@@ -167,4 +167,4 @@ class Scheduler:
                     await runner.check_cancel()
             except LedgerError as error:
                 logger.warning("cannot look for cancels: %s", error)
-            await within(4 * POLL, notice)
+            await notice.wait(4 * POLL)

@@ -69,10 +69,9 @@ class Source:
         if self.path is None:
             return self.module
         folder, name = str(self.path.parent), self.path.name.removesuffix(".py")
-        if ours := folder not in sys.path or folder in _added_folders.values():
-            sys.path += (
-                [] if folder in sys.path else [folder]
-            )  # last, so that it finds its neighbours and hides nothing
+        ours = folder not in sys.path or folder in _added_folders.values()
+        if folder not in sys.path:
+            sys.path.append(folder)  # last, so that it finds its neighbours and hides nothing
         spec = None
         with suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(name) if name.isidentifier() else None

@@ -8,7 +8,7 @@ import msgspec
 from ._inbox import is_cancelled, still_waiting
 from ._ledger import Record
 from ._records import SESSION, Edge, Progress, decode_session
-from ._runtime import POLL, Runtime, Signal, within
+from ._runtime import POLL, Runtime, Signal
 from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
 
 _decode_update = msgspec.json.Decoder(Update).decode
@@ -68,9 +68,9 @@ class Stream:
             if self._look:
                 self._look = False
                 if ending := await self._from_ledger():
-                    await within(0 if isinstance(ending, Waiting) else 0.1, arrived)  # output may be on its way
+                    await arrived.wait(0 if isinstance(ending, Waiting) else 0.1)  # output may be on its way
                     self._updates.append(ending)
-            elif not await within(patience, arrived):
+            elif not await arrived.wait(patience):
                 self._look, patience = True, min(2 * patience, _LONGEST_POLL)
         update = self._updates.popleft()
         if not isinstance(update, (Started, Output)):

@@ -1,7 +1,7 @@
 """The two things that run: tools, which calls reach, and handlers, which events reach."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ._errors import InvalidInput
@@ -25,6 +25,7 @@ class Tool:
     run: Callable[["Turn", Any], Awaitable[Any]]
     description: str = ""
     effect: Effect = "once"
+    _: KW_ONLY
     input_schema: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
     output_schema: Mapping[str, Any] = field(default_factory=dict)
     validate: Callable[[dict[str, Any]], Any] = dict
@@ -44,6 +45,7 @@ class Handler:
 
     name: str
     run: Callable[["Turn", Event], Awaitable[Any]]
+    _: KW_ONLY
     deadline: float | None = None
     retries: int | None = None
 

@@ -224,7 +224,7 @@ class Turn:
         usage = _json.encode({"call": self._frame.name, "amounts": amounts}, "the usage")
         self._attempt.journal.usage.append(_json.decode(usage, Usage, "the usage"))  # as it will be read back
 
-    async def history(self, after: int = 0) -> list[TurnRecord]:
+    async def history(self, *, after: int = 0) -> list[TurnRecord]:
         """The session's earlier turns, past a `position`."""
         return await self._attempt.from_ledger(
             self._frame, read_turns(self._attempt.runtime.ledger, self.session, after)

@@ -34,7 +34,7 @@ async def measure(count):
     @lifespan
     def mount(plugin: Plugin):
         for number in range(count):
-            plugin.mount(Tool(f"tool_{number}", run, "", "none", SCHEMA, RESULT))
+            plugin.mount(Tool(f"tool_{number}", run, "", "none", input_schema=SCHEMA, output_schema=RESULT))
 
     async with Kernel({"url": "memory://"}, plugins=[SimpleNamespace(mount=mount)]) as kernel:
         cold = await median_ms(kernel, "compose", [{"code": PROGRAM.format("first")}])

@@ -150,22 +150,22 @@ async def test_a_turn_that_outlasts_the_drain_deadline_resumes_on_the_new_versio
 )
 async def test_a_broken_reload_keeps_the_old_version_and_leaves_nothing(shop, addition, message):
     async with kernel_for(shop, probe=(probe := Probe())) as kernel:
-        module, mounts = sys.modules["shop"], kernel.mounts.mounts
+        module, mounts = sys.modules["shop"], kernel.mounts.all
         shop.write_text(versioned(2) + addition)
         with pytest.raises(PluginError, match=f"previous version stays active: .*{message}"):
             await kernel.reload("shop")
         assert await call(kernel, "version") == 1
-        assert sys.modules["shop"] is module and kernel.mounts.mounts == mounts
+        assert sys.modules["shop"] is module and kernel.mounts.all == mounts
         assert states(kernel, "shop") == ["active"] and not {"tick 2", "hook 2", "closed 1"} & set(probe.seen)
 
 
 async def test_an_unload_leaves_no_mount_hook_trigger_task_or_module(shop):
     async with kernel_for(probe=(probe := Probe())) as kernel:
-        mounts, tasks = kernel.mounts.mounts, len(anyio.get_running_tasks())
+        mounts, tasks = kernel.mounts.all, len(anyio.get_running_tasks())
         await kernel.load(shop)
         assert [trigger.name for trigger in await admin.triggers(kernel)] == ["shop.pinged"]
         await kernel.unload("shop")
-        assert kernel.mounts.mounts == mounts and not await admin.triggers(kernel) and "shop" not in sys.modules
+        assert kernel.mounts.all == mounts and not await admin.triggers(kernel) and "shop" not in sys.modules
         assert len(anyio.get_running_tasks()) == tasks and probe.seen.pop() == "closed 1"
         probe.seen.clear()
         await call(kernel, "single_turn", prompt=" ")

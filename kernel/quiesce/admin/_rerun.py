@@ -59,8 +59,8 @@ class _ReplayedTurn(Turn):
     def output(self, kind: str, data: Any) -> None:
         """Whoever follows the real session must see nothing of this."""
 
-    async def history(self, after: int = 0) -> list[TurnRecord]:
-        return [record for record in await super().history(after) if record.number < self.number]
+    async def history(self, *, after: int = 0) -> list[TurnRecord]:
+        return [record for record in await super().history(after=after) if record.number < self.number]
 
     async def call(
         self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: Any = Any

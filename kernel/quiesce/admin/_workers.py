@@ -10,7 +10,7 @@ from .._errors import InvalidInput, suggest
 from .._kernel import Kernel
 from .._records import CONTROL
 from .._router import Worker, edit_triggers, read_triggers, read_workers
-from .._runtime import POLL, Runtime, Signal, within
+from .._runtime import POLL, Runtime, Signal
 from .._trigger import Trigger
 
 
@@ -70,5 +70,5 @@ async def _repeat(runtime: Runtime, order: Order, timeout: float) -> dict[str, s
             while silent := [id for id in order.workers if id not in answers]:
                 order.workers, notice = silent, answered.next
                 runtime.bus.publish(CONTROL, _json.dumps(order))
-                await within(POLL, notice)
+                await notice.wait(POLL)
     return answers

@@ -15,7 +15,7 @@ _LOOK = 0.1
 
 async def attend(kernel: Kernel, stream: Stream) -> None:
     """Returns never. Exits 3 if the turn can go on only with something that this command cannot give."""
-    desk = kernel.mounts.services(Approvals).get("approvals")  # type: ignore[type-abstract]
+    desk = kernel.mounts.services(Approvals).get("approvals")
     while True:
         await anyio.sleep(_LOOK)
         if not (keys := await stream.waiting_for()):

@@ -37,7 +37,7 @@ async def state_list(
 async def mounts(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the mount table: tools, models, handlers, triggers and services."""
     async with open_kernel(config, role="inspector") as kernel:
-        rows = [_describe(mount) for mount in kernel.mounts.mounts if mount.plugin]
+        rows = [_describe(mount) for mount in kernel.mounts.all if mount.plugin]
     remote = ["workers"] if any("workers" in row for row in rows) else []
     rows.sort(key=lambda row: (row["kind"], row["name"]))
     show_table(rows, ["name", "kind", "plugin", *remote, "effect", "description"], as_json=as_json)

@@ -87,7 +87,7 @@ class _Checkup:
         async with self._kernel() as kernel:
             file = Path(getattr(sys.modules.get(self._source.module), "__file__", None) or self._source.path or "")
             self.files = (str(file.parent if file.name == "__init__.py" else file),)
-            own = [mount.service for mount in kernel.mounts.mounts if mount.plugin == name]
+            own = [mount.service for mount in kernel.mounts.all if mount.plugin == name]
             findings = [
                 _finding("schemas and stubs", _schema_problems(kernel, [t for t in own if isinstance(t, Tool)]))
             ]

@@ -168,7 +168,7 @@ class Simulation:
         mounts, loaded = self._workers[0].kernel.mounts, self._has_guest()
         current = mounts.services(_workload.Version).get("version")
         found = {
-            "a mount": not loaded and any(mount.plugin == _GUEST for mount in mounts.mounts),
+            "a mount": not loaded and any(mount.plugin == _GUEST for mount in mounts.all),
             "a hook": len(mounts._hooks.after_turn) > loaded,
             "a trigger": not loaded and triggers > triggers_before,
             "a task": any(version.ticking and version is not current for version in self._probe.versions),

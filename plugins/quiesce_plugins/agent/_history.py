@@ -61,7 +61,7 @@ class Histories:
 
 async def _extend(history: _History, turn: Turn) -> bool:
     """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
-    records = await turn.history(max(history.last[0] - 1, 0))
+    records = await turn.history(after=max(history.last[0] - 1, 0))
     if not records or (records[0].position, records[0].id) != history.last:
         return False
     for record in records[1:]:

@@ -1,6 +1,6 @@
 """`quiesce audit`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
@@ -25,8 +25,8 @@ async def audit(
         ]
         if session and not turns:
             raise InvalidInput(f'session "{session}" has no finished turn')
-        result = audit_turns(turns, kernel.mounts.tools, _scripted(kernel.config.data.get("models", {})))
-        finder = kernel.mounts.services(Compiler).get("compiler")  # type: ignore[type-abstract]
+        result = audit_turns(turns, kernel.mounts.tools)
+        finder = kernel.mounts.services(Compiler).get("compiler")
         recurring = finder.recurring(turns, kernel.mounts) if finder else []
     if as_json:
         return show(msgspec.structs.asdict(result) | {"recurring": recurring}, as_json=True)
@@ -38,14 +38,6 @@ async def audit(
         show_table(
             [msgspec.structs.asdict(each) for each in recurring[:10]], ["id", "turns", "saves_tokens", "tools", "flow"]
         )
-
-
-def _scripted(models: dict[str, Any]) -> list[str]:
-    """The names that lead to a scripted model, through any number of second names."""
-    sections = {"default": "main", **models}
-    for _ in models:
-        sections = {name: sections.get(each) if isinstance(each, str) else each for name, each in sections.items()}
-    return [name for name, each in sections.items() if isinstance(each, dict) and each.get("backend") == "scripted"]
 
 
 def _rows(result: Audit) -> list[dict[str, str]]:

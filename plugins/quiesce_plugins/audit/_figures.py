@@ -1,7 +1,7 @@
 """The figures of an audit. docs/composition.md defines each."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -34,7 +34,7 @@ class Audit(msgspec.Struct):
     estimated: list[str]
 
 
-def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool], scripted: Iterable[str]) -> Audit:
+def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
     counts, kept_out = Counter[str](), 0
     for tally in (tally for turn in turns for tally in turn.calls):
         counts[tally.name] += tally.count
@@ -53,7 +53,7 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool], scripted: It
             unpriced.add(call.call)
 
     estimated = ["context_efficiency", "kept_out_tokens"]
-    if {f"model:{name}" for name in scripted} & {call.call for call in usage}:
+    if any(call.call in tools and tools[call.call].meta.get("backend") == "scripted" for call in usage):
         estimated += ["tokens", "tokens_per_decision", "cost"]
     decided, data = _context(turns)
     return Audit(

@@ -47,7 +47,7 @@ def _subagent(name: str, purpose: str, family: Children) -> Tool:
         ask,
         description,
         "none",
-        schema,
+        input_schema=schema,
         validate=lambda args: convert(args, _Task),
         meta={"local": True},
     )

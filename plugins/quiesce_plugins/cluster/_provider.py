@@ -74,7 +74,7 @@ class Provider:
 
     def _offers(self) -> dict[str, tuple[Tool, str, Offer]]:
         if (generation := self._kernel.mounts) is not self._generation:
-            own = [m.service for m in generation.mounts if isinstance(m.service, Tool) and not m.fallback]
+            own = [m.service for m in generation.all if isinstance(m.service, Tool) and not m.fallback]
             self._generation = generation
             self._offered = {tool.name: self._offer(tool) for tool in own if not tool.meta.get("local")}
         return self._offered

@@ -60,8 +60,7 @@ async def compile_(
         show(f"no demonstration reached {branch}")
     if report.savings:
         _show_savings(report.savings)
-    section = kernel.config.data.get("models", {}).get(made.model)
-    if isinstance(section, dict) and section.get("backend") == "scripted":
+    if (model := kernel.mounts.tools.get(f"model:{made.model}")) and model.meta.get("backend") == "scripted":
         show("The model is scripted, and its tokens are bytes over four.")
 
 

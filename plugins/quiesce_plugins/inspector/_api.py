@@ -87,7 +87,7 @@ class Api:
         return await desk.pending() if (desk := self._desk()) else []
 
     def _desk(self) -> Approvals | None:
-        return next(iter(self._kernel.mounts.services(Approvals).values()), None)  # type: ignore[type-abstract]
+        return next(iter(self._kernel.mounts.services(Approvals).values()), None)
 
     @route("GET", "/api/live", _Live)
     async def live(self, query: _Live) -> Any:

@@ -55,7 +55,7 @@ class Views:
         kernel = self._kernel
         mounts = [
             {"name": mount.name, "contract": mount.contract.rpartition(".")[2], "plugin": mount.plugin}
-            for mount in kernel.mounts.mounts
+            for mount in kernel.mounts.all
         ]
         return {"mounts": mounts, "plugins": kernel.plugins, "workers": await admin.workers(kernel)}
 

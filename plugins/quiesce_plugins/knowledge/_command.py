@@ -26,8 +26,8 @@ async def index(
 ) -> None:
     """Make Markdown and text files searchable. Exits 1 if one of them cannot be read."""
     async with open_kernel(config, role="inspector") as kernel:
-        library = kernel.mounts.services(Source).get("documents")  # type: ignore[type-abstract]
-        search = kernel.mounts.services(Search).get("search")  # type: ignore[type-abstract]
+        library = kernel.mounts.services(Source).get("documents")
+        search = kernel.mounts.services(Search).get("search")
         if not isinstance(library, Library) or not search:
             raise InvalidInput('indexing needs the plugins "knowledge" and "search": see `quiesce plugins`')
         if remove and not paths:

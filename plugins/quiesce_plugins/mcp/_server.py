@@ -66,7 +66,7 @@ class Offering:
         return [*(self.tools or upstream), *_GATEWAY] if self.gateway else self.tools
 
     def _offers(self) -> Mapping[str, Offer]:
-        [catalogue] = self.kernel.mounts.services(Catalogue).values()  # type: ignore[type-abstract]
+        [catalogue] = self.kernel.mounts.services(Catalogue).values()
         patterns = [*_GATEWAY] if self.gateway else self.tools
         return catalogue.offers(View(self.kernel.mounts, self.scope, {"tools": patterns}))
 
@@ -129,7 +129,7 @@ class Offering:
 
     async def _approval(self, stream: Stream) -> str:
         """Returns once the turn waits for a person, who may take longer than any client waits."""
-        desk = self.kernel.mounts.services(Approvals).get("approvals")  # type: ignore[type-abstract]
+        desk = self.kernel.mounts.services(Approvals).get("approvals")
         while True:
             await anyio.sleep(_LOOK)
             if desk and await stream.waiting_for() and (questions := await desk.pending(stream.session)):

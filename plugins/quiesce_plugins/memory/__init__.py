@@ -49,7 +49,7 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
     async def recall(turn: Turn, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 5) -> list[str]:
         """Search what earlier turns have remembered. Each memory comes with its id and where it came from."""
         # From the mounts, since the search plugin needs this one's source and so starts after it.
-        if not (search := turn.mounts.services(Search).get("search")):  # type: ignore[type-abstract]
+        if not (search := turn.mounts.services(Search).get("search")):
             raise InvalidInput('recall needs the plugin "search", which is not active')
         return [f"{hit.name}: {hit.text}" for hit in await search.search(turn, query, limit, ["memory"])]
 

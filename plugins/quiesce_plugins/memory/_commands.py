@@ -19,7 +19,7 @@ _Agent = Annotated[str, typer.Option(help="Which agent's.")]
 
 
 def _memories(kernel: Kernel) -> Memories:
-    held = kernel.mounts.services(Source).get("memories")  # type: ignore[type-abstract]
+    held = kernel.mounts.services(Source).get("memories")
     if not isinstance(held, Memories) or CONSOLIDATE not in kernel.mounts.handlers:
         raise InvalidInput("memory is off: set enabled = true in [plugin.memory]")
     return held

@@ -41,7 +41,7 @@ async def mount_models(plugin: Plugin, config: Config, own: Settings, backends: 
         for name in sections:
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
-            for call in _calls(name, list(dict.fromkeys([first, *others]))):
+            for call in _calls(name, list(dict.fromkeys([first, *others])), sections[first.name]):
                 plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
         yield
 
@@ -62,14 +62,17 @@ async def _open(
     return Lane(name, await stack.enter_async_context(backend.open(parsed)), policy, look_up)
 
 
-def _calls(name: str, lanes: list[Lane]) -> Iterator[Tool]:
+def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
     async def reply(turn: Turn, request: Request) -> Reply:
         return await route(lanes, request, turn)
 
     async def count(turn: Turn, request: Request) -> int:
         return await lanes[0].model.count_tokens(request)
 
-    yield Tool(f"model:{name}", reply, "Asks the model for a reply.", "none", validate=_request, kind="model")
+    meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
+    yield Tool(
+        f"model:{name}", reply, "Asks the model for a reply.", "none", validate=_request, kind="model", meta=meta
+    )
     yield Tool(f"tokens:{name}", count, "Counts the tokens of a request.", "none", validate=_request, kind="tokens")
 
 

@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
+from quiesce import InvalidInput, Kernel, Plugin, lifespan, settings
 
 
 @settings
@@ -23,7 +23,7 @@ class Settings(msgspec.Struct):
 
 
 @lifespan
-async def export(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> AsyncIterator[None]:
+async def export(plugin: Plugin, kernel: Kernel, own: Settings) -> AsyncIterator[None]:
     if own.endpoint is None:
         yield
         return
@@ -41,7 +41,7 @@ async def export(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) 
         return
     resource, endpoint = Resource.create({"service.name": own.service}), own.endpoint.rstrip("/")
     spans, metrics = Spans(endpoint, resource), Metrics(endpoint, resource, own.interval, kernel)
-    mount_hooks(plugin, kernel, config, spans, metrics, own.content)
+    mount_hooks(plugin, kernel, spans, metrics, own.content)
     if kernel.role == "worker":
         plugin.spawn(metrics.watch_queue)
     try:

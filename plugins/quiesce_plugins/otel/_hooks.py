@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from quiesce import Call, CallError, Config, Kernel, Plugin, Turn, TurnRecord, hookimpl
+from quiesce import Call, CallError, Kernel, Plugin, Tool, Turn, TurnRecord, hookimpl
 
 from ._metrics import Metrics
 from ._spans import Spans
@@ -16,7 +16,7 @@ _INPUT = ("input_tokens", "cache_read_tokens", "cache_write_tokens")
 _LONGEST = 16_384
 
 
-def mount_hooks(plugin: Plugin, kernel: Kernel, config: Config, spans: Spans, metrics: Metrics, content: bool) -> None:
+def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, content: bool) -> None:
     started: WeakKeyDictionary[Turn, tuple[float, int]] = WeakKeyDictionary()  # each call has its own Turn
     origins: dict[str, str] = {}
 
@@ -31,7 +31,7 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, config: Config, spans: Spans, me
         (start, counted), end, is_model = started.pop(turn), kernel.clock(), call.tool.kind == "model"
         attributes: dict[str, Any] = {"error.type": error.code} if error else {}
         if is_model:
-            attributes |= _model(config, call.name.removeprefix("model:"))
+            attributes |= _model(call.tool)
             name = f"chat {attributes['gen_ai.request.model']}"
             metrics.requests.record(max(end - start, 0), attributes)
             # The last, since parallel calls to one model record theirs under the same name.
@@ -94,16 +94,11 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, config: Config, spans: Spans, me
         plugin.mount(hook)
 
 
-def _model(config: Config, name: str) -> dict[str, str]:
-    sections = config.data.get("models") or {"default": {"backend": "anthropic"}}
-    name = "main" if name == "default" and name not in sections else name
-    for _ in sections:
-        name = target if isinstance(target := sections.get(name), str) else name
-    section = sections.get(name, {})
+def _model(tool: Tool) -> dict[str, str]:
     return {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": section.get("backend", "unknown"),
-        "gen_ai.request.model": section.get("model") or name,
+        "gen_ai.provider.name": tool.meta.get("backend", "unknown"),
+        "gen_ai.request.model": tool.meta.get("model", tool.name.removeprefix("model:")),
     }
 
 

@@ -27,7 +27,7 @@ async def search(
     if lines == (query is not None):
         raise InvalidInput("give either a query or --lines")
     async with open_kernel(config, role="inspector") as kernel:
-        if not (finder := kernel.mounts.services(Search).get("search")):  # type: ignore[type-abstract]
+        if not (finder := kernel.mounts.services(Search).get("search")):
             raise InvalidInput('the plugin "search" is not active: see `quiesce plugins`')
         view = View(kernel.mounts, scope, {"agent": agent})
         await finder.prepare(view, _progress)

@@ -17,7 +17,7 @@ skills = typer.Typer(help="List, show or check skills.", no_args_is_help=True, r
 
 
 def _service(kernel: Kernel) -> Folders:
-    if not isinstance(service := kernel.mounts.services(Skills).get("skills"), Folders):  # type: ignore[type-abstract]
+    if not isinstance(service := kernel.mounts.services(Skills).get("skills"), Folders):
         errors = "".join(f": {plugin.error}" for plugin in kernel.plugins if plugin.name == "skills" and plugin.error)
         raise InvalidInput(f'the plugin "skills" is not active{errors}')
     return service

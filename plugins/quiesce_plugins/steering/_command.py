@@ -20,6 +20,6 @@ async def send(
 ) -> None:
     """Send a message to a session, and do not wait for the answer."""
     async with open_kernel(config, role="inspector") as kernel:
-        if not (steering := kernel.mounts.services(Steering).get("steering")):  # type: ignore[type-abstract]
+        if not (steering := kernel.mounts.services(Steering).get("steering")):
             raise InvalidInput('this command needs the plugin "steering", which is not active')
         await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy)

@@ -15,7 +15,7 @@ from ._rows import Rows
 def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
     def provided(turn: Turn) -> list[Collection[Any]]:
         # Read from the turn's generation: a plugin that provides a collection needs this one, so it starts later.
-        services = (mount.service for mount in turn.mounts.mounts) if query else ()
+        services = (mount.service for mount in turn.mounts.all) if query else ()
         return [service for service in services if isinstance(service, Collection)]
 
     async def visible(turn: Turn) -> list[tuple[Collection[Any], bool]]:

@@ -126,6 +126,18 @@ async def test_replicas_that_the_server_cannot_give_and_limits_that_would_delete
         await works(on_nats)
 
 
+async def test_a_stream_of_a_newer_layout_is_refused(on_nats):
+    assert await works(on_nats)
+    async with bare_client(on_nats) as client:
+        name = f"QUIESCE_{on_nats['nats']['namespace']}"
+        config = json.loads((await client.request(f"$JS.API.STREAM.INFO.{name}", timeout=20)).data)["config"]
+        assert config["metadata"]["quiesce_layout"] == "1"
+        config["metadata"]["quiesce_layout"] = "2"
+        await client.request(f"$JS.API.STREAM.UPDATE.{name}", json.dumps(config).encode(), 20)
+    with pytest.raises(LedgerError, match=r"layout 2.*upgrade"):
+        await works(on_nats)
+
+
 @pytest.mark.parametrize(
     ("settings", "problem"),
     [

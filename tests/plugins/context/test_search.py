@@ -25,7 +25,7 @@ def tools(count=0, **described):
         for number in range(count):
             plugin.mount(Tool(f"filler_{number}", run, f"Does chore {number}.", "none"))
         for name, description in described.items():
-            plugin.mount(Tool(name, run, description, "none", RATES))
+            plugin.mount(Tool(name, run, description, "none", input_schema=RATES))
 
     return many
 

@@ -18,14 +18,20 @@ FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_msg_schedules", "allow_rollu
 _BATCH_MESSAGES, _BATCH_BYTES = 1000, 32 << 20
 _DELETED = "Quiesce-Deleted"
 _TOMBSTONE = {**ROLLUP, _DELETED: "1", "Nats-TTL": "600"}  # its expiry costs a reader a second look, and no more
+_LAYOUT = 1  # of subjects and headers; the kernel's own format is a key inside
 
 
 def stream_config(names: Names) -> dict[str, Any]:
-    return {"subjects": [f"{names.ledger}.>"], "storage": "file", **dict.fromkeys(FEATURES, True)}
+    own = {"subjects": [f"{names.ledger}.>"], "storage": "file", "metadata": {"quiesce_layout": str(_LAYOUT)}}
+    return own | dict.fromkeys(FEATURES, True)
 
 
 def check_stream(info: Any) -> None:
     config = info["config"]
+    if (layout := config.get("metadata", {}).get("quiesce_layout", "1")) != str(_LAYOUT):
+        raise LedgerError(
+            f"the stream {config['name']} has layout {layout}, and this quiesce reads {_LAYOUT}: upgrade quiesce"
+        )
     limits = [name for name in ("max_age", "max_msgs", "max_bytes", "max_msgs_per_subject") if config.get(name, 0) > 0]
     if missing := [feature for feature in FEATURES if not config.get(feature)]:
         raise LedgerError(f"the stream {config['name']} lacks {', '.join(missing)}: every server must be 2.12 or later")

@@ -83,7 +83,9 @@ class Database:
         self._reader = self._connect(timeout=1)  # in WAL mode it waits only while a crashed writer is cleaned up
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
-        self._connections.append(sqlite3.connect(self.path, timeout, isolation_level=None, check_same_thread=False))
+        self._connections.append(
+            sqlite3.connect(self.path, timeout=timeout, isolation_level=None, check_same_thread=False)
+        )
         return self._connections[-1]
 
     def _is_new(self) -> bool:
@@ -174,7 +176,7 @@ class Database:
 
     async def scrub(self) -> None:
         def rewrite() -> None:
-            with closing(sqlite3.connect(self.path, LOCK_PATIENCE, isolation_level=None)) as db:
+            with closing(sqlite3.connect(self.path, timeout=LOCK_PATIENCE, isolation_level=None)) as db:
                 db.execute("VACUUM")
                 if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                     raise LedgerError(f"another process is reading {self.path}, so its log keeps old data: erase again")
