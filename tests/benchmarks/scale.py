@@ -14,6 +14,8 @@ import workload
 from tables import machine, number, section, spread
 from targets import verdict
 
+from quiesce.cli._app import _YOUNG_OBJECTS
+
 TIMES = 10
 NOISE = 1.2
 GROWING = {"wall_s": "seconds", "peak_rss_mb": "peak MiB", "bytes_stored": "bytes stored"}
@@ -28,14 +30,19 @@ FLAT = {
 
 def workloads(sizes, port):
     """Each one's name, its size, and its flags for a size of N."""
+
+    def crowd(n):
+        return f"--turns {n} --concurrency {n} --latency-ms {sizes.latency_ms}"
+
     return {
         "w1": ("W1", sizes.turns, lambda n: f"--turns {n}"),
         "once": ('W1 with `effect="once"`', sizes.turns, lambda n: f"--turns {n} --effect once"),
         "history": ("One session", sizes.length, lambda n: f"--turns {n} --history {n - 1}"),
-        "crowd": (
-            "All at once",
+        "crowd": ("All at once", sizes.crowd, crowd),
+        "served": (
+            "All at once, with the collector's threshold of `quiesce serve`",
             sizes.crowd,
-            lambda n: f"--turns {n} --concurrency {n} --latency-ms {sizes.latency_ms}",
+            lambda n: f"{crowd(n)} --gc-threshold {_YOUNG_OBJECTS}",
         ),
         "sdk": ("W1 through the SDK", sizes.sdk_turns, lambda n: f"--turns {n} --loopback {port}"),
     }

@@ -36,7 +36,7 @@ class Opaque(msgspec.Struct, frozen=True, tag="opaque"):
     block: dict[str, Any]
 
 
-class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_call"):
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, tag="tool_call"):
     """`error` says why the arguments could not be read; such a call is answered and never run."""
 
     id: str
@@ -54,7 +54,7 @@ class ToolResult(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_resu
 Block = Text | Image | Thinking | Opaque | ToolCall | ToolResult
 
 
-class Message(msgspec.Struct, frozen=True):
+class Message(msgspec.Struct, frozen=True, gc=False):
     """The results of an assistant message's calls are all in the user message that follows it."""
 
     role: Literal["user", "assistant"]

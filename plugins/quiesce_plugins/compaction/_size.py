@@ -15,35 +15,36 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _Reading(NamedTuple):
-    rest: tuple[Any, ...]
-    messages: list[Message]
-    sizes: tuple[int, int]
+    rest: tuple[Any, ...] = ()
+    fixed: int = 0
+    length: int = 0
+    first: Message | None = None
+    last: Message | None = None
+    size: int = 0
+
+    def starts(self, messages: list[Message]) -> bool:
+        """A conversation only grows, until a compaction or a fresh read of the log replaces its first message."""
+        return 0 < self.length < len(messages) and messages[0] is self.first and messages[self.length - 1] == self.last
 
 
 class Gauge:
     """Measures only what a session's request adds to its last one, so a step costs the same however long it is."""
 
     def __init__(self) -> None:
-        self._last: dict[str, _Reading] = {}
+        self._readings: dict[str, _Reading] = {}
 
     def measure(self, session: str, request: Request) -> tuple[int, int]:
         """The size of all but the messages, and the size of those."""
         messages, rest = request.messages, (request.instructions, request.tools, request.output_schema)
-        last = self._last.pop(session, None) or self._newest()
-        # Both comparisons mostly meet the very same objects, which is quick.
-        fixed = last.sizes[0] if rest == last.rest else len(_encode(msgspec.structs.replace(request, messages=[])))
-        if 0 < (known := len(last.messages)) < len(messages) and messages[:known] == last.messages:
-            size = last.sizes[1] + size_of(messages[known:]) - 1
-        else:
-            size = size_of(messages)
-        self._last[session] = _Reading(rest, [*messages], (fixed, size))
-        if len(self._last) > _GAUGED_SESSIONS:
-            del self._last[next(iter(self._last))]
+        # Failing its own, another session's reading likely has the same instructions and tools.
+        known = self._readings.pop(session, None) or next(reversed(self._readings.values()), _Reading())
+        fixed = known.fixed if rest == known.rest else len(_encode(msgspec.structs.replace(request, messages=[])))
+        size = known.size + size_of(messages[known.length :]) - 1 if known.starts(messages) else size_of(messages)
+        if messages:
+            self._readings[session] = _Reading(rest, fixed, len(messages), messages[0], messages[-1], size)
+        if len(self._readings) > _GAUGED_SESSIONS:
+            del self._readings[next(iter(self._readings))]
         return fixed, size
-
-    def _newest(self) -> _Reading:
-        """Another session's, which likely has the same instructions and tools."""
-        return next(reversed(self._last.values()), None) or _Reading((), [], (0, 0))
 
 
 def size_of(messages: list[Message]) -> int:
