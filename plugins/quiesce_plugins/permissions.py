@@ -1,12 +1,29 @@
 """`[permissions]`: which calls are allowed, which need a person's approval, and which are denied."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import msgspec
 
-from quiesce import Call, CallError, Config, Denied, Event, InvalidInput, Turn, handler, hookimpl, provide, settings
+from quiesce import (
+    Call,
+    CallError,
+    Config,
+    Denied,
+    Event,
+    InvalidInput,
+    Kernel,
+    Plugin,
+    Turn,
+    handler,
+    hookimpl,
+    lifespan,
+    provide,
+    settings,
+)
 from quiesce.contracts.control import Approvals, Children, Expressions
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
@@ -69,6 +86,8 @@ class Policy:
         self.settle = section.settle
         self._everyone = rules(section)
         self._agents = {name: rules(lists) for name, lists in section.agents.items()}
+        tables = self._everyone, *self._agents.values()
+        self.patterns = {*self.settle, *(rule.pattern for table in tables for rule in table)}
 
     def verdict(self, turn: Turn, call: Call) -> str:
         """The strictest of what the agent would be told, and each agent above it."""
@@ -94,6 +113,23 @@ def policy(own: Settings, expressions: Expressions | None, config: Config) -> Po
         return Policy(own.permissions, expressions)
     except InvalidInput as error:
         raise config.error("permissions", str(error)) from None
+
+
+@lifespan
+def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: Config) -> None:
+    """A rule may name a tool that is mounted later or elsewhere, so only what looks like a typo is reported."""
+
+    async def warn() -> None:
+        tools = [tool for tool in kernel.mounts.tools.values() if tool.kind == "tool"]
+        names = {name for tool in tools for name in (tool.name, tool.meta.get("name", tool.name))}
+        for pattern in sorted(policy.patterns):
+            if not any(fnmatchcase(name, pattern) for name in names):
+                for close in get_close_matches(pattern, names - policy.patterns, 1, 0.8):
+                    problem = f'names "{pattern}", which is no tool here. Did you mean "{close}"?'
+                    logging.getLogger("quiesce").warning("%s", config.error("permissions", problem))
+
+    if policy.patterns:
+        plugin.spawn(warn)
 
 
 @hookimpl(trylast=True)

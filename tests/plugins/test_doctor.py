@@ -33,3 +33,40 @@ def test_one_run_finds_a_missing_key_a_damaged_ledger_and_a_broken_plugin(tmp_pa
     assert "SHOP is not set" in found["keys"]
     assert "state.db" in found["ledger"]
     assert "nothing_by_this_name" in found["plugins"]
+
+
+MISSPELT = """
+[models.default]
+backend = "scripted"
+[agents.intern]
+model = "defualt"
+[permissions]
+deny = ["single_tunr", "mounted_elsewhere", "comp*"]
+[permissions.agents.inturn]
+deny = ["*"]
+[budgets.agents.interm]
+calls = 1
+[budgets.agents.intern]
+calls = 1
+[plugin.children.agents]
+nobody = "Helps."
+"""
+
+
+def test_misspelt_names_are_warned_of_by_the_doctor_and_by_a_worker(tmp_path):
+    (tmp_path / "quiesce.toml").write_text(MISSPELT)
+    findings = json.loads(quiesce("doctor", "--json", cwd=tmp_path).stdout)
+    warned = sorted(each["detail"] for each in findings if (each["check"], each["status"]) == ("plugins", "warning"))
+    assert [text.removeprefix("quiesce.toml: ") for text in warned] == [
+        '[agents.intern] names the model "defualt", which is not in [models]. Did you mean "default"?',
+        '[budgets.agents] names the agent "interm", which is not defined here. Did you mean "intern"?',
+        '[permissions.agents] names the agent "inturn", which is not defined here. Did you mean "intern"?',
+        '[permissions] names "single_tunr", which is no tool here. Did you mean "single_turn"?',
+        '[plugin.children.agents] names the agent "nobody", which is not defined here. Use one of: intern, default.',
+    ]
+    assert sorted(quiesce("serve", "--until-idle", "--quiet", cwd=tmp_path).stderr.splitlines()) == warned
+
+
+def test_a_server_that_does_not_start_is_a_warning(tmp_path):
+    (tmp_path / "quiesce.toml").write_text('models.default.backend = "scripted"\nmcp.servers.files.command = "false"')
+    assert 'MCP server "files" did not start' in quiesce("doctor", cwd=tmp_path).stdout

@@ -4,7 +4,7 @@ from functools import partial
 
 import msgspec
 
-from quiesce import Handler, Plugin, PluginError, lifespan, settings
+from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
@@ -12,6 +12,7 @@ from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
 from ._fitting import compact_session
 from ._history import Histories
 from ._loop import Services, run_agent
+from ._names import warn_of_unknown_names
 from ._single_turn import single_turn
 
 __all__ = ["single_turn"]
@@ -25,6 +26,8 @@ class Settings(msgspec.Struct):
 @lifespan
 def mount_agents(
     plugin: Plugin,
+    kernel: Kernel,
+    config: Config,
     own: Settings,
     provided: list[Agent],
     catalogue: Catalogue,
@@ -45,3 +48,4 @@ def mount_agents(
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
         plugin.mount(Handler(f"agent:{agent.name}", partial(run_agent, agent, services)))
+    plugin.spawn(warn_of_unknown_names, kernel, config, agents)

@@ -23,17 +23,27 @@ class Finding(msgspec.Struct):
     fix: str | None = None
 
 
+class _Logged(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
 @synchronous
 async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Check the config, keys, ledger, server and plugins. Exits 1 if there is a problem."""
-    logging.getLogger("quiesce").setLevel(logging.CRITICAL)  # a failed plugin is reported once, below
+    logged = _Logged()
+    logging.getLogger("quiesce").handlers = [logged]  # what plugins warn of becomes findings
     try:
         loaded = open_kernel(config).config
     except QuiesceError as error:
         findings = [Finding("config", "problem", str(error), "Correct the file, or name another with --config.")]
     else:
         findings = [Finding("config", "ok", str(loaded.path or "no quiesce.toml here, so the defaults apply"))]
-        findings += [*_keys(loaded), *[finding async for finding in _ledger_and_plugins(loaded)]]
+        findings += [*_keys(loaded), *[finding async for finding in _ledger_and_plugins(loaded, logged)]]
     for finding in findings:
         finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
     if as_json:
@@ -73,7 +83,7 @@ def _names(value: object, name: str) -> bool:
     return value == name or any(_names(each, name) for each in inner)
 
 
-async def _ledger_and_plugins(config: Config) -> AsyncIterator[Finding]:
+async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[Finding]:
     remote = config.url.startswith(("nats://", "tls://"))
     try:
         with anyio.fail_after(_PATIENCE):
@@ -96,16 +106,22 @@ async def _ledger_and_plugins(config: Config) -> AsyncIterator[Finding]:
             yield Finding("workers", "ok", f"{len(workers)} running")
         else:
             yield Finding("workers", "warning", "none is running, so events wait", "Start one with `quiesce serve`.")
-    for finding in await _plugins(config):
+    for finding in await _plugins(config, logged):
         yield finding
 
 
-async def _plugins(config: Config) -> list[Finding]:
+async def _plugins(config: Config, logged: _Logged) -> list[Finding]:
+    logged.messages.clear()
     try:
         async with Kernel(config, role="inspector") as kernel:
             plugins = kernel.plugins
+            with anyio.move_on_after(1):  # their tasks make the checks that need every plugin to be loaded
+                await anyio.wait_all_tasks_blocked()
     except QuiesceError as error:
         return [Finding("plugins", "problem", str(error), "Correct that in the config, and run this again.")]
     fix = "Correct it or its settings, or leave it out: see `plugins` and `disabled` in the config."
     failed = [Finding("plugins", "problem", f"{each.name}: {each.error}", fix) for each in plugins if each.error]
-    return failed or [Finding("plugins", "ok", f"{len(plugins)} load")]
+    warned = [text for text in logged.messages if not any(each.error and each.error in text for each in plugins)]
+    fix = "Correct it, unless it is meant or concerns only other workers."
+    warnings = [Finding("plugins", "warning", text, fix) for text in dict.fromkeys(warned)]
+    return [*(failed or [Finding("plugins", "ok", f"{len(plugins)} load")]), *warnings]
