@@ -60,6 +60,18 @@ def test_run_asks_at_a_terminal_and_otherwise_says_how_to_answer(project):
     assert 'Allow remember {"note":"b"}? [y/N]' in done.stderr and done.stdout == "Noted: b\n"
 
 
+def test_an_answer_in_words_does_not_approve_a_call(project):
+    quiesce("run", "Remember a", cwd=project, input="", status=3)
+    [question] = as_json("approvals", "list", cwd=project)
+    for verb, text in (("answer", "no"), ("settle", "false")):
+        assert "approvals approve" in quiesce("approvals", verb, question["id"], text, cwd=project, status=2).stderr
+    assert as_json("approvals", "list", cwd=project) == [question]
+
+
+def test_send_refuses_an_agent_that_nobody_has(project):
+    assert "one of: default" in quiesce("send", "s", "hi", "--agent", "defualt", cwd=project, status=2).stderr
+
+
 def test_send_leaves_a_message_for_a_worker(project):
     quiesce("send", "s", "hello", "--when-busy", "interrupt", cwd=project)
     quiesce("serve", "--until-idle", cwd=project)

@@ -15,6 +15,11 @@ from ._desk import Desk
 
 approvals = typer.Typer(help="List and answer what turns are waiting for a person to decide.", rich_markup_mode=None)
 By = Annotated[str | None, typer.Option(help="Who answers. By default, your login name.")]
+_KINDS = {
+    "approval": ("a call that awaits approval", "approve"),
+    "question": ("a question", "answer"),
+    "unknown": ("an interrupted call", "settle"),
+}
 
 
 @approvals.command("list")
@@ -32,7 +37,7 @@ async def list_(as_json: JsonOption = False, config: ConfigOption = None) -> Non
 @approvals.command()
 def approve(id: str, by: By = None, config: ConfigOption = None) -> None:
     """Let a call run."""
-    _answer(config, id, True, by, None)
+    _answer(config, id, "approve", by, None)
 
 
 @approvals.command()
@@ -43,13 +48,13 @@ def deny(
     config: ConfigOption = None,
 ) -> None:
     """Refuse a call, decline a question, or say that an interrupted call did not happen."""
-    _answer(config, id, False, by, reason)
+    _answer(config, id, "deny", by, reason)
 
 
 @approvals.command()
 def answer(id: str, text: str, by: By = None, config: ConfigOption = None) -> None:
     """Answer a question."""
-    _answer(config, id, True, by, text)
+    _answer(config, id, "answer", by, text)
 
 
 @approvals.command()
@@ -61,10 +66,15 @@ def settle(
         value = msgspec.json.decode(result)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidInput(f"RESULT is not valid JSON: {error}") from None
-    _answer(config, id, True, by, value)
+    _answer(config, id, "settle", by, value)
 
 
 @synchronous
-async def _answer(config: Path | None, id: str, approved: bool, by: str | None, value: Any) -> None:
+async def _answer(config: Path | None, id: str, verb: str, by: str | None, value: Any) -> None:
     async with open_kernel(config) as kernel:
-        await Desk(kernel).answer(id, approved, by=by or getpass.getuser(), answer=value)
+        desk = Desk(kernel)
+        if question := (await desk.find(id))[1]:
+            what, fitting = _KINDS[question.kind]
+            if verb not in (fitting, "deny"):  # or `answer ID no` would approve a call
+                raise InvalidInput(f'"{id}" is {what}: use `quiesce approvals {fitting}` or `deny`')
+        await desk.answer(id, verb != "deny", by=by or getpass.getuser(), answer=value)

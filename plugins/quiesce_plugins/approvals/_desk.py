@@ -63,9 +63,13 @@ class Desk:
         found = [await self._open(key.rpartition("/")[2], prefix) for key, prefix in listed.items()]
         return sorted((each for each in found if each and origin in (None, each.origin)), key=lambda each: each.expires)
 
-    async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
+    async def find(self, id: str) -> tuple[str, Question | None]:
+        """An open question, after the prefix of its keys."""
         prefix = await self._kernel.get(_listing(id))
-        question = None if prefix is None else await self._open(id, prefix)
+        return prefix, None if prefix is None else await self._open(id, prefix)
+
+    async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
+        prefix, question = await self.find(id)
         if question and approved and question.kind == "question" and answer is None:
             raise InvalidInput(f'"{id}" is a question, so it needs an answer')
         verdict = Verdict("approved" if approved else "denied", by, self._kernel.clock(), answer)

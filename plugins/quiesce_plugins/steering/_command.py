@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from quiesce import InvalidInput
+from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, open_kernel, synchronous
 from quiesce.contracts.control import Steering
 
@@ -22,4 +22,8 @@ async def send(
     async with open_kernel(config, role="inspector") as kernel:
         if not (steering := kernel.mounts.services(Steering).get("steering")):
             raise InvalidInput('this command needs the plugin "steering", which is not active')
+        # A message to an agent that nobody has would hold up all that follow it in the session.
+        agents = [name.removeprefix("agent:") for name in await admin.handlers(kernel) if name.startswith("agent:")]
+        if agent not in agents:
+            raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
         await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy)
