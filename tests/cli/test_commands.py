@@ -189,3 +189,30 @@ async def test_watch_reloads_plugins_and_config_and_survives_a_broken_edit(shop)
                 config.write("[agents.extra]\n")
             await until(lambda: "reloaded quiesce.toml" in log())
             assert (await kernel.run("agent:extra", "hi")).result["text"].endswith("hi")
+
+
+def test_output_is_utf_8_in_any_locale(tmp_path):
+    quiesce("init", cwd=tmp_path)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert quiesce("run", "-", cwd=tmp_path, input="Remember café", env=ascii_only).stdout == "Noted: café\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "hint"),
+    [('{\n"é": NaN}', "See 'NaN}', on line 2."), ("{'a': 1}", "See \"'a': 1}\"."), ("", "empty"), ("e.json", '"@"')],
+)
+def test_json_that_does_not_parse_is_pointed_at(tmp_path, data, hint):
+    assert hint in quiesce("emit", "e", data, cwd=tmp_path, status=2).stderr
+
+
+def test_an_export_survives_other_line_ends_but_not_more_lines(tmp_path):
+    quiesce("init", cwd=tmp_path)
+    quiesce("run", "Remember tea", cwd=tmp_path)
+    quiesce("export", "backup.jsonl", cwd=tmp_path)
+    backup, new = tmp_path / "backup.jsonl", {"QUIESCE_URL": "sqlite:///new.db"}
+    saved = backup.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
+    backup.write_bytes(saved + saved)
+    assert "has been changed" in quiesce("import", backup.name, cwd=tmp_path, env=new, status=2).stderr
+    backup.write_bytes(saved)
+    quiesce("import", backup.name, cwd=tmp_path, env=new)
+    assert "tea" in quiesce("state", "get", "notes", cwd=tmp_path, env=new).stdout

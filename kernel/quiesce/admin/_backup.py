@@ -163,12 +163,16 @@ def _read(path: Path) -> Iterator[_Line]:
     try:
         with path.open("rb") as file:
             for number, data in enumerate(file, 1):
+                if not (data := data.rstrip()):
+                    continue
                 line = _decode_line(data)
                 if isinstance(line, _Start) and line.format > FORMAT:
                     raise InvalidInput(f"{path.name} holds format {line.format}, which is too new: upgrade quiesce")
-                if isinstance(line, _End) and number > 1 and line.digest == digest.hexdigest() and not file.read(1):
+                if isinstance(line, _End) and number > 1 and line.digest == digest.hexdigest():
+                    if any(map(bytes.strip, file)):
+                        break
                     return
-                digest.update(data)
+                digest.update(data + b"\n")  # as it was written, since git or an editor may change line ends
                 yield line
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None

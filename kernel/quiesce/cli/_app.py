@@ -1,6 +1,7 @@
 """The typer app, and how errors leave it."""
 
 import gc
+import io
 import logging
 import pkgutil
 import sys
@@ -103,6 +104,8 @@ class _Formatter(logging.Formatter):
 def main() -> None:
     """A user's mistake exits 2 with no traceback, and a failed turn exits 1."""
     gc.set_threshold(_YOUNG_OBJECTS)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as input is, whatever the locale, and as JSON must be
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.getLogger("quiesce").addHandler(handler)

@@ -91,7 +91,19 @@ def parse_json(text: str, what: str) -> Any:
     try:
         value = _json.decode(text, what=what)
     except InvalidInput as error:
-        hint = """ Text needs quotes, as in '"hello"'.""" if text[:1].isalpha() else ""
-        raise InvalidInput(f"{error}.{hint}") from None
+        raise InvalidInput(f"{error}.{_json_hint(text, str(error))}") from None
     _json.encode(value, what)
     return value
+
+
+def _json_hint(text: str, error: str) -> str:
+    if not text.strip():
+        return " It is empty."
+    if text[:1].isalpha():
+        return """ Text needs quotes, as in '"hello"', and a file needs "@" before its name."""
+    if not (byte := re.search(r"\(byte (\d+)\)", error)):
+        return ""
+    data = text.encode(errors="replace")
+    before, after = (part.decode(errors="ignore") for part in (data[: int(byte[1])], data[int(byte[1]) :]))
+    line = before.count("\n") + 1
+    return f" See {after[:20]!r}" + (f", on line {line}." if "\n" in text.strip() else ".")

@@ -21,8 +21,9 @@ async def crash() -> None:
     raise ValueError(f"refused {SECRET}")
 
 
-async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, caplog):
-    (tmp_path / "key").write_text(SECRET + "\n")
+@pytest.mark.parametrize("saved", [f"{SECRET}\n", f"\ufeff{SECRET}\r\n"], ids=["plain", "by Notepad"])
+async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, caplog, saved):
+    (tmp_path / "key").write_bytes(saved.encode())
     config = {"url": f"sqlite:///{tmp_path}/state.db", "secrets": {"db": {"file": str(tmp_path / "key")}}}
     config |= scripted(lambda request: request.messages[-1].text)
     caplog.set_level(logging.INFO, "quiesce")
