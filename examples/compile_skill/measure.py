@@ -25,4 +25,6 @@ async def main(model: str) -> None:
     print(f"{right} of {len(SHOULD_COMPILE)} right")
 
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
 asyncio.run(main(sys.argv[1]))

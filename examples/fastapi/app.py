@@ -1,5 +1,6 @@
 """quiesce inside a FastAPI app, with no config file. The model is scripted.
 
+    pip install fastapi
     uvicorn app:app
     curl -N localhost:8000/sessions/s1/messages -H 'Idempotency-Key: m1' --json '{"text": "Where is order 7?"}'
 

@@ -7,6 +7,8 @@ import sys
 from http.client import HTTPConnection
 from pathlib import Path
 
+if len(sys.argv) < 3 or "GITHUB_WEBHOOK_SECRET" not in os.environ:
+    sys.exit(f"{__doc__} It needs GITHUB_WEBHOOK_SECRET.")
 event, body = sys.argv[1], Path(sys.argv[2]).read_bytes()
 headers = {
     "X-GitHub-Event": event,
@@ -16,3 +18,4 @@ headers = {
 listener = HTTPConnection("127.0.0.1", int(sys.argv[3]) if len(sys.argv) > 3 else 8787)
 listener.request("POST", "/github", body, headers)
 print((answer := listener.getresponse()).status, answer.read().decode())
+listener.close()

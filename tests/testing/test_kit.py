@@ -229,3 +229,8 @@ def test_the_simulator_finds_each_planted_bug_unaided(row, monkeypatch):
 async def test_reloads_under_load_lose_no_turn(tmp_path):
     count = 1000 if os.environ.get("QUIESCE_LONG") else 50
     assert (await reloads.main(count, tmp_path))["turns"] == 3 * count
+
+
+def test_without_its_extra_the_kit_says_what_to_install():
+    code = "import sys; sys.modules['hypothesis'] = None; from quiesce.testing import check_plugin"
+    assert "quiesce[testing]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -35,5 +35,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f".{module}", __name__), name)
+            try:
+                return getattr(import_module(f".{module}", __name__), name)
+            except ModuleNotFoundError as error:
+                error.add_note("The test kit needs an extra: pip install 'quiesce[testing]'")
+                raise
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

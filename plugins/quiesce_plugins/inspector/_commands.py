@@ -41,7 +41,8 @@ async def replay(
     async with open_kernel(config, role="inspector") as kernel:
         turns = await kernel.history(session)
         if not (chosen := [record for record in turns if turn in (None, record.number)]):
-            raise InvalidInput(f'session "{session}" has {len(turns)} finished turns, so there is none such to replay')
+            lacks = f"turn {turn}: its last is {turns[-1].number}" if turns else "finished turn to replay"
+            raise InvalidInput(f'session "{session}" has no {lacks}')
         record = chosen[-1]
         if not (traces := await read_traces(kernel, session, record.scope, record.id, record.number)):
             raise InvalidInput(f'turn {record.number} of "{session}" was not recorded. {HOW_TO_RECORD}')

@@ -116,6 +116,8 @@ def test_replay_follows_the_record_with_no_effects_and_says_where_changed_code_d
 
     assert "follows the record" in replay("s")
     assert "follows the record" in replay("stock")  # it reads a key that has changed since, and the time
+    assert "no finished turn" in replay("nobody", status=2)
+    assert "no turn 99" in replay("s", "--turn", "99", status=2)
     assert "cannot be entered" in replay("s", "--enter", "refund", status=2)
     assert (recorded / "refunds").read_text() == "N1039"
 
