@@ -210,7 +210,7 @@ def test_an_export_survives_other_line_ends_but_not_more_lines(tmp_path):
     quiesce("run", "Remember tea", cwd=tmp_path)
     quiesce("export", "backup.jsonl", cwd=tmp_path)
     backup, new = tmp_path / "backup.jsonl", {"QUIESCE_URL": "sqlite:///new.db"}
-    saved = backup.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
+    saved = "\ufeff".encode() + backup.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
     backup.write_bytes(saved + saved)
     assert "has been changed" in quiesce("import", backup.name, cwd=tmp_path, env=new, status=2).stderr
     backup.write_bytes(saved)

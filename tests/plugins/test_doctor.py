@@ -50,6 +50,9 @@ calls = 1
 calls = 1
 [plugin.children.agents]
 nobody = "Helps."
+[[triggers]]
+subject = "tidy"
+handler = "compcat"
 """
 
 
@@ -63,6 +66,7 @@ def test_misspelt_names_are_warned_of_by_the_doctor_and_by_a_worker(tmp_path):
         '[permissions.agents] names the agent "inturn", which is not defined here. Did you mean "intern"?',
         '[permissions] names "single_tunr", which is no tool here. Did you mean "single_turn"?',
         '[plugin.children.agents] names the agent "nobody", which is not defined here. Use one of: intern, default.',
+        '[triggers[0]] names the handler "compcat", which is not defined here. Did you mean "compact"?',
     ]
     assert sorted(quiesce("serve", "--until-idle", "--quiet", cwd=tmp_path).stderr.splitlines()) == warned
 

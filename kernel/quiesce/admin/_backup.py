@@ -1,5 +1,6 @@
 """A ledger's contents as JSON lines, free of positions, which differ from one ledger to the next."""
 
+import codecs
 import hashlib
 import os
 from collections.abc import AsyncIterator, Iterator
@@ -163,7 +164,7 @@ def _read(path: Path) -> Iterator[_Line]:
     try:
         with path.open("rb") as file:
             for number, data in enumerate(file, 1):
-                if not (data := data.rstrip()):
+                if not (data := data.removeprefix(codecs.BOM_UTF8).rstrip()):
                     continue
                 line = _decode_line(data)
                 if isinstance(line, _Start) and line.format > FORMAT:

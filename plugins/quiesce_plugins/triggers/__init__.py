@@ -1,10 +1,12 @@
 """`[[triggers]]` with their filters, and `[[rules]]` that watch a conversation."""
 
+import logging
 from collections import Counter
+from difflib import get_close_matches
 
 import msgspec
 
-from quiesce import Config, InvalidInput, Plugin, lifespan, provide, settings
+from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, provide, settings
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.control import Expressions, Timers
 
@@ -49,6 +51,21 @@ def mount_triggers(
         plugin.mount(handler)
     if any(entry.debounce for entry in own.triggers):
         plugin.mount(gate.settled_trigger())
+
+
+@lifespan
+def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> None:
+    """It is not an error, since another worker may have the handler."""
+
+    async def warn() -> None:
+        known = kernel.mounts.handlers
+        for index, entry in enumerate(own.triggers):
+            if entry.handler and entry.handler not in known:
+                hint = "".join(f' Did you mean "{close}"?' for close in get_close_matches(entry.handler, known, 1))
+                problem = f'names the handler "{entry.handler}", which is not defined here.{hint}'
+                logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", problem))
+
+    plugin.spawn(warn)
 
 
 def _classifier(config: Config) -> str:
