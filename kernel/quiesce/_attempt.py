@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from ._errors import Conflict, Diverged, LedgerError, QuiesceError
@@ -205,6 +206,7 @@ class Attempt:
         if not frame.in_once and entry.id not in self.journal.entries:
             await self.hold(frame, lambda: not self.unmatched_effects())
         await self.admit(frame)
+        await anyio.lowlevel.checkpoint_if_cancelled()  # the flush is shielded, so this is a deadline's last chance
         await self.from_ledger(frame, self._flush_effect(frame, entry, batch or Batch()))
 
     async def _flush_effect(self, frame: Frame, entry: Entry, extra: Batch) -> None:

@@ -80,8 +80,11 @@ class Stream:
     async def ending(self) -> Ending:
         """Skip the output, and return how the turn ended."""
         self._skipping = True
-        while not self._ending:
-            await self.__anext__()
+        try:
+            while not self._ending:
+                await self.__anext__()
+        finally:
+            self._skipping = False
         return self._ending
 
     async def waiting_for(self) -> list[str]:

@@ -76,3 +76,11 @@ def test_send_leaves_a_message_for_a_worker(project):
     quiesce("send", "s", "hello", "--when-busy", "interrupt", cwd=project)
     quiesce("serve", "--until-idle", cwd=project)
     assert "You said: hello" in quiesce("log", "s", cwd=project).stdout
+
+
+def test_a_file_that_a_plugin_leaves_open_is_flushed_at_exit(tmp_path):
+    code = 'from quiesce import tool\nLOG = open("out", "w")\n@tool\nasync def note() -> None: LOG.write("kept")'
+    (tmp_path / "notes.py").write_text(code)
+    (tmp_path / "quiesce.toml").write_text('plugins = ["notes.py"]')
+    quiesce("call", "note", cwd=tmp_path)
+    assert (tmp_path / "out").read_text() == "kept"

@@ -137,3 +137,27 @@ async def test_a_cancel_that_races_with_the_edge_still_reaches_the_children():
         kernel.link.heal()
         await kernel.idle()
         assert [record.status for record in await kernel.history("s+")] == ["cancelled"]
+
+
+async def test_no_effect_starts_in_a_cancelled_scope_or_past_the_deadline():
+    started = []
+
+    @tool(effect="idempotent")
+    async def charge():
+        started.append("charge")
+
+    @handler(deadline=1, retries=0)
+    async def late(turn):
+        for effect in (lambda: turn.call("charge"), lambda: turn.send("sent")):
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await effect()
+                started.append("in a cancelled scope")
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)
+        await turn.send("sent")
+        started.append("past the deadline")
+
+    async with running(charge, late) as kernel:
+        assert "deadline" in (await kernel.run("test.late")).error
+    assert started == []

@@ -139,3 +139,15 @@ async def test_a_stream_says_what_its_session_is_parked_on_now():
         assert await stream.waiting_for() == ["go"]
         await kernel.put("go", 1)
         assert (await stream.waiting_for(), type(await ending), await stream.waiting_for()) == ([], Committed, [])
+
+
+async def test_output_flows_again_after_a_wait_for_the_ending_is_given_up():
+    @handler
+    async def slow(turn):
+        await anyio.sleep(2)
+        turn.output("text", "late")
+
+    async with running(slow) as kernel, kernel.stream("test.slow") as stream:
+        with anyio.move_on_after(1):
+            await stream.ending()
+        assert brief([update async for update in stream]) == ["late", Committed]

@@ -31,6 +31,9 @@ from quiesce import (
 from quiesce.contracts.messages import Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
 from quiesce.contracts.model import Request, ToolSpec
 from quiesce_plugins.anthropic import anthropic
+from quiesce_plugins.anthropic._messages import Conversations
+from quiesce_plugins.anthropic._request import build
+from quiesce_plugins.anthropic._settings import Settings
 from tests.anthropic_server import (
     HANG_UP,
     KEY,
@@ -516,15 +519,17 @@ async def test_a_request_does_not_depend_on_the_ones_before_it(server, ask):
     server.respond = lambda body: reply("ok")
     busy = [user("hi"), assistant(ToolCall("a", "f")), user(ToolResult("a", "1")), assistant("so "), user(*["w"] * 20)]
 
-    @settings(max_examples=40, deadline=None, database=None)
+    def afresh(messages):
+        return build(Request(copy.deepcopy(messages)), Settings(), Conversations())["messages"]
+
+    @settings(max_examples=100, deadline=None, database=None)
     @given(_histories, st.lists(st.tuples(st.integers(1, 16), _histories), min_size=2, max_size=4))
     def check(history, edits):
         messages = [*busy, *history]
         for kept, added in edits:
             messages = [*messages[:kept], *added]
-            for same in (messages, copy.deepcopy(messages)):  # the copy is a conversation that it has never seen
-                anyio.from_thread.run(model.reply, Request(same), ask)
-            assert json.dumps(server.requests[-2]) == json.dumps(server.requests[-1])
+            anyio.from_thread.run(model.reply, Request(messages), ask)
+            assert json.dumps(server.requests[-1]["messages"]) == json.dumps(afresh(messages))
 
     async with open_model(server) as model:
         await anyio.to_thread.run_sync(check)

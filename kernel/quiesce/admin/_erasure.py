@@ -43,8 +43,8 @@ async def erase(kernel: Kernel, scope: str, *, collections: Collection[str] = ()
     prefix = scope_prefix(_json.check_name(scope, "a scope"))
     prefixes = tuple(map(check_collection, [prefix, f"{PROGRAMS}/{prefix}", *collections]))
     erased = await _erase(kernel._runtime, scope, prefixes)
-    if changes := await kernel.get(PROGRAMS_CHANGED, 0):
-        await kernel.put(PROGRAMS_CHANGED, changes + 1)
+    if await kernel.get(PROGRAMS_CHANGED):
+        await kernel._write(PROGRAMS_CHANGED, ("add", msgspec.Raw(b"1")), replace=True)
     erased.kept_keys = [key for key in erased.kept_keys if key != PROGRAMS_CHANGED]
     return erased
 

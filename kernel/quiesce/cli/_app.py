@@ -103,6 +103,7 @@ class _Formatter(logging.Formatter):
 
 def main() -> None:
     """A user's mistake exits 2 with no traceback, and a failed turn exits 1."""
+    gc.freeze()  # what is imported by now lasts. A plugin's objects must not be frozen, or its files are never closed.
     gc.set_threshold(_YOUNG_OBJECTS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # as input is, whatever the locale, and as JSON must be
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
@@ -117,5 +118,3 @@ def main() -> None:
             sys.stderr.writelines(traceback.format_list(plugin_frames(cause)))
         print(harmless(str(error)), file=sys.stderr)
         sys.exit(2)
-    finally:
-        gc.freeze()  # or the exit waits for a last collection of everything

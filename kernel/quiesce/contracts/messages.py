@@ -55,7 +55,10 @@ Block = Text | Image | Thinking | Opaque | ToolCall | ToolResult
 
 
 class Message(msgspec.Struct, frozen=True, gc=False):
-    """The results of an assistant message's calls are all in the user message that follows it."""
+    """The results of an assistant message's calls are all in the user message that follows it.
+
+    Histories are cached and share their messages, so never edit one in place: make another.
+    """
 
     role: Literal["user", "assistant"]
     content: list[Block]

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import msgspec
+
 from quiesce.contracts.messages import Block, Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
 
 from ._settings import PROVIDER
@@ -70,11 +72,11 @@ class Conversations:
     """Converts only what a request adds to its conversation's last one. What it returns is shared: never edit it."""
 
     def __init__(self) -> None:
-        # By the identity of the first message: the messages converted and the one after, and what they became.
+        # By how each starts: the messages converted and the one after, and what they became.
         self._known: dict[int, tuple[list[Message], _Converted]] = {}
 
     def to_wire(self, messages: list[Message]) -> list[Json]:
-        key = id(messages[0]) if messages else 0
+        key = hash(msgspec.json.encode(messages[:3]))  # the reply in it tells apart those with one prompt
         known, converted = self._known.pop(key, ([], _Converted()))
         if messages[: len(known)] != known:
             known, converted = [], _Converted()

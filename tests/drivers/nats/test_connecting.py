@@ -7,13 +7,16 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import aclosing
 
+import anyio
 import nkeys
 import pytest
 
 from quiesce import InvalidInput, Kernel, LedgerError
+from quiesce.drivers.nats._connection import Connection
 from tests.nats_servers import Server, bare_client, config_for, free_port
-from tests.support import missing
+from tests.support import missing, until
 
 
 async def works(config):
@@ -160,3 +163,21 @@ async def test_bad_settings_are_refused(on_nats, settings, problem):
 async def test_a_bad_url_is_refused(url):
     with pytest.raises(InvalidInput, match="url must be"):
         await works({"url": url})
+
+
+async def test_a_subscription_made_while_the_connection_reopens_hears_once(on_nats):
+    connection, heard = Connection([on_nats["url"]], "here", {}, 5), []
+    async with aclosing(connection), bare_client(on_nats) as other, anyio.create_task_group() as tasks:
+        await connection.open()
+        tasks.start_soon(connection.run)
+        await (old := connection._client).close()  # as the client does when it gives up
+        while connection._client is old:
+            await anyio.sleep(0)
+        async with connection.listen(subject := on_nats["nats"]["namespace"], lambda note: heard.append(note.data)):
+            await until(lambda: connection._open)
+            await connection._client.flush()
+            for data in (b"first", b"last"):
+                await other.publish(subject, data)
+                await until(lambda data=data: data in heard)
+        tasks.cancel_scope.cancel()
+    assert heard == [b"first", b"last"]

@@ -70,11 +70,15 @@ class _Listener:
         self.subject = subject
         self.receive = receive
         self.subscription: Subscription | None = None
+        self._client: Client | None = None
 
     async def attach(self, client: Client) -> None:
         async def deliver(message: Msg) -> None:
             self.receive(message)
 
+        if client is self._client:  # it began to listen while this client was connecting
+            return
+        self._client = client
         self.subscription = await client.subscribe(self.subject, cb=deliver, pending_bytes_limit=1 << 30)
 
 
