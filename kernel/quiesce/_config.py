@@ -76,9 +76,8 @@ class Config:
             return msgspec.convert(value, kind, dec_hook=self._resolve)
         except msgspec.ValidationError as error:
             problem, _, inner = str(error).partition(" - at `$")
-            raise self.error(
-                self._pinpoint(value, kind, (section + inner.rstrip("`")).lstrip("."), section), problem
-            ) from None
+            where = self._pinpoint(value, kind, (section + inner.rstrip("`")).lstrip("."), section)
+            raise self.error(where, problem) from None
 
     def error(self, section: str, problem: str) -> InvalidInput:
         """An error that names the file and the section."""
@@ -116,7 +115,10 @@ class Config:
             fields = {field.encode_name: field.type for field in kind.fields}
             self._refuse_unknown(value, [*fields, *filter(None, [tag])], section)
             for name in fields.keys() & value.keys():
-                self._check_keys(value[name], fields[name], f"{section}.{name}".lstrip("."))
+                inner, field = f"{section}.{name}".lstrip("."), fields[name]
+                if isinstance(value[name], dict) and isinstance(getattr(field, "item_type", None), types.StructType):
+                    raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
+                self._check_keys(value[name], field, inner)
 
     def _refuse_unknown(self, keys: Iterable[str], known: list[str], section: str) -> None:
         for key in keys:

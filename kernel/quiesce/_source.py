@@ -84,7 +84,11 @@ class Source:
     @staticmethod
     def _execute(name: str, path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path / "__init__.py" if path.is_dir() else path)
-        assert spec and spec.loader
+        assert spec and spec.loader and spec.origin
+        try:
+            importlib.util.decode_source(Path(spec.origin).read_bytes())
+        except (SyntaxError, UnicodeDecodeError):
+            raise InvalidInput(f"{spec.origin} is not UTF-8 text. Save it as UTF-8.") from None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module

@@ -3,7 +3,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from quiesce import Config, Kernel, QuiesceError, lifespan, settings
+from quiesce import Config, InvalidInput, Kernel, QuiesceError, lifespan, settings
 from tests.support import plugin
 
 
@@ -59,3 +59,9 @@ def test_the_environment_overrides_the_url(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("QUIESCE_URL", "memory://")
     assert Config.load().url == "memory://"
+
+
+async def test_a_table_in_place_of_a_list_shows_the_double_brackets():
+    with pytest.raises(InvalidInput, match=r"Write each entry as \[\[triggers\]\]"):
+        async with Kernel({"url": "memory://", "triggers": {"subject": "a"}}):
+            pass

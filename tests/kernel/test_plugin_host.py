@@ -347,3 +347,11 @@ async def test_an_error_in_the_block_leaves_it_unwrapped_after_resources_close()
         async with kernel_for(*pool_plugins(order := [])):
             raise KeyError
     assert order[-1] == "pool closes"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+async def test_a_plugin_in_another_encoding_is_told_to_be_saved_as_utf_8(tmp_path, encoding):
+    (path := tmp_path / "shop.py").write_text('\n\n\nNAME = "café"', encoding)
+    with pytest.raises(PluginError, match=r"shop\.py is not UTF-8"):
+        async with Kernel({"url": "memory://"}, plugins=[path]):
+            pass
