@@ -1,9 +1,9 @@
 """Hooks. pluggy validates and orders them; the kernel awaits them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import anyio
 import msgspec
@@ -108,6 +108,8 @@ class Hooks:
         return result
 
     async def run_after_edge(self, session: str, record: TurnRecord) -> None:
+        if any("record" in hook.parameters for hook in self.after_edge):
+            record = _json.decode(_json.dumps(record), TurnRecord)  # as it will be read back
         for hook in self.after_edge:
             await _consult(hook, session=session, record=record)
 
@@ -130,7 +132,9 @@ class Hooks:
 
     async def run_before_call(self, turn: "Turn", call: Call) -> Call:
         for hook in self.before_call:
-            if (args := await _guard(hook, turn=turn, call=call)) is None:
+            if isinstance(args := _start(hook, {"turn": turn, "call": call}), _Pending):
+                args = await args.finish()
+            if args is None:
                 continue
             if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
                 raise _denial(hook, "must return arguments or None, or raise")
@@ -170,8 +174,10 @@ class _Broken(Denied):
 async def _consult(hook: Hook, **offered: Any) -> Any:
     """Run a hook that has no say in how the turn ends, so that neither its bug nor its silence can hold a session."""
     try:
+        if not isinstance(answer := _start(hook, offered), _Pending):
+            return answer
         with anyio.move_on_after(_CONSULT_DEADLINE):
-            return await _guard(hook, **offered)
+            return await answer.finish()
         raise _denial(hook, f"took longer than {_CONSULT_DEADLINE:g} s")
     except CallError as error:
         logger.error("%s", error)
@@ -179,15 +185,35 @@ async def _consult(hook: Hook, **offered: Any) -> Any:
 
 
 async def _guard(hook: Hook, **offered: Any) -> Any:
+    return await answer.finish() if isinstance(answer := _start(hook, offered), _Pending) else answer
+
+
+class _Pending(NamedTuple):
+    hook: Hook
+    answer: Awaitable[Any]
+
+    async def finish(self) -> Any:
+        try:
+            return await self.answer
+        except BaseException as error:
+            _blame(self.hook, error)
+
+
+def _start(hook: Hook, offered: dict[str, Any]) -> Any:
+    """A hook's answer, or a `_Pending` one. Most hooks answer at once, and those should cost no coroutine."""
+    if len(offered) != len(hook.parameters):
+        offered = {name: offered[name] for name in hook.parameters}
     try:
-        if len(offered) != len(hook.parameters):
-            offered = {name: offered[name] for name in hook.parameters}
-        result = hook.run(**offered)
-        return await result if result is not None and inspect.isawaitable(result) else result
-    except CallError:
-        raise
+        answer = hook.run(**offered)
     except BaseException as error:
-        raise _denial(hook, f"failed: {locate(own_fault(error))}") from error
+        _blame(hook, error)
+    return _Pending(hook, answer) if answer is not None and inspect.isawaitable(answer) else answer
+
+
+def _blame(hook: Hook, error: BaseException) -> NoReturn:
+    if isinstance(error, CallError):
+        raise error
+    raise _denial(hook, f"failed: {locate(own_fault(error))}") from error
 
 
 def _denial(hook: Hook, problem: str) -> Denied:

@@ -120,6 +120,6 @@ def digest(data: bytes | None) -> str:
 
 def check_name(name: str, what: str) -> str:
     """Refuse a key, id, scope or session name that no ledger could store."""
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or _CONTROL.search(name):
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and (name.isprintable() or not _CONTROL.search(name))):
         raise InvalidInput(f"{what} must be text of 1 to {MAX_NAME} characters, none a control code: {name!r:.80}")
     return name

@@ -239,7 +239,7 @@ class Runner:
         self.attempt = None
         if (hooks := attempt.generation._hooks).after_edge:
             stored = msgspec.structs.replace(record, position=self.session.version)
-            await hooks.run_after_edge(self.session.name, _json.decode(_json.dumps(stored), TurnRecord))
+            await hooks.run_after_edge(self.session.name, stored)
 
 
 def _frames(error: BaseException, again: bool) -> str:

@@ -21,6 +21,7 @@ from ._records import (
     Progress,
     TurnRecord,
     decode_delivery,
+    decode_head,
     decode_session,
 )
 from ._runtime import Runtime, logger
@@ -43,7 +44,7 @@ class Session:
 
     async def load(self) -> "Session":
         if last := await self.runtime.ledger.last(SESSION + self.name):
-            record = decode_session(last.value)
+            record = decode_head(last.value)
             self.head, self.version, self._since = record.head, last.position, last.position
             if isinstance(record, Progress):
                 self.latest, self._since = record, record.since

@@ -7,7 +7,7 @@ import msgspec
 
 from ._inbox import is_cancelled, still_waiting
 from ._ledger import Record
-from ._records import SESSION, Edge, Progress, decode_session
+from ._records import SESSION, Edge, Progress, decode_head, decode_session
 from ._runtime import POLL, Runtime, Signal
 from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
 
@@ -39,7 +39,7 @@ class Stream:
         if turn != self.turn:  # a repeated message, whose turn may have ended long ago
             self.turn, self._look = turn, True
         elif last:
-            self._position, self._look = last.position - 1, isinstance(decode_session(last.value), Progress)
+            self._position, self._look = last.position - 1, isinstance(decode_head(last.value), Progress)
 
     def _receive(self, payload: bytes) -> None:
         if self._skipping and payload.startswith(_OUTPUT):

@@ -85,7 +85,6 @@ class Turn:
         self._attempt = attempt
         self._frame = frame
         self.context = context
-        self.state = State(attempt, frame)
 
     def _at(self, frame: Frame) -> "Turn":
         return Turn(self._attempt, frame, self.context)
@@ -93,6 +92,10 @@ class Turn:
     def with_context(self, **values: Any) -> "Turn":
         """The same turn, with more in the `context` that its calls, their hooks and its children inherit."""
         return Turn(self._attempt, self._frame, {**self.context, **values})
+
+    @property
+    def state(self) -> State:
+        return State(self._attempt, self._frame)
 
     @property
     def id(self) -> str:
@@ -212,12 +215,12 @@ class Turn:
 
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
-        update = Output(self.id, _json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "the output")))
-        publish, notice = self._attempt.runtime.bus.publish, (LIVE + self.session, _json.dumps(update))
-        if threading.get_ident() == self._attempt.thread:
-            publish(*notice)
+        attempt = self._attempt
+        notice = _json.encode(Output(attempt.delivery.id, _json.check_name(kind, "a kind"), data), "the output")
+        if threading.get_ident() == attempt.thread:
+            attempt.runtime.bus.publish(LIVE + attempt.session.name, notice)
         else:  # a plain `def` tool
-            self._attempt.runtime.loop.call_soon_threadsafe(publish, *notice)
+            attempt.runtime.loop.call_soon_threadsafe(attempt.runtime.bus.publish, LIVE + attempt.session.name, notice)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""

@@ -1,5 +1,6 @@
 """A deterministic model, for tests and for demos that need no key. Its reply depends on the request alone."""
 
+import asyncio
 import inspect
 import pkgutil
 import re
@@ -8,7 +9,6 @@ from contextlib import nullcontext
 from string import Template
 from typing import Annotated, Any
 
-import anyio
 import msgspec
 
 from quiesce import InvalidInput, provide
@@ -61,7 +61,7 @@ class _Scripted:
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         if self._settings.latency:
-            await anyio.sleep(self._settings.latency)
+            await asyncio.sleep(self._settings.latency)
         function = self._settings.function or self._follow_steps
         said = (_import(function) if isinstance(function, str) else function)(request)
         said = await said if inspect.isawaitable(said) else said

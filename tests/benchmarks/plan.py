@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from quiesce.cli._app import _YOUNG_OBJECTS
+
 
 class Runner(NamedTuple):
     name: str
@@ -12,6 +14,7 @@ class Runner(NamedTuple):
 
 QUIESCE = Runner("quiesce", "w1.py --durable")
 ONCE = Runner('quiesce, `effect="once"`', "w1.py --durable --effect once")
+SERVED = Runner("quiesce, with the GC threshold of `serve`", f"w1.py --durable --gc-threshold {_YOUNG_OBJECTS}")
 FLOOR = Runner("floor: a bare loop, two syncs a turn", "w1_floor.py")
 SYNCED_FLOOR = Runner("floor, with a sync before each tool", "w1_floor.py --sync-each-tool")
 BARE_SDK = Runner("floor: the bare SDK, storing nothing", "w1_sdk.py")
@@ -66,11 +69,10 @@ def jobs(workload, sizes):
     elif workload == "history":
         yield Job("history", QUIESCE, long(sizes.long_sessions))
         yield Job("stored", QUIESCE, long(), False)
-        yield Job("stored twice", QUIESCE, long(length=2 * sizes.length), False)
         yield from (Job("history", peer, long(), False) for peer in (*PEERS[:2], DELTAS, *PEERS[2:]))
     elif workload == "crowd":
         arguments = f"--turns {sizes.crowd} --concurrency {sizes.crowd} --latency-ms {sizes.latency_ms}"
-        yield from (Job("crowd", runner, arguments, not runner.peer) for runner in (QUIESCE, *PEERS))
+        yield from (Job("crowd", runner, arguments, not runner.peer) for runner in (QUIESCE, SERVED, *PEERS))
     elif workload == "sdk":
         runners = QUIESCE, BARE_SDK, LANGGRAPH, AT_EXIT, PYDANTIC_AI, DBOS
         yield from (Job("sdk", runner, f"--turns {sizes.sdk_turns}", not runner.peer) for runner in runners)

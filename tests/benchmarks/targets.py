@@ -37,8 +37,6 @@ def print_targets(results, sizes):
     add(f"Turn {sizes.length} over turn 1", median("history", QUIESCE, growth), 1, "at most", 1.2)
     stored = median("stored", QUIESCE, size)
     add(f"MB stored for {sizes.length} turns, in a session alone", stored, 1e6, "under", 0.2)
-    twice = median("stored twice", QUIESCE, size)
-    add("Stored for twice the turns, over that: linear is 2, give or take a page", twice, stored, "at most", 2.1)
 
     (peer, fastest), crowd = best_default("crowd", seconds, min), f"{sizes.crowd} sessions at once"
     add(f"{crowd}, times as fast as {peer}", fastest, median("crowd", QUIESCE, seconds), "at least", 20)
@@ -51,6 +49,6 @@ def print_targets(results, sizes):
     if rows:
         method = (
             "Medians, against the best of the peers' default durable modes in this run."
-            " `make bench-scale` checks idle and waiting sessions, and `make soak` that nothing grows."
+            " `make bench-scale` checks linear growth and idle sessions, and `make soak` that nothing grows."
         )
         section("Targets", method, ["", "Measured", "Target", ""], rows)

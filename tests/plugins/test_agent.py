@@ -5,7 +5,7 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import CallError, Committed, Failed, Kernel, Output, Turn, admin, provide, tool
+from quiesce import CallError, Committed, Failed, Kernel, Output, Turn, admin, handler, provide, tool
 from quiesce.contracts.agent import Agent
 from quiesce.contracts.marking import NOTICE
 from quiesce.contracts.messages import Image, Message, Text, Thinking, ToolCall, ToolResult
@@ -254,3 +254,17 @@ async def test_a_plugin_that_an_agent_has_used_is_freed_after_a_reload(tmp_path)
         await kernel.idle()
         gc.collect()
         assert old() is None
+
+
+@pytest.mark.parametrize("others", [1, 2, 3, 4])
+async def test_a_deleted_conversation_does_not_come_back_from_the_cache(others):
+    @handler
+    async def other(): ...
+
+    async with kernel_with(other, config=scripted(lambda request: request.messages[0].text)) as kernel:
+        for _ in range(3):
+            await kernel.run("agent:default", "deleted", session="s")
+        await admin.delete_session(kernel, "s")
+        for _ in range(others):
+            await kernel.run("test.other", session="s")
+        assert (await kernel.run("agent:default", "new", session="s")).result["text"] == "new"

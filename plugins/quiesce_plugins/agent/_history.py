@@ -12,7 +12,8 @@ _CACHED_SESSIONS = 256
 
 @dataclass
 class _History:
-    last: tuple[int, str] = (0, "")  # the position and id of the last turn read
+    position: int = 0  # of the last turn read
+    number: int = 0
     messages: list[Message] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)
 
@@ -24,7 +25,7 @@ class _History:
                 self.messages = convert(entry.data, Compaction).apply(self.messages)
         if record.status == "failed":
             self.failed.add(record.id)
-        self.last = record.position, record.id
+        self.position, self.number = record.position, record.number
 
 
 def _read(records: list[TurnRecord], turn: str) -> _History:
@@ -61,11 +62,9 @@ class Histories:
 
 async def _extend(history: _History, turn: Turn) -> bool:
     """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
-    records = await turn.history(after=max(history.last[0] - 1, 0))
-    if not records or (records[0].position, records[0].id) != history.last:
-        return False
-    for record in records[1:]:
-        if record.id in history.failed:
+    # Positions are never used again, so a session that was deleted and begun afresh shows here as turn 1.
+    for record in await turn.history(after=history.position):
+        if record.number != history.number + 1 or record.id in history.failed:
             return False
         history.add(record)
-    return turn.id not in history.failed
+    return turn.number == history.number + 1 and turn.id not in history.failed

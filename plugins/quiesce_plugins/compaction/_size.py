@@ -10,7 +10,7 @@ from quiesce.contracts.model import Request
 
 BYTES_A_TOKEN = 4
 _IMAGE = 1600 * BYTES_A_TOKEN  # providers scale an image down to about this, whatever its bytes
-_GAUGED_SESSIONS = 256
+_GAUGED_SESSIONS = 1024
 _encode = msgspec.json.Encoder().encode
 
 

@@ -1,14 +1,14 @@
 """Saved programs. The ledger holds them, and every worker mounts what it holds."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import anyio
 import msgspec
 
-from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, TurnRecord, hookimpl, lifespan, provide, tool
+from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
 from quiesce.contracts.programs import Programs, Signature
 from quiesce.contracts.tools import Schemas
@@ -26,7 +26,7 @@ class _Saved(msgspec.Struct):
 
 
 @tool(effect="none", meta={"local": True, "pinned": True})
-async def save_program(code: str, turn: Turn, programs: Programs) -> str:
+async def save_program(code: str, turn: Turn, programs: Programs, mounted: "SavedPrograms") -> str:
     """Save a compose program as a tool for later turns. End it with one `async def` with types and a docstring."""
     signature = programs.signature(code)
     if signature.name in turn.mounts.tools:
@@ -34,12 +34,14 @@ async def save_program(code: str, turn: Turn, programs: Programs) -> str:
     saved = _Saved(_FORMAT, turn.scope, code, signature, await programs.check(turn, code))
     turn.state.put(f"{PROGRAMS}/{scope_prefix(turn.scope)}{segment(signature.name)}", saved)
     turn.state.add(PROGRAMS_CHANGED)
+    mounted.saving.add(turn.session)
     return f"{signature.name} will be a tool from the next turn on"
 
 
 class SavedPrograms:
     def __init__(self, plugin: Plugin, kernel: Kernel, programs: Programs, schemas: Schemas) -> None:
         self._plugin, self._kernel, self._programs, self._schemas = plugin, kernel, programs, schemas
+        self.saving: set[str] = set()  # sessions whose next edge may save one
         self._changes = 0
         self._mounted: dict[str, tuple[Any, Callable[[], None]]] = {}
         self._lock = anyio.Lock()
@@ -93,6 +95,9 @@ async def follow_saved(plugin: Plugin, saved: SavedPrograms) -> None:
 
 
 @hookimpl
-async def after_edge(record: TurnRecord, saved: SavedPrograms) -> None:
-    if PROGRAMS_CHANGED in record.wrote:
-        await saved.sync()
+def after_edge(session: str, saved: SavedPrograms) -> Awaitable[None] | None:
+    """Mounts a program before its session's next turn. It asks for no record, which every turn would pay to copy."""
+    if session not in saved.saving:
+        return None
+    saved.saving.remove(session)
+    return saved.sync()

@@ -45,6 +45,7 @@ class Database:
         self.path = path
         self._connections: list[sqlite3.Connection] = []
         self._queue: list[_Job] = []
+        self._counter: int | None = None  # as the open transaction has advanced it
         self._writing = False
         self._synced = True
         self._sync_time = 0.0  # a running average
@@ -122,6 +123,12 @@ class Database:
             loop.call_soon(self._begin)  # so that whatever else is ready shares the transaction
         return await done
 
+    def reserve(self, count: int) -> int:
+        """For a job, the first of `count` numbers that have never been used."""
+        last: int = self._counter or self._writer.execute("SELECT value FROM counter").fetchone()[0]
+        self._counter = last + count
+        return last + 1
+
     def _begin(self) -> None:
         loop = asyncio.get_running_loop()
         jobs, self._queue = [job for job in self._queue if not job.done.cancelled()], []
@@ -133,7 +140,10 @@ class Database:
                 self._writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 self._synced = durable
             self._writer.execute("BEGIN IMMEDIATE")
+            self._counter = None
             results = [self._run(job) for job in jobs]
+            if self._counter is not None:
+                self._writer.execute("UPDATE counter SET value = ?", (self._counter,))
             if not durable or self._sync_time < SLOW_SYNC:
                 self._commit(loop.time)
                 return self._finish(jobs, results)

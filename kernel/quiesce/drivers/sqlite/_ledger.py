@@ -51,12 +51,6 @@ def _unpack(position: int, value: bytes, deflated: bool) -> Record:
         raise LedgerError(f"record {position} of the ledger is damaged: {error}") from None
 
 
-def _reserve(db: Connection, count: int) -> int:
-    """The first of `count` numbers that have never been used."""
-    db.execute("UPDATE counter SET value = value + ?", (count,))
-    return int(db.execute("SELECT value FROM counter").fetchone()[0]) - count + 1
-
-
 class SqliteLedger:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database = database
@@ -89,7 +83,7 @@ class SqliteLedger:
                 for name, version in expected.items():
                     if (db.execute(sql, (name,)).fetchone() or (0,))[0] != version:
                         raise Conflict(f'"{name}" changed')
-            first, positions = _reserve(db, len(batch.appends) + 1), {}
+            first, positions = self._database.reserve(len(batch.appends) + 1), {}
             for key, value in batch.puts.items():
                 if value is None:
                     db.execute("DELETE FROM keys WHERE key = ?", (key,))
@@ -134,7 +128,7 @@ class SqliteLedger:
 
     def _lease(self, db: Connection, session: str, until: float) -> Lease:
         taken_over = db.execute("DELETE FROM leases WHERE session = ?", (session,)).rowcount > 0
-        lease = Lease(session, _reserve(db, 1), taken_over)
+        lease = Lease(session, self._database.reserve(1), taken_over)
         db.execute("INSERT INTO leases VALUES (?, ?, ?)", (session, lease.token, until))
         return lease
 
@@ -153,7 +147,7 @@ class SqliteLedger:
                 if wake:
                     db.execute(
                         _WAKE_AGAIN,
-                        (lease.session, wake.handler, self._clock(), _reserve(db, 1), wake.idle, wake.delay),
+                        (lease.session, wake.handler, self._clock(), self._database.reserve(1), wake.idle, wake.delay),
                     )
 
         await self._database.write(release, durable=False)
