@@ -80,14 +80,15 @@ def _build(arguments: list[str]) -> typer.Typer:
     app.callback(no_args_is_help=True)(_options)
     for name, target in (named or targets).items():
         first, dot, verb = name.partition(".")
+        if dot and first not in groups:
+            app.add_typer(groups.setdefault(first, _group(_GROUPS.get(first, ""))), name=first)
+        if dot and arguments == ["--help"]:  # which lists no verbs
+            continue
         try:
             command = pkgutil.resolve_name(target)
             if isinstance(command, typer.Typer):
                 app.add_typer(groups.setdefault(name, command), name=name)
-                continue
-            if dot and first not in groups:
-                app.add_typer(groups.setdefault(first, _group(_GROUPS.get(first, ""))), name=first)
-            if dot and not verb:  # what the group does by itself
+            elif dot and not verb:  # what the group does by itself
                 groups[first].callback(invoke_without_command=True)(command)
             else:
                 (groups[first] if dot else app).command(verb or name)(command)
