@@ -13,6 +13,7 @@ import pytest
 from quiesce import Config, _attempt, _edge, _hooks, _host, _plugin, _runtime, _scheduler, _session, _state
 from quiesce.drivers import Batch, sqlite
 from quiesce.testing import INVARIANTS, Violation, check_invariants
+from quiesce.testing._faults import FaultyLink
 from quiesce.testing._simulation import simulate
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
@@ -172,3 +173,13 @@ def test_the_search_finds_a_planted_bug_unaided(row, monkeypatch):
     plant(monkeypatch, *row[1:4])
     with pytest.raises(Violation):
         check_invariants(in_memory(), virtual_time=True, examples=1000)
+
+
+async def test_a_heal_ends_a_fault_that_was_due_after_a_commit_in_flight():
+    link = FaultyLink(new_store())
+    link.arm("stall after", lambda batch: True)
+    commit = asyncio.ensure_future(link.commit(Batch(puts={"k": b"1"})))
+    await asyncio.sleep(0)
+    link.heal()
+    await asyncio.wait_for(commit, 5)
+    assert not link.stalled

@@ -27,6 +27,7 @@ class FaultyLink:
         self._real = real
         self._on_crash = on_crash
         self._armed: tuple[Fault, Callable[[Batch], bool]] | None = None
+        self._heals = 0
         self._frozen = False
         self._committing = 0
         self._changed = Signal()
@@ -42,6 +43,7 @@ class FaultyLink:
 
     def heal(self) -> None:
         self._armed, self.stalled, self.garble = None, False, None
+        self._heals += 1
         self._changed.fire()
 
     async def freeze(self) -> None:
@@ -64,7 +66,7 @@ class FaultyLink:
             raise LedgerError("the link to the store is broken")
 
     async def commit(self, batch: Batch) -> dict[str, int]:
-        fault = ""
+        fault, heals = "", self._heals
         if self._armed and self._armed[1](batch):
             fault, self._armed = self._armed[0], None
         await self._pass(fault if fault.endswith("before") else "", writing=True)
@@ -75,7 +77,7 @@ class FaultyLink:
         finally:
             self._committing -= 1
             self._changed.fire()
-        await self._pass(fault if fault.endswith("after") else "")
+        await self._pass(fault if fault.endswith("after") and heals == self._heals else "")  # unless healed meanwhile
         return positions
 
     def __getattr__(self, name: str) -> Any:

@@ -12,12 +12,14 @@ from .. import _json
 from ..drivers import Driver
 from ..drivers.memory import MemoryBus, MemoryLedger
 from ._faults import Fault
+from ._invariants import Violation
 from ._simulation import Simulation, simulate
 from ._virtual_time import VirtualTimeLoop
 from ._workload import KEYS, Operation
 
 _WORKERS = 3
 _ACTIONS = 120
+_LONGEST_ACTION = 600.0  # of virtual time, which would otherwise run on for ever
 
 
 class Run(NamedTuple):
@@ -55,7 +57,10 @@ async def _play(random: Random) -> Run:
         # With few kinds of operation in a run, each meets the others more often.
         operations: list[Operation] = ["once", *random.sample(get_args(Operation), random.randint(1, 7))]
         for number in range(1, _ACTIONS + 1):
-            await _act(simulation, random, operations)
+            with anyio.move_on_after(_LONGEST_ACTION) as limit:
+                await _act(simulation, random, operations)
+            if limit.cancelled_caught:
+                raise Violation(f"live: action {number} of this run did not end")
             await (simulation.check() if number % 15 == 0 else anyio.sleep(random.choice([0, 0.001, 0.05])))
         await simulation.finish()
         histories = simulation._seen.histories
