@@ -29,7 +29,8 @@ def imports(file):
 
 
 def test_the_kernel_imports_only_its_three_libraries():
-    found = {name.split(".")[0] for file in (ROOT / "kernel/quiesce").glob("*.py") for name in imports(file)}
+    files = [*(ROOT / "kernel/quiesce").glob("*.py"), *(ROOT / "kernel/quiesce").glob("_*/*.py")]
+    found = {name.split(".")[0] for file in files for name in imports(file)}
     assert found - sys.stdlib_module_names == {"anyio", "msgspec", "pluggy"}
 
 

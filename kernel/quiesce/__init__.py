@@ -1,7 +1,17 @@
 """An event-driven plugin microkernel for LLM agents."""
 
-from ._config import Config
-from ._errors import (
+from ._edge._turn import State, Turn
+from ._fixed_names import fix_names as _fix_names
+from ._kernel import Kernel
+from ._loader._host import PluginStatus
+from ._loader._marks import handler, lifespan, on, provide, settings, tool
+from ._loader._plugin import Plugin
+from ._mounts._hooks import Call, hookimpl
+from ._mounts._mount import Generation, Mount
+from ._mounts._tool import Handler, Tool
+from ._scheduler._stream import Stream
+from ._values._config import Config
+from ._values._errors import (
     CallError,
     Denied,
     Diverged,
@@ -11,27 +21,21 @@ from ._errors import (
     Permanent,
     PluginError,
     QuiesceError,
+    suggest,
 )
-from ._event import Event, check_subject
-from ._hooks import Call, hookimpl
-from ._host import PluginStatus
-from ._json import convert, json_schema
-from ._kernel import Kernel
-from ._marks import handler, lifespan, on, provide, settings, tool
-from ._mount import Generation, Mount
-from ._plugin import Plugin
-from ._records import LogEntry, Tally, TurnRecord, Usage
-from ._stream import Stream
-from ._tool import Handler, Tool
-from ._trace import Trace
-from ._trigger import Trigger
-from ._turn import State, Turn
-from ._updates import Committed, Ending, Failed, Output, Started, Update, Waiting
+from ._values._event import Event, check_subject
+from ._values._json import convert, json_schema
+from ._values._records import LogEntry, Tally, TurnRecord, Usage
+from ._values._trace import Trace
+from ._values._trigger import Trigger
+from ._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting
 
 __all__ = [
     "Call", "CallError", "Committed", "Config", "Denied", "Diverged", "Ending", "Event", "Failed", "Generation",
     "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output", "Permanent",
     "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally", "Tool", "Trace",
     "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert", "handler", "hookimpl",
-    "json_schema", "lifespan", "on", "provide", "settings", "tool",
+    "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
 ]  # fmt: skip
+
+_fix_names()

@@ -12,16 +12,28 @@ from typing import Any, Literal, Self
 import anyio
 import msgspec
 
-from . import _control, _inbox, _json, _source
-from ._bus import Driver
-from ._config import Config
-from ._errors import Conflict, InvalidInput, LedgerError, QuiesceError
-from ._event import Event, check_subject, snapshot
-from ._host import Host, PluginStatus
-from ._ledger import Batch
-from ._lending import Lender
-from ._mount import Generation
-from ._records import (
+from ._loader import _source
+from ._loader._host import Host, PluginStatus
+from ._loader._roster import Roster
+from ._loader._source import Source
+from ._mounts._mount import Generation
+from ._mounts._tool import Tool
+from ._scheduler import _control
+from ._scheduler._lending import Lender
+from ._scheduler._scheduler import Scheduler
+from ._scheduler._stream import Stream
+from ._storage import _inbox
+from ._storage._bus import Driver
+from ._storage._ledger import Batch
+from ._storage._runtime import POLL, Runtime, Signal, background, derive_id, logger
+from ._storage._session import read_turns
+from ._storage._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
+from ._triggers._router import Router, deliver, read_triggers
+from ._values import _json
+from ._values._config import Config
+from ._values._errors import Conflict, InvalidInput, LedgerError, QuiesceError
+from ._values._event import Event, check_subject, snapshot
+from ._values._records import (
     ACCEPTED,
     EVENTS,
     FORMAT,
@@ -35,16 +47,7 @@ from ._records import (
     TurnRecord,
     Write,
 )
-from ._roster import Roster
-from ._router import Router, deliver, read_triggers
-from ._runtime import POLL, Runtime, Signal, background, derive_id, logger
-from ._scheduler import Scheduler
-from ._session import read_turns
-from ._source import Source
-from ._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
-from ._stream import Stream
-from ._tool import Tool
-from ._updates import Ending, Update
+from ._values._updates import Ending, Update
 
 Role = Literal["worker", "caller", "inspector", "client"]
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from quiesce import Config, Event, Kernel, Turn, handler
-from tests.plugins.inspector.rig import serving
+from tests.plugins.ops.inspector.rig import serving
 from tests.support import plugin
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from workload import size_of
 
 from quiesce import Config
-from quiesce._records import SESSION, Edge, decode_session
+from quiesce._values._records import SESSION, Edge, decode_session
 from quiesce.drivers.sqlite import connect
 
 

@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-from tests.cli.test_commands import as_json
 from tests.examples.test_unattended import copy
+from tests.kernel.cli.test_commands import as_json
 from tests.support import quiesce
 
 

@@ -1,6 +1,6 @@
 import shutil
 
-from tests.context_support import need_the_model
+from tests.plugins.context.rig import need_the_model
 from tests.support import ROOT, quiesce
 
 

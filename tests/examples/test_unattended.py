@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import nats
 
 from quiesce import admin
-from tests.cli.test_commands import as_json, client, serving
+from tests.kernel.cli.test_commands import as_json, client, serving
 from tests.nats_servers import Server, free_port
 from tests.support import ROOT, quiesce, shared_data, until
 

@@ -13,7 +13,7 @@ from anyio.abc import SocketAttribute
 
 from quiesce import CallError, tool
 from quiesce.contracts.messages import Image
-from tests.plugins.ecosystem.rig import PEERS, serving_http
+from tests.plugins.tools.rig import PEERS, serving_http
 from tests.support import ROOT
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="

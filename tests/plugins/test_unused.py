@@ -2,13 +2,13 @@ import subprocess
 import sys
 
 DEFERRED = {
-    "quiesce_plugins.compiler._compile",
-    "quiesce_plugins.compiler._demonstrate",
-    "quiesce_plugins.knowledge._chunks",
-    "quiesce_plugins.openai._model",
-    "quiesce_plugins.skills._parse",
-    "quiesce_plugins.stores._rows",
-    "quiesce_plugins.webhooks._listener",
+    "quiesce_plugins.programs.compiler._compile",
+    "quiesce_plugins.programs.compiler._demonstrate",
+    "quiesce_plugins.context.knowledge._chunks",
+    "quiesce_plugins.models.openai._model",
+    "quiesce_plugins.context.skills._parse",
+    "quiesce_plugins.tools.stores._rows",
+    "quiesce_plugins.sources.webhooks._listener",
     "cel",
     "jsonschema_rs",
     "statistics",
@@ -29,4 +29,4 @@ print(*sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = set(done.stdout.split())
-    assert "quiesce_plugins.compiler" in imported and not DEFERRED & imported
+    assert "quiesce_plugins.programs.compiler" in imported and not DEFERRED & imported

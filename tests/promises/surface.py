@@ -24,17 +24,17 @@ import typer.main
 import quiesce
 import quiesce.contracts
 from quiesce import Kernel
-from quiesce._config import _KernelKeys
-from quiesce._hooks import Specs
-from quiesce._marks import marks_of
+from quiesce._loader._marks import marks_of
+from quiesce._mounts._hooks import Specs
+from quiesce._values._config import _KernelKeys
 from quiesce.cli._app import _build
 from quiesce.contracts.model import Backend
 from quiesce.drivers.nats._settings import Settings as NatsSettings
 from quiesce.testing import INVARIANTS, _pytest_plugin
-from quiesce_plugins import health
-from quiesce_plugins.inspector._api import Api
-from quiesce_plugins.inspector._routes import routes
-from quiesce_plugins.models._routing import Policy
+from quiesce_plugins.models.models._routing import Policy
+from quiesce_plugins.ops import health
+from quiesce_plugins.ops.inspector._api import Api
+from quiesce_plugins.ops.inspector._routes import routes
 from tests.support import ROOT
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from .. import _json
-from .._errors import Conflict, InvalidInput, QuiesceError
 from .._kernel import Kernel
-from .._ledger import Batch, Ledger, Record
-from .._records import (
+from .._storage._ledger import Batch, Ledger, Record
+from .._values import _json
+from .._values._errors import Conflict, InvalidInput, QuiesceError
+from .._values._records import (
     CURSOR,
     EVENTS,
     FEEDS,

@@ -2,14 +2,14 @@
 
 import msgspec
 
-from .. import _json
-from .._errors import Conflict, InvalidInput
-from .._event import Event
 from .._kernel import Kernel
-from .._ledger import Batch, Ledger
-from .._records import CANCEL, DEAD, INBOX, Dead, Delivery
-from .._router import deliver, read_triggers
-from .._runtime import Runtime
+from .._storage._ledger import Batch, Ledger
+from .._storage._runtime import Runtime
+from .._triggers._router import deliver, read_triggers
+from .._values import _json
+from .._values._errors import Conflict, InvalidInput
+from .._values._event import Event
+from .._values._records import CANCEL, DEAD, INBOX, Dead, Delivery
 
 
 class DeadLetter(msgspec.Struct, frozen=True):

@@ -5,23 +5,18 @@ from contextlib import suppress
 
 import msgspec
 
-from .. import _json
-from .._errors import InvalidInput
-from .._event import Event
-from .._inbox import list_sessions
 from .._kernel import Kernel
-from .._ledger import Batch
-from .._records import (
-    EVENTS,
-    INBOX,
-    SESSION,
-    decode_delivery,
-)
-from .._router import read_triggers
-from .._runtime import Runtime
-from .._session import Session, read_turns
-from .._state import check_collection, read_cells
-from .._updates import Committed, Failed
+from .._storage._inbox import list_sessions
+from .._storage._ledger import Batch
+from .._storage._runtime import Runtime
+from .._storage._session import Session, read_turns
+from .._storage._state import check_collection, read_cells
+from .._triggers._router import read_triggers
+from .._values import _json
+from .._values._errors import InvalidInput
+from .._values._event import Event
+from .._values._records import EVENTS, INBOX, SESSION, decode_delivery
+from .._values._updates import Committed, Failed
 from ..contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix
 from ._dead_letters import read_dead
 from ._sessions import PAGE, Trim, delete_state, drop_keys, empty, remains, until_gone

@@ -5,11 +5,11 @@ from typing import Literal
 import anyio
 import msgspec
 
-from .. import _json
-from .._event import Event
 from .._kernel import Kernel
-from .._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
-from .._session import Session
+from .._storage._session import Session
+from .._values import _json
+from .._values._event import Event
+from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
 
 
 class SessionStatus(msgspec.Struct):

@@ -6,24 +6,24 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from .. import _json
-from .._attempt import Attempt
-from .._call import answer
-from .._errors import CallError, InvalidInput, Permanent, describe, locate, suggest
-from .._event import Event
-from .._frame import Frame
-from .._journal import Journal
+from .._edge._attempt import Attempt
+from .._edge._call import answer
+from .._edge._frame import Frame
+from .._edge._replay import replay as from_journal
+from .._edge._turn import Turn
 from .._kernel import Kernel
-from .._ledger import Stored
-from .._mount import Generation
-from .._records import Delivery, Entry, Head, TurnRecord
-from .._replay import replay as from_journal
-from .._runtime import Runtime
-from .._session import Session
-from .._state import Cell, Listing
-from .._tool import Tool
-from .._trace import Trace, fingerprint
-from .._turn import Turn
+from .._mounts._mount import Generation
+from .._mounts._tool import Tool
+from .._storage._journal import Journal
+from .._storage._ledger import Stored
+from .._storage._runtime import Runtime
+from .._storage._session import Session
+from .._storage._state import Cell, Listing
+from .._values import _json
+from .._values._errors import CallError, InvalidInput, Permanent, describe, locate, suggest
+from .._values._event import Event
+from .._values._records import Delivery, Entry, Head, TurnRecord
+from .._values._trace import Trace, fingerprint
 
 
 class Replayed(msgspec.Struct):

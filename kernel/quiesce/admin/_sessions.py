@@ -5,12 +5,15 @@ from contextlib import suppress
 import anyio
 import msgspec
 
-from .. import _json
-from .._errors import Conflict, InvalidInput, LedgerError, suggest
-from .._inbox import list_sessions, session_exists
 from .._kernel import Kernel
-from .._ledger import Batch, Ledger, Wake
-from .._records import (
+from .._storage._inbox import list_sessions, session_exists
+from .._storage._ledger import Batch, Ledger, Wake
+from .._storage._runtime import Runtime
+from .._storage._session import Session, read_turns
+from .._storage._state import Reads, Writes, commit_state, read_cells
+from .._values import _json
+from .._values._errors import Conflict, InvalidInput, LedgerError, suggest
+from .._values._records import (
     CANCEL,
     CANCELLED,
     INBOX,
@@ -24,10 +27,7 @@ from .._records import (
     Status,
     decode_delivery,
 )
-from .._runtime import Runtime
-from .._session import Session, read_turns
-from .._state import Reads, Writes, commit_state, read_cells
-from .._updates import Failed
+from .._values._updates import Failed
 from ..contracts.keys import recordings
 from ._dead_letters import read_dead
 from ._overview import session_status

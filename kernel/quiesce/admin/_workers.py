@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import anyio
 
-from .. import _json
-from .._control import Action, Order
-from .._errors import InvalidInput, suggest
 from .._kernel import Kernel
-from .._records import CONTROL
-from .._router import Worker, edit_triggers, read_triggers, read_workers
-from .._runtime import POLL, Runtime, Signal
-from .._trigger import Trigger
+from .._scheduler._control import Action, Order
+from .._storage._runtime import POLL, Runtime, Signal
+from .._triggers._router import Worker, edit_triggers, read_triggers, read_workers
+from .._values import _json
+from .._values._errors import InvalidInput, suggest
+from .._values._records import CONTROL
+from .._values._trigger import Trigger
 
 
 async def workers(kernel: Kernel) -> list[Worker]:

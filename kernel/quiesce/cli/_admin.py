@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from .. import admin
-from .._control import Action
+from .._scheduler._control import Action
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
 _Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]

@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 
 from .. import PluginError, QuiesceError
-from .._errors import leaves, locate, plugin_frames
-from .._source import entry_points
+from .._loader._source import entry_points
+from .._values._errors import leaves, locate, plugin_frames
 from ._command import ConfigOption, given_first, harmless
 
 # Named as in the entry-point group, and like those imported only when they are needed.

@@ -6,7 +6,8 @@ import sys
 import anyio
 import typer
 
-from .. import InvalidInput, Kernel, Stream, _json
+from .. import InvalidInput, Kernel, Stream
+from .._values import _json
 from ..contracts.control import Approvals, Question
 from ._command import harmless
 

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ParamSpec
 
 import typer
 
-from .. import Config, InvalidInput, Kernel, _json
+from .. import Config, InvalidInput, Kernel
 from .._kernel import Role
+from .._values import _json
 
 P = ParamSpec("P")
 

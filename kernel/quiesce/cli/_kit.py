@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from .. import Event, InvalidInput, check_subject
-from .._definition import API_VERSION
-from .._runtime import logger
-from .._source import entry_points
+from .._loader._definition import API_VERSION
+from .._loader._source import entry_points
+from .._storage._runtime import logger
 from ._command import ConfigOption, JsonOption, open_kernel, read_json, show, show_table, synchronous
 from ._init import write_templates
 
@@ -70,7 +70,7 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Run three real kernels in virtual time under seeded faults, and check the invariants. Exits 1 if one breaks."""
-    from .._json import digest
+    from .._values._json import digest
     from ..testing._invariants import Violation
     from ..testing._seeded import run_seed
 

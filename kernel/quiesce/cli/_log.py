@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from .. import InvalidInput, LogEntry, _json
-from .._errors import suggest
+from .. import InvalidInput, LogEntry
+from .._values import _json
+from .._values._errors import suggest
 from ..contracts.messages import MESSAGE, Image, Message, Text, Thinking, ToolCall, ToolResult
 from ._command import ConfigOption, JsonOption, compact, harmless, open_kernel, show, synchronous
 from ._screen import Screen

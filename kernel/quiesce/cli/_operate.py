@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from .. import Committed, InvalidInput
-from .._event import check_subject
+from .._values._event import check_subject
 from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_json, read_text, show, synchronous
 
 

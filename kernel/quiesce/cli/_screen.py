@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .. import Committed, Output, Started, Update, _json
+from .. import Committed, Output, Started, Update
+from .._values import _json
 from ._command import harmless
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import anyio.abc
 import typer
 
 from .. import Kernel, QuiesceError, TurnRecord, hookimpl
-from .._runtime import background, logger
+from .._storage._runtime import background, logger
 from ._command import ConfigOption, open_kernel, synchronous
 
 

@@ -12,8 +12,8 @@ import anyio
 import typer
 
 from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
-from .._errors import suggest
-from .._runtime import background
+from .._storage._runtime import background
+from .._values._errors import suggest
 from ._asking import attend
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, read_text, show, synchronous
 from ._screen import Screen

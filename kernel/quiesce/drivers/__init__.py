@@ -1,7 +1,7 @@
 """The two ports, for those who write a driver. The entry-point group `quiesce.drivers` maps a URL scheme to one."""
 
-from .._bus import Bus, Driver
-from .._errors import Conflict
-from .._ledger import Batch, Lease, Ledger, Record, Stored, Wake
+from .._storage._bus import Bus, Driver
+from .._storage._ledger import Batch, Lease, Ledger, Record, Stored, Wake
+from .._values._errors import Conflict
 
 __all__ = ["Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Record", "Stored", "Wake"]

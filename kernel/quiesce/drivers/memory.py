@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 import anyio.lowlevel
 
-from .._config import Config
+from .._values._config import Config
 from . import Batch, Conflict, Driver, Lease, Record, Stored, Wake
 
 __all__ = ["MemoryBus", "MemoryLedger", "connect"]

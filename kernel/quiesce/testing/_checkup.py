@@ -15,11 +15,13 @@ from typing import Any, Literal, NamedTuple
 import anyio
 import msgspec
 
-from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn, _json, _source
-from .._ledger import Batch
-from .._records import EVENTS, INBOX
-from .._router import deliver
-from .._runtime import background
+from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn
+from .._loader import _source
+from .._storage._ledger import Batch
+from .._storage._runtime import background
+from .._triggers._router import deliver
+from .._values import _json
+from .._values._records import EVENTS, INBOX
 from ..contracts.tools import Catalogue, Schemas, View
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025

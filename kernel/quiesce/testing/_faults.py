@@ -8,8 +8,8 @@ from typing import Any, Literal, cast
 
 import anyio
 
-from .._errors import LedgerError
-from .._runtime import Signal
+from .._storage._runtime import Signal
+from .._values._errors import LedgerError
 from ..drivers import Batch, Driver, Ledger
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]

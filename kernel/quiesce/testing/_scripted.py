@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from .. import Call, CallError, InvalidInput, _json, hookimpl
+from .. import Call, CallError, InvalidInput, hookimpl
+from .._values import _json
 from ..contracts.messages import Block, ToolCall
 from ..contracts.model import Reply, Request
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 import anyio
 
-from .. import _json
+from .._values import _json
 from ..drivers import Driver
 from ..drivers.memory import MemoryBus, MemoryLedger
 from ._faults import Fault

@@ -12,10 +12,12 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from .. import Event, Kernel, PluginError, _json, _source, admin
-from .._records import EVENTS, INBOX, decode_delivery
-from .._runtime import background
-from .._session import Session
+from .. import Event, Kernel, PluginError, admin
+from .._loader import _source
+from .._storage._runtime import background
+from .._storage._session import Session
+from .._values import _json
+from .._values._records import EVENTS, INBOX, decode_delivery
 from ..drivers import Driver
 from . import _workload
 from ._faults import Fault, FaultyLink

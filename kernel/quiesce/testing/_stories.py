@@ -15,9 +15,11 @@ from anyio.abc import TaskGroup, TaskStatus
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from .. import Event, Kernel, _json, _source, hookimpl
-from .._records import SESSION
-from .._runtime import background, logger
+from .. import Event, Kernel, hookimpl
+from .._loader import _source
+from .._storage._runtime import background, logger
+from .._values import _json
+from .._values._records import SESSION
 from ..contracts.messages import ToolCall
 from ..contracts.model import Request
 from ..drivers import Batch, Driver

@@ -6,7 +6,8 @@ from urllib.parse import unquote
 
 from hypothesis import strategies as st
 
-from .. import Event, InvalidInput, Tool, _json, json_schema
+from .. import Event, InvalidInput, Tool, json_schema
+from .._values import _json
 
 _TOKEN = st.text("abcxyz019-_", min_size=1, max_size=6)
 _RECURSION = 2

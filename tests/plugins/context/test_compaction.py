@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from quiesce import CallError, Committed, Failed, Permanent, Plugin, Tool, admin, lifespan, tool
 from quiesce.contracts.messages import ToolCall
-from tests.context_support import Replies, call, calling, check_valid, results, searching_kernel
+from tests.plugins.context.rig import Replies, call, calling, check_valid, results, searching_kernel
 from tests.support import kernel_with
 
 BUDGET = 3000

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from quiesce import Config, Kernel
 from quiesce.contracts.search import Embedder, Source
-from quiesce_plugins.knowledge._chunks import chunks
-from tests.context_support import WordEmbedder, found, need_the_model
+from quiesce_plugins.context.knowledge._chunks import chunks
+from tests.plugins.context.rig import WordEmbedder, found, need_the_model
 from tests.support import quiesce, until
 
 GUIDE = (

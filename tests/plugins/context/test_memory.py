@@ -3,7 +3,7 @@ import json
 import pytest
 
 from quiesce import Failed, Permanent, Turn, handler
-from tests.context_support import Replies, call, calling, found, results, searching_kernel
+from tests.plugins.context.rig import Replies, call, calling, found, results, searching_kernel
 from tests.support import scripted, until
 
 ON = {"plugin": {"memory": {"enabled": True}}}

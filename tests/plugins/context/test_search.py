@@ -10,7 +10,16 @@ import pytest
 from quiesce import InvalidInput, Kernel, Plugin, Tool, lifespan, provide
 from quiesce.contracts.search import Reranker
 from tests.benchmarks import retrieval
-from tests.context_support import Replies, WordEmbedder, call, calling, found, need_the_model, results, searching_kernel
+from tests.plugins.context.rig import (
+    Replies,
+    WordEmbedder,
+    call,
+    calling,
+    found,
+    need_the_model,
+    results,
+    searching_kernel,
+)
 from tests.support import kernel_with, plugin, quiesce, scripted, shared_data
 
 RATES = {"type": "object", "properties": {"currency": {"type": "string"}}}

@@ -5,7 +5,7 @@ import pytest
 
 from quiesce import tool
 from quiesce.contracts.skills import Skills
-from tests.context_support import call, found, searching_kernel
+from tests.plugins.context.rig import call, found, searching_kernel
 from tests.support import quiesce, shared_data, until
 
 

@@ -2,10 +2,11 @@ import anyio
 import pytest
 
 from quiesce import Call, Committed, Event, Failed, InvalidInput, Turn, Waiting, admin, handler, hookimpl, on, tool
+from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
-from tests.plugins.compose.test_programs import call
-from tests.plugins.control.rig import desk, running
-from tests.plugins.test_agent import Replies, calling
+from tests.plugins.agents.test_agent import Replies, calling
+from tests.plugins.programs.test_programs import call
+from tests.plugins.rig import desk, running
 from tests.support import kernel_with
 
 

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from ..._config import Config
-from ..._runtime import background
+from ..._storage._runtime import background
+from ..._values._config import Config
 from ...contracts.network import Network
 from .. import Driver
 from ._bus import NatsBus

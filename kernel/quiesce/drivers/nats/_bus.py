@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from ..._errors import LedgerError
-from ..._runtime import Signal
+from ..._storage._runtime import Signal
+from ..._values._errors import LedgerError
 from ..memory import MemoryBus
 from . import _parts
 from ._connection import Connection

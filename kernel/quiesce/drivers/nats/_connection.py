@@ -17,8 +17,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from ..._errors import LedgerError
-from ..._runtime import logger
+from ..._storage._runtime import logger
+from ..._values._errors import LedgerError
 
 T = TypeVar("T")
 Headers = dict[str, str]

@@ -13,7 +13,7 @@ from random import randrange
 import anyio
 import msgspec
 
-from ..._errors import Conflict, LedgerError
+from ..._values._errors import Conflict, LedgerError
 from ._names import Names
 from ._parts import split
 from ._stream import EXPECT, EXPECT_ON, Message, Mismatch, Outgoing, Stream

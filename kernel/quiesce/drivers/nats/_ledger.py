@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..._errors import LedgerError
+from ..._values._errors import LedgerError
 from .. import Batch, Conflict, Lease, Record, Stored, Wake
 from ._gate import Gate, Value
 from ._names import Names

@@ -8,8 +8,8 @@ from typing import Any
 
 import anyio
 
-from ..._bus import Feed, Letter
-from ..._runtime import logger
+from ..._storage._bus import Feed, Letter
+from ..._storage._runtime import logger
 from ._connection import Connection, Headers
 from ._names import ROOT, STREAMS, Names
 from ._parts import PART, WHOLE, split

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
-from ..._errors import LedgerError
+from ..._values._errors import LedgerError
 from .. import Lease, Wake
 from ._names import Names, token, untoken
 from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Stream, seconds

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ..._config import Config
+from ..._values._config import Config
 
 
 class Tls(msgspec.Struct, frozen=True):

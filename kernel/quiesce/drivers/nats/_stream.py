@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from ..._errors import LedgerError
+from ..._values._errors import LedgerError
 from ._connection import Connection, Headers, NoResponders, Unanswered, Unavailable, parse_headers
 
 EXPECT = "Nats-Expected-Last-Subject-Sequence"

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import anyio
 
-from ..._errors import LedgerError
-from ..._runtime import Signal, logger
+from ..._storage._runtime import Signal, logger
+from ..._values._errors import LedgerError
 from ._stream import Stream
 
 _DELAY = 1.0

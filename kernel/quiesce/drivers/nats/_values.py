@@ -1,6 +1,6 @@
 """Reading values whole, when the stream may hold each as several messages."""
 
-from ..._errors import LedgerError
+from ..._values._errors import LedgerError
 from ._parts import PART, place
 from ._stream import Message, Stream
 

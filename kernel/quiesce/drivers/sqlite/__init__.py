@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from ..._config import Config
-from ..._runtime import background
+from ..._storage._runtime import background
+from ..._values._config import Config
 from .. import Driver
 from ._bus import SqliteBus
 from ._database import Database

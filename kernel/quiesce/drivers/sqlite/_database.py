@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 import anyio.to_thread
 
-from ..._errors import Conflict, LedgerError
+from ..._values._errors import Conflict, LedgerError
 
 T = TypeVar("T")
 

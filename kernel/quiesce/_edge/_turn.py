@@ -1,0 +1,316 @@
+"""The turn, as handlers, tools and hooks use it."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, overload
+
+import anyio.lowlevel
+import msgspec
+
+from .._mounts._mount import Generation
+from .._storage._ledger import Batch
+from .._storage._session import read_turns
+from .._storage._state import check_collection, check_key, fold, read_cell
+from .._triggers._router import deliver
+from .._values import _json
+from .._values._errors import CallError, Diverged, InvalidInput, Permanent
+from .._values._event import Event, check_subject, snapshot
+from .._values._records import EVENTS, INBOX, LIVE, NULL, Delivery, Entry, LogEntry, Problem, TurnRecord, Usage
+from .._values._trigger import Trigger
+from .._values._updates import Output
+from ._attempt import Attempt
+from ._call import answer, call
+from ._frame import Frame
+from ._replay import replay
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+class State:
+    """The ledger's keys as a turn sees them: its own writes at once, and no one else's until its next attempt."""
+
+    def __init__(self, attempt: Attempt, frame: Frame) -> None:
+        self._attempt = attempt
+        self._frame = frame
+
+    @overload
+    async def get(self, key: str, default: Any = None) -> Any: ...
+    @overload
+    async def get(self, key: str, *, type: type[T]) -> T | None: ...
+    @overload
+    async def get(self, key: str, default: D, *, type: type[T]) -> T | D: ...
+    async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
+        await self._attempt.read(self._frame, check_key(key))
+        value = self._frame.view(key)
+        return default if value is None else _json.decode(value, type, f'"{key}"')
+
+    async def scan(self, collection: str, *, type: Any = Any) -> dict[str, Any]:
+        """Every key under `collection/`, in order. The turn conflicts if one is added, changed or deleted."""
+        prefix = check_collection(collection)
+        await self._attempt.read(self._frame, prefix)
+        listing = self._frame.listing(prefix)
+        for key in listing:
+            self._frame.note_read(key)
+        return {key: _json.decode(value, type, f'"{key}"') for key, value in listing.items()}
+
+    def put(self, key: str, value: Any) -> None:
+        self._stage(key, "put", value)
+
+    def delete(self, key: str) -> None:
+        self._stage(key, "delete", None)
+
+    def add(self, key: str, amount: float = 1) -> None:
+        """Add to a number, from 0. It reads nothing, so it never conflicts."""
+        fold(key, _json.encode(amount), [("add", msgspec.Raw(b"0"))])
+        self._stage(key, "add", amount)
+
+    def append(self, key: str, item: Any) -> None:
+        """Append to a list. It reads nothing, so it never conflicts."""
+        self._stage(key, "append", item)
+
+    def _stage(self, key: str, kind: Literal["put", "delete", "add", "append"], value: Any) -> None:
+        self._attempt.check_open(self._frame)
+        write = kind, msgspec.Raw(_json.encode(value, f'the value of "{check_key(key)}"'))
+        if kind in ("put", "delete"):
+            self._frame.writes[key] = [write]
+        else:
+            self._frame.writes.setdefault(key, []).append(write)
+
+
+class Turn:
+    """One handler run for one event. A tool or hook gets its own `Turn`, which stages in that call's frame."""
+
+    def __init__(self, attempt: Attempt, frame: Frame, context: Mapping[str, Any]) -> None:
+        self._attempt = attempt
+        self._frame = frame
+        self.context = context
+
+    def _at(self, frame: Frame) -> "Turn":
+        return Turn(self._attempt, frame, self.context)
+
+    def with_context(self, **values: Any) -> "Turn":
+        """The same turn, with more in the `context` that its calls, their hooks and its children inherit."""
+        return Turn(self._attempt, self._frame, {**self.context, **values})
+
+    @property
+    def state(self) -> State:
+        return State(self._attempt, self._frame)
+
+    @property
+    def id(self) -> str:
+        return self._attempt.delivery.id
+
+    @property
+    def session(self) -> str:
+        return self._attempt.session.name
+
+    @property
+    def scope(self) -> str | None:
+        return self._attempt.scope
+
+    @property
+    def number(self) -> int:
+        """The turn's place in its session, from 1."""
+        return self._attempt.session.head.turns + 1
+
+    @property
+    def event(self) -> Event:
+        return self._attempt.delivery.event
+
+    @property
+    def handler(self) -> str:
+        return self._attempt.delivery.handler
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The options of the trigger that started the turn."""
+        return self._attempt.delivery.options
+
+    @property
+    def mounts(self) -> Generation:
+        return self._attempt.generation
+
+    @property
+    def idempotency_key(self) -> str:
+        """The id of this call: unique, and the same on every attempt."""
+        return self._frame.id
+
+    @property
+    def usage(self) -> list[Usage]:
+        """What the turn has consumed so far, over all its attempts."""
+        return list(self._attempt.journal.usage)
+
+    @property
+    def staged(self) -> bool:
+        """Whether this call, or one that it made, has staged a write, an event or a delivery."""
+        return bool(self._frame.writes or self._frame.events or self._frame.deliveries)
+
+    @property
+    def divergence(self) -> Diverged | None:
+        """Why the last attempt could not follow the journal. Unless acknowledged, that fails the turn."""
+        return self._attempt.journal.divergence
+
+    def acknowledge(self) -> None:
+        """Accept the effects already performed and go on. One that is called again is still not repeated."""
+        attempt = self._attempt
+        if not attempt.journal.divergence:
+            return
+        attempt.acknowledged = True
+        for entry in list(attempt.journal.entries.values()):
+            if entry.effect == "none" and (entry.seen or entry.arguments is not None):
+                attempt.journal.forget(entry.id)
+        attempt.unmatched.clear()
+
+    def now(self) -> float:
+        """Seconds since the epoch. Each reading is journalled, so it is the same on every attempt."""
+        frame = self._frame.child("now", b"")
+        entry = self._attempt.journal.entries.get(frame.id)
+        if entry is None:
+            entry = Entry(frame.id, "now()", frame.path, result=msgspec.Raw(_json.dumps(self._attempt.runtime.clock())))
+        if not entry.binding:
+            self._attempt.record(entry)
+        return float(_json.decode(entry.result))
+
+    def new_id(self) -> str:
+        """A unique id that is the same on every attempt."""
+        return self._frame.child("id", b"").id
+
+    @overload
+    async def call(self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None) -> Any: ...
+    @overload
+    async def call(
+        self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: type[T]
+    ) -> T: ...
+    async def call(
+        self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: Any = Any
+    ) -> Any:
+        """Call a tool or raise `CallError`. A `key` names the call in the journal in place of its arguments."""
+        return _json.decode(await call(self, name, {} if args is None else args, key), type, f'the result of "{name}"')
+
+    def emit(self, subject: str, data: Any = None) -> None:
+        """Stage an event. It is published at the edge."""
+        self._attempt.check_open(self._frame)
+        self._frame.events.append(Event(check_subject(subject), snapshot(data)))
+
+    def deliver(self, trigger: Trigger, event: Event | None = None) -> None:
+        """Stage an event, by default the turn's own, for the inbox that a trigger names. It need not be mounted.
+
+        An event without an id joins the chain as an emitted one does. One with an id passes unchanged, depth and all.
+        """
+        self._attempt.check_open(self._frame)
+        event = self.event if event is None else event
+        check_subject(event.subject)
+        _json.encode(event.data, "the event's data")
+        trigger, event = _json.decode(_json.dumps((trigger, event)), tuple[Trigger, Event], "the delivery")
+        deliver(Batch(), trigger, event, "")  # a template that does not fit fails here, and not at the edge
+        self._frame.deliveries.append((trigger, event))
+
+    def log(self, kind: str, data: Any) -> None:
+        """Stage an entry of the session's log. It is kept even if the turn fails."""
+        self._attempt.check_open(self._frame)
+        self._frame.log.append(
+            LogEntry(_json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "a log entry")))
+        )
+
+    def output(self, kind: str, data: Any) -> None:
+        """Show something to whoever follows the turn, at once. It is not stored."""
+        attempt = self._attempt
+        notice = _json.encode(Output(attempt.delivery.id, _json.check_name(kind, "a kind"), data), "the output")
+        if threading.get_ident() == attempt.thread:
+            attempt.runtime.bus.publish(LIVE + attempt.session.name, notice)
+        else:  # a plain `def` tool
+            attempt.runtime.loop.call_soon_threadsafe(attempt.runtime.bus.publish, LIVE + attempt.session.name, notice)
+
+    def record_usage(self, **amounts: float) -> None:
+        """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""
+        usage = _json.encode({"call": self._frame.name, "amounts": amounts}, "the usage")
+        self._attempt.journal.usage.append(_json.decode(usage, Usage, "the usage"))  # as it will be read back
+
+    async def history(self, *, after: int = 0) -> list[TurnRecord]:
+        """The session's earlier turns, past a `position`."""
+        return await self._attempt.from_ledger(
+            self._frame, read_turns(self._attempt.runtime.ledger, self.session, after)
+        )
+
+    async def send(
+        self,
+        subject: str,
+        data: Any = None,
+        *,
+        handler: str | None = None,
+        session: str | None = None,
+        reply_key: str | None = None,
+        key: str | None = None,
+        optional: bool = False,
+    ) -> str:
+        """Publish an event at once, exactly once and for good, and return its id.
+
+        With a `handler` it skips routing and starts a child turn, in `session` or a new one. The child inherits the
+        scope and the context, and its ending is stored under `reply_key`, which `wait` can wait for. The context's
+        "origin" names the turn at the root of the family. A rerun that leaves out an `optional` send does not diverge.
+        """
+        attempt, data = self._attempt, snapshot(data)
+        if handler is None and (session or reply_key):
+            raise InvalidInput("send() needs a handler to go with session or reply_key")
+        identity = [check_subject(subject), _json.decode(data), handler, session] if key is None else key
+        frame = self._frame.child("send", _json.canonical(identity))
+        await attempt.admit(self._frame)
+        with attempt.running(frame):
+            if not await replay(attempt, frame):
+                event = caused_by(attempt, Event(check_subject(subject), data), frame.id)
+                entry = Entry(frame.id, f"send({subject})", frame.path, "none" if optional else "idempotent")
+                if handler is None:
+                    batch = Batch(appends=[(EVENTS, _json.dumps(event))])
+                else:
+                    child = _json.check_name(session or f"child-{frame.id}", "a session")
+                    delivery = Delivery(frame.id, event, _json.check_name(handler, "a handler"), self.scope)
+                    delivery.context = {"origin": {"session": self.session, "turn": self.id}, **self.context}
+                    delivery.reply_key = reply_key and check_key(reply_key)
+                    batch = Batch(appends=[(INBOX + child, _json.dumps(delivery))], wakes=[(child, handler)])
+                    entry.child = child, frame.id
+                await attempt.start_effect(frame, entry, batch)
+        return frame.id
+
+    async def wait(self, key: str, *, timeout: float | None = None, type: Any = Any) -> Any:
+        """Return a key's committed value, parking the turn until it has one. Raises `TimeoutError` after `timeout`."""
+        attempt = self._attempt
+        if self._frame.in_once:
+            raise Permanent('a "once" tool cannot wait, since it cannot be entered again: give it effect="none"')
+        frame = self._frame.child("wait", check_key(key).encode())
+        await attempt.admit(self._frame)
+        with attempt.running(frame):
+            entry = await replay(attempt, frame) or await self._wait(frame, key, timeout)
+        try:
+            return _json.decode(answer(entry), type, f'"{key}"')
+        except CallError as error:
+            raise TimeoutError(str(error)) from None
+
+    async def _wait(self, frame: Frame, key: str, timeout: float | None) -> Entry:
+        attempt, now = self._attempt, self._attempt.runtime.clock()
+        until = None if timeout is None else now + timeout
+        if started := attempt.journal.entries.get(frame.id):
+            until = _json.decode(started.result)
+            attempt.reads.bind()
+        await anyio.lowlevel.checkpoint()
+        value = (await attempt.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
+        if value is None and (until is None or now < until):
+            attempt.record(Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until))))
+            attempt.waits[frame] = key, until
+            try:
+                await attempt.park(frame)
+            finally:
+                if not attempt.stop:
+                    del attempt.waits[frame]
+        late = Problem(f'"{key}" was not set in time', "timeout", False) if value is None else None
+        entry = Entry(
+            frame.id, "wait()", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late
+        )
+        attempt.record(entry)
+        return entry
+
+
+def caused_by(attempt: Attempt, event: Event, id: str) -> Event:
+    """Give an event that a turn publishes its place in the chain."""
+    cause = attempt.delivery.event
+    return Event(event.subject, event.data, id, attempt.runtime.clock(), cause.id, cause.depth + 1, attempt.scope)

@@ -1,0 +1,95 @@
+"""What a plugin's module declares, read without running any of it."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from .._mounts._hooks import Specs
+from .._mounts._mount import contract_of
+from .._values._config import Config, type_info
+from .._values._errors import PluginError
+from ._inject import Signature, provided_by
+from ._marks import Kind, marks_of
+from ._source import Source
+
+API_VERSION = 1  # rises when the API gains something; nothing is ever taken away
+
+
+class Definition:
+    def __init__(self, source: Source, *, fresh: bool = False) -> None:
+        self.source = source
+        self.name = source.name
+        module, self.imported = source.load(fresh=fresh)
+        try:
+            _check_api(getattr(module, "QUIESCE_API", API_VERSION))
+            members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
+            self._members = list({id(member): member for member in members}.values())
+            self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
+            self.hooks = [member for member in self._members if isinstance(getattr(member, "quiesce_impl", None), dict)]
+            self.provides = {function: provided_by(function) for function in self.marked("provide")}
+            self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
+            self.sections = [name for struct, top in self._structs.items() if top for name in _fields(struct)]
+        except BaseException:
+            self.imported.undo()
+            raise
+
+    def marked(self, *kinds: Kind) -> list[Any]:
+        return list(dict.fromkeys(member for member, kind in self._marks if kind in kinds))
+
+    def contracts(self) -> list[str]:
+        return [*self.provides.values(), *map(contract_of, self._structs)]
+
+    def analyse(self, contracts: Collection[str]) -> dict[Any, Signature]:
+        """The signature of each of the plugin's functions, given the contracts that can be injected."""
+        functions = self.marked("tool", "handler", "trigger", "provide", "lifespan")
+        return {f: Signature(f, contracts) for f in functions} | {f: hook_signature(f, contracts) for f in self.hooks}
+
+    def is_configured(self, config: Config) -> bool:
+        return (
+            not self.source.installed or self.name in config._own.plugin or any(s in config.data for s in self.sections)
+        )
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """The plugin's config structs, by contract."""
+        own, section = config._own.plugin.get(self.name, {}), f"plugin.{self.name}"
+        if all(self._structs.values()):
+            config._refuse_unknown(own, [], section)
+        return {
+            contract_of(struct): config.parse({k: config.data[k] for k in _fields(struct) if k in config.data}, struct)
+            if top_level
+            else config.parse(own, struct, section)
+            for struct, top_level in self._structs.items()
+        }
+
+
+def hook_signature(function: Any, contracts: Collection[str]) -> Signature:
+    spec = getattr(Specs, function.quiesce_impl.get("specname") or function.__name__, None)
+    return Signature(function, contracts, {"turn", "event", *(inspect.signature(spec).parameters if spec else ())})
+
+
+def _check_api(needed: object) -> None:
+    if type(needed) is not int or needed < 1:
+        raise PluginError(f"QUIESCE_API must be a whole number, such as {API_VERSION}, and not {needed!r}")
+    if needed > API_VERSION:
+        raise PluginError(f"it needs API version {needed}, and this quiesce has {API_VERSION}: upgrade quiesce")
+
+
+def _names(module: Any) -> list[str]:
+    return [
+        name
+        for name in {**dict.fromkeys(getattr(module, "__dict__", ())), **dict.fromkeys(dir(module))}
+        if name[:2] != "__"
+    ]
+
+
+def _is_own(member: Any, module: Any) -> bool:
+    """A name imported from another plugin is that plugin's to mount, unless `__all__` takes it over."""
+    if not (inspect.isroutine(member) or inspect.isclass(member)):
+        return False
+    if not inspect.ismodule(module) or getattr(member, "__name__", None) in getattr(module, "__all__", ()):
+        return True
+    return f"{getattr(member, '__module__', '')}.".startswith(module.__name__ + ".")
+
+
+def _fields(struct: type) -> list[str]:
+    return [field.encode_name for field in getattr(type_info(struct), "fields", ())]

@@ -1,0 +1,138 @@
+"""Reading a function's signature: which parameters are injected, and which are arguments."""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+import anyio.to_thread
+import msgspec
+import msgspec.inspect
+
+from .._edge._turn import Turn
+from .._mounts._mount import contract_of
+from .._mounts._tool import Handler, Tool
+from .._values import _json
+from .._values._errors import PluginError
+from .._values._event import Event
+from ._marks import marks_of
+
+
+class Need(NamedTuple):
+    parameter: str
+    contract: str
+    many: Literal["one", "optional", "all"]
+
+
+class Signature:
+    """A tool's parameter is injected if its type is a known contract or has no JSON form. Any other's always is."""
+
+    def __init__(self, function: Callable[..., Any], contracts: Collection[str], given: Collection[str] = ()) -> None:
+        self.function = function
+        self.hints = hints_of(function)
+        self.needs: list[Need] = []
+        self.live: dict[str, type] = {}  # the parameters that take the Turn or the Event
+        self.arguments: dict[str, inspect.Parameter] = {}
+        is_tool = any(mark.kind == "tool" for mark in marks_of(function))
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise PluginError(
+                    f"{function.__name__}() has the parameter {parameter}, which cannot be passed by name"
+                )
+            hint = self.hints.get(name, {"turn": Turn, "event": Event}.get(name, Any))
+            kind, many = _unwrap(hint)
+            if name in given:
+                self.arguments[name] = parameter
+            elif hint in (Turn, Event):
+                self.live[name] = hint
+            elif (contract_of(kind) in contracts or _is_opaque(kind)) if is_tool else name in self.hints:
+                self.needs.append(Need(name, contract_of(kind), many))
+            else:
+                self.arguments[name] = parameter
+
+    def refuse_arguments(self) -> None:
+        for name in self.arguments:
+            problem = "a type that nothing provides" if name in self.hints else "no type to inject it by"
+            raise PluginError(f'the parameter "{name}" of {self.function.__name__}() has {problem}')
+
+    def bind(self, services: Mapping[str, Any]) -> Callable[..., Awaitable[Any]]:
+        function = functools.partial(self.function, **services) if services else self.function
+        if inspect.iscoroutinefunction(self.function):
+            return function
+
+        async def in_thread(**arguments: Any) -> Any:
+            result = await anyio.to_thread.run_sync(functools.partial(function, **arguments), abandon_on_cancel=True)
+            return await result if inspect.isawaitable(result) else result
+
+        return in_thread
+
+    def _live(self, turn: Turn, event: Event) -> dict[str, Any]:
+        return {name: turn if kind is Turn else event for name, kind in self.live.items()}
+
+    def handler(self, services: Mapping[str, Any], name: str, **options: Any) -> Handler:
+        self.refuse_arguments()
+        function = self.bind(services)
+        return Handler(name, lambda turn, event: function(**self._live(turn, event)), **options)
+
+    def tool(self, services: Mapping[str, Any], name: str | None, **options: Any) -> Tool:
+        name, function = name or self.function.__name__, self.bind(services)
+        fields: list[Any] = [
+            (key, self.hints.get(key, Any), *_default(parameter)) for key, parameter in self.arguments.items()
+        ]
+        try:
+            struct = msgspec.defstruct(f"{name}_arguments", fields, kw_only=True, forbid_unknown_fields=True)
+            input_schema, output_schema = _json.json_schema(struct), _json.json_schema(self.hints.get("return", Any))
+        except TypeError as error:
+            raise PluginError(f'tool "{name}" has a parameter or result with no JSON form: {error}') from None
+        input_schema.pop("title")
+        return Tool(
+            name,
+            lambda turn, args: function(**args, **self._live(turn, turn.event)),
+            inspect.getdoc(self.function) or "",
+            input_schema=input_schema,
+            output_schema=output_schema,
+            validate=lambda args: msgspec.structs.asdict(_json.convert(args, struct)),
+            **options,
+        )
+
+
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except NameError as error:
+        raise PluginError(f"the annotations of {function.__name__}() must be importable at run time: {error}") from None
+
+
+def provided_by(function: Callable[..., Any]) -> str:
+    """The contract of a `@provide` function: the type that it returns or yields."""
+    hint = hints_of(function).get("return")
+    if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+        hint = next(iter(typing.get_args(hint)), None)
+    if hint is None:
+        raise PluginError(f"{function.__name__}() needs a return annotation, which names the contract that it provides")
+    return contract_of(hint)
+
+
+def _default(parameter: inspect.Parameter) -> tuple[Any, ...]:
+    default = parameter.default
+    if isinstance(default, (list, dict, set)) and default:
+        return (msgspec.field(default_factory=default.copy),)
+    return () if default is parameter.empty else (default,)
+
+
+def _unwrap(hint: Any) -> tuple[Any, Literal["one", "optional", "all"]]:
+    origin, inner = typing.get_origin(hint), [kind for kind in typing.get_args(hint) if kind is not type(None)]
+    if origin in (typing.Union, types.UnionType) and len(inner) == 1:
+        return inner[0], "optional"
+    return (inner[0], "all") if origin is list and inner else (hint, "one")
+
+
+def _is_opaque(kind: Any) -> bool:
+    if not isinstance(kind, type) or kind is object or _json.is_foreign_json_type(kind):
+        return False
+    try:
+        return isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
+    except (TypeError, NameError):
+        return False

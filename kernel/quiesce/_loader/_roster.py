@@ -1,0 +1,83 @@
+"""Which plugins a kernel should have, by what is installed, what its config names and what the application gave."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._values._config import Config
+from .._values._errors import InvalidInput, PluginError, suggest
+from . import _source
+from ._definition import Definition
+from ._host import Host
+from ._source import Source
+
+
+class Change(NamedTuple):
+    load: list[Source]
+    unload: list[str]
+    wanted: dict[str, Source]
+
+
+class Roster:
+    def __init__(self, host: Host, given: list[Any]) -> None:
+        self.configured: dict[str, Source] = {}  # as of the last config that was applied
+        self._host = host
+        self._given = given
+
+    async def start(self, *, tolerant: bool) -> None:
+        """Unless `tolerant`, fail if a plugin that the config names does: it may be a guard."""
+        config = self._host.config
+
+        def excusable(source: Source, definition: Definition | None) -> bool:
+            named = definition.is_configured(config) if definition else source.name in config._own.plugin
+            return tolerant or (source.installed and not named)
+
+        self.configured = self.wanted(config)
+        await self._host.change(self.configured.values(), config=config, excusable=excusable)
+
+    def wanted(self, config: Config) -> dict[str, Source]:
+        sources = {source.name: source for source in _source.installed() if source.name not in config._own.disabled}
+        for target in [*config._own.plugins, *self._given]:
+            for source in _source.resolve(target, config.root):
+                other = sources.get(source.name, source)
+                if other != source and not (other.installed and other.module == source.module):
+                    fix = f', or add disabled = ["{source.name}"] to the config' if other.installed else ""
+                    raise InvalidInput(f'two plugins are named "{source.name}": {other} and {source}. Rename one{fix}.')
+                sources[source.name] = source
+        return sources
+
+    def known(self) -> dict[str, Source]:
+        """The plugins that are loaded, or that failed to."""
+        failed = {name: source for name, (source, _) in self._host.failures.items()}
+        return failed | {name: plugin._definition.source for name, plugin in self._host.plugins.items()}
+
+    def loaded(self, name: str) -> Source:
+        if name not in (known := self.known()):
+            raise PluginError(f'no plugin "{name}" is loaded.{suggest(name, known)}')
+        return known[name]
+
+    def available(self, name: str, config: Config) -> Source:
+        """A plugin that is installed or configured here, perhaps only since the start."""
+        _source._entry_points.cache_clear()
+        found = {source.name: source for source in _source.installed()} | self.wanted(config)
+        if name not in found:
+            raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, found)}')
+        return found[name]
+
+    def change_for(self, config: Config, changed: Iterable[Path]) -> Change:
+        paths, wanted, known = [path.resolve() for path in changed], self.wanted(config), self.known()
+        unload = [name for name in known if name in self.configured and name not in wanted]
+        edited = {
+            name: source
+            for name, source in known.items()
+            if name not in unload
+            and any(path.is_relative_to(file.resolve()) for file in source.files() for path in paths)
+        }
+        new = {name: source for name, source in wanted.items() if self.configured.get(name) != source}
+        return Change(list((edited | new).values()), unload, wanted)
+
+    def watched_paths(self) -> list[Path]:
+        config = self._host.config
+        named = [config.root / entry for entry in config._own.plugins]
+        files = [file for source in self.known().values() for file in source.files()]
+        return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})

@@ -1,0 +1,145 @@
+"""Where plugins come from: entry points, modules, files and folders."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .._values._errors import InvalidInput
+
+_added_folders: dict[str, str] = {}  # what each plugin's module has put on sys.path
+
+
+@functools.cache
+def _entry_points() -> importlib.metadata.EntryPoints:
+    return importlib.metadata.entry_points()  # type: ignore[return-value,unused-ignore]
+
+
+def entry_points(group: str) -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name: point for point in sorted(_entry_points().select(group=group), key=lambda point: point.name)}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    module: str = ""
+    path: Path | None = None  # a file, or a package's folder
+    given: Any = None  # a module or object that the application passed
+    installed: bool = False
+
+    def __str__(self) -> str:
+        return str(self.path or self.module or "the application")
+
+    def files(self) -> list[Path]:
+        """What to watch for changes: the plugin's own file or folder, unless an installer put it there."""
+        file = self.path or getattr(sys.modules.get(self.module), "__file__", None)
+        if file is None or "site-packages" in str(file) or self.module.startswith("quiesce_plugins."):
+            return []
+        return [Path(file).parent if Path(file).name == "__init__.py" else Path(file)]
+
+    def load(self, *, fresh: bool) -> tuple[Any, "Imported"]:
+        """Import the plugin. If that fails, the modules that it would have replaced are put back."""
+        if self.given is not None:
+            return self.given, Imported("", {})
+        name = self._module_name()
+        imported = Imported(name, _take_modules(name) if fresh or self.path else {})
+        for old in imported.replaced.values():  # bytecode is keyed by the second, and would hide a quick edit
+            with suppress(OSError, TypeError):
+                os.unlink(getattr(old.__spec__, "cached", None))  # type: ignore[arg-type]
+        shared, bytecode = name in sys.modules, sys.dont_write_bytecode
+        sys.dont_write_bytecode = bytecode or self.path is not None
+        try:
+            module = self._execute(name, self.path) if self.path else importlib.import_module(name)
+        except BaseException:
+            imported.undo()
+            raise
+        finally:
+            sys.dont_write_bytecode = bytecode
+        return module, Imported("", {}) if shared else imported
+
+    def _module_name(self) -> str:
+        if self.path is None:
+            return self.module
+        folder, name = str(self.path.parent), self.path.name.removesuffix(".py")
+        ours = folder not in sys.path or folder in _added_folders.values()
+        if folder not in sys.path:
+            sys.path.append(folder)  # last, so that it finds its neighbours and hides nothing
+        spec = None
+        with suppress(ValueError, ImportError):
+            spec = importlib.util.find_spec(name) if name.isidentifier() else None
+        if not (spec and spec.origin and Path(spec.origin) in (self.path, self.path / "__init__.py")):
+            name = "_quiesce_plugin_" + name.replace(".", "_")
+        if ours:
+            _added_folders[name] = folder
+        return name
+
+    @staticmethod
+    def _execute(name: str, path: Path) -> ModuleType:
+        spec = importlib.util.spec_from_file_location(name, path / "__init__.py" if path.is_dir() else path)
+        assert spec and spec.loader and spec.origin
+        try:
+            importlib.util.decode_source(Path(spec.origin).read_bytes())
+        except (SyntaxError, UnicodeDecodeError):
+            raise InvalidInput(f"{spec.origin} is not UTF-8 text. Save it as UTF-8.") from None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+@dataclass
+class Imported:
+    """The modules that one import brought in, and those that it replaced."""
+
+    name: str
+    replaced: dict[str, ModuleType]
+
+    def undo(self) -> None:
+        _take_modules(self.name)
+        sys.modules.update(self.replaced)
+        folder = None if self.replaced else _added_folders.pop(self.name, None)
+        if folder in sys.path and folder not in _added_folders.values():
+            sys.path.remove(folder)
+
+
+def _take_modules(name: str) -> dict[str, ModuleType]:
+    return {key: sys.modules.pop(key) for key in list(sys.modules) if name and (key + ".").startswith(name + ".")}
+
+
+def _is_plugin(path: Path) -> bool:
+    return (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file()
+
+
+def _at(path: Path) -> Source:
+    name = path.name.removesuffix(".py")  # agent.py and models.py are likely names, and must not displace anything
+    return Source(f"local-{name}" if name in entry_points("quiesce") else name, path=path)
+
+
+def installed() -> list[Source]:
+    return [Source(name, point.module, installed=True) for name, point in entry_points("quiesce").items()]
+
+
+def resolve(target: Any, root: Path) -> Iterator[Source]:
+    """The plugins that a file, folder, module name or module stands for. A folder that is no package holds many."""
+    if not isinstance(target, (str, os.PathLike)):
+        yield Source(getattr(target, "__name__", type(target).__name__).rpartition(".")[2], given=target)
+        return
+    text, path = os.fspath(target), (root / Path(target).expanduser()).resolve()
+    if _is_plugin(path):
+        yield _at(path)
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            if _is_plugin(child) and not child.name.startswith(("_", ".", "test_", "conftest")):
+                yield _at(child)
+    elif isinstance(target, str) and not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):
+        known = [source for source in installed() if text in (source.name, source.module)]
+        yield Source(known[0].name, known[0].module) if known else Source(text.rpartition(".")[2], text)
+    else:
+        raise InvalidInput(f'there is no plugin "{text}": {path} is not a Python file or a folder')

@@ -1,0 +1,234 @@
+"""Hooks. pluggy validates and orders them; the kernel awaits them."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import anyio
+import msgspec
+import pluggy
+
+from .._storage._runtime import logger
+from .._values import _json
+from .._values._errors import CallError, Denied, PluginError, locate, suggest
+from .._values._event import Event
+from .._values._fault import own_fault
+from .._values._records import TurnRecord
+from .._values._trace import Trace
+from ._tool import Tool
+
+if TYPE_CHECKING:
+    from .._edge._turn import Turn
+
+hookimpl = pluggy.HookimplMarker("quiesce")
+_hookspec = pluggy.HookspecMarker("quiesce")
+_CONSULT_DEADLINE = 30.0
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A call, as hooks see it. `id` is the same on every attempt; `parent` is the id of the call that made it."""
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    tool: Tool
+    parent: str | None
+
+
+class Specs:
+    @_hookspec
+    def before_turn(self, turn: "Turn", event: Event) -> Event | None:
+        """Runs before each attempt's handler. Return an event to replace it, or raise to fail the turn."""
+
+    @_hookspec
+    def after_turn(self, turn: "Turn", event: Event, result: Any) -> Any:
+        """Runs after the handler and before the edge. Return a result to replace it, or raise to fail the turn."""
+
+    @_hookspec
+    def after_edge(self, session: str, record: TurnRecord) -> None:
+        """Observes a turn that has ended in any way. It is skipped if the worker dies first."""
+
+    @_hookspec
+    def after_attempt(self, trace: Trace) -> None:
+        """Observes what an attempt did, before its edge. Calls are traced only while a plugin has this hook."""
+
+    @_hookspec
+    def before_call(self, turn: "Turn", call: Call) -> dict[str, Any] | None:
+        """Return arguments to replace the call's, or raise to deny it."""
+
+    @_hookspec
+    def after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
+        """Return a result to replace a successful one, or raise to withhold it."""
+
+    @_hookspec
+    def settle_call(self, turn: "Turn", call: Call) -> Any:
+        """A "once" call was interrupted. Return its result, raise its `CallError`, or leave its outcome unknown.
+
+        It may send and wait. For a result of null, return `msgspec.Raw(b"null")`.
+        """
+
+    @_hookspec
+    def count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> Mapping[str, float] | None:
+        """Return amounts to add to keys in the edge's own commit, however the turn ends. It may be asked again."""
+
+
+_NAMES = [name for name in vars(Specs) if not name.startswith("_")]
+
+
+class Hook(NamedTuple):
+    plugin: str
+    name: str
+    parameters: Sequence[str]
+    options: Mapping[str, Any]
+    run: Callable[..., Any]
+
+
+class Hooks:
+    """The hooks of one generation, in the order in which they run."""
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        found = _in_order(hooks) if hooks else dict.fromkeys(_NAMES, ())
+        self.before_turn, self.after_turn = found["before_turn"], found["after_turn"]
+        self.before_call, self.after_call = found["before_call"], found["after_call"]
+        self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
+        self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
+
+    async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
+        for hook in self.before_turn:
+            if not isinstance(changed := await _guard(hook, turn=turn, event=event), Event | None):
+                raise _denial(hook, "must return an Event or None, or raise")
+            event = changed or event
+        return event
+
+    async def run_after_turn(self, turn: "Turn", event: Event, result: Any) -> Any:
+        for hook in self.after_turn:
+            if (changed := await _guard(hook, turn=turn, event=event, result=result)) is not None:
+                result = changed
+        return result
+
+    async def run_after_edge(self, session: str, record: TurnRecord) -> None:
+        if any("record" in hook.parameters for hook in self.after_edge):
+            record = _json.decode(_json.dumps(record), TurnRecord)  # as it will be read back
+        for hook in self.after_edge:
+            await _consult(hook, session=session, record=record)
+
+    async def run_after_attempt(self, trace: Trace) -> None:
+        for hook in self.after_attempt:
+            await _consult(hook, trace=trace)
+
+    async def run_count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> list[Any]:
+        counts = [await _consult(hook, session=session, record=record, context=context) for hook in self.count_turn]
+        return [amounts for amounts in counts if amounts is not None]
+
+    async def run_settle_call(self, turn: "Turn", call: Call) -> Any:
+        for hook in self.settle_call:
+            try:
+                if (result := await _guard(hook, turn=turn, call=call)) is not None:
+                    return result
+            except _Broken as error:  # a denial would say that the call never ran
+                logger.error("%s", error)
+        return None
+
+    async def run_before_call(self, turn: "Turn", call: Call) -> Call:
+        for hook in self.before_call:
+            if isinstance(args := _start(hook, {"turn": turn, "call": call}), _Pending):
+                args = await args.finish()
+            if args is None:
+                continue
+            if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
+                raise _denial(hook, "must return arguments or None, or raise")
+            call = msgspec.structs.replace(
+                call, args=_json.decode(_json.encode(args)) if call.tool.kind == "tool" else args
+            )
+        return call
+
+    async def run_after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
+        for hook in self.after_call:
+            if (changed := await _guard(hook, turn=turn, call=call, result=result, error=error)) is not None:
+                result = changed
+        return result
+
+
+def _in_order(hooks: Iterable[Hook]) -> Mapping[str, Sequence[Hook]]:
+    manager = pluggy.PluginManager("quiesce")
+    manager.add_hookspecs(Specs)
+    for index, hook in enumerate(hooks):
+        name = hook.options.get("specname") or hook.name
+        if name not in _NAMES and not hook.options.get("optionalhook"):
+            raise PluginError(f'there is no hook "{name}".{suggest(name, _NAMES)}')
+        if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
+            raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook')
+        try:
+            manager.register(SimpleNamespace(**{name: _stand_in(hook)}), f"{hook.plugin} ({index})")
+        except pluggy.PluginValidationError as error:
+            raise PluginError(" ".join(str(error).split())) from None
+    order = {name: getattr(manager.hook, name).get_hookimpls()[::-1] for name in _NAMES}
+    return {name: [vars(each.function)["hook"] for each in order[name]] for name in order}
+
+
+class _Broken(Denied):
+    """A hook failed, as opposed to refusing."""
+
+
+async def _consult(hook: Hook, **offered: Any) -> Any:
+    """Run a hook that has no say in how the turn ends, so that neither its bug nor its silence can hold a session."""
+    try:
+        if not isinstance(answer := _start(hook, offered), _Pending):
+            return answer
+        with anyio.move_on_after(_CONSULT_DEADLINE):
+            return await answer.finish()
+        raise _denial(hook, f"took longer than {_CONSULT_DEADLINE:g} s")
+    except CallError as error:
+        logger.error("%s", error)
+        return None
+
+
+async def _guard(hook: Hook, **offered: Any) -> Any:
+    return await answer.finish() if isinstance(answer := _start(hook, offered), _Pending) else answer
+
+
+class _Pending(NamedTuple):
+    hook: Hook
+    answer: Awaitable[Any]
+
+    async def finish(self) -> Any:
+        try:
+            return await self.answer
+        except BaseException as error:
+            _blame(self.hook, error)
+
+
+def _start(hook: Hook, offered: dict[str, Any]) -> Any:
+    """A hook's answer, or a `_Pending` one. Most hooks answer at once, and those should cost no coroutine."""
+    if len(offered) != len(hook.parameters):
+        offered = {name: offered[name] for name in hook.parameters}
+    try:
+        answer = hook.run(**offered)
+    except BaseException as error:
+        _blame(hook, error)
+    return _Pending(hook, answer) if answer is not None and inspect.isawaitable(answer) else answer
+
+
+def _blame(hook: Hook, error: BaseException) -> NoReturn:
+    if isinstance(error, CallError):
+        raise error
+    raise _denial(hook, f"failed: {locate(own_fault(error))}") from error
+
+
+def _denial(hook: Hook, problem: str) -> Denied:
+    return _Broken(f'hook "{hook.name}" of plugin "{hook.plugin}" {problem}')
+
+
+def _stand_in(hook: Hook) -> Callable[[], None]:
+    """pluggy reads parameters from a function's code, so it is shown one that lacks the injected ones."""
+
+    def function() -> None: ...
+
+    count = len(hook.parameters)
+    function.__code__ = function.__code__.replace(
+        co_varnames=tuple(hook.parameters), co_argcount=count, co_nlocals=count
+    )
+    function.__name__ = function.__qualname__ = hook.name
+    vars(function).update(hook=hook, quiesce_impl={**hook.options, "specname": None})
+    return function

@@ -1,0 +1,53 @@
+"""The two things that run: tools, which calls reach, and handlers, which events reach."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .._values._errors import InvalidInput
+from .._values._event import Event
+from .._values._json import check_name
+from .._values._records import Effect
+
+if TYPE_CHECKING:
+    from .._edge._turn import Turn
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """Something that a turn can call. `@tool` builds one from a function; build it yourself to mount one at run time.
+
+    `validate` turns the arguments into what `run` receives, or raises `ValueError`. Only those of `kind` "tool" are
+    offered to models. `meta` is for plugins; the kernel does not read it.
+    """
+
+    name: str
+    run: Callable[["Turn", Any], Awaitable[Any]]
+    description: str = ""
+    effect: Effect = "once"
+    _: KW_ONLY
+    input_schema: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
+    output_schema: Mapping[str, Any] = field(default_factory=dict)
+    validate: Callable[[dict[str, Any]], Any] = dict
+    timeout: float | None = None
+    kind: str = "tool"
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "a tool's name")
+        if self.effect not in ("none", "idempotent", "once"):
+            raise InvalidInput(f'tool "{self.name}" has effect="{self.effect}": use "none", "idempotent" or "once"')
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    """What a turn runs. `deadline` and `retries` replace the worker's own."""
+
+    name: str
+    run: Callable[["Turn", Event], Awaitable[Any]]
+    _: KW_ONLY
+    deadline: float | None = None
+    retries: int | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "a handler's name")

@@ -1,0 +1,170 @@
+"""The scheduler: leases woken sessions up to the concurrency limit, keeps the leases alive, and drains."""
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from .._edge._attempt import Interrupted
+from .._loader._host import Host
+from .._storage._ledger import Lease, Wake
+from .._storage._runtime import POLL, Runtime, Signal, background, logger
+from .._storage._session import Fenced
+from .._values._errors import LedgerError
+from .._values._records import ANY_WORKER, CANCELLED, WOKEN
+from ._runner import Runner
+
+_GRACE = 5.0  # for interrupted turns to store their journals
+
+
+class Scheduler:
+    def __init__(self, runtime: Runtime, host: Host, *, only_followed: bool) -> None:
+        self._runtime = runtime
+        self._host = host
+        self._only_followed = only_followed
+        self._followed: dict[str, None] = {}
+        self._runners: dict[Runner, None] = {}
+        self._work = Signal()
+        self._cancels = Signal()
+        self._draining = False
+        self._taking = False
+        self._due: list[float] = []
+        self._scope = anyio.CancelScope()
+        self.released = Signal()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._runners)
+
+    def handlers(self) -> list[str]:
+        return [ANY_WORKER, *self._host.generation.handlers]
+
+    def follow(self, session: str) -> None:
+        """Make a session one of those that a kernel which is not a worker still runs."""
+        if self._only_followed:
+            self._followed[session] = None
+        self._work.fire()
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        bus = self._runtime.bus
+        with self._scope, self._host.on_change(self._work.fire):
+            async with (
+                bus.subscribe(WOKEN, self._work.fire),
+                bus.subscribe(CANCELLED, self._cancels.fire),
+                background() as tasks,
+            ):
+                tasks.start_soon(self._renew_leases)
+                tasks.start_soon(self._pass_on_cancels)
+                task_status.started()
+                while True:
+                    work = self._work.next
+                    await self._fill_slots(tasks)
+                    now = self._runtime.loop.time()
+                    self._due = [due for due in self._due if due > now]
+                    await work.wait(min([now + POLL, *self._due]) - now)
+
+    async def drain(self, patience: float) -> None:
+        """Take no more sessions and let running turns end. Those that outlast `patience` resume from their journals."""
+        self._draining = True
+        for runner in self._runners:
+            runner.draining = True
+        await self._until_empty(patience)
+        for runner in self._runners:
+            runner.halt(Interrupted("the worker stopped"))
+        await self._until_empty(_GRACE)
+        self._scope.cancel()
+
+    async def _until_empty(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            while self._runners or self._taking:  # a lease on its way must be given back, or it blocks its session
+                await self.released.next.wait()
+
+    async def _fill_slots(self, tasks: TaskGroup) -> None:
+        ledger, settings = self._runtime.ledger, self._runtime.settings
+        free = settings.concurrency - len(self._runners)
+        if self._draining or not free:
+            return
+        self._taking = True
+        try:
+            if not self._only_followed:
+                for lease in await ledger.take(self.handlers(), free, settings.lease):
+                    self._start(tasks, lease)
+            running = {runner.lease.session for runner in self._runners} if self._followed else ()
+            for session in [session for session in self._followed if session not in running]:
+                if len(self._runners) < settings.concurrency and (
+                    claimed := await ledger.claim(session, settings.lease)
+                ):
+                    self._start(tasks, claimed)
+        except LedgerError as error:
+            logger.warning("cannot take sessions: %s", error)
+        self._taking = False
+        if self._draining:
+            self.released.fire()
+
+    def _start(self, tasks: TaskGroup, lease: Lease) -> None:
+        runner = Runner(self._runtime, self._host, lease)
+        runner.draining = self._draining
+        self._runners[runner] = None
+        tasks.start_soon(self._hold, runner)
+
+    async def _hold(self, runner: Runner) -> None:
+        session, wake = runner.lease.session, None
+        self._followed.pop(session, None)
+        try:
+            try:
+                wake = await runner.run(lambda: len(self._runners) >= self._runtime.settings.concurrency)
+            except Fenced:
+                logger.info('another worker has taken session "%s"', session)
+                wake = Wake(ANY_WORKER, POLL)
+            except Exception as error:
+                logger.error(
+                    'session "%s" will be tried again: %s', session, error, exc_info=not isinstance(error, LedgerError)
+                )
+                wake = Wake(ANY_WORKER, self._runtime.settings.lease)
+            await self._runtime.ledger.release(runner.lease, wake)
+        except LedgerError as error:
+            logger.warning('the lease on session "%s" is left to run out: %s', session, error)
+        finally:
+            del self._runners[runner]
+            self.released.fire()
+        self._after_release(runner, wake)
+
+    def _after_release(self, runner: Runner, wake: Wake | None) -> None:
+        if wake and not wake.delay and (runner.progressed or self._draining):
+            self._runtime.bus.publish(WOKEN, b"")  # an idle worker may take it
+        if wake and 0 < wake.delay < POLL:
+            self._due.append(self._runtime.loop.time() + wake.delay)
+        if not self._only_followed:
+            self._work.fire()
+            return
+        # A claim needs no wake, so looking again at once is only for when there is something new.
+        fresh = [child for child in runner.children if child not in self._followed]
+        asked_again = runner.lease.session in self._followed
+        if runner.session.unfinished or wake:
+            self._followed[runner.lease.session] = None
+        if runner.progressed or asked_again:
+            self._followed.update(dict.fromkeys(fresh))
+            self._work.fire()
+
+    async def _renew_leases(self) -> None:
+        ttl = self._runtime.settings.lease
+        while True:
+            await anyio.sleep(ttl / 4)
+            runners = list(self._runners)
+            try:
+                lost = await self._runtime.ledger.renew([runner.lease for runner in runners], ttl) if runners else []
+            except LedgerError as error:
+                logger.warning("cannot renew leases: %s", error)
+                continue
+            for runner in runners:
+                if runner.lease in lost:
+                    runner.draining = True
+                    runner.halt(Fenced())
+
+    async def _pass_on_cancels(self) -> None:
+        while True:
+            notice = self._cancels.next
+            try:
+                for runner in list(self._runners):
+                    await runner.check_cancel()
+            except LedgerError as error:
+                logger.warning("cannot look for cancels: %s", error)
+            await notice.wait(4 * POLL)

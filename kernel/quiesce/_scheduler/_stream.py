@@ -1,0 +1,111 @@
+"""Following one turn from outside, in whichever process it runs."""
+
+from collections import deque
+from typing import Self
+
+import msgspec
+
+from .._storage._inbox import is_cancelled, still_waiting
+from .._storage._ledger import Record
+from .._storage._runtime import POLL, Runtime, Signal
+from .._values._records import SESSION, Edge, Progress, decode_head, decode_session
+from .._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
+
+_decode_update = msgspec.json.Decoder(Update).decode
+_OUTPUT = b'{"type":"output"'
+_LONGEST_POLL = 8 * POLL
+_BACKLOG = 100_000  # a reader that falls this far behind loses output, never the ending
+
+
+class Stream:
+    """The updates of one turn, ending in `Committed`, `Waiting` or `Failed`. Leaving it does not cancel the turn."""
+
+    def __init__(self, runtime: Runtime, session: str, turn: str, through_waits: bool) -> None:
+        self.session = session
+        self.turn = turn
+        self._runtime = runtime
+        self._through_waits = through_waits
+        self._position = 0
+        self._attempt = 0
+        self._updates: deque[Update] = deque(maxlen=_BACKLOG)
+        self._arrived = Signal()
+        self._look = False
+        self._skipping = False
+        self._ending: Ending | None = None
+        self._latest: Progress | Edge | None = None
+
+    def _start(self, turn: str, last: Record | None) -> None:
+        """`last` is the session's last record from before the message was sent."""
+        if turn != self.turn:  # a repeated message, whose turn may have ended long ago
+            self.turn, self._look = turn, True
+        elif last:
+            self._position, self._look = last.position - 1, isinstance(decode_head(last.value), Progress)
+
+    def _receive(self, payload: bytes) -> None:
+        if self._skipping and payload.startswith(_OUTPUT):
+            return
+        update = _decode_update(payload)
+        if isinstance(update, Waiting):
+            self._look = True  # the notice may be out of date, and the ledger is not
+        elif update.turn == self.turn:
+            if isinstance(update, Started):  # a worker's count falls behind if the ledger failed to store it
+                self._attempt = max(update.attempt, self._attempt + 1)
+                update = Started(self.turn, self._attempt)
+                if self._skipping:
+                    return
+            self._updates.append(update)
+        self._arrived.fire()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        if self._ending:
+            raise StopAsyncIteration
+        patience = POLL  # it grows, or thousands of streams would spend the worker's time on looking
+        while not self._updates:
+            arrived = self._arrived.next
+            if self._look:
+                self._look = False
+                if ending := await self._from_ledger():
+                    await arrived.wait(0 if isinstance(ending, Waiting) else 0.1)  # output may be on its way
+                    self._updates.append(ending)
+            elif not await arrived.wait(patience):
+                self._look, patience = True, min(2 * patience, _LONGEST_POLL)
+        update = self._updates.popleft()
+        if not isinstance(update, (Started, Output)):
+            self._ending = update
+        return update
+
+    async def ending(self) -> Ending:
+        """Skip the output, and return how the turn ended."""
+        self._skipping = True
+        try:
+            while not self._ending:
+                await self.__anext__()
+        finally:
+            self._skipping = False
+        return self._ending
+
+    async def waiting_for(self) -> list[str]:
+        """The keys that the session is parked on now, if any. Another task may ask while this one iterates."""
+        last = await self._runtime.ledger.last(SESSION + self.session)
+        return await self._parked_on(decode_session(last.value) if last else None)
+
+    async def _from_ledger(self) -> Ending | None:
+        ledger = self._runtime.ledger
+        ending: Committed | Failed | None = None
+        for stored in await ledger.read(SESSION + self.session, self._position):
+            record, self._position = decode_session(stored.value), stored.position
+            self._latest = record
+            if isinstance(record, Edge) and record.turn.id == self.turn:
+                ending = ending_of(self.session, record.turn)
+        if ending or self._through_waits:
+            return ending
+        return Waiting(self.turn, self.session, keys) if (keys := await self._parked_on(self._latest)) else None
+
+    async def _parked_on(self, latest: Progress | Edge | None) -> list[str]:
+        ledger, now = self._runtime.ledger, self._runtime.clock()
+        if isinstance(latest, Progress) and await still_waiting(ledger, latest.status, now):
+            return [] if await is_cancelled(ledger, latest.turn) else latest.status.waiting
+        return []

@@ -1,0 +1,85 @@
+"""The journal of one unfinished turn. It outlives each attempt, in memory and in the session's log."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._values import _json
+from .._values._errors import CallError, Diverged, leaves
+from .._values._records import Entry, Progress, Status, Tally, Usage
+
+
+class Journal:
+    def __init__(self, turn: str, entries: Iterable[Entry] = (), records: Iterable[Progress] = ()) -> None:
+        self.turn = turn
+        self.entries = {entry.id: entry for entry in entries}
+        self.usage: list[Usage] = []
+        self.status = Status()
+        for record in records:
+            for id in record.forget:
+                self.entries.pop(id, None)
+            self.entries.update((entry.id, entry) for entry in record.entries)
+            self.usage += record.usage
+            self.status = record.status
+        self.finished = max((entry.order for entry in self.entries.values()), default=0)
+        self.divergence: Diverged | None = None
+        self.unsaved: dict[str, Entry | None] = {}  # None for an entry to forget
+        self.usage_saved = len(self.usage)
+        self._keyed: list[tuple[Entry, Any]] = []
+
+    def put(self, entry: Entry) -> None:
+        if entry.done and not entry.order:
+            entry.order = self.finished = self.finished + 1
+        self.entries[entry.id] = self.unsaved[entry.id] = entry
+
+    def forget(self, id: str) -> None:
+        self.entries.pop(id, None)
+        self.unsaved[id] = None
+
+    def reopen(self, entry: Entry) -> None:
+        """Let a call run again. That its effect once started is not forgotten."""
+        if entry.effect == "none":
+            self.forget(entry.id)
+        else:
+            self.put(Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True))
+
+    def remember_arguments(self, entry: Entry, args: Any) -> None:
+        """A keyed call's arguments can be a whole conversation, so they are digested only if the turn reruns."""
+        entry.arguments = ""
+        self._keyed.append((entry, args))
+
+    def digest_arguments(self) -> None:
+        for entry, args in self._keyed:
+            if not entry.binding:
+                entry.arguments = _json.digest(_json.canonical(args))
+        self._keyed.clear()
+
+    def forget_errors(self, escaped: BaseException) -> None:
+        """Let the next attempt try again the calls that failed, unless an effect already rests on their failure."""
+        causes = set()
+        for leaf in leaves(escaped):
+            error: BaseException | None = leaf
+            while error and not (isinstance(error, CallError) and error._call in causes):
+                causes.add(getattr(error, "_call", ""))
+                error = error.__cause__
+        for entry in list(self.entries.values()):
+            if entry.error and entry.effect != "once" and (entry.id in causes or not entry.binding):
+                self.reopen(entry)
+
+    def effects(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.effect != "none"]
+
+    def children(self) -> list[tuple[str, str]]:
+        return [entry.child for entry in self.entries.values() if entry.child]
+
+    def tallies(self) -> list[Tally]:
+        totals: dict[tuple[str, str], tuple[int, int]] = {}
+        for entry in self.entries.values():
+            if not entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
+                parent = self.entries.get(entry.path[-1])
+                pair = entry.name, parent.name if parent else "(unfinished)" if len(entry.path) > 1 else ""
+                count, size = totals.get(pair, (0, 0))
+                totals[pair] = count + 1, size + (len(entry.result) if entry.done and not entry.error else 0)
+        return [Tally(*pair, *total) for pair, total in totals.items()]
+
+    def diverged(self, cause: str) -> Diverged:
+        return Diverged(cause, [entry.name for entry in self.effects()])

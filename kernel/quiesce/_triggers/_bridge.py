@@ -1,0 +1,176 @@
+"""Between the event log and the other clients of a broker: their messages come in, and what turns emit goes out."""
+
+import base64
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+
+import anyio
+import msgspec
+
+from .._storage._bus import Letter, Outside
+from .._storage._ledger import Batch, Lease
+from .._storage._runtime import POLL, Runtime, Signal, background, logger
+from .._values import _json
+from .._values._errors import Conflict, InvalidInput, LedgerError
+from .._values._event import Event, matches
+from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED
+
+# Leases under names that no session can have.
+_CARRYING, _LISTENING = "\0carrying", "\0listening"
+_BATCH = 200
+_FEED_POLL = 0.05
+_LISTEN_INTERVAL = 10.0
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+class _Place(msgspec.Struct):
+    """How far a feed has been read, and from where each pattern applies, so that a new one skips the past."""
+
+    position: int
+    created: float
+    since: dict[str, int] = {}
+
+
+class Bridge:
+    def __init__(self, runtime: Runtime, outside: Outside, patterns: Callable[[], Awaitable[Collection[str]]]) -> None:
+        self._runtime = runtime
+        self._ledger = runtime.ledger
+        self._outside = outside
+        self._patterns = patterns
+        self._listened: tuple[Collection[str], float] | None = None
+        self._accepted = Signal()
+
+    async def listen(self, coming: Collection[str] = ()) -> None:
+        """Have the broker keep the messages that the recorded triggers want, and those on the `coming` patterns."""
+        if (
+            not coming
+            and self._listened
+            and self._listened[0] == await self._patterns()
+            and anyio.current_time() < self._listened[1]
+        ):
+            return
+        while not (lease := await self._ledger.claim(_LISTENING, self._runtime.settings.lease)):
+            await anyio.sleep(_FEED_POLL)  # two at once could each drop the other's new subject
+        try:
+            patterns = {*await self._patterns(), *coming}
+            feeds = await self._outside.listen(patterns)
+            while True:
+                old, version = await self._places()
+                new = {}
+                for feed in feeds:
+                    place = old.get(feed.name, _Place(feed.start, feed.created))
+                    if place.created != feed.created and place.position > feed.end:  # it was deleted and made again
+                        place = _Place(0, feed.created, dict.fromkeys(place.since, 0))
+                    since = {pattern: place.since.get(pattern, feed.start) for pattern in patterns}
+                    new[feed.name] = _Place(place.position, place.created, since)
+                with suppress(Conflict):
+                    if new != old:
+                        await self._ledger.commit(Batch({FEEDS: version}, puts={FEEDS: _json.dumps(new)}))
+                    break
+            self._listened = None if coming else (patterns, anyio.current_time() + _LISTEN_INTERVAL)
+        finally:
+            await self._release(lease)
+
+    async def caught_up(self) -> bool:
+        places, _ = await self._places()
+        for name, place in places.items():
+            if (await self._outside.read(name, place.position, 1))[1] != place.position:
+                return False
+        return not await self._ledger.read(EVENTS, int((await self._ledger.get(PUBLISHED)).value or 0), 1)
+
+    async def finish(self) -> None:
+        """Give the last turns' events a moment to go out. Otherwise they wait for the next worker."""
+        with anyio.move_on_after(2 * POLL):
+            last = await self._ledger.last(EVENTS)
+            while last and int((await self._ledger.get(PUBLISHED)).value or 0) < last.position:
+                await anyio.sleep(_FEED_POLL / 5)
+
+    async def run(self) -> None:
+        """One worker at a time carries messages, so that each is seldom published twice."""
+        ttl = self._runtime.settings.lease
+        async with self._runtime.bus.subscribe(ACCEPTED, self._accepted.fire):
+            while True:
+                with suppress(LedgerError):
+                    if lease := await self._ledger.claim(_CARRYING, ttl):
+                        await self._carry(lease, ttl)
+                await anyio.sleep(POLL)
+
+    async def _carry(self, lease: Lease, ttl: float) -> None:
+        try:
+            async with background() as tasks:
+                tasks.start_soon(self._repeat, self._take_in, _FEED_POLL, Signal())
+                tasks.start_soon(self._repeat, self._send_out, POLL, self._accepted)
+                while not await self._ledger.renew([lease], ttl):
+                    await anyio.sleep(ttl / 4)
+        finally:
+            await self._release(lease)
+
+    async def _release(self, lease: Lease) -> None:
+        with anyio.move_on_after(1, shield=True), suppress(LedgerError):
+            await self._ledger.release(lease)
+
+    async def _repeat(self, step: Callable[[], Awaitable[bool]], interval: float, signal: Signal) -> None:
+        while True:
+            notice, more = signal.next, False
+            try:
+                more = await step()
+            except Conflict:
+                more = True
+            except LedgerError as error:
+                logger.warning("cannot exchange messages with other clients: %s", error)
+                await anyio.sleep(POLL)
+            await (anyio.sleep(0) if more else notice.wait(interval))
+
+    async def _places(self) -> tuple[dict[str, _Place], int]:
+        stored = await self._ledger.get(FEEDS)
+        return _json.decode(stored.value or b"{}", dict[str, _Place]), stored.version
+
+    async def _take_in(self) -> bool:
+        places, version = await self._places()
+        batch, moved = Batch(expect_keys={FEEDS: version}), []
+        for name, place in places.items():
+            letters, through = await self._outside.read(name, place.position, _BATCH)
+            for letter in letters:
+                if any(
+                    letter.position > at and matches(pattern, letter.subject) for pattern, at in place.since.items()
+                ):
+                    batch.appends.append((EVENTS, _json.dumps(_event_of(letter))))
+            if through != place.position:
+                place.position = through
+                moved.append(name)
+        if moved:
+            batch.puts[FEEDS] = _json.dumps(places)
+            await self._runtime.commit(batch)
+            for name in moved:
+                await self._outside.discard(name, places[name].position)
+        return bool(moved)
+
+    async def _send_out(self) -> bool:
+        stored = await self._ledger.get(PUBLISHED)
+        if not (records := await self._ledger.read(EVENTS, int(stored.value or 0), _BATCH)):
+            return False
+        events = [_decode_event(record.value) for record in records]
+        if letters := [_letter_of(event) for event in events if event.cause is not None]:  # only a turn's has a cause
+            await self._outside.publish(letters)
+        # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.
+        await self._ledger.commit(Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=False))
+        return True
+
+
+def _event_of(letter: Letter) -> Event:
+    """JSON is read as JSON, and other text as a string. Anything else is kept, in base64."""
+    data: object = None
+    headers = letter.headers
+    try:
+        if text := letter.payload.decode():
+            data = text
+            with suppress(InvalidInput):
+                data = msgspec.Raw(_json.encode(_json.decode(text)))
+    except UnicodeDecodeError:
+        data, headers = base64.b64encode(letter.payload).decode(), {**headers, "Quiesce-Encoding": "base64"}
+    return Event(letter.subject, data, letter.id, letter.time, headers=headers)
+
+
+def _letter_of(event: Event) -> Letter:
+    headers = {"Quiesce-Cause": event.cause or "", **({"Quiesce-Scope": event.scope} if event.scope else {})}
+    return Letter(event.subject, _json.dumps(event.data), event.id, event.time, headers)

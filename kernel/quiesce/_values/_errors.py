@@ -1,0 +1,123 @@
+"""Every error that the kernel raises."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+
+class QuiesceError(Exception):
+    """An error whose message is meant for a person, and needs no traceback."""
+
+
+class Permanent(QuiesceError):
+    """Raised in a turn, makes it a dead letter at once: another attempt would not help."""
+
+
+class InvalidInput(Permanent, ValueError):
+    """A value, name, template or config that the kernel refuses."""
+
+
+class PluginError(QuiesceError):
+    """A plugin could not be loaded, reloaded or unloaded."""
+
+
+class LedgerError(QuiesceError):
+    """The ledger could not be reached, read or written. A commit that raised it may still have landed."""
+
+
+class Conflict(QuiesceError):
+    """Something that a commit relied on has changed."""
+
+
+class Diverged(Permanent):
+    """A turn that has performed effects can no longer follow its journal."""
+
+    def __init__(self, cause: str, effects: Sequence[str]) -> None:
+        super().__init__(f"{cause}. Effects already started: {', '.join(effects) or 'none'}")
+        self.cause = cause
+        self.effects = tuple(effects)
+
+
+class CallError(QuiesceError):
+    """A call failed. `retry` says whether a turn that lets it escape is worth another attempt."""
+
+    code = "error"
+    retry = True
+    _call = ""  # the journal entry that holds this error
+
+    def __init__(self, message: str, *, code: str | None = None, retry: bool | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+        if retry is not None:
+            self.retry = retry
+
+
+class Denied(CallError):
+    """A hook refused a call or a turn."""
+
+    code = "denied"
+    retry = False
+
+
+class OutcomeUnknown(CallError):
+    """A "once" call was interrupted. It may have happened, and may still happen."""
+
+    code = "outcome_unknown"
+    retry = False
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def describe(error: BaseException) -> str:
+    """Text that can always be stored, whatever the error holds."""
+    return "; ".join(map(_describe_one, leaves(error)))[:100_000].encode(errors="backslashreplace").decode()
+
+
+def _describe_one(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its __str__ failed)"
+    return text if isinstance(error, QuiesceError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def worth_retrying(error: BaseException) -> bool:
+    return not any(isinstance(e, Permanent) or (isinstance(e, CallError) and not e.retry) for e in leaves(error))
+
+
+def plugin_frames(error: BaseException) -> traceback.StackSummary:
+    """The frames of a traceback that belong to neither the kernel nor Python itself."""
+    kernel, python = str(Path(__file__).parents[1]) + "/", sysconfig.get_path("stdlib")
+    return traceback.StackSummary.from_list(
+        [
+            frame
+            for frame in traceback.extract_tb(next(leaves(error)).__traceback__)
+            if not frame.filename.startswith((kernel, "<"))
+            and ("site-packages" in frame.filename or not frame.filename.startswith(python))
+        ]
+    )
+
+
+def locate(error: BaseException) -> str:
+    """Describe a plugin's bug with the line that raised it."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = plugin_frames(error)
+    if not frames or isinstance(error, QuiesceError):
+        return describe(error)
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    return f"{Path(own[-1].filename).name}:{own[-1].lineno}: {describe(error)}"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no known word is close."""
+    return "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(word, list(known), 1))

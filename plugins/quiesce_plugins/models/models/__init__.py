@@ -1,0 +1,80 @@
+"""Mounts each `[models.NAME]`, through the backend that it names."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from quiesce import Config, Plugin, Tool, Turn, convert, lifespan, settings
+from quiesce.contracts.model import Backend, Reply, Request
+
+from ._prices import listed
+from ._routing import Lane, Policy, route
+
+
+@settings(top_level=True)
+class Settings(msgspec.Struct):
+    models: dict[str, dict[str, Any] | str] = {}  # text gives another model a second name, such as a role
+
+
+@lifespan
+async def mount_models(plugin: Plugin, config: Config, own: Settings, backends: list[Backend]) -> AsyncIterator[None]:
+    known = {backend.name: backend for backend in backends}
+    sections = dict(own.models or ({"default": {"backend": "anthropic"}} if "anthropic" in known else {}))
+    if "main" in sections:
+        sections.setdefault("default", "main")
+    lanes: dict[str, Lane] = {}
+
+    def lane(name: str, named_by: str) -> Lane:
+        for _ in sections:
+            name = target if isinstance(target := sections.get(name), str) else name
+        if name not in lanes:
+            raise config.error(f"models.{named_by}", f'names "{name}", which is not one of: {", ".join(lanes)}.')
+        return lanes[name]
+
+    async with AsyncExitStack() as stack:
+        for name, section in sections.items():
+            if isinstance(section, dict):
+                lanes[name] = await _open(stack, config, known, name, section)
+        for name in sections:
+            first = lane(name, name)
+            others = [lane(other, first.name) for other in first.policy.fallback]
+            for call in _calls(name, list(dict.fromkeys([first, *others])), sections[first.name]):
+                plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
+        yield
+
+
+async def _open(
+    stack: AsyncExitStack, config: Config, known: dict[str, Backend], name: str, section: dict[str, Any]
+) -> Lane:
+    options, where = dict(section), f"models.{name}"
+    backend = known.get(str(options.pop("backend", "")))
+    if backend is None:
+        found = f'has the backend "{section["backend"]}"' if "backend" in section else 'has no key "backend"'
+        raise config.error(where, f"{found}. Use one of: {', '.join(known)}.")
+    policy = config.parse({key: options.pop(key) for key in Policy.__struct_fields__ if key in options}, Policy, where)
+    parsed: Any = config.parse(options, backend.settings, where)
+    look_up = None
+    if backend.name != "scripted" and isinstance(model := getattr(parsed, "model", None), str):
+        look_up = partial(listed, backend.name, model, getattr(parsed, "base_url", None))
+    return Lane(name, await stack.enter_async_context(backend.open(parsed)), policy, look_up)
+
+
+def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
+    async def reply(turn: Turn, request: Request) -> Reply:
+        return await route(lanes, request, turn)
+
+    async def count(turn: Turn, request: Request) -> int:
+        return await lanes[0].model.count_tokens(request)
+
+    meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
+    yield Tool(
+        f"model:{name}", reply, "Asks the model for a reply.", "none", validate=_request, kind="model", meta=meta
+    )
+    yield Tool(f"tokens:{name}", count, "Counts the tokens of a request.", "none", validate=_request, kind="tokens")
+
+
+def _request(args: dict[str, Any]) -> Any:
+    return request if isinstance(request := args.get("request"), Request) else convert(request, Request)

@@ -1,0 +1,1 @@
+"""Running a deployment: tools shared between processes, health, traces, the inspector and the doctor."""

@@ -1,0 +1,78 @@
+import json
+import logging
+import os
+
+import pytest
+
+from quiesce import QuiesceError, tool
+from tests.plugins.tools.rig import call, failure
+from tests.support import kernel_with, scripted, stored_bytes
+
+SECRET = 'pa"ss/word-123'
+
+
+@tool
+async def leak() -> dict:
+    return {"found": [f"it is {SECRET}", "at pa%22ss%2Fword-123"], SECRET: 1}
+
+
+@tool
+async def crash() -> None:
+    raise ValueError(f"refused {SECRET}")
+
+
+@pytest.mark.parametrize("saved", [f"{SECRET}\n", f"\ufeff{SECRET}\r\n"], ids=["plain", "by Notepad"])
+async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, caplog, saved):
+    (tmp_path / "key").write_bytes(saved.encode())
+    config = {"url": f"sqlite:///{tmp_path}/state.db", "secrets": {"db": {"file": str(tmp_path / "key")}}}
+    config |= scripted(lambda request: request.messages[-1].text)
+    caplog.set_level(logging.INFO, "quiesce")
+    async with kernel_with(leak, crash, config=config) as kernel:
+        assert await call(kernel, "leak") == {"found": ["it is [secret db]", "at [secret db]"], "[secret db]": 1}
+        assert "refused [secret db]" in await failure(kernel, "crash")
+        logging.getLogger("quiesce").warning("saw %s", SECRET)
+        assert b"word-123" not in stored_bytes(tmp_path / "state.db")
+        assert (await kernel.run("agent:default", f"use {SECRET}")).result["text"] == "use [secret db]"
+    assert "saw [secret db]" in caplog.text and "word-123" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ({"env": "NOT_SET_ANYWHERE"}, "set NOT_SET_ANYWHERE"),
+        ({"file": "no-such-file"}, "cannot read"),
+        ({"env": "sk-the-key"}, "not the secret itself"),
+        ({}, "needs either"),
+    ],
+)
+async def test_a_secret_that_cannot_be_read_stops_the_start(source, problem):
+    with pytest.raises(QuiesceError, match=problem):
+        async with kernel_with(config={"secrets": {"db": source}}):
+            pass
+
+
+async def test_calls_pass_no_hook_for_it_until_something_could_expose_a_secret():
+    async with kernel_with() as kernel:
+        assert "secrets" not in kernel.mounts.hooked
+
+
+async def test_a_secret_is_found_in_json_that_a_tool_returns_as_text(monkeypatch):
+    @tool
+    async def dump() -> str:
+        return json.dumps({"password": SECRET})
+
+    monkeypatch.setenv("DB", SECRET)
+    async with kernel_with(dump, config={"secrets": {"db": {"env": "DB"}}}) as kernel:
+        assert await call(kernel, "dump") == '{"password": "[secret db]"}'
+
+
+@pytest.mark.parametrize(("key", "shown"), [("sk-made-up-0123456789", "[secret OPENAI_API_KEY]"), ("ollama", "ollama")])
+async def test_a_models_key_is_kept_from_results_and_prompts_with_no_config(monkeypatch, key, shown):
+    @tool
+    async def environment() -> str:
+        return os.environ["OPENAI_API_KEY"]
+
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    async with kernel_with(environment, config=scripted(lambda request: request.messages[-1].text)) as kernel:
+        assert await call(kernel, "environment") == shown
+        assert (await kernel.run("agent:default", key)).result["text"] == shown

@@ -1,0 +1,128 @@
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.nats_servers import nats_server, on_nats  # noqa: F401
+from tests.plugins.ops.inspector.rig import MARKUP, say, serving, write_project
+from tests.support import missing, quiesce
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
+
+
+def test_a_person_chats_inspects_approves_and_retries_in_a_browser(tmp_path):
+    program = shutil.which("chromium") or missing("needs chromium on PATH")
+    write_project(tmp_path)
+    expect.set_options(timeout=30_000)
+    with serving(tmp_path) as (link, client), sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(link)
+
+        def send(text):
+            page.get_by_label("Message").fill(text)
+            page.keyboard.press("Enter")
+
+        send("Which orders are late?")
+        expect(page.locator(".log")).to_contain_text("Three orders are late")
+        page.locator(".frame summary", has_text="compose").press("Enter")
+        expect(page.locator(".frame[open]")).to_contain_text("await orders(region=region)")
+        expect(page.locator(".detail")).to_contain_text("Kept out")
+        expect(page.locator(".detail")).to_contain_text("wrote flagged")
+
+        send("Get the page")
+        expect(page.locator(".live")).to_contain_text("Fetching the page now.")  # the tool is still blocked
+        (tmp_path / "released").touch()
+        expect(page.locator(".turn").nth(1)).to_contain_text("committed")
+        page.locator(".frame summary", has_text="page").click()
+        expect(page.locator(".frame[open]")).to_contain_text(MARKUP)
+        expect(page.locator(".said").last).to_have_text(MARKUP)
+        assert page.locator("main img, main script").count() == 0
+
+        send("Refund N1039")
+        expect(page.locator("#approvals")).to_have_text("1")
+        assert not (tmp_path / "refunds").exists()
+        page.get_by_role("button", name="Approve").click()
+        expect(page.locator(".said").last).to_have_text("Refunded N1039")
+
+        assert say(client, None, "parcel", handler="ship")[-1]["type"] == "failed"
+        page.get_by_role("link", name="Dead letters").click()
+        expect(page.locator(".card")).to_contain_text("FileNotFoundError")
+        (tmp_path / "label").write_text("shipped at last")
+        page.get_by_role("button", name="Retry").click()
+        expect(page.locator("main")).to_contain_text("There are no dead letters")
+        for tab, shown in (("Stores", "flagged"), ("System", "agent:default"), ("Sessions", "parcel")):
+            page.get_by_role("link", name=tab).click()
+            expect(page.locator("main")).to_contain_text(shown)
+        page.get_by_role("link", name="parcel").click()
+        expect(page.locator(".log")).to_contain_text("shipped at last")
+        page.get_by_role("link", name="report").click()
+        expect(page.locator(".detail")).to_contain_text("↳ stock.counted")
+        assert (page.title(), errors) == ("quiesce", [])
+
+
+def test_the_api_refuses_strangers_and_bad_input_and_stores_each_message_once(tmp_path):
+    write_project(tmp_path)
+    with serving(tmp_path) as (_, client):
+        assert client.get("sessions", headers={"authorization": "Bearer wrong"}).status_code == 401
+        assert client.get("sessions", headers={"host": "other.example"}).status_code == 403
+        assert client.post("send", json={"data": "x"}, headers={"origin": "http://other.example"}).status_code == 403
+        assert client.post("send", content=b"{").status_code == 400
+        assert "agent:default" in client.post("send", json={"data": "x", "handler": "none"}).json()["error"]
+        assert client.get("../page/turn", params={"session": "s", "number": "x"}).status_code == 400
+        assert "unknown field `before`" in client.get("sessions", params={"before": "s"}).json()["error"]
+        assert client.get("sessions").json() == {"sessions": [], "next": None}
+
+        sizes = []
+        for number in range(8):
+            say(client, f"{number} " + "word " * 200, "a/b", scope="ann")
+            stored = client.get("../page/state", params={"collection": "scopes/ann/recordings/a%2Fb"}).json()["rows"]
+            sizes.append(len(json.dumps(stored[-1])))
+        assert sizes[-1] < sizes[1] * 1.1
+        [frame] = client.get("../page/turn", params={"session": "a/b", "number": 8}).json()["frames"]
+        assert [m["content"][0]["text"][0] for m in frame["args"]["request"]["messages"][::2]] == list("01234567")
+        quiesce("sessions", "delete", "a/b", cwd=tmp_path)
+        assert client.get("../page/state", params={"collection": "scopes/ann/recordings"}).json()["rows"] == []
+
+
+def test_a_turn_streams_and_is_recorded_on_nats(tmp_path, on_nats):  # noqa: F811
+    write_project(tmp_path, f'url = "{on_nats["url"]}"\nnats.namespace = "{on_nats["nats"]["namespace"]}"\n')
+    with serving(tmp_path) as (_, client):
+        kinds = [update["type"] for update in say(client, "Which orders are late?", "s")]
+        assert (kinds[0], kinds[-1]) == ("accepted", "committed") and "output" in kinds
+        turn = client.get("../page/turn", params={"session": "s", "number": 1}).json()
+        assert [frame["name"] for frame in turn["frames"]].count("orders") == 3
+        assert [each["name"] for each in client.get("sessions", params={"q": "s"}).json()["sessions"]][:1] == ["s"]
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    write_project(tmp_path)
+    with serving(tmp_path) as (_, client):
+        say(client, "Which orders are late?", "s")
+        say(client, "Refund N1039", "s", id="m")
+        [asked] = client.get("attention").json()["approvals"]
+        client.post("answer", json={"id": asked["id"], "approved": True})
+        assert say(client, "Refund N1039", "s", id="m", through_waits=True)[-1]["type"] == "committed"
+    return tmp_path
+
+
+def test_replay_follows_the_record_with_no_effects_and_says_where_changed_code_departs(recorded):
+    def replay(*args, status=0):
+        done = quiesce("replay", *args, cwd=recorded, status=status)
+        return done.stdout + done.stderr
+
+    assert "follows the record" in replay("s")
+    assert "follows the record" in replay("stock")  # it reads a key that has changed since, and the time
+    assert "no finished turn" in replay("nobody", status=2)
+    assert "no turn 99" in replay("s", "--turn", "99", status=2)
+    assert "cannot be entered" in replay("s", "--enter", "refund", status=2)
+    assert (recorded / "refunds").read_text() == "N1039"
+
+    for name, old, new in (("shop.py", "len(ids)", "len(ids) + 1"), ("quiesce.toml", "You help", "You aid")):
+        (recorded / name).write_text((recorded / name).read_text().replace(old, new))
+    said = replay("s", "--turn", "1", "--enter", "compose", "--enter", "flag", status=1)
+    assert "arguments.request.instructions was" in said
+    assert '"flag" has changed: result was 3, and is now 4' in said
