@@ -1,4 +1,4 @@
-// Provides the tool `slugify` from Node, with no dependency. docs/wire-format.md explains each message.
+// Provides the tool `slugify` from Node, with no dependency. docs/reference/wire-format.md explains each message.
 //   node provider.mjs [nats://127.0.0.1:4222] [NAMESPACE]
 // It speaks just enough of the NATS protocol for a local server. A real service would use a NATS client, which also
 // reconnects and authenticates.

@@ -1,4 +1,4 @@
-"""What providers and callers send each other. docs/wire-format.md describes it for other languages."""
+"""What providers and callers send each other. docs/reference/wire-format.md describes it for other languages."""
 
 import hashlib
 from typing import Annotated, Any, Literal

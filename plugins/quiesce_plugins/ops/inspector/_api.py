@@ -1,4 +1,4 @@
-"""The HTTP API. docs/inspector.md describes each route."""
+"""The HTTP API. docs/reference/inspector.md describes each route."""
 
 import asyncio
 import getpass

@@ -1,4 +1,4 @@
-"""The figures of an audit. docs/composition.md defines each."""
+"""The figures of an audit. docs/reference/composition.md defines each."""
 
 from collections import Counter
 from collections.abc import Mapping
