@@ -3,18 +3,30 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/installed
 READY := $(VENV)/ready
+GET_NATS_SERVER := $(BIN)/python tests/get_nats_server.py $(BIN)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-long lint bench bench-scale soak simulate
+# Shows a short line for each package in place of pip's pages. Errors pass through, and pipefail keeps pip's status.
+SHELL := bash
+install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version-check $(1) | while read -r verb name _; \
+	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
+	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
+
+.PHONY: demo nats-server test test-long lint bench bench-scale soak simulate
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
 	@$(BIN)/python examples/research/compare.py
 
+nats-server: $(INSTALLED)
+	@$(GET_NATS_SERVER)
+
+# Without a server the other tests still run. Those on NATS then skip, or in CI fail.
 test: $(READY)
+	-@$(GET_NATS_SERVER)
 	$(BIN)/pytest -n auto --dist worksteal
 
-test-long: $(READY)
+test-long: $(READY) nats-server
 	QUIESCE_LONG=1 $(BIN)/pytest -n auto --dist worksteal --timeout 3600
 
 lint: $(READY)
@@ -38,13 +50,15 @@ soak: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quiesce needs Python 3.11+: set PYTHON=...")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@echo "Installing quiesce in $(VENV). This happens once, and takes a minute or two."
+	@$(PYTHON) -m venv $(VENV)
+	@$(call install,--editable .)
 	@touch $@
 
 $(READY): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all]' --group dev
+	@echo "Installing the extras and the tools for development in $(VENV). This happens once."
+	@$(call install,'pip>=25.1')
+	@$(call install,--editable '.[all]' --group dev)
 	@touch $@
 
 -include contrib/contrib.mk examples/*/*.mk

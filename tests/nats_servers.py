@@ -14,6 +14,10 @@ import pytest
 from tests.support import missing
 
 
+def server_program():
+    return shutil.which("nats-server") or missing("needs nats-server on PATH: `make nats-server` puts one in .venv/bin")
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -24,9 +28,7 @@ class Server:
     """It chooses its own port, and keeps it when it is started again."""
 
     def __init__(self, folder, settings="", *, jetstream=""):
-        self.program = shutil.which("nats-server") or missing(
-            "needs nats-server 2.12+ on PATH: see https://docs.nats.io/running-a-nats-service/introduction/installation"
-        )
+        self.program = server_program()
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port, self.process = folder, -1, None
         store = "" if jetstream is None else f'jetstream {{ store_dir: "{folder}/store", {jetstream} }}'

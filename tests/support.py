@@ -70,12 +70,12 @@ def quiesce(*args, cwd, input=None, env=None, status=0):
 
 
 def missing(reason):
-    """Skip a test that lacks a server, model or browser. In CI that is a failure."""
+    """Skip a test that lacks a server, model, browser or public file. In CI that is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def shared_data(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
-        pytest.skip(f"the public test files are not at ../shared/data/{name}")
+        missing(f"the public test files are not at ../shared/data/{name}")
     return path

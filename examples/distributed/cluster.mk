@@ -1,10 +1,10 @@
 .PHONY: cluster chaos nats-benchmark
 
-cluster: $(READY)
+cluster: $(INSTALLED) nats-server
 	@$(BIN)/python examples/distributed/run.py
 
-chaos: $(READY)
+chaos: $(READY) nats-server
 	QUIESCE_LONG=1 $(BIN)/pytest -s --timeout 3600 tests/kernel/drivers/nats/test_chaos.py
 
-nats-benchmark: $(READY)
+nats-benchmark: $(READY) nats-server
 	$(BIN)/python -m tests.benchmarks.nats_turns

@@ -53,9 +53,7 @@ async def order(client, receipts, item):
 
 
 async def main():
-    server = shutil.which("nats-server") or sys.exit(
-        "this needs nats-server 2.12+ on PATH: https://docs.nats.io/running-a-nats-service/introduction/installation"
-    )
+    server = shutil.which("nats-server") or sys.exit("this needs nats-server on PATH: `make cluster` gets one")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

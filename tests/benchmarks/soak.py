@@ -103,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30, help="of load; in a short run, bounded caches still grow")
     parser.add_argument("--rate", type=workload.positive, default=15, help="turns a second")
+    parser.add_argument("--allow-growth", action="store_true", help="only report it, in a run too short to warm up")
     flags = parser.parse_args()
     if flags.minutes * 60 * flags.rate < 4:
         parser.error("that is too few turns to sample: raise --minutes or --rate")
@@ -112,8 +113,10 @@ def main():
     print(f"{load.sent.total():,} turns at {flags.rate} a second, under {load.reloads:,} reloads.")
     print(f"**Wrong: {'; '.join(problems)}.**" if problems else "No turn was lost, and no effect was repeated.")
     grown = judge(samples)
-    if problems or grown:
-        sys.exit("; ".join([*problems, *(f"grew: {label}" for label in grown)]))
+    if not flags.allow_growth:
+        problems += [f"grew: {label}" for label in grown]
+    if problems:
+        sys.exit("; ".join(problems))
 
 
 if __name__ == "__main__":

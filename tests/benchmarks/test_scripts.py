@@ -31,7 +31,8 @@ def test_a_script_prints_its_table(script, arguments, expected):
 
 
 def test_a_short_soak_loses_no_turn():
-    done = run("soak.py", "--minutes 0.035 --rate 10")  # too short to warm up, so it may well exit 1
+    done = run("soak.py", "--minutes 0.035 --rate 10 --allow-growth")
+    assert done.returncode == 0, done.stderr
     assert "No turn was lost" in done.stdout, done.stderr
     assert "| Open files |" in done.stdout, done.stderr
 
