@@ -9,6 +9,8 @@ import typer
 
 from .. import admin
 from .._scheduler._control import Action
+from ..contracts.agent import FILTERED_OPTION
+from ..contracts.names import agent_handler
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
 _Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]
@@ -115,8 +117,8 @@ async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None
         msgspec.structs.asdict(trigger) | {"recorded": name in recorded} for name, trigger in triggers.items()
     ]
     for row in rows:  # a filtered trigger is mounted as its gate, which carries what the config said
-        if entry := row["options"].get("entry"):
-            row |= {"session": None, "handler": f"agent:{entry.get('agent', 'default')}", **entry, "options": {}}
+        if entry := row["options"].get(FILTERED_OPTION):
+            row |= {"session": None, "handler": agent_handler(entry.get("agent", "default")), **entry, "options": {}}
     filters = [name for name in ("when", "cooldown", "rule", "debounce") if any(name in row for row in rows)]
     show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json=as_json)
 

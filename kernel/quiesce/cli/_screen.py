@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import Committed, Output, Started, Update
 from .._values import _json
+from ..contracts import outputs
 from ._command import harmless
 
 if TYPE_CHECKING:
@@ -25,17 +26,17 @@ class Screen:
 
     def __call__(self, update: Update) -> None:
         match update:
-            case Output(kind="text", data=str(text)):
+            case Output(kind=outputs.TEXT, data=str(text)):
                 self._stream(text)
-            case Output(kind="tool_call", data={"id": id, "name": name} as call):
+            case Output(kind=outputs.TOOL_CALL, data={"id": id, "name": name} as call):
                 if id not in self._calls:  # a resumed turn says its calls again
                     self._calls[id] = name
                     self.brief(f"[{name}] {_json.dumps(call.get('arguments', {})).decode()}", "cyan")
-            case Output(kind="tool_result", data={"call_id": id, "content": content} as result):
+            case Output(kind=outputs.TOOL_RESULT, data={"call_id": id, "content": content} as result):
                 if name := self._calls.get(id):
                     self._calls[id] = None
                     self._result(name, content, bool(result.get("is_error")))
-            case Output(kind="retract"):
+            case Output(kind=outputs.RETRACT):
                 self.line("[retracted]", "yellow")
             case Started(attempt=attempt) if attempt > 1 and not any(self._calls.values()):
                 self.line(f"[attempt {attempt}]", "yellow")

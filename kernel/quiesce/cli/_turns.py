@@ -14,6 +14,7 @@ import typer
 from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
 from .._storage._runtime import background
 from .._values._errors import suggest
+from ..contracts.names import CALL, agent_handler, agents_among
 from ._asking import attend
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, read_text, show, synchronous
 from ._screen import Screen
@@ -36,10 +37,10 @@ async def run(
         raise InvalidInput("the prompt is empty")
     live = Screen() if sys.stdout.isatty() and not as_json else None
     async with open_kernel(config, role="caller") as kernel:
-        if f"agent:{agent}" not in kernel.mounts.handlers:
+        if agent_handler(agent) not in kernel.mounts.handlers:
             await _find_on_a_worker(kernel, agent)
         with closing(live) if live else nullcontext():
-            ending = await follow_turn(kernel, f"agent:{agent}", prompt, session=session, scope=scope, watch=live)
+            ending = await follow_turn(kernel, agent_handler(agent), prompt, session=session, scope=scope, watch=live)
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)
@@ -54,7 +55,7 @@ async def run(
 async def _find_on_a_worker(kernel: Kernel, agent: str) -> None:
     from ..admin import handlers
 
-    agents = [name.removeprefix("agent:") for name in await handlers(kernel) if name.startswith("agent:")]
+    agents = agents_among(await handlers(kernel))
     if agent not in agents:
         raise InvalidInput(f'there is no agent "{agent}".{suggest(agent, agents)}')
 
@@ -74,9 +75,9 @@ async def call(
     async with open_kernel(config, role="caller") as kernel:
         if not any(tool in (name, found.meta.get("name")) for name, found in kernel.mounts.tools.items()):
             raise InvalidInput(f'no tool "{tool}" is mounted.{suggest(tool, kernel.mounts.tools)}')
-        if "call" not in kernel.mounts.handlers:
+        if CALL not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "call", which is disabled')
-        ending = await follow_turn(kernel, "call", {"tool": tool, "args": arguments}, session=session, scope=scope)
+        ending = await follow_turn(kernel, CALL, {"tool": tool, "args": arguments}, session=session, scope=scope)
     show(ending.result, as_json=as_json)
 
 

@@ -1,4 +1,5 @@
 """Types and protocols that plugins share. The kernel proper does not import them.
 
-`keys`, `marking` and `text_files` are conventions that several plugins must apply alike, so they are plain functions.
+No plugin knows another's names, context keys or config except through here. What several must do alike, such as `keys`,
+`marking` and `text_files`, is plain functions.
 """

@@ -7,7 +7,14 @@ import msgspec
 
 from quiesce import Turn
 
-__all__ = ["Approvals", "Children", "Expressions", "Question", "Steering", "Timers", "Verdict"]
+__all__ = [
+    "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "Approvals", "Children", "Expressions", "Joining", "Question",
+    "Steering", "Timers", "Verdict",
+]  # fmt: skip
+
+APPROVAL_REQUESTED = "approvals.requested"  # the subject of an event that holds a `Question`
+JOB_FINISHED = "jobs.finished"  # the subject of an event that holds "job", "session", and "result" or "error"
+DELIVER = "steering.deliver"  # the handler that takes a `Joining`. If no turn took the message, it runs the agent.
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -70,6 +77,13 @@ class Children(Protocol):
 
     async def start(self, turn: Turn, handler: str, data: Any) -> str:
         """Start a background job and return its id. Its outcome comes back as a `jobs.finished` event."""
+
+
+class Joining(msgspec.Struct, frozen=True):
+    """A message that may join a running turn. Its text is in the ledger, at `key`."""
+
+    agent: str
+    key: str
 
 
 class Steering(Protocol):

@@ -22,6 +22,7 @@ from .._storage._runtime import background
 from .._triggers._router import deliver
 from .._values import _json
 from .._values._records import EVENTS, INBOX
+from ..contracts.sections import model_sections
 from ..contracts.tools import Catalogue, Schemas, View
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
@@ -68,7 +69,7 @@ class _Checkup:
     def __init__(self, config: Config, source: _source.Source) -> None:
         self.files: tuple[str, ...] = ()
         self._source = source
-        models = {name: {"backend": "scripted"} for name in ["default", *config.data.get("models", ())]}
+        models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
         listed = [str(source.path or source.module)]
         others = [entry for entry in config._own.plugins if source not in _source.resolve(entry, config.root)]
         changes = {

@@ -9,6 +9,7 @@ import msgspec
 
 from quiesce import CallError, Kernel, Plugin, Tool, Turn, lifespan, provide, settings, tool
 from quiesce.contracts.keys import scope_prefix
+from quiesce.contracts.names import LOAD_HANDLE, READ_RESULT
 from quiesce.contracts.tools import Pager
 
 _PREVIEW = 400
@@ -47,7 +48,7 @@ def pager(kernel: Kernel, own: Settings) -> Pager:
     return _Pager(kernel, own.threshold)
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(name=READ_RESULT, effect="none", meta={"local": True, "pinned": True})
 async def read_result(
     turn: Turn,
     kernel: Kernel,
@@ -77,7 +78,7 @@ def mount_loader(plugin: Plugin, kernel: Kernel) -> None:
         return await _load(kernel, turn, args["handle"])
 
     plugin.mount(
-        Tool("handle:load", load, "Gives a program a stored result.", "none", kind="handle", meta={"local": True})
+        Tool(LOAD_HANDLE, load, "Gives a program a stored result.", "none", kind="handle", meta={"local": True})
     )
 
 

@@ -8,8 +8,13 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from quiesce import Call, Denied, Kernel, Plugin, Turn, TurnRecord, Usage, hookimpl, lifespan, settings
+from quiesce import Call, Config, Denied, Kernel, Plugin, Turn, TurnRecord, Usage, hookimpl, lifespan, settings
+from quiesce.contracts.agent import warn_of_unknown_agents
+from quiesce.contracts.context import LINEAGE, ORIGIN
+from quiesce.contracts.control import DELIVER, Joining
 from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.names import MODEL_KIND, agent_handler
+from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 _Limit = Annotated[float, msgspec.Meta(ge=0)] | None
 _MEASURES = ("tokens", "money", "calls", "seconds")
@@ -45,7 +50,7 @@ def _spent(usage: Iterable[Usage]) -> Counter[str]:
     total: Any = Counter()
     for call in usage:
         for name, amount in call.amounts.items():
-            total["tokens" if name.endswith("_tokens") else "money" if name == "cost" else name] += amount
+            total["tokens" if name.endswith("_tokens") else "money" if name == COST else name] += amount
     spent: Counter[str] = total
     return spent
 
@@ -54,26 +59,27 @@ def _accounts(
     section: _Section, turn: str, session: str, scope: str | None, context: Mapping[str, Any], handler: str, now: float
 ) -> Iterator[tuple[str, str, _Budget]]:
     """The name, key and limits of each budget that a turn draws on. A child draws on its ancestors'."""
-    origin = context.get("origin", {"turn": turn, "session": session})
+    origin = context.get(ORIGIN, {"turn": turn, "session": session})
     today, prefix = datetime.fromtimestamp(now, UTC), f"{scope_prefix(scope)}budgets"
     if section.turn:
         yield "turn", f"{prefix}/turns/{origin['turn']}", section.turn
     if budget := section.session:
         yield "session", f"{prefix}/sessions/{segment(origin['session'])}/{today:{_PERIODS[budget.per]}}", budget
     for name, budget in section.agents.items():
-        if handler == f"agent:{name}" or name in context.get("lineage", ()):
+        if handler == agent_handler(name) or name in context.get(LINEAGE, ()):
             yield f'agent "{name}"', f"budgets/agents/{segment(name)}/{today:{_PERIODS[budget.per]}}", budget
 
 
 @lifespan
-def enforce(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
+def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> None:
     if (section := own.budgets) is None:
         return
+    plugin.spawn(warn_of_unknown_agents, kernel, config, "budgets.agents", section.agents)
     started: WeakKeyDictionary[Turn, float] = WeakKeyDictionary()
 
     @hookimpl(tryfirst=True)
     async def before_call(turn: Turn, call: Call) -> None:
-        if call.tool.kind not in ("tool", "model"):
+        if call.tool.kind not in ("tool", MODEL_KIND):
             return
         accounts = _accounts(section, turn.id, turn.session, turn.scope, turn.context, turn.handler, kernel.clock())
         # Read outside the turn, so that sharing a budget causes no conflict.
@@ -87,11 +93,11 @@ def enforce(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
         for name, measure, limit, committed in limits:
             if committed + spent[measure] >= limit:
                 raise Denied(f"the {name} budget of {limit:g} {measure} is spent", code="budget")
-            if measure == "money" and any("input_tokens" in u.amounts and "cost" not in u.amounts for u in usage):
+            if measure == "money" and any(INPUT_TOKENS in u.amounts and COST not in u.amounts for u in usage):
                 raise Denied(
                     f"the {name} budget limits money, but a model has no price: set one in [models]", code="budget"
                 )
-        turn.record_usage(calls=1, **({"cost": call.tool.meta["price"]} if "price" in call.tool.meta else {}))
+        turn.record_usage(calls=1, **({COST: call.tool.meta["price"]} if "price" in call.tool.meta else {}))
         started[turn] = kernel.clock()
 
     @hookimpl
@@ -102,13 +108,13 @@ def enforce(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
     @hookimpl
     def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
         spent, handler = _spent(record.usage), record.handler
-        if handler == "steering.deliver":
-            handler = f"agent:{record.event.data['agent']}"
+        if handler == DELIVER:
+            handler = agent_handler(record.event.data_as(Joining).agent)
         return {
             f"{key}/{measure}": spent[measure]
             for name, key, budget in _accounts(section, record.id, session, record.scope, context, handler, record.time)
             for measure in budget.limits()
-            if spent[measure] and (name != "turn" or record.children or "origin" in context)
+            if spent[measure] and (name != "turn" or record.children or ORIGIN in context)
         }
 
     for hook in (before_call, after_call, count_turn):

@@ -24,6 +24,8 @@ from quiesce import (
     provide,
     settings,
 )
+from quiesce.contracts.agent import warn_of_unknown_agents
+from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
@@ -61,7 +63,7 @@ class _Rule(NamedTuple):
         if not _names(call, self.pattern):
             return False
         try:
-            variables = {"args": call.args, "scope": turn.scope, "agent": turn.context.get("agent")}
+            variables = {"args": call.args, "scope": turn.scope, "agent": turn.context.get(AGENT)}
             return self.holds is None or self.holds(variables)
         except InvalidInput:  # a missing argument must not get a call past a rule
             return self.verdict != "allow"
@@ -95,7 +97,7 @@ class Policy:
         if not self._everyone and not self._agents:
             return unnamed
         general = _said(self._everyone, turn, call)
-        own = [_said(self._agents.get(name, []), turn, call) for name in turn.context.get("lineage", ())] or [[]]
+        own = [_said(self._agents.get(name, []), turn, call) for name in turn.context.get(LINEAGE, ())] or [[]]
         return max((verdict for said in own for verdict in general + said or [unnamed]), key=_VERDICTS.index)
 
 
@@ -116,7 +118,7 @@ def policy(own: Settings, expressions: Expressions | None, config: Config) -> Po
 
 
 @lifespan
-def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: Config) -> None:
+def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: Config, own: Settings) -> None:
     """A rule may name a tool that is mounted later or elsewhere, so only what looks like a typo is reported."""
 
     async def warn() -> None:
@@ -130,6 +132,8 @@ def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: 
 
     if policy.patterns:
         plugin.spawn(warn)
+    if own.permissions.agents:
+        plugin.spawn(warn_of_unknown_agents, kernel, config, "permissions.agents", own.permissions.agents)
 
 
 @hookimpl(trylast=True)

@@ -12,12 +12,12 @@ import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
 from quiesce.contracts.secrets import Secrets
+from quiesce.contracts.sections import model_sections, refers_to_secrets
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST = 6  # redacting less would damage ordinary text
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
-_REFERRING = ("secrets", "mcp", "tools")  # with these, secrets may be learnt after this plugin has started
 
 
 class _Source(msgspec.Struct):
@@ -106,7 +106,8 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
     for variable in _key_variables(config):
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             vault.learn(variable, key)
-    if vault.knows_any or any(section in config.data for section in _REFERRING):  # or else calls pay for no hook
+    # A reference may teach the vault a secret after this plugin has started. With neither, calls pay for no hook.
+    if vault.knows_any or refers_to_secrets(config):
         _mount_hooks(plugin, vault)
     logging.getLogger("quiesce").addFilter(vault)
     yield vault
@@ -114,8 +115,7 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
 
 
 def _key_variables(config: Config) -> list[str]:
-    models = config.data.get("models")
-    sections = [each for each in models.values() if isinstance(each, dict)] if isinstance(models, dict) else []
+    sections = model_sections(config).values()
     return ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", *(str(s["api_key_env"]) for s in sections if "api_key_env" in s)]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Event, Turn, handler
+from quiesce.contracts.names import CALL
 from quiesce.contracts.tools import Catalogue
 
 
@@ -13,7 +14,7 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
     args: dict[str, Any] = {}
 
 
-@handler(name="call", retries=0)
+@handler(name=CALL, retries=0)
 async def call(turn: Turn, event: Event, catalogue: Catalogue) -> Any:
     message = event.data_as(_Message)
     offer = None if message.tool in turn.mounts.tools else catalogue.offers(turn).get(message.tool)

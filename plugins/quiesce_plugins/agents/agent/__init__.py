@@ -7,12 +7,13 @@ import msgspec
 from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.compaction import Compactor
+from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
 
 from ._fitting import compact_session
 from ._history import Histories
 from ._loop import Services, run_agent
-from ._names import warn_of_unknown_names
+from ._names import warn_of_unknown_models
 from ._single_turn import single_turn
 
 __all__ = ["single_turn"]
@@ -42,10 +43,10 @@ def mount_agents(
         agents.append(Agent(name="default"))
     services = Services(catalogue, schemas, pager, Histories(), interjectors, curator, compactor)
     if compactor:
-        models = {f"agent:{agent.name}": agent.model for agent in agents}
-        plugin.mount(Handler("compact", partial(compact_session, compactor, services.histories, models)))
+        models = {agent_handler(agent.name): agent.model for agent in agents}
+        plugin.mount(Handler(COMPACT, partial(compact_session, compactor, services.histories, models)))
     for agent in agents:
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
-        plugin.mount(Handler(f"agent:{agent.name}", partial(run_agent, agent, services)))
-    plugin.spawn(warn_of_unknown_names, kernel, config, agents)
+        plugin.mount(Handler(agent_handler(agent.name), partial(run_agent, agent, services)))
+    plugin.spawn(warn_of_unknown_models, kernel, config, agents)

@@ -6,8 +6,10 @@ import msgspec
 
 from quiesce import CallError, Event, Turn
 from quiesce.contracts.compaction import COMPACTION, Compactor
+from quiesce.contracts.context import MODEL
 from quiesce.contracts.messages import Message
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.names import model_call
 
 from ._history import Histories
 
@@ -25,7 +27,7 @@ async def ask(turn: Turn, compactor: Compactor | None, request: Request, message
             messages[:] = compaction.apply(messages)
             request = msgspec.structs.replace(request, messages=[*messages])
         try:
-            return await turn.call(f"model:{turn.context['model']}", {"request": request}, key=key, type=Reply)
+            return await turn.call(model_call(turn.context[MODEL]), {"request": request}, key=key, type=Reply)
         except CallError as error:
             overflows += 1
             key = f"step {step}.{overflows}"
@@ -41,7 +43,7 @@ async def compact_session(
     """The handler `compact`. It returns the number of messages before and after."""
     used = [models[record.handler] for record in await turn.history() if record.handler in models]
     before = after = await histories.load(turn)
-    turn = turn.with_context(model=used[-1] if used else "default")
+    turn = turn.with_context(**{MODEL: used[-1] if used else "default"})
     if compaction := await compactor.compact(turn, Request(before), "asked", "asked"):
         turn.log(COMPACTION, compaction)
         after = compaction.apply(before)

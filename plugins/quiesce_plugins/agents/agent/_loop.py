@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from quiesce import Event, InvalidInput, Permanent, Turn, convert
-from quiesce.contracts.agent import Agent, Answer, Interjector
+from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION, Agent, Answer, Interjector
 from quiesce.contracts.compaction import Compactor
+from quiesce.contracts.context import AGENT, LINEAGE, MODEL, TOOLS
 from quiesce.contracts.marking import NOTICE, mark, unmark
 from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
 from quiesce.contracts.model import Request
@@ -29,8 +30,8 @@ class Services(NamedTuple):
 
 
 async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) -> Answer:
-    lineage = list(dict.fromkeys([*turn.context.get("lineage", ()), agent.name]))
-    turn = turn.with_context(agent=agent.name, model=agent.model, tools=agent.tools, lineage=lineage)
+    lineage = list(dict.fromkeys([*turn.context.get(LINEAGE, ()), agent.name]))
+    turn = turn.with_context(**{AGENT: agent.name, MODEL: agent.model, TOOLS: agent.tools, LINEAGE: lineage})
     offers = services.catalogue.offers(turn)
     shown = await services.curator.curate(turn, offers) if services.curator else offers
     tools = Toolbox(turn, offers, shown, services.pager, agent.max_repeats)
@@ -77,12 +78,12 @@ def _prompt(turn: Turn, event: Event) -> list[Block]:
     marked: list[str] = []
 
     def as_data(text: str) -> str:
-        if turn.options.get("trusted"):
+        if turn.options.get(TRUSTED_OPTION):
             return text
         marked.append(text)
         return mark(text)
 
-    if template := turn.options.get("prompt"):
+    if template := turn.options.get(PROMPT_OPTION):
         data = event.render(template, as_data)
     elif event.subject != "message":
         data = as_data(data) if isinstance(data, str) else event.render("Event {subject}: {data}", as_data)

@@ -3,14 +3,16 @@
 from typing import Any
 
 from quiesce import InvalidInput, Permanent, Turn, tool
+from quiesce.contracts.context import MODEL
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.names import SINGLE_TURN, model_call
 from quiesce.contracts.tools import Schemas
 
 from ._output import Output
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(name=SINGLE_TURN, effect="none", meta={"local": True, "pinned": True})
 async def single_turn(
     turn: Turn,
     schemas: Schemas,
@@ -22,7 +24,7 @@ async def single_turn(
     """Ask a model one question, with no history and no tools. Returns text, or data that fits a JSON `schema`."""
     if not prompt.strip():
         raise InvalidInput("the prompt is empty")
-    name, output = f"model:{model or turn.context.get('model', 'default')}", Output(schema, schemas)
+    name, output = model_call(model or turn.context.get(MODEL, "default")), Output(schema, schemas)
     messages = [Message("user", [Text(prompt)])]
     while True:
         request = Request(messages, instructions, output_schema=output.schema, isolated=True)

@@ -7,7 +7,9 @@ import anyio
 import msgspec
 
 from quiesce import CallError, InvalidInput, Permanent, Turn, convert
+from quiesce.contracts import outputs
 from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.names import READ_RESULT
 from quiesce.contracts.tools import Offer, Pager
 
 _CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
@@ -24,7 +26,7 @@ class Toolbox:
         self._turn = turn
         self._offers = offers if shown is offers else {**offers, **shown}
         self.specs = [offer.spec for offer in shown.values()]
-        self._pager = pager if "read_result" in self._offers else None  # a handle is of no use without it
+        self._pager = pager if READ_RESULT in self._offers else None  # a handle is of no use without it
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
 
@@ -35,9 +37,9 @@ class Toolbox:
         counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
 
         async def run_one(index: int) -> None:
-            self._turn.output("tool_call", calls[index])
+            self._turn.output(outputs.TOOL_CALL, calls[index])
             results[index] = await self._result(calls[index], counts[index])
-            self._turn.output("tool_result", results[index])
+            self._turn.output(outputs.TOOL_RESULT, results[index])
 
         try:
             if len(calls) == 1:

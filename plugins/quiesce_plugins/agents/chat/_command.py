@@ -9,6 +9,7 @@ import typer
 
 from quiesce import InvalidInput, Kernel, admin
 from quiesce.cli import ConfigOption, Screen, follow_turn, open_kernel, synchronous
+from quiesce.contracts.names import agent_handler, agents_among
 
 from ._conversation import Conversation
 
@@ -56,7 +57,7 @@ async def chat(
 
 async def _handler(kernel: Kernel, agent: str) -> str:
     handlers = await admin.handlers(kernel)
-    if f"agent:{agent}" not in handlers:
-        agents = [name.removeprefix("agent:") for name in handlers if name.startswith("agent:")]
+    if agent_handler(agent) not in handlers:
+        agents = agents_among(handlers)
         raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
-    return f"agent:{agent}"
+    return agent_handler(agent)

@@ -4,9 +4,10 @@ from quiesce import InvalidInput, Kernel, TurnRecord, Update, convert
 from quiesce.cli import Screen
 from quiesce.contracts.marking import unmark
 from quiesce.contracts.messages import MESSAGE, Message
+from quiesce.contracts.names import agent_of
+from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
 
 _SHOWN = 20  # turns, on attaching
-_CONTEXT = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 
 
 class Conversation:
@@ -43,16 +44,16 @@ class Conversation:
 
     def _count(self, turn: TurnRecord) -> None:
         self._position = turn.position
-        if turn.handler.startswith("agent:"):
-            self.agent = turn.handler.removeprefix("agent:")
+        if agent := agent_of(turn.handler):
+            self.agent = agent
         if turn.event.subject == "message" and isinstance(turn.event.data, str):
             self.said.append(turn.event.data)
         for usage in turn.usage:
-            self._cost += usage.amounts.get("cost", 0)
-            if "input_tokens" in usage.amounts:
-                self._context = sum(usage.amounts.get(name, 0) for name in _CONTEXT)
+            self._cost += usage.amounts.get(COST, 0)
+            if INPUT_TOKENS in usage.amounts:
+                self._context = sum(usage.amounts.get(name, 0) for name in TOKENS)
                 self._tokens += self._context
-                self._unpriced |= "cost" not in usage.amounts
+                self._unpriced |= COST not in usage.amounts
 
     def _show(self, turn: TurnRecord) -> None:
         for entry in turn.log:

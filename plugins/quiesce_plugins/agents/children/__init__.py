@@ -4,8 +4,10 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Plugin, Tool, Turn, convert, json_schema, lifespan, provide, settings
+from quiesce import Config, Kernel, Plugin, Tool, Turn, convert, json_schema, lifespan, provide, settings
+from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.control import Children
+from quiesce.contracts.names import CHILD_KIND, agent_handler
 
 from ._children import Family, finish_job, run_child
 
@@ -28,17 +30,19 @@ def children() -> Children:
 
 
 @lifespan
-def mount_subagents(plugin: Plugin, own: Settings, family: Children) -> None:
-    plugin.mount(Tool("child:run", run_child, "Runs a child turn.", "none", kind="child", meta={"local": True}))
+def mount_subagents(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, family: Children) -> None:
+    plugin.mount(Tool("child:run", run_child, "Runs a child turn.", "none", kind=CHILD_KIND, meta={"local": True}))
     for name, purpose in own.agents.items():
         plugin.mount(_subagent(name, purpose, family))
+    if own.agents:
+        plugin.spawn(warn_of_unknown_agents, kernel, config, "plugin.children.agents", own.agents)
 
 
 def _subagent(name: str, purpose: str, family: Children) -> Tool:
     async def ask(turn: Turn, task: _Task) -> Any:
         if task.background:
-            return f"started job {await family.start(turn, f'agent:{name}', task.prompt)}; its outcome will follow"
-        return await family.run(turn, f"agent:{name}", task.prompt)
+            return f"started job {await family.start(turn, agent_handler(name), task.prompt)}; its outcome will follow"
+        return await family.run(turn, agent_handler(name), task.prompt)
 
     schema = {key: value for key, value in json_schema(_Task).items() if key != "title"}
     description = f"{purpose}\nIt sees only the prompt. With `background`, go on now and be told its answer later."

@@ -7,7 +7,10 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Committed, Event, Failed, InvalidInput, Turn, convert, handler
+from quiesce.contracts.context import AGENT, ORIGIN, PROGRAM_DEPTH
+from quiesce.contracts.control import JOB_FINISHED
 from quiesce.contracts.keys import scope_prefix
+from quiesce.contracts.names import agent_handler, agent_of
 
 _JOB = "children.job"
 
@@ -15,12 +18,12 @@ _JOB = "children.job"
 async def run_child(turn: Turn, args: dict[str, Any]) -> Any:
     """A call of its own, so that a child is known by its handler and input whatever order its siblings start in."""
     name, key = args["handler"], f"{scope_prefix(turn.scope)}children/{turn.idempotency_key}"
-    await turn.with_context(program_depth=0).send("message", args["data"], handler=name, reply_key=key)
+    await turn.with_context(**{PROGRAM_DEPTH: 0}).send("message", args["data"], handler=name, reply_key=key)
     ending = await turn.wait(key, type=Committed | Failed)
     turn.state.delete(key)
     if isinstance(ending, Failed):
         raise CallError(f'the child "{name}" failed: {ending.error}', retry=False)
-    return ending.result.get("output", ending.result["text"]) if name.startswith("agent:") else ending.result
+    return ending.result.get("output", ending.result["text"]) if agent_of(name) else ending.result
 
 
 class Family:
@@ -54,8 +57,8 @@ class Family:
 
     async def start(self, turn: Turn, handler: str, data: Any) -> str:
         # A child inherits its parent's "agent" without being one, and another handler may run an agent in its own turn.
-        is_agent = turn.handler.startswith("agent:") or "origin" not in turn.context
-        job = _Job(handler, data, turn.session, turn.context.get("agent") if is_agent else None)
+        is_agent = agent_of(turn.handler) or ORIGIN not in turn.context
+        job = _Job(handler, data, turn.session, turn.context.get(AGENT) if is_agent else None)
         return await turn.send("jobs.started", job, handler=_JOB)
 
 
@@ -74,7 +77,7 @@ async def finish_job(turn: Turn, event: Event) -> None:
         outcome["result"] = await Family().run(turn, job.handler, job.data)
     except CallError as error:
         outcome["error"] = str(error)
-    turn.emit("jobs.finished", outcome)
+    turn.emit(JOB_FINISHED, outcome)
     if job.agent:
-        back = turn.with_context(program_depth=0)
-        await back.send("jobs.finished", outcome, handler=f"agent:{job.agent}", session=job.session, key="outcome")
+        back = turn.with_context(**{PROGRAM_DEPTH: 0})
+        await back.send(JOB_FINISHED, outcome, handler=agent_handler(job.agent), session=job.session, key="outcome")

@@ -8,6 +8,7 @@ import typer
 
 from quiesce import Committed, InvalidInput, Waiting, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
+from quiesce.contracts.names import COMPACT
 
 sessions = typer.Typer(help="List, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -57,11 +58,11 @@ async def fork(
 async def compact(session: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Summarise all but the last messages of a session. Its log stays whole."""
     async with open_kernel(config, role="caller") as kernel:
-        if "compact" not in kernel.mounts.handlers:
+        if COMPACT not in kernel.mounts.handlers:
             raise InvalidInput('compacting needs the plugins "agent" and "compaction": see `quiesce plugins`')
         if not await kernel.history(session):
             raise InvalidInput(f'session "{session}" has no finished turn')
-        ending = await kernel.run("compact", session=session)
+        ending = await kernel.run(COMPACT, session=session)
     if not isinstance(ending, Committed):
         show("the session is waiting, and is compacted after that" if isinstance(ending, Waiting) else ending.error)
         raise typer.Exit(1)

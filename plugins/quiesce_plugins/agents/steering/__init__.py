@@ -8,21 +8,15 @@ import msgspec
 
 from quiesce import Event, InvalidInput, Kernel, Plugin, Tool, Turn, handler, lifespan, provide, settings
 from quiesce.contracts.agent import Interjector
-from quiesce.contracts.control import Steering
+from quiesce.contracts.control import DELIVER, Joining, Steering
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.messages import Message, Text
-
-_DELIVER = "steering.deliver"
+from quiesce.contracts.names import agent_handler
 
 
 @settings
 class Settings(msgspec.Struct):
     join: bool = False  # it costs each step of each agent a look at the ledger
-
-
-class _Joining(msgspec.Struct):
-    agent: str
-    key: str
 
 
 def _collection(scope: str | None, session: str) -> str:
@@ -51,10 +45,10 @@ class _Steering:
                 raise InvalidInput("to let messages join a turn, set join = true in [plugin.steering]")
             key = f"{_collection(scope, session)}/{kernel.clock():017.6f}-{secrets.token_hex(4)}"
             await kernel.put(key, text)
-            return (await kernel.send(_DELIVER, _Joining(agent, key), session=session, scope=scope))[1]
+            return (await kernel.send(DELIVER, Joining(agent, key), session=session, scope=scope))[1]
         if when_busy == "interrupt":
             await kernel.cancel(session)
-        return (await kernel.send(f"agent:{agent}", text, session=session, scope=scope))[1]
+        return (await kernel.send(agent_handler(agent), text, session=session, scope=scope))[1]
 
 
 class _Joiner:
@@ -94,12 +88,12 @@ def mount_take(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
         plugin.mount(Tool("steering:take", take, description, "none", kind="steering", meta={"local": True}))
 
 
-@handler(name=_DELIVER)
+@handler(name=DELIVER)
 async def deliver(turn: Turn, event: Event) -> Any:
-    message = event.data_as(_Joining)
+    message = event.data_as(Joining)
     if (text := await turn.state.get(message.key)) is None:
         return {"text": "", "joined": True}
     turn.state.delete(message.key)
-    if (agent := turn.mounts.handlers.get(f"agent:{message.agent}")) is None:
+    if (agent := turn.mounts.handlers.get(agent_handler(message.agent))) is None:
         raise InvalidInput(f'there is no agent "{message.agent}"')
     return await agent.run(turn, msgspec.structs.replace(event, data=text))

@@ -7,6 +7,7 @@ import typer
 from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, open_kernel, synchronous
 from quiesce.contracts.control import Steering
+from quiesce.contracts.names import agents_among
 
 
 @synchronous
@@ -23,7 +24,7 @@ async def send(
         if not (steering := kernel.mounts.services(Steering).get("steering")):
             raise InvalidInput('this command needs the plugin "steering", which is not active')
         # A message to an agent that nobody has would hold up all that follow it in the session.
-        agents = [name.removeprefix("agent:") for name in await admin.handlers(kernel) if name.startswith("agent:")]
+        agents = agents_among(await admin.handlers(kernel))
         if agent not in agents:
             raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
         await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy)

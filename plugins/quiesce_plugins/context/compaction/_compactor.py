@@ -6,8 +6,10 @@ import msgspec
 
 from quiesce import Turn
 from quiesce.contracts.compaction import Cause, Compaction, Evictor
+from quiesce.contracts.context import MODEL
 from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Request
+from quiesce.contracts.names import READ_RESULT, model_call
 from quiesce.contracts.tools import Pager
 
 from ._size import BYTES_A_TOKEN, Gauge, clip, size_of
@@ -37,14 +39,14 @@ class StagedCompactor:
         self._gauge = Gauge()
 
     async def compact(self, turn: Turn, request: Request, cause: Cause, key: str) -> Compaction | None:
-        messages, budget = request.messages, self._budget(turn.context["model"])
+        messages, budget = request.messages, self._budget(turn.context[MODEL])
         fixed, size = self._gauge.measure(turn.session, request)
         room = max(budget - fixed, budget // 10)
         if not messages or (cause == "budget" and size <= room * _FULL):
             return None
         if cause == "overflow":  # the estimate was wrong, so halve what there is
             room = min(room, size * 3 // 4)
-        pager = self._pager if any(tool.name == "read_result" for tool in request.tools) else None
+        pager = self._pager if any(tool.name == READ_RESULT for tool in request.tools) else None
         cut = _cut(messages, self._limits.keep, room * _RECENT)
         old, recent = await self._to_handles(turn, pager, messages[:cut], messages), messages[cut:]
         if size_of(recent) > room * _RECENT:
@@ -97,8 +99,8 @@ class StagedCompactor:
     async def _to_summary(
         self, turn: Turn, old: list[Message], recent: list[Message], room: int, key: str
     ) -> list[Message]:
-        roles = (role for role in ("summariser", "cheap") if f"model:{role}" in turn.mounts.tools)
-        model = self._limits.model or next(roles, turn.context["model"])
+        roles = (role for role in ("summariser", "cheap") if model_call(role) in turn.mounts.tools)
+        model = self._limits.model or next(roles, turn.context[MODEL])
         size = int(min(room, self._budget(model)) * _SUMMARY)
         summary = await summarise(turn, model, old, size, self._budget(model) // 2, key)
         # In the middle of a turn, what was asked stays word for word.

@@ -5,6 +5,7 @@ import msgspec
 from quiesce import CallError, Turn
 from quiesce.contracts.messages import Block, Image, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.names import model_call
 
 from ._size import clip
 
@@ -26,7 +27,7 @@ async def summarise(turn: Turn, model: str, messages: list[Message], size: int, 
         prompt = Message("user", [Text(f"{earlier}<transcript>\n{part}\n</transcript>")])
         arguments = {"request": Request([prompt], instructions, isolated=True)}
         try:
-            reply = await turn.call(f"model:{model}", arguments, key=f"{key} summary {asked}", type=Reply)
+            reply = await turn.call(model_call(model), arguments, key=f"{key} summary {asked}", type=Reply)
         except CallError as error:
             if error.code != "context_overflow" or len(part) < _SMALLEST_PIECE:
                 raise

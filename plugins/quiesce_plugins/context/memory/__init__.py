@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from quiesce import CallError, Event, InvalidInput, Kernel, Plugin, Turn, handler, lifespan, provide, settings, tool
+from quiesce.contracts.context import AGENT
+from quiesce.contracts.names import model_call
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import Catalogue
 
@@ -41,7 +43,7 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
             raise InvalidInput("there is nothing to remember: the text is empty")
         if replaces:
             await forget(turn, replaces)
-        origin = Origin(turn.session, turn.number, turn.context.get("agent"), turn.now())
+        origin = Origin(turn.session, turn.number, turn.context.get(AGENT), turn.now())
         turn.state.put(held.key(turn, id_of(text)), Memory(text, [origin]))
         return f"remembered as {id_of(text)}"
 
@@ -64,9 +66,9 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
     @handler(name=CONSOLIDATE)
     async def consolidate_memories(turn: Turn, event: Event) -> dict[str, int]:
         named = event.subject == "message" and event.data is not None
-        turn = turn.with_context(agent=event.data_as(_Whose).agent if named else "default")
+        turn = turn.with_context(**{AGENT: event.data_as(_Whose).agent if named else "default"})
         return await consolidate(
-            turn, held, own.model or ("cheap" if "model:cheap" in turn.mounts.tools else "default")
+            turn, held, own.model or ("cheap" if model_call("cheap") in turn.mounts.tools else "default")
         )
 
     for function in (remember, recall, forget, consolidate_memories) if own.enabled else ():

@@ -3,6 +3,7 @@
 import msgspec
 
 from quiesce import Turn, json_schema
+from quiesce.contracts.names import SINGLE_TURN
 
 from ._memories import Memories, Memory, id_of
 
@@ -35,7 +36,7 @@ async def consolidate(turn: Turn, held: Memories, model: str) -> dict[str, int]:
         listing = [{"id": id, "date": memory.date, "text": memory.text} for id, memory in left.items()]
         prompt, schema = msgspec.json.encode(listing).decode(), json_schema(_Merges)
         question = {"prompt": prompt, "instructions": _INSTRUCTIONS, "schema": schema, "model": model}
-        for merge in (await turn.call("single_turn", question, type=_Merges)).merges:
+        for merge in (await turn.call(SINGLE_TURN, question, type=_Merges)).merges:
             group, text = {id: left.get(id) for id in merge.ids}, merge.text.strip()
             # Nothing is lost to an id that was made up or used twice, nor brought back after it was forgotten.
             now = {id: await turn.state.get(held.key(turn, id), type=Memory) for id in group}

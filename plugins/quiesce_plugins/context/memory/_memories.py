@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from quiesce import InvalidInput, Kernel
+from quiesce.contracts.context import AGENT
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.search import Entry, Shelf
 from quiesce.contracts.tools import Catalogue, Viewer
@@ -50,7 +51,7 @@ class Memories:
         self._shared = shared
 
     def collection(self, viewer: Viewer) -> str:
-        owner = "shared" if self._shared else f"agents/{segment(viewer.context.get('agent', 'default'))}"
+        owner = "shared" if self._shared else f"agents/{segment(viewer.context.get(AGENT, 'default'))}"
         return f"{scope_prefix(viewer.scope)}memory/{owner}"
 
     def key(self, viewer: Viewer, id: str) -> str:

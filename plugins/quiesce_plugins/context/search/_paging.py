@@ -8,13 +8,15 @@ from typing import Annotated, Any
 import msgspec
 
 from quiesce import CallError, Generation, Turn, tool
+from quiesce.contracts.context import TOOLS
 from quiesce.contracts.messages import ToolCall
+from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import Catalogue, Offer, View
 
 from ._extra import lacking
 
-_OWN = ["call_tool", "contextual_search"]
+_OWN = ["call_tool", CONTEXTUAL_SEARCH]
 _MISS = "Nothing matches. Try other words, or go on without it."
 _WEAK = "These match poorly: there may be nothing that fits."
 _CONFIDENT = 0.35
@@ -32,14 +34,14 @@ class Pages(msgspec.Struct, omit_defaults=True):
     note: str = ""
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(name=CONTEXTUAL_SEARCH, effect="none", meta={"local": True, "pinned": True})
 async def contextual_search(
     turn: Turn, search: Search, catalogue: Catalogue, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=20)] = 5
 ) -> Pages:
     """Find more tools, skills (instructions for a kind of task), documents and memories. Search before you start a
     task, and say in a sentence what you need. Follow a skill that fits. Cite a document by its name."""
     # An agent that has this tool only because its own are paged must not reach documents and skills by it.
-    kinds = () if "contextual_search" in catalogue.offers(turn) else ["tool"]
+    kinds = () if CONTEXTUAL_SEARCH in catalogue.offers(turn) else ["tool"]
     hits = await search.search(turn, query, limit, kinds)
     note = _MISS if not hits else _WEAK if hits[0].score < _CONFIDENT else ""
     return Pages([Page(hit.name, hit.kind, hit.text) for hit in hits], note)
@@ -78,16 +80,16 @@ class PagingCurator:
             if name not in _OWN and offer.tool.meta.get("source") in (None, *stocked)
         }
         loose = [name for name, offer in shown.items() if not self._is_pinned(name, offer)]
-        paged, searches = len(loose) > self._most, bool(stocked) and "contextual_search" in offers
+        paged, searches = len(loose) > self._most, bool(stocked) and CONTEXTUAL_SEARCH in offers
         if paged and (problem := lacking()):
             if not self._warned:
                 logging.getLogger("quiesce").warning("all %d tools go in each request, as %s", len(shown), problem)
             paged, self._warned = False, True
-        own = self._catalogue.offers(View(turn.mounts, turn.scope, {"tools": [*_OWN, *_composing(offers)]}))
+        own = self._catalogue.offers(View(turn.mounts, turn.scope, {TOOLS: [*_OWN, *_composing(offers)]}))
         if paged:
             shown = {name: shown[name] for name in shown.keys() - loose} | {name: own[name] for name in _OWN}
         elif searches:
-            shown["contextual_search"] = own["contextual_search"]
+            shown[CONTEXTUAL_SEARCH] = own[CONTEXTUAL_SEARCH]
         return dict(sorted(shown.items()))
 
     def _is_pinned(self, name: str, offer: Offer) -> bool:
@@ -97,13 +99,13 @@ class PagingCurator:
 
 def _composing(offers: Mapping[str, Offer]) -> list[str]:
     """With it in the list, the catalogue describes what each tool returns."""
-    return ["compose"] if "compose" in offers else []
+    return [COMPOSE] if COMPOSE in offers else []
 
 
 class PageEvictor:
     def evict(self, call: ToolCall, result: str, later: Sequence[ToolCall]) -> str | None:
         """A page stays if a later call names it. So does a skill that was the best hit: its use leaves no call."""
-        if call.name != "contextual_search":
+        if call.name != CONTEXTUAL_SEARCH:
             return None
         try:
             pages = msgspec.json.decode(result, type=Pages)

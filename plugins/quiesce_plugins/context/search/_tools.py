@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from quiesce import Generation
+from quiesce.contracts.context import TOOLS
 from quiesce.contracts.search import Entry, Shelf
 from quiesce.contracts.tools import Catalogue, Offer, Viewer
 
@@ -26,7 +27,7 @@ class ToolSource:
         if id(offers) not in self._cached:
             if len(self._cached) >= _CACHED or viewer.mounts is not self._mounts:
                 self._mounts, self._cached = viewer.mounts, {}
-            partial = viewer.context.get("tools") is not None
+            partial = viewer.context.get(TOOLS) is not None
             by_scope: dict[str | None, list[Entry]] = {None: []}
             for name, offer in offers.items():
                 if not offer.tool.meta.get("pinned"):  # those are in the prompt already

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import msgspec
 
 from quiesce import InvalidInput, Kernel, Turn
-from quiesce.contracts.control import Question, Verdict
+from quiesce.contracts.context import ORIGIN
+from quiesce.contracts.control import APPROVAL_REQUESTED, Question, Verdict
 from quiesce.contracts.keys import scope_prefix, segment
 
 _BUCKET = 4  # an id starts with this much of a digest of its origin, so that one session's can be listed alone
@@ -38,7 +39,7 @@ class Desk:
     async def ask(
         self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
     ) -> Verdict:
-        origin, prefix = turn.context.get("origin", {}).get("session", turn.session), scope_prefix(turn.scope)
+        origin, prefix = turn.context.get(ORIGIN, {}).get("session", turn.session), scope_prefix(turn.scope)
         # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
         id = _digest(origin)[:_BUCKET] + _digest([turn.new_id(), kind, tool, args])[:16]
         question = Question(id, kind, tool, args, turn.session, turn.id, origin, turn.scope, turn.now() + self._timeout)
@@ -47,7 +48,7 @@ class Desk:
             # Listed before the notice goes out, so that whoever hears of it can answer at once.
             await self._kernel.put(_question(prefix, id), question, replace=False)
             await self._kernel.put(_listing(id), prefix, replace=False)
-        await turn.send("approvals.requested", question, key=id, optional=True)
+        await turn.send(APPROVAL_REQUESTED, question, key=id, optional=True)
         question = await self._kernel.get(_question(prefix, id), question, type=Question)
         with suppress(TimeoutError):
             verdict: Verdict = await turn.wait(

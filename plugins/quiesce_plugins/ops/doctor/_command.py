@@ -12,6 +12,7 @@ import typer
 
 from quiesce import Config, Kernel, QuiesceError, admin
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
+from quiesce.contracts.sections import model_sections
 
 _PATIENCE = 20.0
 
@@ -57,9 +58,9 @@ async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> No
 
 
 def _keys(config: Config) -> Iterator[Finding]:
-    models = config.data.get("models") or {"default": {"backend": "anthropic"}}
-    for name, section in models.items() if isinstance(models, dict) else ():
-        if not isinstance(section, dict) or (backend := section.get("backend")) not in ("anthropic", "openai"):
+    models = model_sections(config) or {"default": {"backend": "anthropic"}}
+    for name, section in models.items():
+        if (backend := section.get("backend")) not in ("anthropic", "openai"):
             continue
         variable = str(section.get("api_key_env") or f"{backend.upper()}_API_KEY")
         if not variable.isidentifier():  # perhaps the key itself; the check of plugins reports it

@@ -11,6 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from quiesce import InvalidInput, Kernel, Update, admin
 from quiesce.contracts.control import Approvals, Question
+from quiesce.contracts.names import agent_handler
 
 from ._routes import PAGE, Nothing, route
 
@@ -19,7 +20,7 @@ _POLL = 1.0  # seconds between looks at the ledger for a live page
 
 class _Message(msgspec.Struct, forbid_unknown_fields=True):
     data: Any
-    handler: str = "agent:default"
+    handler: str = agent_handler("default")
     session: str | None = None
     scope: str | None = None
     id: str | None = None

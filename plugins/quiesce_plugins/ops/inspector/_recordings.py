@@ -13,6 +13,7 @@ import msgspec
 
 from quiesce import InvalidInput, Kernel, Trace
 from quiesce.contracts.keys import recordings
+from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND
 
 FORMAT = 1
 HOW_TO_RECORD = "Set `record = true` under [plugin.inspector] in the workers' config to record the turns that follow."
@@ -46,7 +47,7 @@ class Recorder:
 
         calls, requests = [], {}
         for call in trace.calls:
-            request = msgspec.json.decode(call.args).get("request") if call.kind in ("model", "tokens") else None
+            request = msgspec.json.decode(call.args).get("request") if call.kind in (MODEL_KIND, TOKENS_KIND) else None
             if isinstance(request, dict) and isinstance(request.get("messages"), list):
                 newest = ""
                 for message in request.pop("messages"):

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Tally, Trace
+from quiesce.contracts.names import MODEL_KIND, is_program
 
 _BYTES_A_TOKEN = 4
 _BLOCKS = {"tool_call": "tool calls", "tool_result": "tool results"}
@@ -29,8 +30,8 @@ def frames(traces: list[Trace]) -> list[dict[str, Any]]:
 
 def context(traces: list[Trace], calls: list[Tally]) -> dict[str, Any]:
     """Estimated tokens: those of each model request by kind, and those that programs kept out of them."""
-    requests = {call.id: call for trace in traces for call in trace.calls if call.kind == "model"}
-    kept_out = sum(call.result_bytes * (_is_program(call.caller) - _is_program(call.name)) for call in calls)
+    requests = {call.id: call for trace in traces for call in trace.calls if call.kind == MODEL_KIND}
+    kept_out = sum(call.result_bytes * (is_program(call.caller) - is_program(call.name)) for call in calls)
     return {
         "requests": [{"frame": id, "tokens": _tokens(call.args)} for id, call in requests.items()],
         "kept_out": max(kept_out, 0) // _BYTES_A_TOKEN,
@@ -45,7 +46,3 @@ def _tokens(args: msgspec.Raw) -> dict[str, int]:
         for block in message["content"]:
             sizes[_BLOCKS.get(block["type"], message["role"])] += len(msgspec.json.encode(block))
     return {kind: size // _BYTES_A_TOKEN for kind, size in sizes.items()}
-
-
-def _is_program(name: str) -> bool:
-    return name == "compose" or name.startswith(("saved:", "compiled:"))

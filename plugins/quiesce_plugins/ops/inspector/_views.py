@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from quiesce import InvalidInput, Kernel, admin
+from quiesce.contracts.context import ORIGIN
 
 from ._recordings import HOW_TO_RECORD, read_traces
 from ._routes import PAGE, Nothing, route
@@ -42,7 +43,7 @@ class Views:
             "id": id,
             "record": record,
             "causes": [*await admin.causes(self._kernel, event), event],
-            "origin": traces[-1].context.get("origin") if traces else None,
+            "origin": traces[-1].context.get(ORIGIN) if traces else None,
             "attempts": [{"start": trace.start, "end": trace.end} for trace in traces],
             "frames": frames(traces),
             "context": context(traces, record.calls if record else []),

@@ -8,11 +8,13 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from quiesce import Call, CallError, Kernel, Plugin, Tool, Turn, TurnRecord, hookimpl
+from quiesce.contracts.context import ORIGIN
+from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, agent_of, model_of
+from quiesce.contracts.usage import COST, INPUT_TOKENS, PROMPT_TOKENS
 
 from ._metrics import Metrics
 from ._spans import Spans
 
-_INPUT = ("input_tokens", "cache_read_tokens", "cache_write_tokens")
 _LONGEST = 16_384
 
 
@@ -26,22 +28,25 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
 
     @hookimpl(trylast=True)  # after secrets are redacted
     def after_call(turn: Turn, call: Call, result: Any, error: CallError | None) -> None:
-        if turn not in started or call.tool.kind == "tokens":
+        if turn not in started or call.tool.kind == TOKENS_KIND:
             return
-        (start, counted), end, is_model = started.pop(turn), kernel.clock(), call.tool.kind == "model"
+        (start, counted), end, is_model = started.pop(turn), kernel.clock(), call.tool.kind == MODEL_KIND
         attributes: dict[str, Any] = {"error.type": error.code} if error else {}
         if is_model:
             attributes |= _model(call.tool)
             name = f"chat {attributes['gen_ai.request.model']}"
             metrics.requests.record(max(end - start, 0), attributes)
             # The last, since parallel calls to one model record theirs under the same name.
-            used = [u.amounts for u in turn.usage[counted:] if u.call == call.name and "input_tokens" in u.amounts]
+            used = [u.amounts for u in turn.usage[counted:] if u.call == call.name and INPUT_TOKENS in u.amounts]
             if used:
-                tokens = {"input": sum(used[-1].get(n, 0) for n in _INPUT), "output": used[-1].get("output_tokens", 0)}
+                tokens = {
+                    "input": sum(used[-1].get(n, 0) for n in PROMPT_TOKENS),
+                    "output": used[-1].get("output_tokens", 0),
+                }
                 for kind, count in tokens.items():
                     metrics.tokens.record(count, {**attributes, "gen_ai.token.type": kind})
                 attributes |= {f"gen_ai.usage.{kind}_tokens": int(count) for kind, count in tokens.items()}
-                attributes["quiesce.cost"] = used[-1].get("cost")
+                attributes["quiesce.cost"] = used[-1].get(COST)
             if isinstance(result, dict):
                 attributes["gen_ai.response.finish_reasons"] = [str(result.get("stop", "end"))]
         else:
@@ -55,7 +60,7 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
         spans.add(
             name,
             attributes | {"gen_ai.conversation.id": turn.session},
-            family=turn.context.get("origin", {}).get("turn", turn.id),
+            family=turn.context.get(ORIGIN, {}).get("turn", turn.id),
             id=uuid4().hex if is_model else call.id,  # a model's retries share the call's id, and have no children
             parent=call.parent or turn.event.id,
             start=start,
@@ -65,8 +70,8 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
 
     @hookimpl
     def count_turn(record: TurnRecord, context: Mapping[str, Any]) -> None:
-        if "origin" in context:  # after_edge is not told the context; noting it twice does no harm
-            origins[record.id] = context["origin"]["turn"]
+        if ORIGIN in context:  # after_edge is not told the context; noting it twice does no harm
+            origins[record.id] = context[ORIGIN]["turn"]
 
     @hookimpl
     def after_edge(session: str, record: TurnRecord) -> None:
@@ -81,7 +86,7 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
             "quiesce.event.cause": event.cause,
             "error.type": "failed" if record.status == "failed" else None,
         }
-        if (agent := record.handler.removeprefix("agent:")) != record.handler:
+        if agent := agent_of(record.handler):
             name = f"invoke_agent {agent}"
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
         # A turn's span is named by its event, which is what its children know as their cause.
@@ -98,7 +103,7 @@ def _model(tool: Tool) -> dict[str, str]:
     return {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": tool.meta.get("backend", "unknown"),
-        "gen_ai.request.model": tool.meta.get("model", tool.name.removeprefix("model:")),
+        "gen_ai.request.model": tool.meta.get("model", model_of(tool.name) or tool.name),
     }
 
 

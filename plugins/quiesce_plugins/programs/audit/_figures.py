@@ -8,10 +8,11 @@ import msgspec
 
 from quiesce import InvalidInput, Tool, TurnRecord, convert
 from quiesce.contracts.messages import MESSAGE, Message, Text, Thinking, ToolCall, ToolResult
+from quiesce.contracts.names import LOAD_HANDLE, SINGLE_TURN, is_program, model_of
+from quiesce.contracts.usage import COST, TOKENS
 
 _BYTES_A_TOKEN = 4
-_NOT_STEPS = ("single_turn", "handle:load")  # the first is counted as the model call that it makes
-_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_NOT_STEPS = (SINGLE_TURN, LOAD_HANDLE)  # the first is counted as the model call that it makes
 
 
 class Step(msgspec.Struct):
@@ -38,7 +39,7 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
     counts, kept_out = Counter[str](), 0
     for tally in (tally for turn in turns for tally in turn.calls):
         counts[tally.name] += tally.count
-        kept_out += tally.result_bytes * (_is_program(tally.caller) - _is_program(tally.name))
+        kept_out += tally.result_bytes * (is_program(tally.caller) - is_program(tally.name))
     steps = [Step(name, _kind(name, tools), count) for name, count in sorted(counts.items()) if name not in _NOT_STEPS]
     decisions, all_steps = sum(s.count for s in steps if s.kind == "model"), sum(step.count for step in steps)
 
@@ -46,10 +47,10 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
     cost = float(sum(tools[name].meta.get("price", 0) * count for name, count in counts.items() if name in tools))
     usage = [usage for turn in turns for usage in turn.usage]
     for call in usage:
-        tokens.update({name: call.amounts.get(name, 0) for name in _TOKENS})
-        if "cost" in call.amounts:
-            cost += call.amounts["cost"]
-        elif call.call.startswith("model:"):
+        tokens.update({name: call.amounts.get(name, 0) for name in TOKENS})
+        if COST in call.amounts:
+            cost += call.amounts[COST]
+        elif model_of(call.call):
             unpriced.add(call.call)
 
     estimated = ["context_efficiency", "kept_out_tokens"]
@@ -63,7 +64,7 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
         determinism=_ratio(all_steps - decisions, all_steps),
         tokens_per_decision=_ratio(tokens.total(), decisions),
         cache_hit_rate=_ratio(tokens["cache_read_tokens"], tokens.total() - tokens["output_tokens"]),
-        tokens={name: tokens[name] for name in _TOKENS},
+        tokens={name: tokens[name] for name in TOKENS},
         kept_out_tokens=max(kept_out, 0) // _BYTES_A_TOKEN,
         cost=round(cost, 6),
         unpriced=sorted(unpriced),
@@ -71,12 +72,8 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
     )
 
 
-def _is_program(name: str) -> bool:
-    return name == "compose" or name.startswith(("saved:", "compiled:"))
-
-
 def _kind(name: str, tools: Mapping[str, Tool]) -> Literal["model", "local", "external"]:
-    if name.startswith("model:"):
+    if model_of(name):
         return "model"
     return "external" if name in tools and tools[name].meta.get("external") else "local"
 

@@ -21,6 +21,7 @@ from quiesce import (
 )
 from quiesce.contracts.compiler import Compiler
 from quiesce.contracts.control import Approvals, Children
+from quiesce.contracts.names import CHILD_KIND
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas
@@ -95,5 +96,5 @@ async def _probe(turn: Turn, args: dict[str, Any]) -> tuple[Any, bool]:
 @hookimpl
 def before_call(turn: Turn, call: Call) -> None:
     """A tool that is itself harmless may act through others."""
-    if (call.tool.effect != "none" or call.tool.kind == "child") and turn.context.get("demonstrating"):
+    if (call.tool.effect != "none" or call.tool.kind == CHILD_KIND) and turn.context.get("demonstrating"):
         raise Denied(f'"{call.name}" has an effect, so it does not run unseen inside a demonstration')

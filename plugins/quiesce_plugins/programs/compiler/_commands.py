@@ -9,6 +9,7 @@ import typer
 from quiesce import InvalidInput, Kernel, convert
 from quiesce.cli import ConfigOption, JsonOption, follow_turn, open_kernel, read_json, show, show_table, synchronous
 from quiesce.contracts.compiler import Compiler
+from quiesce.contracts.names import model_call
 from quiesce.contracts.programs import Programs
 
 from . import _folder, _installed
@@ -60,7 +61,7 @@ async def compile_(
         show(f"no demonstration reached {branch}")
     if report.savings:
         _show_savings(report.savings)
-    if (model := kernel.mounts.tools.get(f"model:{made.model}")) and model.meta.get("backend") == "scripted":
+    if (model := kernel.mounts.tools.get(model_call(made.model))) and model.meta.get("backend") == "scripted":
         show("The model is scripted, and its tokens are bytes over four.")
 
 

@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 
 from quiesce import CallError, InvalidInput, Kernel, Permanent, Turn, convert, json_schema
+from quiesce.contracts.context import TOOLS
 from quiesce.contracts.control import Children
+from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SAVE_PROGRAM
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Offer
+from quiesce.contracts.usage import INPUT_TOKENS
 
 from . import _recurring
 from ._branches import unreached
@@ -22,7 +25,7 @@ from ._installed import install
 from ._names import DEMONSTRATE
 from ._replay import Differs, replay
 
-_NOT_FOR_PROGRAMS = ("compose", "save_program", "compile_skill", "contextual_search", "read_result")
+_NOT_FOR_PROGRAMS = (COMPOSE, SAVE_PROGRAM, "compile_skill", CONTEXTUAL_SEARCH, READ_RESULT)
 _MOST_CASES = 5
 _JUDGE = """Decide whether this skill is a procedure: fixed steps over tools, from inputs to a result, with at most
 narrow judgements. Advice, style guides and open-ended work are not. If it is, name the tools that it needs, and give
@@ -165,7 +168,7 @@ class Build(msgspec.Struct):
             if self.programs.signature(code).name != name:
                 return f"the function must be called {name}"
             # Only the demonstrated tools, or a branch that no case reaches could hide any effect.
-            await self.programs.check(turn.with_context(tools=[offer.tool.name for offer in used.values()]), code)
+            await self.programs.check(turn.with_context(**{TOOLS: [offer.tool.name for offer in used.values()]}), code)
         except CallError as error:
             return str(error)
         outputs = []
@@ -192,7 +195,7 @@ def _savings(shown: list[Demonstration], own_tokens: int) -> Savings:
     compiling = own_tokens + sum(tokens(each.usage) for each in shown)
     return Savings(
         round(interpreted),
-        round(mean(sum("input_tokens" in call.amounts for call in each.usage) for each in shown), 1),
+        round(mean(sum(INPUT_TOKENS in call.amounts for call in each.usage) for each in shown), 1),
         round(compiled),
         round(judgements / len(shown), 1),
         round(1 - judgements / len(calls), 4) if calls else 1.0,

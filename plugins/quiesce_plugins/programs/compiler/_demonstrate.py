@@ -6,15 +6,17 @@ from typing import Any
 import msgspec
 
 from quiesce import CallError, Event, Kernel, Permanent, Turn, Usage, convert
+from quiesce.contracts.context import MODEL
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.names import SINGLE_TURN, model_call
 from quiesce.contracts.tools import Catalogue, Offer
 
 from ._folder import Case, Recorded
 from ._names import PERFORM, PROBE
 
-JUDGEMENT = "single_turn"
+JUDGEMENT = SINGLE_TURN
 _MAX_STEPS = 50
 _INSTRUCTIONS = """Follow this skill for the inputs that you are given. Make every judgement, and write any free text,
 by calling single_turn, and use what it returns unchanged. Reply with only the skill's result.
@@ -75,13 +77,13 @@ class Demonstrator:
     async def perform(self, turn: Turn, args: dict[str, Any]) -> None:
         """It ends in an error, so that whatever its tools staged is dropped. The record goes round by the ledger."""
         script = convert(args, Script)
-        turn = turn.with_context(model=script.model)
+        turn = turn.with_context(**{MODEL: script.model})
         offers = {name: o for name, o in self._catalogue.offers(turn).items() if o.alias in (*script.tools, JUDGEMENT)}
         messages = [Message("user", [Text(f"Inputs: {msgspec.json.encode(script.inputs).decode()}")])]
         calls, judged = list[Recorded](), 0
         for step in range(_MAX_STEPS):
             request = Request([*messages], _INSTRUCTIONS + script.text, [offer.spec for offer in offers.values()])
-            reply = await turn.call(f"model:{script.model}", {"request": request}, key=f"step {step}", type=Reply)
+            reply = await turn.call(model_call(script.model), {"request": request}, key=f"step {step}", type=Reply)
             if reply.stop != "tool_calls":
                 used = {offer.alias: defaults(offer) for offer in offers.values() if defaults(offer)}
                 await self._kernel.put(

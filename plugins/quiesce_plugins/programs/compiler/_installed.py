@@ -13,6 +13,7 @@ import msgspec
 from quiesce import CallError, Generation, Kernel, LedgerError, Plugin, Turn, TurnRecord
 from quiesce.contracts.compiler import Recurrence
 from quiesce.contracts.keys import segment
+from quiesce.contracts.names import COMPILED
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas, View
@@ -108,7 +109,7 @@ class Installed:
         made, signature = compiled.provenance, self._programs.signature(compiled.code)
         skill = (await self._skills.all()).get(made.skill or "")
         tool = self._schemas.tool(
-            f"compiled:{made.tool}",
+            COMPILED + made.tool,
             partial(self._run, compiled, signature.name),
             signature.input_schema,
             description="\n".join(filter(None, [skill.description if skill else "", signature.description])),

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from quiesce import Turn, provide, tool
+from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.tools import Catalogue
 
@@ -21,7 +22,7 @@ async def programs(limits: Limits, catalogue: Catalogue) -> AsyncIterator[Progra
         yield Runner(sandbox, catalogue, limits)
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(name=COMPOSE, effect="none", meta={"local": True, "pinned": True})
 async def compose(code: str, turn: Turn, programs: Programs) -> Any:
     """Run a Python program that calls your other tools, so that their results stay out of the conversation.
 

@@ -9,6 +9,8 @@ from typing import Any
 import anyio
 
 from quiesce import CallError, Turn
+from quiesce.contracts.context import PROGRAM_DEPTH
+from quiesce.contracts.names import LOAD_HANDLE
 from quiesce.contracts.programs import Signature
 from quiesce.contracts.tools import Catalogue, Offer
 
@@ -81,11 +83,11 @@ class Runner:
         return program
 
     async def _run(self, turn: Turn, program: _Program, ending: str, inputs: dict[str, Any]) -> Any:
-        if (depth := turn.context.get("program_depth", 0)) >= self._limits.max_depth:
+        if (depth := turn.context.get(PROGRAM_DEPTH, 0)) >= self._limits.max_depth:
             raise refusal([f"programs are nested more than {self._limits.max_depth} deep"])
-        calls = _Calls(turn.with_context(program_depth=depth + 1), self._limits)
+        calls = _Calls(turn.with_context(**{PROGRAM_DEPTH: depth + 1}), self._limits)
         for handle in program.handles:
-            inputs[handle] = await turn.call("handle:load", {"handle": handle})
+            inputs[handle] = await turn.call(LOAD_HANDLE, {"handle": handle})
         functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
         try:
             with anyio.move_on_after(self._limits.timeout), calls.scope:

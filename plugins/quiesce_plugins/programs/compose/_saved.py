@@ -10,6 +10,7 @@ import msgspec
 
 from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
+from quiesce.contracts.names import SAVE_PROGRAM, SAVED
 from quiesce.contracts.programs import Programs, Signature
 from quiesce.contracts.tools import Schemas
 
@@ -25,7 +26,7 @@ class _Saved(msgspec.Struct):
     checked: str  # the digest that it passed the check under
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(name=SAVE_PROGRAM, effect="none", meta={"local": True, "pinned": True})
 async def save_program(code: str, turn: Turn, programs: Programs, mounted: "SavedPrograms") -> str:
     """Save a compose program as a tool for later turns. End it with one `async def` with types and a docstring."""
     signature = programs.signature(code)
@@ -64,7 +65,7 @@ class SavedPrograms:
         saved = msgspec.convert(value, _Saved)
         name, description, inputs, outputs = msgspec.structs.astuple(saved.signature)
         # Mounted under a name of its own, so that what a model saves can never keep a plugin from loading.
-        mount = f"saved:{segment(name)}" + ("" if saved.scope is None else f"@{segment(saved.scope)}")
+        mount = SAVED + segment(name) + ("" if saved.scope is None else f"@{segment(saved.scope)}")
         meta = {"name": name, "scope": saved.scope, "local": True}
         fields = {"description": description, "effect": "none", "output_schema": outputs, "meta": meta}
         return self._plugin.mount(self._schemas.tool(mount, partial(self._run, saved), inputs, **fields))

@@ -9,6 +9,7 @@ import msgspec
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, provide, settings
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.control import Expressions, Timers
+from quiesce.contracts.sections import agent_sections, model_sections
 
 from ._entry import Entry
 from ._gate import Gate
@@ -30,7 +31,7 @@ def rules(own: Settings, config: Config) -> Interjector:
 def mount_triggers(
     plugin: Plugin, config: Config, own: Settings, provided: list[Agent], expressions: Expressions, timers: Timers
 ) -> None:
-    agents = list(dict.fromkeys(["default", *config.data.get("agents", ()), *(agent.name for agent in provided)]))
+    agents = list(dict.fromkeys(["default", *agent_sections(config), *(agent.name for agent in provided)]))
     for kind, entries in (("triggers", [t.agent for t in own.triggers]), ("rules", [r.agent for r in own.rules])):
         for index, named in enumerate(entries):
             if named and named not in agents:
@@ -70,5 +71,5 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
 
 def _classifier(config: Config) -> str:
     """The cheapest model that the config has a role for."""
-    models = config.data.get("models", {})
+    models = model_sections(config)
     return next((name for name in ("classifier", "cheap") if name in models), "default")

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 import msgspec
 
 from quiesce import Trigger
+from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION
+from quiesce.contracts.names import agent_handler
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -30,14 +32,16 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     @property
     def target(self) -> str:
-        return self.handler or f"agent:{self.agent or 'default'}"
+        return self.handler or agent_handler(self.agent or "default")
 
     @property
     def filters(self) -> dict[str, Any]:
         return {name: value for name in ("when", "cooldown", "rule", "debounce") if (value := getattr(self, name))}
 
     def trigger(self) -> Trigger:
-        options = {name: value for name in ("prompt", "trusted") if (value := getattr(self, name))}
+        options = {
+            name: value for name, value in ((PROMPT_OPTION, self.prompt), (TRUSTED_OPTION, self.trusted)) if value
+        }
         return Trigger(
             self.name or "", self.subject, self.target, self.session or "event-{id}", self.scope, self.reply, options
         )

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Event, Handler, InvalidInput, Trigger, Turn, convert
+from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import scope_prefix, segment
 
@@ -43,7 +44,9 @@ class Gate:
             return trigger
         # One session keeps events in order. Those that wait for a model have their own, and hold up no others.
         session = _JUDGED if entry.rule else _FILTERS
-        return Trigger(trigger.name, entry.subject, _GATE, session, options={"entry": msgspec.to_builtins(entry)})
+        return Trigger(
+            trigger.name, entry.subject, _GATE, session, options={FILTERED_OPTION: msgspec.to_builtins(entry)}
+        )
 
     def settled_trigger(self) -> Trigger:
         return Trigger(_SETTLED, _SETTLED, _SETTLED, _FILTERS)
@@ -56,7 +59,7 @@ class Gate:
         ]
 
     async def _filter(self, turn: Turn, event: Event) -> str:
-        entry = convert(turn.options["entry"], Entry)
+        entry = convert(turn.options[FILTERED_OPTION], Entry)
         if refusal := await self._cheap_refusal(turn, entry, event):
             return refusal
         if entry.rule and not await self._holds(turn, entry, event):

@@ -5,6 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from quiesce import CallError, Turn
+from quiesce.contracts import outputs
+from quiesce.contracts.context import AGENT
 from quiesce.contracts.marking import mark
 from quiesce.contracts.messages import Message, Text
 
@@ -22,8 +24,8 @@ class Rule(msgspec.Struct):
     follow_up: str | None = None
 
     def __post_init__(self) -> None:
-        allowed = ("context", "tool") if self.on == "user" else ("tool", "retract", "follow_up")
-        actions = [name for name in ("context", "tool", "retract", "follow_up") if getattr(self, name)]
+        allowed = ("context", "tool") if self.on == "user" else ("tool", outputs.RETRACT, "follow_up")
+        actions = [name for name in ("context", "tool", outputs.RETRACT, "follow_up") if getattr(self, name)]
         if len(actions) != 1 or actions[0] not in allowed:
             raise ValueError(f'a rule on "{self.on}" messages needs exactly one of: {", ".join(allowed)}')
 
@@ -37,7 +39,7 @@ class Watcher:
         if not self._rules or (step and not answered):
             return []
         role = "assistant" if answered else "user"
-        rules = [rule for rule in self._rules if rule.on == role and rule.agent in (None, turn.context.get("agent"))]
+        rules = [rule for rule in self._rules if rule.on == role and rule.agent in (None, turn.context.get(AGENT))]
         if not rules or messages[-1].role != role or not messages[-1].text:
             return []
         verdicts = await judge(turn, self._model, [rule.rule for rule in rules], messages[-1].text)
@@ -49,7 +51,7 @@ class Watcher:
 
     async def _act(self, turn: Turn, rule: Rule, said: str) -> str | None:
         if rule.retract:
-            turn.output("retract", rule.retract)
+            turn.output(outputs.RETRACT, rule.retract)
             return f"[Your last reply was withheld. {rule.retract} Reply again.]"
         if rule.tool:
             try:

@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from quiesce import Generation, Tool
+from quiesce.contracts.context import AGENT, TOOLS
 from quiesce.contracts.model import ToolSpec
+from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.tools import Viewer
 
 from . import _stubs
@@ -57,7 +59,7 @@ class Offers:
         if viewer.mounts is not self._mounts or len(self._cached) > _CACHED:
             self._mounts, self._cached = viewer.mounts, {}
             self._scopes = {tool.meta["scope"] for tool in viewer.mounts.tools.values() if "scope" in tool.meta}
-        patterns = viewer.context.get("tools")
+        patterns = viewer.context.get(TOOLS)
         key = None if patterns is None else tuple(patterns), viewer.scope if viewer.scope in self._scopes else False
         if key not in self._cached:
             self._cached[key] = _build(viewer, key[0])
@@ -78,7 +80,7 @@ def _build(viewer: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer
         tools = {name: tools[name] for names in matched.values() for name in names}
         for pattern in (pattern for pattern, names in matched.items() if not names and "*" not in pattern):
             logging.getLogger("quiesce").warning(
-                'agent "%s" lists "%s", which is no tool', viewer.context.get("agent"), pattern
+                'agent "%s" lists "%s", which is no tool', viewer.context.get(AGENT), pattern
             )
-    offers = [_Offer(tool, name, alias[name], "compose" in tools) for name, tool in sorted(tools.items())]
+    offers = [_Offer(tool, name, alias[name], COMPOSE in tools) for name, tool in sorted(tools.items())]
     return {offer.name: offer for offer in offers}

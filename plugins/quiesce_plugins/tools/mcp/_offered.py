@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Event, Turn, handler
+from quiesce.contracts.context import TOOLS
 
 HANDLER = "mcp.call"
 
@@ -18,4 +19,4 @@ class OfferedCall(msgspec.Struct):
 @handler(name=HANDLER, retries=0)
 async def call_offered(turn: Turn, event: Event) -> Any:
     call = event.data_as(OfferedCall)
-    return await turn.with_context(tools=call.reach).call(call.tool, call.args)
+    return await turn.with_context(**{TOOLS: call.reach}).call(call.tool, call.args)

@@ -13,18 +13,20 @@ from mcp import MCPError, types
 from mcp.server.lowlevel import Server
 
 from quiesce import Committed, Failed, InvalidInput, Kernel, Stream, convert
+from quiesce.contracts.context import TOOLS
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.messages import Image, Text
+from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, agent_handler
 from quiesce.contracts.tools import Catalogue, Offer, View
 
 from ._offered import HANDLER, OfferedCall
 
 _LOOK = 0.1
 _GATEWAY = {
-    "compose": "Run a Python program that calls the tools that contextual_search finds. Await each by name with "
+    COMPOSE: "Run a Python program that calls the tools that contextual_search finds. Await each by name with "
     "keyword arguments, as in `await files_read(path='a')`; run several with asyncio.gather. Objects are dicts. Only "
     "the last expression is returned. The program is type-checked first, and has no files or network of its own.",
-    "contextual_search": "Find tools for a task. Say in a sentence what you need, then call them with compose.",
+    CONTEXTUAL_SEARCH: "Find tools for a task. Say in a sentence what you need, then call them with compose.",
 }
 
 
@@ -53,7 +55,7 @@ class Offering:
 
     def server(self) -> Server[Any]:
         for agent in self.agents:
-            if f"agent:{agent}" not in self.kernel.mounts.handlers:
+            if agent_handler(agent) not in self.kernel.mounts.handlers:
                 raise InvalidInput(f'there is no agent "{agent}"')
         if self.gateway and (absent := _GATEWAY.keys() - self.kernel.mounts.tools.keys()):
             raise InvalidInput(f'a gateway needs the tool "{min(absent)}", whose plugin is disabled')
@@ -68,7 +70,7 @@ class Offering:
     def _offers(self) -> Mapping[str, Offer]:
         [catalogue] = self.kernel.mounts.services(Catalogue).values()
         patterns = [*_GATEWAY] if self.gateway else self.tools
-        return catalogue.offers(View(self.kernel.mounts, self.scope, {"tools": patterns}))
+        return catalogue.offers(View(self.kernel.mounts, self.scope, {TOOLS: patterns}))
 
     def _agents(self) -> dict[str, str]:
         return {re.sub(r"[^A-Za-z0-9_-]", "_", f"ask_{agent}"): agent for agent in self.agents}
@@ -94,7 +96,7 @@ class Offering:
                 question = convert(args, _Question)
                 # Under its own prefix, so that a client cannot read or join any other session.
                 session = question.conversation and f"mcp/{self.scope or ''}/{agent}/{question.conversation}"
-                ending = await self._run(f"agent:{agent}", question.prompt, session or None)
+                ending = await self._run(agent_handler(agent), question.prompt, session or None)
             elif offer := self._offers().get(params.name):
                 ending = await self._run(HANDLER, OfferedCall(offer.tool.name, args, self._reach()), None)
             else:

@@ -1,0 +1,55 @@
+"""The names by which one plugin reaches what another mounts. Ledgers hold them, so they never change."""
+
+from collections.abc import Iterable
+
+__all__ = [
+    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "LOAD_HANDLE", "MODEL_KIND",
+    "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "agents_among",
+    "is_program", "model_call", "model_of",
+]  # fmt: skip
+
+# Handlers
+CALL = "call"  # takes {"tool": ..., "args": ...}, and makes that call a turn of its own
+COMPACT = "compact"  # compacts its session
+
+# Tools
+COMPOSE = "compose"
+CONTEXTUAL_SEARCH = "contextual_search"
+LOAD_HANDLE = "handle:load"  # takes {"handle": ...}, and gives the whole value
+READ_RESULT = "read_result"  # a handle is of no use to a model that is not offered this
+SAVE_PROGRAM = "save_program"
+SINGLE_TURN = "single_turn"
+SAVED, COMPILED = "saved:", "compiled:"  # begin the names of saved programs and of compiled skills
+
+# Values of `Tool.kind`, beside the default, "tool", which is the only kind that models are offered
+CHILD_KIND = "child"
+MODEL_KIND = "model"
+TOKENS_KIND = "tokens"
+
+_AGENT, _MODEL = "agent:", "model:"
+
+
+def agent_handler(agent: str) -> str:
+    return _AGENT + agent
+
+
+def agent_of(handler: str) -> str | None:
+    """The agent that a handler runs, if it is an agent's."""
+    return handler.removeprefix(_AGENT) if handler.startswith(_AGENT) else None
+
+
+def agents_among(handlers: Iterable[str]) -> list[str]:
+    return [agent for handler in handlers if (agent := agent_of(handler)) is not None]
+
+
+def model_call(model: str) -> str:
+    return _MODEL + model
+
+
+def model_of(call: str) -> str | None:
+    """The model that a call asks, if it is a model's."""
+    return call.removeprefix(_MODEL) if call.startswith(_MODEL) else None
+
+
+def is_program(call: str) -> bool:
+    return call == COMPOSE or call.startswith((SAVED, COMPILED))
