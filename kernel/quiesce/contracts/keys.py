@@ -7,7 +7,7 @@ __all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "recordings", "scope_prefix", "segmen
 
 # Saved programs are the exception: every worker mounts them all, so a scope's are under `PROGRAMS/scopes/SCOPE/`.
 PROGRAMS = "compose/programs"
-PROGRAMS_CHANGED = "compose/changed"  # a number that changes when they do
+PROGRAMS_CHANGED = "compose/changed"  # a value that changes when they do
 
 _UNSAFE = r"[%/\x00-\x1f\x7f\ud800-\udfff]"
 _LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from hypothesis import strategies as st
 
 from .. import Event, InvalidInput, Tool, json_schema
 from .._values import _json
+from ..contracts.references import resolve
 
 _TOKEN = st.text("abcxyz019-_", min_size=1, max_size=6)
 _RECURSION = 2
@@ -58,7 +58,4 @@ def _unroll(node: Any, root: Mapping[str, Any], entered: tuple[str, ...]) -> Any
         return {key: _unroll(value, root, entered) for key, value in node.items() if key not in ("$defs", "$schema")}
     if not reference.startswith("#"):
         raise InvalidInput(f'the reference "{reference}" is not local')
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-    return entered.count(reference) < _RECURSION and _unroll(target, root, (*entered, reference))
+    return entered.count(reference) < _RECURSION and _unroll(resolve(root, reference), root, (*entered, reference))

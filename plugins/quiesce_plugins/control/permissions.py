@@ -23,12 +23,14 @@ from quiesce import (
     lifespan,
     provide,
     settings,
+    suggest,
 )
 from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
+_TYPO = 0.8  # how alike two names must be to warn, which is more than it takes to suggest one
 _DEFERRED = "permissions.deferred"
 
 
@@ -125,10 +127,11 @@ def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: 
         tools = [tool for tool in kernel.mounts.tools.values() if tool.kind == "tool"]
         names = {name for tool in tools for name in (tool.name, tool.meta.get("name", tool.name))}
         for pattern in sorted(policy.patterns):
-            if not any(fnmatchcase(name, pattern) for name in names):
-                for close in get_close_matches(pattern, names - policy.patterns, 1, 0.8):
-                    problem = f'names "{pattern}", which is no tool here. Did you mean "{close}"?'
-                    logging.getLogger("quiesce").warning("%s", config.error("permissions", problem))
+            if any(fnmatchcase(name, pattern) for name in names):
+                continue
+            if close := get_close_matches(pattern, names - policy.patterns, 1, _TYPO):
+                problem = f'names "{pattern}", which is no tool here.{suggest(pattern, close)}'
+                logging.getLogger("quiesce").warning("%s", config.error("permissions", problem))
 
     if policy.patterns:
         plugin.spawn(warn)

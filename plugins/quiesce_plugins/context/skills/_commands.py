@@ -1,13 +1,12 @@
 """`quiesce skills`."""
 
-import difflib
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from quiesce import InvalidInput, Kernel
+from quiesce import InvalidInput, Kernel, suggest
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from quiesce.contracts.skills import Skill, Skills
 
@@ -45,8 +44,7 @@ async def show_skill(name: str, as_json: JsonOption = False, config: ConfigOptio
     async with open_kernel(config, role="inspector") as kernel:
         found = await _service(kernel).all()
     if not (skill := found.get(name)):
-        hint = "".join(f' Did you mean "{close}"?' for close in difflib.get_close_matches(name, found, 1))
-        raise InvalidInput(f'there is no skill "{name}".{hint}')
+        raise InvalidInput(f'there is no skill "{name}".{suggest(name, found)}')
     show(_row(skill) if as_json else f"{skill.name}: {skill.description}\n\n{skill.text}")
 
 

@@ -11,6 +11,7 @@ from quiesce.contracts.control import Approvals
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import SINGLE_TURN, model_call
+from quiesce.contracts.references import resolve
 from quiesce.contracts.tools import Catalogue, Offer
 
 from ._folder import Case, Recorded
@@ -139,7 +140,7 @@ def _sample(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
     if not isinstance(schema, Mapping) or depth > 8:
         return None
     if "$ref" in schema or "anyOf" in schema:
-        inner = root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]) if "$ref" in schema else schema["anyOf"][0]
+        inner = resolve(root, schema["$ref"]) if "$ref" in schema else schema["anyOf"][0]
         return _sample(inner, root, depth + 1)
     if schema.get("type") == "object":
         return {name: _sample(inner, root, depth + 1) for name, inner in schema.get("properties", {}).items()}

@@ -10,9 +10,10 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, Generation, Kernel, LedgerError, Plugin, Turn, TurnRecord
+from quiesce import CallError, Generation, Kernel, Plugin, Turn, TurnRecord
 from quiesce.contracts.compiler import Recurrence
 from quiesce.contracts.keys import segment
+from quiesce.contracts.mirror import Mirror, poll
 from quiesce.contracts.names import COMPILED
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
@@ -22,7 +23,6 @@ from . import _folder
 from ._folder import FORMAT, Compiled, contract
 
 _COLLECTION, _CHANGES = "compiler/installed", "compiler/changed"
-_POLL = 0.5
 _logger = logging.getLogger("quiesce")
 
 
@@ -44,7 +44,7 @@ class Installed:
     ) -> None:
         self._plugin, self._kernel, self._programs = plugin, kernel, programs
         self._catalogue, self._schemas, self._skills = catalogue, schemas, skills
-        self._changes: Any = None
+        self._mirror = Mirror(kernel, _COLLECTION, _CHANGES)
         self._stored: list[Compiled] = []
         self._folders: list[Compiled] = []
         self._mounted: dict[str, tuple[Compiled, Callable[[], None]]] = {}
@@ -70,22 +70,12 @@ class Installed:
             self._folders.remove(compiled)
 
     async def follow(self) -> None:
-        while True:
-            try:
-                await self.sync(self._kernel.mounts)
-            except LedgerError as error:
-                _logger.warning("cannot look for compiled skills: %s", error)
-            await anyio.sleep(_POLL)
+        await poll(lambda: self.sync(self._kernel.mounts), "compiled skills")
 
     async def sync(self, mounts: Generation | None = None) -> None:
         """Without `mounts`, which are not all there while plugins start, only the skills are compared."""
         async with self._lock:
-            if (changes := await self._kernel.get(_CHANGES)) != self._changes:
-                stored = (await self._kernel.scan(_COLLECTION)).values()
-                self._stored = [
-                    msgspec.convert(each, Compiled) for each in stored if each["provenance"]["format"] == FORMAT
-                ]
-                self._changes = changes
+            await self._mirror.refresh(self._adopt)
             stale = {name: why for name, each in self.all().items() if (why := await self.staleness(each, mounts))}
             for name in stale.keys() - self._stale.keys():
                 _logger.warning('the compiled skill "%s" is stale, so agents use its Markdown: %s', name, stale[name])
@@ -94,6 +84,10 @@ class Installed:
                 self._mounted.pop(name)[1]()
             for name in [name for name in wanted if name not in self._mounted]:
                 self._mounted[name] = wanted[name], await self._mount(wanted[name])
+
+    def _adopt(self, stored: dict[str, Any]) -> None:
+        readable = [each for each in stored.values() if each["provenance"]["format"] == FORMAT]
+        self._stored = msgspec.convert(readable, list[Compiled])
 
     async def staleness(self, compiled: Compiled, mounts: Generation | None) -> str | None:
         made = compiled.provenance

@@ -8,14 +8,14 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, Kernel, LedgerError, Plugin, Turn, hookimpl, lifespan, provide, tool
+from quiesce import CallError, Kernel, Plugin, Turn, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
+from quiesce.contracts.mirror import Mirror, poll
 from quiesce.contracts.names import SAVE_PROGRAM, SAVED
 from quiesce.contracts.programs import Programs, Signature
 from quiesce.contracts.tools import Schemas
 
 _FORMAT = 1
-_POLL = 0.5
 
 
 class _Saved(msgspec.Struct):
@@ -41,22 +41,21 @@ async def save_program(code: str, turn: Turn, programs: Programs, mounted: "Save
 
 class SavedPrograms:
     def __init__(self, plugin: Plugin, kernel: Kernel, programs: Programs, schemas: Schemas) -> None:
-        self._plugin, self._kernel, self._programs, self._schemas = plugin, kernel, programs, schemas
+        self._plugin, self._programs, self._schemas = plugin, programs, schemas
         self.saving: set[str] = set()  # sessions whose next edge may save one
-        self._changes = 0
+        self._mirror = Mirror(kernel, PROGRAMS, PROGRAMS_CHANGED)
         self._mounted: dict[str, tuple[Any, Callable[[], None]]] = {}
         self._lock = anyio.Lock()
 
     async def sync(self) -> None:
         async with self._lock:
-            if (changes := await self._kernel.get(PROGRAMS_CHANGED, 0)) == self._changes:
-                return
-            stored = await self._kernel.scan(PROGRAMS)
-            for key in [key for key, (value, _) in self._mounted.items() if stored.get(key) != value]:
-                self._mounted.pop(key)[1]()
-            for key in [key for key in stored if key not in self._mounted]:
-                self._mounted[key] = stored[key], self._mount(key, stored[key])
-            self._changes = changes
+            await self._mirror.refresh(self._adopt)
+
+    def _adopt(self, stored: dict[str, Any]) -> None:
+        for key in [key for key, (value, _) in self._mounted.items() if stored.get(key) != value]:
+            self._mounted.pop(key)[1]()
+        for key in [key for key in stored if key not in self._mounted]:
+            self._mounted[key] = stored[key], self._mount(key, stored[key])
 
     def _mount(self, key: str, value: Any) -> Callable[[], None]:
         if not isinstance(value, dict) or value.get("format") != _FORMAT:
@@ -75,14 +74,6 @@ class SavedPrograms:
             raise CallError("this program belongs to another scope", code="denied", retry=False)
         return await self._programs.call(turn, saved.code, saved.signature.name, args, saved.checked)
 
-    async def follow(self) -> None:
-        while True:
-            await anyio.sleep(_POLL)
-            try:
-                await self.sync()
-            except LedgerError as error:
-                logging.getLogger("quiesce").warning("cannot look for saved programs: %s", error)
-
 
 @provide
 def saved_programs(plugin: Plugin, kernel: Kernel, programs: Programs, schemas: Schemas) -> SavedPrograms:
@@ -92,7 +83,7 @@ def saved_programs(plugin: Plugin, kernel: Kernel, programs: Programs, schemas: 
 @lifespan
 async def follow_saved(plugin: Plugin, saved: SavedPrograms) -> None:
     await saved.sync()
-    plugin.spawn(saved.follow)
+    plugin.spawn(poll, saved.sync, "saved programs")
 
 
 @hookimpl

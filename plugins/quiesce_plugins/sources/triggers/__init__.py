@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 import msgspec
 
-from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, provide, settings
+from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, provide, settings, suggest
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.sections import agent_sections, model_sections
@@ -62,7 +62,7 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
         known = kernel.mounts.handlers
         for index, entry in enumerate(own.triggers):
             if entry.handler and entry.handler not in known:
-                hint = "".join(f' Did you mean "{close}"?' for close in get_close_matches(entry.handler, known, 1))
+                hint = suggest(entry.handler, known)
                 problem = f'names the handler "{entry.handler}", which is not defined here.{hint}'
                 logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", problem))
 

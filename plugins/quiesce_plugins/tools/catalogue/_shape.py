@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
+
+from quiesce.contracts.references import resolve
 
 Schema = Mapping[str, Any]
 
@@ -10,27 +11,6 @@ _HOLD_DATA = {"const", "default", "enum", "examples"}
 _HOLD_NAMES = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NOT_AT_THE_ROOT = {*_COMBINING, "not", "if", "then", "else", "enum", "definitions"}
-
-
-def resolve(root: Schema, reference: str) -> Any:
-    """What a local reference points to, or an empty schema, which allows anything."""
-    if reference != "#" and not reference.startswith("#/"):
-        return _anchored(root, reference) or {}
-    node: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        try:
-            node = node[int(step)] if isinstance(node, list) else node[step]
-        except (LookupError, TypeError, ValueError):
-            return {}
-    return node
-
-
-def _anchored(node: Any, reference: str) -> Any:
-    if isinstance(node, Mapping) and reference in (node.get("$id"), f"#{node.get('$anchor')}"):
-        return node
-    children = node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
-    return next(filter(None, (_anchored(child, reference) for child in children)), None)
 
 
 def members(root: Schema, schema: Any, entered: tuple[int, ...] = ()) -> tuple[dict[str, Any], list[str]]:

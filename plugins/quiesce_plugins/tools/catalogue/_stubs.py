@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from quiesce import Tool
+from quiesce.contracts.references import resolve
 
 from ._names import aliases
-from ._shape import Schema, members, resolve
+from ._shape import Schema, members
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST = 24
