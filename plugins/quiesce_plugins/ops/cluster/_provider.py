@@ -14,7 +14,7 @@ from quiesce import CallError, Generation, Kernel, LedgerError, Tool
 from quiesce.contracts.network import Network
 
 from . import _wire
-from ._remote_turn import RemoteTurn
+from ._remote_turn import Line, RemoteTurn
 from ._wire import FORMAT, HEARTBEAT, Advertisement, Call, Cancel, Offer, Problem, encode
 
 _TICK = 0.1
@@ -30,7 +30,7 @@ class Provider:
         self._generation: Generation | None = None
         self._offered: dict[str, tuple[Tool, str, Offer]] = {}
         self._advertised = 0
-        self._calls: dict[str, tuple[anyio.CancelScope, RemoteTurn]] = {}
+        self._calls: dict[str, tuple[anyio.CancelScope, Line]] = {}
 
     async def run(self) -> None:
         def receive(data: bytes | None) -> None:
@@ -41,11 +41,11 @@ class Provider:
                 return
             if isinstance(frame, Call):
                 if frame.id not in self._calls:
-                    self._calls[frame.id] = anyio.CancelScope(), RemoteTurn(frame, self._kernel)
+                    self._calls[frame.id] = anyio.CancelScope(), Line(frame.tool)
                     tasks.start_soon(self._serve, frame)
             elif frame.id in self._calls:
-                scope, turn = self._calls[frame.id]
-                scope.cancel() if isinstance(frame, Cancel) else turn._answered(frame)
+                scope, line = self._calls[frame.id]
+                scope.cancel() if isinstance(frame, Cancel) else line.answered(frame)
 
         async with anyio.create_task_group() as tasks, self._network.listen(_wire.provider_address(self._id), receive):
             try:
@@ -106,16 +106,16 @@ class Provider:
             yield encode(page)
 
     async def _serve(self, call: Call) -> None:
-        scope, turn = self._calls[call.id]
+        scope, line = self._calls[call.id]
         scope.deadline = math.inf if call.timeout is None else anyio.current_time() + call.timeout + _GRACE
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(turn._forward, lambda frame: self._send(call, frame))
+                tasks.start_soon(line.forward, lambda frame: self._send(call, frame))
                 with scope:
-                    ending = await self._run(call, turn)
+                    ending = await self._run(call, RemoteTurn(call, self._kernel, line))
                     tasks.cancel_scope.shield = True  # a result that is ready still leaves a worker that is closing
-                    turn._say(ending)
-                turn._close()
+                    line.say(ending)
+                line.close()
         finally:
             del self._calls[call.id]
 
