@@ -1,15 +1,15 @@
 """Answers `GET /health` on a worker, for a load balancer or an orchestrator."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import msgspec
 
-from quiesce import InvalidInput, Kernel, QuiesceError, lifespan, settings
+from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, lifespan, settings
+from quiesce.contracts.http import listening, serving
 
 ROUTE = "GET /health"
 _PATIENCE = 3.0
@@ -22,30 +22,28 @@ class Settings(msgspec.Struct):
 
 
 @lifespan
-async def listen(kernel: Kernel, own: Settings) -> AsyncIterator[None]:
+async def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> AsyncIterator[None]:
     if own.port is None or kernel.role != "worker":
         yield
         return
-    try:
-        server = await asyncio.start_server(partial(_answer, kernel), own.host, own.port)
-    except OSError as error:
-        raise InvalidInput(f"[plugin.health] cannot listen on {own.host}:{own.port}: {error.strerror}") from None
-    with closing(server):
+    async with AsyncExitStack() as stack:
+        try:
+            bound = stack.enter_context(listening(own.host, own.port, holder=(kernel, plugin.name)))
+        except InvalidInput as error:
+            raise config.error("plugin.health", str(error)) from None
+        await stack.enter_async_context(serving(partial(_answer, kernel), bound))
         yield
 
 
-async def _answer(kernel: Kernel, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError), anyio.move_on_after(2 * _PATIENCE):
-        request = await reader.readuntil(b"\r\n\r\n")
-        if request.split()[:2] == ROUTE.encode().split():
-            state = await _state(kernel)
-            status = "200 OK" if state == "ok" else "503 Service Unavailable"
-        else:
-            state, status = f"ask for {ROUTE}", "404 Not Found"
-        body = msgspec.json.encode({"status": state}).decode()
-        headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
-        writer.write(f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}".encode())
-        await writer.drain()
+async def _answer(kernel: Kernel, scope: dict[str, Any], receive: Any, send: Any) -> None:
+    from starlette.responses import JSONResponse
+
+    if f"{scope['method']} {scope['path']}" == ROUTE:
+        state = await _state(kernel)
+        status = 200 if state == "ok" else 503
+    else:
+        state, status = f"ask for {ROUTE}", 404
+    await JSONResponse({"status": state}, status)(scope, receive, send)
 
 
 async def _state(kernel: Kernel) -> str:

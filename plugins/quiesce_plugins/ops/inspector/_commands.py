@@ -1,12 +1,14 @@
 """`quiesce ui` and `quiesce replay`."""
 
 import sys
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
 from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
+from quiesce.contracts.http import listening
 
 from ._recordings import HOW_TO_RECORD, read_traces
 
@@ -18,9 +20,13 @@ async def ui(
     config: ConfigOption = None,
 ) -> None:
     """Serve the web inspector and its HTTP API on loopback, and print the link."""
-    from ._server import listen, serve
+    from ._server import serve
 
-    with listen(port) as listener:
+    with ExitStack() as stack:
+        try:
+            listener = stack.enter_context(listening("127.0.0.1", port))
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}. Choose another with --port") from None
         if worker is None:
             async with open_kernel(config) as kernel:
                 worker = not await admin.workers(kernel)

@@ -6,13 +6,14 @@ import socket
 from importlib.resources import files
 from typing import Any
 
+import anyio
 import msgspec
-import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quiesce import InvalidInput, Kernel, QuiesceError
+from quiesce.contracts.http import serving
 
 from ._api import Api
 from ._routes import Route, routes
@@ -69,24 +70,12 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise InvalidInput(f"cannot listen on port {port}: {error.strerror}. Choose another with --port") from None
-
-
 async def serve(kernel: Kernel, listener: socket.socket) -> None:
     """Returns after SIGINT or SIGTERM."""
-    port, token = listener.getsockname()[1], secrets.token_urlsafe(24)
-    app = _App(routes(Api(kernel, lambda: server.should_exit)) | routes(Views(kernel)), port, token)
-    config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=2)
-    server: uvicorn.Server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has stopped, which must not end the process before the kernel drains.
-    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
-    print(f"http://127.0.0.1:{port}/#token={token}", flush=True)
-    try:
-        await server.serve([listener])
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    port, token, stopping = listener.getsockname()[1], secrets.token_urlsafe(24), anyio.Event()
+    app = _App(routes(Api(kernel, stopping.is_set)) | routes(Views(kernel)), port, token)
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with serving(app, listener):
+            print(f"http://127.0.0.1:{port}/#token={token}", flush=True)
+            await anext(signals)
+            stopping.set()

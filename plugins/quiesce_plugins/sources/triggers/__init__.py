@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from difflib import get_close_matches
 
 import msgspec
 

@@ -2,10 +2,13 @@
 
 import socket
 from collections.abc import Iterator
+from contextlib import ExitStack
 
+import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
+from quiesce.contracts.http import listening, serving
 
 from ._settings import Section
 
@@ -20,17 +23,18 @@ def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> Ite
     if (section := own.webhooks) is None or kernel.role != "worker":
         yield
         return
-    from ._listener import Listener, serve
+    from ._listener import Listener
 
-    try:
-        listener = Listener(kernel, section.routes, section.max_bytes, section.rate)
-        family = socket.AF_INET6 if ":" in section.host else socket.AF_INET
-        # The port is shared: with the version that a reload replaces, and with other workers on this machine.
-        bound = socket.create_server((section.host, section.port), family=family, reuse_port=True)
-    except InvalidInput as error:
-        raise config.error("webhooks", str(error)) from None
-    except OSError as error:
-        raise config.error("webhooks", f"cannot listen on {section.host}:{section.port}: {error.strerror}") from None
-    with bound:
-        plugin.spawn(serve, listener, bound)
+    async def serve(listener: Listener, bound: socket.socket) -> None:
+        async with serving(listener, bound, connections=256):
+            await anyio.sleep_forever()
+
+    with ExitStack() as stack:
+        try:
+            listener = Listener(kernel, section.routes, section.max_bytes, section.rate)
+            # Other workers on this machine may share the port.
+            port = listening(section.host, section.port, holder=(kernel, plugin.name), shared=True)
+            plugin.spawn(serve, listener, stack.enter_context(port))
+        except InvalidInput as error:
+            raise config.error("webhooks", str(error)) from None
         yield

@@ -2,9 +2,7 @@
 
 import os
 import re
-import socket
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -91,23 +89,6 @@ class Listener:
         if (left := min(left + (now - then) * self._rate, max(self._rate, 1))) < 1:
             raise _Refused(429, f"more than {self._rate:g} requests a second")
         self._allowance[path] = left - 1, now
-
-
-async def serve(listener: Listener, bound: socket.socket) -> None:
-    import uvicorn
-
-    options = uvicorn.Config(
-        listener, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False,
-        server_header=False, limit_concurrency=256, timeout_graceful_shutdown=2,
-    )  # fmt: skip
-    server = uvicorn.Server(options)
-    server.capture_signals = nullcontext  # type: ignore[assignment,method-assign]  # they are the application's
-    try:
-        await server.serve([bound])
-    finally:
-        with anyio.CancelScope(shield=True):
-            if server.started:
-                await server.shutdown([bound])
 
 
 def _key(route: Route) -> bytes:
