@@ -15,7 +15,7 @@ _PLACES = {
     "_mount": "_mounts._mount",
     "_plugin": "_loader._plugin",
     "_records": "_values._records",
-    "_router": "_triggers._router",
+    "_router": "_triggers._workers",
     "_stream": "_scheduler._stream",
     "_tool": "_mounts._tool",
     "_trace": "_values._trace",

@@ -3,53 +3,36 @@
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from random import Random, SystemRandom
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self, get_args
 
-import anyio
 import msgspec
 
+from ._core import Core, Role, connect
 from ._loader import _source
-from ._loader._host import Host, PluginStatus
-from ._loader._roster import Roster
-from ._loader._source import Source
+from ._loader._host import PluginStatus
 from ._mounts._mount import Generation
 from ._mounts._tool import Tool
-from ._scheduler import _control
-from ._scheduler._lending import Lender
-from ._scheduler._scheduler import Scheduler
-from ._scheduler._stream import Stream
+from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
 from ._storage._ledger import Batch
-from ._storage._runtime import POLL, Runtime, Signal, background, derive_id, logger
+from ._storage._runtime import POLL, Runtime, Signal, background, derive_id
 from ._storage._session import read_turns
-from ._storage._state import Reads, check_collection, check_key, commit_state, read_cell, read_cells
-from ._triggers._router import Router, deliver, read_triggers
+from ._storage._state import check_collection, check_key, read_cell, read_cells, write_key
+from ._triggers._registry import read_triggers
+from ._triggers._router import deliver
 from ._values import _json
-from ._values._config import Config
-from ._values._errors import Conflict, InvalidInput, LedgerError, QuiesceError
+from ._values._config import Config, kernel_keys
+from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
-from ._values._records import (
-    ACCEPTED,
-    EVENTS,
-    FORMAT,
-    FORMAT_KEY,
-    IMPORTING,
-    INBOX,
-    LIVE,
-    NULL,
-    SESSION,
-    Delivery,
-    TurnRecord,
-    Write,
-)
+from ._values._records import ACCEPTED, EVENTS, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord, decode_event
 from ._values._updates import Ending, Update
 
-Role = Literal["worker", "caller", "inspector", "client"]
+_NOT_RUNNING = "the kernel is not running: use it inside `async with`"
 
 
 class Kernel:
@@ -71,7 +54,7 @@ class Kernel:
         clock: Callable[[], float] = time.time,
         random: Random | None = None,
     ) -> None:
-        if role not in ("worker", "caller", "inspector", "client"):
+        if role not in get_args(Role):
             raise InvalidInput(f'role must be "worker", "caller", "inspector" or "client", not {role!r}')
         self.role = role
         self.clock = clock
@@ -80,9 +63,8 @@ class Kernel:
         self._services = dict(services or {})
         self._driver = driver
         self._random = random or SystemRandom()
-        self._open: Runtime | None = None
-        self._scheduler: Scheduler | None = None
-        self._router: Router | None = None
+        self._opened: Core | None = None
+        self._running = False
 
     async def __aenter__(self) -> Self:
         self._life = self._live()
@@ -96,56 +78,33 @@ class Kernel:
 
     @asynccontextmanager
     async def _live(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            driver = self._driver or await stack.enter_async_context(_connect(self._config))
-            settings = self._config._own.worker
-            runtime = self._open = Runtime(driver, settings, self.clock, self._random)
-            stack.callback(setattr, self, "_open", None)
-            await _check_format(runtime)
-            owner = await stack.enter_async_context(background())
-            host = self._host = Host(owner, self._config, {**driver.services, **self._services, Kernel: self})
-            stack.push_async_callback(host.close)
-            self._lender, self._roster = Lender(host), Roster(host, self._given)
-            if self.role in ("worker", "caller"):
-                self._scheduler = Scheduler(runtime, host, only_followed=self.role == "caller")
-            if self.role != "client":
-                await self._roster.start(tolerant=self.role == "inspector")
-            tasks = await stack.enter_async_context(background())
-            if self.role == "worker":
-                self._router = Router(
-                    runtime, lambda: host.generation, settings.group or str(self._config.path or self._config.root)
-                )
-                await tasks.start(_control.obey, runtime, self._router.id, self._obey)
-                await self._router.record(host.plugins)
-                await tasks.start(self._router.run)
-                if self._router.bridge:
-                    tasks.start_soon(self._router.bridge.run)
-            if self._scheduler:
-                await tasks.start(self._scheduler.run)
+        config = self.config
+        opening = nullcontext(self._driver) if self._driver else connect(config)
+        async with opening as driver, background() as owner:
+            runtime = Runtime(driver, kernel_keys(config).worker, self.clock, self._random)
+            services = {**driver.services, **self._services, Kernel: self}
+            self._opened, self._running = Core(self.role, runtime, owner, config, self._given, services), True
             try:
-                yield
-            except Exception:
-                await self._stop()
-                raise
-            await self._stop()
+                async with self._opened.running():
+                    yield
+            finally:
+                self._running = False
 
-    async def _stop(self) -> None:
-        await self.drain()
-        if self._router:
-            with suppress(LedgerError):
-                if self._router.bridge:
-                    await self._router.bridge.finish()
-                await self._router.sign_off()
+    @property
+    def _core(self) -> Core:
+        if self._opened is None:
+            raise QuiesceError(_NOT_RUNNING)
+        return self._opened
 
     @property
     def _runtime(self) -> Runtime:
-        if self._open is None:
-            raise QuiesceError("the kernel is not running: use it inside `async with`")
-        return self._open
+        if not self._running:
+            raise QuiesceError(_NOT_RUNNING)
+        return self._core.runtime
 
     @property
     def config(self) -> Config:
-        return self._config
+        return self._opened.host.config if self._opened else self._config
 
     # Events and messages
 
@@ -179,7 +138,7 @@ class Kernel:
             while True:
                 notice = accepted.next
                 for record in await runtime.ledger.read(EVENTS, position):
-                    position, found = record.position, _json.decode(record.value, Event)
+                    position, found = record.position, decode_event(record.value)
                     if found.cause == event.id and found.subject in replies:
                         with suppress(InvalidInput):  # the turn may have emitted something else on that subject
                             ending: Ending = _json.convert(found.data, Ending)
@@ -212,12 +171,11 @@ class Kernel:
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
         runtime, session = self._runtime, self._session_for(session, scope, id)
-        stream = Stream(runtime, session, runtime.new_id(), through_waits)
-        async with runtime.bus.subscribe(LIVE + session, stream._receive):
+        follower = Follower(runtime, session, runtime.new_id(), through_waits)
+        async with runtime.bus.subscribe(LIVE + session, follower.receive):
             last = await runtime.ledger.last(SESSION + session)
-            turn = await self._send(handler, data, session, scope, id, stream.turn)
-            stream._start(turn, last)
-            yield stream
+            follower.start(await self._send(handler, data, session, scope, id, follower.turn), last)
+            yield Stream(follower)
 
     async def run(
         self,
@@ -249,48 +207,36 @@ class Kernel:
         )
         batch = Batch(appends=[(INBOX + session, _json.dumps(delivery))], wakes=[(session, handler)])
         earlier = await _inbox.accept(self._runtime, batch, id and f"message/{derive_id(session, scope, id)}", turn)
-        if self._scheduler:
-            self._scheduler.follow(session)
+        self._core.follow(session)
         return earlier or turn
 
     async def cancel(self, session: str, turn: str | None = None) -> bool:
         """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""
         found = await _inbox.cancel_turn(self._runtime, _json.check_name(session, "a session"), turn)
-        if found and self._scheduler:
-            self._scheduler.follow(session)
+        if found:
+            self._core.follow(session)
         return found
 
     async def idle(self) -> None:
         """Return once no event is unrouted, and no turn that this worker could run is unfinished and not waiting."""
-        if not self._router or not self._scheduler:
-            raise QuiesceError("only a worker can wait until it is idle")
-        while True:
-            released, before = self._scheduler.released.next, await self._router.caught_up()
-            if before is not None and not self._scheduler.busy:
-                pending = await self._runtime.ledger.pending(self._scheduler.handlers())
-                if not pending and not self._scheduler.busy and await self._router.caught_up() == before:
-                    return
-            await released.wait(POLL / 10)
+        await self._core.idle()
 
     async def drain(self, *, timeout: float | None = None) -> None:
         """Stop taking turns, and give those that run `timeout` seconds, by default `worker.drain`, to end."""
-        patience = self._runtime.settings.drain if timeout is None else timeout
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._lender.drain, patience)
-            if self._scheduler:
-                await self._scheduler.drain(patience)
+        await self._core.drain(self._runtime.settings.drain if timeout is None else timeout)
 
     @property
     def worker_id(self) -> str | None:
         """The id that `workers` lists this kernel by, while it is a worker that has started and is not draining."""
-        return self._router.id if self._router and not self._lender.draining else None
+        core = self._opened
+        return core.registry.heartbeat.id if core and core.registry and not core.lender.draining else None
 
     async def lend(self, tool: Tool, args: dict[str, Any], turn: Any, *, hooked: Collection[str] = ()) -> bytes:
         """Run a tool for a turn of another process, which `turn` stands in for. Returns JSON, or raises `CallError`.
 
         The call passes validation, and the hooks of all plugins but those in `hooked`, which the caller has run.
         """
-        return await self._lender.run(tool, args, turn, hooked)
+        return await self._core.lender.run(tool, args, turn, hooked)
 
     # What is committed
 
@@ -304,21 +250,11 @@ class Kernel:
 
     async def put(self, key: str, value: Any, *, replace: bool = True) -> bool:
         """Set a key and wake the turns that wait for it. Without `replace`, False if it was set already."""
-        return await self._write(key, ("put", msgspec.Raw(_json.encode(value, f'the value of "{key}"'))), replace)
+        encoded = msgspec.Raw(_json.encode(value, f'the value of "{key}"'))
+        return await write_key(self._runtime, key, ("put", encoded), replace=replace)
 
     async def delete(self, key: str) -> None:
-        await self._write(key, ("delete", NULL), True)
-
-    async def _write(self, key: str, write: Write, replace: bool) -> bool:
-        runtime = self._runtime
-        while True:
-            reads = Reads(runtime.ledger)
-            await reads.load(check_key(key), checked=True)
-            if not replace and reads.cells[key].value is not None:
-                return False
-            with suppress(Conflict):
-                await commit_state(runtime, runtime.commit, reads, {key: [write]})
-                return True
+        await write_key(self._runtime, key, ("delete", NULL))
 
     async def history(self, session: str, *, after: int = 0) -> list[TurnRecord]:
         """A session's finished turns, past a `position`."""
@@ -339,66 +275,31 @@ class Kernel:
 
     @property
     def mounts(self) -> Generation:
-        return self._host.generation
+        return self._core.host.table.generation
 
     @property
     def plugins(self) -> list[PluginStatus]:
-        return self._host.status()
+        return self._core.host.status()
 
     async def load(self, plugin: Any) -> None:
         """Load a file, folder, module name or module. One whose name is already loaded is replaced."""
-        await self._change(list(_source.resolve(plugin, self._config.root)))
+        await self._core.change(list(_source.resolve(plugin, self.config.root)))
 
     async def reload(self, name: str) -> None:
         """Import a plugin afresh. If that fails, raise `PluginError` and keep the version that runs."""
-        await self._change([self._roster.loaded(name)])
+        await self._core.change([self._core.roster.loaded(name)])
 
     async def unload(self, name: str) -> None:
         """Remove a plugin. Its resources close once the turns that use it have ended."""
-        self._roster.loaded(name)
-        await self._change([], [name])
-
-    async def _obey(self, action: _control.Action, name: str) -> None:
-        if action == "unload":
-            return await self.unload(name)
-        config = Config.load(self._config.path) if self._config.path else self._config
-        source = self._roster.loaded(name) if action == "reload" else self._roster.available(name, config)
-        await self._change([source], config=None if config.data == self._config.data else config)
+        await self._core.change([], [self._core.roster.loaded(name).name])
 
     async def refresh(self, changed: Iterable[str | os.PathLike[str]] = ()) -> None:
         """Read the config file and plugin folders again, and reload the plugins that own one of the changed files."""
-        old = self._config
-        config = Config.load(old.path) if old.path else old
-        if (config.url, config._own.worker) != (old.url, old._own.worker):
-            logger.warning("changes to url and [worker] take effect at the next start")
-        change = self._roster.change_for(config, map(Path, changed))
-        await self._change(change.load, change.unload, config)
-        self._roster.configured = change.wanted
-
-    async def _change(self, load: list[Source], unload: Iterable[str] = (), config: Config | None = None) -> None:
-        await self._host.change(load, list(unload), config)
-        self._config = self._host.config
-        if self._router:
-            await self._router.record([source.name for source in load])
+        await self._core.refresh(map(Path, changed))
 
 
-def _connect(config: Config) -> AbstractAsyncContextManager[Driver]:
-    drivers, (scheme, found, _) = _source.entry_points("quiesce.drivers"), config.url.partition("://")
-    if not found or scheme not in drivers:
-        raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
-    opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)
-    return opened
-
-
-async def _check_format(runtime: Runtime) -> None:
-    while (stored := await runtime.ledger.get(FORMAT_KEY)).value is None:
-        with suppress(Conflict):
-            await runtime.ledger.commit(
-                Batch(expect_keys={FORMAT_KEY: stored.version}, puts={FORMAT_KEY: b"%d" % FORMAT})
-            )
-    if (await runtime.ledger.get(IMPORTING)).value:
-        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
-    if int(stored.value) > FORMAT:
-        raise LedgerError(
-            f"the ledger holds format {int(stored.value)}, and this quiesce reads up to {FORMAT}: upgrade quiesce"
-        )
+def core_of(kernel: Kernel) -> Core:
+    """The one way from the handle to what runs behind it, for `admin`, the commands and the test kit."""
+    if not kernel._running:  # noqa: SLF001
+        raise QuiesceError(_NOT_RUNNING)
+    return kernel._core  # noqa: SLF001

@@ -26,7 +26,7 @@ import quiesce.contracts
 from quiesce import Kernel
 from quiesce._loader._marks import marks_of
 from quiesce._mounts._hooks import Specs
-from quiesce._values._config import _KernelKeys
+from quiesce._values._config import KernelKeys
 from quiesce.cli._app import _build
 from quiesce.contracts.model import Backend
 from quiesce.drivers.nats._settings import Settings as NatsSettings
@@ -246,7 +246,7 @@ def _word(kind):
 
 
 def config():
-    yield from fields("config ", _KernelKeys)
+    yield from fields("config ", KernelKeys)
     yield from fields("config nats.", NatsSettings)
     yield from fields("config models.NAME.", Policy)
     for name, struct, top_level in _settings():

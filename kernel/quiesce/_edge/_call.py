@@ -2,118 +2,131 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import anyio.lowlevel
 import msgspec
 
-from .._mounts._hooks import Call
-from .._mounts._tool import Tool
+from .._mounts._hooks import Call, Hooks
+from .._mounts._mount import Generation
+from .._mounts._table import as_call_error, through_hooks
+from .._mounts._tool import Handler, Tool
+from .._storage._journal import outcome_of
 from .._storage._runtime import logger
 from .._values import _json
-from .._values._errors import (
-    CallError,
-    Denied,
-    InvalidInput,
-    OutcomeUnknown,
-    QuiesceError,
-    describe,
-    leaves,
-    locate,
-    suggest,
-    worth_retrying,
-)
+from .._values._errors import CallError, InvalidInput, OutcomeUnknown, QuiesceError, locate, suggest
+from .._values._event import Event
 from .._values._fault import own_fault
 from .._values._records import NULL, Entry, Problem
-from .._values._trace import TracedCall, fingerprint
+from .._values._trace import Trace, TracedCall, fingerprint
 from ._attempt import Attempt
+from ._flight import Running
 from ._frame import Frame
-from ._replay import keep_order, replay
-
-if TYPE_CHECKING:
-    from ._turn import Turn
+from ._turn import Turn
 
 MAX_CALL_DEPTH = 32
-_ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
 
 
-async def call(turn: "Turn", name: str, args: Mapping[str, Any], key: str | None) -> msgspec.Raw:
-    attempt = turn._attempt
-    tool = attempt.generation.tools.get(name)
-    if key is None or tool is None or tool.kind == "tool":
-        try:
-            args = _json.copy_object(args, "the argument object")
-        except InvalidInput as error:
-            raise CallError(f'"{name}" was not called: {error}', code="invalid", retry=False) from None
-    frame = turn._frame.child(name, _json.canonical(args) if key is None else b"key " + key.encode())
-    await attempt.admit(turn._frame)
-    with attempt.running(frame):
-        attempt.calls += 1
-        if attempt.calls % 32 == 0:  # calls that never wait must not starve other sessions
-            await anyio.lowlevel.checkpoint()
-        traced = None
-        if attempt.traced is not None:
-            traced = attempt.traced[frame.id] = _trace(frame, tool, args)
-        if frame.id in attempt.journal.entries and (entry := await replay(attempt, frame, args)):
-            return answer(entry)
-        if attempt.replay_only:
-            await attempt.park(frame)
-        flight = _Flight(turn._at(frame), tool)
-        if traced:
-            traced.start = attempt.runtime.clock()
-        try:
-            entry, cause = await flight.run(dict(args))
-        finally:
+class Calls:
+    """Runs an attempt's handler, and each call that it makes, against one generation."""
+
+    def __init__(self, attempt: Attempt, mounts: Generation, hooks: Hooks, *, traced: bool) -> None:
+        self.attempt = attempt
+        self.mounts = mounts
+        self.hooks = hooks
+        self.traced: dict[str, TracedCall] | None = {} if traced else None
+        self._count = 0
+
+    async def handle(self, handler: Handler) -> msgspec.Raw:
+        attempt, hooks = self.attempt, self.hooks
+        turn = Turn(self, attempt.root, attempt.delivery.context)
+        # Each attempt gets its own copy, so a handler that changes the data does not change the next one's.
+        event = _json.decode(_json.dumps(attempt.delivery.event), Event)
+        if hooks.before_turn:
+            event = await hooks.run_before_turn(turn, event)
+        result: Any = await handler.run(turn, event)
+        await attempt.flight.join(attempt.root, failed=False)
+        if hooks.after_turn:
+            result = await hooks.run_after_turn(turn, event, _json.decode(_json.encode(result, "the turn's result")))
+            await attempt.flight.join(attempt.root, failed=False)
+        return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
+
+    async def call(
+        self, parent: Frame, context: Mapping[str, Any], name: str, args: Mapping[str, Any], key: str | None
+    ) -> msgspec.Raw:
+        attempt, tool = self.attempt, self.mounts.tools.get(name)
+        if key is None or tool is None or tool.kind == "tool":
+            try:
+                args = _json.copy_object(args, "the argument object")
+            except InvalidInput as error:
+                raise CallError(f'"{name}" was not called: {error}', code="invalid", retry=False) from None
+        frame = parent.child(name, _json.canonical(args) if key is None else b"key " + key.encode())
+        await attempt.flight.admit(parent)
+        with Running(attempt.flight, frame):
+            self._count += 1
+            if self._count % 32 == 0:  # calls that never wait must not starve other sessions
+                await anyio.lowlevel.checkpoint()
+            traced = None
+            if self.traced is not None:
+                kind, effect = (tool.kind, tool.effect) if tool else ("tool", "none")
+                traced = self.traced[frame.id] = TracedCall(frame.id, parent.id, name, kind, effect, *fingerprint(args))
+            if frame.id in attempt.journal.entries and (entry := await attempt.replay.answer(frame, args)):
+                return outcome_of(entry)
+            await attempt.go_live(frame, args)
             if traced:
-                traced.end = attempt.runtime.clock()
-        if key is not None and not entry.binding:
-            attempt.journal.remember_arguments(entry, args)
-        return answer(entry, cause)
+                traced.start = attempt.runtime.clock()
+            try:
+                entry, cause = await _LiveCall(self, frame, context, tool).run(dict(args))
+            finally:
+                if traced:
+                    traced.end = attempt.runtime.clock()
+            if key is not None and not entry.binding:
+                attempt.journal.remember_arguments(entry, args)
+            return outcome_of(entry, cause)
+
+    def trace(self, began: float) -> Trace:
+        attempt, delivery, session = self.attempt, self.attempt.delivery, self.attempt.session
+        values = {key: cell.value.decode() if cell.value else None for key, cell in attempt.reads.cells.items()}
+        return Trace(
+            session.name, delivery.id, session.head.turns + 1, attempt.scope, began, attempt.runtime.clock(),
+            delivery.options, delivery.context, [*(self.traced or {}).values()], [*attempt.journal.entries.values()],
+            values, list(attempt.reads.listings), attempt.root.writes, attempt.root.events,
+        )  # fmt: skip
 
 
-def _trace(frame: Frame, tool: Tool | None, args: Mapping[str, Any]) -> TracedCall:
-    kind, effect = (tool.kind, tool.effect) if tool else ("tool", "none")
-    return TracedCall(frame.id, frame.path[-1], frame.name, kind, effect, *fingerprint(args))
-
-
-def answer(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
-    if problem := entry.error:
-        error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
-        error._call = entry.id
-        raise error from cause
-    return entry.result
-
-
-class _Flight:
+class _LiveCall:
     """A call that the journal could not answer."""
 
-    def __init__(self, turn: "Turn", tool: Tool | None) -> None:
-        self.turn = turn
-        self.attempt: Attempt = turn._attempt
-        self.frame: Frame = turn._frame
+    def __init__(self, calls: Calls, frame: Frame, context: Mapping[str, Any], tool: Tool | None) -> None:
+        self.calls = calls
+        self.attempt = calls.attempt
+        self.frame = frame
+        self.turn = Turn(calls, frame, context)
         self.tool = tool
-        self.entry = Entry(self.frame.id, self.frame.name, self.frame.path)
+        self.entry = Entry(frame.id, frame.name, frame.path)
         self.started_once = False
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
+        attempt, frame = self.attempt, self.frame
         try:
             while True:
                 result, error = await self._outcome(args)
-                if self.attempt.unmatched and self.frame.writes:
-                    await keep_order(self.attempt, self.frame, Entry(self.frame.id, "", writes=self.frame.writes))
-                changed = self.frame.changed_by_siblings() if self.frame.seen else []
-                if not changed or self.entry.effect != "none" or self.frame.counts:
+                if attempt.replay.unmatched and frame.writes:
+                    await attempt.replay.keep_order(frame, Entry(frame.id, "", writes=frame.writes))
+                changed = frame.changed_by_siblings() if frame.seen else []
+                can_run_again = self.entry.effect == "none" and not frame.counts  # no effect, and no call of its own
+                if not (changed and can_run_again):
                     break
-                self.frame.seen = {}  # it made no call and has no effect, so it can simply run again
-                self.frame.drop_staged()
+                frame.seen = {}
+                frame.drop_staged()
             self._finish(result, error, changed)
             if self.started_once:
-                await self.attempt.from_ledger(self.frame, self.attempt.save())
+                await attempt.flight.from_ledger(frame, attempt.save())
             return self.entry, error
         finally:
             if self.started_once:
-                self.attempt.end_effect()
+                attempt.flight.effect_saved()
 
     async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
         earlier = self.attempt.journal.entries.get(self.frame.id)
@@ -121,58 +134,46 @@ class _Flight:
             self.entry.effect = "once" if self.tool and self.tool.effect == "once" else earlier.effect
         result, error = NULL, None
         try:
-            result = await (self._settle(args) if self.entry.effect == "once" else self._through_hooks(args))
+            if self.entry.effect == "once":
+                result = await self._settle(args)
+            else:
+                call = self._as_call(args)
+                result = await through_hooks(self.calls.hooks, self.turn, call, self._invoke, may_retry=self._may_retry)
         except BaseException as raised:
             error = own_fault(raised)
         if self.frame.children:
-            await self.attempt.settle(self.frame, failed=error is not None)
+            await self.attempt.flight.join(self.frame, failed=error is not None)
         return result, error
 
-    def _as_call(self, tool: Tool, args: dict[str, Any]) -> Call:
+    def _as_call(self, args: dict[str, Any]) -> Call:
         frame = self.frame
-        return Call(frame.id, frame.name, args, tool, frame.path[-1] if len(frame.path) > 1 else None)
+        if self.tool is None:
+            hint = suggest(frame.name, self.calls.mounts.tools)
+            raise CallError(f'no tool "{frame.name}" is mounted.{hint}', code="not_found", retry=False)
+        if len(frame.path) > MAX_CALL_DEPTH:
+            raise CallError(f'"{frame.name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
+        return Call(frame.id, frame.name, args, self.tool, frame.path[-1] if len(frame.path) > 1 else None)
+
+    def _may_retry(self) -> bool:
+        return self.entry.effect != "once"
 
     async def _settle(self, args: dict[str, Any]) -> msgspec.Raw:
         """A "once" call was interrupted. It cannot run again, but a hook may know how it went."""
-        hooks, result = self.attempt.generation._hooks, None
+        hooks, result = self.calls.hooks, None
         if self.tool and hooks.settle_call:
             frame = self.frame.child("settle_call()", b"")  # so that the tool's own calls never answer the hook's
-            with self.attempt.running(frame):
-                result = await hooks.run_settle_call(self.turn._at(frame), self._as_call(self.tool, args))
-                await self.attempt.settle(frame, failed=False)
+            with Running(self.attempt.flight, frame):
+                result = await hooks.run_settle_call(Turn(self.calls, frame, self.turn.context), self._as_call(args))
+                await self.attempt.flight.join(frame, failed=False)
             self.frame.merge(frame.writes, frame)
         if result is None:
             raise self._unknown("was interrupted")
         return msgspec.Raw(_json.encode(result, f'the result of "{self.frame.name}"'))
 
-    async def _through_hooks(self, args: dict[str, Any]) -> msgspec.Raw:
-        name, tool, hooks = self.frame.name, self.tool, self.attempt.generation._hooks
-        if tool is None:
-            hint = suggest(name, self.attempt.generation.tools)
-            raise CallError(f'no tool "{name}" is mounted.{hint}', code="not_found", retry=False)
-        if len(self.frame.path) > MAX_CALL_DEPTH:
-            raise CallError(f'"{name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
-        checked = validate(tool, args)
-        call = self._as_call(tool, args)
-        if hooks.before_call:
-            call = await hooks.run_before_call(self.turn, call)
-            checked = validate(tool, call.args)
-            if self.attempt.traced and tool.kind == "model":  # a tool's final arguments may hold secrets
-                self.attempt.traced[self.frame.id].args = fingerprint(call.args)[0]
-        try:
-            result = msgspec.Raw(_json.encode(await self._invoke(tool, checked), f'the result of "{name}"'))
-        except BaseException as error:
-            if hooks.after_call:
-                problem = self._problem(own_fault(error))
-                failure = CallError(problem.message, code=problem.code, retry=problem.retry)
-                await hooks.run_after_call(self.turn, call, None, failure)
-            raise
-        if hooks.after_call:
-            changed = await hooks.run_after_call(self.turn, call, _json.decode(result), None)
-            result = msgspec.Raw(_json.encode(changed, f'the result of "{name}"'))
-        return result
-
-    async def _invoke(self, tool: Tool, args: Any) -> Any:
+    async def _invoke(self, call: Call, args: Any) -> Any:
+        tool = call.tool
+        if self.calls.traced and tool.kind == "model":  # not a tool's: its final arguments may hold secrets
+            self.calls.traced[call.id].args = fingerprint(call.args)[0]
         if tool.effect != "none":
             started = Entry(self.frame.id, tool.name, self.frame.path, tool.effect, done=False)
             await self.attempt.start_effect(self.frame, started)
@@ -190,11 +191,6 @@ class _Flight:
     def _unknown(self, what: str) -> OutcomeUnknown:
         return OutcomeUnknown(f'"{self.frame.name}" {what}, outcome unknown: it may have happened, or may still happen')
 
-    def _problem(self, error: BaseException) -> Problem:
-        first = next(leaves(error))
-        code = first.code if isinstance(first, CallError) else CallError.code
-        return Problem(describe(error), str(code), worth_retrying(error) and self.entry.effect != "once")
-
     def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
         entry, frame = self.entry, self.frame
         assert frame.parent
@@ -208,7 +204,8 @@ class _Flight:
         if frame.seen:
             entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
         if error:
-            entry.error = self._problem(error)
+            failure = as_call_error(error, self._may_retry())
+            entry.error = Problem(str(failure), failure.code, failure.retry)
             if not isinstance(error, QuiesceError):
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:
@@ -219,11 +216,4 @@ class _Flight:
                 frame.parent.merge(entry.writes, entry)
                 frame.drop_staged()  # an abandoned thread may still write to the frame
         entry.binding = entry.effect == "once" or (entry.effect != "none" and not error)
-        self.attempt.record(entry)
-
-
-def validate(tool: Tool, args: dict[str, Any]) -> Any:
-    try:
-        return tool.validate(args)
-    except ValueError as error:
-        raise CallError(f'invalid arguments for "{tool.name}": {error}', code="invalid", retry=False) from None
+        self.attempt.replay.record(entry)

@@ -2,65 +2,66 @@
 
 import msgspec
 
+from .._mounts._hooks import Hooks
 from .._storage._inbox import cancel_turn
 from .._storage._ledger import Batch
 from .._storage._runtime import derive_id, logger
 from .._storage._state import Reads, Writes, check_key, commit_state, fold, read_cell
 from .._triggers._router import deliver
 from .._values import _json
-from .._values._errors import InvalidInput, locate
+from .._values._errors import Cancelled, InvalidInput, locate
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, EVENTS, LIVE, Dead, TurnRecord
+from .._values._records import CANCEL, DEAD, EVENTS, Dead, TurnRecord
 from .._values._updates import Waiting, ending_of
-from ._attempt import Attempt, Cancelled
-from ._turn import caused_by
+from ._attempt import Attempt
 
 
-async def commit(attempt: Attempt, result: msgspec.Raw) -> TurnRecord:
+async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRecord:
     """Apply all that the turn staged, or raise `Conflict` or `Diverged` and apply nothing."""
-    attempt.check_matched()
-    root, replaced = attempt.root, attempt.check_journal(attempt.root)
-    events = [caused_by(attempt, event, _event_id(attempt, index)) for index, event in enumerate(root.events)]
+    attempt.replay.check_effects()
+    root, replaced, staged = attempt.root, attempt.replay.check_writes(attempt.root), Batch()
+    events = [attempt.chained(event, _event_id(attempt, index)) for index, event in enumerate(root.events)]
     record = msgspec.structs.replace(
         _record(attempt), result=result, wrote=list(root.writes), emitted=[event.id for event in events]
     )
-    return await _end(attempt, record, attempt.reads, root.writes, replaced, events, {})
+    for index, (trigger, event) in enumerate(root.deliveries):
+        id = derive_id(record.id, record.number, "delivery", index)
+        deliver(staged, trigger, event if event.id else attempt.chained(event, id), id)
+    staged.appends += [(EVENTS, _json.dumps(event)) for event in events]
+    return await _end(attempt, hooks, record, staged, attempt.reads, root.writes, replaced)
 
 
-async def fail(attempt: Attempt, error: BaseException) -> TurnRecord:
+async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnRecord:
     """Commit the log and the usage, and drop the rest. Unless it was cancelled, the turn becomes a dead letter."""
-    runtime, delivery, journal = attempt.runtime, attempt.delivery, attempt.journal
-    puts: dict[str, bytes | None]
+    runtime, delivery, journal, staged = attempt.runtime, attempt.delivery, attempt.journal, Batch()
     if isinstance(error, Cancelled):
         for child in journal.children():  # first, so that a crash here leaves no child running
             await cancel_turn(runtime, *child)
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
-        puts = {CANCEL + delivery.id: None}
+        staged.puts[CANCEL + delivery.id] = None
     else:
         record = msgspec.structs.replace(_record(attempt), status="failed", error=locate(error))
         kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
-        puts = {DEAD + delivery.id: _json.dumps(Dead(attempt.session.name, kept, locate(error), record.time))}
-    return await _end(attempt, record, Reads(runtime.ledger), {}, set(), [], puts)
+        staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, locate(error), record.time))
+    return await _end(attempt, hooks, record, staged, Reads(runtime.ledger), {}, set())
 
 
 async def park(attempt: Attempt) -> None:
     """Store the journal, which becomes binding, and have each awaited key wake the session."""
-    session, status = attempt.session, attempt.journal.status
-    status.waiting = sorted({key for key, _ in attempt.waits.values()})
+    session, status, waits = attempt.session, attempt.journal.status, attempt.flight.waits.values()
+    status.waiting = sorted({key for key, _ in waits})
     status.watched = sorted({*status.watched, *status.waiting})
-    status.resume_at = min((until for _, until in attempt.waits.values() if until is not None), default=None)
+    status.resume_at = min((until for _, until in waits if until is not None), default=None)
     await commit_state(
         attempt.runtime,
-        lambda batch: session.flush(attempt.journal, batch, attempt.tentative),
+        lambda batch: session.flush(attempt.journal, batch, attempt.replay.tentative),
         attempt.reads,
         {},
-        replaced=attempt.check_journal(attempt.root),
+        replaced=attempt.replay.check_writes(attempt.root),
         waiter=(session.name, attempt.delivery.handler),
         watch=dict.fromkeys(status.waiting, True),
     )
-    attempt.runtime.bus.publish(
-        LIVE + session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting))
-    )
+    attempt.runtime.show(session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting)))
 
 
 def _event_id(attempt: Attempt, index: int) -> str:
@@ -76,8 +77,8 @@ def _record(attempt: Attempt) -> TurnRecord:
     )  # fmt: skip
 
 
-async def _with_counts(attempt: Attempt, record: TurnRecord, writes: Writes) -> Writes:
-    hooks, readable = attempt.generation._hooks, _json.decode(_json.dumps(record), TurnRecord)
+async def _with_counts(attempt: Attempt, hooks: Hooks, record: TurnRecord, writes: Writes) -> Writes:
+    readable = _json.decode(_json.dumps(record), TurnRecord)
     for amounts in await hooks.run_count_turn(attempt.session.name, readable, attempt.delivery.context):
         counted = dict(writes)
         try:  # tried out here, since an edge that cannot be written would hold its session for ever
@@ -91,22 +92,17 @@ async def _with_counts(attempt: Attempt, record: TurnRecord, writes: Writes) -> 
 
 
 async def _end(
-    attempt: Attempt,
-    record: TurnRecord,
-    reads: Reads,
-    writes: Writes,
-    replaced: set[str],
-    events: list[Event],
-    puts: dict[str, bytes | None],
+    attempt: Attempt, hooks: Hooks, record: TurnRecord, staged: Batch, reads: Reads, writes: Writes, replaced: set[str]
 ) -> TurnRecord:
     session, delivery = attempt.session, attempt.delivery
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
-    if attempt.generation._hooks.count_turn:
-        writes = await _with_counts(attempt, record, writes)
+    if hooks.count_turn:
+        writes = await _with_counts(attempt, hooks, record, writes)
     if delivery.reply and delivery.event.depth <= attempt.runtime.settings.max_depth:  # or replies could go on for ever
-        events = [*events, caused_by(attempt, Event(delivery.reply, ending), _event_id(attempt, -1))]
+        reply = attempt.chained(Event(delivery.reply, ending), _event_id(attempt, -1))
+        staged.appends.append((EVENTS, _json.dumps(reply)))
 
     async def end_turn(batch: Batch) -> None:
         if record.children and record.status != "cancelled":  # a cancel that comes late must still reach them
@@ -114,15 +110,13 @@ async def _end(
             if cancel.value is not None:
                 raise Cancelled
             batch.expect_keys[CANCEL + delivery.id] = cancel.version
-        batch.puts.update(puts)
-        for index, (trigger, event) in enumerate(attempt.root.deliveries if record.status == "committed" else ()):
-            id = derive_id(delivery.id, record.number, "delivery", index)
-            deliver(batch, trigger, event if event.id else caused_by(attempt, event, id), id)
-        batch.appends += [(EVENTS, _json.dumps(event)) for event in events]
+        batch.puts.update(staged.puts)
+        batch.appends += staged.appends
+        batch.wakes += staged.wakes
         await session.end_turn(record, batch)
 
     watch = dict.fromkeys(attempt.journal.status.watched, False)
     waiter = session.name, delivery.handler
     await commit_state(attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch)
-    attempt.runtime.bus.publish(LIVE + session.name, bytes(ending))
+    attempt.runtime.show(session.name, bytes(ending))
     return record

@@ -12,8 +12,8 @@ from .._values._trigger import Trigger
 
 
 class Frame:
-    __slots__ = ("children", "counts", "deliveries", "events", "id", "in_once", "log", "name", "parent", "path",
-                 "reads", "scope", "seen", "writes")  # fmt: skip
+    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "id", "in_once", "log", "name",
+                 "parent", "path", "reads", "seen", "writes")  # fmt: skip
 
     def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
         self.id = id
@@ -23,7 +23,7 @@ class Frame:
         self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
         self.in_once: bool = parent.in_once if parent else False  # at or below a "once" call that has started
         # The parent's class spares anyio a search for its backend, on every call.
-        self.scope: anyio.CancelScope = type(parent.scope)() if parent else anyio.CancelScope()
+        self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)() if parent else anyio.CancelScope()
         self.children = 0  # calls and holds in flight
         self.counts: dict[bytes, int] = {}
         self.seen: dict[str, bytes | None] = {}  # what the parent showed of each key and collection

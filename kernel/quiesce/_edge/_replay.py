@@ -1,69 +1,110 @@
-"""Answering a call from the journal."""
+"""How an attempt follows its journal: which calls that answers, and whether the turn has diverged from it."""
 
 import math
 from typing import Any
 
+from .._storage._journal import Journal
+from .._storage._state import Reads, replaces
 from .._values import _json
 from .._values._records import Entry
-from ._attempt import Attempt
+from ._flight import Flight
 from ._frame import Frame
 
 
-async def replay(attempt: Attempt, frame: Frame, args: Any = None) -> Entry | None:
-    """If the journal can answer this call, stage again what it staged and return its entry."""
-    entry, parent = attempt.journal.entries.get(frame.id), frame.parent
-    assert parent
-    if entry is None:
-        return None
-    if not entry.done:
-        match(attempt, entry, with_children=entry.effect == "once")
-        return None
-    if entry.writes or entry.seen:
-        await keep_order(attempt, frame, entry)
-    for name in entry.seen:
-        await attempt.read(parent, name, checked=not entry.binding)
-    changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
-    if changed:
-        changed.update(parent.inserted(changed, entry.seen))
-    writes = entry.writes
-    if not entry.binding:
-        if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
-            attempt.journal.reopen(entry)
-            match(attempt, entry, with_children=False)
+class Replay:
+    def __init__(self, journal: Journal, reads: Reads, flight: Flight) -> None:
+        self.unmatched = {id: entry for id, entry in journal.entries.items() if entry.binding or entry.effect != "none"}
+        self.tentative: list[Entry] = []  # used by this attempt; they bind with its next effect
+        self._journal, self._reads, self._flight = journal, reads, flight
+        self._acknowledged = False
+        self._in_order = True  # False once a call has waited in vain for one that came before it
+        self._stale: set[str] = set()  # keys that have changed since a binding call read them
+
+    async def answer(self, frame: Frame, args: Any = None) -> Entry | None:
+        """If the journal can answer this call, stage again what it staged and return its entry."""
+        entry, parent = self._journal.entries.get(frame.id), frame.parent
+        assert parent
+        if entry is None:
             return None
-        attempt.tentative.append(entry)
-    elif attempt.acknowledged:
-        writes = {key: staged for key, staged in writes.items() if key not in changed}
-    else:
-        attempt.stale |= changed
-    parent.merge(writes, entry)
-    match(attempt, entry, with_children=True)
-    return entry
+        if not entry.done:
+            self._match(entry, with_children=entry.effect == "once")
+            return None
+        if entry.writes or entry.seen:
+            await self.keep_order(frame, entry)
+        for name in entry.seen:
+            await self._flight.read(parent, name, checked=not entry.binding)
+        changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
+        if changed:
+            changed.update(parent.inserted(changed, entry.seen))
+        writes = entry.writes
+        if not entry.binding:
+            if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
+                self._journal.reopen(entry)
+                self._match(entry, with_children=False)
+                return None
+            self.tentative.append(entry)
+        elif self._acknowledged:
+            writes = {key: staged for key, staged in writes.items() if key not in changed}
+        else:
+            self._stale |= changed
+        parent.merge(writes, entry)
+        self._match(entry, with_children=True)
+        return entry
 
+    def _match(self, entry: Entry, *, with_children: bool) -> None:
+        self.unmatched.pop(entry.id, None)
+        below = [other for other in self.unmatched.values() if entry.id in other.path] if with_children else []
+        for other in below:
+            del self.unmatched[other.id]
+        if any(matched.effect != "none" for matched in (entry, *below)):
+            self._reads.bind()
+        self._flight.changed.fire()
 
-def match(attempt: Attempt, entry: Entry, *, with_children: bool) -> None:
-    attempt.unmatched.pop(entry.id, None)
-    below = [other for other in attempt.unmatched.values() if entry.id in other.path] if with_children else []
-    for other in below:
-        del attempt.unmatched[other.id]
-    if any(matched.effect != "none" for matched in (entry, *below)):
-        attempt.reads.bind()
-    attempt.changed.fire()
+    async def keep_order(self, frame: Frame, entry: Entry) -> None:
+        """Parallel calls that touch the same keys merge in the order in which they first did. A new one goes last."""
+        unmatched = self.unmatched
+        earlier = [
+            other.id
+            for other in unmatched.values()
+            if 0 < other.order < (entry.order or math.inf)
+            and (_overlap(other, entry) or _overlap(entry, other))
+            and entry.id not in other.path
+            and not any(unmatched[above].done for above in other.path if above in unmatched)  # it merges with that one
+        ]
+        if self._in_order and not await self._flight.hold(frame, lambda: unmatched.keys().isdisjoint(earlier)):
+            self._in_order = False
 
+    def record(self, entry: Entry) -> None:
+        self._journal.put(entry)
+        if entry.binding:
+            self._reads.bind()
+        else:
+            self.tentative.append(entry)
 
-async def keep_order(attempt: Attempt, frame: Frame, entry: Entry) -> None:
-    """Parallel calls that touch the same keys must merge in the order in which they first did. A new one goes last."""
-    unmatched = attempt.unmatched
-    earlier = [
-        other.id
-        for other in unmatched.values()
-        if 0 < other.order < (entry.order or math.inf)
-        and (_overlap(other, entry) or _overlap(entry, other))
-        and entry.id not in other.path
-        and not any(unmatched[above].done for above in other.path if above in unmatched)  # it merges with that one
-    ]
-    if attempt.in_order and not await attempt.hold(frame, lambda: not any(id in unmatched for id in earlier)):
-        attempt.in_order = False
+    def stored(self, count: int) -> None:
+        """The first tentative entries have become binding."""
+        del self.tentative[:count]
+
+    def acknowledge(self) -> None:
+        self._acknowledged = True
+        for entry in list(self._journal.entries.values()):
+            if entry.effect == "none" and (entry.seen or entry.arguments is not None):
+                self._journal.forget(entry.id)
+        self.unmatched.clear()
+
+    def missing_effects(self) -> list[Entry]:
+        return [entry for entry in self.unmatched.values() if entry.effect != "none"]
+
+    def check_effects(self) -> None:
+        if missing := self.missing_effects():
+            raise self._journal.diverged(f'this run of the turn did not repeat its earlier call to "{missing[0].name}"')
+
+    def check_writes(self, frame: Frame) -> set[str]:
+        """Raise if the turn replaces a key on the strength of an old read. Returns the keys that it replaces."""
+        replaced = {key for above in frame.lineage() for key, writes in above.writes.items() if replaces(writes)}
+        if changed := sorted(self._stale & replaced):
+            raise self._journal.diverged(f'"{changed[0]}" has changed since this turn read it, and the turn writes it')
+        return replaced
 
 
 def _overlap(writer: Entry, other: Entry) -> bool:

@@ -1,8 +1,7 @@
 """The turn, as handlers, tools and hooks use it."""
 
-import threading
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 import anyio.lowlevel
 import msgspec
@@ -13,18 +12,28 @@ from .._storage._session import read_turns
 from .._storage._state import check_collection, check_key, fold, read_cell
 from .._triggers._router import deliver
 from .._values import _json
-from .._values._errors import CallError, Diverged, InvalidInput, Permanent
+from .._values._errors import Diverged, InvalidInput, Permanent
 from .._values._event import Event, check_subject, snapshot
-from .._values._records import EVENTS, INBOX, LIVE, NULL, Delivery, Entry, LogEntry, Problem, TurnRecord, Usage
+from .._values._records import EVENTS, INBOX, NULL, Delivery, Entry, LogEntry, Problem, TurnRecord, Usage
 from .._values._trigger import Trigger
 from .._values._updates import Output
 from ._attempt import Attempt
-from ._call import answer, call
+from ._flight import Running
 from ._frame import Frame
-from ._replay import replay
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+
+class Caller(Protocol):
+    """The call path. It makes the `Turn` that each tool gets, so a `Turn` knows only this much of it."""
+
+    attempt: Attempt
+    mounts: Generation
+
+    async def call(
+        self, parent: Frame, context: Mapping[str, Any], name: str, args: Mapping[str, Any], key: str | None
+    ) -> msgspec.Raw: ...
 
 
 class State:
@@ -41,14 +50,14 @@ class State:
     @overload
     async def get(self, key: str, default: D, *, type: type[T]) -> T | D: ...
     async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
-        await self._attempt.read(self._frame, check_key(key))
+        await self._attempt.flight.read(self._frame, check_key(key))
         value = self._frame.view(key)
         return default if value is None else _json.decode(value, type, f'"{key}"')
 
     async def scan(self, collection: str, *, type: Any = Any) -> dict[str, Any]:
         """Every key under `collection/`, in order. The turn conflicts if one is added, changed or deleted."""
         prefix = check_collection(collection)
-        await self._attempt.read(self._frame, prefix)
+        await self._attempt.flight.read(self._frame, prefix)
         listing = self._frame.listing(prefix)
         for key in listing:
             self._frame.note_read(key)
@@ -70,7 +79,7 @@ class State:
         self._stage(key, "append", item)
 
     def _stage(self, key: str, kind: Literal["put", "delete", "add", "append"], value: Any) -> None:
-        self._attempt.check_open(self._frame)
+        self._attempt.flight.check_open(self._frame)
         write = kind, msgspec.Raw(_json.encode(value, f'the value of "{check_key(key)}"'))
         if kind in ("put", "delete"):
             self._frame.writes[key] = [write]
@@ -81,17 +90,15 @@ class State:
 class Turn:
     """One handler run for one event. A tool or hook gets its own `Turn`, which stages in that call's frame."""
 
-    def __init__(self, attempt: Attempt, frame: Frame, context: Mapping[str, Any]) -> None:
-        self._attempt = attempt
+    def __init__(self, caller: Caller, frame: Frame, context: Mapping[str, Any]) -> None:
+        self._caller = caller
+        self._attempt = caller.attempt
         self._frame = frame
         self.context = context
 
-    def _at(self, frame: Frame) -> "Turn":
-        return Turn(self._attempt, frame, self.context)
-
     def with_context(self, **values: Any) -> "Turn":
         """The same turn, with more in the `context` that its calls, their hooks and its children inherit."""
-        return Turn(self._attempt, self._frame, {**self.context, **values})
+        return Turn(self._caller, self._frame, {**self.context, **values})
 
     @property
     def state(self) -> State:
@@ -129,7 +136,7 @@ class Turn:
 
     @property
     def mounts(self) -> Generation:
-        return self._attempt.generation
+        return self._caller.mounts
 
     @property
     def idempotency_key(self) -> str:
@@ -153,14 +160,8 @@ class Turn:
 
     def acknowledge(self) -> None:
         """Accept the effects already performed and go on. One that is called again is still not repeated."""
-        attempt = self._attempt
-        if not attempt.journal.divergence:
-            return
-        attempt.acknowledged = True
-        for entry in list(attempt.journal.entries.values()):
-            if entry.effect == "none" and (entry.seen or entry.arguments is not None):
-                attempt.journal.forget(entry.id)
-        attempt.unmatched.clear()
+        if self.divergence:
+            self._attempt.replay.acknowledge()
 
     def now(self) -> float:
         """Seconds since the epoch. Each reading is journalled, so it is the same on every attempt."""
@@ -169,7 +170,7 @@ class Turn:
         if entry is None:
             entry = Entry(frame.id, "now()", frame.path, result=msgspec.Raw(_json.dumps(self._attempt.runtime.clock())))
         if not entry.binding:
-            self._attempt.record(entry)
+            self._attempt.replay.record(entry)
         return float(_json.decode(entry.result))
 
     def new_id(self) -> str:
@@ -186,11 +187,12 @@ class Turn:
         self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: Any = Any
     ) -> Any:
         """Call a tool or raise `CallError`. A `key` names the call in the journal in place of its arguments."""
-        return _json.decode(await call(self, name, {} if args is None else args, key), type, f'the result of "{name}"')
+        result = await self._caller.call(self._frame, self.context, name, {} if args is None else args, key)
+        return _json.decode(result, type, f'the result of "{name}"')
 
     def emit(self, subject: str, data: Any = None) -> None:
         """Stage an event. It is published at the edge."""
-        self._attempt.check_open(self._frame)
+        self._attempt.flight.check_open(self._frame)
         self._frame.events.append(Event(check_subject(subject), snapshot(data)))
 
     def deliver(self, trigger: Trigger, event: Event | None = None) -> None:
@@ -198,7 +200,7 @@ class Turn:
 
         An event without an id joins the chain as an emitted one does. One with an id passes unchanged, depth and all.
         """
-        self._attempt.check_open(self._frame)
+        self._attempt.flight.check_open(self._frame)
         event = self.event if event is None else event
         check_subject(event.subject)
         _json.encode(event.data, "the event's data")
@@ -208,19 +210,15 @@ class Turn:
 
     def log(self, kind: str, data: Any) -> None:
         """Stage an entry of the session's log. It is kept even if the turn fails."""
-        self._attempt.check_open(self._frame)
+        self._attempt.flight.check_open(self._frame)
         self._frame.log.append(
             LogEntry(_json.check_name(kind, "a kind"), msgspec.Raw(_json.encode(data, "a log entry")))
         )
 
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
-        attempt = self._attempt
-        notice = _json.encode(Output(attempt.delivery.id, _json.check_name(kind, "a kind"), data), "the output")
-        if threading.get_ident() == attempt.thread:
-            attempt.runtime.bus.publish(LIVE + attempt.session.name, notice)
-        else:  # a plain `def` tool
-            attempt.runtime.loop.call_soon_threadsafe(attempt.runtime.bus.publish, LIVE + attempt.session.name, notice)
+        update = _json.encode(Output(self.id, _json.check_name(kind, "a kind"), data), "the output")
+        self._attempt.runtime.show(self.session, update)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""
@@ -229,9 +227,9 @@ class Turn:
 
     async def history(self, *, after: int = 0) -> list[TurnRecord]:
         """The session's earlier turns, past a `position`."""
-        return await self._attempt.from_ledger(
-            self._frame, read_turns(self._attempt.runtime.ledger, self.session, after)
-        )
+        attempt = self._attempt
+        turns = await attempt.flight.from_ledger(self._frame, read_turns(attempt.runtime.ledger, self.session, after))
+        return [record for record in turns if record.number <= attempt.session.head.turns]  # a replay has later ones
 
     async def send(
         self,
@@ -255,10 +253,11 @@ class Turn:
             raise InvalidInput("send() needs a handler to go with session or reply_key")
         identity = [check_subject(subject), _json.decode(data), handler, session] if key is None else key
         frame = self._frame.child("send", _json.canonical(identity))
-        await attempt.admit(self._frame)
-        with attempt.running(frame):
-            if not await replay(attempt, frame):
-                event = caused_by(attempt, Event(check_subject(subject), data), frame.id)
+        await attempt.flight.admit(self._frame)
+        with Running(attempt.flight, frame):
+            if not await attempt.replay.answer(frame):
+                await attempt.go_live(frame, subject)
+                event = attempt.chained(Event(subject, data), frame.id)
                 entry = Entry(frame.id, f"send({subject})", frame.path, "none" if optional else "idempotent")
                 if handler is None:
                     batch = Batch(appends=[(EVENTS, _json.dumps(event))])
@@ -278,39 +277,30 @@ class Turn:
         if self._frame.in_once:
             raise Permanent('a "once" tool cannot wait, since it cannot be entered again: give it effect="none"')
         frame = self._frame.child("wait", check_key(key).encode())
-        await attempt.admit(self._frame)
-        with attempt.running(frame):
-            entry = await replay(attempt, frame) or await self._wait(frame, key, timeout)
-        try:
-            return _json.decode(answer(entry), type, f'"{key}"')
-        except CallError as error:
-            raise TimeoutError(str(error)) from None
+        await attempt.flight.admit(self._frame)
+        with Running(attempt.flight, frame):
+            entry = await attempt.replay.answer(frame) or await self._wait(frame, key, timeout)
+        if entry.error:
+            raise TimeoutError(entry.error.message)
+        return _json.decode(entry.result, type, f'"{key}"')
 
     async def _wait(self, frame: Frame, key: str, timeout: float | None) -> Entry:
         attempt, now = self._attempt, self._attempt.runtime.clock()
+        await attempt.go_live(frame, key)
         until = None if timeout is None else now + timeout
         if started := attempt.journal.entries.get(frame.id):
             until = _json.decode(started.result)
             attempt.reads.bind()
         await anyio.lowlevel.checkpoint()
-        value = (await attempt.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
+        value = (await attempt.flight.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
         if value is None and (until is None or now < until):
-            attempt.record(Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until))))
-            attempt.waits[frame] = key, until
-            try:
-                await attempt.park(frame)
-            finally:
-                if not attempt.stop:
-                    del attempt.waits[frame]
+            attempt.replay.record(
+                Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until)))
+            )
+            await attempt.flight.park_on(frame, key, until)
         late = Problem(f'"{key}" was not set in time', "timeout", False) if value is None else None
         entry = Entry(
             frame.id, "wait()", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late
         )
-        attempt.record(entry)
+        attempt.replay.record(entry)
         return entry
-
-
-def caused_by(attempt: Attempt, event: Event, id: str) -> Event:
-    """Give an event that a turn publishes its place in the chain."""
-    cause = attempt.delivery.event
-    return Event(event.subject, event.data, id, attempt.runtime.clock(), cause.id, cause.depth + 1, attempt.scope)

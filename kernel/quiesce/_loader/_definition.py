@@ -6,13 +6,13 @@ from typing import Any
 
 from .._mounts._hooks import Specs
 from .._mounts._mount import contract_of
-from .._values._config import Config, type_info
+from .._values._config import Config, refuse_unknown, type_info
 from .._values._errors import PluginError
 from ._inject import Signature, provided_by
 from ._marks import Kind, marks_of
 from ._source import Source
 
-API_VERSION = 1  # rises when the API gains something; nothing is ever taken away
+API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
 
 
 class Definition:
@@ -25,7 +25,7 @@ class Definition:
             members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
             self._members = list({id(member): member for member in members}.values())
             self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
-            self.hooks = [member for member in self._members if isinstance(getattr(member, "quiesce_impl", None), dict)]
+            self.hooks: list[Any] = [m for m in self._members if isinstance(getattr(m, "quiesce_impl", None), dict)]
             self.provides = {function: provided_by(function) for function in self.marked("provide")}
             self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
             self.sections = [name for struct, top in self._structs.items() if top for name in _fields(struct)]
@@ -45,15 +45,15 @@ class Definition:
         return {f: Signature(f, contracts) for f in functions} | {f: hook_signature(f, contracts) for f in self.hooks}
 
     def is_configured(self, config: Config) -> bool:
-        return (
-            not self.source.installed or self.name in config._own.plugin or any(s in config.data for s in self.sections)
-        )
+        if not self.source.installed or self.name in config.data.get("plugin", {}):
+            return True
+        return any(section in config.data for section in self.sections)
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The plugin's config structs, by contract."""
-        own, section = config._own.plugin.get(self.name, {}), f"plugin.{self.name}"
+        own, section = config.data.get("plugin", {}).get(self.name, {}), f"plugin.{self.name}"
         if all(self._structs.values()):
-            config._refuse_unknown(own, [], section)
+            refuse_unknown(config, own, [], section)
         return {
             contract_of(struct): config.parse({k: config.data[k] for k in _fields(struct) if k in config.data}, struct)
             if top_level

@@ -98,6 +98,9 @@ class Signature:
         )
 
 
+Signatures = dict[Any, Signature]  # by function
+
+
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)

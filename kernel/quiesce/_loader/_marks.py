@@ -8,6 +8,7 @@ from .._values._records import Effect
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 Kind = Literal["tool", "handler", "trigger", "provide", "lifespan", "config"]
+_MARKS = "_quiesce_marks"
 
 
 class Mark(NamedTuple):
@@ -16,7 +17,7 @@ class Mark(NamedTuple):
 
 
 def marks_of(target: Any) -> tuple[Mark, ...]:
-    found = getattr(target, "__dict__", {}).get("_quiesce_marks") if callable(target) else None
+    found = getattr(target, "__dict__", {}).get(_MARKS) if callable(target) else None
     return found if isinstance(found, tuple) else ()
 
 
@@ -24,7 +25,7 @@ def _mark(target: Any, kind: Kind, /, **options: Any) -> Any:
     def apply(marked: Any) -> Any:
         if not callable(marked):
             raise TypeError(f"@{kind} takes its options by keyword, as in @{kind}(name=...)")
-        marked._quiesce_marks = (Mark(kind, options), *marks_of(marked))
+        setattr(marked, _MARKS, (Mark(kind, options), *marks_of(marked)))
         return marked
 
     return apply if target is None else apply(target)

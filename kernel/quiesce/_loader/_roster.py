@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._values._config import Config
+from .._values._config import Config, kernel_keys
 from .._values._errors import InvalidInput, PluginError, suggest
 from . import _source
 from ._definition import Definition
@@ -29,15 +29,16 @@ class Roster:
         config = self._host.config
 
         def excusable(source: Source, definition: Definition | None) -> bool:
-            named = definition.is_configured(config) if definition else source.name in config._own.plugin
+            named = definition.is_configured(config) if definition else source.name in kernel_keys(config).plugin
             return tolerant or (source.installed and not named)
 
         self.configured = self.wanted(config)
         await self._host.change(self.configured.values(), config=config, excusable=excusable)
 
     def wanted(self, config: Config) -> dict[str, Source]:
-        sources = {source.name: source for source in _source.installed() if source.name not in config._own.disabled}
-        for target in [*config._own.plugins, *self._given]:
+        keys = kernel_keys(config)
+        sources = {source.name: source for source in _source.installed() if source.name not in keys.disabled}
+        for target in [*keys.plugins, *self._given]:
             for source in _source.resolve(target, config.root):
                 other = sources.get(source.name, source)
                 if other != source and not (other.installed and other.module == source.module):
@@ -49,7 +50,7 @@ class Roster:
     def known(self) -> dict[str, Source]:
         """The plugins that are loaded, or that failed to."""
         failed = {name: source for name, (source, _) in self._host.failures.items()}
-        return failed | {name: plugin._definition.source for name, plugin in self._host.plugins.items()}
+        return failed | {name: plugin.definition.source for name, plugin in self._host.plugins.items()}
 
     def loaded(self, name: str) -> Source:
         if name not in (known := self.known()):
@@ -58,7 +59,7 @@ class Roster:
 
     def available(self, name: str, config: Config) -> Source:
         """A plugin that is installed or configured here, perhaps only since the start."""
-        _source._entry_points.cache_clear()
+        _source.all_entry_points.cache_clear()
         found = {source.name: source for source in _source.installed()} | self.wanted(config)
         if name not in found:
             raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, found)}')
@@ -78,6 +79,6 @@ class Roster:
 
     def watched_paths(self) -> list[Path]:
         config = self._host.config
-        named = [config.root / entry for entry in config._own.plugins]
+        named = [config.root / entry for entry in kernel_keys(config).plugins]
         files = [file for source in self.known().values() for file in source.files()]
         return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})

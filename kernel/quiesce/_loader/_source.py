@@ -19,12 +19,12 @@ _added_folders: dict[str, str] = {}  # what each plugin's module has put on sys.
 
 
 @functools.cache
-def _entry_points() -> importlib.metadata.EntryPoints:
+def all_entry_points() -> importlib.metadata.EntryPoints:
     return importlib.metadata.entry_points()  # type: ignore[return-value,unused-ignore]
 
 
 def entry_points(group: str) -> dict[str, importlib.metadata.EntryPoint]:
-    return {point.name: point for point in sorted(_entry_points().select(group=group), key=lambda point: point.name)}
+    return {point.name: point for point in sorted(all_entry_points().select(group=group), key=lambda point: point.name)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Hooks. pluggy validates and orders them; the kernel awaits them."""
 
+import copy
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -72,6 +73,14 @@ class Specs:
     def count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> Mapping[str, float] | None:
         """Return amounts to add to keys in the edge's own commit, however the turn ends. It may be asked again."""
 
+    @_hookspec
+    def delete_session(self, session: str, scope: str | None, cleanup: Any) -> None:
+        """Remove what the plugin keeps of a session. `cleanup` is a `contracts.keys.Cleanup`. It is asked again."""
+
+    @_hookspec
+    def erase_scope(self, scope: str, cleanup: Any) -> None:
+        """Remove what the plugin keeps of a scope outside its sessions and `scopes/SCOPE/`. It is asked again."""
+
 
 _NAMES = [name for name in vars(Specs) if not name.startswith("_")]
 
@@ -88,11 +97,21 @@ class Hooks:
     """The hooks of one generation, in the order in which they run."""
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
-        found = _in_order(hooks) if hooks else dict.fromkeys(_NAMES, ())
+        found = self._found = _in_order(hooks) if hooks else dict.fromkeys(_NAMES, ())
         self.before_turn, self.after_turn = found["before_turn"], found["after_turn"]
         self.before_call, self.after_call = found["before_call"], found["after_call"]
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
         self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
+
+    async def run_each(self, name: str, **offered: Any) -> None:
+        for hook in self._found[name]:
+            await _guard(hook, **offered)
+
+    def without_call_hooks(self, plugins: Container[str]) -> "Hooks":
+        rest = copy.copy(self)
+        rest.before_call = [hook for hook in self.before_call if hook.plugin not in plugins]
+        rest.after_call = [hook for hook in self.after_call if hook.plugin not in plugins]
+        return rest
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
         for hook in self.before_turn:
@@ -138,9 +157,9 @@ class Hooks:
                 continue
             if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
                 raise _denial(hook, "must return arguments or None, or raise")
-            call = msgspec.structs.replace(
-                call, args=_json.decode(_json.encode(args)) if call.tool.kind == "tool" else args
-            )
+            if call.tool.kind == "tool":  # a model's arguments need not be plain JSON
+                args = _json.copy_object(args, "the value")
+            call = msgspec.structs.replace(call, args=args)
         return call
 
     async def run_after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:

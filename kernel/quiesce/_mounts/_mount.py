@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import msgspec
 
 from .._values._trigger import Trigger
-from ._hooks import Hooks
 from ._tool import Handler, Tool
 
 T = TypeVar("T")
@@ -34,14 +33,14 @@ def contract_of(kind: Any) -> str:
 class Generation:
     """One immutable version of the mount table and the hooks."""
 
-    def __init__(self, number: int, mounts: Iterable[Mount], hooks: Hooks) -> None:
+    def __init__(self, number: int, mounts: Iterable[Mount], hooked: Iterable[str]) -> None:
         self.number = number
         chosen: dict[tuple[str, str], Mount] = {}
         for mount in mounts:
             if not mount.fallback or (mount.contract, mount.name) not in chosen:
                 chosen[mount.contract, mount.name] = mount
         self.all = tuple(chosen.values())
-        self._hooks = hooks
+        self._hooked = sorted(set(hooked))
         self._services: dict[str, dict[str, Any]] = {}
         for mount in self.all:
             self._services.setdefault(mount.contract, {})[mount.name] = mount.service
@@ -52,7 +51,7 @@ class Generation:
     @property
     def hooked(self) -> list[str]:
         """The plugins whose hooks a call passes."""
-        return sorted({hook.plugin for hook in (*self._hooks.before_call, *self._hooks.after_call)})
+        return list(self._hooked)
 
     def services(self, contract: Callable[..., T]) -> Mapping[str, T]:
         """The services that are mounted under a contract, by name. It is a class, typed so that a Protocol fits too."""

@@ -2,36 +2,25 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import anyio
 import anyio.lowlevel
 import msgspec
 
 from .._edge import _commit
-from .._edge._attempt import Attempt, Cancelled, Interrupted, Parked
-from .._edge._turn import Turn
+from .._edge._attempt import Attempt
+from .._edge._call import Calls
 from .._loader._host import Host
 from .._mounts._tool import Handler
 from .._storage._inbox import is_cancelled, still_waiting
 from .._storage._journal import Journal
 from .._storage._ledger import Batch, Lease, Wake
 from .._storage._runtime import Runtime, logger
-from .._storage._session import Fenced, Session
-from .._values import _json
-from .._values._errors import (
-    Conflict,
-    Diverged,
-    InvalidInput,
-    Permanent,
-    QuiesceError,
-    leaves,
-    locate,
-    plugin_frames,
-    worth_retrying,
-)
+from .._storage._session import Session
+from .._values import _errors, _json
+from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, Parked, Permanent, QuiesceError
 from .._values._fault import own_fault
-from .._values._records import LIVE, NULL, Delivery, TurnRecord
+from .._values._records import Delivery, TurnRecord
 from .._values._updates import Started
 
 # After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
@@ -61,12 +50,12 @@ class Runner:
 
     def halt(self, reason: Exception) -> None:
         if self.attempt:
-            self.attempt.halt(reason, now=True)
+            self.attempt.flight.halt(reason, now=True)
 
     async def check_cancel(self) -> None:
         attempt = self.attempt
-        if attempt and not attempt.replay_only and await is_cancelled(self.runtime.ledger, attempt.delivery.id):
-            attempt.halt(Cancelled(), now=True)
+        if attempt and not attempt.cancelled and await is_cancelled(self.runtime.ledger, attempt.delivery.id):
+            attempt.flight.halt(Cancelled(), now=True)
 
     async def run(self, crowded: Callable[[], bool]) -> Wake | None:
         """Handle what is in the inbox, and say when the session next needs a worker."""
@@ -93,20 +82,25 @@ class Runner:
             cancelled = await is_cancelled(self.runtime.ledger, delivery.id)
             if not cancelled:
                 await self._leave_unless_ready(delivery, journal)
-            attempt = self.attempt = Attempt(self.session, delivery, journal, self.host.generation)
-            self.progressed = True
-            with self.host.pin(attempt):
+            attempt = self.attempt = Attempt(self.session, delivery, journal, cancelled=cancelled)
+            table, self.progressed = self.host.table, True
+            calls = Calls(attempt, table.generation, table.hooks, traced=bool(table.hooks.after_attempt))
+            with self.host.pin(attempt.flight):
                 if taken_over:
                     journal.status.takeovers += 1
-                    journal.status.attempts += not self.session.latest  # the lost attempt left no record
+                    if not self.session.latest:  # the lost attempt left no record
+                        journal.status.attempts += 1
                     await attempt.save()  # moves the fence
                     taken_over = False
                 began = self.runtime.clock()
-                outcome = await self._run_handler(attempt, cancelled)
-                if attempt.traced is not None and not isinstance(outcome, Fenced):
-                    await attempt.generation._hooks.run_after_attempt(attempt.trace(began))
-                if record := await self._end(attempt, outcome):
-                    await self._announce(attempt, record)
+                outcome = await self._run_handler(calls)
+                if table.hooks.after_attempt and not isinstance(outcome, Fenced):
+                    await table.hooks.run_after_attempt(calls.trace(began))
+                if record := await self._end(calls, outcome):
+                    self.attempt = None
+                    if table.hooks.after_edge:
+                        stored = msgspec.structs.replace(record, position=self.session.version)
+                        await table.hooks.run_after_edge(self.session.name, stored)
                     return
             conflicts += 1
             await anyio.sleep(self.runtime.random.uniform(0, min(0.002 * 2 ** min(conflicts, 10), 1)))
@@ -119,7 +113,7 @@ class Runner:
                 raise _Leave(None if delay is None else Wake(delivery.handler, delay, idle=True))
         elif delay is not None and delay > 0:
             raise _Leave(Wake(delivery.handler, delay))
-        if delivery.handler not in self.host.generation.handlers:
+        if delivery.handler not in self.host.table.generation.handlers:
             logger.warning('session "%s" waits for a worker with the handler "%s"', self.session.name, delivery.handler)
             raise _Leave(Wake(delivery.handler))
         if self.draining:
@@ -131,72 +125,67 @@ class Runner:
             await self.session.flush(journal, Batch())
         raise _Leave(Wake(delivery.handler, delay))
 
-    async def _run_handler(self, attempt: Attempt, cancelled: bool) -> msgspec.Raw | BaseException:
+    async def _run_handler(self, calls: Calls) -> msgspec.Raw | BaseException:
         """Returns the handler's result once no call is in flight, or else why there is none."""
-        handler = attempt.generation.handlers.get(attempt.delivery.handler)
-        if handler is None or (cancelled and not attempt.journal.entries):
-            return Cancelled() if cancelled else Interrupted("its handler was unloaded")
-        attempt.replay_only = cancelled
+        attempt, flight, root = calls.attempt, calls.attempt.flight, calls.attempt.root
+        handler = calls.mounts.handlers.get(attempt.delivery.handler)
+        if attempt.cancelled and not (handler and attempt.journal.entries):  # there is no log to rebuild
+            return Cancelled()
+        if handler is None:
+            return Interrupted("its handler was unloaded")
         attempt.journal.status.attempts += 1
-        started = Started(attempt.delivery.id, attempt.journal.status.attempts)
-        self.runtime.bus.publish(LIVE + self.session.name, _json.dumps(started))
-        deadline = _REPLAY_DEADLINE if cancelled else handler.deadline or self.runtime.settings.deadline
+        self.runtime.show(self.session.name, _json.dumps(Started(attempt.delivery.id, attempt.journal.status.attempts)))
+        deadline = _REPLAY_DEADLINE if attempt.cancelled else handler.deadline or self.runtime.settings.deadline
         outcome: msgspec.Raw | BaseException = QuiesceError(f"the turn passed its deadline of {deadline:g} s")
-        attempt.root.scope.deadline = self.runtime.loop.time() + deadline
+        root.cancel_scope.deadline = self.runtime.loop.time() + deadline
         try:
-            with attempt.root.scope:
+            with root.cancel_scope:
                 try:
-                    outcome = await self._through_hooks(attempt, handler)
+                    self._check_allowed(attempt)
+                    outcome = await calls.handle(handler)
                 except BaseException as raised:
                     error = own_fault(raised)
-                    await attempt.settle(attempt.root, failed=True)
+                    await flight.join(root, failed=True)
                     outcome = error
         except anyio.get_cancelled_exc_class():
             await anyio.lowlevel.checkpoint_if_cancelled()  # passes only if the plugin cancelled its own task
             outcome = QuiesceError("the handler cancelled its own task")
         finally:
-            stop = attempt.stop
-            if in_flight := len(attempt.live) > 1:  # calls in loose tasks
-                attempt.halt(stop or Interrupted(), now=True)
-        if in_flight:
+            stop = flight.stop
+            if in_loose_tasks := len(flight.live) > 1:
+                flight.halt(stop or Interrupted(), now=True)
+        if in_loose_tasks:
             with anyio.move_on_after(_REPLAY_DEADLINE):
-                await attempt.settle(attempt.root, failed=False)
-        attempt.ended = True
-        return Cancelled() if cancelled and not isinstance(stop, Fenced) else stop or outcome
+                await flight.join(root, failed=False)
+        flight.end()
+        if isinstance(stop, Fenced):
+            return stop
+        if attempt.cancelled:
+            return Cancelled()
+        return stop or outcome
 
-    async def _through_hooks(self, attempt: Attempt, handler: Handler) -> msgspec.Raw:
-        delivery, hooks, limit = attempt.delivery, attempt.generation._hooks, self.runtime.settings.max_depth
+    def _check_allowed(self, attempt: Attempt) -> None:
+        delivery, limit = attempt.delivery, self.runtime.settings.max_depth
         if delivery.event.depth > limit:
             raise Permanent(f"the chain of events that led here is longer than max_depth ({limit})")
         if delivery.scope not in (None, attempt.scope):
             raise Permanent(f'session "{self.session.name}" does not belong to the scope "{delivery.scope}"')
         if attempt.journal.status.takeovers > _MAX_TAKEOVERS:
             raise Permanent(f"{_MAX_TAKEOVERS} workers died or stalled while running this turn")
-        turn = Turn(attempt, attempt.root, delivery.context)
-        # Each attempt gets its own copy, so a handler that changes the data does not change the next one's.
-        event = _json.decode(_json.dumps(delivery.event), type(delivery.event))
-        if hooks.before_turn:
-            event = await hooks.run_before_turn(turn, event)
-        result: Any = await handler.run(turn, event)
-        await attempt.settle(attempt.root, failed=False)
-        if hooks.after_turn:
-            result = await hooks.run_after_turn(turn, event, _json.decode(_json.encode(result, "the turn's result")))
-            await attempt.settle(attempt.root, failed=False)
-        return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
 
-    async def _end(self, attempt: Attempt, outcome: msgspec.Raw | BaseException) -> TurnRecord | None:
+    async def _end(self, calls: Calls, outcome: msgspec.Raw | BaseException) -> TurnRecord | None:
         """Returns the ended turn, or None if it should run again."""
-        journal, delivery = attempt.journal, attempt.delivery
+        attempt, journal, delivery = calls.attempt, calls.attempt.journal, calls.attempt.delivery
         try:
             if isinstance(outcome, msgspec.Raw):
-                return await _commit.commit(attempt, outcome)
+                return await _commit.commit(attempt, calls.hooks, outcome)
             journal.digest_arguments()
             if isinstance(outcome, Parked):
                 await _commit.park(attempt)
                 return None
             if not isinstance(outcome, (Fenced, Cancelled, Interrupted, Conflict)):
                 await attempt.reads.refresh(())  # an error that came of stale reads is only a conflict
-        except (Cancelled, Conflict, Diverged, InvalidInput) as error:
+        except (Cancelled, Conflict, Diverged, _errors.InvalidInput) as error:
             journal.status.waiting, journal.status.resume_at, outcome = [], None, error
             journal.digest_arguments()
         if isinstance(outcome, Fenced):
@@ -210,42 +199,42 @@ class Runner:
         if isinstance(outcome, Diverged) and journal.divergence is None:
             journal.divergence = outcome  # the handler gets one run in which to acknowledge it
             return None
-        if not isinstance(outcome, Cancelled) and await self._back_off(attempt, outcome):
+        if not isinstance(outcome, Cancelled) and await self._back_off(
+            attempt, calls.mounts.handlers[delivery.handler], outcome
+        ):
             return None
         try:
-            return await _commit.fail(attempt, outcome)
+            return await _commit.fail(attempt, calls.hooks, outcome)
         except Cancelled as late:
-            return await _commit.fail(attempt, late)
+            return await _commit.fail(attempt, calls.hooks, late)
 
-    async def _back_off(self, attempt: Attempt, error: BaseException) -> bool:
+    async def _back_off(self, attempt: Attempt, handler: Handler, error: BaseException) -> bool:
         """Count a failure. If the turn has retries left, store when the next is due."""
         settings, status = self.runtime.settings, attempt.journal.status
-        handler = attempt.generation.handlers[attempt.delivery.handler]
         attempt.journal.forget_errors(error)
         status.failures += 1
-        again = worth_retrying(error) and status.failures <= (
-            settings.retries if handler.retries is None else handler.retries
-        )
+        retries = settings.retries if handler.retries is None else handler.retries
+        again = _errors.worth_retrying(error) and status.failures <= retries
         if again:
             delay = min(settings.backoff * 2 ** min(status.failures - 1, 20), _MAX_BACKOFF)
             status.resume_at = self.runtime.clock() + delay * self.runtime.random.uniform(0.75, 1.25)
             await attempt.save()
         fate = "will be retried" if again else f"is now dead letter {attempt.delivery.id}"
         logger.warning(
-            'a turn of session "%s" failed and %s: %s%s', self.session.name, fate, locate(error), _frames(error, again)
+            'a turn of session "%s" failed and %s: %s%s',
+            self.session.name,
+            fate,
+            _errors.locate(error),
+            _frames(error, again),
         )
         return again
-
-    async def _announce(self, attempt: Attempt, record: TurnRecord) -> None:
-        self.attempt = None
-        if (hooks := attempt.generation._hooks).after_edge:
-            stored = msgspec.structs.replace(record, position=self.session.version)
-            await hooks.run_after_edge(self.session.name, stored)
 
 
 def _frames(error: BaseException, again: bool) -> str:
     """A plugin's own bug shows the plugin's frames, once."""
-    cause: BaseException | None = next(leaves(error))
+    cause: BaseException | None = next(_errors.leaves(error))
     while isinstance(cause, QuiesceError):
         cause = cause.__cause__
-    return "" if again or cause is None else "\n" + "".join(traceback.format_list(plugin_frames(cause))).rstrip()
+    return (
+        "" if again or cause is None else "\n" + "".join(traceback.format_list(_errors.plugin_frames(cause))).rstrip()
+    )

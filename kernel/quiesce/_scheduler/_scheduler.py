@@ -3,12 +3,10 @@
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from .._edge._attempt import Interrupted
 from .._loader._host import Host
 from .._storage._ledger import Lease, Wake
 from .._storage._runtime import POLL, Runtime, Signal, background, logger
-from .._storage._session import Fenced
-from .._values._errors import LedgerError
+from .._values._errors import Fenced, Interrupted, LedgerError
 from .._values._records import ANY_WORKER, CANCELLED, WOKEN
 from ._runner import Runner
 
@@ -27,7 +25,7 @@ class Scheduler:
         self._draining = False
         self._taking = False
         self._due: list[float] = []
-        self._scope = anyio.CancelScope()
+        self._cancel_scope = anyio.CancelScope()
         self.released = Signal()
 
     @property
@@ -35,7 +33,7 @@ class Scheduler:
         return bool(self._runners)
 
     def handlers(self) -> list[str]:
-        return [ANY_WORKER, *self._host.generation.handlers]
+        return [ANY_WORKER, *self._host.table.generation.handlers]
 
     def follow(self, session: str) -> None:
         """Make a session one of those that a kernel which is not a worker still runs."""
@@ -45,7 +43,7 @@ class Scheduler:
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         bus = self._runtime.bus
-        with self._scope, self._host.on_change(self._work.fire):
+        with self._cancel_scope, self._host.on_change(self._work.fire):
             async with (
                 bus.subscribe(WOKEN, self._work.fire),
                 bus.subscribe(CANCELLED, self._cancels.fire),
@@ -70,12 +68,15 @@ class Scheduler:
         for runner in self._runners:
             runner.halt(Interrupted("the worker stopped"))
         await self._until_empty(_GRACE)
-        self._scope.cancel()
+        self._cancel_scope.cancel()
 
     async def _until_empty(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):
             while self._runners or self._taking:  # a lease on its way must be given back, or it blocks its session
                 await self.released.next.wait()
+
+    def _crowded(self) -> bool:
+        return len(self._runners) >= self._runtime.settings.concurrency
 
     async def _fill_slots(self, tasks: TaskGroup) -> None:
         ledger, settings = self._runtime.ledger, self._runtime.settings
@@ -89,9 +90,7 @@ class Scheduler:
                     self._start(tasks, lease)
             running = {runner.lease.session for runner in self._runners} if self._followed else ()
             for session in [session for session in self._followed if session not in running]:
-                if len(self._runners) < settings.concurrency and (
-                    claimed := await ledger.claim(session, settings.lease)
-                ):
+                if not self._crowded() and (claimed := await ledger.claim(session, settings.lease)):
                     self._start(tasks, claimed)
         except LedgerError as error:
             logger.warning("cannot take sessions: %s", error)
@@ -110,7 +109,7 @@ class Scheduler:
         self._followed.pop(session, None)
         try:
             try:
-                wake = await runner.run(lambda: len(self._runners) >= self._runtime.settings.concurrency)
+                wake = await runner.run(self._crowded)
             except Fenced:
                 logger.info('another worker has taken session "%s"', session)
                 wake = Wake(ANY_WORKER, POLL)

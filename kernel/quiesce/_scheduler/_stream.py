@@ -20,6 +20,27 @@ _BACKLOG = 100_000  # a reader that falls this far behind loses output, never th
 class Stream:
     """The updates of one turn, ending in `Committed`, `Waiting` or `Failed`. Leaving it does not cancel the turn."""
 
+    def __init__(self, follower: "Follower") -> None:
+        self.session = follower.session
+        self.turn = follower.turn
+        self._follower = follower
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        return await self._follower.next()
+
+    async def ending(self) -> Ending:
+        """Skip the output, and return how the turn ended."""
+        return await self._follower.ending()
+
+    async def waiting_for(self) -> list[str]:
+        """The keys that the session is parked on now, if any. Another task may ask while this one iterates."""
+        return await self._follower.waiting_for()
+
+
+class Follower:
     def __init__(self, runtime: Runtime, session: str, turn: str, through_waits: bool) -> None:
         self.session = session
         self.turn = turn
@@ -34,14 +55,14 @@ class Stream:
         self._ending: Ending | None = None
         self._latest: Progress | Edge | None = None
 
-    def _start(self, turn: str, last: Record | None) -> None:
+    def start(self, turn: str, last: Record | None) -> None:
         """`last` is the session's last record from before the message was sent."""
         if turn != self.turn:  # a repeated message, whose turn may have ended long ago
             self.turn, self._look = turn, True
         elif last:
             self._position, self._look = last.position - 1, isinstance(decode_head(last.value), Progress)
 
-    def _receive(self, payload: bytes) -> None:
+    def receive(self, payload: bytes) -> None:
         if self._skipping and payload.startswith(_OUTPUT):
             return
         update = _decode_update(payload)
@@ -56,10 +77,7 @@ class Stream:
             self._updates.append(update)
         self._arrived.fire()
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Update:
+    async def next(self) -> Update:
         if self._ending:
             raise StopAsyncIteration
         patience = POLL  # it grows, or thousands of streams would spend the worker's time on looking
@@ -78,17 +96,15 @@ class Stream:
         return update
 
     async def ending(self) -> Ending:
-        """Skip the output, and return how the turn ended."""
         self._skipping = True
         try:
             while not self._ending:
-                await self.__anext__()
+                await self.next()
         finally:
             self._skipping = False
         return self._ending
 
     async def waiting_for(self) -> list[str]:
-        """The keys that the session is parked on now, if any. Another task may ask while this one iterates."""
         last = await self._runtime.ledger.last(SESSION + self.session)
         return await self._parked_on(decode_session(last.value) if last else None)
 

@@ -1,11 +1,25 @@
 """The journal of one unfinished turn. It outlives each attempt, in memory and in the session's log."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from .._values import _json
-from .._values._errors import CallError, Diverged, leaves
+from .._values._errors import CallError, Denied, Diverged, OutcomeUnknown, leaves
 from .._values._records import Entry, Progress, Status, Tally, Usage
+
+_ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
+_ENTRY = "_quiesce_entry"  # on an error, the id of the entry that holds it
+
+
+def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
+    """Return a finished call's result, or raise its error."""
+    if problem := entry.error:
+        error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
+        setattr(error, _ENTRY, entry.id)
+        raise error from cause
+    return entry.result
 
 
 class Journal:
@@ -35,6 +49,15 @@ class Journal:
         self.entries.pop(id, None)
         self.unsaved[id] = None
 
+    def mark_saved(self, saved: Mapping[str, Entry | None], usage: int, binding: Iterable[Entry]) -> None:
+        self.usage_saved += usage
+        for entry in binding:
+            entry.binding = True
+            self.entries[entry.id] = entry
+        for id, stored in saved.items():
+            if self.unsaved.get(id) is stored:  # or it changed again during the flush
+                del self.unsaved[id]
+
     def reopen(self, entry: Entry) -> None:
         """Let a call run again. That its effect once started is not forgotten."""
         if entry.effect == "none":
@@ -55,12 +78,11 @@ class Journal:
 
     def forget_errors(self, escaped: BaseException) -> None:
         """Let the next attempt try again the calls that failed, unless an effect already rests on their failure."""
-        causes = set()
-        for leaf in leaves(escaped):
-            error: BaseException | None = leaf
-            while error and not (isinstance(error, CallError) and error._call in causes):
-                causes.add(getattr(error, "_call", ""))
-                error = error.__cause__
+        chain = list(leaves(escaped))
+        for error in chain:  # grows while it is read
+            if error.__cause__ and error.__cause__ not in chain:
+                chain.append(error.__cause__)
+        causes = {getattr(error, _ENTRY, None) for error in chain}
         for entry in list(self.entries.values()):
             if entry.error and entry.effect != "once" and (entry.id in causes or not entry.binding):
                 self.reopen(entry)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -14,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from .._values import _json
 from .._values._config import WorkerSettings
-from .._values._records import ACCEPTED, EVENTS, WOKEN
+from .._values._records import ACCEPTED, EVENTS, LIVE, WOKEN
 from ._bus import Driver
 from ._ledger import Batch
 
@@ -33,10 +34,18 @@ class Runtime:
         self.clock = clock
         self.random = random
         self.loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self.key_locks: defaultdict[int, anyio.Lock] = defaultdict(lambda: anyio.Lock(fast_acquire=True))
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(80):020x}"
+
+    def show(self, session: str, update: bytes) -> None:
+        """Pass an update to whoever follows a session. A plain `def` tool calls this from its thread."""
+        if threading.get_ident() == self._thread:
+            self.bus.publish(LIVE + session, update)
+        else:
+            self.loop.call_soon_threadsafe(self.bus.publish, LIVE + session, update)
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Commit, then tell the workers about any work that it made."""

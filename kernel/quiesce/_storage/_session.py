@@ -8,7 +8,7 @@ import anyio
 import msgspec
 
 from .._values import _json
-from .._values._errors import Conflict, LedgerError
+from .._values._errors import Conflict, Fenced, LedgerError
 from .._values._records import (
     INBOX,
     SESSION,
@@ -25,10 +25,6 @@ from .._values._records import (
 from ._journal import Journal
 from ._ledger import Batch, Ledger
 from ._runtime import Runtime, logger
-
-
-class Fenced(Exception):
-    """Another worker has written to the session."""
 
 
 class Session:
@@ -78,17 +74,11 @@ class Session:
             self.head, self._since, journal.turn, journal.status, nonce, [*entries.values()], forget, usage
         )
         await self._append(record, batch)
-        journal.usage_saved += len(usage)
-        for entry in binding:
-            entry.binding = True
-            journal.entries[entry.id] = entry
-        for id, saved in unsaved.items():
-            if journal.unsaved.get(id) is saved:
-                del journal.unsaved[id]
+        journal.mark_saved(unsaved, len(usage), binding)
 
     async def end_turn(self, turn: TurnRecord, batch: Batch) -> None:
         """Append the turn, advance the inbox and drop the journal, all in the given batch."""
-        head = Head(self._inbox[0][0], turn.number, self.head.scope if self.head.turns else turn.scope)
+        head = Head(self._inbox[0][0], turn.number, self.head.scope_for(turn.scope))
         batch.trims.append((INBOX + self.name, 0, head.cursor))
         if self.version != self._since:
             batch.trims.append((SESSION + self.name, self._since, self.version))

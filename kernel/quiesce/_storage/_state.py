@@ -1,6 +1,7 @@
 """Keys as the ledger holds them, and the commit that checks a turn's reads and applies its writes."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 
@@ -180,6 +181,18 @@ async def commit_state(
     finally:
         for lock in held:
             lock.release()
+
+
+async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool = True) -> bool:
+    """Write a key from outside any turn. Without `replace`, False if it was set already."""
+    while True:
+        reads = Reads(runtime.ledger)
+        await reads.load(check_key(key), checked=True)
+        if not replace and reads.cells[key].value is not None:
+            return False
+        with suppress(Conflict):
+            await commit_state(runtime, runtime.commit, reads, {key: [write]})
+            return True
 
 
 def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Waiter | None, watch: bool | None) -> None:

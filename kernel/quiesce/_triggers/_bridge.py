@@ -13,14 +13,13 @@ from .._storage._runtime import POLL, Runtime, Signal, background, logger
 from .._values import _json
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event, matches
-from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED
+from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED, decode_event
 
 # Leases under names that no session can have.
 _CARRYING, _LISTENING = "\0carrying", "\0listening"
 _BATCH = 200
 _FEED_POLL = 0.05
 _LISTEN_INTERVAL = 10.0
-_decode_event = msgspec.json.Decoder(Event).decode
 
 
 class _Place(msgspec.Struct):
@@ -149,7 +148,7 @@ class Bridge:
         stored = await self._ledger.get(PUBLISHED)
         if not (records := await self._ledger.read(EVENTS, int(stored.value or 0), _BATCH)):
             return False
-        events = [_decode_event(record.value) for record in records]
+        events = [decode_event(record.value) for record in records]
         if letters := [_letter_of(event) for event in events if event.cause is not None]:  # only a turn's has a cause
             await self._outside.publish(letters)
         # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.

@@ -30,7 +30,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     group: str | None = None
 
 
-class _KernelKeys(msgspec.Struct):
+class KernelKeys(msgspec.Struct):
     url: str = "sqlite:///.quiesce/state.db"
     plugins: list[str] = []
     disabled: list[str] = []
@@ -47,9 +47,7 @@ class Config:
         self.path = path
         self.root = path.parent if path else Path.cwd()
         self._source = path.name if path else "config"
-        own = self.parse({k: v for k, v in self.data.items() if k in _KernelKeys.__struct_fields__}, _KernelKeys)
-        self.url = own.url
-        self._own = own
+        self.url = kernel_keys(self).url
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> Self:
@@ -113,19 +111,22 @@ class Config:
             if (tag := getattr(kind, "tag_field", None)) and value.get(tag) != getattr(kind, "tag", None):
                 return
             fields = {field.encode_name: field.type for field in kind.fields}
-            self._refuse_unknown(value, [*fields, *filter(None, [tag])], section)
+            refuse_unknown(self, value, [*fields, *filter(None, [tag])], section)
             for name in fields.keys() & value.keys():
                 inner, field = f"{section}.{name}".lstrip("."), fields[name]
                 if isinstance(value[name], dict) and isinstance(getattr(field, "item_type", None), types.StructType):
                     raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
                 self._check_keys(value[name], field, inner)
 
-    def _refuse_unknown(self, keys: Iterable[str], known: list[str], section: str) -> None:
-        for key in keys:
-            if key not in known:
-                hint = suggest(key, known) or f" It takes: {', '.join(known) or 'nothing'}."
-                raise self.error(section, f'{"has" if section else "there is"} no key "{key}".{hint}')
 
-    def _check_claimed(self, sections: Iterable[str], plugins: Iterable[str]) -> None:
-        self._refuse_unknown(self.data, [*_KernelKeys.__struct_fields__, *sections], "")
-        self._refuse_unknown(self._own.plugin, list(plugins), "plugin")
+def kernel_keys(config: Config) -> KernelKeys:
+    return config.parse(
+        {key: config.data[key] for key in KernelKeys.__struct_fields__ if key in config.data}, KernelKeys
+    )
+
+
+def refuse_unknown(config: Config, keys: Iterable[str], known: list[str], section: str) -> None:
+    for key in keys:
+        if key not in known:
+            hint = suggest(key, known) or f" It takes: {', '.join(known) or 'nothing'}."
+            raise config.error(section, f'{"has" if section else "there is"} no key "{key}".{hint}')

@@ -45,7 +45,6 @@ class CallError(QuiesceError):
 
     code = "error"
     retry = True
-    _call = ""  # the journal entry that holds this error
 
     def __init__(self, message: str, *, code: str | None = None, retry: bool | None = None) -> None:
         super().__init__(message)
@@ -67,6 +66,22 @@ class OutcomeUnknown(CallError):
 
     code = "outcome_unknown"
     retry = False
+
+
+class Parked(Exception):
+    """Every call of the turn has finished or is waiting."""
+
+
+class Cancelled(Exception):
+    """Someone cancelled the turn."""
+
+
+class Interrupted(Exception):
+    """The worker cannot go on. The turn is not at fault, and resumes from its journal."""
+
+
+class Fenced(Exception):
+    """Another worker has written to the session."""
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -141,6 +141,10 @@ class Head(msgspec.Struct, frozen=True, array_like=True):
     turns: int = 0
     scope: str | None = None
 
+    def scope_for(self, offered: str | None) -> str | None:
+        """The scope of the next turn. A session's first turn fixes it."""
+        return self.scope if self.turns else offered
+
 
 class Status(msgspec.Struct, omit_defaults=True):
     """How an unfinished turn has fared."""
@@ -182,3 +186,4 @@ class EdgeHead(msgspec.Struct, tag="edge"):
 decode_head = msgspec.json.Decoder(Progress | EdgeHead).decode
 decode_session = msgspec.json.Decoder(Progress | Edge).decode
 decode_delivery = msgspec.json.Decoder(Delivery).decode
+decode_event = msgspec.json.Decoder(Event).decode

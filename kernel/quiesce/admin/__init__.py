@@ -1,6 +1,6 @@
 """Operating on a ledger from outside. Each function takes an open `Kernel`; one with the role "client" will do."""
 
-from .._triggers._router import Worker
+from .._triggers._workers import Worker
 from ._backup import export, restore
 from ._dead_letters import DeadLetter, dead_letters, discard_dead_letter, retry_dead_letter
 from ._erasure import Erased, erase

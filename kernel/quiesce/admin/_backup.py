@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger, Record
 from .._values import _json
 from .._values._errors import Conflict, InvalidInput, QuiesceError
@@ -66,7 +66,7 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
     await _refuse_workers(kernel)
     # The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed.
-    ledger, path = kernel._runtime.ledger, Path(path)
+    ledger, path = core_of(kernel).runtime.ledger, Path(path)
     partial, written, again, count = path.with_name(path.name + ".partial"), hashlib.sha256(), hashlib.sha256(), 0
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -140,7 +140,7 @@ async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record
 async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Fill an empty ledger, of any driver, from a file that `export` wrote. Returns the number of keys and records."""
     await _refuse_workers(kernel)
-    ledger, path = kernel._runtime.ledger, Path(path)
+    ledger, path = core_of(kernel).runtime.ledger, Path(path)
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
     used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
     if await ledger.logs("") or set(used) - {FEEDS}:
@@ -153,7 +153,9 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     for line in _read(path):
         await writer.add(line)
     writer.batch.puts[IMPORTING] = None
-    if kernel._runtime.outside is None:  # it would stand still, and a later move would publish all that came after it
+    if (
+        core_of(kernel).runtime.outside is None
+    ):  # it would stand still, and a later move would publish all that came after it
         writer.batch.puts[PUBLISHED] = None
     await writer.flush()
     return count

@@ -2,10 +2,11 @@
 
 import msgspec
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
-from .._triggers._router import deliver, read_triggers
+from .._triggers._registry import read_triggers
+from .._triggers._router import deliver
 from .._values import _json
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
@@ -32,7 +33,7 @@ async def read_dead(ledger: Ledger) -> list[tuple[str, Dead]]:
 async def dead_letters(kernel: Kernel) -> list[DeadLetter]:
     """Oldest first."""
     letters = []
-    for _, dead in await read_dead(kernel._runtime.ledger):
+    for _, dead in await read_dead(core_of(kernel).runtime.ledger):
         turn, effects = dead.delivery, [entry.name for entry in dead.delivery.journal if entry.effect != "none"]
         letters.append(
             DeadLetter(turn.id, dead.session, turn.handler, turn.trigger, turn.event, dead.error, dead.time, effects)
@@ -42,14 +43,14 @@ async def dead_letters(kernel: Kernel) -> list[DeadLetter]:
 
 async def retry_dead_letter(kernel: Kernel, id: str, *, fresh: bool = False) -> None:
     """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects."""
-    await _settle(kernel._runtime, id, retry=True, fresh=fresh)
+    await _remove(core_of(kernel).runtime, id, retry=True, fresh=fresh)
 
 
 async def discard_dead_letter(kernel: Kernel, id: str) -> None:
-    await _settle(kernel._runtime, id, retry=False)
+    await _remove(core_of(kernel).runtime, id, retry=False)
 
 
-async def _settle(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False) -> None:
+async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False) -> None:
     """Remove a dead letter, and perhaps put it back at the end of its inbox."""
     while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
         batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})

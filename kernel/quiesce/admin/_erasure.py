@@ -5,21 +5,23 @@ from contextlib import suppress
 
 import msgspec
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
+from .._mounts._hooks import Hooks
 from .._storage._inbox import list_sessions
 from .._storage._ledger import Batch
 from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
 from .._storage._state import check_collection, read_cells
-from .._triggers._router import read_triggers
+from .._triggers._registry import read_triggers
 from .._values import _json
 from .._values._errors import InvalidInput
 from .._values._event import Event
 from .._values._records import EVENTS, INBOX, SESSION, decode_delivery
 from .._values._updates import Committed, Failed
-from ..contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix
+from ..contracts.keys import scope_prefix
+from ._cleanup import PAGE, Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
-from ._sessions import PAGE, Trim, delete_state, drop_keys, empty, remains, until_gone
+from ._sessions import Trim, drop_keys, empty, remains, until_gone
 
 
 class Erased(msgspec.Struct):
@@ -34,19 +36,16 @@ class Erased(msgspec.Struct):
 
 
 async def erase(kernel: Kernel, scope: str, *, collections: Collection[str] = ()) -> Erased:
-    """Remove a scope's sessions, events, dead letters and keys for good, and the keys of any further `collections`."""
+    """Remove for good a scope's sessions, events, dead letters and keys, what plugins keep, and any `collections`."""
     prefix = scope_prefix(_json.check_name(scope, "a scope"))
-    prefixes = tuple(map(check_collection, [prefix, f"{PROGRAMS}/{prefix}", *collections]))
-    erased = await _erase(kernel._runtime, scope, prefixes)
-    if await kernel.get(PROGRAMS_CHANGED):
-        await kernel._write(PROGRAMS_CHANGED, ("add", msgspec.Raw(b"1")), replace=True)
-    erased.kept_keys = [key for key in erased.kept_keys if key != PROGRAMS_CHANGED]
-    return erased
+    prefixes = tuple(map(check_collection, [prefix, *collections]))
+    async with cleanup_hooks(core_of(kernel)) as hooks:
+        return await _erase(core_of(kernel).runtime, hooks, scope, prefixes)
 
 
-async def _erase(runtime: Runtime, scope: str, prefixes: tuple[str, ...]) -> Erased:
+async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str, ...]) -> Erased:
     """Sessions go last, since they say what else was the scope's. So if this is interrupted, it can be run again."""
-    ledger, erased = runtime.ledger, Erased()
+    ledger, erased, cleaner = runtime.ledger, Erased(), Cleaner(runtime)
     own, handled, wrote = await _survey(runtime, scope)
     emptied: set[str] = set()
     events: set[tuple[str, float]] = set()
@@ -63,8 +62,10 @@ async def _erase(runtime: Runtime, scope: str, prefixes: tuple[str, ...]) -> Era
         await drop_keys(runtime, letters)
         erased.events, erased.dead_letters = erased.events + len(trims), erased.dead_letters + len(letters)
         emptied |= own
-        dropped, left = await _drop_state(runtime, prefixes, emptied)
-        erased.keys += dropped
+        await hooks.run_each("erase_scope", scope=scope, cleanup=cleaner)
+        for name in sorted(own or emptied):  # the last round is for what their turns wrote meanwhile
+            await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
+        left = await _drop_state(runtime, cleaner, prefixes, emptied)
         for name in own:
             trims += await empty(runtime, name)
         await until_gone(ledger, trims)
@@ -75,18 +76,18 @@ async def _erase(runtime: Runtime, scope: str, prefixes: tuple[str, ...]) -> Era
     await _finish_trims(runtime)
     if scrub := getattr(ledger, "scrub", None):  # a driver that can overwrite what has been deleted
         await scrub()
-    erased.sessions = len(emptied)
+    erased.sessions, erased.keys = len(emptied), cleaner.dropped
     erased.kept_sessions = sorted(name for name, seen in handled.items() if seen & events)
-    erased.kept_keys = sorted(wrote & left)
+    erased.kept_keys = sorted((wrote & left) - cleaner.rewritten)
     return erased
 
 
-async def _drop_state(runtime: Runtime, prefixes: tuple[str, ...], sessions: set[str]) -> tuple[int, set[str]]:
-    """Delete the keys under the prefixes, and the sessions' endings. Returns how many, and the keys that are left."""
+async def _drop_state(runtime: Runtime, cleaner: Cleaner, prefixes: tuple[str, ...], sessions: set[str]) -> set[str]:
+    """Delete the keys under the prefixes, and the sessions' endings. Returns the keys that are left."""
     cells = {key: cell.value for key, cell in (await read_cells(runtime.ledger, "")).items() if cell.value}
     keys = [key for key, value in cells.items() if key.startswith(prefixes) or _ended_in(value) in sessions]
-    await delete_state(runtime, keys)
-    return len(keys), cells.keys() - keys
+    await cleaner.delete(*keys)
+    return cells.keys() - keys
 
 
 async def _finish_trims(runtime: Runtime) -> None:
@@ -122,7 +123,7 @@ async def _survey(runtime: Runtime, scope: str) -> tuple[set[str], dict[str, set
         pending = [decode_delivery(record.value) for record in await runtime.ledger.read(INBOX + name, head.cursor)]
         turns = await read_turns(runtime.ledger, name)
         handled[name] = {_identity(event) for event in [*(t.event for t in turns), *(d.event for d in pending)]}
-        if (head.scope if head.turns or not pending else pending[0].scope) == scope:
+        if head.scope_for(pending[0].scope if pending else None) == scope:
             own.add(name)
             wrote.update(key for turn in turns for key in turn.wrote)
     return own, handled, wrote

@@ -5,7 +5,7 @@ from typing import Literal
 import anyio
 import msgspec
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
 from .._storage._session import Session
 from .._values import _json
 from .._values._event import Event
@@ -28,7 +28,7 @@ class SessionStatus(msgspec.Struct):
 
 async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     """Where a session stands, without reading its log."""
-    runtime, name = kernel._runtime, _json.check_name(session, "a session")
+    runtime, name = core_of(kernel).runtime, _json.check_name(session, "a session")
     last = await runtime.ledger.last(SESSION + name)
     record = decode_session(last.value) if last else None
     head = record.head if record else Head()
@@ -36,7 +36,7 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     if queued := await runtime.ledger.read(INBOX + name, head.cursor, 1):
         delivery = decode_delivery(queued[0].value)
         found.state = "waiting" if isinstance(record, Progress) and record.status.waiting else "busy"
-        found.scope = head.scope if head.turns else delivery.scope
+        found.scope = head.scope_for(delivery.scope)
         found.handler, found.time = delivery.handler, delivery.event.time
         found.turn, found.event = delivery.id, delivery.event
     elif isinstance(record, Edge):
@@ -46,7 +46,7 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
 
 async def causes(kernel: Kernel, event: Event) -> list[Event]:
     """The events that led to one, oldest first, as far back as the event log still holds them."""
-    ledger = kernel._runtime.ledger
+    ledger = core_of(kernel).runtime.ledger
     earlier: dict[str, Event] = {}
     position = 0
     while event.cause and (page := await ledger.read(EVENTS, position, 1000)):
@@ -60,7 +60,7 @@ async def causes(kernel: Kernel, event: Event) -> list[Event]:
 
 async def backlog(kernel: Kernel) -> int:
     """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
-    runtime, total = kernel._runtime, 0
+    runtime, total = core_of(kernel).runtime, 0
     for inbox in await runtime.ledger.logs(INBOX):
         session = await Session(runtime, inbox.removeprefix(INBOX)).load()
         total += len(await runtime.ledger.read(inbox, session.head.cursor))
@@ -70,4 +70,4 @@ async def backlog(kernel: Kernel) -> int:
 
 def conflicts(kernel: Kernel) -> int:
     """How many attempts this kernel has run again because what they read had changed."""
-    return kernel._runtime.conflicts
+    return core_of(kernel).runtime.conflicts

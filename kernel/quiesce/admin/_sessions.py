@@ -5,12 +5,12 @@ from contextlib import suppress
 import anyio
 import msgspec
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
 from .._storage._inbox import list_sessions, session_exists
 from .._storage._ledger import Batch, Ledger, Wake
 from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
-from .._storage._state import Reads, Writes, commit_state, read_cells
+from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._errors import Conflict, InvalidInput, LedgerError, suggest
 from .._values._records import (
@@ -18,7 +18,6 @@ from .._values._records import (
     CANCELLED,
     INBOX,
     LIVE,
-    NULL,
     SESSION,
     Delivery,
     Edge,
@@ -28,11 +27,10 @@ from .._values._records import (
     decode_delivery,
 )
 from .._values._updates import Failed
-from ..contracts.keys import recordings
+from ._cleanup import PAGE, Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
 from ._overview import session_status
 
-PAGE = 200
 _PATIENCE = 120.0
 Trim = tuple[str, int, int]
 
@@ -44,7 +42,7 @@ async def _require(ledger: Ledger, name: str) -> None:
 
 async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
     """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
-    runtime = kernel._runtime
+    runtime = core_of(kernel).runtime
     await _require(runtime.ledger, session)
     turns = await read_turns(runtime.ledger, session)
     if not 1 <= (through := len(turns) if turn is None else turn) <= len(turns):
@@ -67,13 +65,15 @@ async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | No
 
 
 async def delete_session(kernel: Kernel, session: str) -> None:
-    """Remove a session's log, inbox, journal, dead letters and recordings. A turn that is running in it is stopped."""
-    runtime = kernel._runtime
+    """Remove a session's log, inbox, journal and dead letters, and what plugins keep of it. Its turn is stopped."""
+    runtime = core_of(kernel).runtime
     await _require(runtime.ledger, session)
-    scope = (await session_status(kernel, session)).scope
-    trims = await empty(runtime, session)
-    await drop_keys(runtime, [key for key, dead in await read_dead(runtime.ledger) if dead.session == session])
-    await delete_state(runtime, list(await read_cells(runtime.ledger, recordings(session, scope) + "/")))
+    offered = {"session": session, "scope": (await session_status(kernel, session)).scope, "cleanup": Cleaner(runtime)}
+    async with cleanup_hooks(core_of(kernel)) as hooks:
+        await hooks.run_each("delete_session", **offered)  # if one fails, the session is still there to delete again
+        trims = await empty(runtime, session)
+        await drop_keys(runtime, [key for key, dead in await read_dead(runtime.ledger) if dead.session == session])
+        await hooks.run_each("delete_session", **offered)  # for what its last turn wrote meanwhile
     await until_gone(runtime.ledger, trims)
 
 
@@ -117,12 +117,6 @@ async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery
             writes: Writes = {delivery.reply_key: [("put", msgspec.Raw(ending))]}
             await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)
         runtime.bus.publish(LIVE + session.name, ending)
-
-
-async def delete_state(runtime: Runtime, keys: list[str]) -> None:
-    for at in range(0, len(keys), PAGE):
-        writes: Writes = {key: [("delete", NULL)] for key in keys[at : at + PAGE]}
-        await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)
 
 
 async def drop_keys(runtime: Runtime, keys: list[str]) -> None:

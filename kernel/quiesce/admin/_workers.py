@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import anyio
 
-from .._kernel import Kernel
+from .._kernel import Kernel, core_of
 from .._scheduler._control import Action, Order
 from .._storage._runtime import POLL, Runtime, Signal
-from .._triggers._router import Worker, edit_triggers, read_triggers, read_workers
+from .._triggers._registry import edit_triggers, read_triggers
+from .._triggers._workers import Worker, read_workers
 from .._values import _json
 from .._values._errors import InvalidInput, suggest
 from .._values._records import CONTROL
@@ -16,7 +17,7 @@ from .._values._trigger import Trigger
 
 async def workers(kernel: Kernel) -> list[Worker]:
     """The workers that are alive."""
-    return await _alive(kernel._runtime)
+    return await _alive(core_of(kernel).runtime)
 
 
 async def _alive(runtime: Runtime) -> list[Worker]:
@@ -30,21 +31,21 @@ async def handlers(kernel: Kernel) -> list[str]:
 
 async def triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
-    return [recorded.trigger for recorded in (await read_triggers(kernel._runtime.ledger))[0].values()]
+    return [recorded.trigger for recorded in (await read_triggers(core_of(kernel).runtime.ledger))[0].values()]
 
 
 async def forget_trigger(kernel: Kernel, name: str) -> None:
     """Stop routing for a trigger whose plugin has gone. A worker that still has it records it again."""
     if name not in (known := [trigger.name for trigger in await triggers(kernel)]):
         raise InvalidInput(f'there is no trigger "{name}".{suggest(name, known)}')
-    await edit_triggers(kernel._runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
+    await edit_triggers(core_of(kernel).runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
 
 
 async def tell_workers(
     kernel: Kernel, action: Action, plugin: str, *, workers: Iterable[str] = (), timeout: float = 60.0
 ) -> dict[str, str | None]:
     """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None."""
-    runtime = kernel._runtime
+    runtime = core_of(kernel).runtime
     alive = [worker.id for worker in await _alive(runtime)]
     chosen = list(workers) or alive
     if unknown := [id for id in chosen if id not in alive]:

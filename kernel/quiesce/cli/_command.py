@@ -11,7 +11,7 @@ from typing import Annotated, Any, ParamSpec
 import typer
 
 from .. import Config, InvalidInput, Kernel
-from .._kernel import Role
+from .._core import Role
 from .._values import _json
 
 P = ParamSpec("P")

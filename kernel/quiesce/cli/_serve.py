@@ -14,6 +14,7 @@ import anyio.abc
 import typer
 
 from .. import Kernel, QuiesceError, TurnRecord, hookimpl
+from .._kernel import core_of
 from .._storage._runtime import background, logger
 from ._command import ConfigOption, open_kernel, synchronous
 
@@ -96,7 +97,7 @@ async def _reload_on_change(kernel: Kernel, *, task_status: anyio.abc.TaskStatus
 
 
 def _files(kernel: Kernel) -> list[Path]:
-    paths = kernel._roster.watched_paths()
+    paths = core_of(kernel).roster.watched_paths()
     return [file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from typing import Any, Protocol
 
-__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "recordings", "scope_prefix", "segment"]
+__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "Cleanup", "recordings", "scope_prefix", "segment"]
 
 # Saved programs are the exception: every worker mounts them all, so a scope's are under `PROGRAMS/scopes/SCOPE/`.
 PROGRAMS = "compose/programs"
@@ -11,6 +12,18 @@ PROGRAMS_CHANGED = "compose/changed"  # a value that changes when they do
 
 _UNSAFE = r"[%/\x00-\x1f\x7f\ud800-\udfff]"
 _LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys
+
+
+class Cleanup(Protocol):
+    """What the hooks `delete_session` and `erase_scope` are given, to remove their plugin's keys at once."""
+
+    async def drop(self, collection: str) -> None:
+        """Delete every key under `collection/`."""
+
+    async def delete(self, *keys: str) -> None: ...
+
+    async def put(self, key: str, value: Any) -> None:
+        """Rewrite a key that is shared with others. An erasure then does not report it as kept."""
 
 
 def segment(text: str) -> str:

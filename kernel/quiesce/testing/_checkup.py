@@ -16,11 +16,13 @@ import anyio
 import msgspec
 
 from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn
+from .._kernel import core_of
 from .._loader import _source
 from .._storage._ledger import Batch
 from .._storage._runtime import background
 from .._triggers._router import deliver
 from .._values import _json
+from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
 from ..contracts.sections import model_sections
 from ..contracts.tools import Catalogue, Schemas, View
@@ -71,7 +73,7 @@ class _Checkup:
         self._source = source
         models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
         listed = [str(source.path or source.module)]
-        others = [entry for entry in config._own.plugins if source not in _source.resolve(entry, config.root)]
+        others = [entry for entry in kernel_keys(config).plugins if source not in _source.resolve(entry, config.root)]
         changes = {
             "url": "memory://",
             "models": models,
@@ -135,29 +137,30 @@ class _Checkup:
                 deliver(batch := Batch(), trigger, event, "turn")
             except InvalidInput as error:
                 return {}, str(error)
-            await kernel._runtime.commit(batch)
-            assert kernel._scheduler
-            kernel._scheduler.follow(session := batch.appends[0][0].removeprefix(INBOX))
+            await core_of(kernel).runtime.commit(batch)
+            core_of(kernel).follow(session := batch.appends[0][0].removeprefix(INBOX))
             with anyio.move_on_after(_PATIENCE):
                 while not await kernel.history(session):
                     await anyio.sleep(0.01)
             ended = (await kernel.history(session))[:1]
-            emitted = [_json.decode(record.value, Event) for record in await kernel._runtime.ledger.read(EVENTS)]
+            emitted = [
+                _json.decode(record.value, Event) for record in await core_of(kernel).runtime.ledger.read(EVENTS)
+            ]
             seen = {"effects": effects, "writes": await kernel.scan(), "events": [(e.subject, e.data) for e in emitted]}
         return seen | {"results": [turn.result for turn in ended]}, ended[0].error if ended else "it waits"
 
 
 def _disarm(kernel: Kernel, effects: list[Any]) -> None:
     """Every tool with an effect only notes its call, and returns None."""
-    for plugin in kernel._host.plugins.values():
-        for key, mount in plugin._mounts.items():
+    for plugin in core_of(kernel).host.plugins.values():
+        for key, mount in plugin.mounts.items():
             if isinstance(tool := mount.service, Tool) and tool.effect != "none":
 
                 async def note(turn: Turn, args: Any, name: str = tool.name) -> None:
                     effects.append([name, _json.decode(_json.dumps(args))])
 
-                plugin._mounts[key] = msgspec.structs.replace(mount, service=dataclasses.replace(tool, run=note))
-    kernel._host.touch()
+                plugin.mounts[key] = msgspec.structs.replace(mount, service=dataclasses.replace(tool, run=note))
+    core_of(kernel).host.touch()
 
 
 def _guess(trigger: Trigger) -> Event:
@@ -193,7 +196,7 @@ async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, Non
 
     def watch() -> None:
         while not done.wait(_SAMPLE):
-            stack = traceback.extract_stack(sys._current_frames()[loop_thread])
+            stack = traceback.extract_stack(sys._current_frames()[loop_thread])  # noqa: SLF001
             own = [frame for frame in stack if frame.filename.startswith(checkup.files)]
             missed[0] = missed[0] + 1 if own and not any("importlib" in frame.filename for frame in stack) else 0
             if missed[0] == _BLOCKED_SAMPLES:

@@ -41,7 +41,7 @@ async def _take(ledger: Ledger, handlers: Sequence[str] = ("h",), ttl: float = _
     return lease
 
 
-async def _settled(ledger: Ledger) -> None:
+async def _quiet(ledger: Ledger) -> None:
     async def nothing_pending() -> bool:
         return not await ledger.pending(["h"])
 
@@ -238,7 +238,7 @@ class DriverContract:
         lease = await _take(ledger)
         assert (lease.session, lease.taken_over, await ledger.pending(["h"])) == ("s", False, True)
         await ledger.release(lease)
-        await _settled(ledger)
+        await _quiet(ledger)
         assert await ledger.take(["h"], 1, _LONG) == []
 
     async def test_a_wake_is_only_for_its_handler(self, ledger: Ledger) -> None:
@@ -276,7 +276,7 @@ class DriverContract:
         await ledger.release(lease)
         for spurious in await ledger.take(["h"], 1, _LONG):  # a wake too many costs only a look
             await ledger.release(spurious)
-        await _settled(ledger)
+        await _quiet(ledger)
 
     async def test_a_session_released_with_a_wake_goes_to_the_back(self, ledger: Ledger) -> None:
         await _wake(ledger, "a")
@@ -290,7 +290,7 @@ class DriverContract:
         await ledger.release(await _take(ledger), Wake("h", _LONG, idle))
         assert await ledger.take(["h"], 1, _LONG) == []
         if idle:
-            await _settled(ledger)
+            await _quiet(ledger)
         assert await ledger.pending(["h"]) is not idle
         await _wake(ledger, "s")
         assert (await _take(ledger)).session == "s"

@@ -63,7 +63,7 @@ async def _play(random: Random) -> Run:
                 raise Violation(f"live: action {number} of this run did not end")
             await (simulation.check() if number % 15 == 0 else anyio.sleep(random.choice([0, 0.001, 0.05])))
         await simulation.finish()
-        histories = simulation._seen.histories
+        histories = simulation._seen.histories  # noqa: SLF001
     return Run(sum(map(len, histories.values())), _json.digest(_json.canonical(histories)))
 
 

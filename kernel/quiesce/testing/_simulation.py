@@ -13,6 +13,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from .. import Event, Kernel, PluginError, admin
+from .._kernel import core_of
 from .._loader import _source
 from .._storage._runtime import background
 from .._storage._session import Session
@@ -171,7 +172,7 @@ class Simulation:
         current = mounts.services(_workload.Version).get("version")
         found = {
             "a mount": not loaded and any(mount.plugin == _GUEST for mount in mounts.all),
-            "a hook": len(mounts._hooks.after_turn) > loaded,
+            "a hook": len(core_of(self._workers[0].kernel).host.table.hooks.after_turn) > loaded,
             "a trigger": not loaded and triggers > triggers_before,
             "a task": any(version.ticking and version is not current for version in self._probe.versions),
             "a module": not loaded and _GUEST_MODULE in sys.modules,
@@ -192,7 +193,7 @@ class Simulation:
             seen.commits = [event.data for event in events if event.subject == "done"]
             for name in await client.sessions():
                 seen.histories[name] = await client.history(name)
-                cursor = (await Session(client._runtime, name).load()).head.cursor
+                cursor = (await Session(core_of(client).runtime, name).load()).head.cursor
                 seen.inboxes.update(decode_delivery(r.value).id for r in await self._ledger.read(INBOX + name, cursor))
             yield
         finally:
@@ -264,13 +265,13 @@ async def simulate(
     """Start the workers on an empty store. `virtual_time` says that this runs on a `VirtualTimeLoop`."""
     async with open_driver() as driver, background() as tasks:
         simulation = Simulation(open_driver, driver, tasks, virtual_time, only)
-        async with simulation._client:
+        async with simulation._client:  # noqa: SLF001
             try:
                 for slot in range(workers):
                     await simulation.restart(slot)
                 yield simulation
             finally:
                 with anyio.CancelScope(shield=True):
-                    for slot in simulation._workers:
+                    for slot in simulation._workers:  # noqa: SLF001
                         await simulation.crash(slot)
                 sys.modules.pop(_GUEST_MODULE, None)

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from .. import Event, Kernel, hookimpl
+from .._kernel import core_of
 from .._loader import _source
 from .._storage._runtime import background, logger
 from .._values import _json
@@ -68,11 +69,19 @@ class _Slowness:
 
 class _Run:
     def __init__(
-        self, plugin: Any, upgrade: Any, config: Mapping[str, Any], world: World, store: Driver, tasks: TaskGroup
+        self,
+        plugin: Any,
+        upgrade: Any,
+        config: Mapping[str, Any],
+        client: Kernel,
+        fakes: Mapping[type, Any],
+        store: Driver,
+        tasks: TaskGroup,
     ) -> None:
         self.story: list[str] = []
         self._plugin, self._upgrade, self._config = plugin, upgrade, config
-        self._world, self._store, self._tasks = world, store, tasks
+        self.world = World(client, fakes)
+        self._fakes, self._store, self._tasks = fakes, store, tasks
         self._crashes: list[list[Any]] = []  # where, on which side, and how many such saves to let pass first
         self._slowness, self._seeds = _Slowness(), count()
 
@@ -91,7 +100,10 @@ class _Run:
                 }
                 plugins = [self._plugin, self._slowness]
                 async with Kernel(
-                    self._config, plugins=plugins, services=self._world._fakes, **options
+                    self._config,
+                    plugins=plugins,
+                    services=self._fakes,
+                    **options,
                 ) as self._worker:
                     task_status.started()
                     task_status = anyio.TASK_STATUS_IGNORED
@@ -99,7 +111,7 @@ class _Run:
             await anyio.sleep(0.001)
 
     async def take(self, action: str, *args: Any) -> None:
-        world, client = self._world, self._world.kernel
+        world, client = self.world, self.world.kernel
         match action, args:
             case "emit", (Event() as event,):
                 world.events.append(event := msgspec.structs.replace(event, id=f"event-{len(world.events) + 1}"))
@@ -143,7 +155,7 @@ class _Run:
             return [source.name for source in _source.resolve(target, self._worker.config.root)]
 
         old, self._plugin = names(self._plugin), plugin
-        await self._worker._change(
+        await core_of(self._worker).change(
             list(_source.resolve(plugin, self._worker.config.root)), set(old) - set(names(plugin))
         )
 
@@ -153,7 +165,7 @@ class _Run:
             while True:
                 await anyio.sleep(_LEASE / 2)
                 if not self._link.crashed and not await self._store.ledger.pending(["", *self._worker.mounts.handlers]):
-                    self._world.finished = True
+                    self.world.finished = True
                     return
         raise AssertionError("some event is never handled")
 
@@ -242,7 +254,7 @@ async def _running(
         Kernel(role="client", driver=store, clock=anyio.current_time, random=Random(-1)) as client,
         background() as tasks,
     ):
-        world = World(client, {contract: make() for contract, make in fakes.items()})
-        run = _Run(plugin, upgrade, config, world, store, tasks)
+        made = {contract: make() for contract, make in fakes.items()}
+        run = _Run(plugin, upgrade, config, client, made, store, tasks)
         await run.start()
-        yield run, world
+        yield run, run.world

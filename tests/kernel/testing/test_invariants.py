@@ -12,7 +12,7 @@ import pytest
 
 from quiesce import Config
 from quiesce._edge import _attempt, _commit
-from quiesce._loader import _host, _plugin
+from quiesce._loader import _host, _instance
 from quiesce._mounts import _hooks
 from quiesce._scheduler import _scheduler
 from quiesce._storage import _runtime, _session, _state
@@ -137,7 +137,8 @@ PLANTED = [
     ("effects_once", _session.Session, "journal", forget_the_journal, [ALONE, job("a", "once"), ("crash", 0)]),
     ("paired", _attempt.Attempt, "save", keep_results_in_memory, [ALONE, job("a", "once", "sum"), STEP, ("crash", 0)]),
     ("pinned", _host.Host, "pin", pin_nothing, [ALONE, ("load",), job("a", "version"), ("load",)]),
-    ("clean_unload", _plugin.Plugin, "_retire", leave_tasks_running, [ALONE, ("load",), job("a", "sum"), ("unload",)]),
+    ("clean_unload", _instance.Instance, "retire", leave_tasks_running,
+     [ALONE, ("load",), job("a", "sum"), ("unload",)]),
     ("gated", _hooks.Hooks, "run_before_call", ignore_a_failed_guard, [job("a", "secret")]),
     ("bounded", _commit, "cancel_turn", spare_the_children, [job("a", "child"), ("cancel", "a")]),
     ("live", _scheduler.Scheduler, "_fill_slots", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),

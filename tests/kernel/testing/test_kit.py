@@ -58,7 +58,7 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_the_check(tmp_path):
 
 async def test_a_plugin_that_needs_a_later_api_is_refused():
     (future := plugin()).QUIESCE_API = 99
-    with pytest.raises(PluginError, match="needs API version 99, and this quiesce has 1"):
+    with pytest.raises(PluginError, match="needs API version 99, and this quiesce has 2"):
         async with Kernel({"url": "memory://"}, plugins=[future]):
             pass
 

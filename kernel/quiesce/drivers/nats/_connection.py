@@ -115,7 +115,7 @@ class Connection:
 
     @property
     def has_jetstream(self) -> bool:
-        return bool(self._client._server_info.get("jetstream"))
+        return bool(self._client._server_info.get("jetstream"))  # noqa: SLF001
 
     async def open(self) -> None:
         client = self._client = _Client()
@@ -141,7 +141,7 @@ class Connection:
     def _explain(self, error: Exception) -> str:
         # The server hangs up as it refuses, which can overtake its message.
         hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError, nats.errors.UnexpectedEOF))
-        if (hung_up and self._client._server_info.get("auth_required")) or _REFUSAL.search(str(error)):
+        if (hung_up and self._client._server_info.get("auth_required")) or _REFUSAL.search(str(error)):  # noqa: SLF001
             return f"the NATS server at {self.where} refused the credentials. Check [nats] in the config."
         if isinstance(error, (ssl.SSLError, nats.errors.SecureConnRequiredError, nats.errors.SecureConnWantedError)):
             return f"TLS with the NATS server at {self.where} failed: {error}. Check [nats.tls] in the config."

@@ -3,6 +3,7 @@
 import msgspec
 
 from quiesce import Kernel, Plugin, Trace, hookimpl, lifespan, settings
+from quiesce.contracts.keys import Cleanup, recordings
 
 from ._recordings import Recorder
 
@@ -23,3 +24,8 @@ def start_recording(plugin: Plugin, own: Settings, kernel: Kernel) -> None:
         await recorder.store(trace)
 
     plugin.mount(after_attempt)
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup) -> None:
+    await cleanup.drop(recordings(session, scope))

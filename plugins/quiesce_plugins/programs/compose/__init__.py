@@ -9,11 +9,12 @@ from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.tools import Catalogue
 
+from ._erasure import erase_scope
 from ._program import Runner
 from ._sandbox import Limits, Sandbox
 from ._saved import after_edge, follow_saved, save_program, saved_programs
 
-__all__ = ["Limits", "after_edge", "follow_saved", "save_program", "saved_programs"]
+__all__ = ["Limits", "after_edge", "erase_scope", "follow_saved", "save_program", "saved_programs"]
 
 
 @provide

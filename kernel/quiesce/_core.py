@@ -1,0 +1,157 @@
+"""What runs behind a `Kernel`: its parts, started and stopped in order."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ._loader import _source
+from ._loader._host import Host
+from ._loader._roster import Roster
+from ._scheduler._control import Action, obey
+from ._scheduler._lending import Lender
+from ._scheduler._scheduler import Scheduler
+from ._storage._bus import Driver
+from ._storage._ledger import Batch
+from ._storage._runtime import POLL, Runtime, background, logger
+from ._triggers._registry import Registry
+from ._triggers._retention import keep_expiring
+from ._triggers._router import Router
+from ._values._config import Config, kernel_keys
+from ._values._errors import Conflict, LedgerError, QuiesceError
+from ._values._records import FORMAT, FORMAT_KEY, IMPORTING
+
+Role = Literal["worker", "caller", "inspector", "client"]
+
+
+class Core:
+    def __init__(
+        self,
+        role: Role,
+        runtime: Runtime,
+        owner: TaskGroup,
+        config: Config,
+        given: list[Any],
+        services: Mapping[type, Any],
+    ) -> None:
+        self.role = role
+        self.runtime = runtime
+        self.services = services
+        self.host = Host(owner, config, services)
+        self.roster = Roster(self.host, given)
+        self.lender = Lender(self.host)
+        runs_turns = role in ("worker", "caller")
+        self.scheduler = Scheduler(runtime, self.host, only_followed=role == "caller") if runs_turns else None
+        self.registry: Registry | None = None  # of a worker whose plugins have started
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await _check_format(self.runtime)
+        try:
+            if self.role != "client":
+                await self.roster.start(tolerant=self.role == "inspector")
+            async with background() as tasks:
+                if self.role == "worker":
+                    await self._start_routing(tasks)
+                if self.scheduler:
+                    await tasks.start(self.scheduler.run)
+                try:
+                    yield
+                except Exception:  # not a cancel, which leaves no time to drain
+                    await self._stop()
+                    raise
+                await self._stop()
+        finally:
+            await self.host.close()
+
+    async def _start_routing(self, tasks: TaskGroup) -> None:
+        runtime, host = self.runtime, self.host
+        group = runtime.settings.group or str(host.config.path or host.config.root)
+        registry = self.registry = Registry(runtime, lambda: host.table.generation, group)
+        self._router = Router(runtime, registry)
+        await tasks.start(obey, runtime, registry.heartbeat.id, self._obey)
+        await registry.record(host.plugins)
+        await tasks.start(self._router.run)
+        tasks.start_soon(registry.run)
+        tasks.start_soon(keep_expiring, runtime)
+        if registry.bridge:
+            tasks.start_soon(registry.bridge.run)
+
+    async def _stop(self) -> None:
+        await self.drain(self.runtime.settings.drain)
+        if self.registry:
+            with suppress(LedgerError):
+                if self.registry.bridge:
+                    await self.registry.bridge.finish()
+                await self.registry.heartbeat.sign_off()
+
+    async def drain(self, patience: float) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.lender.drain, patience)
+            if self.scheduler:
+                await self.scheduler.drain(patience)
+
+    async def idle(self) -> None:
+        if not self.registry or not self.scheduler:
+            raise QuiesceError("only a worker can wait until it is idle")
+        while True:
+            released, before = self.scheduler.released.next, await self._router.caught_up()
+            if before is not None and not self.scheduler.busy:
+                pending = await self.runtime.ledger.pending(self.scheduler.handlers())
+                if not pending and not self.scheduler.busy and await self._router.caught_up() == before:
+                    return
+            await released.wait(POLL / 10)
+
+    def follow(self, session: str) -> None:
+        if self.scheduler:
+            self.scheduler.follow(session)
+
+    async def change(
+        self, load: list[_source.Source], unload: Iterable[str] = (), config: Config | None = None
+    ) -> None:
+        await self.host.change(load, list(unload), config)
+        if self.registry:
+            await self.registry.record([source.name for source in load])
+
+    async def refresh(self, changed: Iterable[Path]) -> None:
+        old, config = self.host.config, self._config_now()
+        if (config.url, kernel_keys(config).worker) != (old.url, kernel_keys(old).worker):
+            logger.warning("changes to url and [worker] take effect at the next start")
+        change = self.roster.change_for(config, changed)
+        await self.change(change.load, change.unload, config)
+        self.roster.configured = change.wanted
+
+    async def _obey(self, action: Action, name: str) -> None:
+        if action == "unload":
+            return await self.change([], [self.roster.loaded(name).name])
+        config = self._config_now()
+        source = self.roster.loaded(name) if action == "reload" else self.roster.available(name, config)
+        await self.change([source], config=None if config.data == self.host.config.data else config)
+
+    def _config_now(self) -> Config:
+        return Config.load(self.host.config.path) if self.host.config.path else self.host.config
+
+
+def connect(config: Config) -> AbstractAsyncContextManager[Driver]:
+    drivers, (scheme, found, _) = _source.entry_points("quiesce.drivers"), config.url.partition("://")
+    if not found or scheme not in drivers:
+        raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
+    opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)
+    return opened
+
+
+async def _check_format(runtime: Runtime) -> None:
+    while (stored := await runtime.ledger.get(FORMAT_KEY)).value is None:
+        with suppress(Conflict):
+            await runtime.ledger.commit(
+                Batch(expect_keys={FORMAT_KEY: stored.version}, puts={FORMAT_KEY: b"%d" % FORMAT})
+            )
+    if (await runtime.ledger.get(IMPORTING)).value:
+        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
+    if int(stored.value) > FORMAT:
+        raise LedgerError(
+            f"the ledger holds format {int(stored.value)}, and this quiesce reads up to {FORMAT}: upgrade quiesce"
+        )

@@ -1,0 +1,211 @@
+"""One running version of a plugin. It owns one exit stack, and unloading is that stack unwinding."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any, Protocol
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from .._mounts._hooks import Hook, Hooks
+from .._mounts._mount import Mount, contract_of
+from .._storage._runtime import Latch, Signal, background, logger
+from .._values._errors import PluginError, locate
+from .._values._trigger import Trigger
+from ._definition import Definition, hook_signature
+from ._inject import Need, Signature, Signatures
+from ._marks import marks_of
+from ._plugin import Plugin
+
+
+class Host(Protocol):
+    def check_free(self, plugin: "Instance", mount: Mount) -> None: ...
+    def touch(self, plugin: "Instance") -> None: ...
+
+
+def choose(need: Need, offered: Mapping[str, Any]) -> Any:
+    """Pick among the services of one contract, by name if there are several."""
+    if need.many == "all":
+        return list(offered.values())
+    if need.parameter in offered:
+        return offered[need.parameter]
+    if len(offered) > 1:
+        raise PluginError(f'several services are a {need.contract}: name "{need.parameter}" after one of {[*offered]}')
+    if not offered and need.many == "one":
+        raise PluginError(f'it needs a {need.contract} for "{need.parameter}", and nothing provides one')
+    return next(iter(offered.values()), None)
+
+
+class Instance:
+    def __init__(
+        self, definition: Definition, signatures: Signatures, host: Host, offered: Iterable[Mount], contracts: set[str]
+    ) -> None:
+        self.name = definition.name
+        self.definition = definition
+        self.inputs: Any = None  # while these stay equal, so can this version
+        self.mounts: dict[tuple[str, str], Mount] = {}
+        self.hooks: list[Hook] = []
+        self.error: BaseException | None = None
+        self.published, self.closed = Latch(), Latch()
+        self._signatures = signatures
+        self._host = host
+        handle = Plugin(self.name, self.mount, self.spawn)
+        self._offered = [*offered, Mount("plugin", contract_of(Plugin), self.name, handle)]
+        self._contracts = contracts
+        self._ready, self._drained = Latch(), Latch()
+        self._cancel_scope = anyio.CancelScope(shield=True)
+        self._tasks: TaskGroup | None = None
+        self._spawned: list[anyio.CancelScope] = []
+        self._task_ended = Signal()
+        self._started = self._retired = False
+
+    def mount(
+        self, service: Any, name: str | None = None, contract: type | None = None, fallback: bool = False
+    ) -> Callable[[], None]:
+        if hasattr(service, "quiesce_impl"):
+            if self._started:
+                raise PluginError(f'the hook "{service.__name__}" must be mounted while its plugin starts')
+            Hooks([hook := self._hook(service)])
+            self.hooks.append(hook)
+            return lambda: None
+        services = self._from_marks(service) if marks_of(service) else [service]
+        mounts = [
+            Mount(name or each.name, contract_of(contract or type(each)), self.name, each, fallback)
+            for each in services
+        ]
+        for mount in mounts:
+            self._add(mount)
+
+        def unmount() -> None:
+            for mount in mounts:
+                if self.mounts.get((mount.contract, mount.name)) is mount:
+                    del self.mounts[mount.contract, mount.name]
+            self._host.touch(self)
+
+        return unmount
+
+    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+        if self._tasks and not self._retired:
+            self._spawned.append(task := anyio.CancelScope())
+            self._tasks.start_soon(self._run_task, task, function, args)
+
+    async def _run_task(self, task: anyio.CancelScope, function: Callable[..., Awaitable[object]], args: Any) -> None:
+        try:
+            with task:
+                await self.published.wait()
+                await function(*args)
+        except (Exception, SystemExit) as error:
+            self.error = error
+            logger.error('a task of plugin "%s" failed: %s', self.name, locate(error))
+        finally:
+            self._spawned.remove(task)
+            self._task_ended.fire()
+
+    def _add(self, mount: Mount) -> None:
+        if (mount.contract, mount.name) in self.mounts:
+            raise PluginError(f'it mounts "{mount.name}" twice')
+        self._host.check_free(self, mount)
+        self.mounts[mount.contract, mount.name] = mount
+        self._host.touch(self)
+
+    def _services(self, signature: Signature) -> dict[str, Any]:
+        return {
+            need.parameter: choose(need, {m.name: m.service for m in self._offered if m.contract == need.contract})
+            for need in signature.needs
+        }
+
+    def _from_marks(self, function: Any) -> list[Any]:
+        signature = self._signatures.get(function) or Signature(function, self._contracts)
+        services, marks = self._services(signature), marks_of(function)
+        made: list[Any] = [signature.tool(services, **mark.options) for mark in marks if mark.kind == "tool"]
+        triggers = [mark.options for mark in marks if mark.kind == "trigger"]
+        options = next((mark.options for mark in marks if mark.kind == "handler"), None)
+        if triggers or options:
+            name = (options or {}).get("name") or f"{self.name}.{function.__name__}"
+            made.append(signature.handler(services, **{**(options or {}), "name": name}))
+            for fields in triggers:
+                default = name if len(triggers) == 1 else f"{name}:{fields['subject']}"
+                made.append(Trigger(**{**fields, "name": fields["name"] or default, "handler": name}))
+        return made
+
+    def _hook(self, function: Any) -> Hook:
+        signature = self._signatures.get(function) or hook_signature(function, self._contracts)
+        run = functools.partial(function, **self._services(signature))
+        return Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run)
+
+    async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
+        signature = self._signatures[function]
+        signature.refuse_arguments()
+        services = self._services(signature)
+        if inspect.isasyncgenfunction(function):
+            return await stack.enter_async_context(asynccontextmanager(function)(**services))
+        if inspect.isgeneratorfunction(function):
+            return stack.enter_context(contextmanager(function)(**services))
+        result = function(**services)
+        return await result if inspect.isawaitable(result) else result
+
+    async def _open(self, stack: AsyncExitStack) -> None:
+        supplied = {mount.contract for mount in self._offered if not mount.plugin}  # the application's win
+        waiting = {f: contract for f, contract in self.definition.provides.items() if contract not in supplied}
+        while waiting:
+            function = next((each for each in waiting if not self._needs_another(each, waiting)), None)
+            if function is None:
+                raise PluginError(f"these providers need each other: {', '.join(f.__name__ for f in waiting)}")
+            mount = Mount(function.__name__, waiting.pop(function), self.name, await self._enter(stack, function))
+            self._add(mount)
+            self._offered.append(mount)
+        for function in self.definition.marked("tool", "handler", "trigger"):
+            self.mount(function)
+        self.hooks += map(self._hook, self.definition.hooks)
+        Hooks(self.hooks)  # raises if one is invalid
+        for function in self.definition.marked("lifespan"):
+            await self._enter(stack, function)
+
+    def _needs_another(self, provider: Any, waiting: Mapping[Any, str]) -> bool:
+        to_come = {contract for other, contract in waiting.items() if other is not provider}
+        return any(need.contract in to_come for need in self._signatures[provider].needs)
+
+    async def start(self, owner: TaskGroup, patience: float) -> bool:
+        owner.start_soon(self._live)
+        return await self._ready.wait(patience) and self._started
+
+    async def _live(self) -> None:
+        """The task that owns the plugin's resources. Only the host ends it, so they close in order whatever happens."""
+        try:
+            with self._cancel_scope:
+                async with background() as self._tasks, AsyncExitStack() as stack:
+                    try:
+                        await self._open(stack)
+                        self._started = True
+                    except (Exception, SystemExit) as error:
+                        self.error = error  # not raised through the stack, so that code after a yield still runs
+                    else:
+                        self._ready.set()
+                        await self._drained.wait()
+        except BaseException as error:
+            if self._started or not self.error:  # why it could not start matters more than how it then closed
+                self.error = error
+            if self._started:
+                logger.error('plugin "%s" failed: %s', self.name, locate(error))
+        finally:
+            self._retired = True
+            self._ready.set()
+            self.closed.set()
+
+    async def close(self, patience: float) -> None:
+        with anyio.move_on_after(patience):
+            await self.retire()
+            self._drained.set()
+            await (self.closed.wait() if self._ready.is_set else anyio.lowlevel.checkpoint())
+        self._cancel_scope.cancel()
+
+    async def retire(self) -> None:
+        """End the background tasks. Resources stay open for the turns that pinned them."""
+        self._retired = True
+        for task in self._spawned:
+            task.cancel()
+        while self._spawned:
+            await self._task_ended.next.wait()

@@ -1,0 +1,52 @@
+"""What stands behind a generation: the hooks that go with its mounts, and the way through them to a tool."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from .._values import _json
+from .._values._errors import CallError, describe, leaves, worth_retrying
+from .._values._fault import own_fault
+from ._hooks import Call, Hooks
+from ._mount import Generation, Mount
+from ._tool import Tool
+
+
+class MountTable:
+    def __init__(self, number: int, mounts: Iterable[Mount], hooks: Hooks) -> None:
+        self.hooks = hooks
+        self.generation = Generation(number, mounts, (hook.plugin for hook in (*hooks.before_call, *hooks.after_call)))
+
+
+async def through_hooks(
+    hooks: Hooks, turn: Any, call: Call, invoke: Callable[[Call, Any], Awaitable[Any]], *, may_retry: Callable[[], bool]
+) -> msgspec.Raw:
+    """Every route to a tool passes here. `invoke` runs it, given the call as the hooks left it and its arguments."""
+    checked = _validate(call.tool, call.args)
+    if hooks.before_call:
+        call = await hooks.run_before_call(turn, call)
+        checked = _validate(call.tool, call.args)
+    what = f'the result of "{call.name}"'
+    try:
+        result = _json.encode(await invoke(call, checked), what)
+    except BaseException as error:
+        if hooks.after_call:
+            await hooks.run_after_call(turn, call, None, as_call_error(own_fault(error), may_retry()))
+        raise
+    if hooks.after_call:
+        result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result), None), what)
+    return msgspec.Raw(result)
+
+
+def as_call_error(error: BaseException, may_retry: bool) -> CallError:
+    first = next(leaves(error))
+    code = str(first.code) if isinstance(first, CallError) else None
+    return CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
+
+
+def _validate(tool: Tool, args: dict[str, Any]) -> Any:
+    try:
+        return tool.validate(args)
+    except ValueError as error:
+        raise CallError(f'invalid arguments for "{tool.name}": {error}', code="invalid", retry=False) from None

@@ -1,0 +1,48 @@
+"""Each worker says in the ledger that it is alive, and what it can run."""
+
+import os
+import socket
+
+import msgspec
+
+from .._mounts._mount import Generation
+from .._storage._ledger import Batch, Ledger
+from .._storage._runtime import Runtime
+from .._values import _json
+from .._values._records import WORKER
+
+_FORGOTTEN_AFTER = 60.0
+
+
+class Worker(msgspec.Struct, frozen=True):
+    """A worker that is alive until `until`, unless it says so again."""
+
+    id: str
+    host: str
+    pid: int
+    handlers: list[str]
+    triggers: list[str]
+    until: float
+
+
+async def read_workers(ledger: Ledger) -> list[Worker]:
+    return [_json.decode(stored.value or b"", Worker) for _, stored in await ledger.scan(WORKER)]
+
+
+class Heartbeat:
+    def __init__(self, runtime: Runtime) -> None:
+        self.id = runtime.new_id()
+        self._runtime = runtime
+
+    async def beat(self, mounts: Generation) -> list[Worker]:
+        """Returns the other workers that are alive."""
+        runtime = self._runtime
+        now, others = runtime.clock(), [worker for worker in await read_workers(runtime.ledger) if worker.id != self.id]
+        until = now + runtime.settings.lease
+        me = Worker(self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until)
+        gone = {WORKER + worker.id: None for worker in others if worker.until < now - _FORGOTTEN_AFTER}
+        await runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
+        return [worker for worker in others if worker.until > now]
+
+    async def sign_off(self) -> None:
+        await self._runtime.ledger.commit(Batch(puts={WORKER + self.id: None}, durable=False))
