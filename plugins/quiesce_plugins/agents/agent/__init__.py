@@ -38,9 +38,9 @@ def mount_agents(
     curator: Curator | None,
     compactor: Compactor | None,
 ) -> None:
-    agents = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
-    if all(agent.name != "default" for agent in agents):
-        agents.append(Agent(name="default"))
+    declared = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
+    has_default = any(agent.name == "default" for agent in declared)
+    agents = declared if has_default else [*declared, Agent(name="default")]
     services = Services(catalogue, schemas, pager, Histories(), interjectors, curator, compactor)
     if compactor:
         models = {agent_handler(agent.name): agent.model for agent in agents}
@@ -49,4 +49,4 @@ def mount_agents(
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
         plugin.mount(Handler(agent_handler(agent.name), partial(run_agent, agent, services)))
-    plugin.spawn(warn_of_unknown_models, kernel, config, agents)
+    plugin.spawn(warn_of_unknown_models, kernel, config, declared)  # a project need not use the implied default
