@@ -19,7 +19,7 @@ from ._mounts._tool import Tool
 from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
-from ._storage._ledger import Batch
+from ._storage._ledger import Batch, read_page
 from ._storage._runtime import POLL, Runtime, Signal, background, derive_id
 from ._storage._session import read_turns
 from ._storage._state import check_collection, check_key, read_cell, read_cells, write_key
@@ -27,9 +27,10 @@ from ._triggers._registry import read_triggers
 from ._triggers._router import deliver
 from ._values import _json
 from ._values._config import Config, kernel_keys
+from ._values._decoding import decode_event
 from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
-from ._values._records import ACCEPTED, EVENTS, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord, decode_event
+from ._values._records import ACCEPTED, EVENTS, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord
 from ._values._updates import Ending, Update
 
 _NOT_RUNNING = "the kernel is not running: use it inside `async with`"
@@ -137,13 +138,13 @@ class Kernel:
             await self.emit(subject, data, id=event.id, headers=headers)
             while True:
                 notice = accepted.next
-                for record in await runtime.ledger.read(EVENTS, position):
+                for record in (page := await read_page(runtime.ledger, EVENTS, position)):
                     position, found = record.position, decode_event(record.value)
                     if found.cause == event.id and found.subject in replies:
                         with suppress(InvalidInput):  # the turn may have emitted something else on that subject
                             ending: Ending = _json.convert(found.data, Ending)
                             return ending
-                await notice.wait(POLL)
+                await notice.wait(0 if page else POLL)
 
     async def send(
         self,

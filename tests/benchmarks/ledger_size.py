@@ -10,7 +10,8 @@ from pathlib import Path
 from workload import size_of
 
 from quiesce import Config
-from quiesce._values._records import SESSION, Edge, decode_session
+from quiesce._values._decoding import decode_session
+from quiesce._values._records import SESSION, Edge
 from quiesce.drivers.sqlite import connect
 
 

@@ -8,7 +8,8 @@ import msgspec
 from .._storage._inbox import is_cancelled, still_waiting
 from .._storage._ledger import Record
 from .._storage._runtime import POLL, Runtime, Signal
-from .._values._records import SESSION, Edge, Progress, decode_head, decode_session
+from .._values._decoding import decode_head, decode_session
+from .._values._records import SESSION, Edge, Progress
 from .._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
 
 _decode_update = msgspec.json.Decoder(Update).decode

@@ -1,10 +1,9 @@
 """What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
-import msgspec
-
 from .._values import _json
+from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
-from .._values._records import ANY_WORKER, CANCEL, CANCELLED, IDS, INBOX, SEEN, SESSION, Head, Status, decode_delivery
+from .._values._records import ANY_WORKER, CANCEL, CANCELLED, IDS, INBOX, SEEN, SESSION, Head, Status
 from ._ledger import Batch, Ledger
 from ._runtime import Runtime
 from ._session import Session, read_turns
@@ -59,10 +58,6 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
     return any([await cancel_turn(runtime, *child) for record in ended for child in record.children])
 
 
-class _Headed(msgspec.Struct):
-    head: Head
-
-
 async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
     logs = [*await ledger.logs(SESSION), *await ledger.logs(INBOX)]
     found: list[str] = []
@@ -76,5 +71,5 @@ async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", l
 
 async def session_exists(ledger: Ledger, name: str) -> bool:
     last = await ledger.last(SESSION + name)
-    head = _json.decode(last.value, _Headed).head if last else Head()
+    head = decode_head(last.value).head if last else Head()
     return bool(head.turns or await ledger.read(INBOX + name, head.cursor, 1))

@@ -80,3 +80,17 @@ class Ledger(Protocol):
 
     async def pending(self, handlers: Collection[str]) -> bool:
         """Whether a wake for one of the handlers is yet to be cleared."""
+
+
+async def read_page(ledger: Ledger, log: str, after: int, limit: int = 200, max_bytes: int = 4 << 20) -> list[Record]:
+    """As `read`, but it ends once it has `max_bytes`. A ledger may have this as a method, which is then exact."""
+    if own := getattr(ledger, "read_page", None):
+        return list(await own(log, after, limit, max_bytes))
+    page: list[Record] = []
+    while len(page) < limit and max_bytes > 0:
+        wanted = min(limit - len(page), 8 if page else 2)
+        page += (more := await ledger.read(log, after, wanted))
+        if len(more) < wanted:
+            break
+        after, max_bytes = more[-1].position, max_bytes - sum(len(record.value) for record in more)
+    return page

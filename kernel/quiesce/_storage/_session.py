@@ -8,20 +8,9 @@ import anyio
 import msgspec
 
 from .._values import _json
+from .._values._decoding import decode_delivery, decode_head, decode_session
 from .._values._errors import Conflict, Fenced, LedgerError
-from .._values._records import (
-    INBOX,
-    SESSION,
-    Delivery,
-    Edge,
-    Entry,
-    Head,
-    Progress,
-    TurnRecord,
-    decode_delivery,
-    decode_head,
-    decode_session,
-)
+from .._values._records import INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, TurnRecord
 from ._journal import Journal
 from ._ledger import Batch, Ledger
 from ._runtime import Runtime, logger

@@ -11,9 +11,10 @@ from .._storage._bus import Letter, Outside
 from .._storage._ledger import Batch, Lease
 from .._storage._runtime import POLL, Runtime, Signal, background, logger
 from .._values import _json
+from .._values._decoding import decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event, matches
-from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED, decode_event
+from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED
 
 # Leases under names that no session can have.
 _CARRYING, _LISTENING = "\0carrying", "\0listening"

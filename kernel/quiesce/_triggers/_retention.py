@@ -2,13 +2,13 @@
 
 import anyio
 
-from .._storage._ledger import Batch
+from .._storage._ledger import Batch, read_page
 from .._storage._runtime import POLL, Runtime, logger
 from .._values import _json
+from .._values._decoding import decode_event
 from .._values._errors import Conflict, LedgerError
-from .._values._records import CURSOR, EVENTS, IDS, PUBLISHED, decode_event
+from .._values._records import CURSOR, EVENTS, IDS, PUBLISHED
 
-_BATCH = 200
 _INTERVAL = 60.0
 
 
@@ -31,11 +31,11 @@ async def _expire(runtime: Runtime) -> bool:
     readers = (CURSOR, PUBLISHED) if runtime.outside else (CURSOR,)
     passed_on = min([int((await ledger.get(key)).value or 0) for key in readers])
     through = {}
-    for record in await ledger.read(EVENTS, 0, _BATCH):
+    for record in await read_page(ledger, EVENTS, 0):
         if record.position > passed_on or decode_event(record.value).time >= oldest:
             break
         through[EVENTS] = record.position
-    for record in await ledger.read(IDS, 0, _BATCH):
+    for record in await read_page(ledger, IDS, 0):
         time, key = _json.decode(record.value)
         if time >= oldest:
             break

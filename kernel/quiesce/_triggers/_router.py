@@ -3,16 +3,17 @@
 import anyio
 from anyio.abc import TaskStatus
 
-from .._storage._ledger import Batch
+from .._storage._ledger import Batch, read_page
 from .._storage._runtime import POLL, Runtime, Signal, derive_id, logger
 from .._values import _json
+from .._values._decoding import UNREADABLE, Unreadable, decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event, check_subject
-from .._values._records import ACCEPTED, CURSOR, DEAD, EVENTS, INBOX, TRIGGERS, Dead, Delivery, decode_event
+from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, INBOX, TRIGGERS, Dead, Delivery
 from .._values._trigger import Trigger
 from ._registry import Registry, read_triggers
 
-_BATCH = 200
+_BATCH, _BATCH_BYTES = 200, 4 << 20
 
 
 def deliver(batch: Batch, trigger: Trigger, event: Event, id: str) -> None:
@@ -59,27 +60,35 @@ class Router:
 
     async def _route(self) -> bool:
         cursor, version = await self._cursor()
-        if not (records := await self._ledger.read(EVENTS, cursor, _BATCH)):
+        if not (records := await read_page(self._ledger, EVENTS, cursor)):
             return False
         if not self._registry.up_to_date:
             await self._registry.record()
         table, table_version = await read_triggers(self._ledger)
         batch = Batch(expect_keys={CURSOR: version, TRIGGERS: table_version})
-        problems = []
+        problems, size = [], 0
         for record in records:
-            event = decode_event(record.value)
-            for trigger in (entry.trigger for entry in table.values() if entry.trigger.matches(event.subject)):
-                id = derive_id(event.id, event.time, trigger.name)
-                try:
-                    deliver(batch, trigger, event, id)
-                except InvalidInput as error:
-                    delivery = Delivery(id, event, trigger.handler, trigger=trigger.name)
-                    batch.puts[DEAD + id] = _json.dumps(Dead(None, delivery, str(error), self._runtime.clock()))
-                    problems.append((trigger.name, id, error))
+            event, before = decode_event(record.value), len(batch.appends)
+            if isinstance(event, Unreadable):
+                problems.append(self._bury(batch, Delivery(derive_id(event.id), event, ANY_WORKER), UNREADABLE))
+            else:
+                for trigger in (entry.trigger for entry in table.values() if entry.trigger.matches(event.subject)):
+                    id = derive_id(event.id, event.time, trigger.name)
+                    try:
+                        deliver(batch, trigger, event, id)
+                    except InvalidInput as error:
+                        delivery = Delivery(id, event, trigger.handler, trigger=trigger.name)
+                        problems.append(self._bury(batch, delivery, str(error)))
             batch.puts[CURSOR] = b"%d" % record.position
-            if len(batch.appends) + len(batch.puts) >= _BATCH:
+            size += len(record.value) * (len(batch.appends) - before)
+            if len(batch.appends) + len(batch.puts) >= _BATCH or size >= _BATCH_BYTES:
                 break
         await self._runtime.commit(batch)
         for problem in problems:
-            logger.warning('trigger "%s" could not route an event, which is now dead letter %s: %s', *problem)
+            logger.warning("%s", problem)
         return True
+
+    def _bury(self, batch: Batch, delivery: Delivery, error: str) -> str:
+        batch.puts[DEAD + delivery.id] = _json.dumps(Dead(None, delivery, error, self._runtime.clock()))
+        router = f'trigger "{delivery.trigger}"' if delivery.trigger else "the router"
+        return f"{router} could not route an event, which is now dead letter {delivery.id}: {error}"

@@ -181,9 +181,3 @@ class EdgeHead(msgspec.Struct, tag="edge"):
     """An `Edge`, read without its turn."""
 
     head: Head
-
-
-decode_head = msgspec.json.Decoder(Progress | EdgeHead).decode
-decode_session = msgspec.json.Decoder(Progress | Edge).decode
-decode_delivery = msgspec.json.Decoder(Delivery).decode
-decode_event = msgspec.json.Decoder(Event).decode

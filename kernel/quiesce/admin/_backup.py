@@ -11,6 +11,7 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger, Record
 from .._values import _json
+from .._values._decoding import decode_delivery
 from .._values._errors import Conflict, InvalidInput, QuiesceError
 from .._values._records import (
     CURSOR,
@@ -25,7 +26,6 @@ from .._values._records import (
     TRIGGERS,
     WORKER,
     Head,
-    decode_delivery,
 )
 from ._workers import workers
 

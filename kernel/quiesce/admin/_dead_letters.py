@@ -8,6 +8,7 @@ from .._storage._runtime import Runtime
 from .._triggers._registry import read_triggers
 from .._triggers._router import deliver
 from .._values import _json
+from .._values._decoding import UNREADABLE, stand_in_event
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
 from .._values._records import CANCEL, DEAD, INBOX, Dead, Delivery
@@ -26,8 +27,16 @@ class DeadLetter(msgspec.Struct, frozen=True):
     effects: list[str]  # those that it started; a retry does not repeat them
 
 
+def _decode_dead(key: str, record: bytes) -> Dead:
+    try:
+        dead: Dead = _json.decode(record, Dead)
+    except InvalidInput:
+        dead = Dead(None, Delivery(key.removeprefix(DEAD), stand_in_event(record), ""), UNREADABLE, 0.0)
+    return dead
+
+
 async def read_dead(ledger: Ledger) -> list[tuple[str, Dead]]:
-    return [(key, _json.decode(stored.value or b"", Dead)) for key, stored in await ledger.scan(DEAD)]
+    return [(key, _decode_dead(key, stored.value or b"")) for key, stored in await ledger.scan(DEAD)]
 
 
 async def dead_letters(kernel: Kernel) -> list[DeadLetter]:
@@ -55,7 +64,7 @@ async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False
     while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
         batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})
         if retry:
-            await _requeue(runtime, batch, _json.decode(stored.value, Dead), fresh)
+            await _requeue(runtime, batch, _decode_dead(DEAD + id, stored.value), fresh)
         try:
             await runtime.commit(batch)
             return
@@ -66,6 +75,8 @@ async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False
 
 async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool) -> None:
     delivery: Delivery = dead.delivery
+    if dead.error == UNREADABLE:
+        raise InvalidInput(f"this dead letter cannot be retried, since {UNREADABLE}: send it again, and discard it")
     # What no effect rests on runs again, or mending the cause would change nothing.
     delivery.journal = [entry for entry in delivery.journal if entry.binding or entry.effect != "none"]
     if fresh:

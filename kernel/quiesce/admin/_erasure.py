@@ -8,18 +8,19 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._mounts._hooks import Hooks
 from .._storage._inbox import list_sessions
-from .._storage._ledger import Batch
+from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
 from .._storage._state import check_collection, read_cells
 from .._triggers._registry import read_triggers
 from .._values import _json
+from .._values._decoding import decode_delivery, decode_event
 from .._values._errors import InvalidInput
 from .._values._event import Event
-from .._values._records import EVENTS, INBOX, SESSION, decode_delivery
+from .._values._records import EVENTS, INBOX, SESSION
 from .._values._updates import Committed, Failed
 from ..contracts.keys import scope_prefix
-from ._cleanup import PAGE, Cleaner, cleanup_hooks
+from ._cleanup import Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
 from ._sessions import Trim, drop_keys, empty, remains, until_gone
 
@@ -142,10 +143,10 @@ async def _drop_events(runtime: Runtime, scope: str, known: set[tuple[str, float
 
     trims: list[Trim] = []
     after = 0
-    while page := await runtime.ledger.read(EVENTS, after, PAGE):
+    while page := await read_page(runtime.ledger, EVENTS, after):
         batch = Batch()
         for record in page:
-            if belongs(event := _json.decode(record.value, Event)):
+            if belongs(event := decode_event(record.value)):
                 known.add(_identity(event))
                 batch.trims.append((EVENTS, after, record.position))
             after = record.position

@@ -6,10 +6,12 @@ import anyio
 import msgspec
 
 from .._kernel import Kernel, core_of
+from .._storage._ledger import read_page
 from .._storage._session import Session
 from .._values import _json
+from .._values._decoding import decode_delivery, decode_event, decode_session
 from .._values._event import Event
-from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, decode_delivery, decode_session
+from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress
 
 
 class SessionStatus(msgspec.Struct):
@@ -49,8 +51,8 @@ async def causes(kernel: Kernel, event: Event) -> list[Event]:
     ledger = core_of(kernel).runtime.ledger
     earlier: dict[str, Event] = {}
     position = 0
-    while event.cause and (page := await ledger.read(EVENTS, position, 1000)):
-        position, events = page[-1].position, (_json.decode(record.value, Event) for record in page)
+    while event.cause and (page := await read_page(ledger, EVENTS, position, 1000)):
+        position, events = page[-1].position, (decode_event(record.value) for record in page)
         earlier.update((each.id, each) for each in events if each.depth < event.depth)
     chain: list[Event] = []
     while event.cause and event.cause in earlier:
@@ -63,7 +65,9 @@ async def backlog(kernel: Kernel) -> int:
     runtime, total = core_of(kernel).runtime, 0
     for inbox in await runtime.ledger.logs(INBOX):
         session = await Session(runtime, inbox.removeprefix(INBOX)).load()
-        total += len(await runtime.ledger.read(inbox, session.head.cursor))
+        after = session.head.cursor
+        while page := await read_page(runtime.ledger, inbox, after):
+            total, after = total + len(page), page[-1].position
         await anyio.sleep(0)
     return total
 

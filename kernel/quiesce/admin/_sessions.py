@@ -12,20 +12,9 @@ from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
 from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
+from .._values._decoding import decode_delivery
 from .._values._errors import Conflict, InvalidInput, LedgerError, suggest
-from .._values._records import (
-    CANCEL,
-    CANCELLED,
-    INBOX,
-    LIVE,
-    SESSION,
-    Delivery,
-    Edge,
-    Head,
-    Progress,
-    Status,
-    decode_delivery,
-)
+from .._values._records import CANCEL, CANCELLED, INBOX, LIVE, SESSION, Delivery, Edge, Head, Progress, Status
 from .._values._updates import Failed
 from ._cleanup import PAGE, Cleaner, cleanup_hooks
 from ._dead_letters import read_dead

@@ -18,7 +18,8 @@ from .._loader import _source
 from .._storage._runtime import background
 from .._storage._session import Session
 from .._values import _json
-from .._values._records import EVENTS, INBOX, decode_delivery
+from .._values._decoding import decode_delivery
+from .._values._records import EVENTS, INBOX
 from ..drivers import Driver
 from . import _workload
 from ._faults import Fault, FaultyLink
