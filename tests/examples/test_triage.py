@@ -14,7 +14,7 @@ def demo(*arguments):
 
 def test_the_demo_takes_an_event_to_a_commit_and_says_that_its_model_is_scripted():
     out = demo().stdout
-    assert "$ quiesce serve --until-idle\nserving\n" in out and "quiesce.toml: " not in out  # no warning
+    assert "$ quiesce serve --until-idle\nserving\n" in out and "names the model" not in out  # no warning
     assert out.count("[team channel]") == 1
     assert '"title":"Export crashes when a row is empty","label":"bug"' in out.split("quiesce state list")[1]
     assert "Filed #42 under bug" in out
