@@ -14,11 +14,16 @@ class Text(msgspec.Struct, frozen=True, tag="text"):
 
 
 class Image(msgspec.Struct, frozen=True, omit_defaults=True, tag="image"):
-    """Base64 `data` with its `media_type`, or a `url`."""
+    """An image or a document, such as a PDF: base64 `data` or a `url`. Its `media_type` says which it is."""
 
     media_type: str = ""
     data: str = ""
     url: str = ""
+    name: str = ""  # a document's file name
+
+    @property
+    def is_document(self) -> bool:
+        return bool(self.media_type) and not self.media_type.lower().startswith("image/")
 
 
 class Thinking(msgspec.Struct, frozen=True, omit_defaults=True, tag="thinking"):
@@ -49,6 +54,10 @@ class ToolResult(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_resu
     call_id: str
     content: str | list[Text | Image]
     is_error: bool = False
+
+    @property
+    def parts(self) -> list[Text | Image]:
+        return [Text(self.content)] if isinstance(self.content, str) else self.content
 
 
 Block = Text | Image | Thinking | Opaque | ToolCall | ToolResult

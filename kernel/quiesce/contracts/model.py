@@ -18,7 +18,7 @@ from quiesce import CallError
 
 from .messages import Message
 
-__all__ = ["Backend", "Busy", "Listener", "Model", "Reply", "Request", "Stop", "ToolSpec"]
+__all__ = ["Backend", "Busy", "Listener", "Model", "Prices", "Reply", "Request", "Stop", "ToolSpec"]
 
 Stop = Literal["end", "tool_calls", "max_tokens", "refusal", "pause"]
 
@@ -53,6 +53,14 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     output_schema: dict[str, Any] | None = None
     isolated: bool = False
 
+    def instructions_with_schema(self) -> str:
+        """The instructions, followed by the output schema in words, for a provider that does not enforce it."""
+        if self.output_schema is None:
+            return self.instructions
+        schema = msgspec.json.encode(self.output_schema).decode()
+        asked = f"Give your final answer as JSON alone, which fits this JSON Schema: {schema}"
+        return f"{self.instructions}\n\n{asked}".strip()
+
 
 class Reply(msgspec.Struct, frozen=True):
     """The message's calls are whole only if `stop` is "tool_calls". After "pause", send the conversation again."""
@@ -85,3 +93,8 @@ class Backend:
     name: str
     settings: type
     open: Callable[[Any], AbstractAsyncContextManager[Model]]
+
+
+class Prices(Protocol):
+    async def require(self, model: str | None, needed_by: str) -> None:
+        """Raise an error in the config if that model, or one that it falls back on, has no price. None means all."""

@@ -122,6 +122,8 @@ def _tool_problems(tools):
             yield f"tools.{at}.name: invalid or repeated"
         if tool["input_schema"].get("type") != "object" or tool["input_schema"].keys() & {"oneOf", "anyOf", "allOf"}:
             yield f"tools.{at}.input_schema: the root must be a plain object"
+        if not all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key) for key in tool["input_schema"].get("properties", ())):
+            yield f"tools.{at}.input_schema.properties: a key is invalid"
 
 
 def _conversation_problems(messages):

@@ -28,10 +28,11 @@ from quiesce import (
     json_schema,
     tool,
 )
+from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
 from quiesce.contracts.model import Request, ToolSpec
 from quiesce_plugins.models.anthropic import anthropic
-from quiesce_plugins.models.anthropic._messages import Conversations
+from quiesce_plugins.models.anthropic._messages import new_conversations
 from quiesce_plugins.models.anthropic._request import build
 from quiesce_plugins.models.anthropic._settings import Settings
 from tests.plugins.models.anthropic_server import (
@@ -248,11 +249,11 @@ async def test_interleaved_calls_with_one_id_stay_apart(ask):
 
 
 async def test_arguments_are_an_object_or_the_call_is_marked(ask):
-    empty = ["", "  ", "{}"]
-    broken = ['{"a": 1', "[1]", "null", '{"a": 1}{"a": 2}', '{"a": NaN}', '{"a": 1e999}', '{"a": "\\ud800"}']
+    empty = ["", "  ", "{}", "null"]
+    broken = ['{"a": 1', "[1]", '{"a": 1}{"a": 2}', '{"a": NaN}', '{"a": 1e999}', '{"a": "\\ud800"}']
     broken += ['{"a":' * depth + "1" + "}" * depth for depth in (70, 100_000)]
     calls = (await ask(reply(*(tool_use("f", each) for each in empty + broken)))).message.calls
-    assert [(call.arguments, bool(call.error)) for call in calls] == [({}, False)] * 3 + [({}, True)] * len(broken)
+    assert [(call.arguments, bool(call.error)) for call in calls] == [({}, False)] * 4 + [({}, True)] * len(broken)
 
 
 async def test_a_character_split_across_events_is_joined(ask):
@@ -284,7 +285,7 @@ async def test_text_is_shown_before_the_stream_ends_and_a_cancel_still_records_u
         (400, "invalid_request_error", "bad field", "error", False),
         (400, "invalid_request_error", "prompt is too long: 9 tokens > 8 maximum", "context_overflow", False),
         (401, "authentication_error", "who?", "credentials", False),
-        (402, "billing_error", "no credit", "error", False),
+        (402, "billing_error", "no credit", "rate_limited", False),
         (403, "permission_error", "not you", "credentials", False),
         (404, "not_found_error", "model: x", "error", False),
         (413, "request_too_large", "too big", "context_overflow", False),
@@ -520,7 +521,7 @@ async def test_a_request_does_not_depend_on_the_ones_before_it(server, ask):
     busy = [user("hi"), assistant(ToolCall("a", "f")), user(ToolResult("a", "1")), assistant("so "), user(*["w"] * 20)]
 
     def afresh(messages):
-        return build(Request(copy.deepcopy(messages)), Settings(), Conversations())["messages"]
+        return build(Request(copy.deepcopy(messages)), WireTools([]), Settings(), new_conversations())["messages"]
 
     @settings(max_examples=100, deadline=None, database=None)
     @given(_histories, st.lists(st.tuples(st.integers(1, 16), _histories), min_size=2, max_size=4))
@@ -671,3 +672,19 @@ async def test_a_session_goes_on_after_every_kind_of_short_reply(server):
         ("Found.", "end"),
         ("Fine.", "end"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("optional", "unions", "enforced"), [(24, 0, True), (25, 0, False), (0, 16, True), (0, 17, False)]
+)
+async def test_an_output_schema_past_the_apis_limits_goes_in_the_instructions(ask, optional, unions, enforced):
+    fields = [(f"u{n}", int | None) for n in range(unions)] + [(f"o{n}", int, 0) for n in range(optional)]
+    outer = msgspec.defstruct("Outer", [("inner", list[msgspec.defstruct("Inner", fields)])])
+    body = await ask.body(Request([user("hi")], output_schema=json_schema(outer)))
+    assert ("output_config" in body, "system" in body) == (enforced, not enforced)
+
+
+async def test_an_output_schema_that_the_api_finds_too_complex_is_sent_again_in_words(server, ask):
+    refused = error(400, "invalid_request_error", "Schema is too complex for compilation.")
+    await ask(refused, reply("{}"), request=Request([user("hi")], output_schema=json_schema(Verdict)))
+    assert [("output_config" in body, "system" in body) for body in server.requests] == [(True, False), (False, True)]

@@ -1,42 +1,24 @@
-"""A conversation in the form that the Messages API accepts.
-
-A session's log cannot be edited, so one block that the API refuses would end the session for good. Each is mended here,
-from what comes before it alone, so that a longer conversation starts with the same bytes.
-"""
+"""A conversation in the form that the Messages API accepts."""
 
 import base64
-import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
-import msgspec
-
+from quiesce import CallError
+from quiesce.contracts.backends import Answered, Conversations
 from quiesce.contracts.messages import Block, Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
 
 from ._settings import PROVIDER
 
 Json = dict[str, Any]
 
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
-_LONGEST_NAME = 64
-_REMEMBERED = 256
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8",
     "image/webp": rb"RIFF....WEBP",
 }
-_NO_RESULT = "interrupted: no result was recorded for this call, so its outcome is unknown"
-
-
-def wire_name(name: str) -> str:
-    """A tool's name or a call's id, changed only if the API would refuse it."""
-    if 0 < len(name) <= _LONGEST_NAME and not _NOT_IN_A_NAME.search(name):
-        return name
-    return f"{_NOT_IN_A_NAME.sub('_', name)[: _LONGEST_NAME - 9]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def text(words: str) -> Json:
@@ -47,60 +29,14 @@ def is_thinking(block: Json) -> bool:
     return block.get("type") in ("thinking", "redacted_thinking")
 
 
-@dataclass
-class _Converted:
-    """The start of a conversation, converted."""
-
-    sent: list[Json] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)
-    unanswered: list[tuple[str, str]] = field(default_factory=list)  # each call's own id, and the id it was sent under
-
-    def plus(self, messages: list[Message]) -> "_Converted":
-        sent, used, unanswered = [*self.sent], self.used, self.unanswered
-        for role, run in groupby(filter(_is_sent, messages), key=lambda message: message.role):
-            blocks = [block for message in run for block in message.content]
-            if role == "assistant":
-                used = {*used} if used is self.used else used
-                content, unanswered = _assistant(blocks, used)
-            else:
-                content, unanswered = _user(blocks, unanswered), []
-            sent.append({"role": role, "content": content})
-        return _Converted(sent, used, unanswered)
+def new_conversations() -> Conversations[Json]:
+    return Conversations(_assistant, _user)
 
 
-class Conversations:
-    """Converts only what a request adds to its conversation's last one. What it returns is shared: never edit it."""
-
-    def __init__(self) -> None:
-        # By how each starts: the messages converted and the one after, and what they became.
-        self._known: dict[int, tuple[list[Message], _Converted]] = {}
-
-    def to_wire(self, messages: list[Message]) -> list[Json]:
-        key = hash(msgspec.json.encode(messages[:3]))  # the reply in it tells apart those with one prompt
-        known, converted = self._known.pop(key, ([], _Converted()))
-        if messages[: len(known)] != known:
-            known, converted = [], _Converted()
-        start = max(len(known) - 1, 0)
-        settled = next((at for at in range(len(messages) - 1, start, -1) if _opens_a_run(messages, at)), start)
-        converted = converted.plus(messages[start:settled])
-        if settled:
-            self._known[key] = messages[: settled + 1], converted
-            if len(self._known) > _REMEMBERED:
-                del self._known[next(iter(self._known))]
-        return _finish(converted.plus(messages[settled:]))
-
-
-def _opens_a_run(messages: list[Message], at: int) -> bool:
-    """Whether nothing from here on can merge with what comes before."""
-    return messages[at].role == "user" and messages[at - 1].role == "assistant" and _is_sent(messages[at - 1])
-
-
-def _finish(converted: _Converted) -> list[Json]:
-    sent = converted.sent
-    if converted.unanswered:
-        sent.append({"role": "user", "content": _user([], converted.unanswered)})
-    if not sent or sent[0]["role"] != "user":
-        sent.insert(0, {"role": "user", "content": _user([], [])})
+def to_wire(messages: list[Message], conversations: Conversations[Json]) -> list[Json]:
+    sent = conversations.convert(messages)
+    if sent[0]["role"] != "user":
+        sent[:0] = _user([], [])
     if sent[-1]["role"] == "assistant" and (last := sent[-1]["content"][-1]).get("type") == "text":
         sent[-1] = ending_in(sent[-1], text=last["text"].rstrip())
     return sent
@@ -112,13 +48,8 @@ def ending_in(message: Json, **fields: Any) -> Json:
     return {**message, "content": [*blocks, {**last, **fields}]}
 
 
-def _is_sent(message: Message) -> bool:
-    return message.role == "user" or bool(_assistant(message.content, set())[0])
-
-
-def _assistant(blocks: list[Block], used: set[str]) -> tuple[list[Json], list[tuple[str, str]]]:
+def _assistant(blocks: list[Block]) -> list[Json]:
     content: list[Json] = []
-    calls: list[tuple[str, str]] = []
     for block in blocks:
         if isinstance(block, Text):
             content += _media([block])
@@ -129,37 +60,24 @@ def _assistant(blocks: list[Block], used: set[str]) -> tuple[list[Json], list[tu
         elif isinstance(block, Image):
             content.append(text("[an image]"))
         elif isinstance(block, ToolCall):
-            id = wire_name(block.id)
-            while id in used:  # some providers number their calls from zero in each reply
-                id = wire_name(f"{id}_{len(used)}")
-            used.add(id)
-            calls.append((block.id, id))
-            content.append({"type": "tool_use", "id": id, "name": wire_name(block.name), "input": block.arguments})
+            content.append({"type": "tool_use", "id": block.id, "name": block.name, "input": block.arguments})
     while content and is_thinking(content[-1]):
         content.pop()
-    return content, calls
+    return [{"role": "assistant", "content": content}] if content else []
 
 
-def _user(blocks: list[Block], calls: list[tuple[str, str]]) -> list[Json]:
-    """One result for each call comes first, and then the rest."""
-    results: dict[str, Json] = {}
-    rest: list[Json] = []
+def _user(answered: Answered, blocks: list[Block]) -> list[Json]:
+    content = [_result(call.id, result) for call, result in answered]
     for block in blocks:
         if isinstance(block, (Text, Image)):
-            rest += _media([block])
+            content += _media([block])
         elif isinstance(block, Opaque) and block.provider == PROVIDER and not is_thinking(block.block):
-            rest.append(dict(block.block))
-        elif isinstance(block, ToolResult):
-            if id := next((sent for own, sent in calls if own == block.call_id and sent not in results), None):
-                results[id] = _result(id, block)
-            else:
-                rest += [text("[the result of an earlier tool call]"), *_result("", block)["content"]]
-    answers = [results.get(id) or _result(id, ToolResult(id, _NO_RESULT, is_error=True)) for _, id in calls]
-    return [*answers, *rest] or [text("[no message]")]
+            content.append(dict(block.block))
+    return [{"role": "user", "content": content or [text("[no message]")]}]
 
 
 def _result(id: str, result: ToolResult) -> Json:
-    content = _media([Text(result.content)] if isinstance(result.content, str) else result.content)
+    content = _media(result.parts)
     if result.is_error:  # an error may hold only text
         content = [block if block["type"] == "text" else text("[an image]") for block in content]
     block = {"type": "tool_result", "tool_use_id": id, "content": content or [text("[no output]")]}
@@ -167,11 +85,23 @@ def _result(id: str, result: ToolResult) -> Json:
 
 
 def _media(blocks: Iterable[Text | Image]) -> list[Json]:
-    return [
-        text(block.text) if isinstance(block, Text) else _image(block)
-        for block in blocks
-        if isinstance(block, Image) or block.text.strip()
-    ]
+    content = []
+    for block in blocks:
+        if isinstance(block, Image):
+            content.append(_document(block) if block.is_document else _image(block))
+        elif block.text.strip():
+            content.append(text(block.text))
+    return content
+
+
+def _document(document: Image) -> Json:
+    if document.media_type != "application/pdf":
+        if (image := _image(document))["type"] == "image" and document.data:  # an image under a vague label
+            return image
+        raise CallError(f"Claude reads PDFs and text, and no document of type {document.media_type}", retry=False)
+    source = {"type": "base64", "media_type": document.media_type, "data": document.data}
+    block = {"type": "document", "source": source if document.data else {"type": "url", "url": document.url}}
+    return {**block, "title": document.name} if document.name else block
 
 
 def _image(image: Image) -> Json:

@@ -1,7 +1,7 @@
 """One configured model, and its client."""
 
 import logging
-import os
+import re
 from collections.abc import Awaitable, Callable
 from json import JSONDecodeError
 from typing import TYPE_CHECKING, TypeVar
@@ -11,10 +11,11 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
+from quiesce.contracts.backends import WireTools, read_key
 from quiesce.contracts.model import Listener, Reply, Request
 
 from ._errors import explain
-from ._messages import Conversations, Json, wire_name
+from ._messages import Json, new_conversations
 from ._request import build, mend
 from ._settings import Settings
 from ._stream import Assembler, malformed
@@ -26,6 +27,9 @@ T = TypeVar("T")
 
 _MOST_MENDS = 8
 _CONNECT_TIMEOUT = 10.0
+_SCHEMA_REFUSED = re.compile(
+    r"status 400: .*(schema is too complex|grammar|schemas contains|output_config.format)", re.I
+)
 
 
 class Claude:
@@ -33,24 +37,24 @@ class Claude:
         self._settings = settings
         self._client: AsyncAnthropic | None = None
         self._making_client = anyio.Lock()
-        self._conversations = Conversations()
+        self._conversations = new_conversations()
 
     async def aclose(self) -> None:
         if self._client:
             await self._client.close()
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        names = {wire_name(tool.name): tool.name for tool in request.tools}
+        tools = WireTools(request.tools, alias_keys=True)
 
         async def stream(client: "AsyncAnthropic", body: Json) -> Reply:
-            assembler = Assembler((lambda kind, piece: None) if request.isolated else listener.output, names)
+            assembler = Assembler((lambda kind, piece: None) if request.isolated else listener.output, tools)
             try:
                 await _read_stream(client, {**body, "max_tokens": self._settings.max_tokens}, assembler)
             finally:
                 listener.record_usage(**assembler.usage)
             return assembler.finish()
 
-        return await self._send(request, stream)
+        return await self._send(request, tools, stream)
 
     async def count_tokens(self, request: Request) -> int:
         async def count(client: "AsyncAnthropic", body: Json) -> int:
@@ -60,35 +64,28 @@ class Claude:
                 raise CallError('the answer holds no count of tokens. Check "base_url".', retry=False)
             return tokens
 
-        return await self._send(request, count)
+        return await self._send(request, WireTools(request.tools, alias_keys=True), count)
 
-    async def _send(self, request: Request, send: Callable[["AsyncAnthropic", Json], Awaitable[T]]) -> T:
-        key = self._key()
+    async def _send(
+        self, request: Request, tools: WireTools, send: Callable[["AsyncAnthropic", Json], Awaitable[T]]
+    ) -> T:
+        key = read_key(self._settings.api_key_env)
         client = await self._connect(key)
         from anthropic import APIError
 
-        body, mends = build(request, self._settings, self._conversations), 0
+        body, mends = build(request, tools, self._settings, self._conversations), 0
         while True:
             try:
                 return await send(client, body)
             except APIError as error:
                 failure = explain(error, self._settings, key)
                 mended = mends < _MOST_MENDS and _mend(body, error)
+            if not mended and "format" in body.get("output_config", ()) and _SCHEMA_REFUSED.search(str(failure)):
+                body, mended = build(request, tools, self._settings, self._conversations, enforce=False), True
             if not mended:
                 raise failure  # outside the handler, so that it does not carry the request and its headers
             mends += 1
-            logging.getLogger("quiesce").warning("%s. Sending the request again without that block.", failure)
-
-    def _key(self) -> str:
-        variable = self._settings.api_key_env
-        key = os.environ.get(variable, "").strip()
-        if not key:
-            problem = f"{variable} is not set: set it to your Anthropic API key"
-        elif not (key.isascii() and key.isprintable()):
-            problem = f"{variable} holds a character that no API key has: set it again"
-        else:
-            return key
-        raise CallError(problem, code="credentials", retry=False)
+            logging.getLogger("quiesce").warning("%s. Sending the request again without that part.", failure)
 
     async def _connect(self, key: str) -> "AsyncAnthropic":
         if self._client is None:

@@ -3,34 +3,32 @@
 import copy
 import re
 
-import msgspec
-
+from quiesce.contracts.backends import Conversations, WireTools
 from quiesce.contracts.model import Request
 
-from ._messages import Conversations, Json, ending_in, is_thinking, text, wire_name
-from ._schemas import output_schema, tool_schema
+from ._messages import Json, ending_in, is_thinking, text, to_wire
+from ._schemas import output_schema
 from ._settings import Settings
 
 _LOOKBACK = 20  # how many blocks before a breakpoint the API looks for a cached prefix
 _BLOCK_PATH = re.compile(r"messages\.(\d+)\.content\.(\d+)(?:(?:\.tool_result)?\.content\.(\d+))?")
 
 
-def build(request: Request, settings: Settings, conversations: Conversations) -> Json:
+def build(
+    request: Request, tools: WireTools, settings: Settings, conversations: Conversations[Json], enforce: bool = True
+) -> Json:
     """The parameters that asking for a reply and counting tokens have in common."""
-    system = [text(request.instructions)] if request.instructions.strip() else []
     output: Json = {"effort": settings.effort} if settings.effort else {}
-    if request.output_schema is not None:
-        if enforced := output_schema(request.output_schema):
-            output["format"] = {"type": "json_schema", "schema": enforced}
-        else:
-            schema = msgspec.json.encode(request.output_schema).decode()
-            system.append(text(f"Give your final answer as JSON alone, which fits this JSON Schema: {schema}"))
-    tools = [
-        {"name": wire_name(tool.name), "description": tool.description, "input_schema": tool_schema(tool.input_schema)}
-        for tool in request.tools
-    ]
-    messages = conversations.to_wire(request.messages)
-    body: Json = {"model": settings.model, "tools": tools, "system": system, "messages": messages}
+    if enforce and request.output_schema is not None and (enforced := output_schema(request.output_schema)):
+        output["format"] = {"type": "json_schema", "schema": enforced}
+    instructions = request.instructions if "format" in output else request.instructions_with_schema()
+    messages = to_wire(tools.aliased(request.messages), conversations)
+    body: Json = {
+        "model": settings.model,
+        "tools": [{"name": t.name, "description": t.description, "input_schema": t.input_schema} for t in tools.specs],
+        "system": [text(instructions)] if instructions.strip() else [],
+        "messages": messages,
+    }
     body |= {"output_config": output, "thinking": _thinking(settings, messages)}
     if settings.cache and not request.isolated:
         _mark_for_caching(body, {"type": "ephemeral", **({"ttl": "1h"} if settings.cache == "1h" else {})})

@@ -3,13 +3,14 @@
 The SDK's own accumulator does not notice a stream that was cut short, and returns half of a call's arguments.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from quiesce import CallError
+from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking, ToolCall
 from quiesce.contracts.model import Reply, Stop
 
@@ -37,7 +38,6 @@ _DELTAS = {  # the kind of block that each belongs to, and the field that holds 
     "input_json_delta": ("tool_use", "partial_json"),
 }
 _KNOWN_BLOCKS = ("text", "thinking", "tool_use")
-_DEEPEST_ARGUMENTS = 48  # leaves room for the reply around them, within the kernel's limit
 
 
 class _Event(msgspec.Struct):
@@ -58,17 +58,20 @@ class _Part:
     def joined(self, name: str) -> str:
         return _well_formed("".join(self.pieces.get(name, ())))
 
+    def input(self) -> str:
+        return self.joined("partial_json").strip() or msgspec.json.encode(self.start.get("input") or {}).decode()
+
 
 def malformed(problem: object) -> CallError:
     return CallError(f"the model's stream is malformed: {problem}")
 
 
 class Assembler:
-    def __init__(self, show: Callable[[str, str], None], tool_names: Mapping[str, str]) -> None:
+    def __init__(self, show: Callable[[str, str], None], tools: WireTools) -> None:
         self.usage = dict.fromkeys(_USAGE.values(), 0)
         self.stop: str | None = None
         self._show = show
-        self._tool_names = tool_names
+        self._tools = tools
         self._started = False
         self._parts: dict[int, _Part] = {}
         self._latest = -1
@@ -154,7 +157,7 @@ class Assembler:
                 content.append(Thinking(part.joined("thinking"), part.joined("signature"), PROVIDER))
             elif kind == "text":
                 content += [Text(words)] if (words := part.joined("text")) else []
-            elif block := _opaque(part):
+            elif block := self._opaque(part):
                 content.append(block)
         message = Message("assistant", content)
         return Reply(message, "end" if stop == "tool_calls" and not message.calls else stop)
@@ -165,39 +168,20 @@ class Assembler:
             raise malformed("a call has no name")
         if any(isinstance(block, ToolCall) and block.id == id for block in earlier):
             id = f"{id}_{index}"
-        name = self._tool_names.get(name, name)
-        if not whole:
-            return ToolCall(id, name, error=f"not run: the reply stopped with {self.stop}")
-        try:
-            return ToolCall(id, name, _input(part))
-        except (ValueError, RecursionError) as error:
-            return ToolCall(id, name, error=f"not run: the arguments must be one JSON object: {error}")
+        call = self._tools.call(id, name, part.input())
+        return call if whole else ToolCall(id, call.name, error=f"not run: the reply stopped with {self.stop}")
 
-
-def _input(part: _Part) -> Json:
-    written = part.joined("partial_json").strip() or msgspec.json.encode(part.start.get("input") or {})
-    arguments = msgspec.json.decode(written, type=Json)
-    level: list[Any] = [arguments]
-    for _ in range(_DEEPEST_ARGUMENTS):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, (dict, list))]
-    if level:
-        raise ValueError(f"they are nested more than {_DEEPEST_ARGUMENTS} levels deep")
-    return arguments
-
-
-def _opaque(part: _Part) -> Opaque | None:
-    """A block of a kind that has no counterpart here. Half of one could not be sent back, so it is left out."""
-    block = dict(part.start)
-    for name in part.pieces:
-        if name != "partial_json":
-            block[name] = f"{block.get(name) or ''}{part.joined(name)}"
-        else:
-            try:
-                block["input"] = _input(part)
-            except (ValueError, RecursionError):
+    def _opaque(self, part: _Part) -> Opaque | None:
+        """A block of a kind that has no counterpart here. Half of one could not be sent back, so it is left out."""
+        block = dict(part.start)
+        for name in part.pieces:
+            if name != "partial_json":
+                block[name] = f"{block.get(name) or ''}{part.joined(name)}"
+            elif (call := self._tools.call("", "", part.input())).error:
                 return None
-    return Opaque(PROVIDER, block) if part.closed else None
+            else:
+                block["input"] = call.arguments
+        return Opaque(PROVIDER, block) if part.closed else None
 
 
 def _well_formed(words: str) -> str:
