@@ -8,10 +8,13 @@ import msgspec
 import pytest
 
 from quiesce import CallError, tool
+from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Request, ToolSpec
 from quiesce.testing import ModelContract
 from quiesce_plugins.models.openai import openai
+from quiesce_plugins.models.openai._chat_request import build
+from quiesce_plugins.models.openai._settings import Settings
 from tests.plugins.models.anthropic_server import KEY, AnthropicServer, reply, tool_use
 from tests.plugins.tools.rig import web_server
 from tests.support import kernel_with
@@ -151,7 +154,8 @@ def refusal(status, message="no", code=None):
 @pytest.mark.parametrize(
     ("response", "code", "retry"),
     [
-        (stream(piece("add", ONE), finish=None), "error", True),
+        (stream(piece("add", '{"a"'), finish=None), "error", True),
+        (stream(finish=None), "error", True),
         (stream(finish=None, tail="data: {oops\n\n"), "error", True),
         (stream(finish=None, tail='data: {"choices": 3}\n\n'), "error", True),
         (stream(finish=None, tail='data: {"error": {"message": "busy", "code": 429}}\n\n'), "rate_limited", True),
@@ -205,3 +209,90 @@ async def test_a_session_changes_provider_between_turns_and_each_call_has_its_li
     assert [m["content"] for m in bodies[1]["messages"] if m["role"] == "tool"] == ["noon", "noon"]
     assert bodies[1]["messages"][-2]["tool_calls"][0]["extra_content"] == signature
     assert endings[1].usage[0].amounts["cost"] == pytest.approx((600 * 2.5 + 400 * 1.25 + 100 * 10) / 1e6)
+
+
+async def two_requests(serve, *responses, request=None, **options):
+    """The first reply, and every body sent for it and for the request that follows it."""
+    bodies, answers = [], iter([*responses, stream({"content": "ok"})])
+    request = request or Request([Message("user", [Text("hi")])], tools=[ToolSpec("add", "", {})])
+    async with open_backend(serve(lambda body: bodies.append(body) or next(answers)) | options) as model:
+        first = await model.reply(request, Heard())
+        await model.reply(Request([*request.messages, first.message]), Heard())
+    return first, bodies
+
+
+THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+DETAIL = {"type": "reasoning.text", "index": 0}
+
+
+@pytest.mark.parametrize(
+    ("deltas", "sent_back"),
+    [
+        ([{"reasoning_content": "h"}, {"reasoning_content": "m"}], {"reasoning_content": "hm"}),
+        ([{"reasoning": "hm"}], {"reasoning": "hm"}),
+        ([{"content": [THOUGHT]}], {"content": [THOUGHT]}),
+        (
+            [{"reasoning_details": [DETAIL | each]} for each in ({"text": "h"}, {"text": "m"}, {"signature": "s"})],
+            {"reasoning_details": [DETAIL | {"text": "hm", "signature": "s"}]},
+        ),
+    ],
+)
+async def test_reasoning_goes_back_with_its_call_as_it_came_and_only_to_the_same_model(serve, deltas, sent_back):
+    first, bodies = await two_requests(serve, stream(*deltas, piece("add", ONE, id="x")))
+    assert first.message.content[0].text == "hm"
+    history = Request([Message("user", [Text("hi")]), first.message])
+    _, others = await two_requests(serve, stream({"content": "ok"}), request=history, model="another")
+    plain = others[0]["messages"][1]
+    assert plain.keys() == {"role", "content", "tool_calls"} and bodies[1]["messages"][1] == plain | sent_back
+
+
+async def test_reasoning_that_a_server_refuses_to_take_back_is_left_out(serve):
+    refused = refusal(400, "property 'reasoning_content' is unsupported")
+    _, bodies = await two_requests(serve, stream({"reasoning_content": "hm"}, {"content": "so"}), refused)
+    assert ["reasoning_content" in body["messages"][1] for body in bodies[1:]] == [True, False]
+
+
+async def test_a_stream_that_ends_properly_needs_no_finish_reason(serve):
+    assert (await ask(serve(lambda body: stream({"content": "4"}, finish=None)))).stop == "end"
+    assert (await ask(serve(lambda body: stream(piece("now", ""), finish=None)))).stop == "tool_calls"
+
+
+async def test_the_limit_of_a_reply_takes_its_new_name_once_a_server_asks_for_that(serve):
+    refused = refusal(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    _, bodies = await two_requests(serve, refused, stream({"content": "a"}), max_tokens=9)
+    assert [(b.get("max_tokens"), b.get("max_completion_tokens")) for b in bodies] == [(9, None), (None, 9), (None, 9)]
+
+
+@pytest.mark.parametrize(
+    ("options", "api", "limit", "enforced_beside_tools"),
+    [
+        ({}, "responses", "max_completion_tokens", True),
+        ({"base_url": "https://eu.api.openai.com/v1"}, "responses", "max_completion_tokens", True),
+        ({"extra": {"seed": 1}}, "chat", "max_completion_tokens", True),
+        ({"base_url": "https://x.openai.azure.com/openai/v1"}, "chat", "max_completion_tokens", True),
+        ({"base_url": "http://127.0.0.1:11434/v1"}, "chat", "max_tokens", False),
+        ({"base_url": "https://api.openai.com.example/v1"}, "chat", "max_tokens", False),
+    ],
+)
+def test_the_host_decides_how_a_request_is_put(options, api, limit, enforced_beside_tools):
+    settings = Settings("m", max_tokens=9, **options)  # nothing is sent
+    assert settings.spoken_api() == api
+    for tools, enforced in (([], True), ([ToolSpec("add", "", {})], enforced_beside_tools)):
+        body = build(Request([], tools=tools, output_schema={"type": "object"}), [], WireTools(tools), settings)
+        assert body[limit] == 9 and ("response_format" in body) == enforced and "JSON" in body["messages"][0]["content"]
+
+
+async def test_openrouters_error_has_the_words_of_the_provider_behind_it(serve):
+    metadata = {"raw": '{"error": "prompt is too long"}', "provider_name": "Upstream"}
+    error = {"error": {"message": "Provider returned error", "code": 400, "metadata": metadata}}
+    for response in ((400, {}, error), stream(finish=None, tail=f"data: {json.dumps(error)}\n\n")):
+        with pytest.raises(CallError, match=r"Upstream said: .*prompt is too long") as caught:
+            await ask(serve(lambda body, response=response: response))
+        assert caught.value.code == "context_overflow"
+
+
+async def test_cache_writes_and_thinking_that_is_only_in_the_total_are_counted(serve):
+    details = {"cached_tokens": 10, "cache_write_tokens": 20}
+    usage = {"prompt_tokens": 100, "completion_tokens": 5, "total_tokens": 405, "prompt_tokens_details": details}
+    await ask(serve(lambda body: stream({"content": "a"}, usage=usage)), heard := Heard())
+    assert heard == {"input_tokens": 70, "output_tokens": 305, "cache_read_tokens": 10, "cache_write_tokens": 20}

@@ -1,4 +1,4 @@
-"""Any server that speaks OpenAI's Chat Completions, through OpenAI's SDK."""
+"""Any server that speaks OpenAI's Responses API or Chat Completions, through OpenAI's SDK."""
 
 from contextlib import AbstractAsyncContextManager, aclosing
 
@@ -9,9 +9,9 @@ from ._settings import Settings
 
 
 def _open(settings: Settings) -> AbstractAsyncContextManager[Model]:
-    from ._model import ChatModel
+    from ._model import OpenAIModel
 
-    return aclosing(ChatModel(settings))
+    return aclosing(OpenAIModel(settings))
 
 
 @provide

@@ -1,34 +1,57 @@
-"""One configured model, its client, and what its errors mean."""
+"""One configured model, and its client."""
 
-import os
+import logging
 import re
+from collections.abc import Callable
 from json import JSONDecodeError
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.model import Busy, Listener, Reply, Request
+from quiesce.contracts.backends import Conversations, WireTools, read_key
+from quiesce.contracts.messages import Message, Opaque
+from quiesce.contracts.model import Listener, Reply, Request
 
-from ._request import Json, build, wire_name
+from . import _chat_request, _responses_request
+from ._chat_stream import ChatAssembler
+from ._errors import explain, refused
+from ._responses_stream import ResponsesAssembler
 from ._settings import Settings
-from ._stream import Assembler, malformed
+from ._wire import Assembler, Json, Show, StreamFailed, amounts, malformed
 
 if TYPE_CHECKING:
-    from openai import APIError, AsyncOpenAI
+    from openai import AsyncOpenAI
 
 _NO_KEY = "no-key-is-set"  # the SDK wants one, and local servers do not
 _CONNECT_TIMEOUT = 10.0
-_IMAGE_TOKENS = 1000
-_IMAGE = re.compile(rb'"data:[^";]*;base64,[^"]*"')
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|(prompt|input) is too long|token count.{0,30}exceeds", re.I)
+_MEDIA_TOKENS = 1000
+_MEDIA = re.compile(rb'"data:[^";]*;base64,[^"]*"')
+_SIGNED = re.compile(rb'"(encrypted_content|signature|data)":"[^"]{200,}"')
+_REASONING_REFUSED = re.compile(r"status (400|404|422): .*(reasoning|encrypted|signature|Item with id)", re.I)
 
 
-class ChatModel:
+class _Api(NamedTuple):
+    path: str
+    new_conversations: Callable[[str], Conversations[Json]]
+    build: Callable[[Request, list[Json], WireTools, Settings], Json]
+    assembler: Callable[[Show, WireTools, str], Assembler]
+
+
+_APIS = {
+    "chat": _Api("/chat/completions", _chat_request.new_conversations, _chat_request.build, ChatAssembler),
+    "responses": _Api("/responses", _responses_request.new_conversations, _responses_request.build, ResponsesAssembler),
+}
+
+
+class OpenAIModel:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._api, self._provider = _APIS[settings.spoken_api()], settings.provider()
+        self._conversations = self._api.new_conversations(self._provider)
+        self._renames_max_tokens = False
         self._client: AsyncOpenAI | None = None
         self._making_client = anyio.Lock()
 
@@ -37,36 +60,56 @@ class ChatModel:
             await self._client.close()
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        key = self._key()
+        tools = self._tools(request)
+        body = self._body(request, tools)
+        show: Show = (lambda kind, piece: None) if request.isolated else listener.output
+        while True:
+            try:
+                return await self._send(body, self._api.assembler(show, tools, self._provider), listener)
+            except CallError as error:
+                request = self._mended(request, str(error))
+                sent, body = body, self._body(request, tools)
+                if error.retry or body == sent:
+                    raise
+                logging.getLogger("quiesce").warning("%s. Sending the request again without that part.", error)
+
+    async def count_tokens(self, request: Request) -> int:
+        return _estimate(self._body(request, self._tools(request)))
+
+    def _tools(self, request: Request) -> WireTools:
+        return WireTools(request.tools, alias_keys="claude" in self._settings.model.lower())  # behind a gateway
+
+    def _body(self, request: Request, tools: WireTools) -> Json:
+        messages = self._conversations.convert(tools.aliased(request.messages))
+        body = self._api.build(request, messages, tools, self._settings)
+        if self._renames_max_tokens and "max_tokens" in body:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+        return body
+
+    def _mended(self, request: Request, complaint: str) -> Request:
+        """Take out what only the server could find fault with."""
+        if "max_completion_tokens" in complaint:  # OpenAI, behind a proxy
+            self._renames_max_tokens = True
+        if not _REASONING_REFUSED.search(complaint):
+            return request
+        plain = [Message(m.role, [b for b in m.content if not isinstance(b, Opaque)]) for m in request.messages]
+        return msgspec.structs.replace(request, messages=plain)
+
+    async def _send(self, body: Json, assembler: Assembler, listener: Listener) -> Reply:
+        settings = self._settings
+        key = read_key(settings.key_variable, required=settings.needs_key()) or _NO_KEY
         client = await self._connect(key)
         from openai import APIError
 
-        body = build(request, self._settings)
-        names = {wire_name(tool.name): tool.name for tool in request.tools}
-        output = (lambda kind, piece: None) if request.isolated else listener.output
-        assembler = Assembler(output, names, self._settings.provider)
         try:
-            await _read_stream(client, body, assembler)
-            return assembler.finish()
+            return assembler.finish(await _read_stream(client, self._api.path, body, assembler))
         except APIError as error:
-            failure = self._explain(error, key)
+            failure = explain(error, settings, key)
+        except StreamFailed as error:
+            failure = refused(error.args[0], settings)
         finally:
-            listener.record_usage(**assembler.usage(_estimate(body)))
+            listener.record_usage(**assembler.usage or _estimated_usage(body, assembler))
         raise failure  # outside the handler, so that it does not carry the request and its headers
-
-    async def count_tokens(self, request: Request) -> int:
-        return _estimate(build(request, self._settings))
-
-    def _key(self) -> str:
-        settings = self._settings
-        key = os.environ.get(settings.key_variable, "").strip()
-        if not key and (settings.api_key_env or not (settings.base_url or os.environ.get("OPENAI_BASE_URL"))):
-            problem = "is not set: set it to your API key"
-        elif not (key.isascii() and key.isprintable()):
-            problem = "holds a character that no API key has: set it again"
-        else:
-            return key or _NO_KEY
-        raise CallError(f"{settings.key_variable} {problem}", code="credentials", retry=False)
 
     async def _connect(self, key: str) -> "AsyncOpenAI":
         async with self._making_client:
@@ -82,61 +125,38 @@ class ChatModel:
         timeout = Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT))
         return AsyncOpenAI(api_key=key, base_url=settings.base_url, max_retries=settings.retries, timeout=timeout)
 
-    def _explain(self, error: "APIError", key: str) -> CallError:
-        from openai import APIConnectionError, APIStatusError, APITimeoutError
 
-        settings, host = self._settings, error.request.url.netloc.decode()
-        if isinstance(error, APITimeoutError):
-            return CallError(f'{host} did not answer in time ("timeout" is {settings.timeout:g} s)', code="timeout")
-        details = error.body if isinstance(error.body, dict) else {}
-        said = str(details.get("message") or error.__cause__ or "") or error.message
-        said = " ".join(said.replace(key, "[the key]").split())[:500]
-        if isinstance(error, APIConnectionError):
-            return CallError(f"the connection to {host} failed: {said}")
-        if isinstance(error, APIStatusError):
-            status, headers = error.status_code, dict(error.response.headers)
-        else:  # in mid-stream, where some servers put a status in the code
-            status, headers = int(str(error.code)) if str(error.code).isdecimal() else 500, {}
-        message = f'"{settings.model}" failed with status {status}: {said}'
-        if status in (401, 403):
-            return CallError(f"{message}. Check the key in {settings.key_variable}.", code="credentials", retry=False)
-        if status == 404:
-            return CallError(f'{message}. Check "model" and "base_url", which often ends in /v1.', retry=False)
-        if status == 413 or (status in (400, 500) and _OVERFLOW.search(f"{error.code} {said}")):
-            return CallError(message, code="context_overflow", retry=False)
-        if status in (429, 503, 529):
-            code = "rate_limited" if status == 429 else "overloaded"
-            return Busy(message, code=code, retry=error.code != "insufficient_quota", headers=headers)
-        return CallError(message, retry=status in (408, 409) or status >= 500)
+async def _read_stream(client: "AsyncOpenAI", path: str, body: Json, assembler: Assembler) -> bool:
+    """Returns whether the server closed the stream with `[DONE]`."""
+    from openai import APIConnectionError
 
-
-async def _read_stream(client: "AsyncOpenAI", body: Json, assembler: Assembler) -> None:
-    from httpx2 import TimeoutException, TransportError
-    from openai import APIConnectionError, AsyncStream
+    from ._events import Events
 
     # Plain JSON and not the SDK's models, which assume that a server keeps to OpenAI's own form.
     content = msgspec.json.encode(body)
-    chunks = await client.post(
-        "/chat/completions", cast_to=object, content=content, stream=True, stream_cls=AsyncStream[object]
-    )
+    events = await client.post(path, cast_to=object, content=content, stream=True, stream_cls=Events[object])
     try:
-        async for chunk in chunks:
-            assembler.feed(chunk)
+        async for event in events:
+            assembler.feed(event)
     except (JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise malformed("a chunk is not JSON") from None
-    except (APIConnectionError, TransportError) as error:
-        if assembler.finish_reason is not None:  # the reply is whole, and paid for
-            return
-        if isinstance(error, APIConnectionError):
+        raise malformed("an event is not JSON") from None
+    except APIConnectionError:
+        if not assembler.ended:  # or else the reply is whole, and paid for
             raise
-        code = "timeout" if isinstance(error, TimeoutException) else None
-        raise CallError(f"the model's stream broke off: {type(error).__name__}", code=code) from None
     finally:
         with anyio.CancelScope(shield=True):
-            await chunks.close()
+            await events.close()
+    return events.done
+
+
+def _estimated_usage(body: Json, assembler: Assembler) -> dict[str, float]:
+    """Where the server began a reply and gave no count, so that budgets still hold."""
+    began = assembler.written or assembler.ended
+    return amounts(_estimate(body) if began else 0, -(-assembler.written // 4), 0, 0, 0)
 
 
 def _estimate(body: Json) -> int:
-    """The protocol cannot count tokens."""
-    text, images = _IMAGE.subn(b"", msgspec.json.encode([body["messages"], body.get("tools")]))
-    return len(text) // 4 + images * _IMAGE_TOKENS
+    """Compatible servers cannot count tokens."""
+    prompt = msgspec.json.encode([body[key] for key in ("instructions", "input", "messages", "tools") if key in body])
+    text, media = _MEDIA.subn(b"", prompt)
+    return len(_SIGNED.sub(b"", text)) // 4 + media * _MEDIA_TOKENS

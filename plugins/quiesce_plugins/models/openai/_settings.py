@@ -1,8 +1,19 @@
 """The keys of a `[models.NAME]` whose backend is "openai"."""
 
+import os
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
+
+from quiesce.contracts.model import Request
+
+_AZURE = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_CHAT_ONLY = {
+    *("audio", "frequency_penalty", "logit_bias", "logprobs", "max_completion_tokens", "max_tokens", "modalities"),
+    *("n", "prediction", "presence_penalty", "reasoning_effort", "response_format", "seed", "stop"),
+    *("stream_options", "verbosity", "web_search_options"),
+}
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -15,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True):
     extra: dict[str, Any] = {}
     retries: Annotated[int, msgspec.Meta(ge=0)] = 2
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 300.0
+    api: Literal["responses", "chat"] | None = None
 
     def __post_init__(self) -> None:
         # Neither value is quoted, since either may hold a secret.
@@ -27,7 +39,37 @@ class Settings(msgspec.Struct, frozen=True):
     def key_variable(self) -> str:
         return self.api_key_env or "OPENAI_API_KEY"
 
-    @property
+    def address(self) -> str:
+        return self.base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
+
+    def _host(self) -> str:
+        return f".{urlsplit(self.address()).hostname}"
+
+    def _is_openai(self) -> bool:
+        """Its regional hosts too."""
+        return self._host().endswith(".api.openai.com")
+
+    def is_openai_or_azure(self) -> bool:
+        return self._is_openai() or self._host().endswith(_AZURE)
+
+    def needs_key(self) -> bool:
+        return bool(self.api_key_env) or self._is_openai()
+
+    def spoken_api(self) -> str:
+        """A config whose `extra` only Chat Completions knows was written for that, and goes on working."""
+        written_for_chat = _CHAT_ONLY & self.extra.keys() or "function" in self._tool_choice()
+        return self.api or ("responses" if self._is_openai() and not written_for_chat else "chat")
+
+    def _tool_choice(self) -> dict[str, Any]:
+        return choice if isinstance(choice := self.extra.get("tool_choice"), dict) else {}
+
     def provider(self) -> str:
         """Marks the blocks that only this model understands. One protocol serves many providers."""
-        return f"openai:{self.model}"
+        return f"openai:{self.model}" if self.spoken_api() == "chat" else f"openai-responses:{self.model}"
+
+    def enforced_schema(self, request: Request) -> dict[str, Any] | None:
+        """Ollama and vLLM hold every token to a schema that they are given, and so could make no call."""
+        schema = request.output_schema or {}
+        if self.output != "json_schema" or schema.get("type") != "object":
+            return None
+        return schema if not request.tools or self.is_openai_or_azure() else None
