@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+PROVIDERS = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_", "MISTRAL_")
+
 
 @pytest.fixture
 def anyio_backend():
@@ -10,5 +12,5 @@ def anyio_backend():
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_outside_settings():
-    for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "OPENAI_", "QUIESCE_URL"))]:
+    for name in [name for name in os.environ if name.startswith((*PROVIDERS, "QUIESCE_URL"))]:
         del os.environ[name]

@@ -1,0 +1,59 @@
+"""One configured model. Pydantic AI is an extra and is slow to import, so the first request imports it."""
+
+from typing import TYPE_CHECKING
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from quiesce import CallError
+from quiesce.contracts.backends import read_key
+from quiesce.contracts.messages import Image, ToolResult
+from quiesce.contracts.model import Listener, Reply, Request
+
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from ._direct import Direct
+
+_MEDIA_TOKENS = 1000
+
+
+class LazyModel:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._direct: Direct | None = None
+        self._opening = anyio.Lock()
+
+    async def aclose(self) -> None:
+        if self._direct:
+            await self._direct.aclose()
+
+    async def reply(self, request: Request, listener: Listener) -> Reply:
+        async with self._opening:
+            if self._direct is None:  # in a thread, since leases must still be renewed meanwhile
+                direct = await anyio.to_thread.run_sync(self._make, abandon_on_cancel=True)
+                await direct.open()
+                self._direct = direct
+        return await self._direct.reply(request, listener)
+
+    async def count_tokens(self, request: Request) -> int:
+        return estimate(request)
+
+    def _make(self) -> "Direct":
+        key = read_key(self._settings.api_key_env) if self._settings.api_key_env else None
+        try:
+            from ._direct import Direct
+        except ImportError as error:
+            problem = f"the backend \"pydantic-ai\" is an extra: pip install 'quiesce[pydantic-ai]' ({error})"
+            raise CallError(problem, retry=False) from None
+        return Direct(self._settings, key)
+
+
+def estimate(request: Request) -> int:
+    """Few providers can count tokens."""
+    blocks = [block for message in request.messages for block in message.content]
+    parts = [part for block in blocks for part in (block.parts if isinstance(block, ToolResult) else [block])]
+    words = [part for part in parts if not isinstance(part, Image)]
+    size = len(msgspec.json.encode([request.instructions_with_schema(), request.tools, words]))
+    return size // 4 + (len(parts) - len(words)) * _MEDIA_TOKENS
