@@ -8,12 +8,26 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from quiesce import Call, Config, Denied, Kernel, Plugin, Turn, TurnRecord, Usage, hookimpl, lifespan, settings
-from quiesce.contracts.agent import warn_of_unknown_agents
+from quiesce import (
+    Call,
+    Config,
+    Denied,
+    Kernel,
+    Plugin,
+    QuiesceError,
+    Turn,
+    TurnRecord,
+    Usage,
+    hookimpl,
+    lifespan,
+    settings,
+)
+from quiesce.contracts.agent import declared_agents, warn_of_unknown_agents
 from quiesce.contracts.context import LINEAGE, ORIGIN
 from quiesce.contracts.control import DELIVER, Joining
 from quiesce.contracts.keys import scope_prefix, segment
-from quiesce.contracts.names import MODEL_KIND, agent_handler
+from quiesce.contracts.model import Prices
+from quiesce.contracts.names import MODEL_KIND, agent_handler, model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 _Limit = Annotated[float, msgspec.Meta(ge=0)] | None
@@ -70,10 +84,22 @@ def _accounts(
             yield f'agent "{name}"', f"budgets/agents/{segment(name)}/{today:{_PERIODS[budget.per]}}", budget
 
 
+async def _require_prices(section: _Section, config: Config, prices: Prices) -> None:
+    """A model that has no price would spend without limit, so it is refused at start-up."""
+    for name, budget in (("turn", section.turn), ("session", section.session)):
+        if budget and budget.money is not None:
+            await prices.require(None, f"[budgets.{name}]")
+    for name, agent in declared_agents(config).items():
+        if name in section.agents and section.agents[name].money is not None:
+            await prices.require(agent.model, f"[budgets.agents.{name}]")
+
+
 @lifespan
-def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> None:
+async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, prices: Prices | None) -> None:
     if (section := own.budgets) is None:
         return
+    if prices:
+        await _require_prices(section, config, prices)
     plugin.spawn(warn_of_unknown_agents, kernel, config, "budgets.agents", section.agents)
     started: WeakKeyDictionary[Turn, float] = WeakKeyDictionary()
 
@@ -88,6 +114,12 @@ def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> No
             for name, key, budget in accounts
             for measure, limit in budget.limits().items()
         ]
+        limits_money = [name for name, measure, *_ in limits if measure == "money"]
+        if limits_money and prices and (model := model_of(call.tool.name)):  # such as a child's, or a summariser
+            try:
+                await prices.require(model, f"the {limits_money[0]} budget")
+            except QuiesceError as error:
+                raise Denied(str(error), code="budget") from None
         usage = turn.usage  # nothing is awaited from here on, so parallel calls cannot all take the last one
         spent = _spent(usage)
         for name, measure, limit, committed in limits:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Config, Plugin, Tool, Turn, convert, lifespan, settings
-from quiesce.contracts.model import Backend, Reply, Request
+from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
+from quiesce.contracts.model import Backend, Prices, Reply, Request
 
 from ._prices import listed
 from ._routing import Lane, Policy, route
@@ -19,13 +19,27 @@ class Settings(msgspec.Struct):
     models: dict[str, dict[str, Any] | str] = {}  # text gives another model a second name, such as a role
 
 
-@lifespan
-async def mount_models(plugin: Plugin, config: Config, own: Settings, backends: list[Backend]) -> AsyncIterator[None]:
+class _Prices:
+    def __init__(self, config: Config, routes: dict[str, list[Lane]]) -> None:
+        self._config, self._routes = config, routes
+
+    async def require(self, model: str | None, needed_by: str) -> None:
+        for name in self._routes if model is None else [model]:
+            for lane in self._routes.get(name, ()):
+                if await lane.lacks_a_price():
+                    fix = "Give its dollars for a million tokens, such as: price = { input = 0, output = 0 }"
+                    problem = f"has no known price, and {needed_by} limits money. {fix}"
+                    raise self._config.error(f"models.{lane.name}", problem)
+
+
+@provide
+async def models(plugin: Plugin, config: Config, own: Settings, backends: list[Backend]) -> AsyncIterator[Prices]:
     known = {backend.name: backend for backend in backends}
     sections = dict(own.models or ({"default": {"backend": "anthropic"}} if "anthropic" in known else {}))
     if "main" in sections:
         sections.setdefault("default", "main")
     lanes: dict[str, Lane] = {}
+    routes: dict[str, list[Lane]] = {}
 
     def lane(name: str, named_by: str) -> Lane:
         for _ in sections:
@@ -41,9 +55,10 @@ async def mount_models(plugin: Plugin, config: Config, own: Settings, backends: 
         for name in sections:
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
-            for call in _calls(name, list(dict.fromkeys([first, *others])), sections[first.name]):
+            routes[name] = list(dict.fromkeys([first, *others]))
+            for call in _calls(name, routes[name], sections[first.name]):
                 plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
-        yield
+        yield _Prices(config, routes)
 
 
 async def _open(
@@ -57,8 +72,8 @@ async def _open(
     policy = config.parse({key: options.pop(key) for key in Policy.__struct_fields__ if key in options}, Policy, where)
     parsed: Any = config.parse(options, backend.settings, where)
     look_up = None
-    if backend.name != "scripted" and isinstance(model := getattr(parsed, "model", None), str):
-        look_up = partial(listed, backend.name, model, getattr(parsed, "base_url", None))
+    if backend.name != "scripted" and isinstance(getattr(parsed, "model", None), str):
+        look_up = partial(listed, backend.name, parsed)
     return Lane(name, await stack.enter_async_context(backend.open(parsed)), policy, look_up)
 
 

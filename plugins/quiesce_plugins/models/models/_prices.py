@@ -1,6 +1,8 @@
 """What a request cost, in dollars."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -8,6 +10,8 @@ import msgspec
 Cost = Callable[[Mapping[str, float]], float]
 _Rate = Annotated[float, msgspec.Meta(ge=0)]
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+# An assumption, until genai-prices lists the default model: it counts at the highest price that a Sonnet has had.
+_COUNTED_AS = {"claude-sonnet-5-6": ["claude-sonnet-4-6"]}
 
 
 class Price(msgspec.Struct, frozen=True):
@@ -23,23 +27,28 @@ class Price(msgspec.Struct, frozen=True):
         return float(sum(amounts.get(name, 0) * rate for name, rate in zip(_TOKENS, rates, strict=True))) / 1e6
 
 
-def listed(backend: str, model: str, base_url: str | None) -> Cost | None:
+def listed(backend: str, settings: Any) -> Cost | None:
     """From the data that genai-prices ships with; nothing is fetched. Slow the first time, so run it in a thread."""
+    provider, model = backend, settings.model
+    if backend == "pydantic-ai":
+        provider, _, model = model.partition(":")
+    base_url, for_an_hour = getattr(settings, "base_url", None), getattr(settings, "cache", None) == "1h"
+    # An address that it does not know may be a proxy in front of the backend's own provider.
+    places = [*([{"provider_api_url": base_url}] if base_url else []), {"provider_id": provider}]
+    for name in (model, *_COUNTED_AS.get(model, ())):
+        for place in places:
+            cost = partial(_cost, name, place, for_an_hour)
+            with suppress(LookupError):
+                cost({"input_tokens": 1})
+                return cost
+    return None
+
+
+def _cost(model: str, place: dict[str, Any], cached_for_an_hour: bool, amounts: Mapping[str, float]) -> float:
     from genai_prices import Usage, calc_price
 
-    def cost_at(provider: dict[str, Any]) -> Cost:
-        def cost(amounts: Mapping[str, float]) -> float:
-            counts = {name: int(amounts.get(name, 0)) for name in _TOKENS}
-            counts["input_tokens"] += counts["cache_read_tokens"] + counts["cache_write_tokens"]  # its convention
-            return float(calc_price(Usage(**counts), model, **provider).total_price)
-
-        return cost
-
-    # An address that it does not know may be a proxy in front of the backend's own provider.
-    for provider in [*([{"provider_api_url": base_url}] if base_url else []), {"provider_id": backend}]:
-        try:
-            cost_at(provider)({"input_tokens": 1})
-        except LookupError:
-            continue
-        return cost_at(provider)
-    return None
+    counts = {name: int(amounts.get(name, 0)) for name in _TOKENS}
+    counts["input_tokens"] += counts["cache_read_tokens"] + counts["cache_write_tokens"]  # its convention
+    if cached_for_an_hour:
+        counts["cache_write_1h_tokens"] = counts["cache_write_tokens"]
+    return float(calc_price(Usage(**counts), model, **place).total_price)

@@ -12,6 +12,7 @@ import msgspec
 from quiesce import CallError
 from quiesce.contracts.model import Busy, Listener, Model, Reply, Request
 
+from ._documents import reply_despite_documents
 from ._prices import Cost, Price
 
 _FIRST_REST, _LONGEST_REST = 1.0, 60.0
@@ -49,6 +50,7 @@ class Lane:
 
     def __init__(self, name: str, model: Model, policy: Policy, look_up: Callable[[], Cost | None] | None) -> None:
         self.name, self.model, self.policy = name, model, policy
+        self._is_looked_up = look_up is not None  # or else it is scripted, or its backend reports costs itself
         self._look_up = None if policy.price else look_up
         self._cost: Cost | None = policy.price.cost if policy.price else None
         self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
@@ -56,20 +58,26 @@ class Lane:
         self._next_start = self._held_until = self._rest = 0.0
         self.rests_until = 0.0  # until then, other models are tried first
 
-    async def meter(self, listener: Listener) -> _Meter:
+    async def cost(self) -> Cost | None:
         if self._look_up is not None:
             async with self._queue:
                 if self._look_up is not None:
                     self._cost = await anyio.to_thread.run_sync(self._look_up)
                     self._look_up = None
-        return _Meter(listener, self._cost)
+        return self._cost
+
+    async def lacks_a_price(self) -> bool:
+        return self._is_looked_up and await self.cost() is None
+
+    async def meter(self, listener: Listener) -> _Meter:
+        return _Meter(listener, await self.cost())
 
     async def reply(self, request: Request, meter: _Meter) -> Reply:
         async with self._slots:
             if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()
             try:
-                reply = await self.model.reply(request, meter)
+                reply = await reply_despite_documents(self.model, request, meter)
             except CallError as error:
                 if _is_outage(error):
                     self._back_off(error)
