@@ -24,10 +24,11 @@ from ._values._errors import (
     suggest,
 )
 from ._values._event import Event, check_subject
-from ._values._json import convert, json_schema
+from ._values._json import convert
 from ._values._records import LogEntry, Tally, TurnRecord, Usage
 from ._values._trace import Trace
 from ._values._trigger import Trigger
+from ._values._types import json_schema
 from ._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting
 
 __all__ = [

@@ -6,10 +6,10 @@ from typing import Any
 
 from .._mounts._hooks import Specs
 from .._mounts._mount import contract_of
-from .._values._config import Config, refuse_unknown, type_info
+from .._values._config import Config, fields_of, refuse_unknown, type_info
 from .._values._errors import PluginError
 from ._inject import Signature, provided_by
-from ._marks import Kind, marks_of
+from ._marks import MARKED_HERE, Kind, marks_of
 from ._source import Source
 
 API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
@@ -26,6 +26,8 @@ class Definition:
             self._members = list({id(member): member for member in members}.values())
             self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
             self.hooks: list[Any] = [m for m in self._members if isinstance(getattr(m, "quiesce_impl", None), dict)]
+            reached = {id(mark) for member in self._members for mark in marks_of(member)}
+            self.unreached = {id(m): name for m, name in getattr(module, MARKED_HERE, ()) if id(m) not in reached}
             self.provides = {function: provided_by(function) for function in self.marked("provide")}
             self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
             self.sections = [name for struct, top in self._structs.items() if top for name in _fields(struct)]
@@ -75,21 +77,18 @@ def _check_api(needed: object) -> None:
 
 
 def _names(module: Any) -> list[str]:
-    return [
-        name
-        for name in {**dict.fromkeys(getattr(module, "__dict__", ())), **dict.fromkeys(dir(module))}
-        if name[:2] != "__"
-    ]
+    in_order = dict.fromkeys([*getattr(module, "__dict__", ()), *dir(module)])
+    return [name for name in in_order if not name.startswith("__")]
 
 
 def _is_own(member: Any, module: Any) -> bool:
     """A name imported from another plugin is that plugin's to mount, unless `__all__` takes it over."""
-    if not (inspect.isroutine(member) or inspect.isclass(member)):
+    if not (inspect.isroutine(member) or inspect.isclass(member) or marks_of(member)):
         return False
     if not inspect.ismodule(module) or getattr(member, "__name__", None) in getattr(module, "__all__", ()):
         return True
     return f"{getattr(member, '__module__', '')}.".startswith(module.__name__ + ".")
 
 
-def _fields(struct: type) -> list[str]:
-    return [field.encode_name for field in getattr(type_info(struct), "fields", ())]
+def _fields(struct: Any) -> list[str]:
+    return list(fields_of(type_info(struct)) or ())

@@ -5,7 +5,9 @@ import inspect
 import types
 import typing
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, Literal, NamedTuple
+from importlib import import_module
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio.to_thread
 import msgspec
@@ -14,10 +16,12 @@ import msgspec.inspect
 from .._edge._turn import Turn
 from .._mounts._mount import contract_of
 from .._mounts._tool import Handler, Tool
-from .._values import _json
+from .._values import _json, _types
 from .._values._errors import PluginError
 from .._values._event import Event
 from ._marks import marks_of
+
+_AS_JSON = {"mode": "json", "by_alias": True, "warnings": False, "fallback": msgspec.to_builtins}
 
 
 class Need(NamedTuple):
@@ -38,9 +42,7 @@ class Signature:
         is_tool = any(mark.kind == "tool" for mark in marks_of(function))
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise PluginError(
-                    f"{function.__name__}() has the parameter {parameter}, which cannot be passed by name"
-                )
+                raise PluginError(f"the parameter {parameter} of {function.__name__}() cannot be passed by name")
             hint = self.hints.get(name, {"turn": Turn, "event": Event}.get(name, Any))
             kind, many = _unwrap(hint)
             if name in given:
@@ -58,6 +60,8 @@ class Signature:
             raise PluginError(f'the parameter "{name}" of {self.function.__name__}() has {problem}')
 
     def bind(self, services: Mapping[str, Any]) -> Callable[..., Awaitable[Any]]:
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            raise PluginError(f"{self.function.__name__}() yields: return one value, and stream with turn.output")
         function = functools.partial(self.function, **services) if services else self.function
         if inspect.iscoroutinefunction(self.function):
             return function
@@ -78,24 +82,51 @@ class Signature:
 
     def tool(self, services: Mapping[str, Any], name: str | None, **options: Any) -> Tool:
         name, function = name or self.function.__name__, self.bind(services)
-        fields: list[Any] = [
-            (key, self.hints.get(key, Any), *_default(parameter)) for key, parameter in self.arguments.items()
-        ]
+        returns = self.hints.get("return", Any)
         try:
-            struct = msgspec.defstruct(f"{name}_arguments", fields, kw_only=True, forbid_unknown_fields=True)
-            input_schema, output_schema = _json.json_schema(struct), _json.json_schema(self.hints.get("return", Any))
-        except TypeError as error:
-            raise PluginError(f'tool "{name}" has a parameter or result with no JSON form: {error}') from None
-        input_schema.pop("title")
-        return Tool(
-            name,
-            lambda turn, args: function(**args, **self._live(turn, turn.event)),
-            inspect.getdoc(self.function) or "",
-            input_schema=input_schema,
-            output_schema=output_schema,
-            validate=lambda args: msgspec.structs.asdict(_json.convert(args, struct)),
-            **options,
-        )
+            input_schema, validate = self._read_arguments(f"{name}_arguments")
+            options["output_schema"] = _types.json_schema(returns, mode="serialization")
+        except (TypeError, RuntimeError) as error:  # the second is Pydantic's
+            raise PluginError(f'tool "{name}" has a parameter or result whose type cannot be used: {error}') from None
+        pydantic = None if hasattr(returns, "model_fields") else _types.adapter(returns)  # a model dumps itself
+
+        async def run(turn: Turn, args: dict[str, Any]) -> Any:
+            result = await function(**args, **self._live(turn, turn.event))
+            return pydantic.dump_python(result, **_AS_JSON) if pydantic else result
+
+        description = inspect.getdoc(self.function) or ""
+        return Tool(name, run, description, input_schema=input_schema, validate=validate, **options)
+
+    def _read_arguments(self, name: str) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]]]:
+        """Their schema and their check. Those that need Pydantic go to it, and the rest to msgspec."""
+        plain, foreign = list[Any](), dict[str, Any]()
+        for key, parameter in self.arguments.items():
+            hint = self.hints.get(key, Any)
+            if _types.is_field(parameter.default) or (_types.adapter(hint) and not hasattr(hint, "model_fields")):
+                default = ... if parameter.default is parameter.empty else parameter.default
+                field = default if _types.is_field(default) else import_module("pydantic").Field(default)
+                foreign[key] = Annotated[hint, field]
+            else:
+                plain.append((key, hint, *_default(parameter)))
+        struct = msgspec.defstruct(name, plain, kw_only=True, forbid_unknown_fields=True)
+        schema, keys, table = _types.json_schema(struct), {}, None
+        if foreign:
+            table = import_module("typing_extensions").TypedDict(name, foreign)  # as Pydantic needs it
+            theirs = _types.json_schema(table)
+            keys = theirs["properties"]  # as the caller writes them, which an alias changes
+            schema["required"] += theirs.get("required", [])
+            schema |= {part: schema.get(part, {}) | theirs[part] for part in ("properties", "$defs") if part in theirs}
+        del schema["title"]
+        for key, described in schema["properties"].items():  # as in `Annotated[int, "How many"]`
+            if texts := [note for note in getattr(self.hints.get(key), "__metadata__", ()) if isinstance(note, str)]:
+                described.setdefault("description", texts[0])
+
+        def validate(args: dict[str, Any]) -> dict[str, Any]:
+            own = {key: value for key, value in args.items() if key not in keys} if table else args
+            checked = msgspec.structs.asdict(_json.convert(own, struct))
+            return checked | _json.convert({k: args[k] for k in keys if k in args}, table) if table else checked
+
+        return schema, validate
 
 
 Signatures = dict[Any, Signature]  # by function
@@ -133,7 +164,7 @@ def _unwrap(hint: Any) -> tuple[Any, Literal["one", "optional", "all"]]:
 
 
 def _is_opaque(kind: Any) -> bool:
-    if not isinstance(kind, type) or kind is object or _json.is_foreign_json_type(kind):
+    if not isinstance(kind, type) or kind is object or _types.is_foreign(kind) or issubclass(kind, PurePath):
         return False
     try:
         return isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)

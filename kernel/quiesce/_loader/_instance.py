@@ -71,6 +71,8 @@ class Instance:
             Hooks([hook := self._hook(service)])
             self.hooks.append(hook)
             return lambda: None
+        for mark in marks_of(service):
+            self.definition.unreached.pop(id(mark), None)
         services = self._from_marks(service) if marks_of(service) else [service]
         mounts = [
             Mount(name or each.name, contract_of(contract or type(each)), self.name, each, fallback)
@@ -163,6 +165,9 @@ class Instance:
         Hooks(self.hooks)  # raises if one is invalid
         for function in self.definition.marked("lifespan"):
             await self._enter(stack, function)
+        for name in self.definition.unreached.values():
+            hint = "bind a method (`f = Shop().f`), list an import in __all__, and use functools.wraps in a decorator"
+            logger.warning('plugin "%s" marks %s, which is not mounted: %s', self.name, name, hint)
 
     def _needs_another(self, provider: Any, waiting: Mapping[Any, str]) -> bool:
         to_come = {contract for other, contract in waiting.items() if other is not provider}

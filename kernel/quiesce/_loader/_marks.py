@@ -1,7 +1,8 @@
 """The decorators. They only mark a function or class; the host finds the marks when it loads the module."""
 
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, cast, overload
 
 from .._values._records import Effect
 
@@ -9,6 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 Kind = Literal["tool", "handler", "trigger", "provide", "lifespan", "config"]
 _MARKS = "_quiesce_marks"
+MARKED_HERE = "__quiesce_marked__"  # in a module: each mark that its top level and classes made, with what it is on
 
 
 class Mark(NamedTuple):
@@ -25,7 +27,14 @@ def _mark(target: Any, kind: Kind, /, **options: Any) -> Any:
     def apply(marked: Any) -> Any:
         if not callable(marked):
             raise TypeError(f"@{kind} takes its options by keyword, as in @{kind}(name=...)")
-        setattr(marked, _MARKS, (Mark(kind, options), *marks_of(marked)))
+        caller: Any = inspect.currentframe()
+        while caller.f_globals is globals():
+            caller = caller.f_back
+        if inspect.ismethod(marked) or not (hasattr(marked, "__dict__") and hasattr(marked, "__name__")):
+            raise TypeError(f"@{kind} needs a function, not a {type(marked).__name__}: write a def that calls it")
+        setattr(marked, _MARKS, (mark := Mark(kind, options), *marks_of(marked)))
+        if not caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is not in a function
+            caller.f_globals.setdefault(MARKED_HERE, []).append((mark, getattr(marked, "__qualname__", "")))
         return marked
 
     return apply if target is None else apply(target)
@@ -80,20 +89,17 @@ def on(
     if not isinstance(subject, str):
         raise TypeError('@on needs a subject, as in @on("orders.*")')
     fields = {"subject": subject, "session": session, "scope": scope, "reply": reply, "options": dict(options or {})}
-    decorate: Callable[[F], F] = _mark(None, "trigger", name=name, **fields)
-    return decorate
+    return cast(Callable[[F], F], _mark(None, "trigger", name=name, **fields))
 
 
 def provide(function: F, /) -> F:
     """Mount what a function returns or yields, under the function's name, with its return type as the contract."""
-    marked: F = _mark(function, "provide")
-    return marked
+    return cast(F, _mark(function, "provide"))
 
 
 def lifespan(function: F, /) -> F:
     """Run a function when the plugin starts. If it yields, the rest runs once the plugin has drained."""
-    marked: F = _mark(function, "lifespan")
-    return marked
+    return cast(F, _mark(function, "lifespan"))
 
 
 @overload
@@ -101,5 +107,5 @@ def settings(struct: C, /) -> C: ...
 @overload
 def settings(*, top_level: bool = False) -> Callable[[C], C]: ...
 def settings(struct: Any = None, /, *, top_level: bool = False) -> Any:
-    """Read a struct or dataclass from `[plugin.NAME]`. With `top_level`, its fields are sections of the file itself."""
+    """Read a struct, dataclass or model from `[plugin.NAME]`. With `top_level`, its fields are the file's sections."""
     return _mark(struct, "config", top_level=top_level)

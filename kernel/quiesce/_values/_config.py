@@ -4,17 +4,18 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, cast
 
 import msgspec
 import msgspec.inspect as types
 
 from ._errors import InvalidInput, suggest
+from ._types import adapter, check_understood, validated
 
 T = TypeVar("T")
-type_info: Callable[[Any], types.Type] = functools.lru_cache(256)(types.type_info)
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -69,10 +70,12 @@ class Config:
 
     def parse(self, value: Any, kind: type[T], section: str = "") -> T:
         """Check part of the config against a type. `Path` fields are resolved against `root`."""
-        self._check_keys(value, type_info(kind), section)
+        value = self._prepare(value, type_info(cast(Any, kind)), section)
         try:
+            if adapter(kind):
+                return cast(T, self._resolve(kind, value))
             return msgspec.convert(value, kind, dec_hook=self._resolve)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, InvalidInput) as error:
             problem, _, inner = str(error).partition(" - at `$")
             where = self._pinpoint(value, kind, (section + inner.rstrip("`")).lstrip("."), section)
             raise self.error(where, problem) from None
@@ -82,7 +85,10 @@ class Config:
         return InvalidInput(f"{self._source}: [{section}] {problem}" if section else f"{self._source}: {problem}")
 
     def _resolve(self, kind: type, value: Any) -> Any:
-        return self.root / Path(value).expanduser() if kind is Path else value
+        if pydantic := adapter(kind):
+            extra = getattr(kind, "model_config", {}).get("extra", "forbid")
+            return validated(functools.partial(pydantic.validate_python, extra=extra), value)
+        return self.root / Path(value).expanduser() if kind is Path and not isinstance(value, Path) else value
 
     def _pinpoint(self, value: Any, kind: Any, where: str, section: str) -> str:
         """msgspec writes `[...]` for a table's key, so find the first entry that fails alone."""
@@ -95,28 +101,47 @@ class Config:
                 return f"{section}.{found[1]}.{name}{found[2]}".lstrip(".")
         return where
 
-    def _check_keys(self, value: Any, kind: types.Type, section: str) -> None:
+    def _prepare(self, value: Any, kind: types.Type, section: str) -> Any:
+        """Refuse unknown keys, and resolve paths before Pydantic checks them."""
         if isinstance(kind, types.Metadata):
-            self._check_keys(value, kind.type, section)
-        elif isinstance(kind, types.UnionType):
+            return self._prepare(value, kind.type, section)
+        if isinstance(kind, types.UnionType):
             for option in kind.types:
-                self._check_keys(value, option, section)
+                value = self._prepare(value, option, section)
         elif isinstance(kind, types.CollectionType) and isinstance(value, list):
-            for index, item in enumerate(value):
-                self._check_keys(item, kind.item_type, f"{section}[{index}]")
+            return [self._prepare(item, kind.item_type, f"{section}[{index}]") for index, item in enumerate(value)]
         elif isinstance(kind, types.DictType) and isinstance(value, dict):
-            for name, item in value.items():
-                self._check_keys(item, kind.value_type, f"{section}.{name}")
-        elif isinstance(kind, (types.StructType, types.DataclassType)) and isinstance(value, dict):
+            return {name: self._prepare(item, kind.value_type, f"{section}.{name}") for name, item in value.items()}
+        elif getattr(kind, "cls", None) is Path and isinstance(value, (str, Path)):
+            return self.root / Path(value).expanduser()
+        elif isinstance(value, dict) and (fields := fields_of(kind)) is not None:
             if (tag := getattr(kind, "tag_field", None)) and value.get(tag) != getattr(kind, "tag", None):
-                return
-            fields = {field.encode_name: field.type for field in kind.fields}
-            refuse_unknown(self, value, [*fields, *filter(None, [tag])], section)
+                return value
+            if not isinstance(kind, types.CustomType):  # a model has aliases and may allow more, so Pydantic decides
+                refuse_unknown(self, value, [*fields, *filter(None, [tag])], section)
+            value = dict(value)
             for name in fields.keys() & value.keys():
                 inner, field = f"{section}.{name}".lstrip("."), fields[name]
                 if isinstance(value[name], dict) and isinstance(getattr(field, "item_type", None), types.StructType):
                     raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
-                self._check_keys(value[name], field, inner)
+                value[name] = self._prepare(value[name], field, inner)
+        return value
+
+
+@functools.lru_cache(256)
+def type_info(kind: Any) -> types.Type:
+    check_understood(kind)
+    with suppress(TypeError):  # only Pydantic understands it
+        return types.type_info(kind)
+    return types.CustomType(kind)
+
+
+def fields_of(kind: types.Type) -> dict[str, types.Type] | None:
+    """The keys that a table of this type takes, or None if it is no struct, dataclass or model."""
+    if isinstance(kind, (types.StructType, types.DataclassType)):
+        return {field.encode_name: field.type for field in kind.fields}
+    model = getattr(getattr(kind, "cls", None), "model_fields", {})
+    return {field.alias or name: type_info(field.annotation) for name, field in model.items()} or None
 
 
 def kernel_keys(config: Config) -> KernelKeys:

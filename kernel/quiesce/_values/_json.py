@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from ._errors import InvalidInput
+from ._types import adapter, from_plain, to_plain, validated
 
 MAX_BYTES = 8 << 20
 MAX_NESTING = 64
@@ -17,29 +17,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
 
-def _encode_other(value: Any) -> Any:
-    if hasattr(value, "model_dump"):  # Pydantic, without importing it
-        return value.model_dump(mode="json", by_alias=True)
-    if isinstance(value, PurePath):
-        return str(value)
-    raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
-def _decode_other(kind: Any, value: Any) -> Any:
-    if hasattr(kind, "model_validate_json"):
-        return kind.model_validate_json(dumps(value))
-    if isinstance(kind, type) and issubclass(kind, PurePath):
-        return kind(value)
-    return value
-
-
-def is_foreign_json_type(kind: Any) -> bool:
-    """Whether a type that msgspec does not know has a JSON form all the same."""
-    return hasattr(kind, "model_validate_json") or (isinstance(kind, type) and issubclass(kind, PurePath))
-
-
-dumps = msgspec.json.Encoder(enc_hook=_encode_other).encode
-canonical = msgspec.json.Encoder(enc_hook=_encode_other, order="sorted").encode
+dumps = msgspec.json.Encoder(enc_hook=to_plain).encode
+canonical = msgspec.json.Encoder(enc_hook=to_plain, order="sorted").encode
 
 
 def encode(value: Any, what: str = "the value") -> bytes:
@@ -70,10 +49,12 @@ def _too_deep(value: Any) -> bool:
 
 def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the value") -> Any:
     try:
-        return msgspec.json.decode(data, type=kind, dec_hook=_decode_other)
+        if kind is not Any and (pydantic := adapter(kind)):
+            return validated(pydantic.validate_json, data if isinstance(data, str) else bytes(data))
+        return msgspec.json.decode(data, type=kind, dec_hook=from_plain)
     except RecursionError:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, InvalidInput) as error:
         raise InvalidInput(f"{what} does not fit its type: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} is not valid JSON: {error}") from None
@@ -87,31 +68,12 @@ def copy_object(value: Any, what: str) -> dict[str, Any]:
 
 def convert(value: Any, kind: Any) -> Any:
     """Check plain data against a type (a struct, dataclass, TypedDict, Pydantic model...) and build it."""
+    if pydantic := adapter(kind):
+        return validated(pydantic.validate_json, encode(value))
     try:
-        return msgspec.convert(value, kind, dec_hook=_decode_other, str_keys=True)
+        return msgspec.convert(value, kind, dec_hook=from_plain, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidInput(str(error)) from None
-
-
-def json_schema(kind: Any) -> dict[str, Any]:
-    """The JSON Schema of a type. The root is never a reference, and every reference is to its own `$defs`."""
-    definitions: dict[str, Any] = {}
-
-    def describe_other(other: Any) -> dict[str, Any]:
-        if not is_foreign_json_type(other):
-            raise NotImplementedError
-        schema: dict[str, Any] = {"type": "string"} if issubclass(other, PurePath) else other.model_json_schema()
-        definitions.update(schema.pop("$defs", {}))
-        return schema
-
-    root = msgspec.json.schema(kind, schema_hook=describe_other)
-    definitions.update(root.pop("$defs", {}))
-    if reference := root.pop("$ref", None):
-        name = reference.rpartition("/")[2]
-        root = {**definitions[name], **root}
-        if dumps(reference) not in dumps(definitions):
-            del definitions[name]
-    return {**root, "$defs": definitions} if definitions else root
 
 
 def digest(data: bytes | None) -> str:
