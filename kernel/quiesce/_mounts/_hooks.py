@@ -60,7 +60,7 @@ class Specs:
 
     @_hookspec
     def after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
-        """Return a result to replace a successful one, or raise to withhold it."""
+        """Return a result to replace a successful one, or raise to withhold it or to replace an `error`."""
 
     @_hookspec
     def settle_call(self, turn: "Turn", call: Call) -> Any:
@@ -162,11 +162,21 @@ class Hooks:
             call = msgspec.structs.replace(call, args=args)
         return call
 
-    async def run_after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
+    async def run_after_call(self, turn: "Turn", call: Call, result: Any) -> Any:
         for hook in self.after_call:
-            if (changed := await _guard(hook, turn=turn, call=call, result=result, error=error)) is not None:
+            if (changed := await _guard(hook, turn=turn, call=call, result=result, error=None)) is not None:
                 result = changed
         return result
+
+    async def run_after_failure(self, turn: "Turn", call: Call, first: CallError) -> None:
+        error = first
+        for hook in self.after_call:
+            try:
+                await _guard(hook, turn=turn, call=call, result=None, error=error)
+            except CallError as replacement:
+                error = replacement
+        if error is not first:
+            raise error
 
 
 def _in_order(hooks: Iterable[Hook]) -> Mapping[str, Sequence[Hook]]:

@@ -32,17 +32,19 @@ async def through_hooks(
         result = _json.encode(await invoke(call, checked), what)
     except BaseException as error:
         if hooks.after_call:
-            await hooks.run_after_call(turn, call, None, as_call_error(own_fault(error), may_retry()))
+            await hooks.run_after_failure(turn, call, as_call_error(own_fault(error), may_retry()))
         raise
     if hooks.after_call:
-        result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result), None), what)
+        result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result)), what)
     return msgspec.Raw(result)
 
 
 def as_call_error(error: BaseException, may_retry: bool) -> CallError:
     first = next(leaves(error))
     code = str(first.code) if isinstance(first, CallError) else None
-    return CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
+    failure = CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
+    failure.__cause__ = error
+    return failure
 
 
 def _validate(tool: Tool, args: dict[str, Any]) -> Any:

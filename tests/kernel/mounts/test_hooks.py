@@ -5,6 +5,7 @@ import pytest
 from quiesce import CallError, Denied, Permanent, handler, hookimpl, on, tool
 from tests.kernel.rig import EDGE, new_store, resume, run_until_crash, running
 from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.support import kernel_with
 
 
 @pytest.fixture
@@ -213,3 +214,23 @@ async def test_a_count_that_cannot_be_made_is_logged_and_skipped(count, members,
         assert (await kernel.run("test.work", 1)).result == 2
         assert await kernel.scan() == {"doubled": 1, "text": "hello"}
     assert "count_turn" in caplog.text
+
+
+async def test_a_hook_sees_what_a_tool_raised_and_later_hooks_see_its_replacement():
+    seen = []
+
+    @tool(effect="none")
+    async def broken() -> None:
+        raise KeyError("inner")
+
+    @hookimpl(tryfirst=True, specname="after_call")
+    def reword(error):
+        raise CallError(f"it raised a {type(error.__cause__).__name__}")
+
+    @hookimpl(specname="after_call")
+    def watch(error):
+        seen.append(str(error))
+
+    async with kernel_with(broken, reword, watch) as kernel:
+        ending = await kernel.run("call", {"tool": "broken"})
+    assert seen == ["it raised a KeyError"] and ending.error == seen[0]
