@@ -30,7 +30,8 @@ class Definition:
             self.unreached = {id(m): name for m, name in getattr(module, MARKED_HERE, ()) if id(m) not in reached}
             self.provides = {function: provided_by(function) for function in self.marked("provide")}
             self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
-            self.sections = [name for struct, top in self._structs.items() if top for name in _fields(struct)]
+            self._claims = {s: list(fields_of(type_info(s)) or ()) for s, top in self._structs.items() if top}
+            self.sections = [name for names in self._claims.values() for name in names]
         except BaseException:
             self.imported.undo()
             raise
@@ -57,10 +58,10 @@ class Definition:
         if all(self._structs.values()):
             refuse_unknown(config, own, [], section)
         return {
-            contract_of(struct): config.parse({k: config.data[k] for k in _fields(struct) if k in config.data}, struct)
+            contract_of(kind): config.parse({k: v for k, v in config.data.items() if k in self._claims[kind]}, kind)
             if top_level
-            else config.parse(own, struct, section)
-            for struct, top_level in self._structs.items()
+            else config.parse(own, kind, section)
+            for kind, top_level in self._structs.items()
         }
 
 
@@ -88,7 +89,3 @@ def _is_own(member: Any, module: Any) -> bool:
     if not inspect.ismodule(module) or getattr(member, "__name__", None) in getattr(module, "__all__", ()):
         return True
     return f"{getattr(member, '__module__', '')}.".startswith(module.__name__ + ".")
-
-
-def _fields(struct: Any) -> list[str]:
-    return list(fields_of(type_info(struct)) or ())

@@ -10,7 +10,6 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio.to_thread
-import msgspec
 import msgspec.inspect
 
 from .._edge._turn import Turn
@@ -84,7 +83,7 @@ class Signature:
         name, function = name or self.function.__name__, self.bind(services)
         returns = self.hints.get("return", Any)
         try:
-            input_schema, validate = self._read_arguments(f"{name}_arguments")
+            options["input_schema"], validate = self._read_arguments(f"{name}_arguments")
             options["output_schema"] = _types.json_schema(returns, mode="serialization")
         except (TypeError, RuntimeError) as error:  # the second is Pydantic's
             raise PluginError(f'tool "{name}" has a parameter or result whose type cannot be used: {error}') from None
@@ -94,8 +93,7 @@ class Signature:
             result = await function(**args, **self._live(turn, turn.event))
             return pydantic.dump_python(result, **_AS_JSON) if pydantic else result
 
-        description = inspect.getdoc(self.function) or ""
-        return Tool(name, run, description, input_schema=input_schema, validate=validate, **options)
+        return Tool(name, run, inspect.getdoc(self.function) or "", validate=validate, **options)
 
     def _read_arguments(self, name: str) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]]]:
         """Their schema and their check. Those that need Pydantic go to it, and the rest to msgspec."""

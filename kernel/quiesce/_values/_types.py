@@ -54,10 +54,11 @@ def is_field(default: Any) -> bool:
 def adapter(kind: Any) -> Any:
     """Pydantic's `TypeAdapter` for a type that needs one, or else None."""
     with suppress(TypeError):  # a note of `Annotated` may have no hash
-        return _cached_adapter(kind)
-    return _adapter(kind)
+        return _adapter(kind)
+    return _adapter.__wrapped__(kind)
 
 
+@functools.lru_cache(512)
 def _adapter(kind: Any) -> Any:
     parts = list(_parts(kind, set()))
     if any(isinstance(part, (msgspec.Meta, msgspec.StructMeta)) for part in parts):
@@ -71,9 +72,6 @@ def _adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
-
-
-_cached_adapter: Callable[[Any], Any] = functools.lru_cache(512)(_adapter)
 
 
 def validated(validate: Callable[[Any], Any], value: Any) -> Any:
@@ -124,8 +122,9 @@ def json_schema(kind: Any, *, mode: Literal["validation", "serialization"] = "va
         return schema
 
     check_understood(kind)
-    pydantic = adapter(kind)
-    root = pydantic.json_schema(mode=mode) if pydantic else msgspec.json.schema(kind, schema_hook=describe_other)
+    root = (
+        adapter(kind).json_schema(mode=mode) if adapter(kind) else msgspec.json.schema(kind, schema_hook=describe_other)
+    )
     definitions.update(root.pop("$defs", {}))
     if reference := root.pop("$ref", None):
         name = reference.rpartition("/")[2]
