@@ -82,10 +82,12 @@ class SqliteBus(MemoryBus):
         if others and self._outgoing:
             rows = [(self._id, now + _KEEP, *notice) for notice in self._outgoing]
             db.executemany("INSERT INTO notices (peer, until, topic, payload) VALUES (?, ?, ?, ?)", rows)
-        if leaving or self._present_until < now + _KEEP / 2:
+        latest = now + 2 * _KEEP  # anything later was written before the clock was set back
+        if leaving or not now + _KEEP / 2 <= self._present_until <= latest:
             db.execute("REPLACE INTO peers VALUES (?, ?)", (self._id, 0 if leaving else now + _KEEP))
-            db.execute("DELETE FROM peers WHERE until < ?", (now,))
-            db.execute("DELETE FROM notices WHERE until < ? OR NOT EXISTS (SELECT 1 FROM peers)", (now,))
+            db.execute("DELETE FROM peers WHERE until NOT BETWEEN ? AND ?", (now, latest))
+            stale = "until NOT BETWEEN ? AND ? OR NOT EXISTS (SELECT 1 FROM peers)"
+            db.execute(f"DELETE FROM notices WHERE {stale}", (now, latest))
             self._present_until = now + _KEEP
         self._outgoing.clear()
         return others

@@ -8,6 +8,7 @@ import msgspec
 
 from ... import LedgerError
 from .. import Batch, Conflict, Lease, Record, Stored, Wake
+from ._clock import LATEST, Clock
 from ._database import Database
 
 SCHEMA = (
@@ -27,7 +28,7 @@ _VERSION = "SELECT version FROM keys WHERE key = ?"
 _POSITION = "SELECT position FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
 _FOR_HANDLERS = "handler IN (SELECT value FROM json_each(?2))"
 _DUE = f"""SELECT session FROM wakes INDEXED BY wakes_by_due WHERE due <= ?1 AND {_FOR_HANDLERS}
-    AND NOT EXISTS (SELECT 1 FROM leases WHERE leases.session = wakes.session AND until > ?1)
+    AND NOT EXISTS (SELECT 1 FROM leases WHERE leases.session = wakes.session AND until > ?4)
     ORDER BY due, token LIMIT ?3"""
 _WAKE = """INSERT INTO wakes VALUES (?1, ?2, ?3, ?4, 0)
     ON CONFLICT DO UPDATE SET due = min(due, ?3), token = ?4, idle = 0"""
@@ -55,7 +56,7 @@ class SqliteLedger:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database = database
         self._query = database.query
-        self._clock = clock
+        self._clock = Clock(clock)
 
     async def get(self, key: str) -> Stored:
         rows = self._query("SELECT value, version FROM keys WHERE key = ?", (key,))
@@ -97,8 +98,9 @@ class SqliteLedger:
             for position, (log, value) in enumerate(batch.appends, first):
                 db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (position, log, *_pack(value)))
                 positions[log] = position
-            for session, handler in batch.wakes:
-                db.execute(_WAKE, (session, handler, self._clock(), first))
+            if batch.wakes:
+                now = self._clock.stamp(db)
+                db.executemany(_WAKE, [(session, handler, now, first) for session, handler in batch.wakes])
             return positions
 
         return await self._database.write(apply, durable=batch.durable)
@@ -107,21 +109,29 @@ class SqliteLedger:
         names = msgspec.json.encode(list(handlers)).decode()
 
         def take(db: Connection) -> list[Lease]:
-            now, leases = self._clock(), list[Lease]()
+            now, expired, leases = self._clock.stamp(db), self._clock.for_leases(ttl), list[Lease]()
             # One session can be due for two handlers, and then takes two of the rows.
-            while len(leases) < limit and (rows := db.execute(_DUE, (now, names, limit - len(leases))).fetchall()):
+            while len(leases) < limit:
+                rows = db.execute(_DUE, (now, names, limit - len(leases), expired)).fetchall()
                 leases += [self._lease(db, session, now + ttl) for (session,) in dict.fromkeys(rows)]
                 if len(set(rows)) == len(rows):
                     break
             return leases
 
         # Looking first keeps an idle worker off the write lock.
-        return await self._database.write(take, durable=False) if self._query(_DUE, (self._clock(), names, 1)) else []
+        due = self._query(_DUE, (self._clock.wall(), names, 1, self._clock.for_leases(ttl)))
+        return await self._database.write(take, durable=False) if due or self._may_be_late() else []
+
+    def _may_be_late(self) -> bool:
+        """Whether wakes may have been stamped before the clock was set back."""
+        if noted := self._query(LATEST):
+            return self._clock.is_behind(noted[0][0])
+        return bool(self._query("SELECT 1 FROM wakes LIMIT 1"))
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         def claim(db: Connection) -> Lease | None:
-            now = self._clock()
-            held = db.execute("SELECT 1 FROM leases WHERE session = ? AND until > ?", (session, now)).fetchone()
+            now, expired = self._clock.stamp(db), self._clock.for_leases(ttl)
+            held = db.execute("SELECT 1 FROM leases WHERE session = ? AND until > ?", (session, expired)).fetchone()
             return None if held else self._lease(db, session, now + ttl)
 
         return await self._database.write(claim, durable=False)
@@ -134,7 +144,7 @@ class SqliteLedger:
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
         def renew(db: Connection) -> list[Lease]:
-            sql, until = "UPDATE leases SET until = ? WHERE session = ? AND token = ?", self._clock() + ttl
+            sql, until = "UPDATE leases SET until = ? WHERE session = ? AND token = ?", self._clock.stamp(db) + ttl
             return [lease for lease in leases if not db.execute(sql, (until, lease.session, lease.token)).rowcount]
 
         return await self._database.write(renew, durable=False)
@@ -145,10 +155,8 @@ class SqliteLedger:
             if db.execute("DELETE FROM leases WHERE session = ? AND token = ?", held).rowcount:
                 db.execute("DELETE FROM wakes WHERE session = ? AND token < ?", held)
                 if wake:
-                    db.execute(
-                        _WAKE_AGAIN,
-                        (lease.session, wake.handler, self._clock(), self._database.reserve(1), wake.idle, wake.delay),
-                    )
+                    now, token = self._clock.stamp(db), self._database.reserve(1)
+                    db.execute(_WAKE_AGAIN, (lease.session, wake.handler, now, token, wake.idle, wake.delay))
 
         await self._database.write(release, durable=False)
 
@@ -158,4 +166,4 @@ class SqliteLedger:
 
     async def pending(self, handlers: Collection[str]) -> bool:
         sql = f"SELECT 1 FROM wakes WHERE (NOT idle OR due <= ?1) AND {_FOR_HANDLERS} LIMIT 1"
-        return bool(self._query(sql, (self._clock(), msgspec.json.encode(list(handlers)).decode())))
+        return bool(self._query(sql, (self._clock.wall(), msgspec.json.encode(list(handlers)).decode())))
