@@ -1,5 +1,10 @@
 import json
+import logging
+import sqlite3
 
+import pytest
+
+from quiesce_plugins.ops.doctor._command import doctor
 from tests.support import quiesce
 
 
@@ -74,3 +79,14 @@ def test_misspelt_names_are_warned_of_by_the_doctor_and_by_a_worker(tmp_path):
 def test_a_server_that_does_not_start_is_a_warning(tmp_path):
     (tmp_path / "quiesce.toml").write_text('models.default.backend = "scripted"\nmcp.servers.files.command = "false"')
     assert 'MCP server "files" did not start' in quiesce("doctor", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "warned"), [("3.44.6", False), ("3.45.9", True), ("3.50.7", False), ("3.51.2", True), ("3.51.3", False)]
+)
+async def test_a_sqlite_with_the_wal_reset_bug_is_warned_of(tmp_path, monkeypatch, capsys, version, warned):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", tuple(map(int, version.split("."))))
+    monkeypatch.setattr(logging.getLogger("quiesce"), "handlers", [])
+    (tmp_path / "quiesce.toml").write_text('[models.default]\nbackend = "scripted"')
+    await doctor.__wrapped__(config=tmp_path / "quiesce.toml")
+    assert ("WAL-reset" in capsys.readouterr().out) == warned
