@@ -31,6 +31,7 @@ from ._workers import workers
 
 _PAGE = 200
 _BATCH_BYTES = 8 << 20
+_PIECE = 16 << 20
 
 
 class _Start(msgspec.Struct, tag="quiesce"):
@@ -141,6 +142,8 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Fill an empty ledger, of any driver, from a file that `export` wrote. Returns the number of keys and records."""
     await _refuse_workers(kernel)
     ledger, path = core_of(kernel).runtime.ledger, Path(path)
+    if path.exists() and not path.is_file():
+        raise InvalidInput(f"{path} is not a regular file, and an import reads it twice: save the export to one first")
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
     used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
     if await ledger.logs("") or set(used) - {FEEDS}:
@@ -153,26 +156,32 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     for line in _read(path):
         await writer.add(line)
     writer.batch.puts[IMPORTING] = None
-    if (
-        core_of(kernel).runtime.outside is None
-    ):  # it would stand still, and a later move would publish all that came after it
+    # With nothing to publish to, it would stand still, and a later move would publish all that came after it.
+    if core_of(kernel).runtime.outside is None:
         writer.batch.puts[PUBLISHED] = None
     await writer.flush()
     return count
 
 
 def _read(path: Path) -> Iterator[_Line]:
-    digest, number = hashlib.sha256(), 0
+    digest, number, trusted = hashlib.sha256(), 0, False
     try:
         with path.open("rb") as file:
-            for number, data in enumerate(file, 1):
+            for number, data in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
+                # A turn's record has no limit of size, so a long line is held only once the file is known to be sound.
+                if len(data) == _PIECE and not data.endswith(b"\n"):
+                    if not data.startswith(b'{"type":"'):
+                        raise msgspec.DecodeError
+                    if not (trusted := trusted or _matches_digest(path)):
+                        break
+                    data += file.readline()
                 if not (data := data.removeprefix(codecs.BOM_UTF8).rstrip()):
                     continue
                 line = _decode_line(data)
                 if isinstance(line, _Start) and line.format > FORMAT:
                     raise InvalidInput(f"{path.name} holds format {line.format}, which is too new: upgrade quiesce")
                 if isinstance(line, _End) and number > 1 and line.digest == digest.hexdigest():
-                    if any(map(bytes.strip, file)):
+                    if any(map(bytes.strip, iter(lambda: file.read(_PIECE), b""))):
                         break
                     return
                 digest.update(data + b"\n")  # as it was written, since git or an editor may change line ends
@@ -182,6 +191,19 @@ def _read(path: Path) -> Iterator[_Line]:
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise InvalidInput(f"{path.name}:{number}: this is not a line that `quiesce export` writes") from None
     raise InvalidInput(f"{path.name} is cut short or has been changed, so nothing was imported")
+
+
+def _matches_digest(path: Path) -> bool:
+    """Whether a file is as `export` wrote it. This holds only a piece of it at a time."""
+    digest, at_line_start = hashlib.sha256(), True
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        while piece := file.readline(_PIECE):
+            if at_line_start and piece.startswith('{"type":"end"'):
+                return digest.hexdigest() in piece
+            if not (at_line_start and piece.isspace()):
+                digest.update(piece.encode())
+            at_line_start = piece.endswith("\n")
+    return False
 
 
 class _Writer:

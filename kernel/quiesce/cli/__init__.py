@@ -1,7 +1,8 @@
 """The command line. A plugin adds a function or a `typer.Typer` in the entry-point group `quiesce.commands`."""
 
 from ._app import main
-from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, show, show_table, synchronous
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
+from ._input import read_json, read_lines
 from ._screen import Screen
 from ._turns import follow_turn
 
@@ -14,6 +15,7 @@ __all__ = [
     "main",
     "open_kernel",
     "read_json",
+    "read_lines",
     "show",
     "show_table",
     "synchronous",

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ParamSpec
 
 import typer
 
-from .. import Config, InvalidInput, Kernel
+from .. import Config, Kernel
 from .._core import Role
 from .._values import _json
 
@@ -68,43 +68,3 @@ def show_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], *, as_jso
 def _cell(value: Any) -> str:
     text = ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else "" if value is None else str(value)
     return harmless(text.partition("\n")[0])
-
-
-def read_text(argument: str) -> str:
-    """An argument, or standard input for "-", or a file's text for "@FILE"."""
-    if argument != "-" and not argument.startswith("@"):
-        return argument
-    name = "standard input" if argument == "-" else argument[1:]
-    try:
-        return (sys.stdin.buffer.read() if argument == "-" else Path(name).read_bytes()).decode("utf-8-sig")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{name} is not UTF-8 text") from None
-
-
-def read_json(argument: str, what: str) -> Any:
-    """JSON that is given as an argument, as "@FILE", or as "-" on standard input."""
-    return parse_json(read_text(argument), what)
-
-
-def parse_json(text: str, what: str) -> Any:
-    try:
-        value = _json.decode(text, what=what)
-    except InvalidInput as error:
-        raise InvalidInput(f"{error}.{_json_hint(text, str(error))}") from None
-    _json.encode(value, what)
-    return value
-
-
-def _json_hint(text: str, error: str) -> str:
-    if not text.strip():
-        return " It is empty."
-    if text[:1].isalpha():
-        return """ Text needs quotes, as in '"hello"', and a file needs "@" before its name."""
-    if not (byte := re.search(r"\(byte (\d+)\)", error)):
-        return ""
-    data = text.encode(errors="replace")
-    before, after = (part.decode(errors="ignore") for part in (data[: int(byte[1])], data[int(byte[1]) :]))
-    line = before.count("\n") + 1
-    return f" See {after[:20]!r}" + (f", on line {line}." if "\n" in text.strip() else ".")

@@ -14,8 +14,9 @@ from .. import Event, InvalidInput, check_subject
 from .._loader._definition import API_VERSION
 from .._loader._source import entry_points
 from .._storage._runtime import logger
-from ._command import ConfigOption, JsonOption, open_kernel, read_json, show, show_table, synchronous
+from ._command import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from ._init import write_templates
+from ._input import read_json
 
 
 def new_plugin(name: Annotated[str, typer.Argument(help="Such as weather, or acme-crm.")]) -> None:

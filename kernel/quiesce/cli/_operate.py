@@ -1,12 +1,19 @@
 """The commands emit and cancel. They load no plugin."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import ExitStack
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Any
 
 import typer
 
 from .. import Committed, InvalidInput
+from .._values import _json
 from .._values._event import check_subject
-from ._command import ConfigOption, JsonOption, open_kernel, parse_json, read_json, read_text, show, synchronous
+from ._command import ConfigOption, JsonOption, open_kernel, show, synchronous
+from ._input import parse_json, read_json, read_lines
+
+_IN_MEMORY = 8 << 20
 
 
 @synchronous
@@ -25,18 +32,31 @@ async def emit(
         raise InvalidInput("--lines reads standard input, so it takes no DATA")
     if wait and (lines or id):
         raise InvalidInput("--wait goes with neither --lines nor --id")
-    if lines:  # all are read first, so that a bad line stores none
-        numbered = [(number, line) for number, line in enumerate(read_text("-").split("\n"), 1) if line.strip()]
-        events = [(parse_json(line, f"line {number}"), id and f"{id}:{number}") for number, line in numbered]
-    else:
-        events = [(None if data is None else read_json(data, "DATA"), id)]
-    async with open_kernel(config) as kernel:
-        if wait:
-            show(ending := await kernel.ask(subject, events[0][0]), as_json=True)
-            raise typer.Exit(not isinstance(ending, Committed))
-        for value, name in events:
-            stored = await kernel.emit(subject, value, id=name)
-            show({"id": stored} if as_json else stored)
+    with ExitStack() as stack:
+        if lines:
+            events = _checked_lines(stack.enter_context(SpooledTemporaryFile(_IN_MEMORY)), id)
+        else:
+            events = iter([(None if data is None else read_json(data, "DATA"), id)])
+        async with open_kernel(config) as kernel:
+            for value, name in events:
+                if wait:
+                    show(ending := await kernel.ask(subject, value), as_json=True)
+                    raise typer.Exit(not isinstance(ending, Committed))
+                stored = await kernel.emit(subject, value, id=name)
+                show({"id": stored} if as_json else stored)
+
+
+def _checked_lines(spool: IO[bytes], id: str | None) -> Iterator[tuple[Any, str | None]]:
+    """Each line's data and id. All are checked first, so that a bad line stores none, and they wait in the spool."""
+    for number, line in enumerate(read_lines(), 1):
+        if line.strip():
+            event = parse_json(line, f"line {number}"), id and f"{id}:{number}"
+            try:
+                spool.write(_json.dumps(event) + b"\n")
+            except OSError as error:
+                raise InvalidInput(f"cannot keep line {number} in a temporary file: {error.strerror}") from None
+    spool.seek(0)
+    return map(_json.decode, spool)
 
 
 @synchronous

@@ -16,7 +16,8 @@ from .._storage._runtime import background
 from .._values._errors import suggest
 from ..contracts.names import CALL, agent_handler, agents_among
 from ._asking import attend
-from ._command import ConfigOption, JsonOption, harmless, open_kernel, read_json, read_text, show, synchronous
+from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
+from ._input import read_json, read_text
 from ._screen import Screen
 
 SessionOption = Annotated[str | None, typer.Option(help="The session to continue. By default, a new one.")]

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from quiesce import InvalidInput
-from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
+from quiesce.cli import ConfigOption, JsonOption, open_kernel, read_lines, show, show_table, synchronous
 from quiesce.contracts.search import Search
 from quiesce.contracts.tools import View
 
@@ -31,7 +31,7 @@ async def search(
             raise InvalidInput('the plugin "search" is not active: see `quiesce plugins`')
         view = View(kernel.mounts, scope, {"agent": agent})
         await finder.prepare(view, _progress)
-        queries = (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer) if query is None else [query]
+        queries = read_lines(errors="replace") if query is None else [query]
         for text in queries:
             blank = lines and not text.strip()  # it gets an answer too, so that the lines stay in step
             hits = [] if blank else await finder.search(view, text.strip(), limit, kind or ())
