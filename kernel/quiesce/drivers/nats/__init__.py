@@ -1,4 +1,4 @@
-"""The NATS driver: the ledger on JetStream, and the bus on core NATS. It needs asyncio and server 2.12+."""
+"""The NATS driver: the ledger on JetStream, and the bus on core NATS. It needs asyncio and server 2.14.4+."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -14,7 +14,7 @@ from ._names import Names
 from ._network import NatsNetwork
 from ._outside import NatsOutside
 from ._settings import Settings, client_options, servers
-from ._stream import Stream
+from ._stream import Size, Stream
 from ._sweeper import Sweeper
 
 __all__ = ["connect"]
@@ -24,18 +24,18 @@ __all__ = ["connect"]
 async def connect(config: Config) -> AsyncIterator[Driver]:
     """Open `nats://HOST:PORT` or `tls://HOST:PORT`, or several joined by commas, as `[nats]` says."""
     settings = config.parse(config.data.get("nats", {}), Settings, "nats")
-    names = Names(settings.namespace)
+    names, size = Names(settings.namespace), Size(settings.replicas, settings.max_bytes)
     connection = Connection(*servers(config), client_options(config, settings), settings.timeout)
     async with aclosing(connection):
         await connection.open()
         async with background() as tasks:
             tasks.start_soon(connection.run)
             stream = Stream(connection, names.ledger_stream)
-            check_stream(await stream.ensure(stream_config(names), settings.replicas))
+            check_stream(await stream.ensure(stream_config(names, size), size))
             sweeper, bus = Sweeper(stream), NatsBus(connection, names)
             ledger = NatsLedger(stream, names, sweeper)
             await ledger.gate.wait()  # a large commit whose writer died is finished before anything is read
             tasks.start_soon(sweeper.run)
             tasks.start_soon(bus.run)
-            network = NatsNetwork(connection, names, settings.replicas)
-            yield Driver(ledger, bus, {Network: network}, NatsOutside(connection, names, settings.replicas))
+            network = NatsNetwork(connection, names, size)
+            yield Driver(ledger, bus, {Network: network}, NatsOutside(connection, names, size))

@@ -13,19 +13,20 @@ from typing import Any, TypeVar
 
 import anyio
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from ..._storage._runtime import logger
 from ..._values._errors import LedgerError
+from ._client import Client, Headers
 
 T = TypeVar("T")
-Headers = dict[str, str]
 
 _TICK = 0.25
 _HEADER_ROOM = 16 << 10  # the server's payload limit counts headers, and the client's check does not
-_OLDEST = (2, 12)
+_HAS_BATCHES = (2, 12, 0)
+_SOUND_BATCHES = (2, 14, 4)
+_FORBIDDEN = re.compile('permissions violation for publish to "(.*)"')
 _REFUSAL = re.compile("authorization|authentication", re.IGNORECASE)
 
 
@@ -41,20 +42,15 @@ class Unanswered(LedgerError):
     """A request was sent, and may or may not have had its effect."""
 
 
-def parse_headers(raw: bytes) -> Headers:
-    lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
-    return {name: value.strip() for name, colon, value in lines if colon}
-
-
-class _Client(Client):
-    # The client's own parser looks at each character in Python, which was most of the cost of reading a log.
-    _parse_header_lines = staticmethod(parse_headers)
+class Forbidden(LedgerError):
+    """The server does not let this user publish on a subject."""
 
 
 class _Pending:
-    __slots__ = ("answers", "future", "is_last", "patience", "ticks")
+    __slots__ = ("answers", "future", "is_last", "patience", "subject", "ticks")
 
-    def __init__(self, patience: int, is_last: Callable[[Msg], bool] | None) -> None:
+    def __init__(self, subject: str, patience: int, is_last: Callable[[Msg], bool] | None) -> None:
+        self.subject = subject
         self.future: asyncio.Future[list[Msg] | LedgerError] = asyncio.get_running_loop().create_future()
         self.answers: list[Msg] = []
         self.is_last = is_last
@@ -82,6 +78,20 @@ class _Listener:
         self.subscription = await client.subscribe(self.subject, cb=deliver, pending_bytes_limit=1 << 30)
 
 
+class _Silence:
+    """For how long a server has neither said anything nor taken any of a backlog."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._heard = self._unsent = 0
+
+    def tick(self, client: Client) -> float:
+        alive = client.heard != self._heard or client.unsent < self._unsent
+        self._heard, self._unsent = client.heard, client.unsent
+        self._seconds = 0.0 if alive or not client.is_connected else self._seconds + _TICK
+        return self._seconds
+
+
 def nobody_listens(message: Msg) -> bool:
     """Whether this is the server's word that a request reached no subscriber."""
     headers = message.headers
@@ -90,19 +100,26 @@ def nobody_listens(message: Msg) -> bool:
     )
 
 
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 class Connection:
     def __init__(self, urls: list[str], where: str, options: dict[str, Any], timeout: float) -> None:
         self.where = where
         self.timeout = timeout
         self._urls = urls
-        self._options = options
-        self._client = _Client()
+        self._options = {**options, "ping_interval": timeout / 15}
+        self._client = Client()
         self._inbox = f"_INBOX.{secrets.token_hex(11)}."
         self._numbers = itertools.count()
         self._pending: dict[str, _Pending] = {}
         self._listeners = {_Listener(self._inbox + "*", self._answered)}
         self._error: Exception | None = None
         self._open = False
+        self._server = where  # the one that it is, or last was, connected to
+        self._versions: set[tuple[int, ...]] = set()
+        self.forbidden: set[str] = set()  # subjects that the server has refused, in lower case
 
     @property
     def connected(self) -> bool:
@@ -113,35 +130,55 @@ class Connection:
         """The most that one message can hold."""
         return max(self._client.max_payload - _HEADER_ROOM, self._client.max_payload // 2)
 
+    def room_beside(self, headers: Headers) -> int:
+        """The same, for a message whose headers may be large."""
+        size = sum(len(f"{name}: {value}\r\n".encode()) for name, value in headers.items())
+        return min(self.capacity, self._client.max_payload - size - 512)
+
     @property
     def has_jetstream(self) -> bool:
-        return bool(self._client._server_info.get("jetstream"))  # noqa: SLF001
+        return bool(self._client.greeting.get("jetstream"))
 
     async def open(self) -> None:
-        client = self._client = _Client()
+        client = self._client = Client()
         try:
             await client.connect(
-                self._urls, name="quiesce", no_echo=True, connect_timeout=3, ping_interval=5, max_outstanding_pings=3,
-                max_reconnect_attempts=1, reconnect_time_wait=0, skip_subject_validation=True, error_cb=self._failed,
+                self._urls, name="quiesce", no_echo=True, connect_timeout=3, skip_subject_validation=True,
+                max_outstanding_pings=1 << 30,  # `run` judges a silence
+                flusher_queue_size=0, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=self._failed,
                 disconnected_cb=self._disconnected, reconnected_cb=self._reconnected, **self._options,
             )  # fmt: skip
         except (OSError, ValueError, nats.errors.Error) as error:
             raise LedgerError(self._explain(self._error or error)) from None
         client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)  # only the first try fails at once
-        version = client.connected_server_version
-        if (version.major, version.minor) < _OLDEST:
+        client.options.update(dont_randomize=True)  # so the server that was lost is tried last
+        if (version := self._meet_server()) < _HAS_BATCHES:
             raise LedgerError(
-                f"the NATS server at {self.where} is too old: it is {version.major}.{version.minor}.{version.patch}, "
-                "and atomic batches need 2.12 or later"
+                f"the NATS server at {self._server} is too old: it is {_dotted(version)}, "
+                f"and quiesce needs {_dotted(_SOUND_BATCHES)} or later"
             )
         for listener in list(self._listeners):
             await listener.attach(client)
         self._open = True
 
+    def _meet_server(self) -> tuple[int, ...]:
+        """Note which server this is, and return its version."""
+        url, found = self._client.connected_url, self._client.connected_server_version
+        self._server = url.netloc.rpartition("@")[2] if url else self.where
+        version = found.major, found.minor, found.patch
+        if _HAS_BATCHES <= version < _SOUND_BATCHES and version not in self._versions:
+            logger.warning(
+                "the NATS server at %s is %s, which refuses valid commits at random, so a turn that reads several keys "
+                "may be run again without end: upgrade it to %s or later",
+                self._server, _dotted(version), _dotted(_SOUND_BATCHES),
+            )  # fmt: skip
+        self._versions.add(version)
+        return version
+
     def _explain(self, error: Exception) -> str:
         # The server hangs up as it refuses, which can overtake its message.
         hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError, nats.errors.UnexpectedEOF))
-        if (hung_up and self._client._server_info.get("auth_required")) or _REFUSAL.search(str(error)):  # noqa: SLF001
+        if (hung_up and self._client.greeting.get("auth_required")) or _REFUSAL.search(str(error)):
             return f"the NATS server at {self.where} refused the credentials. Check [nats] in the config."
         if isinstance(error, (ssl.SSLError, nats.errors.SecureConnRequiredError, nats.errors.SecureConnWantedError)):
             return f"TLS with the NATS server at {self.where} failed: {error}. Check [nats.tls] in the config."
@@ -153,11 +190,19 @@ class Connection:
         with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error):
             if self._client.options:
                 await self._client.close()
+        self._client.cut()
 
     async def run(self) -> None:
-        """Time requests out, in ticks of this loop: while the process is stalled or busy, the server is not late."""
+        """Time requests and servers out, in ticks of this loop: while the process is stalled, no server is late."""
+        silence = _Silence()
         while True:
             await anyio.sleep(_TICK)
+            if (seconds := silence.tick(self._client)) >= max(self.timeout / 3, 1):
+                logger.warning(
+                    "the NATS server at %s has been silent for %g s, so it is dropped", self._server, seconds
+                )
+                self._client.cut()  # the client then finds the socket closed, and reconnects
+                silence = _Silence()
             for pending in self._pending.values():
                 pending.ticks -= 1
                 if pending.ticks < 0:
@@ -169,17 +214,23 @@ class Connection:
 
     async def _failed(self, error: Exception) -> None:
         self._error = error
+        if refused := _FORBIDDEN.search(str(error)):
+            self.forbidden.add(refused[1])
+            for pending in self._pending.values():
+                if pending.subject.lower() == refused[1]:
+                    pending.end(Forbidden(f'the NATS user may not publish on "{pending.subject}"'))
         if self._open and self.connected and not isinstance(error, (OSError, nats.errors.StaleConnectionError)):
             logger.warning("NATS at %s: %s", self.where, error)
 
     async def _disconnected(self) -> None:
         if self._open:
-            logger.warning("lost the NATS server at %s, and will keep trying to reconnect", self.where)
+            logger.warning("lost the NATS server at %s, and will keep trying to reconnect", self._server)
         for pending in self._pending.values():
             pending.end(Unanswered(f"the connection to the NATS server at {self.where} was lost"))
 
     async def _reconnected(self) -> None:
-        logger.info("reconnected to NATS")
+        self._meet_server()
+        logger.info("reconnected to the NATS server at %s", self._server)
 
     async def publish(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
         if not self._client.is_connected:  # the client would keep the message, and send it at any later time
@@ -205,7 +256,7 @@ class Connection:
     ) -> list[Msg]:
         """Send a request once, and wait a `share` of the timeout for each answer up to the last."""
         reply = f"{self._inbox}{next(self._numbers)}"
-        pending = self._pending[reply] = _Pending(math.ceil(self.timeout * share / _TICK), is_last)
+        pending = self._pending[reply] = _Pending(subject, math.ceil(self.timeout * share / _TICK), is_last)
         try:
             await self.publish(subject, data, headers, reply)
             outcome = await pending.future

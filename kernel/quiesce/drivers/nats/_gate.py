@@ -13,10 +13,11 @@ from random import randrange
 import anyio
 import msgspec
 
+from ..._storage._runtime import logger
 from ..._values._errors import Conflict, LedgerError
 from ._names import Names
 from ._parts import split
-from ._stream import EXPECT, EXPECT_ON, Message, Mismatch, Outgoing, Stream
+from ._stream import EXPECT, EXPECT_ON, Message, Mismatch, Outgoing, Refused, Stream
 from ._values import read_values
 
 Value = list[Outgoing]  # the parts of one value, which must be stored in a row
@@ -78,6 +79,11 @@ class Gate:
             if state is None:
                 await anyio.sleep(0.02)
                 continue
+            if anyio.current_time() - since > _STALLED:
+                fate = "finished" if state.decided or state.over else "called off"
+                logger.warning(
+                    "a large commit has held %s for %g s, so it is %s here", self._stream.name, _STALLED, fate
+                )
             with suppress(_Overtaken):
                 plan = await read_values(self._stream, self._plan) if state.decided and not state.over else []
                 await self._finish(seen, state, [msgspec.msgpack.decode(s.data, type=list[Outgoing]) for s in plan])
@@ -100,7 +106,7 @@ class Gate:
                     for messages in preparation:
                         at = await self._advance(at, _State(), messages)
                     at = await self._advance(at, _State(decided=True), decisive)
-                except Conflict:
+                except (Conflict, Refused):
                     with suppress(_Overtaken):
                         await self._finish(at, _State(), [])
                     raise

@@ -9,11 +9,11 @@ from ._gate import Gate, Value
 from ._names import Names
 from ._parts import split
 from ._queue import Queue
-from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Stream
+from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Size, Stream
 from ._sweeper import Sweeper
 from ._values import last_value, read_values
 
-FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_msg_schedules", "allow_rollup_hdrs")
+FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
 
 _BATCH_MESSAGES, _BATCH_BYTES = 1000, 32 << 20
 _DELETED = "Quiesce-Deleted"
@@ -21,9 +21,10 @@ _TOMBSTONE = {**ROLLUP, _DELETED: "1", "Nats-TTL": "600"}  # its expiry costs a 
 _LAYOUT = 1  # of subjects and headers; the kernel's own format is a key inside
 
 
-def stream_config(names: Names) -> dict[str, Any]:
+def stream_config(names: Names, size: Size) -> dict[str, Any]:
     own = {"subjects": [f"{names.ledger}.>"], "storage": "file", "metadata": {"quiesce_layout": str(_LAYOUT)}}
-    return own | dict.fromkeys(FEATURES, True)
+    schedules = {"allow_msg_schedules": not size.max_bytes}  # the server allows none in a stream that can be full
+    return own | schedules | dict.fromkeys(FEATURES, True)
 
 
 def check_stream(info: Any) -> None:
@@ -32,11 +33,15 @@ def check_stream(info: Any) -> None:
         raise LedgerError(
             f"the stream {config['name']} has layout {layout}, and this quiesce reads {_LAYOUT}: upgrade quiesce"
         )
-    limits = [name for name in ("max_age", "max_msgs", "max_bytes", "max_msgs_per_subject") if config.get(name, 0) > 0]
+    harmful = ["max_age", "max_msgs_per_subject", *([] if config["discard"] == "new" else ["max_msgs", "max_bytes"])]
+    limits = [name for name in harmful if config.get(name, 0) > 0]
     if missing := [feature for feature in FEATURES if not config.get(feature)]:
-        raise LedgerError(f"the stream {config['name']} lacks {', '.join(missing)}: every server must be 2.12 or later")
+        raise LedgerError(f"the stream {config['name']} lacks {', '.join(missing)}: is every server 2.14.4 or later?")
     if limits:
-        raise LedgerError(f"the stream {config['name']} has {', '.join(limits)}, which would delete state: remove it")
+        raise LedgerError(
+            f"the stream {config['name']} has {', '.join(limits)}, which would delete state: remove it. "
+            'Only max_bytes and max_msgs are safe, and only with discard "new".'
+        )
 
 
 def _stored(message: Message | None) -> Stored:

@@ -9,18 +9,19 @@ from ...contracts.network import EXPIRY
 from . import _parts
 from ._connection import Connection, nobody_listens
 from ._names import Names
-from ._stream import Stream
+from ._stream import Size, Stream
 
 _OPERATION = "KV-Operation"
+_BUCKET_BYTES = 64 << 20  # an account reserves all of a stream's max_bytes, and the mount table is small
 
 
 class NatsNetwork:
-    def __init__(self, connection: Connection, names: Names, replicas: int | None) -> None:
+    def __init__(self, connection: Connection, names: Names, size: Size) -> None:
         self._connection = connection
         self._root = names.root + "."
         self._keys = f"$KV.{names.bucket}."
         self._bucket = Stream(connection, f"KV_{names.bucket}")
-        self._replicas = replicas
+        self._size = size._replace(max_bytes=size.max_bytes and min(size.max_bytes, _BUCKET_BYTES))
 
     @property
     def connected(self) -> bool:
@@ -63,7 +64,7 @@ class NatsNetwork:
             "allow_rollup_hdrs": True,
             "deny_delete": True,
         }
-        await self._bucket.ensure(config, self._replicas)
+        await self._bucket.ensure(config, self._size)
         async with self._connection.listen(self._keys + ">", hear):
             for stored in await self._bucket.read(self._keys + ">"):
                 if stored.subject not in (heard or ()):

@@ -10,10 +10,11 @@ import anyio
 
 from ..._storage._bus import Feed, Letter
 from ..._storage._runtime import logger
-from ._connection import Connection, Headers
+from ._client import Headers
+from ._connection import Connection
 from ._names import ROOT, STREAMS, Names
 from ._parts import PART, WHOLE, split
-from ._stream import Message, Refused, Stream, api, checked, seconds
+from ._stream import Message, Refused, Size, Stream, api, checked, seconds
 
 _ORIGIN = "Quiesce-Namespace"
 _ID = "Nats-Msg-Id"
@@ -57,10 +58,10 @@ def _is_reserved(subject: str) -> bool:
 
 
 class NatsOutside:
-    def __init__(self, connection: Connection, names: Names, replicas: int | None) -> None:
+    def __init__(self, connection: Connection, names: Names, size: Size) -> None:
         self._connection = connection
         self._names = names
-        self._replicas = replicas
+        self._size = size
         self._own = Stream(connection, names.inbound_stream)
         self._feeds: dict[str, tuple[Stream, str]] = {}  # each with the filter to read it by
         self._others: list[Any] = []
@@ -72,7 +73,7 @@ class NatsOutside:
         own, borrowed = self._assign([self._names.outside + pattern for pattern in patterns])
         placeholder = f"{self._names.root}.inbound"  # a stream needs a subject
         config = {"subjects": [placeholder], "metadata": {"quiesce_id": secrets.token_hex(4)}}
-        info = await self._own.ensure(config, self._replicas)
+        info = await self._own.ensure(config, self._size)
         if sorted(info["config"]["subjects"]) != (subjects := sorted([placeholder, *own])):
             await self._own.update({**info["config"], "subjects": subjects})
         name = f"in-{info['config']['metadata']['quiesce_id']}"  # a stream that is made again starts again from 1

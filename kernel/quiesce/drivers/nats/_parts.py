@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from ._connection import Connection, Headers
+from ._client import Headers
+from ._connection import Connection
 
 PART = "Quiesce-Part"  # "2/3"
 WHOLE = "Quiesce-Whole"  # shared by the parts of one payload, where those of others can come between

@@ -2,7 +2,8 @@
 
 A session has three subjects: `wake`, which commits append to; `lease`; and `timer.at`, a message schedule with which
 the server holds a distant wake, so that waiting sessions cost the workers nothing. A table that is out of date can
-only lose a swap or lease a session that has no work.
+only lose a swap or lease a session that has no work. A stream with `max_bytes` can have no schedules, so there a
+distant wake stays in the table like a near one.
 """
 
 import asyncio
@@ -142,7 +143,7 @@ class Queue:
         return [lease for lease, held in zip(leases, kept, strict=True) if not held]
 
     async def release(self, lease: Lease, wake: Wake | None) -> None:
-        if wake and wake.idle and wake.delay > _DISTANT:
+        if wake and wake.idle and wake.delay > _DISTANT and self._stream.has_schedules:
             await self._schedule(lease, wake)
             wake = None
         if await self._change(lease, lambda _: _Hold(cleared=lease.token, wake=wake)):

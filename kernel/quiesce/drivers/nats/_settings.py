@@ -22,6 +22,7 @@ class Tls(msgspec.Struct, frozen=True):
 class Settings(msgspec.Struct, frozen=True):
     namespace: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}\Z")] = "default"
     replicas: Annotated[int, msgspec.Meta(ge=1, le=5)] | None = None  # None leaves a stream as it is
+    max_bytes: Annotated[int, msgspec.Meta(ge=1 << 20)] | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 15.0
     credentials_file: Path | None = None
     nkey_file: Path | None = None

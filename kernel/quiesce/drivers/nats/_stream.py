@@ -1,17 +1,21 @@
-"""The parts of the JetStream API that the driver uses. No read is stale, though replicas may lag."""
+"""The parts of the JetStream API that the driver uses. No read is stale, though replicas and mirrors may lag."""
 
 import base64
 import itertools
+import math
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import anyio
 import msgspec
 from nats.aio.msg import Msg
 
+from ..._storage._runtime import logger
 from ..._values._errors import LedgerError
-from ._connection import Connection, Headers, NoResponders, Unanswered, Unavailable, parse_headers
+from ._client import Headers, parse_headers
+from ._connection import Connection, NoResponders, Unanswered, Unavailable
 
 EXPECT = "Nats-Expected-Last-Subject-Sequence"
 EXPECT_ON = "Nats-Expected-Last-Subject-Sequence-Subject"
@@ -21,17 +25,22 @@ NO_STREAM = 10059
 _NO_MESSAGE = 10037
 _WRONG_SEQUENCE = 10071
 _NAME_IN_USE = 10058
+_NEEDS_MAX_BYTES = 10113
 _NO_JETSTREAM = (10039, 10076)
 # No leader; a rival commit in flight; a batch that lost a message; too many batches; a stream that is offline.
 _PASSING = (10008, 10164, 10176, 10210, 10118)
 _PAGE, _PAGE_BYTES = 512, 4 << 20
+_PLACE = {"Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp"}  # what a page says of each message
+_DOUBT = 30.0  # seconds after a page goes unanswered; a cluster takes longer still to drop a frozen replica
+_SHORT_READ = 16  # messages that the leader serves meanwhile, before a page is risked
 
 _encode, _decode = msgspec.json.encode, msgspec.json.decode
 
 
 class Refused(LedgerError):
     def __init__(self, code: int, description: str) -> None:
-        super().__init__(f"JetStream refused a request: {description} ({code})")
+        fix = ". The stream is full: raise its max_bytes" if "maximum bytes exceeded" in description else ""
+        super().__init__(f"JetStream refused a request: {description} ({code}){fix}")
         self.code = code
 
 
@@ -91,15 +100,33 @@ async def api(connection: Connection, operation: str, request: Any = None) -> An
     return await connection.persist(ask)
 
 
+class Size(NamedTuple):
+    """What the config asks of a stream. None leaves it as it is."""
+
+    replicas: int | None = None
+    max_bytes: int | None = None
+
+    def config(self) -> dict[str, Any]:
+        replicas = {"num_replicas": self.replicas} if self.replicas else {}
+        return replicas | ({"max_bytes": self.max_bytes, "discard": "new"} if self.max_bytes else {})
+
+    def __str__(self) -> str:
+        return f"replicas = {self.replicas or 1}" + (f" and max_bytes = {self.max_bytes}" if self.max_bytes else "")
+
+
 class Stream:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
+        self.has_schedules = False
         self._direct = False
+        self._doubted_until = 0.0
+        self._mirrors: set[str] = set()
         self._may_lag = True
         self._batch_ids = (f"{prefix}{number}" for prefix in [secrets.token_hex(8)] for number in itertools.count())
 
     def adopt(self, info: Any) -> None:
+        self.has_schedules = info["config"].get("allow_msg_schedules", False)
         self._direct = info["config"].get("allow_direct", False)
         # In a cluster a stream can gain replicas at any time.
         self._may_lag = info["config"]["num_replicas"] > 1 or bool(info.get("cluster", {}).get("name"))
@@ -107,24 +134,32 @@ class Stream:
     async def info(self, **request: Any) -> Any:
         return await api(self.connection, f"STREAM.INFO.{self.name}", request)
 
-    async def ensure(self, config: dict[str, Any], replicas: int | None) -> Any:
-        """Create the stream if it is missing, and give it the number of replicas that is asked for."""
+    async def ensure(self, config: dict[str, Any], size: Size) -> Any:
+        """Create the stream if it is missing, and give it the size that is asked for."""
         try:
             info = await self.info()
         except Refused as error:
             if error.code != NO_STREAM:
                 raise
-            wanted = {**config, "name": self.name, "num_replicas": replicas or 1, "allow_direct": True}
-            try:
-                info = await api(self.connection, f"STREAM.CREATE.{self.name}", wanted)
-            except Refused as error:
-                if error.code != _NAME_IN_USE:
-                    raise LedgerError(f"cannot create {self.name} with replicas = {replicas or 1}: {error}") from None
-                info = await self.info()
-        if replicas and info["config"]["num_replicas"] != replicas:
-            info = await self.update({**info["config"], "num_replicas": replicas})
+            info = await self._create({**config, "name": self.name, "num_replicas": 1, "allow_direct": True}, size)
+        if size.max_bytes and info["config"].get("allow_msg_schedules"):
+            raise LedgerError(
+                f"the stream {self.name} was made without max_bytes, and NATS cannot add it safely: remove "
+                "max_bytes from [nats], or export the ledger and import it into a new namespace"
+            )
+        if (wanted := info["config"] | size.config()) != info["config"]:
+            info = await self.update(wanted)
         self.adopt(info)
         return info
+
+    async def _create(self, config: dict[str, Any], size: Size) -> Any:
+        try:
+            return await api(self.connection, f"STREAM.CREATE.{self.name}", config | size.config())
+        except Refused as error:
+            if error.code == _NAME_IN_USE:
+                return await self.info()
+            fix = ". Set max_bytes in [nats]." if error.code == _NEEDS_MAX_BYTES else ""
+            raise LedgerError(f"cannot create {self.name} with {size}: {error}{fix}") from None
 
     async def update(self, config: dict[str, Any]) -> Any:
         return await api(self.connection, f"STREAM.UPDATE.{self.name}", config)
@@ -158,51 +193,72 @@ class Stream:
         headers = parse_headers(base64.b64decode(found.get("hdrs", "")))
         return Message(found["subject"], found["seq"], base64.b64decode(found.get("data", "")), headers, found["time"])
 
-    async def read(self, filter: str, after: int = 0, limit: int | None = None) -> list[Message]:
-        """Any replica serves pages. The leader says how far they must reach, and serves what they lack."""
+    async def read(
+        self, filter: str, after: int = 0, limit: int | None = None, max_bytes: float = math.inf
+    ) -> list[Message]:
+        """Stops at `limit` messages, or once it has `max_bytes`.
+
+        Any replica serves pages. The leader says how far they must reach, and serves what they lack.
+        """
         newest = 0
         if self._may_lag:
             last = await self.last(filter)
             if (newest := last.sequence if last else 0) <= after:
                 return []
         found: list[Message] = []
-        while limit is None or len(found) < limit:
+        size = 0
+        while (limit is None or len(found) < limit) and size < max_bytes:
             wanted = _PAGE if limit is None else min(_PAGE, limit - len(found))
-            page = await self._page(filter, after, wanted) if self._direct else None
+            doubted = len(found) < _SHORT_READ and anyio.current_time() < self._doubted_until
+            page = await self._page(filter, after, wanted) if self._direct and not doubted else []
             if page:
                 found += page
-                after = page[-1].sequence
-                if len(page) == wanted or sum(len(message.data) + 4096 for message in page) >= _PAGE_BYTES:
-                    continue
-            if page is not None and after >= newest:
+                after, size = page[-1].sequence, size + (weight := _weight(page))
+                if len(page) < wanted and weight < _PAGE_BYTES and after >= newest:
+                    break
+            # The answer "there are none" does not say who gave it, and a mirror may have.
+            elif message := await self._from_leader({"seq": after + 1, "next_by_subj": filter}):
+                found.append(message)
+                after, size = message.sequence, size + _weight([message])
+            else:
                 break
-            if (message := await self._from_leader({"seq": after + 1, "next_by_subj": filter})) is None:
-                break
-            found.append(message)
-            after = message.sequence
         return found
 
-    async def _page(self, filter: str, after: int, count: int) -> list[Message] | None:
-        """None if no replica gave a sound answer."""
+    async def _page(self, filter: str, after: int, count: int) -> list[Message]:
+        """Empty unless one of the stream's own replicas gave a sound answer."""
         request = _encode({"seq": after + 1, "next_by_subj": filter, "batch": count, "max_bytes": _PAGE_BYTES})
         try:
             *answers, end = await self.connection.request(
-                f"$JS.API.DIRECT.GET.{self.name}", request, is_last=_ends_page
+                f"$JS.API.DIRECT.GET.{self.name}", request, share=0.1, is_last=_ends_page
             )
-        except (Unavailable, Unanswered):
-            return None
+        except Unavailable:
+            return []
+        except Unanswered:
+            if anyio.current_time() > self._doubted_until:
+                logger.warning("a replica of the stream %s does not answer, so its leader serves reads", self.name)
+            self._doubted_until = anyio.current_time() + _DOUBT
+            return []
         page, previous = [], "0"
         for answer in answers:
             headers = answer.headers or {}
-            if headers.get("Nats-Last-Sequence") != previous or "Nats-Subject" not in headers:
-                return None  # a message was lost on the way
+            if headers.get("Nats-Last-Sequence") != previous or not headers.keys() >= _PLACE:
+                return []  # a message was lost on the way
+            if headers["Nats-Stream"] != self.name:
+                self._note_mirror(headers["Nats-Stream"])
+                return []
             previous = headers["Nats-Sequence"]
             page.append(
                 Message(headers["Nats-Subject"], int(previous), answer.data, headers, headers["Nats-Time-Stamp"])
             )
-        status = end.headers or {}
-        whole = status.get("Nats-Last-Sequence") == previous if page else status.get("Status") == "404"
-        return page if whole else None
+        return page if (end.headers or {}).get("Nats-Last-Sequence") == previous else []
+
+    def _note_mirror(self, mirror: str) -> None:
+        if mirror not in self._mirrors:
+            self._mirrors.add(mirror)
+            logger.warning(
+                "the mirror %s answers reads of %s. Its answers are ignored, which slows them, and it keeps what is "
+                "erased here. Turn its mirror_direct off.", mirror, self.name,
+            )  # fmt: skip
 
     async def write(self, messages: Sequence[Outgoing]) -> int:
         """Store messages atomically, in a row, and return the sequence of the last. Raises `Mismatch`."""
@@ -232,6 +288,11 @@ class Stream:
         except Refused:
             if await self.at(sequence):
                 raise
+
+
+def _weight(messages: list[Message]) -> int:
+    """At least what the server counts against a page's `max_bytes`."""
+    return sum(len(each.data) + 4096 + sum(len(k) + len(v) for k, v in each.headers.items()) for each in messages)
 
 
 def _ends_page(answer: Msg) -> bool:

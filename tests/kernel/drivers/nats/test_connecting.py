@@ -5,6 +5,7 @@ import base64
 import binascii
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import aclosing
@@ -15,6 +16,7 @@ import pytest
 
 from quiesce import InvalidInput, Kernel, LedgerError
 from quiesce.drivers.nats._connection import Connection
+from tests.faulty_proxy import Proxy
 from tests.nats_servers import Server, bare_client, config_for, free_port
 from tests.support import missing, until
 
@@ -96,6 +98,12 @@ async def test_tls_with_a_private_authority_and_a_client_certificate(tmp_path):
         assert await works({"url": url, "nats": {"tls": {"ca_file": cert, "cert_file": cert, "key_file": key}}})
         with pytest.raises(LedgerError, match=r"TLS with .* failed.*certificate"):
             await works({"url": url})
+        async with Proxy(server) as proxy:
+            settings = {"timeout": 3, "tls": {"ca_file": cert, "cert_file": cert, "key_file": key}}
+            async with Kernel({"url": proxy.url.replace("nats:", "tls:"), "nats": settings}, role="client") as kernel:
+                with proxy.black_hole(), pytest.raises(LedgerError):
+                    await kernel.emit("large", "x" * (7 << 20))
+                assert await kernel.get("k") == 1
 
 
 async def test_a_server_that_is_unreachable_or_has_no_jetstream_is_named_as_such(tmp_path):
@@ -115,6 +123,16 @@ async def test_a_server_that_is_too_old_is_named_as_such():
     async with await asyncio.start_server(greet_as_2_9, "127.0.0.1", 0) as server:
         with pytest.raises(LedgerError, match=r"too old: it is 2\.9\.10"):
             await works({"url": f"nats://127.0.0.1:{server.sockets[0].getsockname()[1]}"})
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("2.12.8", 1), ("2.14.3", 1), ("2.14.4", 0)])
+async def test_a_server_that_gives_false_conflicts_is_warned_of(nats_server, caplog, version, warnings):
+    def as_that_version(data):
+        return re.sub(rb'^(INFO .*?"version":")[^"]+', rb"\g<1>" + version.encode(), data)
+
+    async with Proxy(nats_server, as_that_version) as proxy:
+        assert await works(config_for(proxy))
+    assert caplog.text.count(f"is {version}, which refuses valid commits") == warnings
 
 
 async def test_replicas_that_the_server_cannot_give_and_limits_that_would_delete_state(on_nats):
