@@ -61,13 +61,14 @@ class Server:
 
 @contextmanager
 def cluster(folder, jetstream=""):
-    """Three servers, by name."""
+    """Three servers, by name. They tell clients of no other address, so that none gets round a proxy."""
     ports = {f"n{number}": free_port() for number in range(3)}
     routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports.values()])
     with ExitStack() as stack:
         servers = {}
         for name, port in ports.items():
-            settings = f'server_name: {name}\ncluster {{ name: test, listen: "127.0.0.1:{port}", routes: {routes} }}'
+            routing = f'name: test, listen: "127.0.0.1:{port}", routes: {routes}, no_advertise: true'
+            settings = f"server_name: {name}\ncluster {{ {routing} }}"
             servers[name] = stack.enter_context(Server(folder / name, settings, jetstream=jetstream))
         yield servers
 
