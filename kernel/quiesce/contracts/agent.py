@@ -19,7 +19,6 @@ __all__ = [
     "Agent",
     "Answer",
     "Interjector",
-    "declared_agents",
     "warn_of_unknown_agents",
 ]
 
@@ -59,12 +58,6 @@ class Interjector(Protocol):
     async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
         """Messages to say before a step or, if the model has `answered`, to make it go on. A turn can be replayed, so
         find them through calls of the turn."""
-
-
-def declared_agents(config: Config) -> dict[str, Agent]:
-    """Those of `[agents]`, and "default". Plugins may provide more."""
-    sections = config.data.get("agents", {})
-    return {"default": Agent(), **{name: config.parse(sections[name], Agent, f"agents.{name}") for name in sections}}
 
 
 async def warn_of_unknown_agents(kernel: Kernel, config: Config, section: str, names: Iterable[str]) -> None:

@@ -22,12 +22,13 @@ from quiesce import (
     lifespan,
     settings,
 )
-from quiesce.contracts.agent import declared_agents, warn_of_unknown_agents
+from quiesce.contracts.agent import Agent, warn_of_unknown_agents
 from quiesce.contracts.context import LINEAGE, ORIGIN
 from quiesce.contracts.control import DELIVER, Joining
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import MODEL_KIND, agent_handler, model_of
+from quiesce.contracts.sections import agent_sections
 from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 _Limit = Annotated[float, msgspec.Meta(ge=0)] | None
@@ -89,9 +90,9 @@ async def _require_prices(section: _Section, config: Config, prices: Prices) -> 
     for name, budget in (("turn", section.turn), ("session", section.session)):
         if budget and budget.money is not None:
             await prices.require(None, f"[budgets.{name}]")
-    for name, agent in declared_agents(config).items():
+    for name, agent in {"default": {}, **agent_sections(config)}.items():
         if name in section.agents and section.agents[name].money is not None:
-            await prices.require(agent.model, f"[budgets.agents.{name}]")
+            await prices.require(str(agent.get("model", Agent().model)), f"[budgets.agents.{name}]")
 
 
 @lifespan
