@@ -1,28 +1,24 @@
-"""Checks a project, and says how to fix what is wrong. It calls no model, and never prints a key."""
+"""Checks a project, and says how to fix what is wrong. It calls no model unless asked to, and never prints a key."""
 
 import logging
 import os
 import re
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
-from typing import Literal
+from importlib.util import find_spec
+from typing import Annotated
 
 import anyio
-import msgspec
 import typer
 
 from quiesce import Config, Kernel, QuiesceError, admin
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
 from quiesce.contracts.sections import model_sections
 
+from ._finding import Finding
+from ._live import live_findings
+
 _PATIENCE = 20.0
-
-
-class Finding(msgspec.Struct):
-    check: str
-    status: Literal["ok", "warning", "problem"]
-    detail: str
-    fix: str | None = None
 
 
 class _Logged(logging.Handler):
@@ -35,7 +31,11 @@ class _Logged(logging.Handler):
 
 
 @synchronous
-async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+async def doctor(
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+    live: Annotated[bool, typer.Option("--live", help="Also have each model make one small tool call.")] = False,
+) -> None:
     """Check the config, keys, ledger, server and plugins. Exits 1 if there is a problem."""
     logged = _Logged()
     logging.getLogger("quiesce").handlers = [logged]  # what plugins warn of becomes findings
@@ -46,6 +46,7 @@ async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> No
     else:
         findings = [Finding("config", "ok", str(loaded.path or "no quiesce.toml here, so the defaults apply"))]
         findings += [*_keys(loaded), *[finding async for finding in _ledger_and_plugins(loaded, logged)]]
+        findings += await live_findings(loaded) if live else []
     for finding in findings:
         finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
     if as_json:
@@ -61,7 +62,10 @@ async def doctor(as_json: JsonOption = False, config: ConfigOption = None) -> No
 def _keys(config: Config) -> Iterator[Finding]:
     models = model_sections(config) or {"default": {"backend": "anthropic"}}
     for name, section in models.items():
-        if (backend := section.get("backend")) not in ("anthropic", "openai"):
+        backend = str(section.get("backend"))
+        if backend == "pydantic-ai" and not find_spec("pydantic_ai"):
+            yield Finding("models", "problem", f'model "{name}" needs an extra', "pip install 'quiesce[pydantic-ai]'")
+        if backend not in ("anthropic", "openai") and (backend != "pydantic-ai" or "api_key_env" not in section):
             continue
         variable = str(section.get("api_key_env") or f"{backend.upper()}_API_KEY")
         if not variable.isidentifier():  # perhaps the key itself; the check of plugins reports it
