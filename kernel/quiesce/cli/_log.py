@@ -62,11 +62,11 @@ def _block(role: str, block: object) -> str | None:
             return f"{role}: {text.strip()}"
         case Thinking(text):
             return f"thinking: {text}"
-        case Image():
-            return f"{role}: [image]"
+        case Image(name=name):
+            return f"{role}: [{name or 'image'}]"
         case ToolCall(_, name, arguments):
             return f"call: {name} {compact(arguments)}"
-        case ToolResult(_, content, is_error):
-            parts = [content] if isinstance(content, str) else [getattr(part, "text", "[image]") for part in content]
+        case ToolResult(is_error=is_error):
+            parts = [part.text if isinstance(part, Text) else f"[{part.name or 'image'}]" for part in block.parts]
             return f"{'error' if is_error else 'result'}: {' '.join(parts)}"
     return None

@@ -70,7 +70,8 @@ class Screen:
             self._console.print(_markdown(self._last))
 
     def _result(self, name: str, content: Any, failed: bool) -> None:
-        text = content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content)
+        parts = [{"text": content}] if isinstance(content, str) else content
+        text = " ".join(part.get("text", f"[{part.get('name', 'image')}]") for part in parts)
         self.brief(f"  {name} {'failed' if failed else 'gave'}: {text}", "red" if failed else "dim")
 
     def _stream(self, text: str) -> None:

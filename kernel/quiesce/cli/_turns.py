@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
@@ -14,6 +15,8 @@ import typer
 from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
 from .._storage._runtime import background
 from .._values._errors import suggest
+from ..contracts.documents import read_attachment
+from ..contracts.messages import Text
 from ..contracts.names import CALL, agent_handler, agents_among
 from ._asking import attend
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
@@ -32,16 +35,20 @@ async def run(
     scope: ScopeOption = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
+    attach: Annotated[
+        list[Path] | None, typer.Option(help="A PDF, an image or another file. Repeat it for more.")
+    ] = None,
 ) -> None:
     """Run one turn of an agent, and print its answer."""
     if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
         raise InvalidInput("the prompt is empty")
+    message = [Text(prompt), *map(read_attachment, attach)] if attach else prompt
     live = Screen() if sys.stdout.isatty() and not as_json else None
     async with open_kernel(config, role="caller") as kernel:
         if agent_handler(agent) not in kernel.mounts.handlers:
             await _find_on_a_worker(kernel, agent)
         with closing(live) if live else nullcontext():
-            ending = await follow_turn(kernel, agent_handler(agent), prompt, session=session, scope=scope, watch=live)
+            ending = await follow_turn(kernel, agent_handler(agent), message, session=session, scope=scope, watch=live)
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)

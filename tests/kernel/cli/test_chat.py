@@ -103,10 +103,15 @@ def test_a_chat_attaches_streams_asks_cancels_and_counts(terminal, tmp_path, led
 
     terminal.type("Up", "Up", "Up", " again", "Enter")
     terminal.shows("You said: hello there again", prompt=True)
+    (tmp_path / "my notes.txt").write_text("buy milk")
+    terminal.type("/attach 'my notes.txt'", "Enter")
+    terminal.shows("goes with your next message", prompt=True)
+    terminal.type("read this", "Enter")
+    terminal.shows("buy milk", prompt=True)
     terminal.type("C-d")
     terminal.shows("exit 0")
     turns = json.loads(quiesce("log", "chatted", "--turns", "--json", cwd=tmp_path).stdout)
-    assert [turn["status"] for turn in turns] == ["committed", "committed", "cancelled", "committed"]
+    assert [turn["status"] for turn in turns] == ["committed", "committed", "cancelled", "committed", "committed"]
 
 
 def test_in_a_pipe_it_says_what_to_use(tmp_path):

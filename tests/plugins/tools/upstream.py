@@ -16,7 +16,7 @@ TOOLS = [
     tool("fetch_page", idempotentHint=True),
     tool("größe ändern"),
     tool("broken", {"type": "object", "properties": {"a": {"type": "text"}}}),
-    *map(tool, ["die", "hang", "grow", "refuse", "env", "pid"]),
+    *map(tool, ["die", "hang", "grow", "refuse", "env", "pid", "report"]),
 ]
 
 
@@ -32,6 +32,9 @@ def call(name):
     if name == "grow":
         TOOLS.append(tool("grown"))
         send(method="notifications/tools/list_changed")
+    if name == "report":
+        blob = {"uri": "file:///a/Q3%20report.PDF", "mimeType": "application/pdf", "blob": "JVBERi0xLjQK/yByZXBvcnQ="}
+        return {"content": [{"type": "resource", "resource": blob}]}
     text = {"env": f"{os.environ.get('GIVEN')} {os.environ.get('UNRELATED')}", "pid": str(os.getpid())}.get(name, name)
     return {"content": [{"type": "text", "text": text}], "isError": name == "refuse"}
 

@@ -1,17 +1,23 @@
 """A conversation at the terminal."""
 
+import os
 import secrets
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from quiesce import InvalidInput, Kernel, admin
 from quiesce.cli import ConfigOption, Screen, follow_turn, open_kernel, synchronous
+from quiesce.contracts.documents import read_attachment
+from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.names import agent_handler, agents_among
 
 from ._conversation import Conversation
+
+_ATTACH = "/attach "
 
 
 @synchronous
@@ -21,7 +27,7 @@ async def chat(
     scope: Annotated[str | None, typer.Option(help="Whom the session serves.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Talk with an agent. Ctrl-C cancels a turn, and Ctrl-D leaves."""
+    """Talk with an agent. "/attach FILE" adds a file to the next message. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InvalidInput("chat needs a terminal: in a pipe, use `quiesce run -`")
     from ._prompt import open_prompt
@@ -33,6 +39,7 @@ async def chat(
         handler = await _handler(kernel, agent or conversation.agent)
         screen.line(f"{handler} in session {conversation.session}. Ctrl-C cancels a turn, Ctrl-D leaves.", "dim")
         prompt = open_prompt(conversation.said, conversation.totals)
+        attached: list[Text | Image] = []
         while True:
             try:
                 text = await prompt.prompt_async()
@@ -42,17 +49,32 @@ async def chat(
                 break
             if not text.strip():
                 continue
+            if text.startswith(_ATTACH):
+                attached += _attach(text.removeprefix(_ATTACH), screen)
+                continue
+            message, attached = [Text(text), *attached] if attached else text, []
             await conversation.catch_up()  # someone else may have spoken meanwhile
             try:
                 with closing(screen), suppress(typer.Exit):  # it has said why the turn failed or waits
                     await follow_turn(
-                        kernel, handler, text, session=conversation.session, scope=scope, watch=conversation.watch
+                        kernel, handler, message, session=conversation.session, scope=scope, watch=conversation.watch
                     )
             except InvalidInput as error:
                 screen.line(str(error), "red")
             await conversation.catch_up()
             screen.line("")
         screen.line(f"To go on: quiesce chat --session {conversation.session}", "dim")
+
+
+def _attach(typed: str, screen: Screen) -> list[Text | Image]:
+    path = Path(os.path.expanduser(typed.strip().strip("'\"")))  # a terminal quotes a file that is dropped on it
+    try:
+        block = read_attachment(path)
+    except InvalidInput as error:
+        screen.line(str(error), "red")
+        return []
+    screen.line(f"{path.name} goes with your next message.", "dim")
+    return [block]
 
 
 async def _handler(kernel: Kernel, agent: str) -> str:

@@ -44,7 +44,7 @@ def _line(block: Block) -> str:
         case Text(text):
             return text
         case Image():
-            return "[an image]"
+            return f"[the document {block.name}]" if block.is_document else "[an image]"
         case ToolCall(_, name, arguments):
             return f"[calls {name} {msgspec.json.encode(arguments).decode()}]"
         case ToolResult(_, content, is_error):

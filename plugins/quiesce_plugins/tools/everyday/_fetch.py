@@ -6,13 +6,15 @@ import zlib
 from contextlib import aclosing, suppress
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Denied, PluginError, tool
+from quiesce.contracts.documents import document, document_type
+from quiesce.contracts.messages import Image
 
 from ._addresses import is_allowed
 from ._settings import Fetch
@@ -36,12 +38,13 @@ def fetch_tool(settings: Fetch) -> Any:
 
     @tool(effect="none", meta={"external": True})
     async def web_fetch(url: str) -> Page:
-        """Fetch a web page, and get its main text as Markdown. Other text, such as JSON, comes as it is."""
+        """Fetch a web page, and get its main text as Markdown. A PDF, or other text such as JSON, comes as it is."""
         import httpx2
 
         try:
             with anyio.fail_after(settings.timeout):
-                return await _follow(httpx2.URL(url), settings)
+                # A document is for a model: saved programs are checked against the type `Page`.
+                return cast(Page, await _follow(httpx2.URL(url), settings))
         except TimeoutError:
             raise CallError(f"{url} took longer than {settings.timeout:g} s", code="timeout") from None
         except (httpx2.InvalidURL, UnicodeError) as error:
@@ -52,7 +55,7 @@ def fetch_tool(settings: Fetch) -> Any:
     return web_fetch
 
 
-async def _follow(url: "URL", settings: Fetch) -> Page:
+async def _follow(url: "URL", settings: Fetch) -> Page | Image:
     import httpx2
 
     for _ in range(_MOST_REDIRECTS + 1):
@@ -96,12 +99,13 @@ async def _get(client: "AsyncClient", url: "URL", addresses: list[str]) -> "Resp
     return await send(addresses[-1])
 
 
-async def _page(url: "URL", response: "Response", most: int) -> Page:
+async def _page(url: "URL", response: "Response", most: int) -> Page | Image:
     if not response.is_success:
         status = response.status_code
         raise CallError(f"{url} answered with status {status}", retry=status == 429 or status >= 500)
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if not _TEXT.search(kind):
+    media_type = document_type(url.path, kind)
+    if not (media_type or _TEXT.search(kind)):
         raise CallError(f"{url} is {kind}, which is not text", retry=False)
     # Unpacked here, with a limit, since a small body can unpack to gigabytes.
     packed = response.headers.get("content-encoding", "").lower() == "gzip"
@@ -110,6 +114,10 @@ async def _page(url: "URL", response: "Response", most: int) -> Page:
         body += unpacker.decompress(chunk, most + 1 - len(body)) if packed else chunk
         if len(body) > most or unpacker.eof:
             break
+    if media_type and len(body) > most:
+        raise CallError(f'{url} is a document of more than "max_bytes" ({most:,}), and half is of no use', retry=False)
+    if media_type:
+        return document(bytes(body), media_type, url.path)
     data, text = bytes(body[:most]), None
     with suppress(LookupError):
         text = data.decode(response.charset_encoding, "replace") if response.charset_encoding else None

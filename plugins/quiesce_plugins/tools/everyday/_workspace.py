@@ -38,12 +38,16 @@ class Workspace:
 
     def read(self, path: str) -> str:
         with _explained(path):
+            return self.read_bytes(path).decode()
+
+    def read_bytes(self, path: str) -> bytes:
+        with _explained(path):
             status = (real := self.resolve(path)).stat()
             if not stat.S_ISREG(status.st_mode):  # opening a pipe would block for ever
                 raise refusal(f'"{path}" is not a file')
             if status.st_size > _LARGEST:
                 raise refusal(f'"{path}" is larger than {_LARGEST:,} bytes')
-            return real.read_bytes().decode()
+            return real.read_bytes()
 
     def write(self, path: str, text: str) -> None:
         """All or nothing, keeping the file's mode."""

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import unquote
 
 from mcp import Client, MCPError, types
 
 from quiesce import CallError, InvalidInput, Plugin, PluginError, Tool, Turn
+from quiesce.contracts.documents import LARGEST_DOCUMENT, document, document_type
 from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.tools import Schemas
 
@@ -153,6 +155,10 @@ def _part(block: Any) -> Text | Image:
     data = getattr(block, "data", None) or getattr(block, "blob", "")
     if media_type.startswith("image/"):
         return Image(media_type, data)
+    name = unquote(str(getattr(block, "uri", "")))
+    kind, size = document_type(name, getattr(block, "mime_type", None) or ""), len(data) * 3 // 4
+    if kind and 0 < size <= LARGEST_DOCUMENT:
+        return document(base64.b64decode(data), kind, name)
     if media_type.startswith("text/"):
         return Text(base64.b64decode(data).decode(errors="replace"))
-    return Text(f"[{media_type} content of about {len(data) * 3 // 4} bytes was left out]")
+    return Text(f"[{media_type} content of about {size} bytes was left out]")

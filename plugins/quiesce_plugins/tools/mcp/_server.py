@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 import msgspec
@@ -156,7 +157,7 @@ def _result(value: Any) -> types.CallToolResult:
 
 
 def _images(value: Any) -> list[Any]:
-    """The blocks of a result that holds an image, and nothing for any other."""
+    """The blocks of a result that holds an image or a document, and nothing for any other."""
     items = value if isinstance(value, list) else [value]
     try:
         blocks: list[Text | Image] = convert(items, list[Text | Image])
@@ -165,9 +166,15 @@ def _images(value: Any) -> list[Any]:
     images = [block for block in blocks if isinstance(block, Image)]
     if not images or not all(image.data for image in images) or msgspec.to_builtins(blocks) != items:
         return []
-    return [
-        types.ImageContent(data=block.data, mime_type=block.media_type)
-        if isinstance(block, Image)
-        else types.TextContent(text=block.text)
-        for block in blocks
-    ]
+    return [*map(_content, blocks)]
+
+
+def _content(block: Text | Image) -> Any:
+    if isinstance(block, Text):
+        return types.TextContent(text=block.text)
+    if not block.is_document:
+        return types.ImageContent(data=block.data, mime_type=block.media_type)
+    uri = f"attachment:///{quote(block.name)}"
+    return types.EmbeddedResource(
+        resource=types.BlobResourceContents(uri=uri, mime_type=block.media_type, blob=block.data)
+    )
