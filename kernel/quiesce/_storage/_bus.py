@@ -49,8 +49,8 @@ class Outside(Protocol):
 
     async def discard(self, feed: str, through: int) -> None: ...
 
-    async def publish(self, letters: Sequence[Letter]) -> None:
-        """Return once the broker has them."""
+    async def publish(self, letters: Sequence[Letter]) -> dict[str, str]:
+        """Return once the broker has them, but for those that it will not take: their ids, each with the reason."""
 
 
 class Driver(msgspec.Struct, frozen=True):

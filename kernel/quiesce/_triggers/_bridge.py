@@ -8,19 +8,21 @@ import anyio
 import msgspec
 
 from .._storage._bus import Letter, Outside
-from .._storage._ledger import Batch, Lease
-from .._storage._runtime import POLL, Runtime, Signal, background, logger
+from .._storage._ledger import Batch, Lease, read_page
+from .._storage._runtime import POLL, Runtime, Signal, background, derive_id, logger
 from .._values import _json
 from .._values._decoding import decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event, matches
-from .._values._records import ACCEPTED, EVENTS, FEEDS, PUBLISHED
+from .._values._records import ACCEPTED, ANY_WORKER, DEAD, EVENTS, FEEDS, PUBLISHED, Dead, Delivery
 
 # Leases under names that no session can have.
 _CARRYING, _LISTENING = "\0carrying", "\0listening"
+PUBLISH = "(publish)"  # in place of a handler, in the dead letter of an event that could not go out
 _BATCH = 200
 _FEED_POLL = 0.05
 _LISTEN_INTERVAL = 10.0
+_STALLED = "cannot exchange messages with other clients: %s"
 
 
 class _Place(msgspec.Struct):
@@ -90,9 +92,11 @@ class Bridge:
         ttl = self._runtime.settings.lease
         async with self._runtime.bus.subscribe(ACCEPTED, self._accepted.fire):
             while True:
-                with suppress(LedgerError):
+                try:
                     if lease := await self._ledger.claim(_CARRYING, ttl):
                         await self._carry(lease, ttl)
+                except LedgerError as error:
+                    logger.warning(_STALLED, error)
                 await anyio.sleep(POLL)
 
     async def _carry(self, lease: Lease, ttl: float) -> None:
@@ -117,7 +121,7 @@ class Bridge:
             except Conflict:
                 more = True
             except LedgerError as error:
-                logger.warning("cannot exchange messages with other clients: %s", error)
+                logger.warning(_STALLED, error)
                 await anyio.sleep(POLL)
             await (anyio.sleep(0) if more else notice.wait(interval))
 
@@ -134,7 +138,7 @@ class Bridge:
                 if any(
                     letter.position > at and matches(pattern, letter.subject) for pattern, at in place.since.items()
                 ):
-                    batch.appends.append((EVENTS, _json.dumps(_event_of(letter))))
+                    self._admit(batch, _event_of(letter))
             if through != place.position:
                 place.position = through
                 moved.append(name)
@@ -145,15 +149,32 @@ class Bridge:
                 await self._outside.discard(name, places[name].position)
         return bool(moved)
 
+    def _admit(self, batch: Batch, event: Event) -> None:
+        try:
+            _json.check_name(event.subject, "a subject")
+            _json.encode(event.data, "its data")
+            batch.appends.append((EVENTS, _json.dumps(event)))
+        except InvalidInput as error:
+            self._bury(batch, event, ANY_WORKER, f"a message from another client is past a limit: {error}")
+
+    def _bury(self, batch: Batch, event: Event, handler: str, error: str) -> None:
+        id = derive_id(event.id, event.time, handler)
+        dead = Dead(None, Delivery(id, event, handler, event.scope), error, self._runtime.clock())
+        batch.puts[DEAD + id] = _json.dumps(dead)
+        logger.warning('the event on "%.80s" becomes dead letter %s: %s', event.subject, id, error)
+
     async def _send_out(self) -> bool:
         stored = await self._ledger.get(PUBLISHED)
-        if not (records := await self._ledger.read(EVENTS, int(stored.value or 0), _BATCH)):
+        if not (records := await read_page(self._ledger, EVENTS, int(stored.value or 0))):
             return False
-        events = [decode_event(record.value) for record in records]
-        if letters := [_letter_of(event) for event in events if event.cause is not None]:  # only a turn's has a cause
-            await self._outside.publish(letters)
+        decoded = (decode_event(record.value) for record in records)
+        events = {event.id: event for event in decoded if event.cause is not None}  # only a turn's has a cause
+        refused = await self._outside.publish([*map(letter_of, events.values())]) if events else {}
         # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.
-        await self._ledger.commit(Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=False))
+        batch = Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=bool(refused))
+        for id, error in refused.items():
+            self._bury(batch, events[id], PUBLISH, error)
+        await self._ledger.commit(batch)
         return True
 
 
@@ -171,6 +192,6 @@ def _event_of(letter: Letter) -> Event:
     return Event(letter.subject, data, letter.id, letter.time, headers=headers)
 
 
-def _letter_of(event: Event) -> Letter:
+def letter_of(event: Event) -> Letter:
     headers = {"Quiesce-Cause": event.cause or "", **({"Quiesce-Scope": event.scope} if event.scope else {})}
     return Letter(event.subject, _json.dumps(event.data), event.id, event.time, headers)

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._ledger import Batch, Ledger, Record
+from .._storage._ledger import Batch, Ledger, Record, read_page
 from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._errors import Conflict, InvalidInput, QuiesceError
@@ -132,7 +132,7 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
 
 
 async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record]:
-    while page := await ledger.read(log, after, _PAGE):
+    while page := await read_page(ledger, log, after):
         for record in page:
             yield record
         after = page[-1].position

@@ -5,6 +5,7 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
+from .._triggers._bridge import PUBLISH, letter_of
 from .._triggers._registry import read_triggers
 from .._triggers._router import deliver
 from .._values import _json
@@ -88,5 +89,10 @@ async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool) -> N
         batch.wakes.append((dead.session, delivery.handler))
     elif recorded:
         deliver(batch, recorded.trigger, delivery.event, delivery.id)
+    elif delivery.handler == PUBLISH and runtime.outside:
+        for error in (await runtime.outside.publish([letter_of(delivery.event)])).values():
+            raise InvalidInput(f"the event still cannot be published: {error}")
+    elif delivery.trigger is None:
+        raise InvalidInput(f"this dead letter cannot be retried here: {dead.error}")
     else:
         raise InvalidInput(f'the trigger "{delivery.trigger}" of this dead letter no longer exists')

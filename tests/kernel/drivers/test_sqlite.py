@@ -270,3 +270,10 @@ async def test_a_scrub_leaves_no_deleted_bytes_and_moves_no_position(path, open_
         assert await ledger.read("log") == before
         found = await anyio.run_process(["grep", "-rl", "private", path.parent], check=False)
         assert (found.returncode, found.stdout) == (1, b"")
+
+
+async def test_a_page_of_a_log_ends_once_it_has_its_bytes(open_driver):
+    async with open_driver() as driver:
+        await driver.ledger.commit(Batch(appends=[("log", b"x" * 5000)] * 7))
+        assert [len(await driver.ledger.read_page("log", 0, limit, 10_001)) for limit in (2, 200)] == [2, 3]
+        assert len(await driver.ledger.read_page("log", 0, 200, 1 << 20)) == 7

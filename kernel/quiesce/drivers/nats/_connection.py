@@ -43,7 +43,8 @@ class Unanswered(LedgerError):
 
 
 class Forbidden(LedgerError):
-    """The server does not let this user publish on a subject."""
+    def __init__(self, subject: str) -> None:
+        super().__init__(f'the NATS user may not publish on "{subject}"')
 
 
 class _Pending:
@@ -218,7 +219,7 @@ class Connection:
             self.forbidden.add(refused[1])
             for pending in self._pending.values():
                 if pending.subject.lower() == refused[1]:
-                    pending.end(Forbidden(f'the NATS user may not publish on "{pending.subject}"'))
+                    pending.end(Forbidden(pending.subject))
         if self._open and self.connected and not isinstance(error, (OSError, nats.errors.StaleConnectionError)):
             logger.warning("NATS at %s: %s", self.where, error)
 

@@ -71,6 +71,10 @@ class NatsLedger:
         values = await read_values(self._stream, self._names.logs.subject(log), after, limit)
         return [Record(value.sequence, value.data) for value in values]
 
+    async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
+        values = await read_values(self._stream, self._names.logs.subject(log), after, limit, max_bytes)
+        return [Record(value.sequence, value.data) for value in values]
+
     async def last(self, log: str) -> Record | None:
         value = await last_value(self._stream, self._names.logs.subject(log))
         return Record(value.sequence, value.data) if value else None

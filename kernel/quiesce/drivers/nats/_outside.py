@@ -3,25 +3,25 @@
 import itertools
 import secrets
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import anyio
 
 from ..._storage._bus import Feed, Letter
 from ..._storage._runtime import logger
-from ._client import Headers
+from ..._values._errors import InvalidInput
+from ..._values._json import check_name
 from ._connection import Connection
 from ._names import ROOT, STREAMS, Names
-from ._parts import PART, WHOLE, split
-from ._stream import Message, Refused, Size, Stream, api, checked, seconds
+from ._publisher import ID, ORIGIN, Publisher
+from ._stream import Message, Size, Stream, api, seconds
 
-_ORIGIN = "Quiesce-Namespace"
-_ID = "Nats-Msg-Id"
 _ADDED_BY_READING = {
     f"Nats-{name}" for name in ("Stream", "Subject", "Sequence", "Time-Stamp", "Num-Pending", "Last-Sequence")
 }
 _LIST_AGE = 2.0
+_READ_BYTES = 4 << 20
 
 
 def overlap(one: str, other: str) -> bool:
@@ -63,6 +63,7 @@ class NatsOutside:
         self._names = names
         self._size = size
         self._own = Stream(connection, names.inbound_stream)
+        self._publisher = Publisher(connection, names, self._keeper)
         self._feeds: dict[str, tuple[Stream, str]] = {}  # each with the filter to read it by
         self._others: list[Any] = []
         self._listed_at: float | None = None
@@ -136,13 +137,17 @@ class NatsOutside:
         if feed not in self._feeds:
             return [], after
         stream, filter = self._feeds[feed]
-        messages = await stream.read(filter, after, limit)
-        letters = [self._letter(feed, m) for m in messages if m.headers.get(_ORIGIN) != self._names.namespace]
+        messages = await stream.read(filter, after, limit, _READ_BYTES)
+        letters = [self._letter(feed, m) for m in messages if m.headers.get(ORIGIN) != self._names.namespace]
         return letters, messages[-1].sequence if messages else after
 
     def _letter(self, feed: str, message: Message) -> Letter:
         headers = {name: value for name, value in message.headers.items() if name not in _ADDED_BY_READING}
-        id = headers.get(_ID) or f"{feed}-{message.sequence}"
+        id = f"{feed}-{message.sequence}"
+        try:
+            id = check_name(headers.get(ID) or id, ID)
+        except InvalidInput as error:  # the header stays, so nothing is lost
+            logger.warning('a message on "%.80s" has a bad id, so it has the id %s: %s', message.subject, id, error)
         subject = message.subject.removeprefix(self._names.outside)
         return Letter(subject, message.data, id, message.time, headers, message.sequence)
 
@@ -150,28 +155,16 @@ class NatsOutside:
         if feed in self._feeds and self._feeds[feed][0] is self._own:
             await self._own.purge(None, through)
 
-    async def publish(self, letters: Sequence[Letter]) -> None:
+    async def publish(self, letters: Sequence[Letter]) -> dict[str, str]:
         if self._listed_at is None or anyio.current_time() - self._listed_at > _LIST_AGE:
             await self._list_streams()
+        allowed = []
         for letter in letters:
             if _is_reserved(subject := self._names.outside + letter.subject):
                 logger.warning('the event on "%s" is not published, since NATS or quiesce reserves that', subject)
-                continue
-            kept = any(not config.get("no_ack") for config in self._holders(subject))
-            for data, place in split(letter.payload, self._connection.capacity):
-                headers = {**letter.headers, _ORIGIN: self._names.namespace, _ID: letter.id}
-                if place:
-                    headers |= {**place, WHOLE: letter.id, _ID: f"{letter.id}-{place[PART]}"}
-                if kept:
-                    await self._connection.persist(partial(self._publish_to_stream, subject, data, headers))
-                else:
-                    await self._connection.publish(subject, data, headers)
-        await self._connection.flush()
+            else:
+                allowed.append(letter)
+        return await self._publisher.publish(allowed)
 
-    async def _publish_to_stream(self, subject: str, data: bytes, headers: Headers) -> None:
-        """A plain subscriber may answer too, so this waits for the answer that is the stream's."""
-        answers = await self._connection.request(subject, data, headers, is_last=lambda m: b'"stream":' in m.data)
-        try:
-            checked(answers[-1])
-        except Refused as error:
-            logger.warning('the stream that holds "%s" did not store event %s: %s', subject, headers[_ID], error)
+    def _keeper(self, subject: str) -> str | None:
+        return next((config["name"] for config in self._holders(subject) if not config.get("no_ack")), None)

@@ -213,13 +213,13 @@ class Stream:
             page = await self._page(filter, after, wanted) if self._direct and not doubted else []
             if page:
                 found += page
-                after, size = page[-1].sequence, size + (weight := _weight(page))
+                after, size = page[-1].sequence, size + (weight := weigh(page))
                 if len(page) < wanted and weight < _PAGE_BYTES and after >= newest:
                     break
             # The answer "there are none" does not say who gave it, and a mirror may have.
             elif message := await self._from_leader({"seq": after + 1, "next_by_subj": filter}):
                 found.append(message)
-                after, size = message.sequence, size + _weight([message])
+                after, size = message.sequence, size + weigh([message])
             else:
                 break
         return found
@@ -290,7 +290,7 @@ class Stream:
                 raise
 
 
-def _weight(messages: list[Message]) -> int:
+def weigh(messages: list[Message]) -> int:
     """At least what the server counts against a page's `max_bytes`."""
     return sum(len(each.data) + 4096 + sum(len(k) + len(v) for k, v in each.headers.items()) for each in messages)
 

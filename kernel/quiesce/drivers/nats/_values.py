@@ -1,8 +1,10 @@
 """Reading values whole, when the stream may hold each as several messages."""
 
+import math
+
 from ..._values._errors import LedgerError
 from ._parts import PART, place
-from ._stream import Message, Stream
+from ._stream import Message, Stream, weigh
 
 
 async def last_value(stream: Stream, subject: str) -> Message | None:
@@ -16,14 +18,17 @@ async def last_value(stream: Stream, subject: str) -> Message | None:
     return message
 
 
-async def read_values(stream: Stream, filter: str, after: int = 0, limit: int | None = None) -> list[Message]:
+async def read_values(
+    stream: Stream, filter: str, after: int = 0, limit: int | None = None, max_bytes: float = math.inf
+) -> list[Message]:
     """A value has the sequence of its last part. One that was removed while it was being read is left out."""
     values: list[Message] = []
     parts: list[Message] = []
     missing = 0
-    while limit is None or len(values) < limit:
+    while (limit is None or len(values) < limit) and max_bytes > 0:
         wanted = None if limit is None else max(limit - len(values), missing)
-        messages = await stream.read(filter, after, wanted)
+        messages = await stream.read(filter, after, wanted, max_bytes)
+        no_more = (wanted is None or len(messages) < wanted) and (max_bytes == math.inf or weigh(messages) < max_bytes)
         for message in messages:
             after, missing = message.sequence, 0
             if PART in message.headers:
@@ -35,6 +40,8 @@ async def read_values(stream: Stream, filter: str, after: int = 0, limit: int | 
                     continue
                 message.data = b"".join(part.data for part in parts)
             values.append(message)
-        if wanted is None or len(messages) < wanted:
+            if (max_bytes := max_bytes - len(message.data)) <= 0:
+                break
+        if no_more:
             break
     return values[:limit]

@@ -3,9 +3,9 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -110,6 +110,15 @@ class Database:
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
             return self._reader.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    @contextmanager
+    def rows(self, sql: str, parameters: Sequence[Any]) -> Iterator[sqlite3.Cursor]:
+        """As `query`, but a row is fetched only when it is wanted."""
+        try:
+            with closing(self._reader.execute(sql, parameters)) as cursor:
+                yield cursor
         except sqlite3.Error as error:
             raise self._explain(error) from None
 

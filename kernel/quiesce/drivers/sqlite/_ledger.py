@@ -26,6 +26,7 @@ SCHEMA = (
 
 _VERSION = "SELECT version FROM keys WHERE key = ?"
 _POSITION = "SELECT position FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
+_READ = "SELECT position, value, deflated FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
 _FOR_HANDLERS = "handler IN (SELECT value FROM json_each(?2))"
 _DUE = f"""SELECT session FROM wakes INDEXED BY wakes_by_due WHERE due <= ?1 AND {_FOR_HANDLERS}
     AND NOT EXISTS (SELECT 1 FROM leases WHERE leases.session = wakes.session AND until > ?4)
@@ -67,8 +68,16 @@ class SqliteLedger:
         return [(key, Stored(value, at)) for key, value, at in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
 
     async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
-        sql = "SELECT position, value, deflated FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
-        return [_unpack(*row) for row in self._query(sql, (log, after, -1 if limit is None else limit))]
+        return [_unpack(*row) for row in self._query(_READ, (log, after, -1 if limit is None else limit))]
+
+    async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
+        page: list[Record] = []
+        with self._database.rows(_READ, (log, after, limit)) as rows:
+            for row in rows:
+                page.append(record := _unpack(*row))
+                if (max_bytes := max_bytes - len(record.value)) <= 0:
+                    break
+        return page
 
     async def last(self, log: str) -> Record | None:
         sql = "SELECT position, value, deflated FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"

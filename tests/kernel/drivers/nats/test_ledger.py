@@ -330,3 +330,14 @@ async def test_the_longest_names_fit_in_a_subject(on_nats):
             assert isinstance(await kernel.run("😀" * 512, key, session=key), Committed)
         assert list(await kernel.scan()) == await kernel.sessions() == sorted(keys)
         assert list(await kernel.scan("a/" * 100)) == [keys[2]]
+
+
+@pytest.mark.parametrize("size", [300_000, 1_500_000], ids=["whole", "in parts"])
+async def test_a_page_of_a_log_ends_once_it_has_its_bytes(on_nats, size):
+    values, pages, after = [b"%d" % number * size for number in range(7)], [], 0
+    async with connect(Config(on_nats)) as driver:
+        await driver.ledger.commit(Batch(appends=[("log", value) for value in values]))
+        while page := await driver.ledger.read_page("log", after, 200, 2 * size + 1):
+            pages.append([record.value for record in page])
+            after = page[-1].position
+    assert pages == [values[:3], values[3:6], values[6:]]
