@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -13,6 +14,8 @@ import msgspec
 
 from quiesce import InvalidInput
 from quiesce.contracts.stores import Collection, Filter
+
+from ._codec import json_form
 
 T = TypeVar("T")
 
@@ -80,13 +83,15 @@ def _holds(found: Any, op: str, wanted: Any) -> bool:
 
 
 def _equal(found: Any, wanted: Any) -> bool:
-    if isinstance(found, (msgspec.Struct, *_LISTS)) and isinstance(wanted, (dict, list)):
-        return bool(_json_form(found) == _json_form(wanted))
+    if (_is_record(found) or isinstance(found, _LISTS)) and isinstance(wanted, (dict, list)):
+        return bool(json_form(found) == json_form(wanted))
+    if isinstance(wanted, str) and not isinstance(found, _WRITTEN_AS_TEXT):  # such as a URL or a path
+        return bool((found if isinstance(found, str) else json_form(found)) == _plain(wanted))
     return bool(_plain(found) == _like(found, wanted))
 
 
-def _json_form(value: Any) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(value))
+def _is_record(value: Any) -> bool:
+    return isinstance(value, msgspec.Struct) or hasattr(type(value), "model_fields") or is_dataclass(value)
 
 
 def _plain(value: Any) -> Any:
@@ -108,8 +113,9 @@ def _reader(collection: Collection[T], path: str) -> Callable[[T], Any]:
 
     def read(row: Any) -> Any:
         for step in steps:
-            if isinstance(row, msgspec.Struct):
-                row = getattr(row, _attribute(type(row), step))
+            if _is_record(row):
+                record: Any = type(row)
+                row = getattr(row, _attribute(record, step))
             else:
                 row = row.get(step) if isinstance(row, dict) else None
         return None if row is msgspec.UNSET else _plain(row)
@@ -120,7 +126,12 @@ def _reader(collection: Collection[T], path: str) -> Callable[[T], Any]:
 @functools.lru_cache(maxsize=1024)
 def _attribute(kind: Any, name: str) -> str:
     """A field goes by its Python name or its JSON name."""
-    known = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
+    if issubclass(kind, msgspec.Struct):
+        known = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
+    elif hasattr(kind, "model_fields"):
+        known = {field.alias or own: own for own, field in kind.model_fields.items()}
+    else:  # a dataclass or a TypedDict
+        known = {own: own for own in getattr(kind, "__dataclass_fields__", None) or kind.__annotations__}
     if name not in known and name not in known.values():
         raise InvalidInput(f'{kind.__name__} has no field "{name}". It has: {", ".join(known)}.')
     return str(known.get(name, name))

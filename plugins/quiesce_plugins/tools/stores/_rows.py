@@ -1,7 +1,7 @@
 """One collection, read and written through a turn's state."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
@@ -9,6 +9,7 @@ from quiesce import InvalidInput, Permanent, Turn
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.stores import Collection, Filter
 
+from . import _codec
 from ._query import select
 
 T = TypeVar("T")
@@ -37,12 +38,12 @@ class Rows(Generic[T]):
 
     def put(self, key: str, value: T) -> None:
         where, kind = self._locate(key), self.collection.type
-        if not isinstance(value, kind):
+        if not isinstance(value, dict if issubclass(kind, dict) else kind):
             raise InvalidInput(f"{self._name(key)} must be of type {kind.__name__}, not {type(value).__name__}")
         try:
             # Structs do not check their fields when built, and one unreadable row would fail every later scan.
-            data = msgspec.json.encode(value)
-            msgspec.json.decode(data, type=kind)
+            data = _codec.encode(value, kind)
+            _codec.decode(data, kind)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"{self._name(key)} does not fit {kind.__name__}: {error}") from None
         self._state.put(where, _Row(self.collection.version, key, msgspec.Raw(data)))
@@ -83,8 +84,8 @@ class Rows(Generic[T]):
             )
         data = row.value if row.version == version else self._upgrade(row)
         try:
-            return msgspec.json.decode(data, type=kind)
-        except msgspec.ValidationError as error:
+            return cast(T, _codec.decode(data, kind))
+        except ValueError as error:
             fix = "raise its version and add an upgrade" if row.version == version else "check its upgrades"
             raise Permanent(f"{self._name(row.key)} does not fit {kind.__name__} ({error}): {fix}") from None
 
@@ -94,7 +95,7 @@ class Rows(Generic[T]):
             if old not in self.collection.upgrades:
                 raise Permanent(f"{self._name(row.key)} is at version {row.version}: add upgrades[{old}] to read it")
             try:
-                value = msgspec.json.decode(msgspec.json.encode(self.collection.upgrades[old](value)))
+                value = _codec.json_form(self.collection.upgrades[old](value))
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise Permanent(f"upgrades[{old}] failed on {self._name(row.key)}: {cause}") from error
