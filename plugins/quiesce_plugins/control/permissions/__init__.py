@@ -29,6 +29,8 @@ from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
 
+from ._arguments import as_validated
+
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
 _TYPO = 0.8  # how alike two names must be to warn, which is more than it takes to suggest one
 _DEFERRED = "permissions.deferred"
@@ -64,9 +66,11 @@ class _Rule(NamedTuple):
     def applies(self, turn: Turn, call: Call) -> bool:
         if not _names(call, self.pattern):
             return False
+        if self.holds is None:
+            return True
         try:
-            variables = {"args": call.args, "scope": turn.scope, "agent": turn.context.get(AGENT)}
-            return self.holds is None or self.holds(variables)
+            variables = {"args": as_validated(call), "scope": turn.scope, "agent": turn.context.get(AGENT)}
+            return self.holds(variables)
         except InvalidInput:  # a missing argument must not get a call past a rule
             return self.verdict != "allow"
 

@@ -1,0 +1,69 @@
+"""A call's arguments as a rule sees them: the values that the tool will get, in the types that CEL has."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Mapping
+from decimal import Decimal
+from enum import Enum
+from numbers import Real
+from typing import Any
+
+import msgspec
+
+from quiesce import Call, InvalidInput
+
+
+def as_validated(call: Call) -> dict[str, Any]:
+    """So "5" is a number if the tool takes it as one."""
+    validated = _plain(call.tool.validate(call.args))
+    return dict(_as_sent(validated, call.args)) if isinstance(validated, dict) else call.args
+
+
+def _as_sent(validated: Any, sent: Any) -> Any:
+    """With just the keys that were sent, since a rule may ask `has(args.limit)`, which a default must not satisfy."""
+    if isinstance(validated, dict) and isinstance(sent, dict):
+        return {key: _as_sent(validated.get(key, item), item) for key, item in sent.items()}
+    if isinstance(validated, list) and isinstance(sent, list) and len(validated) == len(sent):
+        return list(map(_as_sent, validated, sent))
+    return validated
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (Decimal, Real)):
+        return _number(value)
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(_plain(key)): _plain(item) for key, item in value.items() if item is not msgspec.UNSET}
+    if hasattr(value, "get_secret_value"):
+        return _plain(value.get_secret_value())
+    if (fields := _fields(value)) is not None:
+        return _plain(fields)
+    return msgspec.to_builtins(value, enc_hook=str)
+
+
+def _number(value: Any) -> float:
+    if math.isnan(number := float(value)):  # it is neither above a limit nor below it
+        raise InvalidInput("an argument is not a number")
+    if number.is_integer() and number != value:  # rounding must not bring 100.000000000000001 within a limit of 100
+        return math.nextafter(number, math.inf if value > number else -math.inf)
+    return number
+
+
+def _fields(value: Any) -> Any:
+    """A record's fields, by the names that a caller may write."""
+    if isinstance(value, msgspec.Struct):
+        return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
+    if declared := getattr(type(value), "model_fields", None):
+        if getattr(value, "__pydantic_root_model__", False):
+            return value.root
+        aliases = {name: field.validation_alias for name, field in declared.items()}
+        return dict(value) | {alias: getattr(value, name) for name, alias in aliases.items() if isinstance(alias, str)}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
