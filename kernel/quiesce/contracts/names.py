@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 __all__ = [
-    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "LOAD_HANDLE", "MODEL_KIND",
-    "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "agents_among",
-    "is_program", "model_call", "model_of",
+    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN",
+    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler",
+    "agent_of", "agents_among", "is_program", "model_call", "model_of",
 ]  # fmt: skip
+
+ERRORS_PLUGIN = "errors"  # its hook must run in a tool's own process, since an exception crosses to no other
 
 # Handlers
 CALL = "call"  # takes {"tool": ..., "args": ...}, and makes that call a turn of its own

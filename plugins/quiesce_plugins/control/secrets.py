@@ -127,7 +127,7 @@ def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
     @hookimpl(tryfirst=True)  # so that no other hook, such as a tracer's, sees a secret
     def after_call(result: Any, error: CallError | None) -> Any:
         if error and (clean := vault.redact(str(error))) != str(error):
-            raise CallError(clean, code=error.code, retry=error.retry)
+            raise CallError(clean, code=error.code, retry=error.retry) from error.__cause__
         return vault.redacted(result)
 
     plugin.mount(before_call)

@@ -282,3 +282,14 @@ def test_off_nats_it_imports_nothing_more():
         anyio.run(main)
     """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+async def test_an_exception_is_hidden_by_the_worker_that_ran_the_tool(config):
+    @tool(effect="none")
+    async def connect() -> None:
+        raise ConnectionError("postgres://app:hunter2@db")
+
+    config = config | {"plugin": {"errors": {"hide": True}}}
+    async with providing(config, connect), calling(config, "connect") as caller:
+        error = await call(caller, "connect")
+    assert "ConnectionError" in error and "hunter2" not in error
