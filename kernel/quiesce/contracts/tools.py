@@ -18,7 +18,7 @@ from quiesce import Generation, Tool, Turn
 
 from .model import ToolSpec
 
-__all__ = ["Catalogue", "Curator", "Offer", "Pager", "Schemas", "View", "Viewer"]
+__all__ = ["Catalogue", "Curator", "Lenience", "Offer", "Pager", "Schemas", "View", "Viewer"]
 
 
 class Schemas(Protocol):
@@ -31,6 +31,12 @@ class Schemas(Protocol):
         self, name: str, run: Callable[[Turn, Any], Awaitable[Any]], input_schema: Mapping[str, Any], **fields: Any
     ) -> Tool:
         """A `Tool` whose arguments are checked against its schema. `fields` are the other fields of `Tool`."""
+
+
+class Lenience(Protocol):
+    def read(self, schema: Mapping[str, Any], value: Any) -> Any:
+        """A model's value, with each part that the schema refuses read as another type if just one fits, such as "4"
+        as 4. It checks nothing: what it cannot mend stays as it is."""
 
 
 class Offer(Protocol):

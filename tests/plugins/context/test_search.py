@@ -72,7 +72,7 @@ async def test_a_hit_can_be_called_three_ways_and_the_prefix_never_changes():
     model = Replies(
         calling("contextual_search", query="exchange rate"),
         calling("get-rate", currency="a"),
-        calling("call_tool", name="get-rate", arguments={"currency": "b"}),
+        calling("call_tool", name="get-rate", arguments='{"currency": 2}'),  # mended twice: for each tool's schema
         calling("compose", code="await get_rate(currency='c')"),
         calling("contextual_search", query="zebra"),
         "done",
@@ -81,7 +81,7 @@ async def test_a_hit_can_be_called_three_ways_and_the_prefix_never_changes():
         await kernel.run("agent:default", "go")
     pages, *ran, miss = [json.loads(result.content) for result in results(model.requests[-1])]
     assert pages["hits"][0]["name"] == "get-rate" and '"currency"' in pages["hits"][0]["text"]
-    assert ran == [{"ran": {"currency": letter}} for letter in "abc"]
+    assert ran == [{"ran": {"currency": letter}} for letter in "a2c"]
     assert not miss["hits"] and "Nothing matches" in miss["note"]
     for before, after in zip(model.requests, model.requests[1:], strict=False):
         assert (after.tools, after.messages[: len(before.messages)]) == (before.tools, before.messages)

@@ -8,12 +8,13 @@ from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, sett
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
-from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
+from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 
 from ._fitting import compact_session
 from ._history import Histories
 from ._loop import Services, run_agent
 from ._names import warn_of_unknown_models
+from ._output import warn_of_unusable_outputs
 from ._single_turn import single_turn
 
 __all__ = ["single_turn"]
@@ -33,6 +34,7 @@ def mount_agents(
     provided: list[Agent],
     catalogue: Catalogue,
     schemas: Schemas,
+    lenience: Lenience | None,
     pager: Pager | None,
     interjectors: list[Interjector],
     curator: Curator | None,
@@ -41,7 +43,7 @@ def mount_agents(
     declared = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
     has_default = any(agent.name == "default" for agent in declared)
     agents = declared if has_default else [*declared, Agent(name="default")]
-    services = Services(catalogue, schemas, pager, Histories(), interjectors, curator, compactor)
+    services = Services(catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor)
     if compactor:
         models = {agent_handler(agent.name): agent.model for agent in agents}
         plugin.mount(Handler(COMPACT, partial(compact_session, compactor, services.histories, models)))
@@ -49,4 +51,5 @@ def mount_agents(
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
         plugin.mount(Handler(agent_handler(agent.name), partial(run_agent, agent, services)))
+    plugin.spawn(warn_of_unusable_outputs, config, declared)
     plugin.spawn(warn_of_unknown_models, kernel, config, declared)  # a project need not use the implied default

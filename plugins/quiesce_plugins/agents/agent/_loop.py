@@ -1,5 +1,6 @@
 """The agent loop."""
 
+import logging
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,17 +12,20 @@ from quiesce.contracts.context import AGENT, LINEAGE, MODEL, TOOLS
 from quiesce.contracts.marking import NOTICE, mark, unmark
 from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
 from quiesce.contracts.model import Request
-from quiesce.contracts.tools import Catalogue, Curator, Pager, Schemas
+from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 
 from ._fitting import ask
 from ._history import Histories
 from ._output import Output
+from ._replies import spoken
 from ._tools import Toolbox
+from ._unparsed import UnparsedCalls
 
 
 class Services(NamedTuple):
     catalogue: Catalogue
     schemas: Schemas
+    lenience: Lenience | None
     pager: Pager | None
     histories: Histories
     interjectors: list[Interjector]
@@ -34,8 +38,9 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
     turn = turn.with_context(**{AGENT: agent.name, MODEL: agent.model, TOOLS: agent.tools, LINEAGE: lineage})
     offers = services.catalogue.offers(turn)
     shown = await services.curator.curate(turn, offers) if services.curator else offers
-    tools = Toolbox(turn, offers, shown, services.pager, agent.max_repeats)
-    output = Output(agent.output, services.schemas)
+    tools = Toolbox(turn, offers, shown, services.pager, services.lenience, agent.max_repeats)
+    output = Output(agent.output, services.schemas, services.lenience)
+    unparsed = UnparsedCalls(turn, agent.model)
     messages = await services.histories.load(turn)
 
     def say(message: Message) -> None:
@@ -66,9 +71,11 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
             )
         if reply.stop == "pause" or await interjected(step, True):
             continue
-        if correction := output.check(reply):
+        if correction := unparsed.check(request, reply.message.text, step) or output.check(reply):
             say(correction)
             continue
+        if step == 0 and not spoken(reply.message.text) and output.schema is None:
+            logging.getLogger("quiesce").warning('agent "%s" made no call, and its answer is empty', agent.name)
         return Answer(reply.message.text, output.value, reply.stop)
     raise Permanent(f'agent "{agent.name}" did not finish within max_steps ({agent.max_steps})')
 

@@ -7,7 +7,7 @@ from quiesce.contracts.context import MODEL
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import SINGLE_TURN, model_call
-from quiesce.contracts.tools import Schemas
+from quiesce.contracts.tools import Lenience, Schemas
 
 from ._output import Output
 
@@ -16,6 +16,7 @@ from ._output import Output
 async def single_turn(
     turn: Turn,
     schemas: Schemas,
+    lenience: Lenience | None,
     prompt: str,
     instructions: str = "",
     schema: dict[str, Any] | None = None,
@@ -24,7 +25,7 @@ async def single_turn(
     """Ask a model one question, with no history and no tools. Returns text, or data that fits a JSON `schema`."""
     if not prompt.strip():
         raise InvalidInput("the prompt is empty")
-    name, output = model_call(model or turn.context.get(MODEL, "default")), Output(schema, schemas)
+    name, output = model_call(model or turn.context.get(MODEL, "default")), Output(schema, schemas, lenience)
     messages = [Message("user", [Text(prompt)])]
     while True:
         request = Request(messages, instructions, output_schema=output.schema, isolated=True)

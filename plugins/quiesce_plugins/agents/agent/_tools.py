@@ -6,11 +6,11 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, Permanent, Turn, convert
+from quiesce import CallError, InvalidInput, Permanent, Turn, convert, suggest
 from quiesce.contracts import outputs
 from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.names import READ_RESULT
-from quiesce.contracts.tools import Offer, Pager
+from quiesce.contracts.tools import Lenience, Offer, Pager
 
 _CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 _WARNINGS = 2  # repeats that are refused before the turn fails
@@ -21,12 +21,19 @@ class Toolbox:
     """Runs the calls of one turn."""
 
     def __init__(
-        self, turn: Turn, offers: Mapping[str, Offer], shown: Mapping[str, Offer], pager: Pager | None, max_repeats: int
+        self,
+        turn: Turn,
+        offers: Mapping[str, Offer],
+        shown: Mapping[str, Offer],
+        pager: Pager | None,
+        lenience: Lenience | None,
+        max_repeats: int,
     ) -> None:
         self._turn = turn
         self._offers = offers if shown is offers else {**offers, **shown}
         self.specs = [offer.spec for offer in shown.values()]
         self._pager = pager if READ_RESULT in self._offers else None  # a handle is of no use without it
+        self._lenience = lenience
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
 
@@ -58,7 +65,8 @@ class Toolbox:
 
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
         if call.name not in self._offers:
-            return ToolResult(call.id, f'there is no tool "{call.name}"', is_error=True)
+            hint = suggest(call.name.rpartition(".")[2], self._offers)  # some models write "functions.NAME"
+            return ToolResult(call.id, f'there is no tool "{call.name}"' + (hint and f".{hint}"), is_error=True)
         if call.error:
             return ToolResult(call.id, call.error, is_error=True)
         if repeats >= self._max_repeats:
@@ -66,9 +74,10 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
-        failed = False
+        tool, failed = self._offers[call.name].tool, False
+        arguments = self._lenience.read(tool.input_schema, call.arguments) if self._lenience else call.arguments
         try:
-            value = await self._turn.call(self._offers[call.name].tool.name, call.arguments)
+            value = await self._turn.call(tool.name, arguments)
         except CallError as error:
             value, failed = str(error), True
         content = _content(value)

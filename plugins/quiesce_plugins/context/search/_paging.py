@@ -12,7 +12,7 @@ from quiesce.contracts.context import TOOLS
 from quiesce.contracts.messages import ToolCall
 from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH
 from quiesce.contracts.search import Search, Source
-from quiesce.contracts.tools import Catalogue, Offer, View
+from quiesce.contracts.tools import Catalogue, Lenience, Offer, View
 
 from ._extra import lacking
 
@@ -48,10 +48,14 @@ async def contextual_search(
 
 
 @tool(effect="none", meta={"local": True, "pinned": True})
-async def call_tool(turn: Turn, catalogue: Catalogue, name: str, arguments: dict[str, Any] | None = None) -> Any:
+async def call_tool(
+    turn: Turn, catalogue: Catalogue, lenience: Lenience | None, name: str, arguments: dict[str, Any] | None = None
+) -> Any:
     """Call a tool that contextual_search has found."""
     if not (offer := catalogue.offers(turn).get(name)):
         raise CallError(f'there is no tool "{name}": find one with contextual_search', code="not_found", retry=False)
+    if lenience:
+        arguments = lenience.read(offer.tool.input_schema, arguments)
     return await turn.call(offer.tool.name, arguments)
 
 

@@ -13,6 +13,7 @@ from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.tools import Viewer
 
 from . import _stubs
+from ._docstrings import with_descriptions
 from ._names import FOR_PROVIDERS, aliases
 from ._shape import plain_object
 
@@ -38,7 +39,8 @@ class _Offer:
             returns = _stubs.sketch(self.tool.output_schema)
             notes += [f"Returns {returns}."] if returns not in ("Any", "None") else []
             notes += [f"In programs write {', '.join(renamed)}."] if renamed else []
-        return ToolSpec(self.name, "\n".join(filter(None, notes)), plain_object(self.tool.input_schema))
+        schema = with_descriptions(plain_object(self.tool.input_schema), self.tool.description)
+        return ToolSpec(self.name, "\n".join(filter(None, notes)), schema)
 
     @cached_property
     def stub(self) -> str:

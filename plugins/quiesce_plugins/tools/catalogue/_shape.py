@@ -13,14 +13,18 @@ _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NOT_AT_THE_ROOT = {*_COMBINING, "not", "if", "then", "else", "enum", "definitions"}
 
 
+def always(root: Schema, schema: Schema) -> list[Any]:
+    """The other schemas that a value must fit too."""
+    return [*schema.get("allOf", ()), *([resolve(root, schema["$ref"])] if "$ref" in schema else ())]
+
+
 def members(root: Schema, schema: Any, entered: tuple[int, ...] = ()) -> tuple[dict[str, Any], list[str]]:
     """The properties that an object may have, through references and combinators, and those that it must."""
     if not isinstance(schema, Mapping) or id(schema) in entered:
         return {}, []
     entered = (*entered, id(schema))
     properties, required = dict(schema.get("properties") or {}), list(schema.get("required") or ())
-    always = [*schema.get("allOf", ()), *([resolve(root, schema["$ref"])] if "$ref" in schema else ())]
-    for part in always:
+    for part in always(root, schema):
         more, needed = members(root, part, entered)
         properties, required = more | properties, required + needed
     for keyword in ("anyOf", "oneOf"):
