@@ -1,5 +1,6 @@
 """The decorators. They only mark a function or class; the host finds the marks when it loads the module."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, cast, overload
@@ -23,18 +24,36 @@ def marks_of(target: Any) -> tuple[Mark, ...]:
     return found if isinstance(found, tuple) else ()
 
 
+def _as_function(target: Any) -> Any:
+    """A stand-in for a bound method, a partial or a callable object, which has a name and can hold marks."""
+    inner, fixed = (target.func, target.keywords) if isinstance(target, functools.partial) else (target, {})
+    function: Any = functools.partial(target)
+    function.__annotations__ = {}  # a builtin has none to copy
+    functools.update_wrapper(function, inner if hasattr(inner, "__name__") else type(inner).__call__, updated=())
+    if not hasattr(inner, "__name__"):
+        function.__name__, function.__doc__ = type(inner).__name__, function.__doc__ or inner.__doc__
+    # What a partial has fixed is not for a model to see or to replace.
+    free = [each for each in inspect.signature(target).parameters.values() if each.name not in fixed]
+    function.__signature__ = inspect.Signature(free)
+    return function
+
+
 def _mark(target: Any, kind: Kind, /, **options: Any) -> Any:
     def apply(marked: Any) -> Any:
+        if isinstance(marked, (staticmethod, classmethod)):
+            return type(marked)(apply(marked.__func__))
         if not callable(marked):
             raise TypeError(f"@{kind} takes its options by keyword, as in @{kind}(name=...)")
         caller: Any = inspect.currentframe()
         while caller.f_globals is globals():
             caller = caller.f_back
         if inspect.ismethod(marked) or not (hasattr(marked, "__dict__") and hasattr(marked, "__name__")):
-            raise TypeError(f"@{kind} needs a function, not a {type(marked).__name__}: write a def that calls it")
+            marked = _as_function(marked)
         setattr(marked, _MARKS, (mark := Mark(kind, options), *marks_of(marked)))
         if not caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is not in a function
             caller.f_globals.setdefault(MARKED_HERE, []).append((mark, getattr(marked, "__qualname__", "")))
+            if isinstance(marked, functools.partial):
+                marked.__module__ = caller.f_globals.get("__name__")
         return marked
 
     return apply if target is None else apply(target)

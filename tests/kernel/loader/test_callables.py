@@ -26,11 +26,12 @@ METHOD = '''
 class Shop:
     {above}
     @tool(name="it")
+    {below}
     def price({first}day: date) -> str:
         """The price."""
         return f"EUR {{day.year}} secret"
 '''
-MARKED = METHOD.format(above="", first="self, ")
+MARKED = METHOD.format(above="", below="", first="self, ")
 
 
 def shop(tmp_path, code):
@@ -41,15 +42,19 @@ def shop(tmp_path, code):
 @pytest.mark.parametrize(
     "code",
     [
+        'it = tool(name="it")(functools.partial(price, "EUR", api_key="secret"))',
+        'it = tool(name="it")(Client().price)',
+        'it = tool(name="it")(functools.partial(Client.price, Client()))',
+        'it = tool(name="it")(Pricer())',
         'it = tool(name="it")(functools.cache(Client().price))',
         MARKED + "it = Shop().price",
         MARKED + "@lifespan\ndef start(plugin: Plugin): plugin.mount(Shop().price)",
-        METHOD.format(above="@staticmethod", first="") + "it = Shop.price",
-        METHOD.format(above="@classmethod", first="cls, ") + "it = Shop.price",
+        METHOD.format(above="", below="@staticmethod", first="") + "it = Shop.price",
+        METHOD.format(above="", below="@classmethod", first="cls, ") + "it = Shop.price",
     ],
-    ids=["cached", "method", "mounted", "static", "class"],
+    ids=["partial", "bound", "partial method", "object", "cached", "method", "mounted", "static", "class"],
 )
-async def test_a_method_or_a_wrapped_function_can_be_a_tool(tmp_path, caplog, code):
+async def test_any_callable_can_be_a_tool(tmp_path, caplog, code):
     async with shop(tmp_path, code) as kernel:
         await kernel.reload("shop")
         ending = await kernel.run("call", {"tool": "it", "args": {"day": "2027-01-02"}})
@@ -63,6 +68,7 @@ async def test_a_method_or_a_wrapped_function_can_be_a_tool(tmp_path, caplog, co
     [
         (MARKED, "Shop.price"),
         ("@(lambda f: lambda: f())\n@tool\ndef hidden(): ...", "hidden"),
+        ("tool(Client().price)", "Client.price"),
         ("def far(): ...\nfar.__module__ = 'elsewhere'\ntool(far)", "far"),
     ],
 )
@@ -78,9 +84,7 @@ async def test_loading_names_what_is_marked_and_not_mounted(tmp_path, caplog, co
         ("@tool\ndef lines(): yield 1", r"lines\(\) yields"),
         ("@tool\nasync def lines(): yield 1", r"lines\(\) yields"),
         ("@tool\ndef add(*numbers): ...", "cannot be passed by name"),
-        ("it = tool(Client().price)", r"shop.py:\d+: .* not a method: write a def"),
-        ('it = tool(functools.partial(price, "EUR"))', "not a partial: write a def"),
-        ("it = tool(Pricer())", "not a Pricer: write a def"),
+        ("it = tool(len)", "cannot be passed by name"),
     ],
 )
 async def test_loading_says_why_a_callable_cannot_be_a_tool(tmp_path, code, cause):
