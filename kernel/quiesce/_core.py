@@ -10,19 +10,20 @@ from anyio.abc import TaskGroup
 
 from ._loader import _source
 from ._loader._host import Host
-from ._loader._roster import Roster
+from ._loader._roster import Roster, is_blank
 from ._scheduler._control import Action, obey
 from ._scheduler._lending import Lender
 from ._scheduler._scheduler import Scheduler
 from ._storage._bus import Driver
 from ._storage._ledger import Batch
-from ._storage._runtime import POLL, Runtime, background, logger
+from ._storage._runtime import Runtime, logger
+from ._storage._waking import POLL, background
 from ._triggers._registry import Registry
 from ._triggers._retention import keep_expiring
 from ._triggers._router import Router
 from ._values._config import Config, kernel_keys
 from ._values._errors import Conflict, LedgerError, QuiesceError
-from ._values._records import FORMAT, FORMAT_KEY, IMPORTING
+from ._values._records import FORMAT, FORMAT_KEY, IMPORTING, INSISTING
 
 Role = Literal["worker", "caller", "inspector", "client"]
 
@@ -42,9 +43,10 @@ class Core:
         self.services = services
         self.host = Host(owner, config, services)
         self.roster = Roster(self.host, given)
-        self.lender = Lender(self.host)
+        self.lender = Lender(runtime, self.host)
+        self._renamed: dict[str, str] = {}
         runs_turns = role in ("worker", "caller")
-        self.scheduler = Scheduler(runtime, self.host, only_followed=role == "caller") if runs_turns else None
+        self.scheduler = Scheduler(runtime, self.host, self._renamed, role == "caller") if runs_turns else None
         self.registry: Registry | None = None  # of a worker whose plugins have started
 
     @asynccontextmanager
@@ -53,7 +55,7 @@ class Core:
         try:
             if self.role != "client":
                 await self.roster.start(tolerant=self.role == "inspector")
-            async with background() as tasks:
+            async with self.runtime.bus.subscribe(INSISTING, self.runtime.lines.hear), background() as tasks:
                 if self.role == "worker":
                     await self._start_routing(tasks)
                 if self.scheduler:
@@ -70,7 +72,7 @@ class Core:
     async def _start_routing(self, tasks: TaskGroup) -> None:
         runtime, host = self.runtime, self.host
         group = runtime.settings.group or str(host.config.path or host.config.root)
-        registry = self.registry = Registry(runtime, lambda: host.table.generation, group)
+        registry = self.registry = Registry(runtime, lambda: host.table.generation, group, self._renamed)
         self._router = Router(runtime, registry)
         await tasks.start(obey, runtime, registry.heartbeat.id, self._obey)
         await registry.record(host.plugins)
@@ -132,7 +134,11 @@ class Core:
         await self.change([source], config=None if config.data == self.host.config.data else config)
 
     def _config_now(self) -> Config:
-        return Config.load(self.host.config.path) if self.host.config.path else self.host.config
+        old = self.host.config
+        if old.path and old.data and is_blank(old.path):
+            logger.warning("%s is empty, so its previous version stays", old.path.name)
+            return old
+        return Config.load(old.path) if old.path else old
 
 
 def connect(config: Config) -> AbstractAsyncContextManager[Driver]:

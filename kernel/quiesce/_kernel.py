@@ -20,9 +20,10 @@ from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
 from ._storage._ledger import Batch, read_page
-from ._storage._runtime import POLL, Runtime, Signal, background, derive_id
+from ._storage._runtime import Runtime, derive_id
 from ._storage._session import read_turns
 from ._storage._state import check_collection, check_key, read_cell, read_cells, write_key
+from ._storage._waking import POLL, Signal, background
 from ._triggers._registry import read_triggers
 from ._triggers._router import deliver
 from ._values import _json
@@ -30,7 +31,7 @@ from ._values._config import Config, kernel_keys
 from ._values._decoding import decode_event
 from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
-from ._values._records import ACCEPTED, EVENTS, INBOX, LIVE, NULL, SESSION, Delivery, TurnRecord
+from ._values._records import ACCEPTED, EVENTS, LIVE, NULL, SESSION, Delivery, TurnRecord
 from ._values._updates import Ending, Update
 
 _NOT_RUNNING = "the kernel is not running: use it inside `async with`"
@@ -157,7 +158,7 @@ class Kernel:
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
         session = self._session_for(session, scope, id)
-        return session, await self._send(handler, data, session, scope, id, self._runtime.new_id())
+        return session, (await self._send(handler, data, session, scope, id, self._runtime.new_id()))[0]
 
     @asynccontextmanager
     async def stream(
@@ -172,10 +173,10 @@ class Kernel:
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
         runtime, session = self._runtime, self._session_for(session, scope, id)
-        follower = Follower(runtime, session, runtime.new_id(), through_waits)
+        follower = Follower(runtime, session, runtime.new_id(), scope, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             last = await runtime.ledger.last(SESSION + session)
-            follower.start(await self._send(handler, data, session, scope, id, follower.turn), last)
+            await follower.start(*await self._send(handler, data, session, scope, id, follower.turn), last)
             yield Stream(follower)
 
     async def run(
@@ -199,17 +200,16 @@ class Kernel:
             return self._runtime.new_id()[:12] if id is None else derive_id(scope, id)
         return _json.check_name(session, "a session")
 
-    async def _send(self, handler: str, data: Any, session: str, scope: str | None, id: str | None, turn: str) -> str:
+    async def _send(
+        self, handler: str, data: Any, session: str, scope: str | None, id: str | None, turn: str
+    ) -> tuple[str, int | None]:
         for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
             if name is not None:
                 _json.check_name(name, what)
-        delivery = Delivery(
-            turn, Event("message", snapshot(data), id or turn, self.clock(), scope=scope), handler, scope
-        )
-        batch = Batch(appends=[(INBOX + session, _json.dumps(delivery))], wakes=[(session, handler)])
-        earlier = await _inbox.accept(self._runtime, batch, id and f"message/{derive_id(session, scope, id)}", turn)
+        event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
+        sent = await _inbox.send(self._runtime, session, Delivery(turn, event, handler, scope), id)
         self._core.follow(session)
-        return earlier or turn
+        return sent
 
     async def cancel(self, session: str, turn: str | None = None) -> bool:
         """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""

@@ -1,5 +1,6 @@
 """Kernels on one store in memory, in virtual time: a sleep here only says what happens first."""
 
+from collections import Counter
 from contextlib import asynccontextmanager
 from importlib.metadata import entry_points
 from random import Random
@@ -63,3 +64,29 @@ EDGE = saving('"type":"edge"')
 
 def logged(record):
     return [entry.data for entry in record.log]
+
+
+class _Distant:
+    def __init__(self, ledger, latency, operations):
+        self._ledger, self._latency, self._operations = ledger, latency, operations
+
+    def __getattr__(self, name):
+        method = getattr(self._ledger, name)
+
+        async def ask(*args):
+            if name == "commit" and any(log.startswith("session/") for log, _ in args[0].appends):
+                self._operations["session commit"] += 1
+            self._operations[name] += 1
+            await anyio.sleep(self._latency / 2)
+            try:
+                return await method(*args)
+            finally:
+                await anyio.sleep(self._latency / 2)
+
+        return ask
+
+
+def distant(store, latency):
+    """The same store over a slow link. `.services[Counter]` counts what is asked of it."""
+    operations = Counter()
+    return Driver(_Distant(store.ledger, latency, operations), store.bus, {Counter: operations})

@@ -1,5 +1,7 @@
 """One run of a handler: what it is a run of, and the flush that comes before each of its effects."""
 
+import math
+
 import anyio.lowlevel
 import msgspec
 
@@ -7,11 +9,14 @@ from .._storage._journal import Journal
 from .._storage._ledger import Batch
 from .._storage._session import Session
 from .._storage._state import Reads, commit_state
+from .._values._errors import Cancelled
 from .._values._event import Event
 from .._values._records import Delivery, Entry
 from ._flight import Flight
 from ._frame import Frame
 from ._replay import Replay
+
+_SIBLINGS_CATCH_UP = 0.02
 
 
 class Attempt:
@@ -32,7 +37,10 @@ class Attempt:
     async def go_live(self, frame: Frame, given: object) -> None:
         """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
         if self.cancelled:
-            await self.flight.park(frame)
+            with self.flight.idle(frame):
+                while await self.flight.changed.next.wait(_SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
+                    pass
+            await self.flight.abandon(frame, Cancelled())
 
     def chained(self, event: Event, id: str) -> Event:
         """Give an event that the turn publishes its place in the chain."""
@@ -45,6 +53,7 @@ class Attempt:
             await self.flight.hold(frame, lambda: not self.replay.missing_effects())
         await self.flight.admit(frame)
         await anyio.lowlevel.checkpoint_if_cancelled()  # the flush is shielded, so this is a deadline's last chance
+        frame.has_effect = True
         await self.flight.from_ledger(frame, self._flush_effect(frame, entry, batch or Batch()))
 
     def _is_new(self, frame: Frame, entry: Entry) -> bool:
@@ -65,7 +74,8 @@ class Attempt:
                 if frame.in_once:  # too late to run again: the edge checks the reads
                     await flush(Batch())
                 else:
-                    await commit_state(self.runtime, flush, self.reads, {}, replaced=self.replay.check_writes(frame))
+                    replaced = self.replay.check_writes(frame)
+                    await commit_state(self.runtime, flush, self.reads, {}, replaced=replaced, place=self.session.place)
             self.reads.bind()
             if entry.effect == "once":
                 frame.in_once = True

@@ -174,6 +174,12 @@ class _LiveCall:
         tool = call.tool
         if self.calls.traced and tool.kind == "model":  # not a tool's: its final arguments may hold secrets
             self.calls.traced[call.id].args = fingerprint(call.args)[0]
+        if not getattr(tool.run, "in_thread", False):
+            return await self._run_tool(tool, args)
+        async with self.attempt.runtime.thread_for(tool.name):
+            return await self._run_tool(tool, args)
+
+    async def _run_tool(self, tool: Tool, args: Any) -> Any:
         if tool.effect != "none":
             started = Entry(self.frame.id, tool.name, self.frame.path, tool.effect, done=False)
             await self.attempt.start_effect(self.frame, started)

@@ -12,7 +12,7 @@ from .._values import _json
 from .._values._errors import Cancelled, InvalidInput, locate
 from .._values._event import Event
 from .._values._records import CANCEL, DEAD, EVENTS, Dead, TurnRecord
-from .._values._updates import Waiting, ending_of
+from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
 
 
@@ -48,10 +48,8 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
 
 async def park(attempt: Attempt) -> None:
     """Store the journal, which becomes binding, and have each awaited key wake the session."""
-    session, status, waits = attempt.session, attempt.journal.status, attempt.flight.waits.values()
-    status.waiting = sorted({key for key, _ in waits})
+    session, status = attempt.session, attempt.flight.note_waits(attempt.journal.status)
     status.watched = sorted({*status.watched, *status.waiting})
-    status.resume_at = min((until for _, until in waits if until is not None), default=None)
     await commit_state(
         attempt.runtime,
         lambda batch: session.flush(attempt.journal, batch, attempt.replay.tentative),
@@ -60,8 +58,34 @@ async def park(attempt: Attempt) -> None:
         replaced=attempt.replay.check_writes(attempt.root),
         waiter=(session.name, attempt.delivery.handler),
         watch=dict.fromkeys(status.waiting, True),
+        place=session.place,
     )
     attempt.runtime.show(session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting)))
+
+
+async def refuse(attempt: Attempt, error: str) -> None:
+    """Make a dead letter of a delivery that is not the session's to handle, and tell its sender."""
+    runtime, session, delivery = attempt.runtime, attempt.session, attempt.delivery
+    ending = msgspec.Raw(_json.dumps(Failed(delivery.id, session.name, error, False, [])))
+    dead = _json.dumps(Dead(session.name, delivery, error, runtime.clock()))
+
+    async def skip(batch: Batch) -> None:
+        batch.puts |= {DEAD + delivery.id: dead, CANCEL + delivery.id: None}
+        if reply := _reply(attempt, ending):
+            batch.appends.append((EVENTS, _json.dumps(msgspec.structs.replace(reply, scope=delivery.scope))))
+        await session.skip(batch)
+
+    writes: Writes = {delivery.reply_key: [("put", ending)]} if delivery.reply_key else {}
+    await commit_state(runtime, skip, attempt.reads, writes)
+    runtime.show(session.name, bytes(ending))
+    logger.warning('a message to session "%s" is now dead letter %s: %s', session.name, delivery.id, error)
+
+
+def _reply(attempt: Attempt, ending: msgspec.Raw) -> Event | None:
+    delivery = attempt.delivery
+    if delivery.reply and delivery.event.depth <= attempt.runtime.settings.max_depth:  # or replies could go on for ever
+        return attempt.chained(Event(delivery.reply, ending), _event_id(attempt, -1))
+    return None
 
 
 def _event_id(attempt: Attempt, index: int) -> str:
@@ -100,23 +124,18 @@ async def _end(
         writes = {**writes, delivery.reply_key: [("put", ending)]}
     if hooks.count_turn:
         writes = await _with_counts(attempt, hooks, record, writes)
-    if delivery.reply and delivery.event.depth <= attempt.runtime.settings.max_depth:  # or replies could go on for ever
-        reply = attempt.chained(Event(delivery.reply, ending), _event_id(attempt, -1))
+    if reply := _reply(attempt, ending):
         staged.appends.append((EVENTS, _json.dumps(reply)))
 
     async def end_turn(batch: Batch) -> None:
-        if record.children and record.status != "cancelled":  # a cancel that comes late must still reach them
-            cancel = await attempt.runtime.ledger.get(CANCEL + delivery.id)
-            if cancel.value is not None:
-                raise Cancelled
-            batch.expect_keys[CANCEL + delivery.id] = cancel.version
         batch.puts.update(staged.puts)
         batch.appends += staged.appends
         batch.wakes += staged.wakes
         await session.end_turn(record, batch)
 
-    watch = dict.fromkeys(attempt.journal.status.watched, False)
-    waiter = session.name, delivery.handler
-    await commit_state(attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch)
+    watch, waiter = dict.fromkeys(attempt.journal.status.watched, False), (session.name, delivery.handler)
+    await commit_state(
+        attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch, place=session.place
+    )
     attempt.runtime.show(session.name, bytes(ending))
     return record

@@ -1,21 +1,20 @@
 """The calls that an attempt has in flight: so when the turn is quiescent, and how it is stopped."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import anyio
 
-from .._storage._runtime import Signal
-from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, Parked, QuiesceError
+from .._storage._waking import Signal, task_owner
+from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, QuiesceError
+from .._values._records import Status
 from ._frame import Frame
 
 T = TypeVar("T")
 
-# The kernel sees calls, not the code between them. So "nothing else will happen" means "nothing has, for this long".
-_BEFORE_PARKING = 0.02
-_BEFORE_DIVERGING = 1.0
+_BEFORE_DIVERGING = 1.0  # how long a rerun must be quiet to show that it leaves a call out
 
 
 class Flight:
@@ -23,7 +22,8 @@ class Flight:
         self.stop: Exception | None = None  # why the handler is being stopped
         self.changed = Signal()
         self.live: dict[Frame, None] = {root: None}
-        self.waits: dict[Frame, tuple[str, float | None]] = {}  # the key of each, and until when
+        self.waits: dict[Frame, tuple[str, float, float | None]] = {}  # the key of each, from when, and until when
+        self.interruption: tuple[Exception, Container[str]] | None = None
         self._ended = False
         self._ledger_operations = 0
         self._holds = 0
@@ -39,6 +39,14 @@ class Flight:
         if now or not self._unsaved_effects:
             for frame in self.live:
                 frame.cancel_scope.cancel()
+
+    def interrupt(self, reason: Exception, replaced: Container[str]) -> bool:
+        """Halt as soon as the only effects in flight are those of `replaced` tools. True if that is now."""
+        spared = any(frame.has_effect and frame.name not in replaced for frame in self.live)
+        self.interruption = (reason, replaced) if spared else None
+        if not spared:
+            self.halt(reason, now=True)
+        return not spared
 
     async def abandon(self, frame: Frame, reason: Exception) -> NoReturn:
         self.halt(reason, now=frame.in_once or isinstance(reason, Fenced))
@@ -83,13 +91,15 @@ class Flight:
     async def from_ledger(self, frame: Frame, operation: Awaitable[T]) -> T:
         """Await the ledger. Its failures stop the attempt, and never look like the handler's own."""
         self._ledger_operations += 1
+        owned = task_owner.set(None)  # a task that the driver starts is not the turn's
         try:
             return await operation
-        except (Conflict, Fenced, Diverged) as error:
+        except (Cancelled, Conflict, Fenced, Diverged) as error:
             reason: Exception = error
         except LedgerError as error:
             reason = Interrupted(str(error))
         finally:
+            task_owner.reset(owned)
             self._ledger_operations -= 1
             self.changed.fire()
         await self.abandon(frame, reason)
@@ -106,7 +116,7 @@ class Flight:
             return True
         self._holds += 1
         try:
-            with self._idle(frame):
+            with self.idle(frame):
                 while not ready():
                     if not await self.changed.next.wait(_BEFORE_DIVERGING if self._quiet() else math.inf):
                         return False
@@ -115,25 +125,20 @@ class Flight:
             self._holds -= 1
             self.changed.fire()
 
-    async def park(self, frame: Frame) -> NoReturn:
-        with self._idle(frame):
-            while await self.changed.next.wait(_BEFORE_PARKING if self._quiet() and not self._holds else math.inf):
-                pass
-        await self.abandon(frame, Parked())
+    def may_park(self) -> bool:
+        return self._quiet() and not self._holds
 
-    async def park_on(self, frame: Frame, key: str, until: float | None) -> NoReturn:
-        self.waits[frame] = key, until
-        try:
-            await self.park(frame)
-        finally:
-            if not self.stop:  # the handler gave up this wait, and goes on
-                del self.waits[frame]
+    def note_waits(self, status: Status) -> Status:
+        status.waiting = sorted({key for key, _, _ in self.waits.values()})
+        status.noted_at = max((now for _, now, until in self.waits.values() if until is not None), default=0.0)
+        status.resume_at = min((until for _, _, until in self.waits.values() if until is not None), default=None)
+        return status
 
     def _quiet(self) -> bool:
         return not self._ledger_operations and all(frame.children for frame in self.live)
 
     @contextmanager
-    def _idle(self, frame: Frame) -> Iterator[None]:
+    def idle(self, frame: Frame) -> Iterator[None]:
         frame.children += 1
         self.changed.fire()
         try:
@@ -145,7 +150,7 @@ class Flight:
 class Running:
     """The time for which a call is in flight."""
 
-    __slots__ = ("_flight", "_frame")
+    __slots__ = ("_flight", "_frame", "_owned")
 
     def __init__(self, flight: Flight, frame: Frame) -> None:
         self._flight, self._frame = flight, frame
@@ -156,6 +161,7 @@ class Running:
         frame.cancel_scope.__enter__()
         frame.parent.children += 1
         flight.live[frame] = None
+        self._owned = task_owner.set(frame)
         flight.changed.fire()
 
     def __exit__(self, *error: Any) -> None:
@@ -163,6 +169,9 @@ class Running:
         assert frame.parent
         frame.parent.children -= 1
         del flight.live[frame]
+        task_owner.reset(self._owned)
+        if flight.interruption:
+            flight.interrupt(*flight.interruption)
         flight.changed.fire()
         if frame.cancel_scope.__exit__(*error):
             raise anyio.get_cancelled_exc_class()  # the caller is a loose task, which no outer cancel reaches

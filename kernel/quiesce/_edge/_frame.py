@@ -12,8 +12,8 @@ from .._values._trigger import Trigger
 
 
 class Frame:
-    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "id", "in_once", "log", "name",
-                 "parent", "path", "reads", "seen", "writes")  # fmt: skip
+    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "has_effect", "id", "in_once", "log",
+                 "name", "parent", "path", "reads", "seen", "writes")  # fmt: skip
 
     def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
         self.id = id
@@ -21,6 +21,7 @@ class Frame:
         self.reads = reads
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
+        self.has_effect = False  # it has started one
         self.in_once: bool = parent.in_once if parent else False  # at or below a "once" call that has started
         # The parent's class spares anyio a search for its backend, on every call.
         self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)() if parent else anyio.CancelScope()
@@ -61,7 +62,7 @@ class Frame:
 
     def listing(self, prefix: str) -> dict[str, bytes]:
         staged = (key for frame in self.lineage() for key in frame.writes if key.startswith(prefix))
-        keys = sorted({*self.reads.listings[prefix].values, *staged})
+        keys = sorted({*self.reads.listings[prefix].value, *staged})
         return {key: value for key in keys if (value := self.view(key)) is not None}
 
     def inserted(self, names: Iterable[str], seen: Container[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The turn, as handlers, tools and hooks use it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol, TypeVar, overload
 
@@ -20,6 +21,7 @@ from .._values._updates import Output
 from ._attempt import Attempt
 from ._flight import Running
 from ._frame import Frame
+from ._parking import park_on
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -264,7 +266,8 @@ class Turn:
                 else:
                     child = _json.check_name(session or f"child-{frame.id}", "a session")
                     delivery = Delivery(frame.id, event, _json.check_name(handler, "a handler"), self.scope)
-                    delivery.context = {"origin": {"session": self.session, "turn": self.id}, **self.context}
+                    context = {"origin": {"session": self.session, "turn": self.id}, **self.context}
+                    delivery.context = _json.copy_object(context, "the context")
                     delivery.reply_key = reply_key and check_key(reply_key)
                     batch = Batch(appends=[(INBOX + child, _json.dumps(delivery))], wakes=[(child, handler)])
                     entry.child = child, frame.id
@@ -287,9 +290,10 @@ class Turn:
     async def _wait(self, frame: Frame, key: str, timeout: float | None) -> Entry:
         attempt, now = self._attempt, self._attempt.runtime.clock()
         await attempt.go_live(frame, key)
-        until = None if timeout is None else now + timeout
+        until = None if timeout is None or timeout == math.inf else now + timeout
         if started := attempt.journal.entries.get(frame.id):
-            until = _json.decode(started.result)
+            stored = _json.decode(started.result)
+            until = min(stored, until) if stored and until else stored  # the clock may have been set back
             attempt.reads.bind()
         await anyio.lowlevel.checkpoint()
         value = (await attempt.flight.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
@@ -297,7 +301,8 @@ class Turn:
             attempt.replay.record(
                 Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until)))
             )
-            await attempt.flight.park_on(frame, key, until)
+            await park_on(attempt, frame, key, now, until)
+        _json.decode(value or NULL, what=f'"{key}"')  # the journal must hold nothing that cannot be read back
         late = Problem(f'"{key}" was not set in time', "timeout", False) if value is None else None
         entry = Entry(
             frame.id, "wait()", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late

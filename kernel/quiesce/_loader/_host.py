@@ -2,7 +2,7 @@
 
 import graphlib
 import importlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Protocol
 
@@ -13,7 +13,9 @@ from anyio.abc import TaskGroup
 from .._mounts._hooks import Hooks
 from .._mounts._mount import Mount, contract_of
 from .._mounts._table import MountTable
-from .._storage._runtime import Signal, logger
+from .._mounts._tool import Tool
+from .._storage._runtime import logger
+from .._storage._waking import Signal
 from .._values._config import Config, KernelKeys, kernel_keys, refuse_unknown
 from .._values._errors import Interrupted, InvalidInput, PluginError, locate
 from ._definition import Definition
@@ -39,7 +41,7 @@ class PluginStatus(msgspec.Struct, frozen=True):
 class Pinner(Protocol):
     """An attempt, or a call from another process."""
 
-    def halt(self, reason: Exception, *, now: bool = False) -> None: ...
+    def interrupt(self, reason: Exception, replaced: Container[str]) -> bool: ...
 
 
 class Host:
@@ -241,14 +243,21 @@ class Host:
         return [attempt for attempt, pinned in self._pins.items() if any(pinned.get(p.name) is p for p in plugins)]
 
     async def _drain(self, plugins: list[Instance]) -> None:
-        for patience in (kernel_keys(self.config).worker.drain, _CLOSE_DEADLINE):
-            with anyio.move_on_after(patience):
-                while self._pinning(plugins):
-                    await self._released.next.wait()
-            for attempt in self._pinning(plugins):
-                attempt.halt(Interrupted("a plugin that it uses was replaced"), now=True)
+        """Close old versions once nothing pins them. After the deadline, wait only for other plugins' effects."""
+        tools = {name for plugin in plugins for contract, name in plugin.mounts if contract == contract_of(Tool)}
+        reason, all_halted = Interrupted("a plugin that it uses was replaced"), False
+        await self._unpinned(plugins, kernel_keys(self.config).worker.drain)
+        while not all_halted:
+            halted = [attempt.interrupt(reason, tools) for attempt in self._pinning(plugins)]
+            all_halted = all(halted)
+            await self._unpinned(plugins, _CLOSE_DEADLINE)
         for plugin in plugins:
             await self._close(plugin)
+
+    async def _unpinned(self, plugins: list[Instance], patience: float) -> None:
+        with anyio.move_on_after(patience):
+            while self._pinning(plugins):
+                await self._released.next.wait()
 
     async def _close(self, plugin: Instance) -> None:
         with anyio.CancelScope(shield=True):

@@ -15,6 +15,7 @@ import msgspec.inspect
 from .._edge._turn import Turn
 from .._mounts._mount import contract_of
 from .._mounts._tool import Handler, Tool
+from .._storage._waking import thread_limiter
 from .._values import _json, _types
 from .._values._errors import PluginError
 from .._values._event import Event
@@ -66,7 +67,8 @@ class Signature:
             return function
 
         async def in_thread(**arguments: Any) -> Any:
-            result = await anyio.to_thread.run_sync(functools.partial(function, **arguments), abandon_on_cancel=True)
+            call = functools.partial(function, **arguments)
+            result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=thread_limiter())
             return await result if inspect.isawaitable(result) else result
 
         return in_thread
@@ -93,6 +95,7 @@ class Signature:
             result = await function(**args, **self._live(turn, turn.event))
             return pydantic.dump_python(result, **_AS_JSON) if pydantic else result
 
+        vars(run)["in_thread"] = not inspect.iscoroutinefunction(self.function)
         return Tool(name, run, inspect.getdoc(self.function) or "", validate=validate, **options)
 
     def _read_arguments(self, name: str) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]]]:

@@ -12,7 +12,8 @@ from anyio.abc import TaskGroup
 
 from .._mounts._hooks import Hook, Hooks
 from .._mounts._mount import Mount, contract_of
-from .._storage._runtime import Latch, Signal, background, logger
+from .._storage._runtime import logger
+from .._storage._waking import Latch, Signal, background, task_owner
 from .._values._errors import PluginError, locate
 from .._values._trigger import Trigger
 from ._definition import Definition, hook_signature
@@ -95,6 +96,7 @@ class Instance:
             self._tasks.start_soon(self._run_task, task, function, args)
 
     async def _run_task(self, task: anyio.CancelScope, function: Callable[..., Awaitable[object]], args: Any) -> None:
+        task_owner.set(None)  # even if a turn started it
         try:
             with task:
                 await self.published.wait()
@@ -179,6 +181,7 @@ class Instance:
 
     async def _live(self) -> None:
         """The task that owns the plugin's resources. Only the host ends it, so they close in order whatever happens."""
+        task_owner.set(None)
         try:
             with self._cancel_scope:
                 async with background() as self._tasks, AsyncExitStack() as stack:

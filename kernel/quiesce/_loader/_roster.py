@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._storage._runtime import logger
 from .._values._config import Config, kernel_keys
 from .._values._errors import InvalidInput, PluginError, suggest
 from . import _source
@@ -74,6 +75,9 @@ class Roster:
             if name not in unload
             and any(path.is_relative_to(file.resolve()) for file in source.files() for path in paths)
         }
+        for name in [name for name, source in edited.items() if any(map(is_blank, source.files()))]:
+            logger.warning('plugin "%s" is empty, so its previous version stays: delete the file to unload it', name)
+            del edited[name]
         new = {name: source for name, source in wanted.items() if self.configured.get(name) != source}
         return Change(list((edited | new).values()), unload, wanted)
 
@@ -82,3 +86,9 @@ class Roster:
         named = [config.root / entry for entry in kernel_keys(config).plugins]
         files = [file for source in self.known().values() for file in source.files()]
         return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})
+
+
+def is_blank(path: Path) -> bool:
+    """An editor, a copy or a checkout empties a file before it writes it."""
+    file = path / "__init__.py" if path.is_dir() else path
+    return file.is_file() and not file.read_bytes().strip()

@@ -7,7 +7,8 @@ import anyio
 import msgspec
 from anyio.abc import TaskStatus
 
-from .._storage._runtime import Runtime, background, logger
+from .._storage._runtime import Runtime, logger
+from .._storage._waking import background
 from .._values import _json
 from .._values._errors import InvalidInput, QuiesceError
 from .._values._records import CONTROL

@@ -1,6 +1,7 @@
 """Running this kernel's tools for turns that run in other processes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
+from contextlib import nullcontext
 from typing import Any
 
 import anyio
@@ -9,20 +10,25 @@ from .._loader._host import Host
 from .._mounts._hooks import Call
 from .._mounts._table import as_call_error, through_hooks
 from .._mounts._tool import Tool
-from .._storage._runtime import Signal
+from .._storage._runtime import Runtime
+from .._storage._waking import Signal
 from .._values._errors import CallError
 
 
 class _Loan:
-    def __init__(self) -> None:
+    def __init__(self, tool: Tool) -> None:
         self.cancel_scope = anyio.CancelScope()
+        self._tool = tool
 
-    def halt(self, reason: Exception, *, now: bool = False) -> None:
-        self.cancel_scope.cancel()
+    def interrupt(self, reason: Exception, replaced: Container[str]) -> bool:
+        if self._tool.effect == "none" or self._tool.name in replaced:
+            self.cancel_scope.cancel()
+        return self.cancel_scope.cancel_called
 
 
 class Lender:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, runtime: Runtime, host: Host) -> None:
+        self._runtime = runtime
         self.draining = False
         self._host = host
         self._loans: set[_Loan] = set()
@@ -33,9 +39,10 @@ class Lender:
         call = Call(turn.idempotency_key, tool.name, args, tool, None)
 
         async def invoke(call: Call, checked: Any) -> Any:
-            return await tool.run(turn, checked)
+            async with self._runtime.thread_for(tool.name) if getattr(tool.run, "in_thread", False) else nullcontext():
+                return await tool.run(turn, checked)
 
-        self._loans.add(loan := _Loan())
+        self._loans.add(loan := _Loan(tool))
         try:
             with self._host.pin(loan), loan.cancel_scope:
                 return bytes(await through_hooks(hooks, turn, call, invoke, may_retry=lambda: True))

@@ -1,7 +1,7 @@
 """Runs the turns of one leased session: attempt after attempt, until each ends, waits or must be left."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import anyio
 import anyio.lowlevel
@@ -11,13 +11,16 @@ from .._edge import _commit
 from .._edge._attempt import Attempt
 from .._edge._call import Calls
 from .._loader._host import Host
+from .._mounts._mount import Generation
 from .._mounts._tool import Handler
-from .._storage._inbox import is_cancelled, still_waiting
+from .._storage._inbox import foreign, is_cancelled, still_waiting
 from .._storage._journal import Journal
 from .._storage._ledger import Batch, Lease, Wake
 from .._storage._runtime import Runtime, logger
 from .._storage._session import Session
+from .._storage._waking import task_owner
 from .._values import _errors, _json
+from .._values._decoding import UNREADABLE, Unreadable
 from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, Parked, Permanent, QuiesceError
 from .._values._fault import own_fault
 from .._values._records import Delivery, TurnRecord
@@ -38,7 +41,9 @@ class _Leave(Exception):
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, host: Host, lease: Lease) -> None:
+    def __init__(self, runtime: Runtime, host: Host, lease: Lease, renamed: Mapping[str, str]) -> None:
+        self._renamed = renamed
+        self.lease_length = runtime.settings.lease
         self.runtime = runtime
         self.host = host
         self.lease = lease
@@ -70,14 +75,18 @@ class Runner:
             except _Leave as leave:
                 return leave.wake
             finally:
-                self.attempt = None
+                self.attempt, self.lease_length = None, self.runtime.settings.lease
+                self.session.place.leave()
                 self.children += [session for session, _ in journal.children()]
             taken_over, turns, held = False, turns + 1, self.runtime.loop.time() - began
             slice_over = held > _SLICE or (crowded() and (held > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE))
         return None
 
     async def _run_turn(self, delivery: Delivery, journal: Journal, taken_over: bool) -> None:
-        conflicts = 0
+        if isinstance(delivery.event, Unreadable):
+            return await self._refuse(delivery, journal, UNREADABLE)
+        if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):
+            return await self._refuse(delivery, journal, foreign(self.session.name, delivery.scope))
         while True:
             cancelled = await is_cancelled(self.runtime.ledger, delivery.id)
             if not cancelled:
@@ -87,10 +96,7 @@ class Runner:
             calls = Calls(attempt, table.generation, table.hooks, traced=bool(table.hooks.after_attempt))
             with self.host.pin(attempt.flight):
                 if taken_over:
-                    journal.status.takeovers += 1
-                    if not self.session.latest:  # the lost attempt left no record
-                        journal.status.attempts += 1
-                    await attempt.save()  # moves the fence
+                    await self._take_over(attempt)
                     taken_over = False
                 began = self.runtime.clock()
                 outcome = await self._run_handler(calls)
@@ -102,18 +108,38 @@ class Runner:
                         stored = msgspec.structs.replace(record, position=self.session.version)
                         await table.hooks.run_after_edge(self.session.name, stored)
                     return
-            conflicts += 1
-            await anyio.sleep(self.runtime.random.uniform(0, min(0.002 * 2 ** min(conflicts, 10), 1)))
+            await anyio.lowlevel.checkpoint()
+
+    async def _refuse(self, delivery: Delivery, journal: Journal, error: str) -> None:
+        self.progressed = True
+        await _commit.refuse(Attempt(self.session, delivery, journal), error)
+
+    async def _take_over(self, attempt: Attempt) -> None:
+        status, lease = attempt.journal.status, self.runtime.settings.lease
+        status.takeovers += 1
+        if not self.session.latest:  # the lost attempt left no record
+            status.attempts += 1
+        await attempt.save()  # moves the fence
+        logger.warning(
+            'session "%s" is taken over from a worker that died or stalled%s', self.session.name, _during(attempt)
+        )
+        if status.takeovers > 1:  # the turn itself may block the event loop, and so every worker's renewals
+            self.lease_length = max(lease * min(2 ** (status.takeovers - 1), 8), 2 * self.runtime.longest_stall)
+            await self.runtime.ledger.renew([self.lease], self.lease_length)
+
+    def _handler(self, delivery: Delivery, mounts: Generation) -> Handler | None:
+        """If the function under a trigger has been renamed, its turns follow it."""
+        return mounts.handlers.get(delivery.handler) or mounts.handlers.get(self._renamed.get(delivery.handler, ""))
 
     async def _leave_unless_ready(self, delivery: Delivery, journal: Journal) -> None:
         status, now = journal.status, self.runtime.clock()
-        delay = None if status.resume_at is None else status.resume_at - now
+        delay = status.due_in(now)
         if status.waiting:
             if await still_waiting(self.runtime.ledger, status, now):
                 raise _Leave(None if delay is None else Wake(delivery.handler, delay, idle=True))
         elif delay is not None and delay > 0:
             raise _Leave(Wake(delivery.handler, delay))
-        if delivery.handler not in self.host.table.generation.handlers:
+        if not self._handler(delivery, self.host.table.generation):
             logger.warning('session "%s" waits for a worker with the handler "%s"', self.session.name, delivery.handler)
             raise _Leave(Wake(delivery.handler))
         if self.draining:
@@ -128,7 +154,7 @@ class Runner:
     async def _run_handler(self, calls: Calls) -> msgspec.Raw | BaseException:
         """Returns the handler's result once no call is in flight, or else why there is none."""
         attempt, flight, root = calls.attempt, calls.attempt.flight, calls.attempt.root
-        handler = calls.mounts.handlers.get(attempt.delivery.handler)
+        handler = self._handler(attempt.delivery, calls.mounts)
         if attempt.cancelled and not (handler and attempt.journal.entries):  # there is no log to rebuild
             return Cancelled()
         if handler is None:
@@ -138,6 +164,7 @@ class Runner:
         deadline = _REPLAY_DEADLINE if attempt.cancelled else handler.deadline or self.runtime.settings.deadline
         outcome: msgspec.Raw | BaseException = QuiesceError(f"the turn passed its deadline of {deadline:g} s")
         root.cancel_scope.deadline = self.runtime.loop.time() + deadline
+        owned = task_owner.set(root)
         try:
             with root.cancel_scope:
                 try:
@@ -151,6 +178,7 @@ class Runner:
             await anyio.lowlevel.checkpoint_if_cancelled()  # passes only if the plugin cancelled its own task
             outcome = QuiesceError("the handler cancelled its own task")
         finally:
+            task_owner.reset(owned)
             stop = flight.stop
             if in_loose_tasks := len(flight.live) > 1:
                 flight.halt(stop or Interrupted(), now=True)
@@ -168,10 +196,10 @@ class Runner:
         delivery, limit = attempt.delivery, self.runtime.settings.max_depth
         if delivery.event.depth > limit:
             raise Permanent(f"the chain of events that led here is longer than max_depth ({limit})")
-        if delivery.scope not in (None, attempt.scope):
-            raise Permanent(f'session "{self.session.name}" does not belong to the scope "{delivery.scope}"')
+        if attempt.journal.damaged:
+            raise Permanent(f"its journal is lost, since {UNREADABLE}. A retry may repeat its effects")
         if attempt.journal.status.takeovers > _MAX_TAKEOVERS:
-            raise Permanent(f"{_MAX_TAKEOVERS} workers died or stalled while running this turn")
+            raise Permanent(f"{_MAX_TAKEOVERS} workers died or stalled while running this turn{_during(attempt)}")
 
     async def _end(self, calls: Calls, outcome: msgspec.Raw | BaseException) -> TurnRecord | None:
         """Returns the ended turn, or None if it should run again."""
@@ -185,7 +213,9 @@ class Runner:
                 return None
             if not isinstance(outcome, (Fenced, Cancelled, Interrupted, Conflict)):
                 await attempt.reads.refresh(())  # an error that came of stale reads is only a conflict
-        except (Cancelled, Conflict, Diverged, _errors.InvalidInput) as error:
+        except _errors.LedgerError:
+            raise
+        except Exception as error:  # whatever it is, trying the same commit for ever would only hold the session
             journal.status.waiting, journal.status.resume_at, outcome = [], None, error
             journal.digest_arguments()
         if isinstance(outcome, Fenced):
@@ -195,12 +225,16 @@ class Runner:
             await self._leave_now(delivery, journal, 0 if self.draining else self.runtime.settings.backoff)
         if isinstance(outcome, Conflict):
             self.runtime.conflicts += 1
+            place = self.session.place
+            needed = [*attempt.root.writes, *(attempt.reads.guarded() if place.losses else ())]
+            await place.lose(getattr(outcome, "names", ()), needed)
             return None
+        self.session.place.leave()
         if isinstance(outcome, Diverged) and journal.divergence is None:
             journal.divergence = outcome  # the handler gets one run in which to acknowledge it
             return None
         if not isinstance(outcome, Cancelled) and await self._back_off(
-            attempt, calls.mounts.handlers[delivery.handler], outcome
+            attempt, self._handler(delivery, calls.mounts), outcome
         ):
             return None
         try:
@@ -208,16 +242,17 @@ class Runner:
         except Cancelled as late:
             return await _commit.fail(attempt, calls.hooks, late)
 
-    async def _back_off(self, attempt: Attempt, handler: Handler, error: BaseException) -> bool:
+    async def _back_off(self, attempt: Attempt, handler: Handler | None, error: BaseException) -> bool:
         """Count a failure. If the turn has retries left, store when the next is due."""
         settings, status = self.runtime.settings, attempt.journal.status
         attempt.journal.forget_errors(error)
         status.failures += 1
-        retries = settings.retries if handler.retries is None else handler.retries
+        retries = settings.retries if handler is None or handler.retries is None else handler.retries
         again = _errors.worth_retrying(error) and status.failures <= retries
         if again:
             delay = min(settings.backoff * 2 ** min(status.failures - 1, 20), _MAX_BACKOFF)
-            status.resume_at = self.runtime.clock() + delay * self.runtime.random.uniform(0.75, 1.25)
+            status.noted_at = self.runtime.clock()
+            status.resume_at = status.noted_at + delay * self.runtime.random.uniform(0.75, 1.25)
             await attempt.save()
         fate = "will be retried" if again else f"is now dead letter {attempt.delivery.id}"
         logger.warning(
@@ -228,6 +263,11 @@ class Runner:
             _frames(error, again),
         )
         return again
+
+
+def _during(attempt: Attempt) -> str:
+    started = [f'"{entry.name}"' for entry in attempt.journal.effects() if not entry.done]
+    return f", in a call to {', '.join(started)}" if started else f', in "{attempt.delivery.handler}"'
 
 
 def _frames(error: BaseException, again: bool) -> str:

@@ -1,11 +1,14 @@
 """The scheduler: leases woken sessions up to the concurrency limit, keeps the leases alive, and drains."""
 
+from collections.abc import Mapping
+
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from .._loader._host import Host
 from .._storage._ledger import Lease, Wake
-from .._storage._runtime import POLL, Runtime, Signal, background, logger
+from .._storage._runtime import Runtime, logger
+from .._storage._waking import POLL, Signal, background
 from .._values._errors import Fenced, Interrupted, LedgerError
 from .._values._records import ANY_WORKER, CANCELLED, WOKEN
 from ._runner import Runner
@@ -14,7 +17,8 @@ _GRACE = 5.0  # for interrupted turns to store their journals
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime, host: Host, *, only_followed: bool) -> None:
+    def __init__(self, runtime: Runtime, host: Host, renamed: Mapping[str, str], only_followed: bool) -> None:
+        self._renamed = renamed
         self._runtime = runtime
         self._host = host
         self._only_followed = only_followed
@@ -33,7 +37,8 @@ class Scheduler:
         return bool(self._runners)
 
     def handlers(self) -> list[str]:
-        return [ANY_WORKER, *self._host.table.generation.handlers]
+        mounted = self._host.table.generation.handlers
+        return [ANY_WORKER, *mounted, *(old for old, new in self._renamed.items() if new in mounted)]
 
     def follow(self, session: str) -> None:
         """Make a session one of those that a kernel which is not a worker still runs."""
@@ -99,7 +104,7 @@ class Scheduler:
             self.released.fire()
 
     def _start(self, tasks: TaskGroup, lease: Lease) -> None:
-        runner = Runner(self._runtime, self._host, lease)
+        runner = Runner(self._runtime, self._host, lease, self._renamed)
         runner.draining = self._draining
         self._runners[runner] = None
         tasks.start_soon(self._hold, runner)
@@ -144,19 +149,21 @@ class Scheduler:
             self._work.fire()
 
     async def _renew_leases(self) -> None:
-        ttl = self._runtime.settings.lease
+        runtime, ttl = self._runtime, self._runtime.settings.lease
         while True:
-            await anyio.sleep(ttl / 4)
+            due = runtime.loop.time() + ttl / 4
+            await anyio.sleep_until(due)
+            if (late := runtime.loop.time() - due) > ttl / 2:
+                runtime.longest_stall = max(runtime.longest_stall, late + ttl / 4)
             runners = list(self._runners)
             try:
-                lost = await self._runtime.ledger.renew([runner.lease for runner in runners], ttl) if runners else []
+                for length in {runner.lease_length for runner in runners}:
+                    group = {runner.lease: runner for runner in runners if runner.lease_length == length}
+                    for lease in await runtime.ledger.renew([*group], length):
+                        group[lease].draining = True
+                        group[lease].halt(Fenced())
             except LedgerError as error:
                 logger.warning("cannot renew leases: %s", error)
-                continue
-            for runner in runners:
-                if runner.lease in lost:
-                    runner.draining = True
-                    runner.halt(Fenced())
 
     async def _pass_on_cancels(self) -> None:
         while True:

@@ -5,9 +5,10 @@ from typing import Self
 
 import msgspec
 
-from .._storage._inbox import is_cancelled, still_waiting
+from .._storage._inbox import is_cancelled, place_of, refusal, still_waiting
 from .._storage._ledger import Record
-from .._storage._runtime import POLL, Runtime, Signal
+from .._storage._runtime import Runtime
+from .._storage._waking import POLL, Signal
 from .._values._decoding import decode_head, decode_session
 from .._values._records import SESSION, Edge, Progress
 from .._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
@@ -42,7 +43,9 @@ class Stream:
 
 
 class Follower:
-    def __init__(self, runtime: Runtime, session: str, turn: str, through_waits: bool) -> None:
+    def __init__(self, runtime: Runtime, session: str, turn: str, scope: str | None, through_waits: bool) -> None:
+        self._scope = scope
+        self._place = 0  # in the inbox
         self.session = session
         self.turn = turn
         self._runtime = runtime
@@ -56,10 +59,14 @@ class Follower:
         self._ending: Ending | None = None
         self._latest: Progress | Edge | None = None
 
-    def start(self, turn: str, last: Record | None) -> None:
+    async def start(self, turn: str, place: int | None, last: Record | None) -> None:
         """`last` is the session's last record from before the message was sent."""
-        if turn != self.turn:  # a repeated message, whose turn may have ended long ago
-            self.turn, self._look = turn, True
+        self.turn, self._place = (
+            turn,
+            await place_of(self._runtime.ledger, self.session, turn) if place is None else place,
+        )
+        if not place:  # it was refused, or it is a repeat, whose turn may have ended long ago
+            self._look = True
         elif last:
             self._position, self._look = last.position - 1, isinstance(decode_head(last.value), Progress)
 
@@ -107,7 +114,8 @@ class Follower:
 
     async def waiting_for(self) -> list[str]:
         last = await self._runtime.ledger.last(SESSION + self.session)
-        return await self._parked_on(decode_session(last.value) if last else None)
+        keys = await self._parked_on(decode_session(last.value) if last else None)
+        return [] if keys and await refusal(self._runtime, self.session, self._scope) else keys
 
     async def _from_ledger(self) -> Ending | None:
         ledger = self._runtime.ledger
@@ -117,8 +125,14 @@ class Follower:
             self._latest = record
             if isinstance(record, Edge) and record.turn.id == self.turn:
                 ending = ending_of(self.session, record.turn)
-        if ending or self._through_waits:
+        if ending:
             return ending
+        if error := await refusal(self._runtime, self.session, self._scope):
+            return Failed(self.turn, self.session, error, False, [])
+        if self._place <= (self._latest.head.cursor if self._latest else 0):
+            return Failed(self.turn, self.session, "the session was deleted", True, [])
+        if self._through_waits:
+            return None
         return Waiting(self.turn, self.session, keys) if (keys := await self._parked_on(self._latest)) else None
 
     async def _parked_on(self, latest: Progress | Edge | None) -> list[str]:

@@ -1,31 +1,64 @@
 """What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
-from .._values import _json
+from contextlib import suppress
+
+from .._values import _json, _records
 from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
-from .._values._records import ANY_WORKER, CANCEL, CANCELLED, IDS, INBOX, SEEN, SESSION, Head, Status
-from ._ledger import Batch, Ledger
-from ._runtime import Runtime
+from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
+from ._ledger import Batch, Ledger, read_page
+from ._runtime import Runtime, derive_id
 from ._session import Session, read_turns
 from ._state import read_cell
 
 
-async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -> str | None:
-    """Commit a batch, unless its id has been seen. Returns None, or else the receipt that the first one left."""
+async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -> tuple[str, dict[str, int] | None]:
+    """Commit a batch, and return the receipt and its positions. If its id has been seen, return the first's receipt."""
     if id is None:
-        await runtime.commit(batch)
-        return None
+        return receipt, await runtime.commit(batch)
     key, now = SEEN + id, runtime.clock()
     batch.puts[key] = _json.dumps((receipt, now))
     batch.appends.append((IDS, _json.dumps((now, key))))
     while (seen := await runtime.ledger.get(key)).value is None:
         batch.expect_keys[key] = seen.version
-        try:
-            await runtime.commit(batch)
-            return None
-        except Conflict:
-            continue
-    return str(_json.decode(seen.value)[0])
+        with suppress(Conflict):
+            return receipt, await runtime.commit(batch)
+    return str(_json.decode(seen.value)[0]), None
+
+
+async def send(runtime: Runtime, name: str, delivery: Delivery, id: str | None) -> tuple[str, int | None]:
+    """Returns the turn, and its place in the inbox: 0 if it was refused, or None if it had been sent before."""
+    if error := await refusal(runtime, name, delivery.scope):
+        batch = Batch(puts={DEAD + delivery.id: _json.dumps(Dead(name, delivery, error, runtime.clock()))})
+    else:
+        batch = Batch(appends=[(INBOX + name, _json.dumps(delivery))], wakes=[(name, delivery.handler)])
+    turn, positions = await accept(runtime, batch, id and f"message/{derive_id(name, delivery.scope, id)}", delivery.id)
+    return turn, None if positions is None else positions.get(INBOX + name, 0)
+
+
+async def refusal(runtime: Runtime, name: str, scope: str | None) -> str | None:
+    """Why a session cannot take a message of some scope, if it cannot."""
+    while scope is not None:
+        session = await Session(runtime, name).load()
+        first = None if session.head.turns else await session.next_delivery()
+        if session.head.scope_for(first.scope if first else scope) == scope:
+            break
+        if session.head.turns or (await Session(runtime, name).load()).version == session.version:
+            return foreign(name, scope)
+    return None
+
+
+def foreign(name: str, scope: str | None) -> str:
+    return f'session "{name}" does not belong to the scope "{scope}"'
+
+
+async def place_of(ledger: Ledger, name: str, turn: str, after: int = 0) -> int:
+    """Where a turn is in an inbox, or 0."""
+    while page := await read_page(ledger, INBOX + name, after):
+        if found := [record.position for record in page if decode_delivery(record.value).id == turn]:
+            return found[0]
+        after = page[-1].position
+    return 0
 
 
 async def is_cancelled(ledger: Ledger, turn: str) -> bool:
@@ -33,7 +66,7 @@ async def is_cancelled(ledger: Ledger, turn: str) -> bool:
 
 
 async def still_waiting(ledger: Ledger, status: Status, now: float) -> bool:
-    if not status.waiting or (status.resume_at is not None and status.resume_at <= now):
+    if not status.waiting or ((delay := status.due_in(now)) is not None and delay <= 0):
         return False
     return all([(await read_cell(ledger, key)).value is None for key in status.waiting])
 
@@ -42,20 +75,24 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
     """Cancel a turn, by default the session's current one. Of a turn that has ended, cancel the descendants."""
     while True:
         session = await Session(runtime, name).load()
-        inbox = await runtime.ledger.read(INBOX + name, session.head.cursor, None if turn else 1)
-        found = [id for record in inbox if (id := decode_delivery(record.value).id) == (turn or id)]
-        if not found and (turn or (await Session(runtime, name).load()).version == session.version):
-            break
-        try:
-            if found:
-                guard = {SESSION + name: session.version}
-                await runtime.commit(Batch({}, guard, {CANCEL + found[0]: b"1"}, wakes=[(name, ANY_WORKER)]))
-                runtime.bus.publish(CANCELLED, b"")
+        first = await session.next_delivery()
+        if first and (not turn or await place_of(runtime.ledger, name, turn, session.head.cursor)):
+            with suppress(Conflict):
+                await runtime.commit(_cancel(session, first.id, turn or first.id))
+                runtime.bus.publish(_records.CANCELLED, b"")
                 return True
-        except Conflict:
-            continue
+        elif turn or (await Session(runtime, name).load()).version == session.version:
+            break
     ended = [record for record in await read_turns(runtime.ledger, name) if record.id == turn] if turn else []
     return any([await cancel_turn(runtime, *child) for record in ended for child in record.children])
+
+
+def _cancel(session: Session, current: str, turn: str) -> Batch:
+    """The record changes nothing but the session's version, so the turn's next effect or edge has to see it."""
+    log, status = SESSION + session.name, session.latest.status if session.latest else Status()
+    record = _json.dumps(Progress(session.head, session.since, current, status, CANCEL + turn))
+    wake = session.name, _records.ANY_WORKER
+    return Batch({}, {log: session.version}, {CANCEL + turn: b"1"}, [(log, record)], wakes=[wake])
 
 
 async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from .._values import _json
+from .._values._decoding import UNREADABLE
 from .._values._errors import CallError, Denied, Diverged, OutcomeUnknown, leaves
 from .._values._records import Entry, Progress, Status, Tally, Usage
 
@@ -28,12 +29,14 @@ class Journal:
         self.entries = {entry.id: entry for entry in entries}
         self.usage: list[Usage] = []
         self.status = Status()
+        self.damaged = False
         for record in records:
             for id in record.forget:
                 self.entries.pop(id, None)
             self.entries.update((entry.id, entry) for entry in record.entries)
             self.usage += record.usage
             self.status = record.status
+            self.damaged |= record.nonce == UNREADABLE
         self.finished = max((entry.order for entry in self.entries.values()), default=0)
         self.divergence: Diverged | None = None
         self.unsaved: dict[str, Entry | None] = {}  # None for an entry to forget

@@ -9,10 +9,11 @@ import msgspec
 
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_head, decode_session
-from .._values._errors import Conflict, Fenced, LedgerError
-from .._values._records import INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, TurnRecord
+from .._values._errors import Cancelled, Conflict, Fenced, LedgerError
+from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, Status, TurnRecord
+from ._contention import Place
 from ._journal import Journal
-from ._ledger import Batch, Ledger
+from ._ledger import Batch, Ledger, Record, read_page
 from ._runtime import Runtime, logger
 
 
@@ -24,15 +25,17 @@ class Session:
         self.version = 0
         self.latest: Progress | None = None  # as loaded, if a turn was under way
         self.lock = asyncio.Lock()  # parallel calls flush one at a time
-        self._since = 0
+        self.place = Place(runtime.lines, f'session "{name}"')
+        self.since = 0  # the journal is the records after this position
+        self._cancels: set[str] = set()
         self._inbox: deque[tuple[int, Delivery]] = deque()
 
     async def load(self) -> "Session":
         if last := await self.runtime.ledger.last(SESSION + self.name):
             record = decode_head(last.value)
-            self.head, self.version, self._since = record.head, last.position, last.position
+            self.head, self.version, self.since = record.head, last.position, last.position
             if isinstance(record, Progress):
-                self.latest, self._since = record, record.since
+                self.latest, self.since = record, record.since
         return self
 
     @property
@@ -41,12 +44,12 @@ class Session:
 
     async def next_delivery(self) -> Delivery | None:
         if not self._inbox:
-            records = await self.runtime.ledger.read(INBOX + self.name, self.head.cursor, 16)
+            records = await read_page(self.runtime.ledger, INBOX + self.name, self.head.cursor, 16, 64 << 10)
             self._inbox.extend((record.position, decode_delivery(record.value)) for record in records)
         return self._inbox[0][1] if self._inbox else None
 
     async def journal(self, delivery: Delivery) -> Journal:
-        stored = await self.runtime.ledger.read(SESSION + self.name, self._since) if self.latest else []
+        stored = await self.runtime.ledger.read(SESSION + self.name, self.since) if self.latest else []
         records = [record for each in stored if isinstance(record := decode_session(each.value), Progress)]
         if len(records) != len(stored):  # the turn has ended since this session was loaded
             raise Fenced
@@ -60,46 +63,67 @@ class Session:
         forget = [id for id in unsaved if id not in entries]
         nonce = self.runtime.new_id()
         record = Progress(
-            self.head, self._since, journal.turn, journal.status, nonce, [*entries.values()], forget, usage
+            self.head, self.since, journal.turn, journal.status, nonce, [*entries.values()], forget, usage
         )
-        await self._append(record, batch)
+        await self._append(record, batch, unless_cancelled=journal.turn if binding else None)
         journal.mark_saved(unsaved, len(usage), binding)
 
     async def end_turn(self, turn: TurnRecord, batch: Batch) -> None:
         """Append the turn, advance the inbox and drop the journal, all in the given batch."""
         head = Head(self._inbox[0][0], turn.number, self.head.scope_for(turn.scope))
         batch.trims.append((INBOX + self.name, 0, head.cursor))
-        if self.version != self._since:
-            batch.trims.append((SESSION + self.name, self._since, self.version))
-        await self._append(Edge(head, turn), batch)
-        self.head, self._since, self.latest = head, self.version, None
-        self._inbox.popleft()
+        await self._append(Edge(head, turn), batch, unless_cancelled=None if turn.status == "cancelled" else turn.id)
+        self.since = self.version
+        self._move_on(head)
 
-    async def _append(self, record: Progress | Edge, batch: Batch) -> None:
-        log, value = SESSION + self.name, _json.dumps(record)
-        batch.expect_logs[log] = self.version
+    async def skip(self, batch: Batch) -> None:
+        """Advance the inbox past a delivery that is not the session's to handle, and keep nothing of it."""
+        (position, delivery), nonce = self._inbox[0], self.runtime.new_id()
+        head = msgspec.structs.replace(self.head, cursor=position)
+        batch.trims.append((INBOX + self.name, 0, position))
+        await self._append(Progress(head, self.since, delivery.id, Status(), nonce), batch)
+        self._move_on(head)
+
+    def _move_on(self, head: Head) -> None:
+        self._cancels.discard(self._inbox.popleft()[1].id)
+        self.head, self.latest, self.place = head, None, Place(self.runtime.lines, f'session "{self.name}"')
+
+    async def _append(self, record: Progress | Edge, batch: Batch, unless_cancelled: str | None = None) -> None:
+        log, value, trims = SESSION + self.name, _json.dumps(record), batch.trims
         batch.appends.append((log, value))
         pause = 0.05
-        while True:
+        while unless_cancelled not in self._cancels:
+            batch.expect_logs[log] = self.version
+            if isinstance(record, Edge) and self.version != self.since:
+                batch.trims = [*trims, (log, self.since, self.version)]
             try:
                 with anyio.CancelScope(shield=True):  # a cancel must not leave the version in doubt
-                    self.version = await self._commit(log, value, batch)
-                return
+                    if await self._commit(log, value, batch):
+                        return
             except LedgerError as error:
                 # This record may hold the only copy of an effect's result, so it waits for the ledger.
                 logger.warning('session "%s" cannot be saved, and will be tried again: %s', self.name, error)
                 await anyio.sleep(pause := min(pause * 2, 5))
+        raise Cancelled
 
-    async def _commit(self, log: str, value: bytes, batch: Batch) -> int:
+    async def _commit(self, log: str, value: bytes, batch: Batch) -> bool:
+        """False if only a cancel came between. It moves the version so that its turn cannot miss it."""
         try:
-            return (await self.runtime.commit(batch))[log]
+            self.version = (await self.runtime.commit(batch))[log]
+            return True
         except Conflict:
-            last = await self.runtime.ledger.last(log)
-            if last and last.value == value:  # an earlier try landed after all
-                return last.position
-            if (last.position if last else 0) != self.version:
-                raise Fenced from None
-            raise
+            if not (newer := await self.runtime.ledger.read(log, self.version, 1)):
+                raise
+        if newer[0].value != value:  # or an earlier try landed after all
+            self._cancels.add(_cancelled_by(newer[0]))
+        self.version = newer[0].position
+        return newer[0].value == value
+
+
+def _cancelled_by(stored: Record) -> str:
+    if isinstance(record := decode_head(stored.value), Progress) and record.nonce.startswith(CANCEL):
+        return record.nonce.removeprefix(CANCEL)
+    raise Fenced
 
 
 async def read_turns(ledger: Ledger, session: str, after: int = 0) -> list[TurnRecord]:

@@ -1,19 +1,25 @@
 """Keys as the ledger holds them, and the commit that checks a turn's reads and applies its writes."""
 
+import asyncio
+import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import groupby
 
 import msgspec
 
 from .._values import _json
-from .._values._errors import Conflict, InvalidInput
-from .._values._records import COLLECTION, STATE, Write
+from .._values._decoding import decoder
+from .._values._errors import Conflict, InvalidInput, Stale
+from .._values._records import STATE, Write, version_key, version_keys_above
+from ._contention import Place
 from ._ledger import Batch, Ledger, Stored
-from ._runtime import Runtime, bucket
+from ._runtime import Runtime
 
 Writes = dict[str, list[Write]]
 Waiter = tuple[str, str]  # a session, and the handler that it needs
 _UNSET = msgspec.Raw()
+_AT_ONCE = 256
 
 
 class _Cell(msgspec.Struct, omit_defaults=True):
@@ -21,7 +27,7 @@ class _Cell(msgspec.Struct, omit_defaults=True):
     waiters: list[Waiter] = []
 
 
-_decode_cell = msgspec.json.Decoder(_Cell).decode
+_decode_cell = decoder(_Cell, lambda stored: _Cell(msgspec.Raw(stored)))  # reading it fails, and replacing it does not
 
 
 class Cell:
@@ -40,7 +46,7 @@ class Cell:
 class Listing(msgspec.Struct):
     """A collection as it was scanned."""
 
-    values: dict[str, bytes]
+    value: dict[str, bytes]
     version: int
     checked: bool = True
 
@@ -55,30 +61,44 @@ def check_collection(prefix: str) -> str:
     return _json.check_name(prefix, "a collection").removesuffix("/") + "/"
 
 
-def _version_key(prefix: str) -> str:
-    # Collections share a fixed set of version keys. Sharing costs a second look, never a rerun.
-    return f"{COLLECTION}{bucket(prefix, 1024)}"
-
-
 def replaces(writes: Iterable[Write]) -> bool:
     return any(kind in ("put", "delete") for kind, _ in writes)
 
 
 def fold(key: str, value: bytes | None, writes: Iterable[Write]) -> bytes | None:
-    for kind, operand in writes:
+    for kind, run in groupby(writes, lambda write: write[0]):
+        operands = [operand for _, operand in run]
         if kind in ("put", "delete"):
-            value = bytes(operand) if kind == "put" else None
+            value = bytes(operands[-1]) if kind == "put" else None
         elif kind == "add":
-            total = _json.decode(value or b"0", int | float, f'"{key}", which add() needs to be a number,')
-            value = _json.dumps(total + _json.decode(operand))
+            value = _add(key, value, operands)
         else:
             items = _json.decode(value or b"[]", list[msgspec.Raw], f'"{key}", which append() needs to be a list,')
-            value = _json.encode([*items, operand], f'"{key}"')
+            value = _json.encode(items + operands, f'"{key}"')
     return value
+
+
+def _add(key: str, value: bytes | None, amounts: list[msgspec.Raw]) -> bytes:
+    total = _json.decode(value or b"0", int | float, f'"{key}", which add() needs to be a number,')
+    with suppress(OverflowError):
+        for amount in amounts:
+            total += _json.decode(amount)
+        if isinstance(total, int) or math.isfinite(total):
+            return _json.encode(total, f'"{key}"')
+    raise InvalidInput(f'add() would take "{key}" past the largest number that a float can hold')
 
 
 async def read_cell(ledger: Ledger, key: str) -> Cell:
     return Cell(await ledger.get(STATE + key))
+
+
+async def _read_each(ledger: Ledger, keys: list[str]) -> dict[str, Cell]:
+    if len(keys) <= 2:  # a task would cost more than a local read
+        return {key: await read_cell(ledger, key) for key in keys}
+    cells: list[Cell] = []
+    for at in range(0, len(keys), _AT_ONCE):
+        cells += await asyncio.gather(*(read_cell(ledger, key) for key in keys[at : at + _AT_ONCE]))
+    return dict(zip(keys, cells, strict=True))
 
 
 async def read_cells(ledger: Ledger, prefix: str) -> dict[str, Cell]:
@@ -105,10 +125,10 @@ class Reads:
         read.checked |= checked
         if checked and isinstance(read, Listing):
             for key, cell in self.cells.items():  # read at another moment, so the listing does not vouch for it
-                cell.checked |= key.startswith(name) and cell.value != read.values.get(key)
+                cell.checked |= key.startswith(name) and cell.value != read.value.get(key)
 
     async def _list(self, prefix: str, checked: bool) -> tuple[Listing, dict[str, Cell]]:
-        version = (await self._ledger.get(_version_key(prefix))).version  # first, so that it is never newer
+        version = (await self._ledger.get(version_key(prefix))).version  # first, so that it is never newer
         cells = await read_cells(self._ledger, prefix)
         return Listing({key: cell.value for key, cell in cells.items() if cell.value}, version, checked), cells
 
@@ -128,23 +148,30 @@ class Reads:
                 batch.expect_keys[STATE + key] = cell.version
         for prefix, listing in self.listings.items():
             if listing.checked:
-                name = _version_key(prefix)
+                name = version_key(prefix)
                 batch.expect_keys[name] = min(listing.version, batch.expect_keys.get(name, listing.version))
 
-    async def refresh(self, replaced: Collection[str]) -> None:
-        """Take up new versions of what is guarded, and raise `Conflict` if a value has changed."""
-        for key, cell in list(self.cells.items()):
-            if cell.checked or key in replaced:
-                now = await read_cell(self._ledger, key)
-                if now.value != cell.value:
-                    raise Conflict(f'"{key}" changed')
-                cell.version, cell.waiters = now.version, now.waiters
-        for prefix, listing in list(self.listings.items()):
-            if listing.checked:
-                again, _ = await self._list(prefix, True)
-                if again.values != listing.values:
-                    raise Conflict(f'"{prefix}" changed')
-                listing.version = again.version
+    def guarded(self, replaced: Collection[str] = ()) -> list[str]:
+        keys = [key for key, cell in self.cells.items() if cell.checked or key in replaced]
+        return keys + [prefix for prefix, listing in self.listings.items() if listing.checked]
+
+    async def refresh(self, replaced: Collection[str]) -> list[str]:
+        """Take up new versions of what is guarded, and return their names. Raises `Stale` if a value has changed."""
+        names, moved, changed = self.guarded(replaced), [], []
+        cells = await _read_each(self._ledger, [name for name in names if name in self.cells])
+        for name in names:
+            read: Cell | Listing = self.cells.get(name) or self.listings[name]
+            now = cells.get(name) or (await self._list(name, True))[0]
+            if now.value != read.value:
+                changed.append(name)
+            elif now.version != read.version:
+                moved.append(name)
+                read.version = now.version
+                if isinstance(read, Cell):
+                    read.waiters = cells[name].waiters
+        if changed:
+            raise Stale(changed)
+        return moved
 
 
 async def commit_state(
@@ -156,40 +183,52 @@ async def commit_state(
     replaced: Collection[str] = (),
     waiter: Waiter | None = None,
     watch: Mapping[str, bool] = {},
+    place: Place | None = None,
 ) -> None:
     """Pass `commit` a batch that guards the reads and applies the writes, until it lands or a read value changes.
 
-    `replaced` are keys whose new value may rest on the old one. `watch` adds or removes the waiter on keys.
+    `replaced` are keys whose new value may rest on the old one. `watch` adds or removes the waiter on keys. A caller
+    that gives its own `place` keeps it after a conflict.
     """
-    held = []
+    keys, line, unread = [*{**writes, **watch}], place or Place(runtime.lines, "a writer"), dict[str, Cell]()
     try:
-        # Edges in one process queue for a shared counter; racing for it would cost a retry for every pair.
-        for stripe in sorted({bucket(key, 1024) for key in writes}):
-            await runtime.key_locks[stripe].acquire()
-            held.append(runtime.key_locks[stripe])
+        if keys and await line.take(keys):
+            await reads.refresh(replaced)  # what it read has likely changed, and a look costs less than a swap
         while True:
             batch = Batch()
             reads.guard(batch, replaced)
-            for key in {**writes, **watch}:
-                cell = reads.cells[key] if STATE + key in batch.expect_keys else await read_cell(runtime.ledger, key)
-                _write(batch, key, cell, writes.get(key, []), waiter, watch.get(key))
-            try:
+            missing = [key for key in keys if STATE + key not in batch.expect_keys and key not in unread]
+            unread |= await _read_each(runtime.ledger, missing)
+            for key in keys:
+                _write(batch, key, unread.get(key) or reads.cells[key], writes.get(key, []), waiter, watch.get(key))
+            with suppress(Conflict):
                 await commit(batch)
-                return
-            except Conflict:
-                await reads.refresh(replaced)
+                return line.leave()
+            # The ledger does not say which swap was lost. A counter's or a wait's is likelier than a plain put's.
+            moved = await reads.refresh(replaced)
+            moved += await _read_again(runtime, unread, [key for key in unread if not replaces(writes.get(key, ()))])
+            await line.lose(moved or await _read_again(runtime, unread, [*unread]))
     finally:
-        for lock in held:
-            lock.release()
+        if not place:
+            line.leave()
+
+
+async def _read_again(runtime: Runtime, cells: dict[str, Cell], keys: list[str]) -> list[str]:
+    now = await _read_each(runtime.ledger, keys)
+    moved = [key for key in keys if now[key].version != cells[key].version]
+    cells.update(now)
+    return moved
 
 
 async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool = True) -> bool:
     """Write a key from outside any turn. Without `replace`, False if it was set already."""
+    check_key(key)
     while True:
         reads = Reads(runtime.ledger)
-        await reads.load(check_key(key), checked=True)
-        if not replace and reads.cells[key].value is not None:
-            return False
+        if not replace:
+            await reads.load(key, checked=True)
+            if reads.cells[key].value is not None:
+                return False
         with suppress(Conflict):
             await commit_state(runtime, runtime.commit, reads, {key: [write]})
             return True
@@ -209,4 +248,4 @@ def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Wait
     if value and (writes or watch):
         batch.wakes += waiters if writes else waiters[-1:]
     if value != cell.value:
-        batch.puts.update((_version_key(key[: at + 1]), b"1") for at, char in enumerate(key) if char == "/")
+        batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))

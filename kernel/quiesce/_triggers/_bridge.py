@@ -9,7 +9,8 @@ import msgspec
 
 from .._storage._bus import Letter, Outside
 from .._storage._ledger import Batch, Lease, read_page
-from .._storage._runtime import POLL, Runtime, Signal, background, derive_id, logger
+from .._storage._runtime import Runtime, derive_id, logger
+from .._storage._waking import POLL, Signal, background
 from .._values import _json
 from .._values._decoding import decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError

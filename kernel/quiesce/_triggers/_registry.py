@@ -16,12 +16,13 @@ from ._bridge import Bridge
 from ._workers import Heartbeat
 
 
-class Recorded(msgspec.Struct):
+class Recorded(msgspec.Struct, omit_defaults=True):
     """A trigger in the ledger. Only a worker of the same group, with the same plugin, takes it for removed."""
 
     trigger: Trigger
     group: str
     plugin: str
+    former: list[str] = []  # the names that its function has had, which inboxes and waits may still hold
 
 
 Table = dict[str, Recorded]
@@ -32,20 +33,21 @@ async def read_triggers(ledger: Ledger) -> tuple[Table, int]:
     return _json.decode(stored.value or b"{}", Table), stored.version
 
 
-async def edit_triggers(ledger: Ledger, edit: Callable[[Table], Table]) -> None:
+async def edit_triggers(ledger: Ledger, edit: Callable[[Table], Table]) -> Table:
     while True:
         table, version = await read_triggers(ledger)
         if _json.canonical(edited := edit(table)) == _json.canonical(table):
-            return
+            return edited
         try:
             await ledger.commit(Batch(expect_keys={TRIGGERS: version}, puts={TRIGGERS: _json.dumps(edited)}))
-            return
+            return edited
         except Conflict:
             continue
 
 
 class Registry:
-    def __init__(self, runtime: Runtime, mounts: Callable[[], Generation], group: str) -> None:
+    def __init__(self, runtime: Runtime, mounts: Callable[[], Generation], group: str, renamed: dict[str, str]) -> None:
+        self._renamed = renamed  # kept up to date for the scheduler: each former handler's present name
         self.heartbeat = Heartbeat(runtime)
         self.bridge = Bridge(runtime, runtime.outside, self._patterns) if runtime.outside else None
         self._runtime = runtime
@@ -82,7 +84,11 @@ class Registry:
                 await self.bridge.listen([recorded.trigger.subject for recorded in changed.values()])
             others = await self.heartbeat.beat(mounts)
             gone = self._removed - {name for worker in others for name in worker.triggers}
-            await edit_triggers(ledger, lambda stored: _merge(stored, own, changed, gone))
+            merged = await edit_triggers(ledger, lambda stored: _merge(stored, own, changed, gone))
+            for old in (table[name].trigger for name in gone & had):
+                message = 'trigger "%s" is gone from its plugin, so its events on "%s" no longer reach the handler "%s"'
+                logger.warning(message, old.name, old.subject, old.handler)
+            self._renamed.update({old: each.trigger.handler for each in merged.values() for old in each.former})
             self._removed, self._own, self._recorded = self._removed - gone, own, mounts
             if self.bridge:
                 await self.bridge.listen()
@@ -95,5 +101,8 @@ def _merge(stored: Table, own: Table, changed: Table, gone: set[str]) -> Table:
     """In a rolling deploy the last change wins, and an older worker does not put its version back."""
     table = dict(own)  # one that the ledger lacks is recorded again
     table.update(stored)  # another worker's version stands,
-    table.update(changed)  # unless this worker's has only just changed
+    for name, new in changed.items():  # unless this worker's has only just changed
+        old = stored.get(name, new)
+        names = {*old.former, old.trigger.handler} - {new.trigger.handler}
+        table[name] = msgspec.structs.replace(new, former=sorted(n for n in names if n.startswith(f"{new.plugin}.")))
     return {name: recorded for name, recorded in table.items() if name not in gone}

@@ -3,7 +3,8 @@
 import anyio
 
 from .._storage._ledger import Batch, read_page
-from .._storage._runtime import POLL, Runtime, logger
+from .._storage._runtime import Runtime, logger
+from .._storage._waking import POLL
 from .._values import _json
 from .._values._decoding import decode_event
 from .._values._errors import Conflict, LedgerError

@@ -4,7 +4,8 @@ import anyio
 from anyio.abc import TaskStatus
 
 from .._storage._ledger import Batch, read_page
-from .._storage._runtime import POLL, Runtime, Signal, derive_id, logger
+from .._storage._runtime import Runtime, derive_id, logger
+from .._storage._waking import POLL, Signal
 from .._values import _json
 from .._values._decoding import UNREADABLE, Unreadable, decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError

@@ -12,6 +12,7 @@ from .._values import _json
 from .._values._records import WORKER
 
 _FORGOTTEN_AFTER = 60.0
+_GREATEST_SKEW = 600.0  # a record from further ahead was written before the clock was set back
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -23,6 +24,10 @@ class Worker(msgspec.Struct, frozen=True):
     handlers: list[str]
     triggers: list[str]
     until: float
+
+
+def is_alive(worker: Worker, runtime: Runtime, grace: float = 0.0) -> bool:
+    return -grace < worker.until - runtime.clock() < runtime.settings.lease + _GREATEST_SKEW
 
 
 async def read_workers(ledger: Ledger) -> list[Worker]:
@@ -37,12 +42,12 @@ class Heartbeat:
     async def beat(self, mounts: Generation) -> list[Worker]:
         """Returns the other workers that are alive."""
         runtime = self._runtime
-        now, others = runtime.clock(), [worker for worker in await read_workers(runtime.ledger) if worker.id != self.id]
-        until = now + runtime.settings.lease
+        others = [worker for worker in await read_workers(runtime.ledger) if worker.id != self.id]
+        until = runtime.clock() + runtime.settings.lease
         me = Worker(self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until)
-        gone = {WORKER + worker.id: None for worker in others if worker.until < now - _FORGOTTEN_AFTER}
+        gone = {WORKER + worker.id: None for worker in others if not is_alive(worker, runtime, _FORGOTTEN_AFTER)}
         await runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
-        return [worker for worker in others if worker.until > now]
+        return [worker for worker in others if is_alive(worker, runtime)]
 
     async def sign_off(self) -> None:
         await self._runtime.ledger.commit(Batch(puts={WORKER + self.id: None}, durable=False))

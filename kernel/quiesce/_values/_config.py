@@ -29,6 +29,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     max_depth: Annotated[int, msgspec.Meta(ge=0)] = 32
     retention: Seconds = 7 * 86400.0
     group: str | None = None
+    threads: Annotated[int, msgspec.Meta(ge=1)] = 40
 
 
 class KernelKeys(msgspec.Struct):

@@ -31,6 +31,12 @@ class Conflict(QuiesceError):
     """Something that a commit relied on has changed."""
 
 
+class Stale(Conflict):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(f'"{names[0]}" changed')
+        self.names = names
+
+
 class Diverged(Permanent):
     """A turn that has performed effects can no longer follow its journal."""
 

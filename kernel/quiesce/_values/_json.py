@@ -29,11 +29,17 @@ def encode(value: Any, what: str = "the value") -> bytes:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
-    if len(data) <= 2 * MAX_NESTING:  # too short to pass either limit
-        return data
     if len(data) > MAX_BYTES:
         raise InvalidInput(f"{what} takes {len(data):,} bytes; the limit is {MAX_BYTES >> 20} MiB")
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(decode(data, what=what)):
+    if type(value) is str:
+        return data
+    try:  # a huge number, or a malformed `Raw`, is written without complaint
+        read_back = msgspec.json.decode(data)
+    except RecursionError:
+        raise InvalidInput(f"{what} {_TOO_DEEP}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
+    if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
     return data
 

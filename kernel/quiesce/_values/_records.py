@@ -1,5 +1,6 @@
 """What the kernel stores, and under which names. A change here is a change of FORMAT."""
 
+import zlib
 from typing import Any, Literal
 
 import msgspec
@@ -35,12 +36,22 @@ ACCEPTED = "accepted"
 CANCELLED = "cancelled"
 LIVE = "live/"
 CONTROL = "control"
+INSISTING = "insisting"
 
 ANY_WORKER = ""  # a wake that needs no particular handler
 NULL = msgspec.Raw(b"null")
 
 Effect = Literal["none", "idempotent", "once"]
 Write = tuple[Literal["put", "delete", "add", "append"], msgspec.Raw]
+
+
+def version_key(collection: str) -> str:
+    """Collections share a fixed set of these. Sharing costs a second look, never a rerun."""
+    return f"{COLLECTION}{zlib.crc32(collection.encode()) % 1024}"
+
+
+def version_keys_above(key: str) -> list[str]:
+    return [version_key(key[: at + 1]) for at, char in enumerate(key) if char == "/"]
 
 
 class LogEntry(msgspec.Struct, frozen=True):
@@ -155,6 +166,12 @@ class Status(msgspec.Struct, omit_defaults=True):
     waiting: list[str] = []
     watched: list[str] = []  # every key that it has waited on
     resume_at: float | None = None
+    noted_at: float = 0.0  # when `resume_at` was set, which shows a clock that has been set back since
+
+    def due_in(self, now: float) -> float | None:
+        if self.resume_at is None:
+            return None
+        return self.resume_at - now if now > self.noted_at - 5 else 0.0
 
 
 class Progress(msgspec.Struct, tag="progress", omit_defaults=True):
@@ -164,7 +181,7 @@ class Progress(msgspec.Struct, tag="progress", omit_defaults=True):
     since: int  # the journal is the records after this position
     turn: str
     status: Status
-    nonce: str  # lets a writer know its own record after a commit of unknown outcome
+    nonce: str  # lets a writer know its own record after a commit of unknown outcome, and a cancel's by its CANCEL key
     entries: list[Entry] = []
     forget: list[str] = []
     usage: list[Usage] = []

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from ._event import check_subject, check_template, matches
+from ._json import encode
 
 
 class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -25,6 +26,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         check_subject(self.subject, wildcards=True)
+        encode(self.options, "the trigger's options")
         for template in (self.session, self.scope, self.reply, self.options.get("prompt")):
             check_template(template or "")
 

@@ -1,6 +1,6 @@
 """Asking plugins to remove what they keep of a session or a scope."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,10 +11,12 @@ from .._loader import _source
 from .._loader._definition import Definition
 from .._loader._host import Host
 from .._mounts._hooks import Hooks
-from .._storage._runtime import Runtime, background, logger
+from .._storage._runtime import Runtime, logger
 from .._storage._state import Reads, Writes, check_collection, commit_state, read_cells, write_key
+from .._storage._waking import background
 from .._values import _json
 from .._values._errors import InvalidInput
+from .._values._event import Event
 from .._values._records import NULL
 
 PAGE = 200
@@ -26,6 +28,8 @@ class Cleaner:
     def __init__(self, runtime: Runtime) -> None:
         self.dropped = 0
         self.rewritten: set[str] = set()
+        self.claims: list[Callable[[Event], bool]] = []
+        self.shared_sessions: set[str] = set()
         self._runtime = runtime
 
     async def drop(self, collection: str) -> None:
@@ -41,6 +45,10 @@ class Cleaner:
     async def put(self, key: str, value: Any) -> None:
         await write_key(self._runtime, key, ("put", msgspec.Raw(_json.encode(value, f'the value of "{key}"'))))
         self.rewritten.add(key)
+
+    async def drop_events(self, where: Callable[[Event], bool], sessions: Collection[str]) -> None:
+        self.claims.append(where)
+        self.shared_sessions.update(sessions)
 
 
 @asynccontextmanager

@@ -1,13 +1,14 @@
 """Removing all that belongs to a scope."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from .._kernel import Kernel, core_of
 from .._mounts._hooks import Hooks
-from .._storage._inbox import list_sessions
+from .._storage._inbox import foreign, list_sessions
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
@@ -22,7 +23,7 @@ from .._values._updates import Committed, Failed
 from ..contracts.keys import scope_prefix
 from ._cleanup import Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
-from ._sessions import Trim, drop_keys, empty, remains, until_gone
+from ._sessions import Trim, drop_keys, drop_turns, empty, remains, until_gone
 
 
 class Erased(msgspec.Struct):
@@ -47,23 +48,26 @@ async def erase(kernel: Kernel, scope: str, *, collections: Collection[str] = ()
 async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str, ...]) -> Erased:
     """Sessions go last, since they say what else was the scope's. So if this is interrupted, it can be run again."""
     ledger, erased, cleaner = runtime.ledger, Erased(), Cleaner(runtime)
-    own, handled, wrote = await _survey(runtime, scope)
+    own, strayed, handled, wrote = await _survey(runtime, scope)
     emptied: set[str] = set()
     events: set[tuple[str, float]] = set()
     while True:  # a turn that was running may have emitted an event or started a child meanwhile
         dead = await read_dead(ledger)
         events |= {event for name in own for event in handled[name]}
         events |= {_identity(each.delivery.event) for _, each in dead if each.delivery.scope == scope}
-        trims = await _drop_events(runtime, scope, events)
-        letters = [
-            key
-            for key, each in dead
-            if each.session in own or each.delivery.event.scope == scope or _identity(each.delivery.event) in events
-        ]
+        await hooks.run_each("erase_scope", scope=scope, cleanup=cleaner)
+        belongs = await _owner_test(runtime, scope, events, cleaner)
+        trims = await _drop_events(runtime, belongs, events)
+        letters = [key for key, each in dead if each.session in own or belongs(each.delivery.event)]
         await drop_keys(runtime, letters)
         erased.events, erased.dead_letters = erased.events + len(trims), erased.dead_letters + len(letters)
         emptied |= own
-        await hooks.run_each("erase_scope", scope=scope, cleanup=cleaner)
+        for name in strayed | (cleaner.shared_sessions & handled.keys()):
+            shared = name in cleaner.shared_sessions
+            if dropped := await _drop_strays(runtime, name, scope, belongs if shared else lambda event: False):
+                trims += dropped
+                if shared:  # a recording of it, say, would hold the same events
+                    await hooks.run_each("delete_session", session=name, scope=None, cleanup=cleaner)
         for name in sorted(own or emptied):  # the last round is for what their turns wrote meanwhile
             await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
         left = await _drop_state(runtime, cleaner, prefixes, emptied)
@@ -72,9 +76,11 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         await until_gone(ledger, trims)
         if not own:
             break
-        own, handled, more = await _survey(runtime, scope)
+        own, strayed, handled, more = await _survey(runtime, scope)
         wrote |= more
     await _finish_trims(runtime)
+    if strayed or cleaner.shared_sessions & handled.keys():
+        handled = (await _survey(runtime, scope)).handled
     if scrub := getattr(ledger, "scrub", None):  # a driver that can overwrite what has been deleted
         await scrub()
     erased.sessions, erased.keys = len(emptied), cleaner.dropped
@@ -116,22 +122,42 @@ def _ended_in(value: bytes) -> str | None:
     return ending.session
 
 
-async def _survey(runtime: Runtime, scope: str) -> tuple[set[str], dict[str, set[tuple[str, float]]], set[str]]:
-    """The scope's sessions, the events that each session of any scope holds, and the keys that the scope wrote."""
-    own, handled, wrote = set[str](), dict[str, set[tuple[str, float]]](), set[str]()
+class _Survey(NamedTuple):
+    own: set[str]  # the scope's sessions
+    strayed: set[str]  # other sessions, that it sent messages to
+    handled: dict[str, set[tuple[str, float]]]  # the events that each session of any scope holds
+    wrote: set[str]  # the keys that the scope's turns wrote
+
+
+async def _survey(runtime: Runtime, scope: str) -> _Survey:
+    found = _Survey(set(), set(), {}, set())
     for name in await list_sessions(runtime.ledger):
         head = (await Session(runtime, name).load()).head
         pending = [decode_delivery(record.value) for record in await runtime.ledger.read(INBOX + name, head.cursor)]
         turns = await read_turns(runtime.ledger, name)
-        handled[name] = {_identity(event) for event in [*(t.event for t in turns), *(d.event for d in pending)]}
+        found.handled[name] = {_identity(event) for event in [*(t.event for t in turns), *(d.event for d in pending)]}
         if head.scope_for(pending[0].scope if pending else None) == scope:
-            own.add(name)
-            wrote.update(key for turn in turns for key in turn.wrote)
-    return own, handled, wrote
+            found.own.add(name)
+            found.wrote.update(key for turn in turns for key in turn.wrote)
+        elif any(each.scope == scope for each in pending) or any(turn.error == foreign(name, scope) for turn in turns):
+            found.strayed.add(name)
+    return found
 
 
-async def _drop_events(runtime: Runtime, scope: str, known: set[tuple[str, float]]) -> list[Trim]:
-    """Remove the events that the scope emitted or handled, and those that a trigger would send it."""
+async def _drop_strays(runtime: Runtime, name: str, scope: str, belongs: Callable[[Event], bool]) -> list[Trim]:
+    """A ledger may hold a message to another scope's session as a failed turn of that session."""
+    return await drop_turns(
+        runtime,
+        name,
+        ended=lambda turn: turn.error == foreign(name, scope) or belongs(turn.event),
+        queued=lambda delivery: delivery.scope == scope or belongs(delivery.event),
+    )
+
+
+async def _owner_test(
+    runtime: Runtime, scope: str, known: set[tuple[str, float]], cleaner: Cleaner
+) -> Callable[[Event], bool]:
+    """An event is the scope's if the scope emitted or handled it, a trigger sends it there, or a plugin says so."""
     triggers = [entry.trigger for entry in (await read_triggers(runtime.ledger))[0].values()]
 
     def belongs(event: Event) -> bool:
@@ -139,8 +165,12 @@ async def _drop_events(runtime: Runtime, scope: str, known: set[tuple[str, float
             with suppress(InvalidInput):
                 if trigger.scope and trigger.matches(event.subject) and event.render(trigger.scope) == scope:
                     return True
-        return event.scope == scope or _identity(event) in known
+        return event.scope == scope or _identity(event) in known or any(claim(event) for claim in cleaner.claims)
 
+    return belongs
+
+
+async def _drop_events(runtime: Runtime, belongs: Callable[[Event], bool], known: set[tuple[str, float]]) -> list[Trim]:
     trims: list[Trim] = []
     after = 0
     while page := await read_page(runtime.ledger, EVENTS, after):

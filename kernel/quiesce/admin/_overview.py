@@ -41,7 +41,11 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
         found.scope = head.scope_for(delivery.scope)
         found.handler, found.time = delivery.handler, delivery.event.time
         found.turn, found.event = delivery.id, delivery.event
-    elif isinstance(record, Edge):
+        return found
+    if isinstance(record, Progress) and head.turns:  # it only passed over a message
+        before = await runtime.ledger.read(SESSION + name, record.since - 1, 1)
+        record = decode_session(before[0].value) if before else None
+    if isinstance(record, Edge):
         found.state, found.handler, found.time = record.turn.status, record.turn.handler, record.turn.time
     return found
 

@@ -1,5 +1,6 @@
 """Copying and removing a session."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -14,7 +15,19 @@ from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._errors import Conflict, InvalidInput, LedgerError, suggest
-from .._values._records import CANCEL, CANCELLED, INBOX, LIVE, SESSION, Delivery, Edge, Head, Progress, Status
+from .._values._records import (
+    CANCEL,
+    CANCELLED,
+    INBOX,
+    LIVE,
+    SESSION,
+    Delivery,
+    Edge,
+    Head,
+    Progress,
+    Status,
+    TurnRecord,
+)
 from .._values._updates import Failed
 from ._cleanup import PAGE, Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
@@ -85,6 +98,28 @@ async def empty(runtime: Runtime, name: str) -> list[Trim]:
     if pending:
         await _stop_turns(runtime, session, pending)
     return trims
+
+
+async def drop_turns(
+    runtime: Runtime, name: str, ended: Callable[[TurnRecord], bool], queued: Callable[[Delivery], bool]
+) -> list[Trim]:
+    """Remove some turns from a session that lives on."""
+    while True:
+        session = await Session(runtime, name).load()
+        log, batch = SESSION + name, Batch(expect_logs={SESSION + name: session.version})
+        turns = [turn for turn in await read_turns(runtime.ledger, name) if ended(turn)]
+        batch.trims += [(log, turn.position - 1, turn.position) for turn in turns]
+        if turns and turns[-1].position == session.version:  # the last record says where the session stands
+            stand = Progress(session.head, session.version, turns[-1].id, Status(), runtime.new_id())
+            batch.appends.append((log, _json.dumps(stand)))
+        inbox = await runtime.ledger.read(INBOX + name, session.head.cursor)
+        for record in inbox[1:] if session.latest else inbox:  # one that has begun owns the journal, and must end
+            if queued(decode_delivery(record.value)):
+                batch.trims.append((INBOX + name, record.position - 1, record.position))
+        with suppress(Conflict):
+            if batch.trims:
+                await runtime.commit(batch)
+            return batch.trims
 
 
 async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery]) -> None:

@@ -6,9 +6,10 @@ import anyio
 
 from .._kernel import Kernel, core_of
 from .._scheduler._control import Action, Order
-from .._storage._runtime import POLL, Runtime, Signal
+from .._storage._runtime import Runtime
+from .._storage._waking import POLL, Signal
 from .._triggers._registry import edit_triggers, read_triggers
-from .._triggers._workers import Worker, read_workers
+from .._triggers._workers import Worker, is_alive, read_workers
 from .._values import _json
 from .._values._errors import InvalidInput, suggest
 from .._values._records import CONTROL
@@ -21,12 +22,14 @@ async def workers(kernel: Kernel) -> list[Worker]:
 
 
 async def _alive(runtime: Runtime) -> list[Worker]:
-    return [worker for worker in await read_workers(runtime.ledger) if worker.until > runtime.clock()]
+    return [worker for worker in await read_workers(runtime.ledger) if is_alive(worker, runtime)]
 
 
 async def handlers(kernel: Kernel) -> list[str]:
     """The handlers that a message can reach now: this kernel's, and those of the workers that are alive."""
-    return sorted({*kernel.mounts.handlers, *(name for worker in await workers(kernel) for name in worker.handlers)})
+    found = {*kernel.mounts.handlers, *(name for worker in await workers(kernel) for name in worker.handlers)}
+    table, _ = await read_triggers(core_of(kernel).runtime.ledger)
+    return sorted(found.union(*(each.former for each in table.values() if each.trigger.handler in found)))
 
 
 async def triggers(kernel: Kernel) -> list[Trigger]:

@@ -15,7 +15,8 @@ import typer
 
 from .. import Kernel, QuiesceError, TurnRecord, hookimpl
 from .._kernel import core_of
-from .._storage._runtime import background, logger
+from .._storage._runtime import logger
+from .._storage._waking import background
 from ._command import ConfigOption, open_kernel, synchronous
 
 

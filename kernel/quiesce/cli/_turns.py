@@ -13,7 +13,7 @@ import anyio
 import typer
 
 from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
-from .._storage._runtime import background
+from .._storage._waking import background
 from .._values._errors import suggest
 from ..contracts.documents import read_attachment
 from ..contracts.messages import Text

@@ -2,7 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
+
+from .. import Event
 
 __all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "Cleanup", "recordings", "scope_prefix", "segment"]
 
@@ -24,6 +27,9 @@ class Cleanup(Protocol):
 
     async def put(self, key: str, value: Any) -> None:
         """Rewrite a key that is shared with others. An erasure then does not report it as kept."""
+
+    async def drop_events(self, where: Callable[[Event], bool], sessions: Collection[str]) -> None:
+        """In an erasure, name more events as the scope's. Its events then go from these shared `sessions` too."""
 
 
 def segment(text: str) -> str:

@@ -19,7 +19,7 @@ from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, 
 from .._kernel import core_of
 from .._loader import _source
 from .._storage._ledger import Batch
-from .._storage._runtime import background
+from .._storage._waking import background
 from .._triggers._router import deliver
 from .._values import _json
 from .._values._config import kernel_keys

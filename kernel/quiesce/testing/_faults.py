@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from random import Random
 from typing import Any, Literal, cast
 
 import anyio
 
-from .._storage._runtime import Signal
+from .._storage._waking import Signal
 from .._values._errors import LedgerError
+from .._values._records import CANCEL
 from ..drivers import Batch, Driver, Ledger
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
 _GARBLED = [[0.0], [0.0], [0.0], [], [0.7], [0.0, 0.3]]  # the delay of each copy of a notice
+_spent: ContextVar[list[int] | None] = ContextVar("spent", default=None)  # by the attempt that a task belongs to
 
 
 class FaultyLink:
@@ -24,6 +27,7 @@ class FaultyLink:
         self.crashed = False
         self.stalled = False
         self.garble: Random | None = None  # decides which notices are lost, late or repeated
+        self.dearest = 0  # the most operations that one attempt has made, its edge included
         self._real = real
         self._on_crash = on_crash
         self._armed: tuple[Fault, Callable[[Batch], bool]] | None = None
@@ -66,6 +70,7 @@ class FaultyLink:
             raise LedgerError("the link to the store is broken")
 
     async def commit(self, batch: Batch) -> dict[str, int]:
+        self._count()
         fault, heals = "", self._heals
         if self._armed and self._armed[1](batch):
             fault, self._armed = self._armed[0], None
@@ -80,10 +85,18 @@ class FaultyLink:
         await self._pass(fault if fault.endswith("after") and heals == self._heals else "")  # unless healed meanwhile
         return positions
 
+    def _count(self) -> None:
+        if spent := _spent.get():
+            spent[0] += 1
+            self.dearest = max(self.dearest, spent[0])
+
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._real.ledger, name)
 
         async def forward(*args: Any, **options: Any) -> Any:
+            if name == "get" and args[0].startswith(CANCEL):  # each attempt begins with a look for a cancel
+                _spent.set([0])
+            self._count()
             await self._pass()
             return await method(*args, **options)
 

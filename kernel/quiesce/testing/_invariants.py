@@ -1,4 +1,4 @@
-"""The twelve invariants. Each checker yields the ways in which an observation breaks its own."""
+"""The invariants. Each checker yields the ways in which an observation breaks its own."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,6 +11,8 @@ from . import _model
 from ._workload import Job, Probe
 
 MAX_DEPTH = 3
+MAX_LOSSES = 12
+MAX_OPERATIONS = 40
 
 
 class Violation(AssertionError):
@@ -25,6 +27,9 @@ class Observation:
     jobs: dict[str, Job] = field(default_factory=dict)  # in the order in which they were accepted
     outside_writes: list[tuple[int, str, int]] = field(default_factory=list)  # (commits before it, key, value)
     cancelled: set[str] = field(default_factory=set)  # the sessions in which a cancel found a turn
+    cancelled_turns: set[str] = field(default_factory=set)
+    losses: dict[str, int] = field(default_factory=dict)  # of the jobs that read a key while it was hot
+    dearest: int = 0  # the most ledger operations that one attempt has made
     overdue: list[str] = field(default_factory=list)  # what did not happen in time, once faults had stopped
     orphans: list[str] = field(default_factory=list)  # children that outlived a cancel
     leftovers: list[str] = field(default_factory=list)  # of plugin versions that should be gone
@@ -144,7 +149,10 @@ def gated(seen: Observation) -> Iterator[str]:
 
 
 def bounded(seen: Observation) -> Iterator[str]:
-    """Chains of events end. A cancel reaches every descendant."""
+    """Chains of events end. A cancel stops its turn, and reaches every descendant."""
+    for job, record in seen.turns():
+        if record.id in seen.cancelled_turns and record.status != "cancelled":
+            yield f"{job.id} was cancelled, and ended as {record.status}"
     for record in seen.histories.get("chain", ()):
         if record.event.depth > MAX_DEPTH + (record.status != "committed"):
             yield f"a chain has reached depth {record.event.depth}"
@@ -161,10 +169,21 @@ def live(seen: Observation) -> Iterator[str]:
             yield f"{job.id} was cancelled by nobody"
 
 
+def fair(seen: Observation) -> Iterator[str]:
+    """No turn loses without bound while others commit."""
+    yield from (f"{id} lost {count} times to a busy key" for id, count in seen.losses.items() if count > MAX_LOSSES)
+
+
+def frugal(seen: Observation) -> Iterator[str]:
+    """The ledger operations of an attempt and its edge follow what it touches, and not the number of its rivals."""
+    if seen.dearest > MAX_OPERATIONS:
+        yield f"one attempt made {seen.dearest} ledger operations"
+
+
 INVARIANTS: dict[str, Callable[[Observation], Iterator[str]]] = {
     checker.__name__: checker
     for checker in (
         atomic, quiescent, serializable, exactly_once, ordered, effects_once, paired, pinned, clean_unload, gated,
-        bounded, live,
+        bounded, live, fair, frugal,
     )
 }  # fmt: skip

@@ -102,6 +102,10 @@ class _Machine(RuleBasedStateMachine):
     def conflict(self, key: str) -> None:
         self._do(lambda simulation: simulation.conflict(key))
 
+    @rule(error=strategies.sampled_from([-3600.0, 0.0, 3600.0]))
+    def step_clock(self, error: float) -> None:
+        self._do(lambda simulation: simulation.step_clock(error))
+
     @rule(broken=strategies.booleans())
     def load(self, broken: bool) -> None:
         self._do(lambda simulation: simulation.load(broken=broken))

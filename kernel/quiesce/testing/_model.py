@@ -4,7 +4,7 @@ from typing import Any
 
 from ._workload import Job, other_than
 
-_BINDING = {"once", "idempotent", "wait", "timeout", "child", "mixed"}
+_BINDING = {"once", "idempotent", "wait", "timeout", "child", "mixed", "shared"}
 
 
 def has_effects(job: Job) -> bool:
@@ -36,4 +36,6 @@ def may_fail(job: Job, error: str) -> bool:
     operations = {operation for operation, _ in job.operations}
     if "has changed since this turn read it" in error:
         return has_effects(job) and bool({"parallel", "mixed"} & operations)  # only a call's reads are journalled
+    if "odd/sum" in error:
+        return "overflow" in operations
     return "fail" in operations and "this job always fails" in error

@@ -84,5 +84,8 @@ async def _act(simulation: Simulation, random: Random, operations: list[Operatio
         (3, lambda: simulation.conflict(key)),
         (3, lambda: simulation.load(broken=random.random() < 0.3)),
         (1, simulation.unload),
+        (0.5, simulation.crowd),
+        (1, simulation.heat),
+        (2, lambda: simulation.step_clock(random.choice([-3600, 0, 3600]))),
     ]
     await random.choices([action for _, action in actions], [weight for weight, _ in actions])[0]()

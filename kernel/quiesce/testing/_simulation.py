@@ -15,15 +15,15 @@ from anyio.abc import TaskGroup, TaskStatus
 from .. import Event, Kernel, PluginError, admin
 from .._kernel import core_of
 from .._loader import _source
-from .._storage._runtime import background
 from .._storage._session import Session
+from .._storage._waking import background
 from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._records import EVENTS, INBOX
 from ..drivers import Driver
 from . import _workload
 from ._faults import Fault, FaultyLink
-from ._invariants import INVARIANTS, MAX_DEPTH, Observation, Violation
+from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, Observation, Violation
 from ._workload import Job, Operation, Probe
 
 OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
@@ -31,6 +31,7 @@ WORKERS = 2
 _GUEST = "_guest"
 _GUEST_MODULE = f"{__package__}.{_GUEST}"
 _PATIENCE = 30.0
+_CROWD = 32
 
 
 class _Worker:
@@ -50,11 +51,11 @@ class Simulation:
     ) -> None:
         self.lease = 2.0 if virtual_time else 0.5
         self._tick = 0.1 if virtual_time else 0.02
-        self._clock = anyio.current_time if virtual_time else time.time
+        self._true_clock, self._clock_error = anyio.current_time if virtual_time else time.time, 0.0
         self._open_driver, self._ledger, self._tasks, self._only = open_driver, driver.ledger, tasks, only
         self._probe = Probe()
         self._seen = Observation(self._probe)
-        self._seeds = count()
+        self._seeds, self._changes = count(), count()
         self._workers: dict[int, _Worker] = {}
         self._client = self._kernel(driver, "client")
 
@@ -66,7 +67,7 @@ class Simulation:
             services={Probe: self._probe},
             role=role,
             driver=driver,
-            clock=self._clock,
+            clock=lambda: self._true_clock() + self._clock_error,
             random=Random(next(self._seeds)),
         )
 
@@ -101,10 +102,37 @@ class Simulation:
             for index, (operation, _) in enumerate(job.operations):
                 if operation in ("wait", "child", "mixed"):
                     await self._client.put(f"answers/{job.id}/{index}/{operation}", True, replace=False)
+                elif operation == "shared":
+                    await self._client.put(_workload.shared_key(job.id), True, replace=False)
 
     async def cancel(self, session: str) -> None:
-        if await self._client.cancel(session):
-            self._seen.cancelled.add(session)
+        async with self._commits_held():
+            turn = (await admin.session_status(self._client, session)).turn
+            if turn and await self._client.cancel(session):
+                self._seen.cancelled.add(session)
+                self._seen.cancelled_turns.add(turn)
+
+    async def crowd(self) -> None:
+        """Many sessions wait for one key."""
+        for number in range(_CROWD):
+            await self.emit(f"crowd-{number}", [("shared", "")], pauses=False)
+
+    async def heat(self) -> None:
+        """Keep changing a key until a turn that reads it has ended. The notices are not garbled meanwhile."""
+        for worker in self._workers.values():
+            worker.link.garble = None
+        session = f"hot-{len(self._seen.jobs)}"
+        job, before = await self.emit(session, [("hot", "")], pauses=False), anyio.current_time()
+        while not await self._client.history(session) and self._probe.runs[job] <= MAX_LOSSES + 1:
+            if anyio.current_time() - before > (_PATIENCE if self._can_work() else 0):
+                break
+            await self._client.put(_workload.HOT, next(self._changes))
+            await anyio.sleep(0.02)
+        self._seen.losses[job] = self._probe.runs[job] - 1
+
+    def _can_work(self) -> bool:
+        links = [worker.link for worker in self._workers.values() if not worker.leave.is_set()]
+        return any(not link.crashed and not link.stalled for link in links)
 
     async def conflict(self, key: str) -> None:
         """Change a key from outside."""
@@ -126,6 +154,10 @@ class Simulation:
     async def garble(self, slot: int, random: Random) -> None:
         """Lose, delay and repeat a worker's notices."""
         self._workers[slot].link.garble = random
+
+    async def step_clock(self, error: float) -> None:
+        """Set every kernel's clock this far from the true time."""
+        self._clock_error = error
 
     async def crash(self, slot: int) -> None:
         self._workers[slot].link.crash()
@@ -183,12 +215,21 @@ class Simulation:
     # Checking
 
     @asynccontextmanager
-    async def _frozen(self) -> AsyncIterator[None]:
-        """Hold every commit back, and read the whole ledger."""
-        seen, client = self._seen, self._client
+    async def _commits_held(self) -> AsyncIterator[None]:
         try:
             for worker in self._workers.values():
                 await worker.link.freeze()
+                self._seen.dearest = max(self._seen.dearest, worker.link.dearest)
+            yield
+        finally:
+            for worker in self._workers.values():
+                worker.link.thaw()
+
+    @asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[None]:
+        """Hold every commit back, and read the whole ledger."""
+        seen, client = self._seen, self._client
+        async with self._commits_held():
             seen.state, seen.dead_letters, seen.inboxes = await client.scan(), await admin.dead_letters(client), set()
             events = [_json.decode(record.value, Event) for record in await self._ledger.read(EVENTS)]
             seen.commits = [event.data for event in events if event.subject == "done"]
@@ -197,9 +238,6 @@ class Simulation:
                 cursor = (await Session(core_of(client).runtime, name).load()).head.cursor
                 seen.inboxes.update(decode_delivery(r.value).id for r in await self._ledger.read(INBOX + name, cursor))
             yield
-        finally:
-            for worker in self._workers.values():
-                worker.link.thaw()
 
     async def check(self) -> None:
         """Let the workers run for a moment, then raise `Violation` if an invariant does not hold."""
@@ -225,7 +263,7 @@ class Simulation:
         seen = self._seen
         for slot in list(self._workers):
             await self.restart(slot)
-        last = await self.emit("bystander", [("add", _workload.KEYS[0])], pauses=False)
+        last = await self.emit("bystander", [], pauses=False)
 
         async def bystander_has_run() -> bool:
             return await self._client.get(f"marks/{last}") is not None

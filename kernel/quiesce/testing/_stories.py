@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from .. import Event, Kernel, hookimpl
 from .._kernel import core_of
 from .._loader import _source
-from .._storage._runtime import background, logger
+from .._storage._runtime import logger
+from .._storage._waking import background
 from .._values import _json
 from .._values._records import SESSION
 from ..contracts.messages import ToolCall

@@ -8,13 +8,15 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from .._storage._waking import thread_limiter
+
 
 class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
-    threads: anyio.CapacityLimiter | None = None
+    threads: tuple[anyio.CapacityLimiter, ...] = ()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout and self.threads and self.threads.borrowed_tokens:  # time stands still while a thread works
+        if timeout and any(each.borrowed_tokens for each in self.threads):  # time stands still while one works
             return super().select(0.01)
         ready = super().select(None if timeout is None else 0)
         if timeout and not ready:
@@ -34,7 +36,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         self._watching = self.create_task(self._watch_threads())
 
     async def _watch_threads(self) -> None:
-        self._jumping.threads = anyio.to_thread.current_default_thread_limiter()
+        self._jumping.threads = anyio.to_thread.current_default_thread_limiter(), thread_limiter()
 
     def time(self) -> float:
         return self._jumping.now

@@ -10,13 +10,15 @@ from typing import Any, Literal
 import anyio
 import msgspec
 
-from .. import Call, Denied, Event, OutcomeUnknown, Turn, handler, hookimpl, on, tool
+from .. import Call, Denied, Event, InvalidInput, OutcomeUnknown, Turn, handler, hookimpl, on, tool
 
 Operation = Literal[
     "increment", "copy", "add", "sum", "parallel", "once", "idempotent", "wait", "child", "chain", "secret", "version",
-    "flaky", "fail", "mixed", "timeout",
+    "flaky", "fail", "mixed", "timeout", "hot", "shared", "odd", "overflow",
 ]  # fmt: skip
 KEYS = ("n/a", "n/b")
+HOT = "hot/counter"
+_ODD = (-(10**4299), msgspec.Raw(b"{"))
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -41,6 +43,7 @@ class Probe:
     pausing: bool = True
     paused: list[anyio.Event] = field(default_factory=list)
     attempts: list[set[tuple[int, Version | None]]] = field(default_factory=list)  # the generations that each saw
+    runs: Counter[str] = field(default_factory=Counter)  # attempts, by job
     in_flight: Counter[int] = field(default_factory=Counter)  # calls, by attempt
     effect_keys: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # at each start
     results: defaultdict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))  # of each effect
@@ -119,6 +122,7 @@ async def flaky(turn: Turn, probe: Probe) -> None:
 async def work(turn: Turn, event: Event, probe: Probe) -> list[Any]:
     job, attempt = event.data_as(Job), len(probe.attempts)
     probe.attempts.append(set())
+    probe.runs[job.id] += 1
     turn = turn.with_context(attempt=attempt, pauses=job.pauses)
     turn.state.put(f"marks/{job.id}", attempt)
     turn.emit("done", job.id)
@@ -159,6 +163,18 @@ async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, lab
         case "timeout":
             with suppress(TimeoutError):
                 return await turn.wait("never", timeout=0.3)
+        case "shared":
+            await turn.wait(shared_key(label))
+        case "hot":
+            await turn.state.get(HOT)
+            await anyio.sleep(0.05)
+        case "odd":
+            for value in _ODD:
+                with suppress(InvalidInput):
+                    turn.emit("odd", value)
+        case "overflow":
+            turn.state.put("odd/sum", 10**400)
+            turn.state.add("odd/sum", 1.5)
         case "child":
             await turn.send("child", label, handler="child", reply_key=f"replies/{label}")
             await turn.wait(f"replies/{label}")
@@ -185,6 +201,11 @@ async def _call_effect(turn: Turn, probe: Probe, label: str, name: str, args: di
         probe.results[label].add(await turn.call(name, args))
     except OutcomeUnknown:
         probe.results[label].add("unknown")
+
+
+def shared_key(label: str) -> str:
+    """Jobs that follow each other wait for the same key."""
+    return f"answers/shared/{int(label.removeprefix('job-').partition('/')[0]) // 64}"
 
 
 def other_than(key: str) -> str:

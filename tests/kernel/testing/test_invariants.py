@@ -15,7 +15,7 @@ from quiesce._edge import _attempt, _commit
 from quiesce._loader import _host, _instance
 from quiesce._mounts import _hooks
 from quiesce._scheduler import _scheduler
-from quiesce._storage import _runtime, _session, _state
+from quiesce._storage import _contention, _runtime, _session, _state
 from quiesce.drivers import Batch, sqlite
 from quiesce.testing import INVARIANTS, Violation, check_invariants
 from quiesce.testing._faults import FaultyLink
@@ -120,6 +120,14 @@ async def lose_the_wake(real, self, journal, batch, binding=()):
     await real(self, journal, msgspec.structs.replace(batch, puts={}), binding)
 
 
+def tell_nobody(real, self):
+    pass
+
+
+async def stand_in_no_line(real, self, names):
+    pass
+
+
 def job(session, *operations):
     return "emit", session, [(operation, "n/a") for operation in operations]
 
@@ -143,6 +151,8 @@ PLANTED = [
     ("bounded", _commit, "cancel_turn", spare_the_children, [job("a", "child"), ("cancel", "a")]),
     ("live", _scheduler.Scheduler, "_fill_slots", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
+    ("fair", _contention.Place, "_tell", tell_nobody, [("heat",)]),
+    ("frugal", _contention.Place, "take", stand_in_no_line, [ALONE, ("crowd",)]),
 ]  # fmt: skip
 
 
@@ -162,7 +172,7 @@ async def play(script, only):
 
 def test_every_invariant_has_a_planted_bug():
     assert [*INVARIANTS] == [*dict.fromkeys(name for name, *_ in PLANTED)]
-    assert len(INVARIANTS) == 12
+    assert len(INVARIANTS) == 14
 
 
 @pytest.mark.parametrize(("invariant", "owner", "name", "bug", "script"), PLANTED, ids=[row[0] for row in PLANTED])
@@ -173,8 +183,9 @@ async def test_a_checker_catches_its_planted_bug(invariant, owner, name, bug, sc
         await play(script, [invariant])
 
 
-@pytest.mark.parametrize("row", PLANTED if LONG else PLANTED[1:3], ids=lambda row: row[0])
+@pytest.mark.parametrize("row", PLANTED[:-2] if LONG else PLANTED[1:3], ids=lambda row: row[0])
 def test_the_search_finds_a_planted_bug_unaided(row, monkeypatch):
+    """The last two need crowds and hot keys, which only the simulator has."""
     monkeypatch.delenv("QUIESCE_LONG", raising=False)
     plant(monkeypatch, *row[1:4])
     with pytest.raises(Violation):

@@ -226,3 +226,11 @@ def test_a_short_command_always_exits_0(tmp_path):
     runs = 200 if os.environ.get("QUIESCE_LONG") else 8
     command = [*QUIESCE, "call", "compose", '{"code": "1 + 1"}']
     assert [subprocess.run(command, cwd=tmp_path, capture_output=True).returncode for _ in range(runs)] == [0] * runs
+
+
+async def test_a_program_can_pass_a_tool_as_a_value_and_sleep():
+    code = """import asyncio, time
+time.sleep(0.01)
+[(await each(query="a"))[0]["title"] for each in [search]] + [await asyncio.sleep(0.01, "woke")]"""
+    async with kernel_with(search) as kernel:
+        assert await call(kernel, "compose", code=code) == ["A", "woke"]

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from ..._storage._runtime import background
+from ..._storage._waking import background
 from ..._values._config import Config
 from ...contracts.network import Network
 from .. import Driver

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from ..._storage._runtime import Signal
+from ..._storage._waking import Signal
 from ..._values._errors import LedgerError
 from ..memory import MemoryBus
 from . import _parts

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 import anyio
 
-from ..._storage._runtime import Signal, logger
+from ..._storage._runtime import logger
+from ..._storage._waking import Signal
 from ..._values._errors import LedgerError
 from ._stream import Stream
 

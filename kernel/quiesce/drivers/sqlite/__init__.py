@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from ..._storage._runtime import background
+from ..._storage._waking import background
 from ..._values._config import Config
 from .. import Driver
 from ._bus import SqliteBus

@@ -14,8 +14,9 @@ from quiesce.contracts.names import LOAD_HANDLE
 from quiesce.contracts.programs import Signature
 from quiesce.contracts.tools import Catalogue, Offer
 
+from ._host_calls import HostFunction
 from ._lint import lint, parse
-from ._sandbox import HostFunction, Limits, Sandbox, refusal
+from ._sandbox import Limits, Sandbox, refusal
 from ._signature import signature_of
 
 _HANDLE = re.compile(r"result_[0-9a-f]{16}")

@@ -1,8 +1,7 @@
 """The adapter for pydantic-monty, which is both the type checker and the interpreter."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +14,8 @@ from quiesce import CallError, settings
 if TYPE_CHECKING:
     from pydantic_monty import AsyncMonty, AsyncMontySession
 
-HostFunction = Callable[..., Awaitable[Any]]
+from ._host_calls import HostCalls, HostFunction
+
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -106,52 +106,22 @@ class Sandbox:
         """The clock stands at `now` and chance follows `seed`, so that a rerun makes the same calls."""
         from pydantic_monty import CollectString
 
-        limits, printed, calls = self._limits, CollectString(_PRINTED), _HostCalls()
+        limits, printed, calls = self._limits, CollectString(_PRINTED), HostCalls(functions)
         bounds = {
             "max_feed_duration_secs": limits.cpu_timeout,
             "max_memory": limits.max_memory_mb << 20,
             "max_suspensions": 4 * limits.max_calls + 1000,
-            "max_total_sleep_secs": limits.timeout,
         }
-        policy = {"datetime": datetime.fromtimestamp(now, UTC), "random_start": {"seed": seed}}
+        policy = {"datetime": datetime.fromtimestamp(now, UTC), "random_start": {"seed": seed}, "sleep": "call_host"}
         try:
             async with self._session(limits=bounds, os_policy=policy) as session:
                 if imports:
                     await session.feed_run(f"import {', '.join(imports)}")
-                lookup = {name: calls.owned(function) for name, function in functions.items()}
-                result = await session.feed_run(code, inputs=inputs, external_lookup=lookup, print_callback=printed)
+                start = session.feed_start(code, inputs=inputs, external_lookup=calls.functions, print_callback=printed)
+                result = await calls.serve(await start)
         except anyio.get_cancelled_exc_class():
             await calls.cancel()
             raise
         finally:
-            calls.closed = True  # the kernel settles those still in flight, and lets an effect finish
+            calls.ended = True
         return (printed.output or None) if result is None else result
-
-
-class _HostCalls:
-    """Monty runs each host call as a loose task, and cancels none."""
-
-    def __init__(self) -> None:
-        self.closed = False
-        self._running: dict[anyio.CancelScope, asyncio.Task[Any] | None] = {}
-
-    def owned(self, function: HostFunction) -> HostFunction:
-        async def call(*args: Any, **kwargs: Any) -> Any:
-            if not self.closed:
-                with anyio.CancelScope() as scope:
-                    self._running[scope] = asyncio.current_task()
-                    try:
-                        return await function(*args, **kwargs)
-                    finally:
-                        del self._running[scope]
-            raise asyncio.CancelledError
-
-        return call
-
-    async def cancel(self) -> None:
-        self.closed = True
-        for scope in self._running:
-            scope.cancel()
-        if tasks := [task for task in self._running.values() if task]:
-            with anyio.move_on_after(10, shield=True):
-                await asyncio.wait(tasks)

@@ -1,0 +1,109 @@
+"""When a turn that waits may be parked: once no call is at work, and none of its own tasks either.
+
+The kernel sees calls, and not the code between them. For that code it looks at what each of the turn's tasks awaits.
+"""
+
+import asyncio
+import gc
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import Context
+from itertools import takewhile
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from .._storage._inbox import still_waiting
+from .._storage._runtime import logger
+from .._storage._waking import POLL, task_owner
+from .._values._errors import Parked
+from .._values._records import Status
+from ._attempt import Attempt
+from ._frame import Frame
+
+_TICK = 0.01  # turns look on the same beat, so that one survey of the tasks serves them all
+_TELL_AFTER = 5.0
+_LIBRARY = re.compile(r"(asyncio|anyio|contextlib)\b")
+_ON_OTHER_TASKS = re.compile(
+    r"Event|Lock|Semaphore|Condition|Barrier|CapacityLimiter|_ContextManagerMixin|Queue|MemoryObject|TaskGroup"
+    r"|TaskHandle|_?wait|as_completed|_AsCompleted|sleep_forever"
+)
+_surveys: dict[asyncio.AbstractEventLoop, dict[object, list[str]]] = {}
+
+
+async def park_on(attempt: Attempt, frame: Frame, key: str, now: float, until: float | None) -> NoReturn:
+    flight = attempt.flight
+    flight.waits[frame] = key, now, until
+    try:
+        with flight.idle(frame):
+            await _until_all_wait(attempt, frame)
+        await flight.abandon(frame, Parked())
+    finally:
+        if not flight.stop:  # the handler gave up this wait, and goes on
+            del flight.waits[frame]
+
+
+async def _until_all_wait(attempt: Attempt, frame: Frame) -> None:
+    flight, runtime, loop = attempt.flight, attempt.runtime, attempt.runtime.loop
+    began, told = loop.time(), False
+    while True:
+        if not flight.may_park() or next(iter(flight.waits)) is not frame:  # the first wait looks on behalf of all
+            await flight.changed.next.wait()
+            continue
+        pause = min(2 * _TICK + (loop.time() - began) / 4, POLL)
+        if await flight.changed.next.wait(pause + -(loop.time() + pause) % _TICK):
+            continue
+        places = [place for each in flight.live for place in _survey(loop).get(each, ())]
+        if not places:
+            return
+        # It cannot park yet. But to go on from a wait it must run again, and its deadline must not fail it.
+        status = flight.note_waits(Status())
+        out_of_time = loop.time() + 2 * POLL > attempt.root.cancel_scope.deadline
+        if out_of_time or (not told and loop.time() - began > _TELL_AFTER):
+            fate, told = "is parked at its deadline, though" if out_of_time else "cannot be parked while", True
+            message = 'session "%s" waits for "%s", and %s its task at %s is at work'
+            logger.warning(message, attempt.session.name, status.waiting[0], fate, places[0])
+        if out_of_time or not await flight.from_ledger(frame, still_waiting(runtime.ledger, status, runtime.clock())):
+            return
+
+
+def _survey(loop: asyncio.AbstractEventLoop) -> dict[object, list[str]]:
+    """Where tasks are at work, by the frame that they run in or were started from."""
+    if loop not in _surveys:
+        found = _surveys[loop] = defaultdict(list)
+        loop.call_soon(_surveys.pop, loop)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            context = next(
+                each for each in gc.get_referents(task) if isinstance(each, Context)
+            )  # as 3.12's get_context
+            if (owner := context.get(task_owner)) and (place := _at_work(task)):
+                found[owner].append(place)
+    return _surveys[loop]
+
+
+def _at_work(task: asyncio.Task[Any]) -> str | None:
+    """Where a task is, unless it only waits for another: by awaiting it, or through a lock, an event or a queue."""
+    if task.get_name().startswith("idle"):  # its author's word for it
+        return None
+    frames = list(_frames(task.get_coro()))
+    in_library = list(takewhile(lambda frame: _LIBRARY.match(frame.f_globals.get("__name__", "")), frames[::-1]))
+    names = [frame.f_code.co_qualname for frame in in_library[::-1]]
+    called = next((name for name in names if not name.startswith("_AsyncGenerator")), "")  # by the task's own code
+    awaited = getattr(task, "_fut_waiter", None)
+    blocked = awaited is not None and not awaited.done()
+    on_tasks = isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children")  # the latter is a `gather`
+    in_kernel = bool(frames) and frames[-1].f_code.co_qualname == "Latch.wait"
+    if in_kernel or (blocked and (on_tasks or _ON_OTHER_TASKS.match(called))):
+        return None
+    own = frames[: len(frames) - len(in_library)] or frames
+    return f"{Path(own[-1].f_code.co_filename).name}:{own[-1].f_lineno}" if own else "its start"
+
+
+def _frames(awaitable: Any) -> Iterator[FrameType]:
+    while awaitable is not None and not isinstance(awaitable, asyncio.Future):
+        if frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
+            yield frame
+            awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
+        else:  # the step of an async generator shows only the collector what it belongs to
+            awaitable = next((each for each in gc.get_referents(awaitable) if hasattr(each, "ag_frame")), None)

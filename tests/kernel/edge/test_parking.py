@@ -1,0 +1,150 @@
+"""A turn is parked when all of it waits, however long its other parts take."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from quiesce import Committed, Event, Turn, Waiting, handler, tool
+from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.kernel.rig import running
+
+
+async def with_gather(first, second):
+    await asyncio.gather(first(), second())
+
+
+async def with_a_task_group(first, second):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(second)
+        await first()
+
+
+async def with_asyncios_task_group(first, second):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(first())
+        tasks.create_task(second())
+
+
+async def with_a_loose_task(first, second):
+    task = asyncio.create_task(first())
+    await second()
+    await task
+
+
+async def with_asyncio_wait(first, second):
+    await asyncio.wait([asyncio.ensure_future(asyncio.wait_for(each(), 1000)) for each in (first, second)])
+
+
+async def inside_a_generator(first, second):
+    @asynccontextmanager
+    async def group():
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+
+    async with group() as tasks:
+        tasks.start_soon(first)
+        tasks.start_soon(second)
+
+
+TOGETHER = [
+    with_gather,
+    with_a_task_group,
+    with_asyncios_task_group,
+    with_a_loose_task,
+    with_asyncio_wait,
+    inside_a_generator,
+]
+
+
+async def on_a_future(seconds):
+    future = asyncio.get_running_loop().create_future()
+    handle = future.get_loop().call_later(seconds, future.set_result, None)
+    try:
+        await future
+    finally:
+        handle.cancel()
+
+
+@handler
+async def answer(turn: Turn, event: Event):
+    turn.state.put(event.data, True)
+
+
+@pytest.mark.parametrize("in_a_tool", [False, True])
+@pytest.mark.parametrize(("pause", "seconds"), [(asyncio.sleep, 0.001), (anyio.sleep, 0.1), (on_a_future, 30)])
+@pytest.mark.parametrize("together", TOGETHER)
+async def test_a_wait_does_not_park_the_work_that_would_end_it(together, pause, seconds, in_a_tool):
+    @tool(effect="none")
+    async def both(turn: Turn):
+        async def late():
+            await pause(seconds)
+            await turn.send("go", "k", handler="test.answer")
+
+        await together(lambda: turn.wait("k"), late)
+
+    @handler
+    async def work(turn: Turn):
+        await (turn.call("both") if in_a_tool else both(turn))
+
+    async with running(work, both, answer) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed)
+
+
+@pytest.mark.parametrize("gate", [asyncio.Lock, anyio.Lock, asyncio.Semaphore, lambda: anyio.CapacityLimiter(1)])
+@pytest.mark.parametrize("together", TOGETHER)
+async def test_tasks_that_only_wait_for_a_waiting_one_are_parked_with_it(together, gate):
+    @handler
+    async def work(turn: Turn):
+        lock = gate()
+
+        async def one_at_a_time():
+            async with lock:
+                await turn.wait("k")
+
+        await together(one_at_a_time, one_at_a_time)
+
+    async with running(work) as kernel:
+        with anyio.fail_after(0.1):
+            assert isinstance(await kernel.run("test.work"), Waiting)
+
+
+@pytest.mark.parametrize("ending", ["the key is set", "its deadline", "it is called idle"])
+async def test_a_task_that_never_rests_is_named_and_does_not_strand_the_wait(ending, caplog):
+    @handler(deadline=60)
+    async def work(turn: Turn):
+        async def tick():
+            while True:
+                await anyio.sleep(1)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(tick, name="idle ticker" if ending == "it is called idle" else "ticker")
+            await turn.wait("k")
+            tasks.cancel_scope.cancel()
+
+    async with running(work) as kernel:
+        await kernel.send("test.work", session="s")
+        await anyio.sleep(100 if ending == "its deadline" else 10)
+        await kernel.put("k", 1)
+        await anyio.sleep(1)
+        assert [turn.status for turn in await kernel.history("s")] == ["committed"]
+    assert ("its task at test_parking.py:" in caplog.text) == (ending != "it is called idle")
+
+
+async def test_a_task_that_a_finished_call_left_behind_is_not_the_turns():
+    left = []
+
+    @tool(effect="none")
+    async def connect():
+        left.append(asyncio.create_task(asyncio.sleep(1000)))
+
+    @handler
+    async def work(turn: Turn):
+        await turn.call("connect")
+        await turn.wait("k")
+
+    async with running(work, connect) as kernel:
+        with anyio.fail_after(0.1):
+            assert isinstance(await kernel.run("test.work"), Waiting)
+    left[0].cancel()
