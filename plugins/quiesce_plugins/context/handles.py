@@ -7,14 +7,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from quiesce import CallError, Kernel, Plugin, Tool, Turn, lifespan, provide, settings, tool
-from quiesce.contracts.keys import scope_prefix
+from quiesce import CallError, Kernel, Plugin, Tool, Turn, hookimpl, lifespan, provide, settings, tool
+from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 from quiesce.contracts.names import LOAD_HANDLE, READ_RESULT
 from quiesce.contracts.tools import Pager
 
 _PREVIEW = 400
 _AROUND = 80
 _MATCHES = 10
+_HANDLE = r"result_[0-9a-f]{16}"
 
 
 @settings
@@ -30,7 +31,8 @@ class _Pager:
     async def store(self, turn: Turn, value: Any, text: str) -> str:
         handle = "result_" + hashlib.sha256(f"{turn.id} {text}".encode()).hexdigest()[:16]
         # Stored now and not at the edge: a turn that fails keeps its log, and so the handle in it must keep working.
-        await self._kernel.put(_key(turn, handle), value, replace=False)
+        await self._kernel.put(f"{_made_in(turn.session, turn.scope)}/{handle}", True, replace=False)
+        await self._kernel.put(_key(turn.scope, handle), value, replace=False)
         return handle
 
     async def page(self, turn: Turn, value: Any, text: str) -> str:
@@ -83,14 +85,43 @@ def mount_loader(plugin: Plugin, kernel: Kernel) -> None:
 
 
 async def _load(kernel: Kernel, turn: Turn, handle: str) -> Any:
-    known = re.fullmatch(r"result_[0-9a-f]{16}", handle)
-    if not known or (value := await kernel.get(_key(turn, handle), msgspec.UNSET)) is msgspec.UNSET:
+    known = re.fullmatch(_HANDLE, handle)
+    if not known or (value := await kernel.get(_key(turn.scope, handle), msgspec.UNSET)) is msgspec.UNSET:
         raise CallError(f'there is no stored result "{handle[:80]}"', code="not_found", retry=False)
     return value
 
 
-def _key(turn: Turn, handle: str) -> str:
-    return f"{scope_prefix(turn.scope)}handles/{handle}"
+def _key(scope: str | None, handle: str) -> str:
+    return f"{scope_prefix(scope)}handles/{handle}"
+
+
+def _made_in(session: str, scope: str | None) -> str:
+    return _key(scope, f"sessions/{segment(session)}")
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
+    """A handle goes with the last session that holds it: a fork, or a parent, may hold it too."""
+    from quiesce.admin import session_status
+
+    held = await _held_by(kernel, session, scope)
+    handles = {handle for handle in held if await kernel.get(_key(scope, handle), type=msgspec.Raw) is not None}
+    for other in await kernel.sessions() if handles else ():
+        if other != session and (await session_status(kernel, other)).scope == scope:
+            handles -= await _held_by(kernel, other, scope)
+    await cleanup.delete(*(_key(scope, handle) for handle in handles))
+    await cleanup.drop(_made_in(session, scope))
+
+
+@hookimpl
+async def erase_scope(scope: str, cleanup: Cleanup) -> None:
+    """All at once, so that its sessions need not be compared with each other."""
+    await cleanup.drop(_key(scope, ""))
+
+
+async def _held_by(kernel: Kernel, session: str, scope: str | None) -> set[str]:
+    made = {key.rpartition("/")[2] for key in await kernel.scan(_made_in(session, scope))}
+    return made | set(re.findall(_HANDLE, msgspec.json.encode(await kernel.history(session)).decode()))
 
 
 def _shape(value: Any, depth: int = 3) -> str:

@@ -1,7 +1,9 @@
 import json
 import re
 
-from quiesce import CallError, Failed, tool
+import pytest
+
+from quiesce import CallError, Failed, admin, tool
 from quiesce.contracts.messages import ToolCall
 from tests.plugins.agents.test_agent import Replies, agent_kernel, calling
 from tests.plugins.programs.test_programs import call
@@ -44,3 +46,20 @@ async def test_an_agent_that_could_not_read_a_handle_gets_the_whole_result():
     async with agent_kernel(model := Replies([ToolCall("", "rows")], "ok"), rows, tools=["rows"]) as kernel:
         await kernel.run("agent:default", "go")
     assert json.loads(model.results[0].content) == ROWS
+
+
+@pytest.mark.parametrize("scope", [None, "ann"])
+async def test_a_handle_goes_with_the_last_session_that_holds_it(scope):
+    model = Replies([calling("rows")], "ok", [calling("rows")], "ok")
+    async with agent_kernel(model, rows) as kernel:
+        handles = []
+        for session in ("s", "other"):
+            await kernel.run("agent:default", "go", session=session, scope=scope)
+            handles.append(re.search(r"result_\w+", model.results[0].content)[0])
+        own, others = handles
+        await admin.fork_session(kernel, "s", "fork")
+        await admin.delete_session(kernel, "s")
+        assert any(own in key for key in await kernel.scan())
+        await admin.delete_session(kernel, "fork")
+        keys = " ".join(await kernel.scan())
+        assert own not in keys and others in keys

@@ -186,6 +186,41 @@ async def test_a_deferred_call_lets_the_conversation_go_on(pay, paid):
     assert '"result":"paid"' in model.requests[-1].messages[-1].text
 
 
+@pytest.mark.parametrize("used_again", [False, True])
+async def test_approving_a_deferred_call_does_not_bring_a_deleted_session_back(pay, paid, used_again):
+    model = Replies([calling("pay", amount=9)], "asked", "hello")
+    async with running(pay, model=model, permissions={"defer": ["pay"]}) as kernel:
+        await kernel.run("agent:default", "pay", session="s")
+        await kernel.idle()
+        await admin.delete_session(kernel, "s")
+        if used_again:
+            await kernel.run("agent:default", "hi", session="s")
+        await desk(kernel).answer((await desk(kernel).pending())[0].id, True, by="ann")
+        await kernel.idle()
+        assert paid == [9] and len(await kernel.history("s")) == used_again
+        assert ("s" in await kernel.sessions()) == used_again
+
+
+async def test_a_sessions_questions_are_deleted_with_it(pay):
+    async with running(pay, permissions={"ask": ["pay"]}) as kernel:
+        await ask_to_pay(kernel)
+        await admin.delete_session(kernel, "s")
+        assert await kernel.scan("approvals") == {}
+
+
+async def test_a_program_that_waits_for_approval_is_parked_only_once_its_other_parts_have_run(pay, paid):
+    @tool
+    async def notify() -> None:
+        paid.append("notified")
+
+    code = "import asyncio\nasync def later():\n    await asyncio.sleep(0.2)\n    await notify()\n"
+    async with kernel_with(pay, notify, config={"permissions": {"ask": ["pay"]}}) as kernel:
+        ending = await kernel.run(
+            "call", {"tool": "compose", "args": {"code": f"{code}await asyncio.gather(pay(), later())"}}
+        )
+        assert isinstance(ending, Waiting) and paid == ["notified"]
+
+
 async def test_ask_user_returns_the_answer():
     async with running(plugin={"approvals": {"ask_user": True}}) as kernel:
         message = {"tool": "ask_user", "args": {"question": "Which?"}}

@@ -90,3 +90,18 @@ async def test_a_sqlite_with_the_wal_reset_bug_is_warned_of(tmp_path, monkeypatc
     (tmp_path / "quiesce.toml").write_text('[models.default]\nbackend = "scripted"')
     await doctor.__wrapped__(config=tmp_path / "quiesce.toml")
     assert ("WAL-reset" in capsys.readouterr().out) == warned
+
+
+def test_a_turn_whose_handler_is_gone_is_a_problem_unless_its_trigger_leads_to_the_new_name(tmp_path):
+    source = 'from quiesce import on\n@on("x", name="{}", session="s")\nasync def {}(turn):\n    await turn.wait("k")'
+    config = 'plugins = ["shop.py"]\n[models.default]\nbackend = "scripted"'
+    (tmp_path / "quiesce.toml").write_text(config)
+    (tmp_path / "shop.py").write_text(source.format("orders", "old"))
+    quiesce("emit", "x", cwd=tmp_path)
+    quiesce("serve", "--until-idle", cwd=tmp_path)
+    (tmp_path / "shop.py").write_text(source.format("orders", "new"))
+    assert problems(tmp_path, config, 0) == {}
+    (tmp_path / "shop.py").write_text(source.format("other", "new"))
+    assert problems(tmp_path, config) == {
+        "sessions": 'no worker has the handler "shop.old", which these sessions need: s'
+    }

@@ -3,6 +3,7 @@ import pytest
 
 from quiesce import Event, admin, handler, tool
 from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.kernel.rig import new_store
 from tests.plugins.agents.test_agent import Replies
 from tests.plugins.rig import running
 
@@ -112,3 +113,22 @@ async def test_a_held_event_belongs_to_its_scope_and_is_erased_with_it(note, fir
         await admin.erase(kernel, "eve")
         await anyio.sleep(200)
     assert sorted(n for _, n in fired) == [0, 1]
+
+
+async def test_erasure_takes_a_scopes_events_out_of_the_gate_whether_or_not_they_passed(note, fired):
+    triggers = [
+        {"subject": "a.*", "handler": "note", "session": "{tokens.1}", "scope": "{tokens.1}", "when": "data.n > 0"}
+    ]
+    async with running(note, store=(store := new_store()), triggers=triggers) as kernel:
+        for n, scope in enumerate(["eve", "ann", "eve"]):
+            await kernel.emit(f"a.{scope}", {"n": n, "text": f"from {scope}"})
+        await kernel.idle()
+        erased = await admin.erase(kernel, "eve")
+        assert (erased.events, erased.kept_sessions) == (2, [])
+        stored = b"".join(
+            [record.value for log in await store.ledger.logs("") for record in await store.ledger.read(log)]
+        )
+        assert b"from ann" in stored and b"from eve" not in stored
+        await kernel.emit("a.ann", {"n": 3})
+        await kernel.idle()
+    assert sorted(n for _, n in fired) == [1, 2, 3]

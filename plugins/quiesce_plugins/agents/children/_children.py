@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, Committed, Event, Failed, InvalidInput, Turn, convert, handler
+from quiesce import CallError, Committed, Event, Failed, InvalidInput, Kernel, Turn, convert, handler
 from quiesce.contracts.context import AGENT, ORIGIN, PROGRAM_DEPTH
 from quiesce.contracts.control import JOB_FINISHED
 from quiesce.contracts.keys import scope_prefix
@@ -70,7 +70,7 @@ class _Job(msgspec.Struct):
 
 
 @handler(name=_JOB)
-async def finish_job(turn: Turn, event: Event) -> None:
+async def finish_job(turn: Turn, event: Event, kernel: Kernel) -> None:
     job = event.data_as(_Job)
     outcome: dict[str, Any] = {"job": turn.id, "session": job.session}
     try:
@@ -78,6 +78,17 @@ async def finish_job(turn: Turn, event: Event) -> None:
     except CallError as error:
         outcome["error"] = str(error)
     turn.emit(JOB_FINISHED, outcome)
-    if job.agent:
+    if job.agent and await _started_in(kernel, job.session, turn):
         back = turn.with_context(**{PROGRAM_DEPTH: 0})
-        await back.send(JOB_FINISHED, outcome, handler=agent_handler(job.agent), session=job.session, key="outcome")
+        agent = agent_handler(job.agent)
+        await back.send(JOB_FINISHED, outcome, handler=agent, session=job.session, key="outcome", optional=True)
+
+
+async def _started_in(kernel: Kernel, session: str, job: Turn) -> bool:
+    """False if the session has been deleted since, even if another now has its name."""
+    from quiesce.admin import session_status
+
+    unfinished = (await session_status(kernel, session)).event  # first, since that turn may be about to end
+    if unfinished and unfinished.id == job.event.cause:
+        return True
+    return any((job.session, job.id) in turn.children for turn in await kernel.history(session))

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from quiesce import Event, InvalidInput, Kernel, Plugin, Tool, Turn, handler, lifespan, provide, settings
+from quiesce import Event, InvalidInput, Kernel, Plugin, Tool, Turn, handler, hookimpl, lifespan, provide, settings
 from quiesce.contracts.agent import Interjector
 from quiesce.contracts.control import DELIVER, Joining, Steering
-from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.names import agent_handler
 
@@ -97,3 +97,9 @@ async def deliver(turn: Turn, event: Event) -> Any:
     if (agent := turn.mounts.handlers.get(agent_handler(message.agent))) is None:
         raise InvalidInput(f'there is no agent "{message.agent}"')
     return await agent.run(turn, msgspec.structs.replace(event, data=text))
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup) -> None:
+    for owner in {None, scope}:
+        await cleanup.drop(_collection(owner, session))

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import msgspec
 
-from quiesce import CallError, Kernel, Plugin, Turn, lifespan, provide, settings, tool
+from quiesce import CallError, Kernel, Plugin, Turn, hookimpl, lifespan, provide, settings, tool
 from quiesce.contracts.control import Approvals
+from quiesce.contracts.keys import Cleanup
 
-from ._desk import Desk
+from ._desk import Desk, forget_questions
 
 
 @settings
@@ -33,3 +34,8 @@ def mount_ask_user(plugin: Plugin, own: Settings, desk: Approvals) -> None:
 
     if own.ask_user:
         plugin.mount(ask_user)
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
+    await forget_questions(kernel, session, scope, cleanup)

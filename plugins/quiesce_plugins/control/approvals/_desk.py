@@ -9,7 +9,7 @@ import msgspec
 from quiesce import InvalidInput, Kernel, Turn
 from quiesce.contracts.context import ORIGIN
 from quiesce.contracts.control import APPROVAL_REQUESTED, Question, Verdict
-from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 
 _BUCKET = 4  # an id starts with this much of a digest of its origin, so that one session's can be listed alone
 _OPEN = "approvals/open"  # by bucket and id, the prefix of each open question's scope, under which the rest lies
@@ -29,6 +29,13 @@ def _question(prefix: str, id: str) -> str:
 
 def _answer(prefix: str, id: str) -> str:
     return f"{prefix}approvals/answers/{id}"
+
+
+async def forget_questions(kernel: Kernel, session: str, scope: str | None, cleanup: Cleanup) -> None:
+    prefix = scope_prefix(scope)
+    for question in (await kernel.scan(_question(prefix, ""), type=Question)).values():
+        if question.session == session:
+            await cleanup.delete(_listing(question.id), _answer(prefix, question.id), _question(prefix, question.id))
 
 
 class Desk:

@@ -17,6 +17,7 @@ from quiesce.contracts.sections import model_sections
 
 from ._finding import Finding
 from ._live import live_findings
+from ._stranded import stranded_sessions
 
 _PATIENCE = 20.0
 
@@ -129,7 +130,7 @@ async def _plugins(config: Config, logged: _Logged) -> list[Finding]:
     logged.messages.clear()
     try:
         async with Kernel(config, role="inspector") as kernel:
-            plugins = kernel.plugins
+            plugins, stranded = kernel.plugins, await stranded_sessions(kernel)
             with anyio.move_on_after(1):  # their tasks make the checks that need every plugin to be loaded
                 await anyio.wait_all_tasks_blocked()
     except QuiesceError as error:
@@ -139,4 +140,9 @@ async def _plugins(config: Config, logged: _Logged) -> list[Finding]:
     warned = [text for text in logged.messages if not any(each.error and each.error in text for each in plugins)]
     fix = "Correct it, unless it is meant or concerns only other workers."
     warnings = [Finding("plugins", "warning", text, fix) for text in dict.fromkeys(warned)]
+    for handler, sessions in stranded.items():
+        detail = f'no worker has the handler "{handler}", which these sessions need: {", ".join(sessions[:5])}'
+        detail += f" and {len(sessions) - 5} more" if len(sessions) > 5 else ""
+        fix = f'Start its worker, name a handler so with @handler(name="{handler}"), or run `quiesce cancel SESSION`.'
+        warnings.append(Finding("sessions", "problem", detail, fix))
     return [*(failed or [Finding("plugins", "ok", f"{len(plugins)} load")]), *warnings]

@@ -5,13 +5,14 @@ from collections import Counter
 
 import msgspec
 
-from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, provide, settings, suggest
+from quiesce import Config, InvalidInput, Kernel, Plugin, hookimpl, lifespan, provide, settings, suggest
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.control import Expressions, Timers
+from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.sections import agent_sections, model_sections
 
 from ._entry import Entry
-from ._gate import Gate
+from ._gate import Gate, erase_filtered
 from ._rules import Rule, Watcher
 
 
@@ -66,6 +67,11 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
                 logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", problem))
 
     plugin.spawn(warn)
+
+
+@hookimpl
+async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel) -> None:
+    await erase_filtered(kernel, scope, cleanup)
 
 
 def _classifier(config: Config) -> str:

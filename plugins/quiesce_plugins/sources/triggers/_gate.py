@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from quiesce import Event, Handler, InvalidInput, Trigger, Turn, convert
+from quiesce import Event, Handler, InvalidInput, Kernel, Trigger, Turn, convert
 from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.control import Expressions, Timers
-from quiesce.contracts.keys import scope_prefix, segment
+from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 
 from ._entry import Entry
 from ._judge import judge
@@ -160,6 +161,23 @@ class Gate:
             except InvalidInput as error:
                 rows.append(row | {"why": f"it would be a dead letter: {error}"})
         return rows
+
+
+async def erase_filtered(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
+    """The gate's sessions hold events of every scope, and those that it refused are held nowhere else."""
+    from quiesce.admin import triggers
+
+    gated = [each.options[FILTERED_OPTION] for each in await triggers(kernel) if each.handler == _GATE]
+    targets = [convert(entry, Entry).trigger() for entry in gated]
+
+    def is_for_scope(event: Event) -> bool:
+        for target in targets:
+            with suppress(InvalidInput):
+                if target.scope and target.matches(event.subject) and event.render(target.scope) == scope:
+                    return True
+        return False
+
+    await cleanup.drop_events(is_for_scope, [_FILTERS, _JUDGED])
 
 
 def _key(kind: str, entry: Entry, event: Event) -> str:
