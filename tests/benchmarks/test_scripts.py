@@ -20,6 +20,7 @@ def run(script, arguments):
         ("bench.py", "--quick --peers --only history crowd", "| 10 sessions at once, peak MiB |"),
         ("bench.py", "--quick --peers --only startup", "| a scripted `quiesce run` |"),
         ("bench.py", "--quick --peers --only sdk", "| floor: the bare SDK"),
+        ("contention.py", "--quick", "12 sessions increment on one key"),
         ("scale.py", "--quick --only crowd idle", "| Idle: waking one, ms |"),
         ("scale.py", "--quick --only waiting", "| Waiting: waking one, ms |"),
     ],
