@@ -3,6 +3,7 @@
 import json
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -60,17 +61,29 @@ class Server:
 
 
 @contextmanager
-def cluster(folder, jetstream=""):
-    """Three servers, by name. They tell clients of no other address, so that none gets round a proxy."""
-    ports = {f"n{number}": free_port() for number in range(3)}
-    routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports.values()])
+def cluster(folder, jetstream="", *, ports=None, route=lambda name, other, port: port):
+    """Three servers, by name. They pass on no address that works, so that nothing gets round a proxy."""
+    ports = ports or {f"n{number}": free_port() for number in range(3)}
     with ExitStack() as stack:
+        nowhere = stack.enter_context(socket.socket())
+        nowhere.bind(("127.0.0.1", 0))
         servers = {}
         for name, port in ports.items():
-            routing = f'name: test, listen: "127.0.0.1:{port}", routes: {routes}, no_advertise: true'
+            routes = [f"nats://127.0.0.1:{route(name, other, at)}" for other, at in ports.items() if other != name]
+            hidden = f'no_advertise: true, advertise: "127.0.0.1:{nowhere.getsockname()[1]}"'
+            routing = f'name: test, listen: "127.0.0.1:{port}", routes: {json.dumps(routes)}, {hidden}'
             settings = f"server_name: {name}\ncluster {{ {routing} }}"
             servers[name] = stack.enter_context(Server(folder / name, settings, jetstream=jetstream))
         yield servers
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def config_for(*servers, **settings):

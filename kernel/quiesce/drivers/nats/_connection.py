@@ -119,6 +119,7 @@ class Connection:
         self._error: Exception | None = None
         self._open = False
         self._server = where  # the one that it is, or last was, connected to
+        self._unserved: float | None = None  # seconds since a request failed, if none has succeeded since
         self._versions: set[tuple[int, ...]] = set()
         self.forbidden: set[str] = set()  # subjects that the server has refused, in lower case
 
@@ -204,14 +205,25 @@ class Connection:
                 )
                 self._client.cut()  # the client then finds the socket closed, and reconnects
                 silence = _Silence()
+            self._leave_if_cut_off()
             for pending in self._pending.values():
                 pending.ticks -= 1
                 if pending.ticks < 0:
-                    pending.end(Unanswered(f"the NATS server at {self.where} did not answer in time"))
+                    pending.end(Unanswered(f"the NATS server at {self._server} did not answer in time"))
             if self._client.is_closed or not self._open:  # the client gives up for good on some errors of the server
                 await self.aclose()
                 with suppress(LedgerError):
                     await self.open()
+
+    def _leave_if_cut_off(self) -> None:
+        """A server that has lost its peers still answers pings, but JetStream cannot work through it."""
+        if self._unserved is None or not self.connected or len(self._client.servers) < 2:
+            return
+        self._unserved += _TICK
+        if self._unserved >= max(self.timeout / 3, 1):
+            logger.warning("JetStream does not work through the NATS server at %s, so another is tried", self._server)
+            self._client.cut()
+            self._unserved = None
 
     async def _failed(self, error: Exception) -> None:
         self._error = error
@@ -227,10 +239,11 @@ class Connection:
         if self._open:
             logger.warning("lost the NATS server at %s, and will keep trying to reconnect", self._server)
         for pending in self._pending.values():
-            pending.end(Unanswered(f"the connection to the NATS server at {self.where} was lost"))
+            pending.end(Unanswered(f"the connection to the NATS server at {self._server} was lost"))
 
     async def _reconnected(self) -> None:
         self._meet_server()
+        self._unserved = None
         logger.info("reconnected to the NATS server at %s", self._server)
 
     async def publish(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
@@ -271,7 +284,7 @@ class Connection:
         if (pending := self._pending.get(message.subject)) is None:
             return
         if nobody_listens(message):
-            pending.end(NoResponders(f"JetStream at {self.where} is not answering: it may be choosing a leader"))
+            pending.end(NoResponders(f"JetStream at {self._server} is not answering: it may be choosing a leader"))
             return
         pending.answers.append(message)
         pending.ticks = pending.patience
@@ -283,8 +296,11 @@ class Connection:
         pause, deadline = 0.002, None
         while True:
             try:
-                return await attempt()
+                result = await attempt()
+                self._unserved = None
+                return result
             except (Unavailable, Unanswered) as error:
+                self._unserved = self._unserved or 0.0
                 deadline = deadline or anyio.current_time() + self.timeout
                 if anyio.current_time() > deadline or (isinstance(error, Unanswered) and not repeatable):
                     raise

@@ -8,7 +8,7 @@ import os
 import signal
 import time
 from collections import Counter, deque
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 
 import anyio
 import nats
@@ -18,7 +18,7 @@ import pytest
 from quiesce import Kernel, LedgerError
 from tests.faulty_proxy import Proxy
 from tests.kernel.drivers.nats.deployment import Workers, write_config
-from tests.nats_servers import bare_client, cluster, config_for
+from tests.nats_servers import bare_client, cluster, config_for, frozen
 from tests.support import until
 
 LONG = os.environ.get("QUIESCE_LONG") == "1"
@@ -89,15 +89,6 @@ class Orders:
                 return await request(self._clients[0].jetstream(timeout=1))
             self._clients.rotate()
             await anyio.sleep(0.05)
-
-
-@contextmanager
-def frozen(process):
-    process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
 
 
 class Faults:
