@@ -252,6 +252,12 @@ async def test_reasoning_that_a_server_refuses_to_take_back_is_left_out(serve):
     assert ["reasoning_content" in body["messages"][1] for body in bodies[1:]] == [True, False]
 
 
+async def test_a_server_that_requires_reasoning_gets_a_blank_where_there_was_none(serve):
+    refused = refusal(400, "thinking is enabled but reasoning_content is missing in assistant tool call message")
+    _, bodies = await two_requests(serve, stream(piece("add", ONE)), refused)
+    assert [body["messages"][1].get("reasoning_content") for body in bodies[1:]] == [None, " "]
+
+
 async def test_a_stream_that_ends_properly_needs_no_finish_reason(serve):
     assert (await ask(serve(lambda body: stream({"content": "4"}, finish=None)))).stop == "end"
     assert (await ask(serve(lambda body: stream(piece("now", ""), finish=None)))).stop == "tool_calls"

@@ -18,7 +18,8 @@ async def reply_despite_documents(model: Model, request: Request, listener: List
     try:
         return await model.reply(request, listener)
     except CallError as error:
-        if error.code != "error" or not _REFUSED.search(str(error)):
+        was_refused = not error.retry or "status 50" in str(error)  # some local servers refuse with a 500 or a 501
+        if error.code != "error" or not was_refused or not _REFUSED.search(str(error)):
             raise
         prompt = next((each for each in reversed(request.messages) if _is_prompt(each)), None)
         if attached := next(filter(_is_document, prompt.content if prompt else ()), None):

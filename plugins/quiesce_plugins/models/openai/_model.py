@@ -12,12 +12,12 @@ import msgspec
 
 from quiesce import CallError
 from quiesce.contracts.backends import Conversations, WireTools, read_key
-from quiesce.contracts.messages import Message, Opaque
 from quiesce.contracts.model import Listener, Reply, Request
 
 from . import _chat_request, _responses_request
 from ._chat_stream import ChatAssembler
 from ._errors import explain, refused
+from ._quirks import Quirks
 from ._responses_stream import ResponsesAssembler
 from ._settings import Settings
 from ._wire import Assembler, Json, Show, StreamFailed, amounts, malformed
@@ -30,7 +30,6 @@ _CONNECT_TIMEOUT = 10.0
 _MEDIA_TOKENS = 1000
 _MEDIA = re.compile(rb'"data:[^";]*;base64,[^"]*"')
 _SIGNED = re.compile(rb'"(encrypted_content|signature|data)":"[^"]{200,}"')
-_REASONING_REFUSED = re.compile(r"status (400|404|422): .*(reasoning|encrypted|signature|Item with id)", re.I)
 
 
 class _Api(NamedTuple):
@@ -51,7 +50,7 @@ class OpenAIModel:
         self._settings = settings
         self._api, self._provider = _APIS[settings.spoken_api()], settings.provider()
         self._conversations = self._api.new_conversations(self._provider)
-        self._renames_max_tokens = False
+        self._quirks = Quirks()
         self._client: AsyncOpenAI | None = None
         self._making_client = anyio.Lock()
 
@@ -67,11 +66,13 @@ class OpenAIModel:
             try:
                 return await self._send(body, self._api.assembler(show, tools, self._provider), listener)
             except CallError as error:
-                request = self._mended(request, str(error))
-                sent, body = body, self._body(request, tools)
-                if error.retry or body == sent:
+                if error.retry:
                     raise
-                logging.getLogger("quiesce").warning("%s. Sending the request again without that part.", error)
+                request = self._quirks.learn(request, str(error))
+                sent, body = body, self._body(request, tools)
+                if body == sent:
+                    raise
+                logging.getLogger("quiesce").warning("%s. Sending the request again, changed to suit.", error)
 
     async def count_tokens(self, request: Request) -> int:
         return _estimate(self._body(request, self._tools(request)))
@@ -81,19 +82,7 @@ class OpenAIModel:
 
     def _body(self, request: Request, tools: WireTools) -> Json:
         messages = self._conversations.convert(tools.aliased(request.messages))
-        body = self._api.build(request, messages, tools, self._settings)
-        if self._renames_max_tokens and "max_tokens" in body:
-            body["max_completion_tokens"] = body.pop("max_tokens")
-        return body
-
-    def _mended(self, request: Request, complaint: str) -> Request:
-        """Take out what only the server could find fault with."""
-        if "max_completion_tokens" in complaint:  # OpenAI, behind a proxy
-            self._renames_max_tokens = True
-        if not _REASONING_REFUSED.search(complaint):
-            return request
-        plain = [Message(m.role, [b for b in m.content if not isinstance(b, Opaque)]) for m in request.messages]
-        return msgspec.structs.replace(request, messages=plain)
+        return self._quirks.applied_to(self._api.build(request, messages, tools, self._settings))
 
     async def _send(self, body: Json, assembler: Assembler, listener: Listener) -> Reply:
         settings = self._settings
