@@ -17,6 +17,7 @@ from quiesce.contracts.sections import model_sections, refers_to_secrets
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST = 6  # redacting less would damage ordinary text
+_A_PROVIDERS_KEY = re.compile(r"_API_KEY$|^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN|BEARER_TOKEN)|^HF_TOKEN$")
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
 
 
@@ -116,7 +117,10 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
 
 def _key_variables(config: Config) -> list[str]:
     sections = model_sections(config).values()
-    return ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", *(str(s["api_key_env"]) for s in sections if "api_key_env" in s)]
+    named = [str(section["api_key_env"]) for section in sections if "api_key_env" in section]
+    others = any(section.get("backend") == "pydantic-ai" for section in sections)
+    found = filter(_A_PROVIDERS_KEY.search, os.environ) if others else ()  # each provider has a variable of its own
+    return ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", *named, *found]
 
 
 def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:

@@ -76,3 +76,14 @@ async def test_a_models_key_is_kept_from_results_and_prompts_with_no_config(monk
     async with kernel_with(environment, config=scripted(lambda request: request.messages[-1].text)) as kernel:
         assert await call(kernel, "environment") == shown
         assert (await kernel.run("agent:default", key)).result["text"] == shown
+
+
+async def test_the_key_that_another_provider_reads_by_itself_is_kept_from_results(monkeypatch):
+    @tool
+    async def environment() -> str:
+        return os.environ["MISTRAL_API_KEY"]
+
+    monkeypatch.setenv("MISTRAL_API_KEY", "made-up-0123456789")
+    models = {"default": {"backend": "pydantic-ai", "model": "mistral:any"}}
+    async with kernel_with(environment, config={"models": models}) as kernel:
+        assert await call(kernel, "environment") == "[secret MISTRAL_API_KEY]"
