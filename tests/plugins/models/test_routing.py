@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from quiesce import CallError, Failed, QuiesceError
+from quiesce import CallError, Failed, QuiesceError, tool
+from quiesce.contracts.marking import mark
 from quiesce.contracts.model import Busy
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.support import kernel_with
@@ -88,3 +89,17 @@ async def test_limits_space_out_requests(limit, starts):
         for _ in starts:
             tasks.start_soon(say, kernel)
     assert [round(time - asked[0]) for time in asked] == starts
+
+
+async def test_tags_that_a_model_copies_from_its_prompt_do_not_reach_a_tool():
+    given = []
+
+    @tool(effect="none")
+    async def note(texts: list[str]) -> None:
+        given.extend(texts)
+
+    texts = [f"See {mark('a title')}.", mark("the model's own")]
+    steps = [{"calls": [{"name": "note", "arguments": {"texts": texts}}]}]
+    async with kernel_with(note, config={"models": {"default": {"backend": "scripted", "steps": steps}}}) as kernel:
+        await kernel.run("agent:default", f"Triage {mark('a title')}")
+    assert given == ["See a title.", texts[1]]

@@ -22,7 +22,7 @@ async def single_turn(
     schema: dict[str, Any] | None = None,
     model: str | None = None,
 ) -> Any:
-    """Ask a model one question, with no history and no tools. Returns text, or data that fits a JSON `schema`."""
+    """For compose programs: summarise or classify a text. Returns text, or data that fits a JSON `schema`."""
     if not prompt.strip():
         raise InvalidInput("the prompt is empty")
     name, output = model_call(model or turn.context.get(MODEL, "default")), Output(schema, schemas, lenience)

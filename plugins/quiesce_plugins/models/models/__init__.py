@@ -10,6 +10,7 @@ import msgspec
 from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
 from quiesce.contracts.model import Backend, Prices, Reply, Request
 
+from ._marks import without_copied_marks
 from ._prices import listed
 from ._routing import Lane, Policy, route
 
@@ -79,7 +80,7 @@ async def _open(
 
 def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
     async def reply(turn: Turn, request: Request) -> Reply:
-        return await route(lanes, request, turn)
+        return without_copied_marks(await route(lanes, request, turn), request)
 
     async def count(turn: Turn, request: Request) -> int:
         return await lanes[0].model.count_tokens(request)
