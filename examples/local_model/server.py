@@ -1,6 +1,7 @@
 """Serves SmolLM2-1.7B-Instruct with llama-cpp-python's server. The first run downloads 3.4 GB, and keeps 1 GB more."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from llama_cpp import Llama
 from llama_cpp.llama_chat_format import register_chat_completion_handler
 from llama_cpp.server.app import create_app
 from llama_cpp.server.settings import ModelSettings, ServerSettings
+from starlette.requests import ClientDisconnect
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FILE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quiesce" / "SmolLM2-1.7B-Instruct-Q4_0.gguf"
@@ -48,6 +50,11 @@ def _chunks(pieces: Iterator[Any], llama: Llama, read: int) -> Iterator[template
     }
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The demo kills a client in mid-request on purpose."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ClientDisconnect))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8080)
@@ -69,6 +76,7 @@ def main() -> None:
     )
     app = create_app(server_settings=ServerSettings(interrupt_requests=False), model_settings=[model])
     print(f"Serving {MODEL} at http://127.0.0.1:{port}/v1", file=sys.stderr)
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     uvicorn.run(app, host="127.0.0.1", port=port, log_level="warning")
 
 
