@@ -92,6 +92,52 @@ async def test_a_wait_does_not_park_the_work_that_would_end_it(together, pause, 
         assert isinstance(await kernel.run("test.work"), Committed)
 
 
+def timer(seconds):
+    """Work that is no task, as a thread's or a socket's is."""
+    future = asyncio.get_running_loop().create_future()
+    future.get_loop().call_later(seconds, future.set_result, None)
+    return future
+
+
+WORK = {
+    "gathered futures": lambda kernel: asyncio.gather(timer(1), timer(2)),
+    "a future with a time limit": lambda kernel: asyncio.wait_for(timer(1), 10),
+    "a sleep with a time limit": lambda kernel: asyncio.wait_for(asyncio.sleep(1), 10),
+    "the first of some futures": lambda kernel: asyncio.wait([timer(1)]),
+    "a shielded future": lambda kernel: asyncio.shield(timer(1)),
+    "another turn": lambda kernel: kernel.run("test.slow"),
+}
+
+
+@pytest.mark.parametrize("what", WORK)
+async def test_work_behind_one_of_asyncios_wrappers_is_still_work(what):
+    @handler
+    async def slow():
+        await anyio.sleep(1)
+
+    @handler
+    async def work(turn: Turn):
+        async def late():
+            await WORK[what](kernel)
+            await turn.send("go", "k", handler="test.answer")
+
+        await asyncio.gather(turn.wait("k"), late())
+
+    async with running(work, slow, answer) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed)
+
+
+@pytest.mark.parametrize("wrap", [asyncio.shield, lambda wait: asyncio.wait_for(asyncio.ensure_future(wait), 100)])
+async def test_a_wait_behind_one_of_asyncios_wrappers_is_parked(wrap):
+    @handler
+    async def work(turn: Turn):
+        await wrap(turn.wait("k"))
+
+    async with running(work) as kernel:
+        with anyio.fail_after(0.1):
+            assert isinstance(await kernel.run("test.work"), Waiting)
+
+
 @pytest.mark.parametrize("gate", [asyncio.Lock, anyio.Lock, asyncio.Semaphore, lambda: anyio.CapacityLimiter(1)])
 @pytest.mark.parametrize("together", TOGETHER)
 async def test_tasks_that_only_wait_for_a_waiting_one_are_parked_with_it(together, gate):
@@ -148,3 +194,35 @@ async def test_a_task_that_a_finished_call_left_behind_is_not_the_turns():
         with anyio.fail_after(0.1):
             assert isinstance(await kernel.run("test.work"), Waiting)
     left[0].cancel()
+
+
+@pytest.mark.parametrize("together", TOGETHER)
+async def test_work_that_ends_just_as_the_kernel_looks_is_not_missed(together):
+    @handler
+    async def work(turn: Turn, event: Event):
+        async def late():
+            await together(lambda: anyio.sleep(event.data), lambda: anyio.sleep(event.data))
+            await turn.send("go", turn.id, handler="test.answer")
+
+        await asyncio.gather(turn.wait(turn.id), late())
+
+    async with running(work, answer) as kernel:
+        for hundredths in range(1, 10):
+            assert isinstance(await kernel.run("test.work", hundredths / 100), Committed)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # threads take real time
+async def test_a_plain_tool_that_waits_from_its_thread_is_parked():
+    @tool(effect="none")
+    def ask(turn: Turn):
+        return anyio.from_thread.run(turn.wait, "k")
+
+    @handler
+    async def work(turn: Turn):
+        return await turn.call("ask")
+
+    async with running(work, ask) as kernel:
+        with anyio.fail_after(20):
+            assert isinstance(await kernel.run("test.work", id="m"), Waiting)
+            await kernel.put("k", 1)
+            assert (await kernel.run("test.work", id="m", through_waits=True)).result == 1
