@@ -45,6 +45,13 @@ class Lines:
                 self.notices[ticket] = names, now + _HEEDED_FOR
             self.heard.fire()
 
+    async def give_way(self, name: str) -> None:
+        """Wait for whoever has lost on a name, without standing in its line."""
+        if last := self.last.get(name):
+            await last.wait()
+        while self.notices and self.outranked({name}, None):
+            await self.heard.next.wait(POLL)
+
     def outranked(self, names: set[str], mine: Ticket | None) -> bool:
         standing = (
             ticket for ticket, (wanted, until) in self.notices.items() if until > self.loop.time() and wanted & names

@@ -8,7 +8,7 @@ from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
 from ._ledger import Batch, Ledger, read_page
 from ._runtime import Runtime, derive_id
-from ._session import Session, read_turns
+from ._session import Session, change_from_outside, read_turns
 from ._state import read_cell
 
 
@@ -73,16 +73,19 @@ async def still_waiting(ledger: Ledger, status: Status, now: float) -> bool:
 
 async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
     """Cancel a turn, by default the session's current one. Of a turn that has ended, cancel the descendants."""
-    while True:
-        session = await Session(runtime, name).load()
+
+    async def cancel_unfinished(session: Session) -> bool:
         first = await session.next_delivery()
         if first and (not turn or await place_of(runtime.ledger, name, turn, session.head.cursor)):
-            with suppress(Conflict):
-                await runtime.commit(_cancel(session, first.id, turn or first.id))
-                runtime.bus.publish(_records.CANCELLED, b"")
-                return True
-        elif turn or (await Session(runtime, name).load()).version == session.version:
-            break
+            await runtime.commit(_cancel(session, first.id, turn or first.id))
+            return True
+        if not turn and (await Session(runtime, name).load()).version != session.version:
+            raise Conflict("a turn ended between the two reads")
+        return False
+
+    if await change_from_outside(runtime, name, cancel_unfinished):
+        runtime.bus.publish(_records.CANCELLED, b"")
+        return True
     ended = [record for record in await read_turns(runtime.ledger, name) if record.id == turn] if turn else []
     return any([await cancel_turn(runtime, *child) for record in ended for child in record.children])
 

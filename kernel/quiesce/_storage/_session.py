@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import anyio
 import msgspec
@@ -16,6 +18,8 @@ from ._journal import Journal
 from ._ledger import Batch, Ledger, Record, read_page
 from ._runtime import Runtime, logger
 
+T = TypeVar("T")
+
 
 class Session:
     def __init__(self, runtime: Runtime, name: str) -> None:
@@ -26,6 +30,7 @@ class Session:
         self.latest: Progress | None = None  # as loaded, if a turn was under way
         self.lock = asyncio.Lock()  # parallel calls flush one at a time
         self.place = Place(runtime.lines, f'session "{name}"')
+        self.line = f"the log of session {name}"  # where those stand who write to it from outside
         self.since = 0  # the journal is the records after this position
         self._cancels: set[str] = set()
         self._inbox: deque[tuple[int, Delivery]] = deque()
@@ -53,7 +58,8 @@ class Session:
         records = [record for each in stored if isinstance(record := decode_session(each.value), Progress)]
         if len(records) != len(stored):  # the turn has ended since this session was loaded
             raise Fenced
-        return Journal(delivery.id, delivery.journal, records)
+        own = [record for record in records if record.turn == delivery.id]  # others are of skipped or erased messages
+        return Journal(delivery.id, delivery.journal, own)
 
     async def flush(self, journal: Journal, batch: Batch, binding: Sequence[Entry] = ()) -> None:
         """Store what is new in the journal, and make the given entries binding."""
@@ -98,6 +104,7 @@ class Session:
                 batch.trims = [*trims, (log, self.since, self.version)]
             try:
                 with anyio.CancelScope(shield=True):  # a cancel must not leave the version in doubt
+                    await self.runtime.lines.give_way(self.line)
                     if await self._commit(log, value, batch):
                         return
             except LedgerError as error:
@@ -118,6 +125,19 @@ class Session:
             self._cancels.add(_cancelled_by(newer[0]))
         self.version = newer[0].position
         return newer[0].value == value
+
+
+async def change_from_outside(runtime: Runtime, name: str, change: Callable[[Session], Awaitable[T]]) -> T:
+    """Try a change until it meets no `Conflict`. The session's worker gives way, or a busy turn would always win."""
+    place = Place(runtime.lines, "a cancel or a removal")
+    try:
+        while True:
+            session = await Session(runtime, name).load()
+            with suppress(Conflict):
+                return await change(session)
+            await place.lose([session.line])
+    finally:
+        place.leave()
 
 
 def _cancelled_by(stored: Record) -> str:

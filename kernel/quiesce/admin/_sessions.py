@@ -10,7 +10,7 @@ from .._kernel import Kernel, core_of
 from .._storage._inbox import list_sessions, session_exists
 from .._storage._ledger import Batch, Ledger, Wake
 from .._storage._runtime import Runtime
-from .._storage._session import Session, read_turns
+from .._storage._session import Session, change_from_outside, read_turns
 from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._decoding import decode_delivery
@@ -81,20 +81,20 @@ async def delete_session(kernel: Kernel, session: str) -> None:
 
 async def empty(runtime: Runtime, name: str) -> list[Trim]:
     """Replace a session's records with one that holds nothing, so that its version goes on from where it was."""
-    ledger = runtime.ledger
-    while True:
-        session = await Session(runtime, name).load()
-        inbox = await ledger.read(INBOX + name, session.head.cursor)
+
+    async def replace(session: Session) -> tuple[Session, list[Delivery], list[Trim]]:
+        inbox = await runtime.ledger.read(INBOX + name, session.head.cursor)
         pending = [decode_delivery(record.value) for record in inbox]
         cursor = inbox[-1].position if inbox else session.head.cursor
         blank = Progress(Head(cursor), session.version, "", Status(), runtime.new_id())
         trims = [(log + name, 0, at) for log, at in ((SESSION, session.version), (INBOX, cursor)) if at]
         cancel: dict[str, bytes | None] = {CANCEL + delivery.id: b"1" for delivery in pending[:1]}
-        with suppress(Conflict):
-            await runtime.commit(
-                Batch({}, {SESSION + name: session.version}, cancel, [(SESSION + name, _json.dumps(blank))], trims)
-            )
-            break
+        await runtime.commit(
+            Batch({}, {SESSION + name: session.version}, cancel, [(SESSION + name, _json.dumps(blank))], trims)
+        )
+        return session, pending, trims
+
+    session, pending, trims = await change_from_outside(runtime, name, replace)
     if pending:
         await _stop_turns(runtime, session, pending)
     return trims
@@ -104,22 +104,23 @@ async def drop_turns(
     runtime: Runtime, name: str, ended: Callable[[TurnRecord], bool], queued: Callable[[Delivery], bool]
 ) -> list[Trim]:
     """Remove some turns from a session that lives on."""
-    while True:
-        session = await Session(runtime, name).load()
+
+    async def drop(session: Session) -> list[Trim]:
         log, batch = SESSION + name, Batch(expect_logs={SESSION + name: session.version})
         turns = [turn for turn in await read_turns(runtime.ledger, name) if ended(turn)]
         batch.trims += [(log, turn.position - 1, turn.position) for turn in turns]
         if turns and turns[-1].position == session.version:  # the last record says where the session stands
             stand = Progress(session.head, session.version, turns[-1].id, Status(), runtime.new_id())
             batch.appends.append((log, _json.dumps(stand)))
-        inbox = await runtime.ledger.read(INBOX + name, session.head.cursor)
-        for record in inbox[1:] if session.latest else inbox:  # one that has begun owns the journal, and must end
-            if queued(decode_delivery(record.value)):
+        begun = session.latest.turn if session.latest else None  # it owns the journal, and must end
+        for record in await runtime.ledger.read(INBOX + name, session.head.cursor):
+            if (delivery := decode_delivery(record.value)).id != begun and queued(delivery):
                 batch.trims.append((INBOX + name, record.position - 1, record.position))
-        with suppress(Conflict):
-            if batch.trims:
-                await runtime.commit(batch)
-            return batch.trims
+        if batch.trims:
+            await runtime.commit(batch)
+        return batch.trims
+
+    return await change_from_outside(runtime, name, drop)
 
 
 async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery]) -> None:

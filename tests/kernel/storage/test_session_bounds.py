@@ -3,10 +3,10 @@
 import anyio
 import pytest
 
-from quiesce import Committed, Event, Failed, Kernel, Turn, admin, handler, on
+from quiesce import Committed, Event, Failed, Kernel, Turn, admin, handler, on, tool
 from quiesce.drivers import Batch, Driver
 from quiesce.drivers.memory import MemoryBus
-from tests.kernel.rig import INSTALLED, new_store, running
+from tests.kernel.rig import INSTALLED, distant, new_store, running
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.support import plugin
 
@@ -115,3 +115,37 @@ async def test_a_clock_that_is_set_back_puts_nothing_off_for_long(delay):
         offset[0] -= 3600
         with anyio.fail_after(3):
             assert isinstance(await stream.ending(), Committed)
+
+
+@pytest.mark.parametrize("by", ["its worker", "a client"])
+@pytest.mark.parametrize("stop", [Kernel.cancel, admin.delete_session])
+async def test_a_turn_that_saves_without_pause_can_be_stopped(stop, by):
+    @tool(effect="idempotent")
+    async def step(): ...
+
+    @handler
+    async def busy(turn: Turn):
+        for _ in range(500):
+            await turn.call("step")
+
+    store = distant(new_store(), 0.02)
+    async with (
+        running(busy, step, store=store) as kernel,
+        running(store=store, role="client") as client,
+        kernel.stream("test.busy", session="s") as stream,
+    ):
+        await anyio.sleep(1)
+        with anyio.fail_after(3):
+            await stop(kernel if by == "its worker" else client, "s")
+            assert (await stream.ending()).cancelled
+
+
+async def test_erasure_takes_a_message_that_follows_a_refused_one():
+    async with running(work, store=(store := new_store())) as kernel:
+        await kernel.ask("mail", {"scope": "a"})
+        await kernel.ask("mail", {"scope": "c"})
+    stray = b'{"id":"t","event":{"subject":"mail","data":"private"},"handler":"test.work","scope":"b"}'
+    await store.ledger.commit(Batch(appends=[("inbox/s", stray)]))
+    async with running(store=store, role="client") as client:
+        await admin.erase(client, "b")
+        assert b"private" not in await stored(store)
