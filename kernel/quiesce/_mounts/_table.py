@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from .._values import _json
-from .._values._errors import CallError, describe, leaves, worth_retrying
+from .._values._errors import CallError, describe, leaves, storable, worth_retrying
 from .._values._fault import own_fault
 from ._hooks import Call, Hooks
 from ._mount import Generation, Mount
@@ -41,7 +41,7 @@ async def through_hooks(
 
 def as_call_error(error: BaseException, may_retry: bool) -> CallError:
     first = next(leaves(error))
-    code = str(first.code) if isinstance(first, CallError) else None
+    code = storable(str(first.code)) if isinstance(first, CallError) else None
     failure = CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
     failure.__cause__ = error
     return failure

@@ -20,6 +20,7 @@ _BATCH, _BATCH_BYTES = 200, 4 << 20
 def deliver(batch: Batch, trigger: Trigger, event: Event, id: str) -> None:
     """Add an event to the inbox that a trigger names for it, or raise `InvalidInput`."""
     session = _json.check_name(event.render(trigger.session) if trigger.session else trigger.name, "a session")
+    _json.check_name(trigger.handler, "a handler")
     scope = trigger.scope and _json.check_name(event.render(trigger.scope), "a scope")
     reply = trigger.reply and check_subject(event.render(trigger.reply))
     delivery = Delivery(id, event, trigger.handler, scope, trigger.name, trigger.options, reply=reply)

@@ -39,6 +39,14 @@ def _stand_in_session(record: bytes) -> Progress | Edge:
     return Edge(head, TurnRecord(event.id, head.turns, "", event, "failed", 0.0, head.scope, error=UNREADABLE))
 
 
+def with_positions(record: bytes, head: Head, since: int) -> bytes:
+    """A session record for another ledger. The rest of it passes as it is, since it may not be readable."""
+    start = _START.match(record)
+    assert start
+    after_head = record[start.end(1) :] if start[2] is None else b',"since":%d%b' % (since, record[start.end(2) :])
+    return record[: start.start(1)] + _json.dumps(head) + after_head
+
+
 def _readable(record: bytes, *names: str) -> dict[str, Any]:
     with suppress(ValueError):
         fields = _json.decode(record, dict[str, msgspec.Raw])

@@ -100,7 +100,11 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 def describe(error: BaseException) -> str:
     """Text that can always be stored, whatever the error holds."""
-    return "; ".join(map(_describe_one, leaves(error)))[:100_000].encode(errors="backslashreplace").decode()
+    return storable("; ".join(map(_describe_one, leaves(error))))
+
+
+def storable(text: str) -> str:
+    return text[:100_000].encode(errors="backslashreplace").decode()
 
 
 def _describe_one(error: BaseException) -> str:
@@ -131,12 +135,12 @@ def plugin_frames(error: BaseException) -> traceback.StackSummary:
 def locate(error: BaseException) -> str:
     """Describe a plugin's bug with the line that raised it."""
     if isinstance(error, SyntaxError) and error.filename:
-        return f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}"
+        return storable(f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}")
     frames = plugin_frames(error)
     if not frames or isinstance(error, QuiesceError):
         return describe(error)
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return f"{Path(own[-1].filename).name}:{own[-1].lineno}: {describe(error)}"
+    return storable(f"{Path(own[-1].filename).name}:{own[-1].lineno}: {describe(error)}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger, Record, read_page
 from .._values import _json
-from .._values._decoding import decode_delivery
+from .._values._decoding import decode_delivery, decode_head, with_positions
 from .._values._errors import Conflict, InvalidInput, QuiesceError
 from .._values._records import (
     CURSOR,
@@ -25,7 +25,7 @@ from .._values._records import (
     SESSION,
     TRIGGERS,
     WORKER,
-    Head,
+    Progress,
 )
 from ._workers import workers
 
@@ -60,7 +60,6 @@ class _End(msgspec.Struct, tag="end"):
 
 _Line = _Start | _Key | _Record | _Cursor | _End
 _decode_line = msgspec.json.Decoder(_Line).decode
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
@@ -103,25 +102,24 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
     cursors = {CURSOR: routed, PUBLISHED: int(keys.pop(PUBLISHED, routed))}  # the past is not published after a move
     for key, value in keys.items():
         if key != FORMAT_KEY and not key.startswith(WORKER):
-            yield _Key(key, value.decode())
+            yield _Key(key, _text(value))
     for log in await ledger.logs(""):
         handled = 0
         if log.startswith(INBOX) and (last := await ledger.last(SESSION + log.removeprefix(INBOX))):
-            handled = _json.decode(_decode_fields(last.value)["head"], Head).cursor
+            handled = decode_head(last.value).head.cursor
         journal: list[_Record] = []
         async for record in _records(ledger, log, handled):
             for name in [name for name, at in cursors.items() if log == EVENTS and at < record.position]:
                 del cursors[name]
                 yield _Cursor(name)
             if not log.startswith(SESSION):
-                yield _Record(log, record.value.decode())
+                yield _Record(log, _text(record.value))
                 continue
             # Only the unhandled part of an inbox moves, so a session starts from the top of its new one.
-            fields = _decode_fields(record.value)
-            head = msgspec.structs.replace(_json.decode(fields["head"], Head), cursor=0)
-            line = _Record(log, _json.dumps({**fields, "head": head}).decode())
-            if "since" in fields:
-                journal += [line] if bytes(fields["turn"]) != b'""' else []  # or it only marks a deleted session
+            known = decode_head(record.value)
+            line = _Record(log, _text(with_positions(record.value, msgspec.structs.replace(known.head, cursor=0), 0)))
+            if isinstance(known, Progress):
+                journal += [line] if known.turn else []  # or it only marks a deleted session
             else:
                 journal.clear()
                 yield line
@@ -129,6 +127,11 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
             yield line
     for name in cursors:
         yield _Cursor(name)
+
+
+def _text(value: bytes) -> str:
+    """A record that is not UTF-8 could not be read here, and with these escapes it cannot be read there either."""
+    return value.decode(errors="backslashreplace")
 
 
 async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record]:
@@ -232,11 +235,11 @@ class _Writer:
             self._log, self._since = log, None
             if log.startswith(INBOX):  # a turn that was waiting looks at its keys, and parks again
                 self.batch.wakes.append((log.removeprefix(INBOX), decode_delivery(value).handler))
-        if log.startswith(SESSION) and "since" in (fields := _decode_fields(value)):
+        if log.startswith(SESSION) and isinstance(known := decode_head(value), Progress):
             if self._since is None:
                 await self.flush()
                 self._since = self._positions.get(log, 0)
-            value = _json.dumps({**fields, "since": self._since})
+            value = with_positions(value, known.head, self._since)
         self.batch.appends.append((log, value))
 
     async def flush(self) -> None:

@@ -4,7 +4,7 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import Committed, Event, Failed, InvalidInput, Trigger, Turn, admin, handler, on, tool
+from quiesce import CallError, Committed, Event, Failed, InvalidInput, Trigger, Turn, admin, handler, on, tool
 from quiesce.drivers import Batch
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store, running
@@ -152,3 +152,41 @@ async def test_a_backlog_of_large_events_is_read_and_routed_a_few_at_a_time():
         await kernel.idle()
         assert max(sizes) < 9_000_000
         assert len(await kernel.history("test.take")) == 40
+
+
+@pytest.mark.parametrize("odd", STORED)
+async def test_records_that_cannot_be_read_move_with_their_ledger(odd, tmp_path):
+    store, value = new_store(), STORED[odd]
+    edge = b'{"type":"edge","head":[0,1,null],"turn":{"id":"t","number":1,"result":%b}}' % value
+    journal = b'{"type":"progress","head":[0,0,null],"since":0,"turn":"j","entries":[{"name":%b}]}' % value
+    event = b'{"subject":"x","data":%b,"id":"e"}' % value
+    records = [
+        ("session/s", edge),
+        ("inbox/s", b'{"id":"t","event":%b,"handler":"test.fine"}' % event),
+        ("events", event),
+        ("session/begun", journal),
+        ("inbox/begun", b'{"id":"j","event":{"subject":"x"},"handler":"test.fine"}'),
+    ]
+    await store.ledger.commit(Batch(appends=records, puts={"state/k": b'{"value":%b}' % value}))
+    async with running(store=store, role="client") as old, running(store=(store := new_store()), role="client") as new:
+        assert await admin.export(old, tmp_path / "all") == await admin.restore(new, tmp_path / "all") == 6
+    async with running(fine, store=store) as kernel:
+        await kernel.idle()
+        assert ["cannot be read back" in letter.error for letter in await admin.dead_letters(kernel)] == [True] * 3
+        assert (await kernel.run("test.fine", session="s")).result == 1
+
+
+@pytest.mark.parametrize("source", ["1 / 0", "1 +", "turn.call('refuse')", "turn.deliver(Trigger('t', '>', ''))"])
+async def test_an_error_with_text_that_cannot_be_stored_still_ends_its_turn(source):
+    @tool
+    async def refuse():
+        raise CallError("no", code="\ud800")
+
+    @handler(retries=0)
+    async def work(turn: Turn):
+        await eval(compile(source, "/caf\udce9.py", "eval"))  # a file name that is not UTF-8
+
+    async with running(work, refuse, fine) as kernel:
+        with anyio.fail_after(1):
+            error = (await kernel.run("test.work", session="s")).error
+        assert error == "no" or error.startswith(("caf\\udce9.py:1: ", "a handler must be text"))
