@@ -91,11 +91,12 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
 
 
 def _cancel(session: Session, current: str, turn: str) -> Batch:
-    """The record changes nothing but the session's version, so the turn's next effect or edge has to see it."""
+    """A turn looks for its key before it begins. For one that may have begun, a record moves the fence."""
     log, status = SESSION + session.name, session.latest.status if session.latest else Status()
-    record = _json.dumps(Progress(session.head, session.since, current, status, CANCEL + turn))
-    wake = session.name, _records.ANY_WORKER
-    return Batch({}, {log: session.version}, {CANCEL + turn: b"1"}, [(log, record)], wakes=[wake])
+    batch = Batch({}, {log: session.version}, {CANCEL + turn: b"1"}, wakes=[(session.name, _records.ANY_WORKER)])
+    if turn == current:
+        batch.appends.append((log, _json.dumps(Progress(session.head, session.since, turn, status, CANCEL + turn))))
+    return batch
 
 
 async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:

@@ -15,7 +15,7 @@ from .._values._errors import Cancelled, Conflict, Fenced, LedgerError
 from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, Status, TurnRecord
 from ._contention import Place
 from ._journal import Journal
-from ._ledger import Batch, Ledger, Record, read_page
+from ._ledger import Batch, Ledger, read_page
 from ._runtime import Runtime, logger
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Session:
         self.place = Place(runtime.lines, f'session "{name}"')
         self.line = f"the log of session {name}"  # where those stand who write to it from outside
         self.since = 0  # the journal is the records after this position
-        self._cancels: set[str] = set()
+        self._cancelled = False  # a cancel of the current turn has moved the version
         self._inbox: deque[tuple[int, Delivery]] = deque()
 
     async def load(self) -> "Session":
@@ -71,14 +71,14 @@ class Session:
         record = Progress(
             self.head, self.since, journal.turn, journal.status, nonce, [*entries.values()], forget, usage
         )
-        await self._append(record, batch, unless_cancelled=journal.turn if binding else None)
+        await self._append(record, batch, unless_cancelled=bool(binding))
         journal.mark_saved(unsaved, len(usage), binding)
 
     async def end_turn(self, turn: TurnRecord, batch: Batch) -> None:
         """Append the turn, advance the inbox and drop the journal, all in the given batch."""
         head = Head(self._inbox[0][0], turn.number, self.head.scope_for(turn.scope))
         batch.trims.append((INBOX + self.name, 0, head.cursor))
-        await self._append(Edge(head, turn), batch, unless_cancelled=None if turn.status == "cancelled" else turn.id)
+        await self._append(Edge(head, turn), batch, unless_cancelled=turn.status != "cancelled")
         self.since = self.version
         self._move_on(head)
 
@@ -91,14 +91,15 @@ class Session:
         self._move_on(head)
 
     def _move_on(self, head: Head) -> None:
-        self._cancels.discard(self._inbox.popleft()[1].id)
-        self.head, self.latest, self.place = head, None, Place(self.runtime.lines, f'session "{self.name}"')
+        self._inbox.popleft()
+        self.head, self.latest, self._cancelled = head, None, False
+        self.place = Place(self.runtime.lines, f'session "{self.name}"')
 
-    async def _append(self, record: Progress | Edge, batch: Batch, unless_cancelled: str | None = None) -> None:
+    async def _append(self, record: Progress | Edge, batch: Batch, unless_cancelled: bool = False) -> None:
         log, value, trims = SESSION + self.name, _json.dumps(record), batch.trims
         batch.appends.append((log, value))
         pause = 0.05
-        while unless_cancelled not in self._cancels:
+        while not (unless_cancelled and self._cancelled):
             batch.expect_logs[log] = self.version
             if isinstance(record, Edge) and self.version != self.since:
                 batch.trims = [*trims, (log, self.since, self.version)]
@@ -121,10 +122,14 @@ class Session:
         except Conflict:
             if not (newer := await self.runtime.ledger.read(log, self.version, 1)):
                 raise
-        if newer[0].value != value:  # or an earlier try landed after all
-            self._cancels.add(_cancelled_by(newer[0]))
-        self.version = newer[0].position
-        return newer[0].value == value
+        if newer[0].value == value:  # an earlier try landed after all
+            self.version = newer[0].position
+            return True
+        record = decode_head(newer[0].value)
+        if not (isinstance(record, Progress) and record.nonce.startswith(CANCEL) and record.head == self.head):
+            raise Fenced
+        self.version, self._cancelled = newer[0].position, True
+        return False
 
 
 async def change_from_outside(runtime: Runtime, name: str, change: Callable[[Session], Awaitable[T]]) -> T:
@@ -138,12 +143,6 @@ async def change_from_outside(runtime: Runtime, name: str, change: Callable[[Ses
             await place.lose([session.line])
     finally:
         place.leave()
-
-
-def _cancelled_by(stored: Record) -> str:
-    if isinstance(record := decode_head(stored.value), Progress) and record.nonce.startswith(CANCEL):
-        return record.nonce.removeprefix(CANCEL)
-    raise Fenced
 
 
 async def read_turns(ledger: Ledger, session: str, after: int = 0) -> list[TurnRecord]:

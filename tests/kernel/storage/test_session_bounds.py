@@ -149,3 +149,15 @@ async def test_erasure_takes_a_message_that_follows_a_refused_one():
     async with running(store=store, role="client") as client:
         await admin.erase(client, "b")
         assert b"private" not in await stored(store)
+
+
+async def test_cancelling_a_queued_turn_leaves_the_version_that_the_turn_ahead_relies_on():
+    """A worker of an earlier release takes any record but its own for another worker's, and drops its turn."""
+    async with running(work) as kernel:
+        await kernel.run("test.work", "wait", session="s")
+        before = await admin.session_status(kernel, "s")
+        assert await kernel.cancel(*await kernel.send("test.work", session="s"))
+        assert await admin.session_status(kernel, "s") == before
+        await kernel.put("approvals/secret-key", 1)
+        await kernel.idle()
+        assert [turn.status for turn in await kernel.history("s")] == ["committed", "cancelled"]
