@@ -6,6 +6,7 @@ The kernel sees calls, and not the code between them. For that code it looks at 
 import asyncio
 import gc
 import inspect
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,7 +56,8 @@ async def _until_all_wait(attempt: Attempt, frame: Frame) -> None:
             await flight.changed.next.wait()
             continue
         pause = min(2 * _TICK + (loop.time() - began) / 4, POLL)
-        if await flight.changed.next.wait(pause + -(loop.time() + pause) % _TICK):
+        next_beat = math.ceil((loop.time() + pause) / _TICK) * _TICK
+        if await flight.changed.next.wait(next_beat - loop.time()):
             continue
         if not (places := _places_at_work(flight)):
             if await flight.changed.next.wait(0):  # a task that has just ended wakes others on the loop's next round
@@ -64,12 +66,16 @@ async def _until_all_wait(attempt: Attempt, frame: Frame) -> None:
                 return
         # It cannot park yet. But to go on from a wait it must run again, and its deadline must not fail it.
         status = flight.note_waits(Status())
-        out_of_time = loop.time() + 2 * POLL > attempt.root.cancel_scope.deadline
-        if out_of_time or (not told and loop.time() - began > _TELL_AFTER):
-            fate, told = "is parked at its deadline, though" if out_of_time else "cannot be parked while", True
-            message = 'session "%s" waits for "%s", and %s its task at %s is at work'
-            logger.warning(message, attempt.session.name, status.waiting[0], fate, places[0])
-        if out_of_time or not await flight.from_ledger(frame, still_waiting(runtime.ledger, status, runtime.clock())):
+        names = attempt.session.name, status.waiting[0], places[0]
+        if loop.time() + 2 * POLL > attempt.root.cancel_scope.deadline:
+            logger.warning(
+                'session "%s" waits for "%s", and its deadline parks it, with its task at %s at work', *names
+            )
+            return
+        if not told and loop.time() - began > _TELL_AFTER:
+            logger.warning('session "%s" waits for "%s", and cannot be parked while its task at %s is at work', *names)
+            told = True
+        if not await flight.from_ledger(frame, still_waiting(runtime.ledger, status, runtime.clock())):
             return
 
 

@@ -233,9 +233,8 @@ class Runner:
         if isinstance(outcome, Diverged) and journal.divergence is None:
             journal.divergence = outcome  # the handler gets one run in which to acknowledge it
             return None
-        if not isinstance(outcome, Cancelled) and await self._back_off(
-            attempt, self._handler(delivery, calls.mounts), outcome
-        ):
+        handler = self._handler(delivery, calls.mounts)
+        if not isinstance(outcome, Cancelled) and await self._back_off(attempt, handler, outcome):
             return None
         try:
             return await _commit.fail(attempt, calls.hooks, outcome)

@@ -203,11 +203,14 @@ async def commit_state(
                 _write(batch, key, unread.get(key) or reads.cells[key], writes.get(key, []), waiter, watch.get(key))
             with suppress(Conflict):
                 await commit(batch)
-                return line.leave()
+                line.leave()
+                return
             # The ledger does not say which swap was lost. A counter's or a wait's is likelier than a plain put's.
             moved = await reads.refresh(replaced)
             moved += await _read_again(runtime, unread, [key for key in unread if not replaces(writes.get(key, ()))])
-            await line.lose(moved or await _read_again(runtime, unread, [*unread]))
+            if not moved:
+                moved = await _read_again(runtime, unread, [*unread])
+            await line.lose(moved)
     finally:
         if not place:
             line.leave()
