@@ -174,6 +174,8 @@ class Kernel:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
         runtime, session = self._runtime, self._session_for(session, scope, id)
         follower = Follower(runtime, session, runtime.new_id(), scope, through_waits)
+        if not (self._core.scheduler and handler in self.mounts.handlers):
+            follower.foreign_handler = handler
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             last = await runtime.ledger.last(SESSION + session)
             await follower.start(*await self._send(handler, data, session, scope, id, follower.turn), last)

@@ -7,9 +7,11 @@ import msgspec
 
 from .._storage._inbox import is_cancelled, place_of, refusal, still_waiting
 from .._storage._ledger import Record
-from .._storage._runtime import Runtime
+from .._storage._runtime import Runtime, logger
 from .._storage._waking import POLL, Signal
+from .._triggers._workers import is_alive, read_workers
 from .._values._decoding import decode_head, decode_session
+from .._values._errors import suggest
 from .._values._records import SESSION, Edge, Progress
 from .._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
 
@@ -44,6 +46,7 @@ class Stream:
 
 class Follower:
     def __init__(self, runtime: Runtime, session: str, turn: str, scope: str | None, through_waits: bool) -> None:
+        self.foreign_handler: str | None = None  # the turn's, if this kernel cannot run it
         self._scope = scope
         self._place = 0  # in the inbox
         self.session = session
@@ -61,10 +64,8 @@ class Follower:
 
     async def start(self, turn: str, place: int | None, last: Record | None) -> None:
         """`last` is the session's last record from before the message was sent."""
-        self.turn, self._place = (
-            turn,
-            await place_of(self._runtime.ledger, self.session, turn) if place is None else place,
-        )
+        self.turn = turn
+        self._place = await place_of(self._runtime.ledger, self.session, turn) if place is None else place
         if not place:  # it was refused, or it is a repeat, whose turn may have ended long ago
             self._look = True
         elif last:
@@ -98,6 +99,8 @@ class Follower:
                     self._updates.append(ending)
             elif not await arrived.wait(patience):
                 self._look, patience = True, min(2 * patience, _LONGEST_POLL)
+                if patience == _LONGEST_POLL:
+                    await self._warn_if_nobody_can_run_it()
         update = self._updates.popleft()
         if not isinstance(update, (Started, Output)):
             self._ending = update
@@ -116,6 +119,15 @@ class Follower:
         last = await self._runtime.ledger.last(SESSION + self.session)
         keys = await self._parked_on(decode_session(last.value) if last else None)
         return [] if keys and await refusal(self._runtime, self.session, self._scope) else keys
+
+    async def _warn_if_nobody_can_run_it(self) -> None:
+        handler, self.foreign_handler = self.foreign_handler, None  # once is enough
+        if handler is None or self._attempt:
+            return
+        alive = [each for each in await read_workers(self._runtime.ledger) if is_alive(each, self._runtime)]
+        if handler not in (known := {name for worker in alive for name in worker.handlers}):
+            message = 'session "%s" waits for a worker with the handler "%s".%s'
+            logger.warning(message, self.session, handler, suggest(handler, known))
 
     async def _from_ledger(self) -> Ending | None:
         ledger = self._runtime.ledger

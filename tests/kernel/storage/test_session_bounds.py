@@ -161,3 +161,13 @@ async def test_cancelling_a_queued_turn_leaves_the_version_that_the_turn_ahead_r
         await kernel.put("approvals/secret-key", 1)
         await kernel.idle()
         assert [turn.status for turn in await kernel.history("s")] == ["committed", "cancelled"]
+
+
+@pytest.mark.parametrize("role", ["worker", "client"])
+async def test_following_a_turn_whose_handler_no_worker_has_says_so_once(role, caplog):
+    async with running(work, store=(store := new_store())), running(store=store, role=role) as kernel:
+        await kernel.run("test.work", "wait", session="held")
+        for name, session in [("test.wrok", "s"), ("test.work", "held")]:
+            with anyio.move_on_after(20):
+                await kernel.run(name, session=session, through_waits=True)
+    assert caplog.messages == ['session "s" waits for a worker with the handler "test.wrok". Did you mean "test.work"?']
