@@ -1,11 +1,13 @@
 """The typer app, and how errors leave it."""
 
+import atexit
 import gc
 import io
 import logging
 import pkgutil
 import sys
 import traceback
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated
 
@@ -102,10 +104,19 @@ class _Formatter(logging.Formatter):
         return harmless(super().format(record))
 
 
+def _flush_open_files() -> None:
+    """A plugin's globals end as garbage, and the collector may close a file before the buffer in front of it."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                each.flush()
+
+
 def main() -> None:
     """A user's mistake exits 2 with no traceback, and a failed turn exits 1."""
     gc.freeze()  # what is imported by now lasts. A plugin's objects must not be frozen, or its files are never closed.
     gc.set_threshold(_YOUNG_OBJECTS)
+    atexit.register(_flush_open_files)
     if isinstance(sys.stdout, io.TextIOWrapper):  # as input is, whatever the locale, and as JSON must be
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     handler = logging.StreamHandler()
