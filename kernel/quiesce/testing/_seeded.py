@@ -55,7 +55,7 @@ async def _play(random: Random) -> Run:
     store = Driver(MemoryLedger(), MemoryBus())
     async with simulate(lambda: nullcontext(store), virtual_time=True, workers=_WORKERS) as simulation:
         # With few kinds of operation in a run, each meets the others more often.
-        operations: list[Operation] = ["once", *random.sample(get_args(Operation), random.randint(1, 7))]
+        operations: list[Operation] = ["once", "version", *random.sample(get_args(Operation), random.randint(1, 10))]
         for number in range(1, _ACTIONS + 1):
             with anyio.move_on_after(_LONGEST_ACTION) as limit:
                 await _act(simulation, random, operations)

@@ -32,6 +32,7 @@ _GUEST = "_guest"
 _GUEST_MODULE = f"{__package__}.{_GUEST}"
 _PATIENCE = 30.0
 _CROWD = 32
+_HEAT = 8.0  # seconds, in which a turn that nothing protects loses too often
 
 
 class _Worker:
@@ -124,7 +125,7 @@ class Simulation:
         session = f"hot-{len(self._seen.jobs)}"
         job, before = await self.emit(session, [("hot", "")], pauses=False), anyio.current_time()
         while not await self._client.history(session) and self._probe.runs[job] <= MAX_LOSSES + 1:
-            if anyio.current_time() - before > (_PATIENCE if self._can_work() else 0):
+            if anyio.current_time() - before > (_HEAT if self._can_work() else 0):
                 break
             await self._client.put(_workload.HOT, next(self._changes))
             await anyio.sleep(0.02)

@@ -90,7 +90,8 @@ async def forget_the_journal(real, self, delivery):
 
 
 async def keep_results_in_memory(real, self):
-    pass
+    if not any(frame.in_once for frame in self.flight.live):
+        await real(self)
 
 
 def pin_nothing(real, self, attempt):

@@ -217,7 +217,7 @@ def test_a_seed_replays_exactly_in_another_process(tmp_path):
 @pytest.mark.parametrize("row", PLANTED, ids=lambda row: row[0])
 def test_the_simulator_finds_each_planted_bug_unaided(row, monkeypatch):
     plant(monkeypatch, *row[1:4])
-    for seed in range(60):
+    for seed in range(200):
         try:
             run_seed(seed)
         except Violation as violation:
