@@ -55,7 +55,7 @@ async def _play(random: Random) -> Run:
     store = Driver(MemoryLedger(), MemoryBus())
     async with simulate(lambda: nullcontext(store), virtual_time=True, workers=_WORKERS) as simulation:
         # With few kinds of operation in a run, each meets the others more often.
-        operations: list[Operation] = ["once", "version", *random.sample(get_args(Operation), random.randint(1, 10))]
+        operations: list[Operation] = ["once", *random.sample(get_args(Operation), random.randint(1, 10))]
         for number in range(1, _ACTIONS + 1):
             with anyio.move_on_after(_LONGEST_ACTION) as limit:
                 await _act(simulation, random, operations)
@@ -84,8 +84,18 @@ async def _act(simulation: Simulation, random: Random, operations: list[Operatio
         (3, lambda: simulation.conflict(key)),
         (3, lambda: simulation.load(broken=random.random() < 0.3)),
         (1, simulation.unload),
+        (1, lambda: _reload_in_mid_turn(simulation)),
         (0.5, simulation.crowd),
         (1, simulation.heat),
         (2, lambda: simulation.step_clock(random.choice([-3600, 0, 3600]))),
     ]
     await random.choices([action for _, action in actions], [weight for weight, _ in actions])[0]()
+
+
+async def _reload_in_mid_turn(simulation: Simulation) -> None:
+    """Chance alone seldom has a turn under way on the worker that reloads."""
+    await simulation.load()
+    for number in range(_WORKERS):
+        await simulation.emit(f"pinning-{number}", [("version", "")])
+    await simulation.wait()
+    await simulation.load()

@@ -67,8 +67,13 @@ async def flush_staged_writes_with_an_effect(real, self, frame, entry, batch=Non
     await real(self, frame, entry, batch)
 
 
-def check_no_reads(real, self, batch, replaced):
-    pass
+async def overlook_changed_keys(real, self, replaced):
+    for key, cell in self.cells.items():
+        now = await _state.read_cell(self._ledger, key)
+        cell.version, cell.waiters = now.version, now.waiters
+    for listing in self.listings.values():
+        listing.checked = False
+    return []
 
 
 async def route_before_moving_the_cursor(real, self, batch):
@@ -84,9 +89,10 @@ async def take_the_newest_first(real, self):
     return await real(self)
 
 
-async def forget_the_journal(real, self, delivery):
-    self.latest = None
-    return await real(self, delivery)
+async def forget_started_effects(real, self, delivery):
+    journal = await real(self, delivery)
+    journal.entries = {id: entry for id, entry in journal.entries.items() if entry.effect != "once"}
+    return journal
 
 
 async def keep_results_in_memory(real, self):
@@ -139,11 +145,12 @@ PLANTED = [
     ("atomic", _session.Session, "end_turn", commit_writes_before_the_record,
      [ALONE, job("a", "increment"), ("fault", 0, "crash after"), STEP]),
     ("quiescent", _attempt.Attempt, "start_effect", flush_staged_writes_with_an_effect, [job("a", "once")]),
-    ("serializable", _state.Reads, "guard", check_no_reads, [job("a", "increment"), job("b", "increment")]),
+    ("serializable", _state.Reads, "refresh", overlook_changed_keys, [job("a", "increment"), job("b", "increment")]),
     ("exactly_once", _runtime.Runtime, "commit", route_before_moving_the_cursor,
      [ALONE, ("fault", 0, "crash after"), job("a", "sum")]),
     ("ordered", _session.Session, "next_delivery", take_the_newest_first, [job("a", "sum")] * 3),
-    ("effects_once", _session.Session, "journal", forget_the_journal, [ALONE, job("a", "once"), ("crash", 0)]),
+    ("effects_once", _session.Session, "journal", forget_started_effects,
+     [ALONE, job("a", "once"), ("crash", 0)]),
     ("paired", _attempt.Attempt, "save", keep_results_in_memory, [ALONE, job("a", "once", "sum"), STEP, ("crash", 0)]),
     ("pinned", _host.Host, "pin", pin_nothing, [ALONE, ("load",), job("a", "version"), ("load",)]),
     ("clean_unload", _instance.Instance, "retire", leave_tasks_running,
