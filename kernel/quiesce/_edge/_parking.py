@@ -107,12 +107,12 @@ def _at_work(task: asyncio.Task[Any]) -> str | None:
         return None
     frames = list(_frames(task.get_coro()))
     in_library = list(takewhile(lambda frame: _LIBRARY.match(_module_of(frame)), frames[::-1]))[::-1]
-    if len(frames) > 1 and frames[-1].f_code.co_qualname == "Latch.wait" and "._edge." in _module_of(frames[-2]):
+    own = frames[: len(frames) - len(in_library)] or frames
+    if len(own) > 1 and own[-1].f_code.co_qualname == "Latch.wait" and "._edge." in _module_of(own[-2]):
         return None  # it is in a wait of the turn, or waits for the turn's calls
     awaited = getattr(task, "_fut_waiter", None)
     if awaited is not None and not awaited.done() and _waits_for_tasks(awaited, in_library):
         return None
-    own = frames[: len(frames) - len(in_library)] or frames
     if own and own[-1].f_code.co_qualname.endswith(".in_thread"):
         return None  # a plain `def` tool with a call in flight is held by that call
     return f"{Path(own[-1].f_code.co_filename).name}:{own[-1].f_lineno}" if own else "its start"

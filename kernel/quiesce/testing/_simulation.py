@@ -23,7 +23,7 @@ from .._values._records import EVENTS, INBOX
 from ..drivers import Driver
 from . import _workload
 from ._faults import Fault, FaultyLink
-from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, Observation, Violation
+from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, MAX_OPERATIONS, Observation, Violation
 from ._workload import Job, Operation, Probe
 
 OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
@@ -31,7 +31,7 @@ WORKERS = 2
 _GUEST = "_guest"
 _GUEST_MODULE = f"{__package__}.{_GUEST}"
 _PATIENCE = 30.0
-_CROWD = 32
+_CROWD = MAX_OPERATIONS + 8  # so that one operation for each rival is too many
 _HEAT = 8.0  # seconds, in which a turn that nothing protects loses too often
 
 

@@ -44,6 +44,7 @@ async def test_turns_that_wait_on_one_key_commit_no_more_than_on_their_own():
         await kernel.idle()
         assert all([(await kernel.history(f"s{n}"))[0].result == 1 for n in range(200)])
     assert store.services[Counter]["session commit"] == 400
+    assert store.services[Counter]["get"] < 200 * 15
 
 
 @pytest.mark.parametrize("workers", [1, 3])
