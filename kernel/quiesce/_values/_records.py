@@ -1,4 +1,4 @@
-"""What the kernel stores, and under which names. A change here is a change of FORMAT."""
+"""What the kernel stores, and under which names. Any change but an optional field is a change of FORMAT."""
 
 import zlib
 from typing import Any, Literal

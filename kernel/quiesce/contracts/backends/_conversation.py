@@ -55,13 +55,13 @@ class Conversations(Generic[T]):
         if messages[: len(known)] != known:
             known, start = [], nothing
         done = max(len(known) - 1, 0)
-        settled = next((at for at in range(len(messages) - 1, done, -1) if self._opens_a_run(messages, at)), done)
-        start = self._extend(start, messages[done:settled])
-        if settled:
-            self._known[key] = messages[: settled + 1], start
+        stable = next((at for at in range(len(messages) - 1, done, -1) if self._opens_a_run(messages, at)), done)
+        start = self._extend(start, messages[done:stable])
+        if stable:
+            self._known[key] = messages[: stable + 1], start
             if len(self._known) > _REMEMBERED:
                 del self._known[next(iter(self._known))]
-        whole = self._extend(start, messages[settled:])
+        whole = self._extend(start, messages[stable:])
         if whole.waiting or not whole.sent:
             whole.sent.extend(self._user(*_answers([], whole.waiting)))
         return whole.sent

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from ..references import resolve
 from ._names import wire_key
 
 Json = dict[str, Any]
@@ -38,16 +39,9 @@ def _branches(schema: Any, root: Json, seen: set[int]) -> list[Json]:
     if not isinstance(schema, dict) or id(schema) in seen:
         return []
     seen.add(id(schema))
-    inner = [_resolve(schema.get("$ref", ""), root), *(each for key in _COMBINATORS for each in schema.get(key, ()))]
+    referred = [resolve(root, schema["$ref"])] if "$ref" in schema else []
+    inner = [*referred, *(each for key in _COMBINATORS for each in schema.get(key, ()))]
     return [schema, *(branch for each in inner for branch in _branches(each, root, seen))]
-
-
-def _resolve(reference: str, root: Any) -> Any:
-    if not reference.startswith("#/"):
-        return None
-    for step in reference[2:].split("/"):
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
 
 
 def with_aliases(schema: Any, aliases: dict[str, str]) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from quiesce.contracts.references import resolve
+
 from ._messages import Json
 
 _COMBINATORS = ("oneOf", "anyOf", "allOf")
@@ -22,7 +24,11 @@ def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
     """Whether a schema lists every key of its objects, has one type for each array's items, and does not recur."""
     if reference := schema.get("$ref"):
         known = reference.startswith("#/$defs/") and reference.count("/") == 2 and reference not in within
-        return bool(known) and _is_closed(_defined(reference, root), root, (*within, reference))
+        return (
+            bool(known)
+            and bool(defined := resolve(root, reference))
+            and _is_closed(defined, root, (*within, reference))
+        )
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     branches = [each for key in _COMBINATORS for each in schema.get(key, ())]
     is_open = "properties" not in schema or schema.get("additionalProperties") or "patternProperties" in schema
@@ -32,11 +38,6 @@ def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
         return False
     inner = [*branches, *schema.get("properties", {}).values(), *([schema["items"]] if "items" in schema else [])]
     return all(_is_closed(each, root, within) for each in inner)
-
-
-def _defined(reference: str, root: Json) -> Json:
-    found: Json = root["$defs"][reference.removeprefix("#/$defs/").replace("~1", "/").replace("~0", "~")]
-    return found
 
 
 def _is_small(schema: Json) -> bool:
@@ -55,6 +56,6 @@ def _parts(schema: Json, root: Json) -> Iterator[Json]:
     inner = [each for key in _COMBINATORS for each in schema.get(key, ())]
     inner += schema.get("properties", {}).values()
     inner += [schema["items"]] if "items" in schema else []
-    inner += [_defined(schema["$ref"], root)] if "$ref" in schema else []
+    inner += [resolve(root, schema["$ref"])] if "$ref" in schema else []
     for each in inner:
         yield from _parts(each, root)

@@ -45,8 +45,8 @@ class Provider:
                     self._calls[frame.id] = anyio.CancelScope(), Line(frame.tool)
                     tasks.start_soon(self._serve, frame)
             elif frame.id in self._calls:
-                scope, line = self._calls[frame.id]
-                scope.cancel() if isinstance(frame, Cancel) else line.answered(frame)
+                cancel_scope, line = self._calls[frame.id]
+                cancel_scope.cancel() if isinstance(frame, Cancel) else line.answered(frame)
 
         async with anyio.create_task_group() as tasks, self._network.listen(_wire.provider_address(self._id), receive):
             try:
@@ -107,12 +107,12 @@ class Provider:
             yield encode(page)
 
     async def _serve(self, call: Call) -> None:
-        scope, line = self._calls[call.id]
-        scope.deadline = math.inf if call.timeout is None else anyio.current_time() + call.timeout + _GRACE
+        cancel_scope, line = self._calls[call.id]
+        cancel_scope.deadline = math.inf if call.timeout is None else anyio.current_time() + call.timeout + _GRACE
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(line.forward, lambda frame: self._send(call, frame))
-                with scope:
+                with cancel_scope:
                     ending = await self._run(call, RemoteTurn(call, self._kernel, line))
                     tasks.cancel_scope.shield = True  # a result that is ready still leaves a worker that is closing
                     line.say(ending)

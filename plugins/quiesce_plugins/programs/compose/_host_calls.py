@@ -32,17 +32,19 @@ class HostCalls:
             elif step.is_os_function and step.function_name == "time.sleep":
                 await anyio.sleep(*step.args)
                 step = await step.resume({"return_value": None})
-            elif function := ({"asyncio.sleep": self._sleep} if step.is_os_function else self.functions).get(
-                step.function_name
-            ):
-                self._cancel_scopes[step.call_id] = anyio.CancelScope()
-                self._tasks[step.call_id] = asyncio.create_task(
-                    self._call(step.call_id, function, step.args, step.kwargs)
-                )
+            elif function := self._function_for(step):
+                id = step.call_id
+                self._cancel_scopes[id] = anyio.CancelScope()
+                self._tasks[id] = asyncio.create_task(self._call(id, function, step.args, step.kwargs))
                 step = await step.resume({"future": ...})
             else:
                 step = await step.resume_auto()  # which refuses it
         return step.output
+
+    def _function_for(self, step: Any) -> HostFunction | None:
+        if step.is_os_function:
+            return self._sleep if step.function_name == "asyncio.sleep" else None
+        return self.functions.get(step.function_name)
 
     async def _call(self, id: int, function: HostFunction, args: Any, kwargs: Any) -> dict[str, Any]:
         try:

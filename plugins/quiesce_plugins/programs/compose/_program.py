@@ -91,13 +91,13 @@ class Runner:
             inputs[handle] = await turn.call(LOAD_HANDLE, {"handle": handle})
         functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
         try:
-            with anyio.move_on_after(self._limits.timeout), calls.scope:
+            with anyio.move_on_after(self._limits.timeout), calls.cancel_scope:
                 return await self._sandbox.run(
                     program.code + ending, program.imports, functions, inputs, turn.now(), turn.new_id()
                 )
             made = f"made more than {self._limits.max_calls} calls"
             raise CallError(
-                f"the program {made if calls.scope.cancel_called else f'ran past {self._limits.timeout:g} s'}",
+                f"the program {made if calls.cancel_scope.cancel_called else f'ran past {self._limits.timeout:g} s'}",
                 retry=False,
             )
         except CallError as error:
@@ -113,7 +113,7 @@ class _Calls:
     """The only way out of the sandbox."""
 
     def __init__(self, turn: Turn, limits: Limits) -> None:
-        self.scope = anyio.CancelScope()
+        self.cancel_scope = anyio.CancelScope()
         self.effects: list[str] = []
         self._turn = turn
         self._left = limits.max_calls
@@ -123,7 +123,7 @@ class _Calls:
         async def call(**arguments: Any) -> Any:
             self._left -= 1
             if self._left < 0:  # not an exception, which the program could catch and go on from
-                self.scope.cancel()
+                self.cancel_scope.cancel()
                 await anyio.sleep_forever()
             async with self._slots:
                 args = {offer.parameters.get(name, name): value for name, value in arguments.items()}

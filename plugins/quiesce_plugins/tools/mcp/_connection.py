@@ -47,7 +47,7 @@ class Connection:
         self._child: Child | None = None
         self._problem = ""
         self._look = anyio.Event()  # asks for a new list of tools, or a new connection
-        self._settled = anyio.Event()
+        self._tried = anyio.Event()
 
     async def keep(self, on_listed: Callable[[], None]) -> None:
         pause = _FIRST_PAUSE
@@ -65,7 +65,7 @@ class Connection:
                 pause = _FIRST_PAUSE  # calls that wait go on waiting, for the next connection
             else:
                 self._look = anyio.Event()
-                self._settle()
+                self._note_try()
             with anyio.move_on_after(pause):
                 await self._look.wait()
             pause = min(pause * 2, _LONGEST_PAUSE)
@@ -73,7 +73,7 @@ class Connection:
     async def request(self, send: Callable[[Client], Awaitable[T]], *, once: bool = False, again: bool = True) -> T:
         if self._client is None:
             self._look.set()
-            await self._settled.wait()
+            await self._tried.wait()
         if (client := self._client) is None:
             raise CallError(self._problem or f'MCP server "{self.name}" is reconnecting', code="unavailable")
         try:
@@ -105,7 +105,7 @@ class Connection:
                     on_listed()
                     limit.deadline, self._client, self._problem = math.inf, client, ""
                     up.set()
-                    self._settle()
+                    self._note_try()
                     await self._look.wait()
                     self._check_alive()
                     limit.deadline = anyio.current_time() + self.server.start_timeout
@@ -114,9 +114,9 @@ class Connection:
         if self._child and self._child.ending:
             raise ConnectionError
 
-    def _settle(self) -> None:
-        self._settled.set()
-        self._settled = anyio.Event()
+    def _note_try(self) -> None:
+        self._tried.set()
+        self._tried = anyio.Event()
         self.tried.set()
 
     async def _make_client(self, stack: AsyncExitStack) -> Client:
