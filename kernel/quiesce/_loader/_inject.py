@@ -1,5 +1,6 @@
 """Reading a function's signature: which parameters are injected, and which are arguments."""
 
+import copy
 import functools
 import inspect
 import types
@@ -103,7 +104,8 @@ class Signature:
         plain, foreign = list[Any](), dict[str, Any]()
         for key, parameter in self.arguments.items():
             hint = self.hints.get(key, Any)
-            if _types.is_field(parameter.default) or (_types.adapter(hint) and not hasattr(hint, "model_fields")):
+            has_field = any(map(_types.is_field, [parameter.default, *getattr(hint, "__metadata__", ())]))
+            if has_field or (_types.adapter(hint) and not hasattr(hint, "model_fields")):
                 default = ... if parameter.default is parameter.empty else parameter.default
                 field = default if _types.is_field(default) else import_module("pydantic").Field(default)
                 foreign[key] = Annotated[hint, field]
@@ -152,8 +154,8 @@ def provided_by(function: Callable[..., Any]) -> str:
 
 def _default(parameter: inspect.Parameter) -> tuple[Any, ...]:
     default = parameter.default
-    if isinstance(default, (list, dict, set)) and default:
-        return (msgspec.field(default_factory=default.copy),)
+    if (isinstance(default, (list, dict, set, PurePath)) and default) or _types.is_foreign(type(default)):
+        return (msgspec.field(default_factory=lambda: copy.copy(default)),)
     return () if default is parameter.empty else (default,)
 
 

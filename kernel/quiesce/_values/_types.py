@@ -28,8 +28,8 @@ def is_rule(part: Any) -> bool:
     return bool(packages & {"pydantic", "annotated_types"}) or hasattr(part, "__get_pydantic_core_schema__")
 
 
-def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
-    """Each class in a type, each note of `Annotated`, and each `Field` given as a default. Models are not entered."""
+def _parts(kind: Any, seen: set[int], *, in_models: bool = False) -> Iterator[Any]:
+    """Each class in a type, each note of `Annotated`, and each `Field` given as a default."""
     named, inner = typing.get_origin(kind) or kind, list(typing.get_args(kind))
     if named is typing.Annotated:
         yield from inner[1:]
@@ -37,6 +37,7 @@ def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
     elif id(named) not in seen:
         seen.add(id(named))
         inner += [getattr(named, alias) for alias in ("__supertype__", "__value__") if hasattr(named, alias)]
+        inner += [field.rebuild_annotation() for field in getattr(named, "model_fields", {}).values() if in_models]
         yield from [named] if isinstance(named, type) else []
         if isinstance(named, type) and not is_foreign(named):
             with suppress(NameError, TypeError):  # whoever builds the type says so
@@ -44,7 +45,7 @@ def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
             defaults = [field.default for field in getattr(named, "__dataclass_fields__", {}).values()]
             yield from filter(is_field, [*defaults, *getattr(named, "__struct_defaults__", ())])
     for each in inner if named is not Literal else ():
-        yield from _parts(each, seen)
+        yield from _parts(each, seen, in_models=in_models)
 
 
 def is_field(default: Any) -> bool:
@@ -106,7 +107,9 @@ def check_understood(kind: Any) -> None:
     for part in _parts(kind, set()):
         if is_rule(part) and not adapter(kind):
             raise TypeError(f"{part!r:.80} cannot be mixed with msgspec's Struct or Meta: use one library for the type")
-        if not (is_rule(part) or isinstance(part, (type, str, msgspec.Meta))):
+        if is_foreign(part) and any(isinstance(each, msgspec.Meta) for each in _parts(part, set(), in_models=True)):
+            raise TypeError(f"{part.__name__} holds a msgspec.Meta, which Pydantic would ignore: use pydantic.Field")
+        if not (is_rule(part) or isinstance(part, type | str | msgspec.Meta | None)):  # `conint` leaves a None
             raise TypeError(f"the annotation {part!r:.80} is not understood: use pydantic.Field or msgspec.Meta")
 
 
@@ -122,9 +125,8 @@ def json_schema(kind: Any, *, mode: Literal["validation", "serialization"] = "va
         return schema
 
     check_understood(kind)
-    root = (
-        adapter(kind).json_schema(mode=mode) if adapter(kind) else msgspec.json.schema(kind, schema_hook=describe_other)
-    )
+    pydantic = adapter(kind)
+    root = pydantic.json_schema(mode=mode) if pydantic else msgspec.json.schema(kind, schema_hook=describe_other)
     definitions.update(root.pop("$defs", {}))
     if reference := root.pop("$ref", None):
         name = reference.rpartition("/")[2]

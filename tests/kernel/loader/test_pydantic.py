@@ -56,6 +56,14 @@ class Seat(msgspec.Struct):
     row: Annotated[int, msgspec.Meta(ge=1)]
 
 
+class Row(BaseModel):
+    seats: list[Annotated[int, msgspec.Meta(le=30)]]
+
+
+class Booking(BaseModel):
+    row: Row | None
+
+
 class Link(msgspec.Struct):
     url: HttpUrl
 
@@ -171,6 +179,7 @@ async def test_a_field_may_be_the_default_and_have_an_alias():
         (list[Annotated[int, {"le": 100}]], "is not understood"),
         (Annotated[int, Field], "is not understood"),
         (Mixed, "cannot be mixed"),
+        (list[Booking] | None, "Booking holds a msgspec.Meta"),
         (Annotated[Euros, msgspec.Meta(ge=5)], "cannot be mixed"),
         (Card | Kernel | str, "Kernel"),
     ],
@@ -247,3 +256,22 @@ asyncio.run(main())
 assert "pydantic" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.filterwarnings("error")
+async def test_constrained_types_an_alias_in_annotated_and_any_object_as_a_default():
+    @tool
+    def pay(
+        euros: pydantic.conint(le=100),
+        payer: Annotated[pydantic.constr(max_length=3), Field(alias="from")],
+        card: Card = Card(number="1"),  # noqa: B008
+        folder: Path = Path("receipts"),
+    ) -> list:
+        card.number += "0"
+        return [euros, payer, card.number, folder]
+
+    async with kernel_with(pay) as kernel:
+        for _ in range(2):
+            assert (await call(kernel, "pay", {"euros": 5, "from": "Bo"})).result == [5, "Bo", "10", "receipts"]
+        for wrong in ({"euros": 500, "from": "Bo"}, {"euros": 5, "from": "Bodil"}):
+            assert isinstance(await call(kernel, "pay", wrong), Failed)
