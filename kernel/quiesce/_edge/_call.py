@@ -120,7 +120,7 @@ class _LiveCall:
                     break
                 frame.seen = {}
                 frame.drop_staged()
-            self._finish(result, error, changed)
+            await self._finish(result, error, changed)
             if self.started_once:
                 await attempt.flight.from_ledger(frame, attempt.save())
             return self.entry, error
@@ -197,7 +197,7 @@ class _LiveCall:
     def _unknown(self, what: str) -> OutcomeUnknown:
         return OutcomeUnknown(f'"{self.frame.name}" {what}, outcome unknown: it may have happened, or may still happen')
 
-    def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
+    async def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
         entry, frame = self.entry, self.frame
         assert frame.parent
         # An effect cannot be taken back, so it conflicts only where it would lose an update.
@@ -211,7 +211,9 @@ class _LiveCall:
             entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
         if error:
             failure = as_call_error(error, self._may_retry())
-            entry.error = Problem(str(failure), failure.code, failure.retry)
+            entry.error = Problem(
+                await self.calls.hooks.run_show_error(error, str(failure)), failure.code, failure.retry
+            )
             if not isinstance(error, QuiesceError):
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:

@@ -12,7 +12,7 @@ import pluggy
 
 from .._storage._runtime import logger
 from .._values import _json
-from .._values._errors import CallError, Denied, PluginError, locate, suggest
+from .._values._errors import CallError, Denied, PluginError, locate, storable, suggest
 from .._values._event import Event
 from .._values._fault import own_fault
 from .._values._records import TurnRecord
@@ -68,6 +68,10 @@ class Specs:
 
         It may send and wait. For a result of null, return `msgspec.Raw(b"null")`.
         """
+
+    @_hookspec
+    def show_error(self, error: BaseException, text: str) -> str | None:
+        """Return other text for what a failed call's or turn's caller is told. Dead letters and logs keep the whole."""
 
     @_hookspec
     def count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> Mapping[str, float] | None:
@@ -139,6 +143,11 @@ class Hooks:
     async def run_count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> list[Any]:
         counts = [await _consult(hook, session=session, record=record, context=context) for hook in self.count_turn]
         return [amounts for amounts in counts if amounts is not None]
+
+    async def run_show_error(self, error: BaseException, text: str) -> str:
+        for hook in self._found["show_error"]:
+            text = storable(str(await _consult(hook, error=error, text=text) or text))
+        return text
 
     async def run_settle_call(self, turn: "Turn", call: Call) -> Any:
         for hook in self.settle_call:

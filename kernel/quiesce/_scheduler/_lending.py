@@ -47,7 +47,8 @@ class Lender:
             with self._host.pin(loan), loan.cancel_scope:
                 return bytes(await through_hooks(hooks, turn, call, invoke, may_retry=lambda: True))
         except (Exception, SystemExit) as error:
-            raise as_call_error(error, may_retry=True) from error
+            raw = as_call_error(error, may_retry=True)
+            raise CallError(await hooks.run_show_error(error, str(raw)), code=raw.code, retry=raw.retry) from error
         finally:
             self._loans.remove(loan)
             self._ended.fire()

@@ -102,6 +102,8 @@ async def replay(kernel: Kernel, record: TurnRecord, trace: Trace, *, enter: Col
         outcome.result = _json.decode(await calls.handle(handler))
     except Exception as error:
         outcome.error = locate(error)
+        if await hooks.run_show_error(error, outcome.error) == record.error:  # the record holds what its caller saw
+            record = msgspec.structs.replace(record, error=outcome.error)
     finally:
         attempt.flight.end()
     outcome.calls = [call.name for call in (calls.traced or {}).values()]

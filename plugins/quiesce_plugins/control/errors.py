@@ -1,4 +1,4 @@
-"""Keeps the text of tools' unplanned exceptions from models and from the stream. It may hold anything at all."""
+"""Keeps the text of unplanned exceptions from models and from the stream. It may hold anything at all."""
 
 import logging
 import traceback
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from quiesce import Call, CallError, Plugin, QuiesceError, Turn, hookimpl, lifespan, settings
+from quiesce import Call, CallError, Denied, Plugin, QuiesceError, Turn, hookimpl, lifespan, settings
 
 
 @settings
@@ -20,15 +20,28 @@ def hide_exceptions(plugin: Plugin, own: Settings) -> None:
     def after_call(turn: Turn, call: Call, error: CallError | None) -> None:
         if error is None or error.__cause__ is None or call.tool.kind != "tool":
             return
-        if unplanned := dict.fromkeys(_unplanned(error.__cause__)):
-            # In the message, and not as exc_info, so that known secrets are redacted from it.
-            whole = "".join(traceback.format_exception(error.__cause__)).rstrip()
-            logging.getLogger("quiesce").warning('session "%s": "%s" raised:\n%s', turn.session, call.name, whole)
-            message = f'"{call.name}" failed with {", ".join(unplanned)}. The details are in the operator\'s log.'
-            raise CallError(message, code=error.code, retry=error.retry)
+        if hidden := _hide(error.__cause__, f'session "{turn.session}": "{call.name}"'):
+            raise CallError(f'"{call.name}" {hidden}', code=error.code, retry=error.retry)
+
+    @hookimpl(trylast=True)
+    def show_error(error: BaseException) -> str | None:
+        """For what no `after_call` sees: the bugs of handlers, hooks and validators."""
+        hidden = _hide(error, "a plugin")
+        return hidden and f"a plugin {hidden}"
 
     if own.hide:
         plugin.mount(after_call)
+        plugin.mount(show_error)
+
+
+def _hide(error: BaseException, culprit: str) -> str | None:
+    """Log an unplanned exception whole, and return what may be said of it."""
+    if not (unplanned := dict.fromkeys(_unplanned(error))):
+        return None
+    # In the message, and not as exc_info, so that known secrets are redacted from it.
+    whole = "".join(traceback.format_exception(error)).rstrip()
+    logging.getLogger("quiesce").warning("%s raised:\n%s", culprit, whole)
+    return f"failed with {', '.join(unplanned)}. The details are in the operator's log."
 
 
 def _unplanned(error: BaseException) -> Iterator[str]:
@@ -38,3 +51,5 @@ def _unplanned(error: BaseException) -> Iterator[str]:
             yield from _unplanned(inner)
     elif not isinstance(error, QuiesceError):
         yield type(error).__name__
+    elif isinstance(error, Denied) and error.__cause__:  # a hook's bug comes as a denial that quotes it
+        yield from (name for name in _unplanned(error.__cause__) if f"{name}: " in str(error))

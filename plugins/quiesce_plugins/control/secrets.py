@@ -134,5 +134,10 @@ def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
             raise CallError(clean, code=error.code, retry=error.retry) from error.__cause__
         return vault.redacted(result)
 
+    @hookimpl
+    def show_error(text: str) -> str:
+        return vault.redact(text)
+
+    plugin.mount(show_error)
     plugin.mount(before_call)
     plugin.mount(after_call)

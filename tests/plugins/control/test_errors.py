@@ -1,7 +1,10 @@
+from typing import Annotated
+
 import anyio
 import pytest
+from pydantic import AfterValidator
 
-from quiesce import CallError, Turn, tool
+from quiesce import CallError, Turn, admin, handler, hookimpl, tool
 from tests.plugins.agents.test_agent import Replies, calling
 from tests.support import kernel_with, scripted
 
@@ -47,7 +50,7 @@ async def test_only_the_operator_sees_an_exceptions_text(call, caplog):
     told, everything = await run(call, HIDE)
     assert "failed with ConnectionError" in told and "hunter2" not in everything
     [logged] = caplog.messages
-    assert "hunter2" in logged and 'test_errors.py", line 13' in logged
+    assert "hunter2" in logged and 'test_errors.py", line 16' in logged
 
 
 async def test_an_error_that_is_written_for_the_model_reaches_it():
@@ -62,3 +65,53 @@ async def test_an_exception_with_a_known_secret_is_hidden_too_and_logged_without
     monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
     _, everything = await run(calling("connect"), HIDE | {"secrets": {"shop": {"env": "SHOP_TOKEN"}}})
     assert "hunter2" not in everything and "[secret shop]" in caplog.text and "sesame-1234" not in caplog.text
+
+
+@tool
+async def find(order: Annotated[int, AfterValidator(lambda order: connect())]) -> None: ...
+
+
+@tool
+async def harmless() -> None: ...
+
+
+def broken(hook):
+    def run(turn):
+        connect()
+
+    def run_for_tools(call):
+        if call.tool.kind == "tool":
+            connect()
+
+    function = run_for_tools if hook.endswith("call") else run
+    function.__name__ = hook
+    return hookimpl(function)
+
+
+@pytest.mark.parametrize("hook", [None, "before_call", "after_call", "before_turn", "after_turn"])
+async def test_a_validators_or_a_hooks_exception_is_hidden_too(hook, caplog):
+    model = Replies([calling("harmless") if hook else calling("find", order=1)], "done")
+    kernel = kernel_with(find, harmless, *([broken(hook)] if hook else []), config=scripted(model) | HIDE)
+    async with kernel, kernel.stream("agent:default", "Go", session="s") as stream:
+        everything = repr([[update async for update in stream], model.requests, await kernel.history("s")])
+    assert "failed with ConnectionError" in everything and "hunter2" not in everything
+    assert "hunter2" in caplog.text and 'test_errors.py", line 16' in caplog.text
+
+
+@handler(name="job", retries=0)
+async def job() -> None:
+    connect()
+
+
+async def test_a_handlers_exception_is_whole_only_in_its_dead_letter():
+    async with kernel_with(job, config=HIDE) as kernel:
+        ending = await kernel.run("job", None)
+        [dead] = await admin.dead_letters(kernel)
+    assert ending.error == "a plugin failed with ConnectionError. The details are in the operator's log."
+    assert dead.error.startswith("test_errors.py:16: ConnectionError: postgres://app:hunter2")
+
+
+async def test_a_known_secret_is_redacted_from_a_turns_ending(monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
+    async with kernel_with(job, config={"secrets": {"shop": {"env": "SHOP_TOKEN"}}}) as kernel:
+        assert (await kernel.run("job", None)).error.endswith("refused the token [secret shop]")
