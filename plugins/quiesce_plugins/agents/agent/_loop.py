@@ -1,6 +1,5 @@
 """The agent loop."""
 
-import logging
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +16,7 @@ from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 from ._fitting import ask
 from ._history import Histories
 from ._output import Output
-from ._replies import spoken
+from ._silence import Silence
 from ._tools import Toolbox
 from ._unparsed import UnparsedCalls
 
@@ -40,7 +39,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
     shown = await services.curator.curate(turn, offers) if services.curator else offers
     tools = Toolbox(turn, offers, shown, services.pager, services.lenience, agent.max_repeats)
     output = Output(agent.output, services.schemas, services.lenience)
-    unparsed = UnparsedCalls(turn, agent.model)
+    unparsed, silence = UnparsedCalls(turn, agent.model), Silence(agent.model)
     messages = await services.histories.load(turn)
 
     def say(message: Message) -> None:
@@ -63,6 +62,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         if reply.stop == "tool_calls" and reply.message.calls:
             say(reply.message)
             await tools.run(reply.message.calls, say)
+            silence.is_broken = True
             continue
         say(Message("assistant", [block for block in reply.message.content if not isinstance(block, ToolCall)]))
         if reply.stop == "max_tokens" and reply.message.calls:
@@ -70,12 +70,15 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{agent.model}]"
             )
         if reply.stop == "pause" or await interjected(step, True):
+            silence.is_broken |= bool(reply.message.text)
             continue
-        if correction := unparsed.check(request, reply.message.text, step) or output.check(reply):
+        if (
+            correction := unparsed.check(request, reply.message.text, step)
+            or output.check(reply)
+            or silence.check(reply)
+        ):
             say(correction)
             continue
-        if step == 0 and not spoken(reply.message.text) and output.schema is None:
-            logging.getLogger("quiesce").warning('agent "%s" made no call, and its answer is empty', agent.name)
         return Answer(reply.message.text, output.value, reply.stop)
     raise Permanent(f'agent "{agent.name}" did not finish within max_steps ({agent.max_steps})')
 
