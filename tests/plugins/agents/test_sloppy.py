@@ -213,3 +213,12 @@ async def test_a_misnamed_tool_gets_a_hint():
     async with agent_kernel(model, note) as kernel:
         await kernel.run("agent:default", "Note milk")
     assert model.results[0].content == 'there is no tool "functions.note". Did you mean "note"?'
+
+
+async def test_null_means_the_default_only_where_there_is_one():
+    sent = {"guest": {"name": "Bo", "age": None}, "seats": 1, "outside": True, "note": None, "floor": None}
+    model = Replies([calling("book", **sent), calling("book", **sent | {"seats": None})], "done")
+    async with agent_kernel(model, book) as kernel:
+        await kernel.run("agent:default", "Book")
+    assert msgspec.json.decode(model.results[0].content) == [{"name": "Bo", "age": 0}, 1, True, "", None, 1, None]
+    assert model.results[1].is_error and "seats" in model.results[1].content

@@ -29,12 +29,19 @@ def _read(root: Schema, schema: Any, value: Any, depth: int) -> Any:
     if isinstance(value, dict):
         properties = members(root, schema)[0]
         others = _one_of(root, schema, "object", "additionalProperties")
-        return {key: _read(root, properties.get(key, others), item, depth + 1) for key, item in value.items()}
+        read = {key: _read(root, properties.get(key, others), item, depth + 1) for key, item in value.items()}
+        return {key: item for key, item in read.items() if not _means_default(root, properties.get(key), item)}
     if isinstance(value, list):
         first = _one_of(root, schema, "array", "prefixItems") or []
         others = _one_of(root, schema, "array", "items")
         return [_read(root, first[at] if at < len(first) else others, item, depth + 1) for at, item in enumerate(value)]
     return value
+
+
+def _means_default(root: Schema, schema: Any, value: Any) -> bool:
+    """Models write null for an argument that they mean to leave out."""
+    has_default = isinstance(schema, Mapping) and "default" in schema
+    return value is None and has_default and "null" not in _allowed(root, schema, ())
 
 
 def _name(value: Any) -> str:
