@@ -4,11 +4,13 @@ from datetime import date
 from decimal import Decimal
 from typing import Annotated
 
+import anyio
 import msgspec
 import pytest
 from pydantic import BaseModel, BeforeValidator, Field, HttpUrl
 
-from quiesce import Committed, tool
+from quiesce import Committed, Plugin, json_schema, lifespan, tool
+from quiesce.contracts.tools import Schemas
 from tests.support import kernel_with
 
 
@@ -61,3 +63,15 @@ async def test_a_rule_sees_what_validators_made():
         for to in ("Oslo", "MARS")
     ]
     assert await runs(ship, when, *calls) == [True, False]
+
+
+@pytest.mark.parametrize("kind", [AsStruct, AsModel])
+@pytest.mark.parametrize("when", ["args.rows[0].amount > 100", 'args.rows[0].amount in [5000, "100.5"]'])
+async def test_a_rule_reads_a_decimal_from_the_schema_of_a_tool_that_runs_elsewhere(kind, when):
+    @lifespan
+    def refund(plugin: Plugin, schemas: Schemas) -> None:
+        schema = json_schema(dict[str, list[kind]])
+        plugin.mount(schemas.tool("refund", lambda turn, args: anyio.sleep(0), schema))
+
+    calls = [{"rows": [{"amount": amount}]} for amount in ("5", "5000", "100.5", "sNaN")]
+    assert await runs(refund, when, *calls) == [True, False, False, False]

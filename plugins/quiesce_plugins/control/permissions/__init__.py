@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
 
-from ._arguments import as_validated
+from ._arguments import readings
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
 _TYPO = 0.8  # how alike two names must be to warn, which is more than it takes to suggest one
@@ -68,11 +69,14 @@ class _Rule(NamedTuple):
             return False
         if self.holds is None:
             return True
-        try:
-            variables = {"args": as_validated(call), "scope": turn.scope, "agent": turn.context.get(AGENT)}
-            return self.holds(variables)
-        except InvalidInput:  # a missing argument must not get a call past a rule
+        answers = []
+        with suppress(InvalidInput):
+            for args in readings(call):
+                with suppress(InvalidInput):
+                    answers.append(self.holds({"args": args, "scope": turn.scope, "agent": turn.context.get(AGENT)}))
+        if not answers:  # a missing argument must not get a call past a rule
             return self.verdict != "allow"
+        return all(answers) if self.verdict == "allow" else any(answers)
 
 
 def _names(call: Call, pattern: str) -> bool:

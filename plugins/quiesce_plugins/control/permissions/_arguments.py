@@ -4,7 +4,8 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Mapping
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -12,12 +13,48 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, InvalidInput
+from quiesce.contracts.references import resolve
 
 
-def as_validated(call: Call) -> dict[str, Any]:
-    """So "5" is a number if the tool takes it as one."""
-    validated = _plain(call.tool.validate(call.args))
-    return dict(_as_sent(validated, call.args)) if isinstance(validated, dict) else call.args
+def readings(call: Call) -> list[dict[str, Any]]:
+    """So "5" is a number if the tool takes it as one. Where only a schema says that it may, there are two readings."""
+    if (validated := call.tool.validate(call.args)) is call.args:  # it runs elsewhere, and builds its values there
+        schema = call.tool.input_schema
+        return [call.args, _with_numbers(schema, [schema], call.args)]
+    return [dict(_as_sent(plain, call.args)) if isinstance(plain := _plain(validated), dict) else call.args]
+
+
+def _with_numbers(root: Mapping[str, Any], schemas: list[Any], value: Any) -> Any:
+    """With a number for each numeral that stands where the schema allows a number or a decimal."""
+    shapes = _alternatives(root, schemas)
+    if isinstance(value, dict):
+        return {key: _with_numbers(root, [_member(each, key) for each in shapes], item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(root, [each.get("items") for each in shapes], item) for item in value]
+    if isinstance(value, str) and any(map(_is_numeric, shapes)):
+        with suppress(InvalidOperation):
+            return _number(Decimal(value))
+    return value
+
+
+def _alternatives(root: Mapping[str, Any], schemas: list[Any]) -> list[Mapping[str, Any]]:
+    """These schemas, and all that they combine or refer to."""
+    found: dict[int, Mapping[str, Any]] = {}
+    while schemas:
+        if isinstance(schema := schemas.pop(), Mapping) and id(schema) not in found:
+            found[id(schema)] = schema
+            schemas += [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
+            schemas += [resolve(root, schema["$ref"])] if "$ref" in schema else []
+    return list(found.values())
+
+
+def _member(schema: Mapping[str, Any], key: str) -> Any:
+    return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+
+
+def _is_numeric(schema: Mapping[str, Any]) -> bool:
+    kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    return "number" in kinds or "integer" in kinds or schema.get("format") == "decimal"
 
 
 def _as_sent(validated: Any, sent: Any) -> Any:
@@ -48,8 +85,9 @@ def _plain(value: Any) -> Any:
 
 
 def _number(value: Any) -> float:
-    if math.isnan(number := float(value)):  # it is neither above a limit nor below it
+    if value.is_nan() if isinstance(value, Decimal) else math.isnan(value):  # it is neither above a limit nor below
         raise InvalidInput("an argument is not a number")
+    number = float(value)
     if number.is_integer() and number != value:  # rounding must not bring 100.000000000000001 within a limit of 100
         return math.nextafter(number, math.inf if value > number else -math.inf)
     return number
