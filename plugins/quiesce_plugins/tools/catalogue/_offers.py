@@ -13,7 +13,7 @@ from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.tools import Viewer
 
 from . import _stubs
-from ._docstrings import with_descriptions
+from ._docstrings import move_descriptions
 from ._names import FOR_PROVIDERS, aliases
 from ._shape import plain_object
 
@@ -31,7 +31,8 @@ class _Offer:
 
     @cached_property
     def spec(self) -> ToolSpec:
-        notes = [self.tool.description]
+        description, schema = move_descriptions(self.tool.description, plain_object(self.tool.input_schema))
+        notes = [description]
         if self._for_programs:  # providers have no field for these, and a program cannot be written without them
             renamed = [
                 f"{key} for {name}" for key, name in {self.alias: self.name, **self.parameters}.items() if key != name
@@ -39,12 +40,11 @@ class _Offer:
             returns = _stubs.sketch(self.tool.output_schema)
             notes += [f"Returns {returns}."] if returns not in ("Any", "None") else []
             notes += [f"In programs write {', '.join(renamed)}."] if renamed else []
-        schema = with_descriptions(plain_object(self.tool.input_schema), self.tool.description)
         return ToolSpec(self.name, "\n".join(filter(None, notes)), schema)
 
     @cached_property
     def stub(self) -> str:
-        return _stubs.stub(self.alias, self.tool)
+        return _stubs.stub(self.alias, self.tool, self.spec.input_schema)
 
     @cached_property
     def parameters(self) -> Mapping[str, str]:

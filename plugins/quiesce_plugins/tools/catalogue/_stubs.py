@@ -89,7 +89,8 @@ def parameters(tool: Tool) -> dict[str, str]:
     return {alias: name for name, alias in aliases([*properties, *required]).items()}
 
 
-def stub(alias: str, tool: Tool) -> str:
+def stub(alias: str, tool: Tool, offered: Schema) -> str:
+    """`offered` is the schema as models get it, with the descriptions from the docstring."""
     inputs, outputs = _Types(tool.input_schema, f"{alias}__in"), _Types(tool.output_schema, f"{alias}__out")
     properties, required = members(tool.input_schema, tool.input_schema)
     declared = [
@@ -98,7 +99,15 @@ def stub(alias: str, tool: Tool) -> str:
     ]
     signature = [*(["*"] if declared else []), *declared, *(["**_more: Any"] if _is_open(tool.input_schema) else [])]
     function = f"async def {alias}({', '.join(signature)}) -> {outputs.of(tool.output_schema)}: ..."
-    return "\n".join([*inputs.declarations, *outputs.declarations, function])
+    notes = [_comment(key, offered["properties"].get(name)) for key, name in parameters(tool).items()]
+    return "\n".join([*inputs.declarations, *outputs.declarations, *filter(None, notes), function])
+
+
+def _comment(parameter: str, schema: Any) -> str:
+    if not (isinstance(schema, Mapping) and schema.get("description")):
+        return ""
+    # Quoted, since "# type: ..." is a directive to the type checker.
+    return f"# {parameter!r}: " + "".join(char if char.isprintable() else " " for char in str(schema["description"]))
 
 
 def sketch(schema: Schema) -> str:
