@@ -83,3 +83,28 @@ def test_a_file_that_cannot_be_attached_is_named(tmp_path, name, make, problem):
     make(tmp_path / name)
     with pytest.raises(InvalidInput, match=f"{name}: .*{problem}"):
         read_attachment(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "document", "data": PDF.data, "name": PDF.name},
+        {
+            "type": "document",
+            "title": PDF.name,
+            "source": {"type": "base64", "media_type": PDF.media_type, "data": PDF.data},
+        },
+    ],
+)
+async def test_a_prompt_may_call_it_a_document_and_an_empty_one_is_refused(block):
+    seen = []
+    async with kernel_with(config=scripted(lambda request: seen.extend(request.messages[0].content) or "ok")) as kernel:
+        await kernel.run("agent:default", [block])
+        assert 'needs "data"' in (await kernel.run("agent:default", [{"type": "document", "path": "a.pdf"}])).error
+    assert seen == [PDF]
+
+
+async def test_a_program_is_told_that_it_cannot_read_one(tmp_path):
+    (tmp_path / "a.pdf").write_bytes(DATA)
+    call = ToolCall("", "compose", {"code": "len(await read_file(path='a.pdf'))"})
+    assert "a program cannot read" in await result_of(call, tools={"files": {"root": str(tmp_path)}})

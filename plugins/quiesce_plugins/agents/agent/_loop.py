@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from quiesce import Event, InvalidInput, Permanent, Turn, convert
+from quiesce import Event, InvalidInput, Permanent, Turn
 from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION, Agent, Answer, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.context import AGENT, LINEAGE, MODEL, TOOLS
 from quiesce.contracts.marking import NOTICE, mark, unmark
-from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall
+from quiesce.contracts.messages import MESSAGE, Block, Message, Text, ToolCall
 from quiesce.contracts.model import Request
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 
+from ._blocks import read_blocks
 from ._fitting import ask
 from ._history import Histories
 from ._output import Output
@@ -98,8 +99,7 @@ def _prompt(turn: Turn, event: Event) -> list[Block]:
     elif event.subject != "message":
         data = as_data(data) if isinstance(data, str) else event.render("Event {subject}: {data}", as_data)
     elif isinstance(data, list) and data and all(isinstance(item, dict) and "type" in item for item in data):
-        blocks: list[Block] = convert(data, list[Text | Image])
-        return blocks
+        return read_blocks(data)
     elif data is not None and not isinstance(data, str):
         data = msgspec.json.encode(data).decode()
     if not data or not unmark(data).strip():

@@ -12,11 +12,12 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from quiesce import CallError, Denied, PluginError, tool
+from quiesce import CallError, Denied, PluginError, Turn, tool
 from quiesce.contracts.documents import document, document_type
 from quiesce.contracts.messages import Image
 
 from ._addresses import is_allowed
+from ._documents import for_a_model
 from ._settings import Fetch
 
 if TYPE_CHECKING:
@@ -37,14 +38,14 @@ def fetch_tool(settings: Fetch) -> Any:
         raise PluginError("[tools.fetch] needs an extra: pip install 'quiesce[web]'")
 
     @tool(effect="none", meta={"external": True})
-    async def web_fetch(url: str) -> Page:
+    async def web_fetch(turn: Turn, url: str) -> Page:
         """Fetch a web page, and get its main text as Markdown. A PDF, or other text such as JSON, comes as it is."""
         import httpx2
 
         try:
             with anyio.fail_after(settings.timeout):
-                # A document is for a model: saved programs are checked against the type `Page`.
-                return cast(Page, await _follow(httpx2.URL(url), settings))
+                found = await _follow(httpx2.URL(url), settings)
+            return cast(Page, for_a_model(turn, found)) if isinstance(found, Image) else found
         except TimeoutError:
             raise CallError(f"{url} took longer than {settings.timeout:g} s", code="timeout") from None
         except (httpx2.InvalidURL, UnicodeError) as error:

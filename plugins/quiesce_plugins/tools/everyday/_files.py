@@ -7,9 +7,10 @@ from typing import Annotated, Any, cast
 
 import msgspec
 
-from quiesce import CallError, Config, tool
+from quiesce import CallError, Config, Turn, tool
 from quiesce.contracts.documents import document, document_type
 
+from ._documents import for_a_model
 from ._settings import Files
 from ._workspace import Workspace, refusal
 
@@ -39,10 +40,10 @@ def file_tools(settings: Files, config: Config) -> list[Any]:
     workspace = Workspace(settings.root, config.path)
 
     @tool(effect="none", meta=_LOCAL)
-    def read_file(path: str, start: Count = 1, lines: Count | None = None) -> str:
+    def read_file(turn: Turn, path: str, start: Count = 1, lines: Count | None = None) -> str:
         """Read a text file in the workspace, or some lines of it from the line `start`. It also shows you a PDF."""
-        if media_type := document_type(path):  # for a model: saved programs are checked against the type `str`
-            return cast(str, document(workspace.read_bytes(path), media_type, path))
+        if media_type := document_type(path):
+            return cast(str, for_a_model(turn, document(workspace.read_bytes(path), media_type, path)))
         return "".join(islice(_lines(workspace.read(path)), start - 1, lines and start - 1 + lines))
 
     @tool(effect="idempotent", meta=_LOCAL)
