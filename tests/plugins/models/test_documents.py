@@ -2,6 +2,7 @@
 
 import base64
 import os
+import zlib
 
 import pytest
 from mcp import Client, types
@@ -108,3 +109,19 @@ async def test_a_program_is_told_that_it_cannot_read_one(tmp_path):
     (tmp_path / "a.pdf").write_bytes(DATA)
     call = ToolCall("", "compose", {"code": "len(await read_file(path='a.pdf'))"})
     assert "a program cannot read" in await result_of(call, tools={"files": {"root": str(tmp_path)}})
+
+
+async def test_a_long_one_stays_for_its_own_turn_and_is_then_compacted():
+    pages = b"<</Type/ObjStm>>stream\n" + zlib.compress(b"<</Type /Page>>" * 50) + b"<</Type/Page>>" * 50
+    long, seen = document(pages, "application/pdf", "long.pdf"), []
+
+    def model(request):
+        if not request.tools:
+            return "A summary."
+        seen.append(any(long in message.content for message in request.messages))
+        return [ToolCall("", "look")] if len(seen) == 1 else "ok"
+
+    async with kernel_with(tool(name="look")(lambda: "nothing"), config=scripted(model)) as kernel:
+        await kernel.run("agent:default", [long], session="s")
+        await kernel.run("agent:default", "Thanks", session="s")
+    assert seen == [True, True, False]

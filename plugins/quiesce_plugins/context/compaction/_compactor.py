@@ -7,7 +7,7 @@ import msgspec
 from quiesce import Turn
 from quiesce.contracts.compaction import Cause, Compaction, Evictor
 from quiesce.contracts.context import MODEL
-from quiesce.contracts.messages import Block, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.messages import Block, Image, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Request
 from quiesce.contracts.names import READ_RESULT, model_call
 from quiesce.contracts.tools import Pager
@@ -41,9 +41,16 @@ class StagedCompactor:
     async def compact(self, turn: Turn, request: Request, cause: Cause, key: str) -> Compaction | None:
         messages, budget = request.messages, self._budget(turn.context[MODEL])
         fixed, size = self._gauge.measure(turn.session, request)
-        room = max(budget - fixed, budget // 10)
-        if not messages or (cause == "budget" and size <= room * _FULL):
+        if not messages or (cause == "budget" and size <= _room(budget, fixed) * _FULL):
             return None
+        # The documents that this turn is about must stay, so they count with the instructions and the tools.
+        prompt = next(filter(_is_prompt, reversed(messages)), messages[0])
+        stand_in = prompt if cause == "asked" else Message(prompt.role, [*map(_emptied, prompt.content)])
+        held = size_of([prompt]) - size_of([stand_in])
+        room, size = _room(budget, fixed + held), size - held
+        if cause == "budget" and size <= room * _FULL:
+            return None
+        messages = [stand_in if message is prompt else message for message in messages]
         if cause == "overflow":  # the estimate was wrong, so halve what there is
             room = min(room, size * 3 // 4)
         pager = self._pager if any(tool.name == READ_RESULT for tool in request.tools) else None
@@ -56,7 +63,7 @@ class StagedCompactor:
         if size_of(after := [*old, *recent]) >= size:
             return None
         kept = next((at for at, (a, b) in enumerate(zip(after[::-1], messages[::-1], strict=False)) if a != b), 0)
-        return Compaction(after[: len(after) - kept], kept)
+        return Compaction([prompt if each == stand_in else each for each in after[: len(after) - kept]], kept)
 
     def _budget(self, model: str) -> int:
         return self._limits.budgets.get(model, self._limits.budget) * BYTES_A_TOKEN
@@ -114,6 +121,14 @@ class StagedCompactor:
 async def _handle(turn: Turn, pager: Pager, result: ToolResult, text: str, shown: int) -> ToolResult:
     stored = f"Stored as {await pager.store(turn, text, text)}, for read_result. It starts:\n{clip(text, shown)}"
     return msgspec.structs.replace(result, content=stored)
+
+
+def _room(budget: int, fixed: int) -> int:
+    return max(budget - fixed, budget // 10)
+
+
+def _emptied(block: Block) -> Block:
+    return msgspec.structs.replace(block, data="") if isinstance(block, Image) and block.is_document else block
 
 
 def _is_result(message: Message) -> bool:

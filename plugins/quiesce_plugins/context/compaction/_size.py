@@ -8,8 +8,11 @@ import msgspec
 from quiesce.contracts.messages import Block, Image, Message, ToolResult
 from quiesce.contracts.model import Request
 
+from ._pages import count_pages
+
 BYTES_A_TOKEN = 4
 _IMAGE = 1600 * BYTES_A_TOKEN  # providers scale an image down to about this, whatever its bytes
+_PAGE = 2000 * BYTES_A_TOKEN  # providers read a PDF's page as its text and an image
 _GAUGED_SESSIONS = 1024
 _encode = msgspec.json.Encoder().encode
 
@@ -51,7 +54,13 @@ def size_of(messages: list[Message]) -> int:
     encoded = _encode(messages)
     if b'"type":"image"' not in encoded:
         return len(encoded)
-    return len(encoded) + sum(_IMAGE - len(image.data) for message in messages for image in _images(message.content))
+    images = [image for message in messages for image in _images(message.content)]
+    return len(encoded) + sum(_as_read(image) - len(image.data) for image in images)
+
+
+def _as_read(image: Image) -> int:
+    pages = count_pages(image.data) if image.media_type == "application/pdf" else 0
+    return pages * _PAGE or _IMAGE
 
 
 def _images(blocks: Iterable[Block]) -> Iterable[Image]:
