@@ -222,3 +222,18 @@ async def test_null_means_the_default_only_where_there_is_one():
         await kernel.run("agent:default", "Book")
     assert msgspec.json.decode(model.results[0].content) == [{"name": "Bo", "age": 0}, 1, True, "", None, 1, None]
     assert model.results[1].is_error and "seats" in model.results[1].content
+
+
+@pytest.mark.parametrize(
+    ("shape", "reply", "output"),
+    [
+        (Literal["bug", "idea"], "<think>Hm.</think>Bug.", "bug"),
+        (bool, "False", False),
+        (Literal["bug", "idea"], "not a bug", None),
+        (Literal["mW", "MW"], "mw", None),
+    ],
+)
+async def test_a_choice_may_be_a_bare_word(shape, reply, output):
+    async with agent_kernel(Replies(reply), output=shape) as kernel:
+        ending = await kernel.run("agent:default", "Classify")
+    assert isinstance(ending, Failed) if output is None else ending.result["output"] == output

@@ -12,7 +12,7 @@ from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply
 from quiesce.contracts.tools import Lenience, Schemas
 
-from ._replies import json_in
+from ._replies import choice_in, json_in
 
 
 class Output:
@@ -37,7 +37,7 @@ class Output:
             raise Permanent("the model refused to answer")
         try:
             text, is_cut = reply.message.text, reply.stop == "max_tokens"  # a value inside a cut reply may be a draft
-            value = msgspec.json.decode(text) if is_cut else json_in(text)
+            value = msgspec.json.decode(text) if is_cut else json_in(choice_in(text, self.schema) or text)
             self.value = self._validate(self._lenience.read(self.schema, value) if self._lenience else value)
         except (ValueError, RecursionError) as error:
             if self._corrected:

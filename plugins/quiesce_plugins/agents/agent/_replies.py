@@ -29,6 +29,14 @@ def spoken(text: str) -> str:
     return _THINKING.sub("", text).strip()
 
 
+def choice_in(text: str, schema: dict[str, Any]) -> str | None:
+    """The JSON of the schema's choice that a reply names without quotes, as a model that classifies often does."""
+    choices = [True, False] if schema.get("type") == "boolean" else schema.get("enum", ())
+    word = spoken(text).removesuffix(".").lower() if choices else ""
+    named = [choice for choice in choices if str(choice).lower() == word]
+    return json.dumps(named[0]) if len(named) == 1 else None
+
+
 def json_in(text: str) -> Any:
     """The one JSON value in a reply, behind any thinking, sentences or fence. Raises `ValueError` if unclear."""
     try:
