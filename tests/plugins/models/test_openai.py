@@ -302,3 +302,9 @@ async def test_cache_writes_and_thinking_that_is_only_in_the_total_are_counted(s
     usage = {"prompt_tokens": 100, "completion_tokens": 5, "total_tokens": 405, "prompt_tokens_details": details}
     await ask(serve(lambda body: stream({"content": "a"}, usage=usage)), heard := Heard())
     assert heard == {"input_tokens": 70, "output_tokens": 305, "cache_read_tokens": 10, "cache_write_tokens": 20}
+
+
+async def test_counts_may_be_floats_and_a_call_that_the_server_lost_is_warned_of(serve, caplog):
+    lost = stream({"content": "Adding."}, finish="tool_calls", usage={"prompt_tokens": 7.0, "completion_tokens": 2.0})
+    assert (await ask(serve(lambda body: lost))).message.text == "Adding."
+    assert "sent no call" in caplog.text

@@ -1,5 +1,7 @@
 """Puts a reply together from the chunks of Chat Completions."""
 
+import logging
+
 import msgspec
 
 from quiesce import CallError
@@ -35,17 +37,17 @@ class _Choice(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
+    cached_tokens: int | float | None = None
+    cache_write_tokens: int | float | None = None
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
+    prompt_tokens: int | float | None = None
+    completion_tokens: int | float | None = None
+    total_tokens: int | float | None = None
     prompt_tokens_details: _Details | None = None
-    prompt_cache_hit_tokens: int | None = None  # DeepSeek's name
-    cache_creation_input_tokens: int | None = None  # Anthropic's name, which gateways pass on
+    prompt_cache_hit_tokens: int | float | None = None  # DeepSeek's name
+    cache_creation_input_tokens: int | float | None = None  # Anthropic's name, which gateways pass on
 
     def amounts(self) -> dict[str, float]:
         details = self.prompt_tokens_details or _Details()
@@ -150,6 +152,8 @@ class ChatAssembler:
             return "max_tokens"
         if reason and reason not in _FINISHED:
             raise CallError(f'the model stopped with the reason "{self._finish_reason[:100]}"')
+        if reason in ("tool_calls", "function_call", "tool_use") and not self._calls:
+            logging.getLogger("quiesce").warning("the server says that the model called a tool, but sent no call")
         return "tool_calls" if self._calls else "end"  # several servers say "stop" after a call
 
 

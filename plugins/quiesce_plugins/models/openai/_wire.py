@@ -36,7 +36,7 @@ def malformed(why: str) -> CallError:
     return CallError(f"the model's stream is malformed: {why}")
 
 
-def amounts(input: int, output: int, total: int, cache_read: int, cache_write: int) -> dict[str, float]:
+def amounts(input: float, output: float, total: float, cache_read: float, cache_write: float) -> dict[str, float]:
     """`input` includes the cache's tokens. Some servers count thinking in the total alone, and bill it as output."""
     return {
         "input_tokens": max(input - cache_read - cache_write, 0),
