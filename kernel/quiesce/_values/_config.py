@@ -118,7 +118,7 @@ class Config:
         elif isinstance(value, dict) and (fields := fields_of(kind)) is not None:
             if (tag := getattr(kind, "tag_field", None)) and value.get(tag) != getattr(kind, "tag", None):
                 return value
-            if not isinstance(kind, types.CustomType):  # a model has aliases and may allow more, so Pydantic decides
+            if not hasattr(getattr(kind, "cls", None), "__pydantic_validator__"):  # Pydantic knows its own aliases
                 refuse_unknown(self, value, [*fields, *filter(None, [tag])], section)
             value = dict(value)
             for name in fields.keys() & value.keys():

@@ -275,3 +275,13 @@ async def test_constrained_types_an_alias_in_annotated_and_any_object_as_a_defau
             assert (await call(kernel, "pay", {"euros": 5, "from": "Bo"})).result == [5, "Bo", "10", "receipts"]
         for wrong in ({"euros": 500, "from": "Bo"}, {"euros": 5, "from": "Bodil"}):
             assert isinstance(await call(kernel, "pay", wrong), Failed)
+
+
+def test_a_pydantic_dataclass_reads_settings_by_their_aliases():
+    @pydantic.dataclasses.dataclass
+    class Limits:
+        most: int = Field(1, alias="max-euros")
+
+    assert Config({}).parse({"max-euros": 5}, Limits).most == 5
+    with pytest.raises(InvalidInput, match="max-euro"):
+        Config({}).parse({"max-euro": 5}, Limits)
