@@ -198,7 +198,7 @@ class _LiveCall:
         return OutcomeUnknown(f'"{self.frame.name}" {what}, outcome unknown: it may have happened, or may still happen')
 
     async def _finish(self, result: msgspec.Raw, error: BaseException | None, changed: list[str]) -> None:
-        entry, frame = self.entry, self.frame
+        entry, frame, hooks = self.entry, self.frame, self.calls.hooks
         assert frame.parent
         # An effect cannot be taken back, so it conflicts only where it would lose an update.
         lost = changed
@@ -211,9 +211,7 @@ class _LiveCall:
             entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
         if error:
             failure = as_call_error(error, self._may_retry())
-            entry.error = Problem(
-                await self.calls.hooks.run_show_error(error, str(failure)), failure.code, failure.retry
-            )
+            entry.error = Problem(await hooks.run_show_error(error, str(failure)), failure.code, failure.retry)
             if not isinstance(error, QuiesceError):
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:
