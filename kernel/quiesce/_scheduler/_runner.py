@@ -274,6 +274,6 @@ def _frames(error: BaseException, again: bool) -> str:
     cause: BaseException | None = next(_errors.leaves(error))
     while isinstance(cause, QuiesceError):
         cause = cause.__cause__
-    return (
-        "" if again or cause is None else "\n" + "".join(traceback.format_list(_errors.plugin_frames(cause))).rstrip()
-    )
+    if again or cause is None:
+        return ""
+    return "\n" + _errors.storable("".join(traceback.format_list(_errors.plugin_frames(cause))).rstrip())
