@@ -1,12 +1,13 @@
+from types import SimpleNamespace
 from typing import Annotated
 
 import anyio
 import pytest
 from pydantic import AfterValidator
 
-from quiesce import CallError, Turn, admin, handler, hookimpl, tool
+from quiesce import CallError, Config, Kernel, Turn, admin, handler, hookimpl, tool
 from tests.plugins.agents.test_agent import Replies, calling
-from tests.support import kernel_with, scripted
+from tests.support import kernel_with, quiesce, scripted
 
 HIDE = {"plugin": {"errors": {"hide": True}}}
 
@@ -50,7 +51,7 @@ async def test_only_the_operator_sees_an_exceptions_text(call, caplog):
     told, everything = await run(call, HIDE)
     assert "failed with ConnectionError" in told and "hunter2" not in everything
     [logged] = caplog.messages
-    assert "hunter2" in logged and 'test_errors.py", line 16' in logged
+    assert "hunter2" in logged and 'test_errors.py", line 17' in logged
 
 
 async def test_an_error_that_is_written_for_the_model_reaches_it():
@@ -95,7 +96,7 @@ async def test_a_validators_or_a_hooks_exception_is_hidden_too(hook, caplog):
     async with kernel, kernel.stream("agent:default", "Go", session="s") as stream:
         everything = repr([[update async for update in stream], model.requests, await kernel.history("s")])
     assert "failed with ConnectionError" in everything and "hunter2" not in everything
-    assert "hunter2" in caplog.text and 'test_errors.py", line 16' in caplog.text
+    assert "hunter2" in caplog.text and 'test_errors.py", line 17' in caplog.text
 
 
 @handler(name="job", retries=0)
@@ -108,10 +109,29 @@ async def test_a_handlers_exception_is_whole_only_in_its_dead_letter():
         ending = await kernel.run("job", None)
         [dead] = await admin.dead_letters(kernel)
     assert ending.error == "a plugin failed with ConnectionError. The details are in the operator's log."
-    assert dead.error.startswith("test_errors.py:16: ConnectionError: postgres://app:hunter2")
+    assert dead.error.startswith("test_errors.py:17: ConnectionError: postgres://app:hunter2")
 
 
 async def test_a_known_secret_is_redacted_from_a_turns_ending(monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
     async with kernel_with(job, config={"secrets": {"shop": {"env": "SHOP_TOKEN"}}}) as kernel:
         assert (await kernel.run("job", None)).error.endswith("refused the token [secret shop]")
+
+
+async def test_a_validators_exception_is_hidden_from_a_turn_of_another_process():
+    async with kernel_with(find, config=HIDE) as kernel:
+        with pytest.raises(CallError, match="failed with ConnectionError") as raised:
+            await kernel.lend(kernel.mounts.tools["find"], {"order": 1}, SimpleNamespace(idempotency_key="k"))
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_a_turn_whose_error_was_hidden_replays_as_recorded(tmp_path):
+    config = 'plugins = ["job.py"]\nplugin.errors.hide = true\nplugin.inspector.record = true\n'
+    source = "from quiesce import handler\n@handler(retries=0)\nasync def work():\n    raise KeyError('hunter2')\n"
+    (tmp_path / "quiesce.toml").write_text(config)
+    (tmp_path / "job.py").write_text(source)
+    async with Kernel(Config.load(tmp_path / "quiesce.toml")) as kernel:
+        assert "failed with KeyError" in (await kernel.run("job.work", session="s")).error
+    assert "follows the record" in quiesce("replay", "s", cwd=tmp_path).stdout
+    (tmp_path / "job.py").write_text(source.replace("KeyError", "ValueError"))
+    assert "departs from the record" in quiesce("replay", "s", cwd=tmp_path, status=1).stdout
