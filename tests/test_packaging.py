@@ -31,7 +31,9 @@ def imports(file):
 def test_the_kernel_imports_only_its_three_libraries():
     files = [*(ROOT / "kernel/quiesce").glob("*.py"), *(ROOT / "kernel/quiesce").glob("_*/*.py")]
     found = {name.split(".")[0] for file in files for name in imports(file)}
-    assert found - sys.stdlib_module_names == {"anyio", "msgspec", "pluggy"}
+    assert found - sys.stdlib_module_names - {"pydantic"} == {"anyio", "msgspec", "pluggy"}
+    # Only for a user's own Pydantic types, and only once one is used.
+    assert [file.name for file in files if any(name.startswith("pydantic") for name in imports(file))] == ["_types.py"]
 
 
 def test_bundled_plugins_use_only_public_names():

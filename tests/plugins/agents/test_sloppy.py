@@ -194,18 +194,16 @@ async def test_an_answer_may_discuss_calls(caplog):
 
 
 @pytest.mark.parametrize("reply", ["", "<think>Nothing to say.</think>"])
-async def test_an_empty_answer_is_corrected_once_unless_the_model_has_acted(reply):
-    model = Replies(reply, "Hi", [calling("note", text="milk")], reply)
-    async with agent_kernel(model, note) as kernel:
-        assert (await kernel.run("agent:default", "Hello")).result == {"text": "Hi"}
-        assert isinstance(await kernel.run("agent:default", "Note milk"), Committed)
-        assert "an empty answer, again" in (await kernel.run("agent:default", "Hello")).error
-    assert len(model.requests) == 6
+async def test_an_empty_answer_is_warned_of(caplog, reply):
+    async with agent_kernel(Replies(reply)) as kernel:
+        assert isinstance(await kernel.run("agent:default", "Hello"), Committed)
+    assert "its answer is empty" in caplog.text
 
 
-async def test_tokens_that_all_went_on_thinking_fail_the_turn():
+async def test_an_answer_that_is_cut_short_says_so_and_names_the_limit(caplog):
     async with agent_kernel(Replies(Reply(Message("assistant", [Text("<think>Hm")]), "max_tokens"))) as kernel:
-        assert "raise max_tokens" in (await kernel.run("agent:default", "Hello")).error
+        assert (await kernel.run("agent:default", "Hello")).result["stop"] == "max_tokens"
+    assert "raise max_tokens in [models.default]" in caplog.text
 
 
 async def test_a_misnamed_tool_gets_a_hint():

@@ -1,5 +1,6 @@
 """The agent loop."""
 
+import logging
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,9 +18,11 @@ from ._blocks import read_blocks
 from ._fitting import ask
 from ._history import Histories
 from ._output import Output
-from ._silence import Silence
+from ._replies import spoken
 from ._tools import Toolbox
 from ._unparsed import UnparsedCalls
+
+logger = logging.getLogger("quiesce")
 
 
 class Services(NamedTuple):
@@ -40,7 +43,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
     shown = await services.curator.curate(turn, offers) if services.curator else offers
     tools = Toolbox(turn, offers, shown, services.pager, services.lenience, agent.max_repeats)
     output = Output(agent.output, services.schemas, services.lenience)
-    unparsed, silence = UnparsedCalls(turn, agent.model), Silence(agent.model)
+    unparsed = UnparsedCalls(turn, agent.model)
     messages = await services.histories.load(turn)
 
     def say(message: Message) -> None:
@@ -63,7 +66,6 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         if reply.stop == "tool_calls" and reply.message.calls:
             say(reply.message)
             await tools.run(reply.message.calls, say)
-            silence.is_broken = True
             continue
         say(Message("assistant", [block for block in reply.message.content if not isinstance(block, ToolCall)]))
         if reply.stop == "max_tokens" and reply.message.calls:
@@ -71,15 +73,16 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{agent.model}]"
             )
         if reply.stop == "pause" or await interjected(step, True):
-            silence.is_broken |= bool(reply.message.text)
             continue
-        if (
-            correction := unparsed.check(request, reply.message.text, step)
-            or output.check(reply)
-            or silence.check(reply)
-        ):
+        if correction := unparsed.check(request, reply.message.text, step) or output.check(reply):
             say(correction)
             continue
+        if reply.stop == "max_tokens":
+            logger.warning(
+                'the answer of agent "%s" is cut short: raise max_tokens in [models.%s]', agent.name, agent.model
+            )
+        elif step == 0 and not spoken(reply.message.text) and output.schema is None:
+            logger.warning('agent "%s" made no call, and its answer is empty', agent.name)
         return Answer(reply.message.text, output.value, reply.stop)
     raise Permanent(f'agent "{agent.name}" did not finish within max_steps ({agent.max_steps})')
 
