@@ -54,9 +54,10 @@ def is_field(default: Any) -> bool:
 
 def adapter(kind: Any) -> Any:
     """Pydantic's `TypeAdapter` for a type that needs one, or else None."""
-    with suppress(TypeError):  # a note of `Annotated` may have no hash
+    try:
         return _adapter(kind)
-    return _adapter.__wrapped__(kind)
+    except TypeError:  # a note of `Annotated` may have no hash
+        return _adapter.__wrapped__(kind)
 
 
 @functools.lru_cache(512)

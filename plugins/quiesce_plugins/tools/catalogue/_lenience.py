@@ -16,13 +16,25 @@ _DEEPEST = 32
 
 class SchemaLenience:
     def read(self, schema: Schema, value: Any) -> Any:
-        return _read(schema, schema, value, 0)
+        return value if _is_plainly_right(schema, value) else _read(schema, schema, value, 0)
+
+
+def _is_plainly_right(schema: Schema, value: Any) -> bool:
+    """The usual call, kept quick: each argument is a string, number or boolean of just the type that is named."""
+    properties = schema.get("properties")
+    if not (isinstance(value, dict) and isinstance(properties, dict)):
+        return False
+    for key, item in value.items():
+        wanted = properties.get(key)
+        if isinstance(item, (dict, list)) or not isinstance(wanted, dict) or wanted.get("type") != _name(item):
+            return False
+    return True
 
 
 def _read(root: Schema, schema: Any, value: Any, depth: int) -> Any:
     if depth > _DEEPEST or not isinstance(schema, Mapping):
         return value
-    if schema.get("type") != _name(value):  # the usual case needs no more thought
+    if schema.get("type") != _name(value):
         allowed = _allowed(root, schema, ())
         if _name(value) not in allowed:
             value = next((each for each in _readings(value) if _name(each) in allowed), value)
