@@ -48,7 +48,7 @@ class Calls:
         result: Any = await handler.run(turn, event)
         await attempt.flight.join(attempt.root, failed=False)
         if hooks.after_turn:
-            result = await hooks.run_after_turn(turn, event, _json.decode(_json.encode(result, "the turn's result")))
+            result = await hooks.run_after_turn(turn, event, _json.copy(result, "the turn's result"))
             await attempt.flight.join(attempt.root, failed=False)
         return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
 

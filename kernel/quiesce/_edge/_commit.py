@@ -40,10 +40,11 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
         staged.puts[CANCEL + delivery.id] = None
     else:
-        shown = await hooks.run_show_error(error, locate(error))
+        whole = locate(error)
+        shown = await hooks.run_show_error(error, whole)
         record = msgspec.structs.replace(_record(attempt), status="failed", error=shown)
         kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
-        staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, locate(error), record.time))
+        staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, whole, record.time))
     return await _end(attempt, hooks, record, staged, Reads(runtime.ledger), {}, set())
 
 

@@ -259,7 +259,7 @@ class Runner:
             self.session.name,
             fate,
             _errors.locate(error),
-            _frames(error, again),
+            "" if again else _frames(error),
         )
         return again
 
@@ -269,11 +269,11 @@ def _during(attempt: Attempt) -> str:
     return f", in a call to {', '.join(started)}" if started else f', in "{attempt.delivery.handler}"'
 
 
-def _frames(error: BaseException, again: bool) -> str:
-    """A plugin's own bug shows the plugin's frames, once."""
+def _frames(error: BaseException) -> str:
+    """A plugin's own bug shows the plugin's frames."""
     cause: BaseException | None = next(_errors.leaves(error))
     while isinstance(cause, QuiesceError):
         cause = cause.__cause__
-    if again or cause is None:
+    if cause is None:
         return ""
     return "\n" + _errors.storable("".join(traceback.format_list(_errors.plugin_frames(cause))).rstrip())

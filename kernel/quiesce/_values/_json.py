@@ -23,6 +23,15 @@ canonical = msgspec.json.Encoder(enc_hook=to_plain, order="sorted").encode
 
 def encode(value: Any, what: str = "the value") -> bytes:
     """Turn a value into JSON, or refuse it if it has no JSON form or is past the limits of size and nesting."""
+    return _write_and_read(value, what)[0]
+
+
+def copy(value: Any, what: str) -> Any:
+    """A value as it would be read back, refused as by `encode`."""
+    return _write_and_read(value, what)[1]
+
+
+def _write_and_read(value: Any, what: str) -> tuple[bytes, Any]:
     try:
         data = dumps(value)
     except RecursionError:
@@ -32,7 +41,7 @@ def encode(value: Any, what: str = "the value") -> bytes:
     if len(data) > MAX_BYTES:
         raise InvalidInput(f"{what} takes {len(data):,} bytes; the limit is {MAX_BYTES >> 20} MiB")
     if type(value) is str:
-        return data
+        return data, value
     try:  # a huge number, or a malformed `Raw`, is written without complaint
         read_back = msgspec.json.decode(data)
     except RecursionError:
@@ -41,7 +50,7 @@ def encode(value: Any, what: str = "the value") -> bytes:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
     if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
-    return data
+    return data, read_back
 
 
 def _too_deep(value: Any) -> bool:
@@ -68,8 +77,9 @@ def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the va
 
 def copy_object(value: Any, what: str) -> dict[str, Any]:
     """A JSON object, as it would be read back."""
-    copy: dict[str, Any] = decode(encode(value, what), Any if type(value) is dict else dict[str, Any], what)
-    return copy
+    data, read_back = _write_and_read(value, what)
+    copied: dict[str, Any] = read_back if type(value) is dict else decode(data, dict[str, Any], what)
+    return copied
 
 
 def convert(value: Any, kind: Any) -> Any:
