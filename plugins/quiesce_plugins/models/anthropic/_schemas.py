@@ -30,14 +30,22 @@ def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
             and _is_closed(defined, root, (*within, reference))
         )
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-    branches = [each for key in _COMBINATORS for each in schema.get(key, ())]
+    branches = _branches(schema)
     is_open = "properties" not in schema or schema.get("additionalProperties") or "patternProperties" in schema
     if ("object" in types and is_open) or ("array" in types and ("items" not in schema or "prefixItems" in schema)):
         return False
     if len(schema.get("allOf", ())) > 1 or (branches and "properties" in schema):
         return False
-    inner = [*branches, *schema.get("properties", {}).values(), *([schema["items"]] if "items" in schema else [])]
-    return all(_is_closed(each, root, within) for each in inner)
+    return all(_is_closed(each, root, within) for each in _inner(schema))
+
+
+def _branches(schema: Json) -> list[Json]:
+    return [each for key in _COMBINATORS for each in schema.get(key, ())]
+
+
+def _inner(schema: Json) -> list[Json]:
+    items = [schema["items"]] if "items" in schema else []
+    return [*_branches(schema), *schema.get("properties", {}).values(), *items]
 
 
 def _is_small(schema: Json) -> bool:
@@ -53,9 +61,6 @@ def _is_small(schema: Json) -> bool:
 def _parts(schema: Json, root: Json) -> Iterator[Json]:
     """A closed schema and all that is in it, with a definition once for each use."""
     yield schema
-    inner = [each for key in _COMBINATORS for each in schema.get(key, ())]
-    inner += schema.get("properties", {}).values()
-    inner += [schema["items"]] if "items" in schema else []
-    inner += [resolve(root, schema["$ref"])] if "$ref" in schema else []
-    for each in inner:
+    referred = [resolve(root, schema["$ref"])] if "$ref" in schema else []
+    for each in [*_inner(schema), *referred]:
         yield from _parts(each, root)

@@ -9,6 +9,7 @@ import msgspec
 
 from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
 from quiesce.contracts.model import Backend, Prices, Reply, Request
+from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 
 from ._marks import without_copied_marks
 from ._prices import listed
@@ -87,9 +88,9 @@ def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
 
     meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
     yield Tool(
-        f"model:{name}", reply, "Asks the model for a reply.", "none", validate=_request, kind="model", meta=meta
+        model_call(name), reply, "Asks the model for a reply.", "none", validate=_request, kind=MODEL_KIND, meta=meta
     )
-    yield Tool(f"tokens:{name}", count, "Counts the tokens of a request.", "none", validate=_request, kind="tokens")
+    yield Tool(f"tokens:{name}", count, "Counts the tokens of a request.", "none", validate=_request, kind=TOKENS_KIND)
 
 
 def _request(args: dict[str, Any]) -> Any:
