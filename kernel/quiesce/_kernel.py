@@ -28,11 +28,12 @@ from ._triggers._registry import read_triggers
 from ._triggers._router import deliver
 from ._values import _json
 from ._values._config import Config, kernel_keys
+from ._values._context import check_context
 from ._values._decoding import decode_event
 from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
 from ._values._records import ACCEPTED, EVENTS, LIVE, NULL, SESSION, Delivery, TurnRecord
-from ._values._updates import Ending, Update
+from ._values._updates import RECAPPED, Ending, Update
 
 _NOT_RUNNING = "the kernel is not running: use it inside `async with`"
 
@@ -155,10 +156,11 @@ class Kernel:
         session: str | None = None,
         scope: str | None = None,
         id: str | None = None,
+        context: Mapping[str, Any] | None = None,
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
         session = self._session_for(session, scope, id)
-        return session, (await self._send(handler, data, session, scope, id, self._runtime.new_id()))[0]
+        return session, (await self._send(handler, data, session, scope, id, context, self._runtime.new_id()))[0]
 
     @asynccontextmanager
     async def stream(
@@ -169,6 +171,7 @@ class Kernel:
         session: str | None = None,
         scope: str | None = None,
         id: str | None = None,
+        context: Mapping[str, Any] | None = None,
         through_waits: bool = False,
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
@@ -178,7 +181,16 @@ class Kernel:
             follower.foreign_handler = handler
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             last = await runtime.ledger.last(SESSION + session)
-            await follower.start(*await self._send(handler, data, session, scope, id, follower.turn), last)
+            await follower.start(*await self._send(handler, data, session, scope, id, context, follower.turn), last)
+            yield Stream(follower)
+
+    @asynccontextmanager
+    async def follow(self, session: str, turn: str, *, through_waits: bool = False) -> AsyncIterator[Stream]:
+        """Follow a turn that has been sent. If it is running, its attempt's output comes from the start."""
+        runtime, session = self._runtime, _json.check_name(session, "a session")
+        follower = Follower(runtime, session, turn, None, through_waits)
+        async with runtime.bus.subscribe(LIVE + session, follower.receive):
+            await follower.start(turn, None, await runtime.ledger.last(SESSION + session))
             yield Stream(follower)
 
     async def run(
@@ -189,11 +201,12 @@ class Kernel:
         session: str | None = None,
         scope: str | None = None,
         id: str | None = None,
+        context: Mapping[str, Any] | None = None,
         through_waits: bool = False,
     ) -> Ending:
         """Send a message and return how its turn ended."""
         async with self.stream(
-            handler, data, session=session, scope=scope, id=id, through_waits=through_waits
+            handler, data, session=session, scope=scope, id=id, context=context, through_waits=through_waits
         ) as stream:
             return await stream.ending()
 
@@ -203,13 +216,14 @@ class Kernel:
         return _json.check_name(session, "a session")
 
     async def _send(
-        self, handler: str, data: Any, session: str, scope: str | None, id: str | None, turn: str
+        self, handler: str, data: Any, session: str, scope: str | None, id: str | None, context: Any, turn: str
     ) -> tuple[str, int | None]:
         for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
             if name is not None:
                 _json.check_name(name, what)
         event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
-        sent = await _inbox.send(self._runtime, session, Delivery(turn, event, handler, scope), id)
+        delivery = Delivery(turn, event, handler, scope, context={} if context is None else check_context(context))
+        sent = await _inbox.send(self._runtime, session, delivery, id)
         self._core.follow(session)
         return sent
 
@@ -263,15 +277,22 @@ class Kernel:
         """A session's finished turns, past a `position`."""
         return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
 
-    async def sessions(self, *, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
-        """Names in order. Give the last one as `after` to read on."""
-        return await _inbox.list_sessions(self._runtime.ledger, containing, after, limit)
+    async def sessions(
+        self, *, scope: str | None = None, containing: str = "", after: str = "", limit: int | None = None
+    ) -> list[str]:
+        """Names in order, of one `scope` or of all. Give the last one as `after` to read on."""
+        return await _inbox.list_sessions(self._runtime.ledger, containing, after, limit, scope)
 
     @asynccontextmanager
     async def watch(self, session: str, receive: Callable[[Update], None]) -> AsyncIterator[None]:
         """Pass on the live updates of a session's turns, whoever started them. Any of them may be lost."""
         topic, decode = LIVE + _json.check_name(session, "a session"), msgspec.json.Decoder(Update).decode
-        async with self._runtime.bus.subscribe(topic, lambda payload: receive(decode(payload))):
+
+        def pass_on(payload: bytes) -> None:
+            if not payload.startswith(RECAPPED):
+                receive(decode(payload))
+
+        async with self._runtime.bus.subscribe(topic, pass_on):
             yield
 
     # Plugins

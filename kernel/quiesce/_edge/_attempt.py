@@ -15,6 +15,7 @@ from .._values._records import Delivery, Entry
 from ._flight import Flight
 from ._frame import Frame
 from ._replay import Replay
+from ._tape import Tape
 
 _SIBLINGS_CATCH_UP = 0.02
 
@@ -33,6 +34,7 @@ class Attempt:
         self.root = Frame(delivery.id, delivery.handler, self.reads)
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)
+        self.tape = Tape(self.runtime, session.name)
 
     async def go_live(self, frame: Frame, given: object) -> None:
         """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""

@@ -52,6 +52,7 @@ async def park(attempt: Attempt) -> None:
     """Store the journal, which becomes binding, and have each awaited key wake the session."""
     session, status = attempt.session, attempt.flight.note_waits(attempt.journal.status)
     status.watched = sorted({*status.watched, *status.waiting})
+    status.log = attempt.journal.log_change(attempt.root.log)
     await commit_state(
         attempt.runtime,
         lambda batch: session.flush(attempt.journal, batch, attempt.replay.tentative),
@@ -100,6 +101,7 @@ def _record(attempt: Attempt) -> TurnRecord:
     return TurnRecord(
         delivery.id, number, delivery.handler, delivery.event, "committed", now, attempt.scope,
         log=attempt.root.log, usage=journal.usage, children=journal.children(), calls=journal.tallies(),
+        context={} if "origin" in delivery.context else delivery.context,
     )  # fmt: skip
 
 

@@ -156,6 +156,11 @@ class Turn:
         return bool(self._frame.writes or self._frame.events or self._frame.deliveries)
 
     @property
+    def shown(self) -> int:
+        """How many updates this attempt has shown. A call that the journal answers shows none."""
+        return self._attempt.tape.count
+
+    @property
     def divergence(self) -> Diverged | None:
         """Why the last attempt could not follow the journal. Unless acknowledged, that fails the turn."""
         return self._attempt.journal.divergence
@@ -220,7 +225,7 @@ class Turn:
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
         update = _json.encode(Output(self.id, _json.check_name(kind, "a kind"), data), "the output")
-        self._attempt.runtime.show(self.session, update)
+        self._attempt.tape.show(update)
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""

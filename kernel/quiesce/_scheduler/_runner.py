@@ -19,12 +19,11 @@ from .._storage._ledger import Batch, Lease, Wake
 from .._storage._runtime import Runtime, logger
 from .._storage._session import Session
 from .._storage._waking import task_owner
-from .._values import _errors, _json
+from .._values import _errors
 from .._values._decoding import UNREADABLE, Unreadable
 from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, Parked, Permanent, QuiesceError
 from .._values._fault import own_fault
 from .._values._records import Delivery, TurnRecord
-from .._values._updates import Started
 
 # After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
 _SLICE = 1.0
@@ -160,7 +159,7 @@ class Runner:
         if handler is None:
             return Interrupted("its handler was unloaded")
         attempt.journal.status.attempts += 1
-        self.runtime.show(self.session.name, _json.dumps(Started(attempt.delivery.id, attempt.journal.status.attempts)))
+        attempt.tape.start(attempt.delivery.id, self.session.version, self.lease.token, attempt.journal.status.attempts)
         deadline = _REPLAY_DEADLINE if attempt.cancelled else handler.deadline or self.runtime.settings.deadline
         outcome: msgspec.Raw | BaseException = QuiesceError(f"the turn passed its deadline of {deadline:g} s")
         root.cancel_scope.deadline = self.runtime.loop.time() + deadline

@@ -10,7 +10,7 @@ from .._storage._ledger import Lease, Wake
 from .._storage._runtime import Runtime, logger
 from .._storage._waking import POLL, Signal, background
 from .._values._errors import Fenced, Interrupted, LedgerError
-from .._values._records import ANY_WORKER, CANCELLED, WOKEN
+from .._values._records import ANY_WORKER, CANCELLED, RECAP, WOKEN
 from ._runner import Runner
 
 _GRACE = 5.0  # for interrupted turns to store their journals
@@ -52,6 +52,7 @@ class Scheduler:
             async with (
                 bus.subscribe(WOKEN, self._work.fire),
                 bus.subscribe(CANCELLED, self._cancels.fire),
+                bus.subscribe(RECAP, self._recap),
                 background() as tasks,
             ):
                 tasks.start_soon(self._renew_leases)
@@ -79,6 +80,12 @@ class Scheduler:
         with anyio.move_on_after(seconds):
             while self._runners or self._taking:  # a lease on its way must be given back, or it blocks its session
                 await self.released.next.wait()
+
+    def _recap(self, asked: bytes) -> None:
+        session = asked.decode(errors="replace")
+        for runner in self._runners:
+            if runner.lease.session == session and runner.attempt:
+                runner.attempt.tape.recap()
 
     def _crowded(self) -> bool:
         return len(self._runners) >= self._runtime.settings.concurrency

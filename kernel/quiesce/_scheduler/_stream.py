@@ -1,5 +1,6 @@
 """Following one turn from outside, in whichever process it runs."""
 
+import math
 from collections import deque
 from typing import Self
 
@@ -12,10 +13,17 @@ from .._storage._waking import POLL, Signal
 from .._triggers._workers import is_alive, read_workers
 from .._values._decoding import decode_head, decode_session
 from .._values._errors import suggest
-from .._values._records import SESSION, Edge, Progress
-from .._values._updates import Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
+from .._values._records import RECAP, SESSION, Edge, Progress
+from .._values._updates import RECAPPED, Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
+
+
+class _Numbered(msgspec.Struct, gc=False):
+    at: tuple[int, int, int, int] | None = None  # the attempt, led by its session's version, and the place in its tape
+
 
 _decode_update = msgspec.json.Decoder(Update).decode
+_decode_number = msgspec.json.Decoder(_Numbered).decode
+_decode_recap = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _OUTPUT = b'{"type":"output"'
 _LONGEST_POLL = 8 * POLL
 _BACKLOG = 100_000  # a reader that falls this far behind loses output, never the ending
@@ -61,23 +69,36 @@ class Follower:
         self._skipping = False
         self._ending: Ending | None = None
         self._latest: Progress | Edge | None = None
+        self._run: tuple[int, ...] = (0, 0, 0)  # the attempt whose tape is being read
+        self._next = 0  # in that tape
+        self._behind = False  # it lacks some of the tape
+        self._asked_at = -math.inf
 
     async def start(self, turn: str, place: int | None, last: Record | None) -> None:
         """`last` is the session's last record from before the message was sent."""
         self.turn = turn
-        self._place = await place_of(self._runtime.ledger, self.session, turn) if place is None else place
-        if not place:  # it was refused, or it is a repeat, whose turn may have ended long ago
+        record = decode_head(last.value) if last else None
+        if place is None:  # it was sent before
+            place = await place_of(self._runtime.ledger, self.session, turn, record.head.cursor if record else 0)
+            self._behind = bool(place) and not self._next
+            self._ask_for_recap()
+        self._place = place
+        if not place:  # it was refused, or its turn has ended, perhaps long ago
             self._look = True
         elif last:
-            self._position, self._look = last.position - 1, isinstance(decode_head(last.value), Progress)
+            self._position, self._look = last.position - 1, isinstance(record, Progress)
 
     def receive(self, payload: bytes) -> None:
         if self._skipping and payload.startswith(_OUTPUT):
             return
+        if payload.startswith(RECAPPED):
+            for shown in _decode_recap(payload[len(RECAPPED) : -1]) if self._behind else ():
+                self.receive(bytes(shown))
+            return
         update = _decode_update(payload)
         if isinstance(update, Waiting):
             self._look = True  # the notice may be out of date, and the ledger is not
-        elif update.turn == self.turn:
+        elif update.turn == self.turn and self._is_next(_decode_number(payload).at):
             if isinstance(update, Started):  # a worker's count falls behind if the ledger failed to store it
                 self._attempt = max(update.attempt, self._attempt + 1)
                 update = Started(self.turn, self._attempt)
@@ -85,6 +106,26 @@ class Follower:
                     return
             self._updates.append(update)
         self._arrived.fire()
+
+    def _is_next(self, at: tuple[int, int, int, int] | None) -> bool:
+        """Each attempt's updates pass once and in order. After a gap, none passes until a recap fills it."""
+        if at is None:
+            return True
+        run, number = at[:3], at[3]
+        if run[0] < self._run[0]:  # from a worker that has lost the session
+            return False
+        expected = self._next if run == self._run else 0
+        if number == expected:
+            self._run, self._next, self._behind = run, number + 1, False
+        elif number > expected:
+            self._behind = True
+            self._runtime.loop.call_soon(self._ask_for_recap)  # not from inside the notice that a tape is showing
+        return number == expected
+
+    def _ask_for_recap(self) -> None:
+        if self._behind and not self._skipping and (now := self._runtime.loop.time()) > self._asked_at + POLL / 2:
+            self._asked_at = now
+            self._runtime.bus.publish(RECAP, self.session.encode())
 
     async def next(self) -> Update:
         if self._ending:
@@ -99,6 +140,7 @@ class Follower:
                     self._updates.append(ending)
             elif not await arrived.wait(patience):
                 self._look, patience = True, min(2 * patience, _LONGEST_POLL)
+                self._ask_for_recap()
                 if patience == _LONGEST_POLL:
                     await self._warn_if_nobody_can_run_it()
         update = self._updates.popleft()

@@ -99,18 +99,23 @@ def _cancel(session: Session, current: str, turn: str) -> Batch:
     return batch
 
 
-async def list_sessions(ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None) -> list[str]:
+async def list_sessions(
+    ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None, scope: str | None = None
+) -> list[str]:
     logs = [*await ledger.logs(SESSION), *await ledger.logs(INBOX)]
     found: list[str] = []
     for name in sorted({log.partition("/")[2] for log in logs}):
         if len(found) == limit:
             break
-        if name > after and containing in name and await session_exists(ledger, name):
+        if name > after and containing in name and await session_exists(ledger, name, scope):
             found.append(name)
     return found
 
 
-async def session_exists(ledger: Ledger, name: str) -> bool:
+async def session_exists(ledger: Ledger, name: str, scope: str | None = None) -> bool:
     last = await ledger.last(SESSION + name)
     head = decode_head(last.value).head if last else Head()
-    return bool(head.turns or await ledger.read(INBOX + name, head.cursor, 1))
+    if head.turns:
+        return scope in (None, head.scope)
+    first = await ledger.read(INBOX + name, head.cursor, 1)
+    return bool(first) and (scope is None or scope == decode_delivery(first[0].value).scope)

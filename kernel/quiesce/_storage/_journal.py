@@ -8,7 +8,7 @@ import msgspec
 from .._values import _json
 from .._values._decoding import UNREADABLE
 from .._values._errors import CallError, Denied, Diverged, OutcomeUnknown, leaves
-from .._values._records import Entry, Progress, Status, Tally, Usage
+from .._values._records import Entry, LogEntry, Progress, Status, Tally, Usage
 
 _ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
 _ENTRY = "_quiesce_entry"  # on an error, the id of the entry that holds it
@@ -30,12 +30,16 @@ class Journal:
         self.usage: list[Usage] = []
         self.status = Status()
         self.damaged = False
+        self.log: list[bytes] = []  # what the turn had staged when it last waited, for readers
         for record in records:
             for id in record.forget:
                 self.entries.pop(id, None)
             self.entries.update((entry.id, entry) for entry in record.entries)
             self.usage += record.usage
             self.status = record.status
+            if self.status.log:
+                self.log[self.status.log[0] :] = map(bytes, self.status.log[1])
+                self.status = msgspec.structs.replace(self.status, log=None)
             self.damaged |= record.nonce == UNREADABLE
         self.finished = max((entry.order for entry in self.entries.values()), default=0)
         self.divergence: Diverged | None = None
@@ -60,6 +64,12 @@ class Journal:
         for id, stored in saved.items():
             if self.unsaved.get(id) is stored:  # or it changed again during the flush
                 del self.unsaved[id]
+
+    def log_change(self, staged: Iterable[LogEntry]) -> tuple[int, list[msgspec.Raw]] | None:
+        """What a wait stores of the log, so that a turn which waits often does not store all of it each time."""
+        entries = [*map(_json.dumps, staged)]
+        kept = next((at for at, entry in enumerate(entries) if self.log[at : at + 1] != [entry]), len(entries))
+        return None if entries == self.log else (kept, [*map(msgspec.Raw, entries[kept:])])
 
     def reopen(self, entry: Entry) -> None:
         """Let a call run again. That its effect once started is not forgotten."""

@@ -35,6 +35,7 @@ WOKEN = "woken"
 ACCEPTED = "accepted"
 CANCELLED = "cancelled"
 LIVE = "live/"
+RECAP = "recap"  # asks whoever runs a session to show again what its attempt has shown
 CONTROL = "control"
 INSISTING = "insisting"
 
@@ -143,6 +144,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     emitted: list[str] = []
     children: list[tuple[str, str]] = []
     position: int = 0  # in the session's log: pass it as `after` to read on
+    context: dict[str, Any] = {}  # what its sender gave. A child's is its parent's, and is not kept again.
 
 
 class Head(msgspec.Struct, frozen=True, array_like=True):
@@ -167,6 +169,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     watched: list[str] = []  # every key that it has waited on
     resume_at: float | None = None
     noted_at: float = 0.0  # when `resume_at` was set, which shows a clock that has been set back since
+    log: tuple[int, list[msgspec.Raw]] | None = None  # at a wait: how much of the last wait's log stands, and the rest
 
     def due_in(self, now: float) -> float | None:
         if self.resume_at is None:

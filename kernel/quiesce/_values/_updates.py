@@ -6,6 +6,9 @@ import msgspec
 
 from ._records import TurnRecord, Usage
 
+# How a notice starts that holds all that an attempt has shown. As an output of no turn, an older follower skips it.
+RECAPPED = b'{"type":"output","turn":"","kind":"recap","data":'
+
 
 class Started(msgspec.Struct, frozen=True, tag="started"):
     """An attempt has begun. If it is not the first, discard the output of the earlier ones."""

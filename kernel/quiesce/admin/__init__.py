@@ -7,10 +7,12 @@ from ._erasure import Erased, erase
 from ._overview import SessionStatus, backlog, causes, conflicts, session_status
 from ._rerun import Replayed, replay
 from ._sessions import delete_session, fork_session
+from ._unfinished import UnfinishedTurn, unfinished_turns
 from ._workers import forget_trigger, handlers, tell_workers, triggers, workers
 
 __all__ = [
-    "DeadLetter", "Erased", "Replayed", "SessionStatus", "Worker", "backlog", "causes", "conflicts", "dead_letters",
-    "delete_session", "discard_dead_letter", "erase", "export", "forget_trigger", "fork_session", "handlers", "replay",
-    "restore", "retry_dead_letter", "session_status", "tell_workers", "triggers", "workers",
+    "DeadLetter", "Erased", "Replayed", "SessionStatus", "UnfinishedTurn", "Worker", "backlog", "causes", "conflicts",
+    "dead_letters", "delete_session", "discard_dead_letter", "erase", "export", "forget_trigger", "fork_session",
+    "handlers", "replay", "restore", "retry_dead_letter", "session_status", "tell_workers", "triggers",
+    "unfinished_turns", "workers",
 ]  # fmt: skip

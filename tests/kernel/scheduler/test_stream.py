@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from collections import Counter
 
 import anyio
 import msgspec
@@ -7,7 +8,7 @@ import pytest
 
 from quiesce import Committed, Failed, LedgerError, Output, Permanent, Waiting, handler, tool
 from tests.kernel.rig import anyio_backend as anyio_backend
-from tests.kernel.rig import new_store, running
+from tests.kernel.rig import distant, new_store, running
 
 
 @handler
@@ -151,3 +152,56 @@ async def test_output_flows_again_after_a_wait_for_the_ending_is_given_up():
         with anyio.move_on_after(1):
             await stream.ending()
         assert brief([update async for update in stream]) == ["late", Committed]
+
+
+@handler
+async def talk(turn):
+    for number in range(10):
+        turn.output("text", f"w{number}")
+        await anyio.sleep(1)
+
+
+WORDS = [f"w{number}" for number in range(10)]
+
+
+@pytest.mark.parametrize("way", ["id", "follow"])
+async def test_a_follower_that_comes_back_gets_the_attempt_from_its_start_and_nothing_is_stored(way):
+    store, watched = distant(new_store(), 0), []
+    async with (
+        running(talk, store=store),
+        running(store=store, role="client") as client,
+        client.watch("s", watched.append),
+        client.stream("test.talk", session="s", id="m") as first,
+    ):
+        await anyio.sleep(5.5)
+        again = client.stream("test.talk", session="s", id="m") if way == "id" else client.follow("s", first.turn)
+        async with again as stream:
+            assert brief([update async for update in stream]) == [1, *WORDS, Committed]
+        assert brief([update async for update in first]) == [1, *WORDS, Committed]
+    assert brief(watched) == [1, *WORDS, Committed]
+    assert store.services[Counter]["session commit"] == 1
+
+
+@pytest.mark.parametrize("lost", [b'"started"', b'"w0"', b'"w4"'])
+async def test_a_lost_notice_leaves_no_gap(lost):
+    store = new_store()
+    publish = store.bus.publish
+    store.bus.publish = lambda topic, data: (lost in data and b'"recap"' not in data) or publish(topic, data)
+    async with running(talk, store=store) as kernel, kernel.stream("test.talk") as stream:
+        assert brief([update async for update in stream]) == [1, *WORDS, Committed]
+
+
+async def test_a_worker_that_has_lost_its_session_is_not_heard():
+    store, heard = new_store(), []
+    async with running(store=store, role="client") as client, client.stream("test.talk", session="s") as stream:
+        async with store.bus.subscribe("live/s", heard.append), running(talk, store=store) as doomed:
+            await anyio.sleep(1.5)
+            doomed.link.crash()
+            await anyio.sleep_forever()
+        updates = []
+        async with running(talk, store=store):
+            async for update in stream:
+                updates.append(update)
+                for late in heard if brief(updates)[-2:] == [2, "w0"] else ():
+                    store.bus.publish("live/s", late)
+    assert brief(updates) == [1, "w0", "w1", 2, *WORDS, Committed]

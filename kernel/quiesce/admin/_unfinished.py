@@ -1,0 +1,56 @@
+"""The turns of a session that have not ended."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from .._kernel import Kernel, core_of
+from .._storage._inbox import is_cancelled, still_waiting
+from .._storage._runtime import Runtime
+from .._storage._session import Session
+from .._values import _json
+from .._values._decoding import decode_delivery
+from .._values._errors import Fenced
+from .._values._event import Event
+from .._values._records import INBOX, LogEntry
+
+
+class UnfinishedTurn(msgspec.Struct, frozen=True):
+    """`log` is what the turn had staged when it last waited. It binds nothing: the turn may end with another."""
+
+    id: str
+    handler: str
+    event: Event
+    context: dict[str, Any]
+    state: Literal["queued", "running", "waiting"] = "queued"
+    log: list[LogEntry] = []
+    children: list[tuple[str, str]] = []
+
+
+async def unfinished_turns(kernel: Kernel, session: str) -> list[UnfinishedTurn]:
+    """The turn in progress, then those that are queued. The first is "running" even while it needs a worker."""
+    runtime, name = core_of(kernel).runtime, _json.check_name(session, "a session")
+    while True:
+        try:
+            return await _read(runtime, await Session(runtime, name).load())
+        except Fenced:  # a turn ended between the reads
+            continue
+
+
+async def _read(runtime: Runtime, session: Session) -> list[UnfinishedTurn]:
+    ledger = runtime.ledger
+    inbox = [decode_delivery(record.value) for record in await ledger.read(INBOX + session.name, session.head.cursor)]
+    if not inbox:
+        return []
+    scope = session.head.scope_for(inbox[0].scope)
+    turns = [UnfinishedTurn(d.id, d.handler, d.event, d.context) for d in inbox if d.scope in (None, scope)]
+    if turns and turns[0].id == inbox[0].id:
+        journal = await session.journal(inbox[0])
+        parked = await still_waiting(ledger, journal.status, runtime.clock())
+        turns[0] = msgspec.structs.replace(
+            turns[0],
+            state="waiting" if parked and not await is_cancelled(ledger, journal.turn) else "running",
+            log=[_json.decode(entry, LogEntry) for entry in journal.log],
+            children=journal.children(),
+        )
+    return turns
