@@ -20,9 +20,10 @@ from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
 from ._storage._ledger import Batch, read_page
+from ._storage._paging import check_span
 from ._storage._runtime import Runtime, derive_id
 from ._storage._session import read_turns
-from ._storage._state import check_collection, check_key, read_cell, read_cells, write_key
+from ._storage._state import check_collection, check_key, read_cell, read_span, write_key
 from ._storage._waking import POLL, Signal, background
 from ._triggers._registry import read_triggers
 from ._triggers._router import deliver
@@ -261,8 +262,19 @@ class Kernel:
         value = (await read_cell(self._runtime.ledger, check_key(key))).value
         return default if value is None else _json.decode(value, type, f'"{key}"')
 
-    async def scan(self, collection: str = "", *, type: Any = Any) -> dict[str, Any]:
-        cells = await read_cells(self._runtime.ledger, collection and check_collection(collection))
+    async def scan(
+        self,
+        collection: str = "",
+        *,
+        type: Any = Any,
+        after: str = "",
+        before: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> dict[str, Any]:
+        """Keys in order, between the whole keys `after` and `before`: the first `limit`, or in `reverse` the last."""
+        span = check_span(collection and check_collection(collection), after, before, limit, reverse)
+        cells = await read_span(self._runtime.ledger, span)
         return {key: _json.decode(cell.value, type, f'"{key}"') for key, cell in cells.items() if cell.value}
 
     async def put(self, key: str, value: Any, *, replace: bool = True) -> bool:
@@ -273,9 +285,18 @@ class Kernel:
     async def delete(self, key: str) -> None:
         await write_key(self._runtime, key, ("delete", NULL))
 
-    async def history(self, session: str, *, after: int = 0) -> list[TurnRecord]:
-        """A session's finished turns, past a `position`."""
-        return await read_turns(self._runtime.ledger, _json.check_name(session, "a session"), after)
+    async def history(
+        self,
+        session: str,
+        *,
+        after: int = 0,
+        before: int | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> list[TurnRecord]:
+        """A session's finished turns between two `position`s: the first `limit`, or in `reverse` the last."""
+        name = _json.check_name(session, "a session")
+        return await read_turns(self._runtime.ledger, name, after, before, limit, reverse)
 
     async def sessions(
         self, *, scope: str | None = None, containing: str = "", after: str = "", limit: int | None = None

@@ -60,9 +60,10 @@ class Frame:
             below = cell.value if (cell := self.reads.cells.get(name)) else None
         return fold(name, below, self.writes.get(name, ()))
 
-    def listing(self, prefix: str) -> dict[str, bytes]:
-        staged = (key for frame in self.lineage() for key in frame.writes if key.startswith(prefix))
-        keys = sorted({*self.reads.listings[prefix].value, *staged})
+    def listing(self, name: str) -> dict[str, bytes]:
+        read = self.reads.listings[name]
+        staged = (key for frame in self.lineage() for key in frame.writes if read.covers(key))
+        keys = sorted({*read.value, *staged}, reverse=read.span.reverse)
         return {key: value for key in keys if (value := self.view(key)) is not None}
 
     def inserted(self, names: Iterable[str], seen: Container[str]) -> list[str]:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from .._storage._journal import Journal
+from .._storage._paging import span_named
 from .._storage._state import Reads, replaces
 from .._values import _json
 from .._values._records import Entry
@@ -108,5 +109,5 @@ class Replay:
 
 
 def _overlap(writer: Entry, other: Entry) -> bool:
-    collections = tuple(name for name in other.seen if name.endswith("/"))
+    collections = tuple(span_named(name).prefix for name in other.seen if name.endswith("/"))
     return any(key in other.writes or key in other.seen or key.startswith(collections) for key in writer.writes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 import anyio.lowlevel
@@ -9,6 +10,7 @@ import msgspec
 
 from .._mounts._mount import Generation
 from .._storage._ledger import Batch
+from .._storage._paging import check_span
 from .._storage._session import read_turns
 from .._storage._state import check_collection, check_key, fold, read_cell
 from .._triggers._router import deliver
@@ -56,14 +58,32 @@ class State:
         value = self._frame.view(key)
         return default if value is None else _json.decode(value, type, f'"{key}"')
 
-    async def scan(self, collection: str, *, type: Any = Any) -> dict[str, Any]:
-        """Every key under `collection/`, in order. The turn conflicts if one is added, changed or deleted."""
-        prefix = check_collection(collection)
-        await self._attempt.flight.read(self._frame, prefix)
-        listing = self._frame.listing(prefix)
-        for key in listing:
-            self._frame.note_read(key)
-        return {key: _json.decode(value, type, f'"{key}"') for key, value in listing.items()}
+    async def scan(
+        self,
+        collection: str,
+        *,
+        type: Any = Any,
+        after: str = "",
+        before: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+    ) -> dict[str, Any]:
+        """The keys under `collection/`, in order. The turn conflicts if one is added, changed or deleted.
+
+        It reads, and conflicts on, only those between the whole keys `after` and `before`, up to `limit`.
+        """
+        span = check_span(check_collection(collection), after, before, limit, reverse)
+        found: dict[str, bytes] = {}
+        while span.limit is None or span.limit > 0:
+            await self._attempt.flight.read(self._frame, span.name)
+            listing = self._frame.listing(span.name)
+            for key in listing:
+                self._frame.note_read(key)
+            found |= listing
+            if span.limit is None or (last := self._frame.reads.listings[span.name].last) is None:
+                break
+            span = span.past(last, span.limit - len(listing))  # its own deletes may have left the page short
+        return {key: _json.decode(value, type, f'"{key}"') for key, value in islice(found.items(), limit)}
 
     def put(self, key: str, value: Any) -> None:
         self._stage(key, "put", value)
@@ -232,11 +252,18 @@ class Turn:
         usage = _json.encode({"call": self._frame.name, "amounts": amounts}, "the usage")
         self._attempt.journal.usage.append(_json.decode(usage, Usage, "the usage"))  # as it will be read back
 
-    async def history(self, *, after: int = 0) -> list[TurnRecord]:
-        """The session's earlier turns, past a `position`."""
+    async def history(
+        self, *, after: int = 0, before: int | None = None, limit: int | None = None, reverse: bool = False
+    ) -> list[TurnRecord]:
+        """The session's earlier turns between two `position`s: the first `limit`, or in `reverse` the last."""
         attempt = self._attempt
-        turns = await attempt.flight.from_ledger(self._frame, read_turns(attempt.runtime.ledger, self.session, after))
-        return [record for record in turns if record.number <= attempt.session.head.turns]  # a replay has later ones
+        while True:
+            reading = read_turns(attempt.runtime.ledger, self.session, after, before, limit, reverse)
+            turns = await attempt.flight.from_ledger(self._frame, reading)
+            later = [record for record in turns if record.number > attempt.session.head.turns]  # a replay has some
+            if not (later and reverse and limit):
+                return [record for record in turns if record.number <= attempt.session.head.turns]
+            before = later[-1].position
 
     async def send(
         self,

@@ -14,6 +14,7 @@ from .._values import _json
 from .._values._errors import InvalidInput
 from .._values._records import INSISTING, version_key, version_keys_above
 from ._bus import Bus
+from ._paging import span_named
 from ._waking import POLL, Latch, Signal
 
 logger = logging.getLogger("quiesce")
@@ -75,7 +76,7 @@ class Place:
     async def take(self, names: Collection[str]) -> bool:
         """Wait to be first, and say if any was ahead. Once first it queues no more, or two could deadlock."""
         lines, ahead = self._lines, list[Latch]()
-        self._names.update(names)
+        self._names.update(map(_whole, names))
         touched = {*_lines_of(self._names), *(above for name in self._names for above in version_keys_above(name))}
         slow = lines.loop.call_later(_TOO_LONG, self._warn, f"has waited {_TOO_LONG:g} s for other writers of", names)
         try:
@@ -137,11 +138,16 @@ class Place:
         self._timers["tell"] = lines.loop.call_later(POLL, self._tell)
 
     def _warn(self, what: str, names: Collection[str]) -> None:
-        keys, now = ", ".join(f'"{name}"' for name in sorted(names)[:5]), self._lines.loop.time()
+        keys, now = ", ".join(f'"{name}"' for name in sorted({*map(_whole, names)})[:5]), self._lines.loop.time()
         if keys != self._lines.warned[0] or now > self._lines.warned[1] + _TOO_LONG:  # not once for each in the line
             self._lines.warned = keys, now
             logger.warning("%s %s %s", self._who, what, keys)
 
 
+def _whole(name: str) -> str:
+    """A span of a collection stands in the line of all of it."""
+    return span_named(name).prefix if name.endswith("/") else name
+
+
 def _lines_of(names: Collection[str]) -> set[str]:
-    return {version_key(name) if name.endswith("/") else name for name in names}
+    return {version_key(_whole(name)) if name.endswith("/") else name for name in names}

@@ -7,6 +7,7 @@ from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
 from ._ledger import Batch, Ledger, read_page
+from ._paging import Span, logs_page
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside, read_turns
 from ._state import read_cell
@@ -102,14 +103,24 @@ def _cancel(session: Session, current: str, turn: str) -> Batch:
 async def list_sessions(
     ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None, scope: str | None = None
 ) -> list[str]:
-    logs = [*await ledger.logs(SESSION), *await ledger.logs(INBOX)]
     found: list[str] = []
-    for name in sorted({log.partition("/")[2] for log in logs}):
-        if len(found) == limit:
+    wanted = limit if scope is None and not containing else None  # a search may have to pass any number of names
+    while len(found) != limit:
+        pages = [await _names_under(ledger, prefix, after, wanted) for prefix in (SESSION, INBOX)]
+        names = sorted({*pages[0], *pages[1]})[:wanted]
+        for name in names:
+            if len(found) != limit and containing in name and await session_exists(ledger, name, scope):
+                found.append(name)
+        if len(names) != wanted:
             break
-        if name > after and containing in name and await session_exists(ledger, name, scope):
-            found.append(name)
+        after = names[-1]
     return found
+
+
+async def _names_under(ledger: Ledger, prefix: str, after: str, limit: int | None) -> list[str]:
+    span = Span(prefix, prefix + after, limit=limit)
+    logs = span.cut(await ledger.logs(prefix)) if limit is None else await logs_page(ledger, span)
+    return [log.removeprefix(prefix) for log in logs]
 
 
 async def session_exists(ledger: Ledger, name: str, scope: str | None = None) -> bool:

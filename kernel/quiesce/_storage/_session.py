@@ -1,8 +1,9 @@
 """A session as the worker that holds it sees it. Every write swaps the session's version: that is the fence."""
 
 import asyncio
+import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,7 +16,8 @@ from .._values._errors import Cancelled, Conflict, Fenced, LedgerError
 from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, Status, TurnRecord
 from ._contention import Place
 from ._journal import Journal
-from ._ledger import Batch, Ledger, read_page
+from ._ledger import Batch, Ledger, Record, read_page
+from ._paging import check_limit, read_back
 from ._runtime import Runtime, logger
 
 T = TypeVar("T")
@@ -145,8 +147,34 @@ async def change_from_outside(runtime: Runtime, name: str, change: Callable[[Ses
         place.leave()
 
 
-async def read_turns(ledger: Ledger, session: str, after: int = 0) -> list[TurnRecord]:
-    records = (
-        (record.position, decode_session(record.value)) for record in await ledger.read(SESSION + session, after)
-    )
-    return [msgspec.structs.replace(edge.turn, position=at) for at, edge in records if isinstance(edge, Edge)]
+async def read_turns(
+    ledger: Ledger,
+    session: str,
+    after: int = 0,
+    before: int | None = None,
+    limit: int | None = None,
+    reverse: bool = False,
+) -> list[TurnRecord]:
+    """The finished turns strictly between two positions: the first `limit`, or in `reverse` the last."""
+    log, end = SESSION + session, math.inf if before is None else before
+    if (limit := check_limit(limit)) is None:
+        found = _turns_in(record for record in await ledger.read(log, after) if record.position < end)
+        return found[::-1] if reverse else found
+    found = []
+    wanted = limit
+    while len(found) < limit:
+        page = await (read_back(ledger, log, before, wanted) if reverse else ledger.read(log, after, wanted))
+        found += _turns_in(within := [record for record in page if after < record.position < end])
+        if len(within) < wanted:
+            break
+        if reverse:
+            before = page[-1].position
+        else:
+            after = page[-1].position
+        wanted = max(limit - len(found), min(2 * wanted, 64))  # a journal's records lay between
+    return found[:limit]
+
+
+def _turns_in(records: Iterable[Record]) -> list[TurnRecord]:
+    decoded = ((record.position, decode_session(record.value)) for record in records)
+    return [msgspec.structs.replace(edge.turn, position=at) for at, edge in decoded if isinstance(edge, Edge)]

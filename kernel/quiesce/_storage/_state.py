@@ -14,6 +14,7 @@ from .._values._errors import Conflict, InvalidInput, Stale
 from .._values._records import STATE, Write, version_key, version_keys_above
 from ._contention import Place
 from ._ledger import Batch, Ledger, Stored
+from ._paging import Span, scan_page, span_named
 from ._runtime import Runtime
 
 Writes = dict[str, list[Write]]
@@ -44,11 +45,21 @@ class Cell:
 
 
 class Listing(msgspec.Struct):
-    """A collection as it was scanned."""
+    """A collection, or a span of one, as it was scanned."""
 
-    value: dict[str, bytes]
+    span: Span
+    value: dict[str, bytes]  # in the span's order
     version: int
     checked: bool = True
+
+    @property
+    def last(self) -> str | None:
+        """The key at which its limit ended it, if it did."""
+        return next(reversed(self.value), None) if len(self.value) == self.span.limit else None
+
+    def covers(self, key: str) -> bool:
+        last = self.last
+        return self.span.holds(key) and (last is None or not self.span.past(last, None).holds(key))
 
 
 def check_key(key: str) -> str:
@@ -102,7 +113,22 @@ async def _read_each(ledger: Ledger, keys: list[str]) -> dict[str, Cell]:
 
 
 async def read_cells(ledger: Ledger, prefix: str) -> dict[str, Cell]:
-    return {key.removeprefix(STATE): Cell(stored, checked=False) for key, stored in await ledger.scan(STATE + prefix)}
+    return await read_span(ledger, Span(prefix))
+
+
+async def read_span(ledger: Ledger, span: Span) -> dict[str, Cell]:
+    """A cell that holds only waiters is among them, and does not count towards the limit."""
+    cells: dict[str, Cell] = {}
+    before = None if span.before is None else STATE + span.before
+    rest = Span(STATE + span.prefix, span.after and STATE + span.after, before, span.limit, span.reverse)
+    while rest.limit != 0:
+        page = await scan_page(ledger, rest)
+        found = {key.removeprefix(STATE): Cell(stored, checked=False) for key, stored in page}
+        cells |= found
+        if len(page) != rest.limit:
+            break
+        rest = rest.past(page[-1][0], sum(cell.value is None for cell in found.values()))
+    return cells
 
 
 class Reads:
@@ -125,12 +151,13 @@ class Reads:
         read.checked |= checked
         if checked and isinstance(read, Listing):
             for key, cell in self.cells.items():  # read at another moment, so the listing does not vouch for it
-                cell.checked |= key.startswith(name) and cell.value != read.value.get(key)
+                cell.checked |= read.covers(key) and cell.value != read.value.get(key)
 
-    async def _list(self, prefix: str, checked: bool) -> tuple[Listing, dict[str, Cell]]:
-        version = (await self._ledger.get(version_key(prefix))).version  # first, so that it is never newer
-        cells = await read_cells(self._ledger, prefix)
-        return Listing({key: cell.value for key, cell in cells.items() if cell.value}, version, checked), cells
+    async def _list(self, name: str, checked: bool) -> tuple[Listing, dict[str, Cell]]:
+        span = span_named(name)
+        version = (await self._ledger.get(version_key(span.prefix))).version  # first, so that it is never newer
+        cells = await read_span(self._ledger, span)
+        return Listing(span, {key: cell.value for key, cell in cells.items() if cell.value}, version, checked), cells
 
     def bind(self) -> None:
         """An effect now rests on everything read so far, so a later change to it is no reason to run again."""
@@ -141,14 +168,14 @@ class Reads:
 
     def guard(self, batch: Batch, replaced: Collection[str]) -> None:
         for key in replaced if self.listings else ():
-            if key not in self.cells and key.startswith(tuple(self.listings)):  # a scan found it absent
-                self.cells[key] = Cell(Stored(None, 0), checked=False)
+            if key not in self.cells and any(listing.covers(key) for listing in self.listings.values()):
+                self.cells[key] = Cell(Stored(None, 0), checked=False)  # a scan found it absent
         for key, cell in self.cells.items():
             if cell.checked or key in replaced:
                 batch.expect_keys[STATE + key] = cell.version
-        for prefix, listing in self.listings.items():
+        for listing in self.listings.values():
             if listing.checked:
-                name = version_key(prefix)
+                name = version_key(listing.span.prefix)
                 batch.expect_keys[name] = min(listing.version, batch.expect_keys.get(name, listing.version))
 
     def guarded(self, replaced: Collection[str] = ()) -> list[str]:

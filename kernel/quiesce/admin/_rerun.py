@@ -15,6 +15,7 @@ from .._kernel import Kernel, core_of
 from .._storage._bus import Bus
 from .._storage._journal import Journal
 from .._storage._ledger import Stored
+from .._storage._paging import span_named
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._storage._state import Cell, Listing
@@ -51,8 +52,9 @@ class _Rerun(Attempt):
         for key in trace.reads:
             cell = self.reads.cells[key] = Cell(Stored(None, 0))
             cell.value = values.get(key)
-        for prefix in trace.scans:
-            self.reads.listings[prefix] = Listing({k: v for k, v in values.items() if k.startswith(prefix)}, 0)
+        for name in trace.scans:
+            span = span_named(name)
+            self.reads.listings[name] = Listing(span, {key: values[key] for key in span.cut(sorted(values))}, 0)
 
     async def go_live(self, frame: Frame, given: object) -> None:
         if frame.id in self.entered:

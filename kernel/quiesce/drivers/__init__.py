@@ -2,6 +2,7 @@
 
 from .._storage._bus import Bus, Driver
 from .._storage._ledger import Batch, Lease, Ledger, Record, Stored, Wake
+from .._storage._paging import Paged, Span
 from .._values._errors import Conflict
 
-__all__ = ["Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Record", "Stored", "Wake"]
+__all__ = ["Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Paged", "Record", "Span", "Stored", "Wake"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import anyio
 import anyio.lowlevel
 
+from .._storage._paging import last_below
 from .._values._config import Config
 from . import Batch, Conflict, Driver, Lease, Record, Stored, Wake
 
@@ -44,6 +45,9 @@ class MemoryLedger:
         records = self._logs.get(log, [])
         start = _index(records, after)
         return records[start : None if limit is None else start + limit]
+
+    async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
+        return last_below(self._logs.get(log, []), before, limit)
 
     async def last(self, log: str) -> Record | None:
         return records[-1] if (records := self._logs.get(log)) else None

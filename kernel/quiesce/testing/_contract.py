@@ -7,7 +7,8 @@ from typing import TypeVar
 import anyio
 import pytest
 
-from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Stored, Wake
+from .._storage._paging import logs_page, read_back, scan_page
+from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Span, Stored, Wake
 from ._simulation import OpenDriver
 
 T = TypeVar("T")
@@ -160,6 +161,38 @@ class DriverContract:
         await ledger.commit(Batch(trims=[("a", 0, last)]))
         await _eventually(is_empty)
         assert await _append(ledger, "a", b"3") > last
+
+    # Pages, through the ledger's own methods if it has them
+
+    async def test_a_page_of_keys_or_logs_is_its_part_of_the_whole(self, ledger: Ledger, peer: Driver) -> None:
+        spans = [
+            Span("n/", after, before, limit, reverse)
+            for after, before in [("", None), ("n/a", None), ("", "n/a/b"), ("n/%", "n/b"), ("n/b", "n/a"), ("m", "o")]
+            for limit in (None, 0, 1, 4)
+            for reverse in (False, True)
+        ]
+        for written, deleted in ((_NAMES[::2], []), (_NAMES[1::2], _NAMES[:6:2])):
+            names = ["n", "n0", *("n/" + name for name in written)]
+            puts = {**dict.fromkeys(names, b"1"), **dict.fromkeys(("n/" + name for name in deleted), None)}
+            await peer.ledger.commit(Batch(puts=puts, appends=[(name, b"1") for name in names]))
+            keys, logs = await ledger.scan("n/"), await ledger.logs("n/")
+            for span in spans:
+                step = -1 if span.reverse else 1
+                assert (
+                    await scan_page(ledger, span) == [row for row in keys if span.holds(row[0])][::step][: span.limit]
+                )
+                assert await logs_page(ledger, span) == [log for log in logs if span.holds(log)][::step][: span.limit]
+
+    async def test_a_log_reads_back_from_any_position(self, ledger: Ledger) -> None:
+        assert await read_back(ledger, "log", None, 5) == []
+        for own, others in ((60, 1), (1, 300), (40, 40), (2, 0)):
+            await _append(ledger, "log", *[b"%d" % number for number in range(own)])
+            await ledger.commit(Batch(appends=[("other", b"1")] * others))
+        records = await ledger.read("log")
+        for end in (0, 1, 30, 61, 100, len(records)):
+            before = records[end].position if end < len(records) else None
+            for limit in (1, 7, 200):
+                assert await read_back(ledger, "log", before, limit) == records[:end][::-1][:limit]
 
     # Commits
 

@@ -4,14 +4,15 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..._values._errors import LedgerError
-from .. import Batch, Conflict, Lease, Record, Stored, Wake
+from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
+from ._directory import Directory
 from ._gate import Gate, Value
 from ._names import Names
 from ._parts import split
 from ._queue import Queue
 from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Size, Stream
 from ._sweeper import Sweeper
-from ._values import last_value, read_values
+from ._values import last_value, read_values, read_values_back
 
 FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
 
@@ -57,6 +58,7 @@ class NatsLedger:
         self._names = names
         self._sweeper = sweeper
         self._queue = Queue(stream, names, sweeper)
+        self._keys, self._logs = Directory(stream, names.keys), Directory(stream, names.logs)
 
     async def get(self, key: str) -> Stored:
         return _stored(await last_value(self._stream, self._names.keys.subject(key)))
@@ -66,6 +68,22 @@ class NatsLedger:
         await self.gate.wait()
         found = {keys.name(each.subject): _stored(each) for each in await read_values(self._stream, keys.under(prefix))}
         return [(key, found[key]) for key in sorted(found) if key.startswith(prefix) and found[key].value is not None]
+
+    async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
+        async def fetch(key: str) -> Stored | None:
+            stored = await self.get(key)
+            return None if stored.value is None else stored
+
+        await self.gate.wait()
+        return await self._keys.page(span, fetch)
+
+    async def logs_page(self, span: Span) -> list[str]:
+        found = await self._logs.page(span, lambda log: self._stream.last(self._names.logs.subject(log)))
+        return [log for log, _ in found]
+
+    async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
+        values = await read_values_back(self._stream, self._names.logs.subject(log), before, limit)
+        return [Record(value.sequence, value.data) for value in values]
 
     async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
         values = await read_values(self._stream, self._names.logs.subject(log), after, limit)
@@ -80,7 +98,8 @@ class NatsLedger:
         return Record(value.sequence, value.data) if value else None
 
     async def logs(self, prefix: str) -> list[str]:
-        names = map(self._names.logs.name, await self._stream.subjects(self._names.logs.under(prefix)))
+        subjects, _ = await self._stream.subjects(self._names.logs.under(prefix))
+        names = map(self._names.logs.name, subjects)
         return sorted(name for name in names if name.startswith(prefix))
 
     async def commit(self, batch: Batch) -> dict[str, int]:

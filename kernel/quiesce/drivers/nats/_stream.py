@@ -120,6 +120,7 @@ class Stream:
         self.name = name
         self.has_schedules = False
         self._direct = False
+        self._direct_get = f"$JS.API.DIRECT.GET.{name}"
         self._doubted_until = 0.0
         self._mirrors: set[str] = set()
         self._may_lag = True
@@ -164,14 +165,32 @@ class Stream:
     async def update(self, config: dict[str, Any]) -> Any:
         return await api(self.connection, f"STREAM.UPDATE.{self.name}", config)
 
-    async def subjects(self, filter: str) -> list[str]:
+    async def subjects(self, filter: str) -> tuple[list[str], int]:
+        """Those that hold messages, and a sequence up to which none is missed."""
         found: dict[str, int] = {}
-        while True:
-            info = await self.info(subjects_filter=filter, offset=len(found))
-            known = len(found)
-            found.update(info["state"].get("subjects") or {})
-            if len(found) in (known, info.get("total", 0)):
-                return list(found)
+        info = first = await self.info(subjects_filter=filter)
+        offset = 0
+        while page := info["state"].get("subjects"):
+            found.update(page)
+            if offset + len(page) >= info.get("total", 0):
+                break
+            offset += len(page) * 9 // 10  # pages overlap, since subjects that go meanwhile shift the rest down
+            info = await self.info(subjects_filter=filter, offset=offset)
+        return list(found), first["state"]["last_seq"]
+
+    async def count(self, filter: str, after: int) -> tuple[int, int] | None:
+        """The first sequence past `after`, and how many messages there are from it on. Only a hint: any may answer."""
+        if not self._direct or anyio.current_time() < self._doubted_until:
+            return None
+        request = _encode({"seq": after + 1, "next_by_subj": filter, "batch": 1})
+        try:
+            answers = await self.connection.request(self._direct_get, request, share=0.1, is_last=_ends_page)
+        except (Unavailable, Unanswered):
+            return None
+        if len(answers) == 1:
+            return after + 1, 0
+        first, end = answers[0].headers or {}, answers[-1].headers or {}
+        return int(first["Nats-Sequence"]), 1 + int(end.get("Nats-Num-Pending", 0))
 
     async def last(self, subject: str) -> Message | None:
         return await self._from_leader({"last_by_subj": subject})
@@ -228,9 +247,7 @@ class Stream:
         """Empty unless one of the stream's own replicas gave a sound answer."""
         request = _encode({"seq": after + 1, "next_by_subj": filter, "batch": count, "max_bytes": _PAGE_BYTES})
         try:
-            *answers, end = await self.connection.request(
-                f"$JS.API.DIRECT.GET.{self.name}", request, share=0.1, is_last=_ends_page
-            )
+            *answers, end = await self.connection.request(self._direct_get, request, share=0.1, is_last=_ends_page)
         except Unavailable:
             return []
         except Unanswered:

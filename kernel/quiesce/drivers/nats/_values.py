@@ -1,10 +1,13 @@
 """Reading values whole, when the stream may hold each as several messages."""
 
+import asyncio
 import math
 
 from ..._values._errors import LedgerError
 from ._parts import PART, place
 from ._stream import Message, Stream, weigh
+
+_BLIND_PAGE = 512
 
 
 async def last_value(stream: Stream, subject: str) -> Message | None:
@@ -45,3 +48,48 @@ async def read_values(
         if no_more:
             break
     return values[:limit]
+
+
+async def read_values_back(stream: Stream, subject: str, before: int | None, limit: int) -> list[Message]:
+    """Newest first. A stream is read only forwards, so this finds where to start by asking for counts."""
+    if before is None:
+        last = await stream.last(subject)
+        before = last.sequence + 1 if last else 0
+    values: list[Message] = []
+    reach = 1
+    while len(values) < limit and before > 1:
+        start, count = await _start_for(stream, subject, before, (limit - len(values)) * reach)
+        earlier: list[Message] = []
+        while page := await read_values(stream, subject, earlier[-1].sequence if earlier else start, count + 1):
+            earlier += [value for value in page if value.sequence < before]
+            if len(page) <= count or page[-1].sequence >= before - 1:
+                break
+        values += reversed(earlier)
+        if not start:
+            break
+        if earlier:
+            before = earlier[0].sequence
+        else:  # a value in many parts began before the start
+            reach *= 4
+    return values[:limit]
+
+
+async def _start_for(stream: Stream, subject: str, before: int, wanted: int) -> tuple[int, int]:
+    """A sequence with about `wanted` messages between it and `before`, or 0, and how many there are."""
+    whole, later = await asyncio.gather(stream.count(subject, 0), stream.count(subject, before - 1))
+    if whole is None or later is None:
+        return 0, _BLIND_PAGE
+    start, (low, low_count), high, high_count = 0, (whole[0], whole[1] - later[1]), before, 0
+    for step in range(64):
+        if low_count <= 2 * wanted or high - low < 2:
+            break
+        # Guesses by density alternate with halving, which bounds them where a log was written in bursts.
+        share = 0.5 if step % 2 else (low_count - 1.5 * wanted) / (low_count - high_count)
+        guess = min(low + int((high - low) * share), high - 2)
+        if (found := await stream.count(subject, guess)) is None:
+            break
+        if found[1] - later[1] >= wanted:
+            start, low, low_count = guess, found[0], found[1] - later[1]
+        else:
+            high, high_count = guess + 1, found[1] - later[1]
+    return start, max(low_count, 1)

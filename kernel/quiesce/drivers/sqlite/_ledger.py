@@ -7,7 +7,7 @@ from sqlite3 import Connection
 import msgspec
 
 from ... import LedgerError
-from .. import Batch, Conflict, Lease, Record, Stored, Wake
+from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._clock import LATEST, Clock
 from ._database import Database
 
@@ -27,6 +27,9 @@ SCHEMA = (
 _VERSION = "SELECT version FROM keys WHERE key = ?"
 _POSITION = "SELECT position FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
 _READ = "SELECT position, value, deflated FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
+_READ_BACK = """SELECT position, value, deflated FROM records WHERE log = ? AND position < ?
+    ORDER BY position DESC LIMIT ?"""
+_END = (1 << 63) - 1
 _FOR_HANDLERS = "handler IN (SELECT value FROM json_each(?2))"
 _DUE = f"""SELECT session FROM wakes INDEXED BY wakes_by_due WHERE due <= ?1 AND {_FOR_HANDLERS}
     AND NOT EXISTS (SELECT 1 FROM leases WHERE leases.session = wakes.session AND until > ?4)
@@ -37,6 +40,10 @@ _WAKE_AGAIN = """INSERT INTO wakes VALUES (?1, ?2, ?3 + ?6, ?4, ?5)
     ON CONFLICT DO UPDATE SET due = ?3, token = ?4, idle = 0"""
 _LAST_CHARACTER = "\U0010ffff"
 _DEFLATED = range(1024, 1 << 20)  # a shorter record gains little, and a longer one would hold up the event loop
+
+
+def _order(span: Span) -> str:
+    return "DESC" if span.reverse else "ASC"
 
 
 def _pack(value: bytes) -> tuple[bytes, bool]:
@@ -66,6 +73,24 @@ class SqliteLedger:
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         sql = "SELECT key, value, version FROM keys WHERE key BETWEEN ? AND ? ORDER BY key"
         return [(key, Stored(value, at)) for key, value, at in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
+
+    async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
+        sql = f"SELECT key, value, version FROM keys WHERE key >= ? AND key < ? ORDER BY key {_order(span)} LIMIT ?"
+        rows = self._query(sql, (*span.bounds, -1 if span.limit is None else span.limit))
+        return [(key, Stored(value, at)) for key, value, at in rows]
+
+    async def logs_page(self, span: Span) -> list[str]:
+        """A seek for each, since DISTINCT would walk all their records."""
+        sql = f"SELECT log FROM records WHERE log >= ? AND log < ? ORDER BY log {_order(span)} LIMIT 1"
+        found: list[str] = []
+        rest = span
+        while len(found) != span.limit and (rows := self._query(sql, rest.bounds)):
+            found.append(rows[0][0])
+            rest = rest.past(found[-1], None)
+        return found
+
+    async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
+        return [_unpack(*row) for row in self._query(_READ_BACK, (log, _END if before is None else before, limit))]
 
     async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
         return [_unpack(*row) for row in self._query(_READ, (log, after, -1 if limit is None else limit))]
