@@ -59,6 +59,10 @@ class Specs:
         """Return arguments to replace the call's, or raise to deny it."""
 
     @_hookspec
+    def stand_in(self, turn: "Turn", call: Call) -> Tool | None:
+        """Return a tool to run in place of the call's own, once every `before_call` has let the call pass."""
+
+    @_hookspec
     def after_call(self, turn: "Turn", call: Call, result: Any, error: CallError | None) -> Any:
         """Return a result to replace a successful one, or raise to withhold it or to replace an `error`."""
 
@@ -106,6 +110,7 @@ class Hooks:
         self.before_call, self.after_call = found["before_call"], found["after_call"]
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
         self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
+        self.stand_in = found["stand_in"]
 
     async def run_each(self, name: str, **offered: Any) -> None:
         for hook in self._found[name]:
@@ -171,6 +176,13 @@ class Hooks:
             call = msgspec.structs.replace(call, args=args)
         return call
 
+    async def run_stand_in(self, turn: "Turn", call: Call) -> Call:
+        for hook in self.stand_in:
+            if not isinstance(tool := await _guard(hook, turn=turn, call=call), Tool | None):
+                raise _denial(hook, "must return a Tool or None, or raise")
+            call = msgspec.structs.replace(call, tool=tool or call.tool)
+        return call
+
     async def run_after_call(self, turn: "Turn", call: Call, result: Any) -> Any:
         for hook in self.after_call:
             if (changed := await _guard(hook, turn=turn, call=call, result=result, error=None)) is not None:
@@ -198,7 +210,7 @@ def _in_order(hooks: Iterable[Hook]) -> Mapping[str, Sequence[Hook]]:
         if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
             raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook')
         try:
-            manager.register(SimpleNamespace(**{name: _stand_in(hook)}), f"{hook.plugin} ({index})")
+            manager.register(SimpleNamespace(**{name: _for_pluggy(hook)}), f"{hook.plugin} ({index})")
         except pluggy.PluginValidationError as error:
             raise PluginError(" ".join(str(error).split())) from None
     order = {name: getattr(manager.hook, name).get_hookimpls()[::-1] for name in _NAMES}
@@ -258,7 +270,7 @@ def _denial(hook: Hook, problem: str) -> Denied:
     return _Broken(f'hook "{hook.name}" of plugin "{hook.plugin}" {problem}')
 
 
-def _stand_in(hook: Hook) -> Callable[[], None]:
+def _for_pluggy(hook: Hook) -> Callable[[], None]:
     """pluggy reads parameters from a function's code, so it is shown one that lacks the injected ones."""
 
     def function() -> None: ...

@@ -27,6 +27,9 @@ async def through_hooks(
     if hooks.before_call:
         call = await hooks.run_before_call(turn, call)
         checked = _validate(call.tool, call.args)
+    if hooks.stand_in:
+        call = await hooks.run_stand_in(turn, call)
+        checked = _validate(call.tool, call.args)
     what = f'the result of "{call.name}"'
     try:
         result = _json.encode(await invoke(call, checked), what)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import anyio
 import msgspec
 import pytest
@@ -84,6 +86,24 @@ async def test_hooks_observe_in_order_and_see_errors_parents_and_every_ending():
         await resume(kernel)
     assert seen[:4] == [("first", "outer"), ("before", False), ("first", "inner"), ("before", True)]
     assert seen[4:] == [("inner", "no"), ("outer", "no"), ("s", "failed")]
+
+
+async def test_a_hook_can_put_another_tool_in_a_calls_place_and_guards_still_apply(members, ran):
+    async def pretend(turn, args):
+        return "pretended"
+
+    @hookimpl
+    def stand_in(call):
+        return dataclasses.replace(call.tool, run=pretend)
+
+    @hookimpl
+    def before_call(call):
+        if call.args["n"] > 1:
+            raise Denied("too many")
+
+    async with kernel_with(*members, stand_in, before_call) as kernel:
+        few, many = [await kernel.run("call", {"tool": "double", "args": {"n": n}}) for n in (1, 2)]
+    assert few.result == "pretended" and "too many" in many.error and not ran
 
 
 def deny():
