@@ -8,10 +8,10 @@ import msgspec
 from quiesce import CallError, Event, Kernel, Permanent, Turn, Usage, convert
 from quiesce.contracts.context import MODEL
 from quiesce.contracts.control import Approvals
+from quiesce.contracts.evaluation import placeholder
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import SINGLE_TURN, model_call
-from quiesce.contracts.references import resolve
 from quiesce.contracts.tools import Catalogue, Offer
 
 from ._folder import Case, Recorded
@@ -23,7 +23,6 @@ _INSTRUCTIONS = """Follow this skill for the inputs that you are given. Make eve
 by calling single_turn, and use what it returns unchanged. Reply with only the skill's result.
 
 """
-_SAMPLES = {"string": "dry-run", "integer": 0, "number": 0, "boolean": True, "array": []}
 
 
 class Script(msgspec.Struct):
@@ -118,7 +117,7 @@ class Demonstrator:
             ):
                 made.result, made.effect = await turn.call(tool.name, call.arguments), True
             else:
-                made.result, made.effect = _sample(tool.output_schema, tool.output_schema), True
+                made.result, made.effect = placeholder(tool.output_schema), True
         except (CallError, ValueError) as error:
             made.error = str(error)
         return made
@@ -133,15 +132,3 @@ def _data(text: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return text
-
-
-def _sample(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
-    """What a dry run returns: the least that fits the tool's result type."""
-    if not isinstance(schema, Mapping) or depth > 8:
-        return None
-    if "$ref" in schema or "anyOf" in schema:
-        inner = resolve(root, schema["$ref"]) if "$ref" in schema else schema["anyOf"][0]
-        return _sample(inner, root, depth + 1)
-    if schema.get("type") == "object":
-        return {name: _sample(inner, root, depth + 1) for name, inner in schema.get("properties", {}).items()}
-    return schema["enum"][0] if schema.get("enum") else _SAMPLES.get(str(schema.get("type")))

@@ -1,0 +1,69 @@
+"""A conversation that has happened, as a case that expects the same calls and gives them the same results."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from quiesce import InvalidInput, TurnRecord
+from quiesce.contracts.messages import Image, Message, Text
+from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN, agent_of, is_program
+from quiesce.contracts.transcripts import Performed, Transcript, exchanges, messages_of, performed
+
+# How an agent reaches its tools and their results is its own business, and their arguments are free text.
+_MEANS = COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
+_CALL_TOOL = "call_tool"
+
+
+def from_transcript(transcript: Transcript) -> dict[str, Any]:
+    turns = [turn for turn in exchanges(transcript.messages) if turn[0].role == "user"]
+    if len(turns) > 1 and all(message.role == "user" for message in turns[-1]):  # last words, which nobody answered
+        turns.pop()
+    return _case({"name": transcript.name}, [(turn, []) for turn in turns])
+
+
+def from_session(name: str, history: Sequence[TurnRecord], offered: Sequence[str]) -> dict[str, Any]:
+    turns = [turn for turn in history if agent_of(turn.handler) and turn.status == "committed"]
+    if not turns:
+        raise InvalidInput(f'there is no file "{name}", and no session of that name in which an agent has answered')
+    head = {"name": name, "agent": agent_of(turns[-1].handler), "scope": turns[-1].scope}
+
+    def in_programs(turn: TurnRecord) -> list[str]:
+        called = [tally.name for tally in turn.calls if is_program(tally.caller) for _ in range(tally.count)]
+        return [name for name in called if name in offered and name not in _MEANS]
+
+    return _case(head, [(messages_of(turn), in_programs(turn)) for turn in turns])
+
+
+def _case(head: dict[str, Any], turns: list[tuple[list[Message], list[str]]]) -> dict[str, Any]:
+    """The calls are expected of the whole conversation, since another prompt may make one a turn sooner or later."""
+    inputs = [prompt for messages, _ in turns if (prompt := _prompt(messages))]
+    if not inputs:
+        raise InvalidInput(f"{head['name']}: the user says nothing in this conversation")
+    calls = [call for messages, _ in turns for call in _own_calls(messages)]
+    expected: list[Any] = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.failed]
+    expected += [name for _, names in turns for name in names]
+    results = [
+        {"name": call.name, "arguments": call.arguments}
+        | ({"error": call.text} if call.failed else {"result": call.value})
+        for call in calls
+    ]
+    turns_or_input = [each if isinstance(each, str) else {"input": each} for each in inputs]
+    case = head | ({"input": inputs[0]} if len(inputs) == 1 else {"turns": turns_or_input})
+    case |= {"calls": expected, "extra": "reads", "results": results or None}
+    return {key: value for key, value in case.items() if value is not None}
+
+
+def _prompt(messages: list[Message]) -> str | list[Any]:
+    opening = next((messages[:at] for at, each in enumerate(messages) if each.role == "assistant"), messages)
+    blocks = [block for message in opening for block in message.content]
+    if any(isinstance(block, Image) and (block.data or block.url) for block in blocks):
+        return [block for block in blocks if isinstance(block, Text | Image)]
+    return "\n\n".join(message.text for message in opening if message.text.strip())
+
+
+def _own_calls(messages: list[Message]) -> Iterator[Performed]:
+    for call in performed(messages):
+        name, arguments = call.arguments.get("name"), call.arguments.get("arguments") or {}
+        if call.name == _CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
+            call = call._replace(name=name, arguments=arguments)
+        if call.name not in _MEANS and (call.text or not call.failed):
+            yield call
