@@ -10,6 +10,7 @@ from ._mounts._hooks import Call, hookimpl
 from ._mounts._mount import Generation, Mount
 from ._mounts._tool import Handler, Tool
 from ._scheduler._stream import Stream
+from ._storage._transaction import Transaction
 from ._values._config import Config
 from ._values._errors import (
     CallError,
@@ -35,8 +36,8 @@ __all__ = [
     "Call", "CallError", "Committed", "Config", "Denied", "Diverged", "Ending", "Event", "Failed", "Generation",
     "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output", "Permanent",
     "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally", "Tool", "Trace",
-    "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert", "handler", "hookimpl",
-    "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
+    "Transaction", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert", "handler",
+    "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
 ]  # fmt: skip
 
 _fix_names()

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from random import Random, SystemRandom
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 import msgspec
 
@@ -24,6 +24,7 @@ from ._storage._paging import check_span
 from ._storage._runtime import Runtime, derive_id
 from ._storage._session import read_turns
 from ._storage._state import check_collection, check_key, read_cell, read_span, write_key
+from ._storage._transaction import Transaction, transact
 from ._storage._waking import POLL, Signal, background
 from ._triggers._registry import read_triggers
 from ._triggers._router import deliver
@@ -36,6 +37,7 @@ from ._values._event import Event, check_subject, snapshot
 from ._values._records import ACCEPTED, EVENTS, LIVE, NULL, SESSION, Delivery, TurnRecord
 from ._values._updates import RECAPPED, Ending, Update
 
+T = TypeVar("T")
 _NOT_RUNNING = "the kernel is not running: use it inside `async with`"
 
 
@@ -284,6 +286,10 @@ class Kernel:
 
     async def delete(self, key: str) -> None:
         await write_key(self._runtime, key, ("delete", NULL))
+
+    async def transact(self, change: Callable[[Transaction], Awaitable[T]]) -> T:
+        """Commit what a function writes, all or nothing. It runs again if a key that it read has changed."""
+        return await transact(self._runtime, change)
 
     async def history(
         self,

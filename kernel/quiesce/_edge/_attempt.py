@@ -14,10 +14,8 @@ from .._values._event import Event
 from .._values._records import Delivery, Entry
 from ._flight import Flight
 from ._frame import Frame
-from ._replay import Replay
+from ._replay import SIBLINGS_CATCH_UP, Replay
 from ._tape import Tape
-
-_SIBLINGS_CATCH_UP = 0.02
 
 
 class Attempt:
@@ -29,6 +27,8 @@ class Attempt:
         self.delivery = delivery
         self.journal = journal
         self.cancelled = cancelled
+        self.is_live = not cancelled  # it may go past its journal
+        self.unreturned = 0  # effects that have ended, and whose callers have not been told
         self.scope = session.head.scope_for(delivery.scope)
         self.reads = Reads(self.runtime.ledger)
         self.root = Frame(delivery.id, delivery.handler, self.reads)
@@ -40,7 +40,7 @@ class Attempt:
         """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
         if self.cancelled:
             with self.flight.idle(frame):
-                while await self.flight.changed.next.wait(_SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
+                while await self.flight.changed.next.wait(SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
                     pass
             await self.flight.abandon(frame, Cancelled())
 
@@ -69,7 +69,7 @@ class Attempt:
             self.replay.stored(len(tentative))
 
         if self._is_new(frame, entry):
-            self.replay.check_effects()
+            self.replay.check_effects(entry, frame.given)
         self.flight.effect_unsaved()
         try:
             async with self.session.lock:

@@ -21,11 +21,13 @@ from .._values._fault import own_fault
 from .._values._records import NULL, Entry, Problem
 from .._values._trace import Trace, TracedCall, fingerprint
 from ._attempt import Attempt
+from ._drift import sketch
 from ._flight import Running
 from ._frame import Frame
 from ._turn import Turn
 
 MAX_CALL_DEPTH = 32
+_NO_HOOKS = Hooks([])
 
 
 class Calls:
@@ -39,8 +41,16 @@ class Calls:
         self._count = 0
 
     async def handle(self, handler: Handler) -> msgspec.Raw:
-        attempt, hooks = self.attempt, self.hooks
+        attempt = self.attempt
         turn = Turn(self, attempt.root, attempt.delivery.context)
+        if not (self.hooks.around_turn and attempt.is_live) or attempt.delivery.undoes:
+            return await self._handle(handler, turn)
+        async with self.hooks.around("around_turn", turn=turn, resumed=bool(attempt.journal.entries)):
+            return await self._handle(handler, turn)
+
+    async def _handle(self, handler: Handler, turn: Turn) -> msgspec.Raw:
+        attempt = self.attempt
+        hooks = _NO_HOOKS if attempt.delivery.undoes else self.hooks  # the turn that it undoes has passed them
         # Each attempt gets its own copy, so a handler that changes the data does not change the next one's.
         event = _json.decode(_json.dumps(attempt.delivery.event), Event)
         if hooks.before_turn:
@@ -61,7 +71,12 @@ class Calls:
                 args = _json.copy_object(args, "the argument object")
             except InvalidInput as error:
                 raise CallError(f'"{name}" was not called: {error}', code="invalid", retry=False) from None
-        frame = parent.child(name, _json.canonical(args) if key is None else b"key " + key.encode())
+        if key is None and tool and attempt.replay.unmatched:
+            identity = attempt.replay.as_recorded(parent, name, args, tool.input_schema)
+        else:
+            identity = _json.canonical(args) if key is None else b"key " + key.encode()
+        frame = parent.child(name, identity)
+        frame.given = args
         await attempt.flight.admit(parent)
         with Running(attempt.flight, frame):
             self._count += 1
@@ -122,7 +137,9 @@ class _LiveCall:
                 frame.drop_staged()
             await self._finish(result, error, changed)
             if self.started_once:
+                attempt.unreturned += 1
                 await attempt.flight.from_ledger(frame, attempt.save())
+                attempt.unreturned -= 1
             return self.entry, error
         finally:
             if self.started_once:
@@ -174,14 +191,23 @@ class _LiveCall:
         tool = call.tool
         if self.calls.traced and tool.kind == "model":  # not a tool's: its final arguments may hold secrets
             self.calls.traced[call.id].args = fingerprint(call.args)[0]
+        if not self.calls.hooks.around_call:
+            return await self._run_in_slot(tool, args)
+        async with self.calls.hooks.around("around_call", turn=self.turn, call=call):
+            return await self._run_in_slot(tool, args)
+
+    async def _run_in_slot(self, tool: Tool, args: Any) -> Any:
         if not getattr(tool.run, "in_thread", False):
             return await self._run_tool(tool, args)
         async with self.attempt.runtime.thread_for(tool.name):
             return await self._run_tool(tool, args)
 
     async def _run_tool(self, tool: Tool, args: Any) -> Any:
+        self.frame.running = True
         if tool.effect != "none":
             started = Entry(self.frame.id, tool.name, self.frame.path, tool.effect, done=False)
+            started.sketch = self.entry.sketch = sketch(self.frame.given) if tool.kind == "tool" else None
+            started.time = self.attempt.runtime.clock()
             await self.attempt.start_effect(self.frame, started)
             self.entry.effect, self.started_once = tool.effect, tool.effect == "once"
             if self.started_once and anyio.current_effective_deadline() == -math.inf:

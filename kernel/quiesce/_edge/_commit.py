@@ -11,7 +11,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._errors import Cancelled, InvalidInput, locate
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, EVENTS, Dead, TurnRecord
+from .._values._records import CANCEL, DEAD, ENDING, EVENTS, Dead, TurnRecord
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
 
@@ -34,14 +34,16 @@ async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRec
 async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnRecord:
     """Commit the log and the usage, and drop the rest. Unless it was cancelled, the turn becomes a dead letter."""
     runtime, delivery, journal, staged = attempt.runtime, attempt.delivery, attempt.journal, Batch()
+    if ending := journal.entries.get(ENDING):  # it has been undone since, and its children have ended
+        attempt.root.log = list(ending.log)
     if isinstance(error, Cancelled):
-        for child in journal.children():  # first, so that a crash here leaves no child running
+        for child in () if ending else journal.children():  # first, so that a crash here leaves no child running
             await cancel_turn(runtime, *child)
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
         staged.puts[CANCEL + delivery.id] = None
     else:
         whole = locate(error)
-        shown = await hooks.run_show_error(error, whole)
+        shown = _json.decode(ending.result) if ending else await hooks.run_show_error(error, whole)
         record = msgspec.structs.replace(_record(attempt), status="failed", error=shown)
         kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
         staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, whole, record.time))
@@ -49,21 +51,32 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
 
 
 async def park(attempt: Attempt) -> None:
-    """Store the journal, which becomes binding, and have each awaited key wake the session."""
-    session, status = attempt.session, attempt.flight.note_waits(attempt.journal.status)
-    status.watched = sorted({*status.watched, *status.waiting})
-    status.log = attempt.journal.log_change(attempt.root.log)
-    await commit_state(
-        attempt.runtime,
-        lambda batch: session.flush(attempt.journal, batch, attempt.replay.tentative),
-        attempt.reads,
-        {},
-        replaced=attempt.replay.check_writes(attempt.root),
-        waiter=(session.name, attempt.delivery.handler),
-        watch=dict.fromkeys(status.waiting, True),
-        place=session.place,
-    )
-    attempt.runtime.show(session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting)))
+    """Store the journal, and have each awaited key wake the session. It binds unless the turn is only held."""
+    session, journal = attempt.session, attempt.journal
+    status = attempt.flight.note_waits(journal.status, journal.since)
+    held = (above for frame, wait in attempt.flight.waits.items() if wait.held for above in frame.lineage())
+    journal.take_back([usage for frame in held for usage in frame.usage])  # their hooks will record it again
+    keys = sorted({wait.key for wait in status.waits})
+    watch = dict.fromkeys(status.watched, False) | dict.fromkeys(keys, True)
+    before, status.watched = status.watched, keys
+    status.log = journal.log_change(attempt.root.log)
+    try:
+        await commit_state(
+            attempt.runtime,
+            lambda batch: session.flush(journal, batch, attempt.replay.tentative if status.waiting else ()),
+            attempt.reads if status.waiting else Reads(attempt.runtime.ledger),
+            {},
+            replaced=attempt.replay.check_writes(attempt.root) if status.waiting else (),
+            waiter=(session.name, attempt.delivery.handler),
+            watch=watch,
+            place=session.place,
+        )
+    except BaseException:
+        status.watched, status.waits = before, []
+        raise
+    journal.note_since()
+    if status.waiting:
+        attempt.runtime.show(session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting)))
 
 
 async def refuse(attempt: Attempt, error: str) -> None:
@@ -98,8 +111,9 @@ def _event_id(attempt: Attempt, index: int) -> str:
 def _record(attempt: Attempt) -> TurnRecord:
     delivery, journal = attempt.delivery, attempt.journal
     number, now = attempt.session.head.turns + 1, attempt.runtime.clock()
+    handler = f"undo:{delivery.handler}" if delivery.undoes else delivery.handler
     return TurnRecord(
-        delivery.id, number, delivery.handler, delivery.event, "committed", now, attempt.scope,
+        delivery.id, number, handler, delivery.event, "committed", now, attempt.scope,
         log=attempt.root.log, usage=journal.usage, children=journal.children(), calls=journal.tallies(),
         context={} if "origin" in delivery.context else delivery.context,
     )  # fmt: skip
@@ -126,6 +140,8 @@ async def _end(
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
+    if delivery.undoes:
+        staged.wakes.append((delivery.undoes, delivery.handler))
     if hooks.count_turn:
         writes = await _with_counts(attempt, hooks, record, writes)
     if reply := _reply(attempt, ending):

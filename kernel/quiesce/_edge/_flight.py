@@ -1,15 +1,16 @@
 """The calls that an attempt has in flight: so when the turn is quiescent, and how it is stopped."""
 
 import math
-from collections.abc import Awaitable, Callable, Container, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import anyio
+import msgspec
 
 from .._storage._waking import Signal, task_owner
 from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, QuiesceError
-from .._values._records import Status
+from .._values._records import Status, Wait
 from ._frame import Frame
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ class Flight:
         self.stop: Exception | None = None  # why the handler is being stopped
         self.changed = Signal()
         self.live: dict[Frame, None] = {root: None}
-        self.waits: dict[Frame, tuple[str, float, float | None]] = {}  # the key of each, from when, and until when
+        self.waits: dict[Frame, Wait] = {}
         self.interruption: tuple[Exception, Container[str]] | None = None
         self._ended = False
         self._ledger_operations = 0
@@ -110,7 +111,7 @@ class Flight:
             await self.from_ledger(frame, frame.reads.load(name, checked))
         frame.note_read(name)
 
-    async def hold(self, frame: Frame, ready: Callable[[], bool]) -> bool:
+    async def hold(self, frame: Frame, ready: Callable[[], bool], patience: float = _BEFORE_DIVERGING) -> bool:
         """Wait for the rest of the turn to make something true. False if it falls quiet first."""
         if ready():
             return True
@@ -118,7 +119,7 @@ class Flight:
         try:
             with self.idle(frame):
                 while not ready():
-                    if not await self.changed.next.wait(_BEFORE_DIVERGING if self._quiet() else math.inf):
+                    if not await self.changed.next.wait(patience if self._quiet() else math.inf):
                         return False
             return True
         finally:
@@ -128,10 +129,13 @@ class Flight:
     def may_park(self) -> bool:
         return self._quiet() and not self._holds
 
-    def note_waits(self, status: Status) -> Status:
-        status.waiting = sorted({key for key, _, _ in self.waits.values()})
-        status.noted_at = max((now for _, now, until in self.waits.values() if until is not None), default=0.0)
-        status.resume_at = min((until for _, _, until in self.waits.values() if until is not None), default=None)
+    def note_waits(self, status: Status, since: Mapping[str, float]) -> Status:
+        """A turn that is only held does not count as waiting: it needs nothing from outside, and goes on by itself."""
+        waits = self.waits.values()
+        status.waits = [msgspec.structs.replace(wait, since=since.get(wait.key, wait.since)) for wait in waits]
+        status.waiting = [] if all(wait.held for wait in waits) else sorted({wait.key for wait in waits})
+        status.noted_at = max((wait.since for wait in waits if wait.until is not None), default=0.0)
+        status.resume_at = min((wait.until for wait in waits if wait.until is not None), default=None)
         return status
 
     def _quiet(self) -> bool:

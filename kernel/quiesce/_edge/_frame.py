@@ -1,19 +1,22 @@
 """A frame holds what one call has staged and seen, until it merges into its parent."""
 
 from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import anyio
 
 from .._storage._state import Reads, Writes, fold, replaces
 from .._values import _json
 from .._values._event import Event
-from .._values._records import Entry, LogEntry
+from .._values._records import Entry, LogEntry, Usage
 from .._values._trigger import Trigger
 
 
 class Frame:
-    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "has_effect", "id", "in_once", "log",
-                 "name", "parent", "path", "reads", "seen", "writes")  # fmt: skip
+    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "given", "has_effect", "id", "in_once",
+                 "in_thread", "log", "name", "parent", "path", "reads", "running", "seen", "usage",
+                 "writes")  # fmt: skip
 
     def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
         self.id = id
@@ -21,6 +24,10 @@ class Frame:
         self.reads = reads
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
+        self.given: Any = None  # its arguments, or a send's data
+        self.running = False  # its tool has been entered
+        self.usage: tuple[Usage, ...] = ()  # what hooks recorded for it before then
+        self.in_thread = False
         self.has_effect = False  # it has started one
         self.in_once: bool = parent.in_once if parent else False  # at or below a "once" call that has started
         # The parent's class spares anyio a search for its backend, on every call.
@@ -35,9 +42,22 @@ class Frame:
 
     def child(self, name: str, identity: bytes) -> "Frame":
         """The frame of a new call. Its id comes from its parent, name, identity and count among equal siblings."""
-        sibling = b"%b %b" % (name.encode(), identity if len(identity) < 200 else _json.digest(identity).encode())
+        sibling = _sibling(name, identity)
         self.counts[sibling] = count = self.counts.get(sibling, 0) + 1
         return Frame(_json.digest(b"%b %d %b" % (self.id.encode(), count, sibling)), name, self.reads, self)
+
+    def next_id(self, name: str, identity: bytes) -> str:
+        """The id that `child` would give."""
+        sibling = _sibling(name, identity)
+        return _json.digest(b"%b %d %b" % (self.id.encode(), self.counts.get(sibling, 0) + 1, sibling))
+
+    @contextmanager
+    def running_in_thread(self) -> Iterator[None]:
+        self.in_thread = True
+        try:
+            yield
+        finally:
+            self.in_thread = False
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
@@ -90,3 +110,7 @@ class Frame:
 
     def drop_staged(self) -> None:
         self.writes, self.log, self.events, self.deliveries = {}, [], [], []
+
+
+def _sibling(name: str, identity: bytes) -> bytes:
+    return b"%b %b" % (name.encode(), identity if len(identity) < 200 else _json.digest(identity).encode())

@@ -20,7 +20,7 @@ from .._storage._inbox import still_waiting
 from .._storage._runtime import logger
 from .._storage._waking import POLL, task_owner
 from .._values._errors import Parked
-from .._values._records import Status
+from .._values._records import Status, Wait
 from ._attempt import Attempt
 from ._flight import Flight
 from ._frame import Frame
@@ -36,9 +36,9 @@ _WRAPPERS = ("_AsyncGenerator", "wait_for", "TaskHandle._run_coro")  # what coun
 _surveys: dict[asyncio.AbstractEventLoop, dict[object, list[str]]] = {}
 
 
-async def park_on(attempt: Attempt, frame: Frame, key: str, now: float, until: float | None) -> NoReturn:
+async def park_on(attempt: Attempt, frame: Frame, wait: Wait) -> NoReturn:
     flight = attempt.flight
-    flight.waits[frame] = key, now, until
+    flight.waits[frame] = wait
     try:
         with flight.idle(frame):
             await _until_all_wait(attempt, frame)
@@ -46,6 +46,7 @@ async def park_on(attempt: Attempt, frame: Frame, key: str, now: float, until: f
     finally:
         if not flight.stop:  # the handler gave up this wait, and goes on
             del flight.waits[frame]
+            flight.changed.fire()
 
 
 async def _until_all_wait(attempt: Attempt, frame: Frame) -> None:
@@ -65,7 +66,7 @@ async def _until_all_wait(attempt: Attempt, frame: Frame) -> None:
             if not (places := _places_at_work(flight)):
                 return
         # It cannot park yet. But to go on from a wait it must run again, and its deadline must not fail it.
-        status = flight.note_waits(Status())
+        status = flight.note_waits(Status(), {}).with_holds()
         names = attempt.session.name, status.waiting[0], places[0]
         if loop.time() + 2 * POLL > attempt.root.cancel_scope.deadline:
             logger.warning(

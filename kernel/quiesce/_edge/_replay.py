@@ -1,21 +1,32 @@
 """How an attempt follows its journal: which calls that answers, and whether the turn has diverged from it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from .._storage._journal import Journal
 from .._storage._paging import span_named
 from .._storage._state import Reads, replaces
 from .._values import _json
-from .._values._records import Entry
+from .._values._records import SLEEP, WAIT, Entry
+from ._drift import explain, spellings
 from ._flight import Flight
 from ._frame import Frame
+
+SIBLINGS_CATCH_UP = 0.02
 
 
 class Replay:
     def __init__(self, journal: Journal, reads: Reads, flight: Flight) -> None:
         self.unmatched = {id: entry for id, entry in journal.entries.items() if entry.binding or entry.effect != "none"}
         self.tentative: list[Entry] = []  # used by this attempt; they bind with its next effect
+        self._below: dict[str, list[Entry]] = {}  # by each call above them
+        for entry in self.unmatched.values():
+            for above in entry.path[1:]:
+                self._below.setdefault(above, []).append(entry)
+        self._adopting = False
         self._journal, self._reads, self._flight = journal, reads, flight
         self._acknowledged = False
         self._in_order = True  # False once a call has waited in vain for one that came before it
@@ -54,12 +65,44 @@ class Replay:
 
     def _match(self, entry: Entry, *, with_children: bool) -> None:
         self.unmatched.pop(entry.id, None)
-        below = [other for other in self.unmatched.values() if entry.id in other.path] if with_children else []
+        below = [other for other in self._below.get(entry.id, ()) if with_children and other.id in self.unmatched]
         for other in below:
             del self.unmatched[other.id]
         if any(matched.effect != "none" for matched in (entry, *below)):
             self._reads.bind()
         self._flight.changed.fire()
+
+    def as_recorded(self, parent: Frame, name: str, args: Mapping[str, Any], schema: Mapping[str, Any]) -> bytes:
+        """A call's identity. One that has only written out a default since, or left one out, keeps the old one."""
+        identity = _json.canonical(args)
+        if parent.next_id(name, identity) in self._journal.entries:
+            return identity
+        if not any(entry.name == name for entry in self.unmatched.values()):
+            return identity
+        return next((old for old in spellings(args, schema) if parent.next_id(name, old) in self.unmatched), identity)
+
+    async def adopt(self, frame: Frame, name: str) -> None:
+        """Let a new call stand for the first of its name and parent that nothing else in this run claims."""
+
+        def unclaimed() -> Entry | None:
+            return next((e for e in self.unmatched.values() if (e.name, e.path) == (name, frame.path)), None)
+
+        if frame.id in self._journal.entries:
+            return
+        if not self._adopting:
+            await self._flight.hold(frame, lambda: not unclaimed(), SIBLINGS_CATCH_UP)
+        if entry := unclaimed():
+            frame.id, self._adopting = entry.id, True
+
+    def version(self, frame: Frame, change: str, latest: int) -> int:
+        entry = self._journal.entries.get(id := f"version {change}")
+        if entry is None:
+            ahead = (each for each in self.unmatched.values() if frame.id in each.path)
+            has_passed = any(each.effect != "none" or each.child or each.name in (WAIT, SLEEP) for each in ahead)
+            entry = Entry(id, "version()", frame.path, result=msgspec.Raw(b"%d" % (0 if has_passed else latest)))
+        if not entry.binding:
+            self.record(entry)
+        return int(bytes(entry.result))
 
     async def keep_order(self, frame: Frame, entry: Entry) -> None:
         """Parallel calls that touch the same keys merge in the order in which they first did. A new one goes last."""
@@ -96,9 +139,9 @@ class Replay:
     def missing_effects(self) -> list[Entry]:
         return [entry for entry in self.unmatched.values() if entry.effect != "none"]
 
-    def check_effects(self) -> None:
+    def check_effects(self, instead: Entry | None = None, args: Any = None) -> None:
         if missing := self.missing_effects():
-            raise self._journal.diverged(f'this run of the turn did not repeat its earlier call to "{missing[0].name}"')
+            raise self._journal.diverged(explain(missing, instead, args))
 
     def check_writes(self, frame: Frame) -> set[str]:
         """Raise if the turn replaces a key on the strength of an old read. Returns the keys that it replaces."""

@@ -1,29 +1,29 @@
 """The turn, as handlers, tools and hooks use it."""
 
-import math
 from collections.abc import Mapping
+from datetime import timedelta
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar, overload
 
-import anyio.lowlevel
 import msgspec
 
 from .._mounts._mount import Generation
 from .._storage._ledger import Batch
 from .._storage._paging import check_span
 from .._storage._session import read_turns
-from .._storage._state import check_collection, check_key, fold, read_cell
+from .._storage._state import check_collection, check_key, fold
 from .._triggers._router import deliver
 from .._values import _json
-from .._values._errors import Diverged, InvalidInput, Permanent
+from .._values._errors import Diverged, InvalidInput, suggest
 from .._values._event import Event, check_subject, snapshot
-from .._values._records import EVENTS, INBOX, NULL, Delivery, Entry, LogEntry, Problem, TurnRecord, Usage
+from .._values._records import EVENTS, INBOX, UNDO, Delivery, Entry, LogEntry, TurnRecord, Usage
 from .._values._trigger import Trigger
 from .._values._updates import Output
+from . import _waits
 from ._attempt import Attempt
+from ._drift import sketch
 from ._flight import Running
 from ._frame import Frame
-from ._parking import park_on
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -176,6 +176,11 @@ class Turn:
         return bool(self._frame.writes or self._frame.events or self._frame.deliveries)
 
     @property
+    def in_thread(self) -> bool:
+        """Whether this call's plain `def` is running. It runs on after a cancel or a time-out has ended the call."""
+        return self._frame.in_thread
+
+    @property
     def shown(self) -> int:
         """How many updates this attempt has shown. A call that the journal answers shows none."""
         return self._attempt.tape.count
@@ -250,7 +255,9 @@ class Turn:
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""
         usage = _json.encode({"call": self._frame.name, "amounts": amounts}, "the usage")
-        self._attempt.journal.usage.append(_json.decode(usage, Usage, "the usage"))  # as it will be read back
+        self._attempt.journal.usage.append(recorded := _json.decode(usage, Usage, "the usage"))  # as it is read back
+        if self._frame.parent and not self._frame.running:
+            self._frame.usage += (recorded,)
 
     async def history(
         self, *, after: int = 0, before: int | None = None, limit: int | None = None, reverse: bool = False
@@ -293,6 +300,8 @@ class Turn:
                 await attempt.go_live(frame, subject)
                 event = attempt.chained(Event(subject, data), frame.id)
                 entry = Entry(frame.id, f"send({subject})", frame.path, "none" if optional else "idempotent")
+                frame.given = _json.decode(data)
+                entry.sketch = sketch(frame.given)
                 if handler is None:
                     batch = Batch(appends=[(EVENTS, _json.dumps(event))])
                 else:
@@ -306,38 +315,54 @@ class Turn:
                 await attempt.start_effect(frame, entry, batch)
         return frame.id
 
-    async def wait(self, key: str, *, timeout: float | None = None, type: Any = Any) -> Any:
-        """Return a key's committed value, parking the turn until it has one. Raises `TimeoutError` after `timeout`."""
-        attempt = self._attempt
-        if self._frame.in_once:
-            raise Permanent('a "once" tool cannot wait, since it cannot be entered again: give it effect="none"')
-        frame = self._frame.child("wait", check_key(key).encode())
-        await attempt.flight.admit(self._frame)
-        with Running(attempt.flight, frame):
-            entry = await attempt.replay.answer(frame) or await self._wait(frame, key, timeout)
-        if entry.error:
-            raise TimeoutError(entry.error.message)
-        return _json.decode(entry.result, type, f'"{key}"')
+    async def wait(
+        self, key: str, *, timeout: float | None = None, type: Any = Any, reason: tuple[str, str] = ("key", "")
+    ) -> Any:
+        """Return a key's committed value, parking the turn until it has one. Raises `TimeoutError` after `timeout`.
 
-    async def _wait(self, frame: Frame, key: str, timeout: float | None) -> Entry:
-        attempt, now = self._attempt, self._attempt.runtime.clock()
-        await attempt.go_live(frame, key)
-        until = None if timeout is None or timeout == math.inf else now + timeout
-        if started := attempt.journal.entries.get(frame.id):
-            stored = _json.decode(started.result)
-            until = min(stored, until) if stored and until else stored  # the clock may have been set back
-            attempt.reads.bind()
-        await anyio.lowlevel.checkpoint()
-        value = (await attempt.flight.from_ledger(frame, read_cell(attempt.runtime.ledger, key))).value
-        if value is None and (until is None or now < until):
-            attempt.replay.record(
-                Entry(frame.id, "wait()", frame.path, done=False, result=msgspec.Raw(_json.dumps(until)))
-            )
-            await park_on(attempt, frame, key, now, until)
-        _json.decode(value or NULL, what=f'"{key}"')  # the journal must hold nothing that cannot be read back
-        late = Problem(f'"{key}" was not set in time', "timeout", False) if value is None else None
-        entry = Entry(
-            frame.id, "wait()", frame.path, binding=bool(started), result=msgspec.Raw(value or NULL), error=late
-        )
-        attempt.replay.record(entry)
-        return entry
+        `reason` is for whoever looks at the session: a kind, such as "approval", and which one.
+        """
+        value = await _waits.wait(self._attempt, self._frame, check_key(key), timeout, _checked(reason))
+        return _json.decode(value, type, f'"{key}"')
+
+    async def sleep(self, seconds: float | timedelta) -> None:
+        """Park the turn for a time, which counts from the first attempt. Its session's later turns wait too."""
+        length = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        await _waits.sleep(self._attempt, self._frame, length)
+
+    async def hold(self, key: str, *, timeout: float, reason: tuple[str, str] = ("key", "")) -> None:
+        """Give up the worker's slot until a key is set or `timeout` passes, and then run the turn again.
+
+        Unlike a wait it is not journalled, binds nothing, and is no ending for whoever follows the turn. It returns
+        only under a "once" call, which cannot be entered again: there it stays in place for the whole `timeout`.
+        """
+        await _waits.hold(self._attempt, self._frame, check_key(key), timeout, _checked(reason))
+
+    def undo(self, name: str, args: Mapping[str, Any] | None = None) -> None:
+        """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""
+        attempt, args = self._attempt, _json.copy_object({} if args is None else args, "the argument object")
+        attempt.flight.check_open(self._frame)
+        call = _json.canonical({"tool": name, "args": args})
+        frame = self._frame.child("undo()", call)
+        if earlier := attempt.journal.entries.get(frame.id):
+            return None if earlier.binding else attempt.replay.record(earlier)
+        attempt.replay.record(Entry(frame.id, UNDO, frame.path, result=msgspec.Raw(call)))
+        # A mistake shows now, and not on the day when the call is needed.
+        if (tool := self.mounts.tools.get(name)) is None:
+            raise InvalidInput(f'undo() names "{name}", and no such tool is mounted.{suggest(name, self.mounts.tools)}')
+        try:
+            tool.validate(args)
+        except ValueError as error:
+            raise InvalidInput(f'undo() has invalid arguments for "{name}": {error}') from None
+
+    def version(self, change: str, latest: int = 1) -> int:
+        """Which version of a change to the code this turn follows, the same on every attempt.
+
+        It is `latest`, or the one that the turn first met here, or 0 if it had passed this point before the change.
+        """
+        return self._attempt.replay.version(self._frame, _json.check_name(change, "a change"), int(latest))
+
+
+def _checked(reason: tuple[str, str]) -> tuple[str, str]:
+    checked: tuple[str, str] = _json.decode(_json.encode(reason, "the reason"), tuple[str, str], "the reason")
+    return checked

@@ -6,6 +6,7 @@ import inspect
 import types
 import typing
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,10 +14,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import anyio.to_thread
 import msgspec.inspect
 
+from .._edge._frame import Frame
 from .._edge._turn import Turn
 from .._mounts._mount import contract_of
 from .._mounts._tool import Handler, Tool
-from .._storage._waking import thread_limiter
+from .._storage._waking import task_owner, thread_limiter
 from .._values import _json, _types
 from .._values._errors import PluginError
 from .._values._event import Event
@@ -68,7 +70,12 @@ class Signature:
             return function
 
         async def in_thread(**arguments: Any) -> Any:
-            call = functools.partial(function, **arguments)
+            frame = task_owner.get(None)
+
+            def call() -> Any:
+                with frame.running_in_thread() if isinstance(frame, Frame) else nullcontext():
+                    return function(**arguments)
+
             result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=thread_limiter())
             return await result if inspect.isawaitable(result) else result
 

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -67,6 +68,14 @@ class Specs:
         """Return a result to replace a successful one, or raise to withhold it or to replace an `error`."""
 
     @_hookspec
+    def around_call(self, turn: "Turn", call: Call) -> AbstractAsyncContextManager[Any] | None:
+        """Return a context to run the tool in. It is entered after every `before_call`, and may `turn.hold`."""
+
+    @_hookspec
+    def around_turn(self, turn: "Turn", resumed: bool) -> AbstractAsyncContextManager[Any] | None:
+        """Return a context to run an attempt's handler in. A `resumed` turn has a journal from an earlier one."""
+
+    @_hookspec
     def settle_call(self, turn: "Turn", call: Call) -> Any:
         """A "once" call was interrupted. Return its result, raise its `CallError`, or leave its outcome unknown.
 
@@ -111,6 +120,15 @@ class Hooks:
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
         self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
         self.stand_in = found["stand_in"]
+        self.around_call, self.around_turn = found["around_call"], found["around_turn"]
+
+    @asynccontextmanager
+    async def around(self, name: str, **offered: Any) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for hook in self._found[name]:
+                if context := await _guard(hook, **offered):
+                    await stack.enter_async_context(context)
+            yield
 
     async def run_each(self, name: str, **offered: Any) -> None:
         for hook in self._found[name]:
@@ -120,6 +138,7 @@ class Hooks:
         rest = copy.copy(self)
         rest.before_call = [hook for hook in self.before_call if hook.plugin not in plugins]
         rest.after_call = [hook for hook in self.after_call if hook.plugin not in plugins]
+        rest.around_call = ()
         return rest
 
     async def run_before_turn(self, turn: "Turn", event: Event) -> Event:
@@ -208,7 +227,7 @@ def _in_order(hooks: Iterable[Hook]) -> Mapping[str, Sequence[Hook]]:
         if name not in _NAMES and not hook.options.get("optionalhook"):
             raise PluginError(f'there is no hook "{name}".{suggest(name, _NAMES)}')
         if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
-            raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use a before and an after hook')
+            raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use around_call or around_turn')
         try:
             manager.register(SimpleNamespace(**{name: _for_pluggy(hook)}), f"{hook.plugin} ({index})")
         except pluggy.PluginValidationError as error:

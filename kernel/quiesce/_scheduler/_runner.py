@@ -7,10 +7,11 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from .._edge import _commit
+from .._edge import _commit, _undoing
 from .._edge._attempt import Attempt
 from .._edge._call import Calls
 from .._loader._host import Host
+from .._mounts._hooks import Hooks
 from .._mounts._mount import Generation
 from .._mounts._tool import Handler
 from .._storage._inbox import foreign, is_cancelled, still_waiting
@@ -23,7 +24,7 @@ from .._values import _errors
 from .._values._decoding import UNREADABLE, Unreadable
 from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, Parked, Permanent, QuiesceError
 from .._values._fault import own_fault
-from .._values._records import Delivery, TurnRecord
+from .._values._records import ENDING, Delivery, TurnRecord
 
 # After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
 _SLICE = 1.0
@@ -32,6 +33,7 @@ _TURNS_A_SHORT_SLICE = 32
 _REPLAY_DEADLINE = 2.0
 _MAX_TAKEOVERS = 20  # a turn that keeps killing its worker must not do so for ever
 _MAX_BACKOFF = 60.0
+_ERRORS_KEPT = 5
 
 
 class _Leave(Exception):
@@ -86,7 +88,7 @@ class Runner:
             return await self._refuse(delivery, journal, UNREADABLE)
         if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):
             return await self._refuse(delivery, journal, foreign(self.session.name, delivery.scope))
-        while True:
+        while ENDING not in journal.entries:
             cancelled = await is_cancelled(self.runtime.ledger, delivery.id)
             if not cancelled:
                 await self._leave_unless_ready(delivery, journal)
@@ -102,12 +104,28 @@ class Runner:
                 if table.hooks.after_attempt and not isinstance(outcome, Fenced):
                     await table.hooks.run_after_attempt(calls.trace(began))
                 if record := await self._end(calls, outcome):
-                    self.attempt = None
-                    if table.hooks.after_edge:
-                        stored = msgspec.structs.replace(record, position=self.session.version)
-                        await table.hooks.run_after_edge(self.session.name, stored)
-                    return
+                    return await self._after_edge(table.hooks, record)
             await anyio.lowlevel.checkpoint()
+        await self._end_once_undone(Attempt(self.session, delivery, journal))
+
+    async def _after_edge(self, hooks: Hooks, record: TurnRecord) -> None:
+        self.attempt = None
+        if hooks.after_edge:
+            stored = msgspec.structs.replace(record, position=self.session.version)
+            await hooks.run_after_edge(self.session.name, stored)
+
+    async def _end_once_undone(self, attempt: Attempt) -> None:
+        self.attempt, version, problem = None, self.session.version, attempt.journal.entries[ENDING].error
+        undone = await _undoing.advance(attempt)
+        self.progressed |= undone or version != self.session.version
+        if not undone:  # an undo call wakes it, and a child does not
+            waited = abs(self.runtime.clock() - attempt.journal.status.waits[0].since)
+            raise _Leave(Wake(attempt.delivery.handler, min(0.02 + waited / 4, _MAX_BACKOFF), idle=waited > 5))
+        assert problem
+        cancelled = problem.code == "cancelled" or await is_cancelled(self.runtime.ledger, attempt.delivery.id)
+        hooks, error = self.host.table.hooks, Cancelled() if cancelled else Permanent(problem.message)
+        with self.host.pin(attempt.flight):
+            await self._after_edge(hooks, await self._fail(attempt, hooks, error))
 
     async def _refuse(self, delivery: Delivery, journal: Journal, error: str) -> None:
         self.progressed = True
@@ -128,14 +146,15 @@ class Runner:
 
     def _handler(self, delivery: Delivery, mounts: Generation) -> Handler | None:
         """If the function under a trigger has been renamed, its turns follow it."""
-        return mounts.handlers.get(delivery.handler) or mounts.handlers.get(self._renamed.get(delivery.handler, ""))
+        found = mounts.handlers.get(delivery.handler) or mounts.handlers.get(self._renamed.get(delivery.handler, ""))
+        return _undoing.UNDOER if found and delivery.undoes else found
 
     async def _leave_unless_ready(self, delivery: Delivery, journal: Journal) -> None:
         status, now = journal.status, self.runtime.clock()
         delay = status.due_in(now)
-        if status.waiting:
-            if await still_waiting(self.runtime.ledger, status, now):
-                raise _Leave(None if delay is None else Wake(delivery.handler, delay, idle=True))
+        if status.waiting or status.waits:
+            if await still_waiting(self.runtime.ledger, status.with_holds(), now):
+                raise _Leave(None if delay is None else Wake(delivery.handler, delay, idle=bool(status.waiting)))
         elif delay is not None and delay > 0:
             raise _Leave(Wake(delivery.handler, delay))
         if not self._handler(delivery, self.host.table.generation):
@@ -143,7 +162,7 @@ class Runner:
             raise _Leave(Wake(delivery.handler))
         if self.draining:
             await self._leave_now(delivery, journal)
-        status.waiting, status.resume_at = [], None
+        status.waiting, status.waits, status.resume_at = [], [], None
 
     async def _leave_now(self, delivery: Delivery, journal: Journal, delay: float = 0.0) -> None:
         if journal.status.attempts:
@@ -224,6 +243,7 @@ class Runner:
             await self._leave_now(delivery, journal, 0 if self.draining else self.runtime.settings.backoff)
         if isinstance(outcome, Conflict):
             self.runtime.conflicts += 1
+            journal.forget_stale_undos()
             place = self.session.place
             needed = [*attempt.root.writes, *(attempt.reads.guarded() if place.losses else ())]
             await place.lose(getattr(outcome, "names", ()), needed)
@@ -232,13 +252,21 @@ class Runner:
         if isinstance(outcome, Diverged) and journal.divergence is None:
             journal.divergence = outcome  # the handler gets one run in which to acknowledge it
             return None
+        if isinstance(outcome, Cancelled) and attempt.unreturned and not attempt.cancelled:
+            return None  # it runs to the end of its journal, where it may register the undo of that effect
         handler = self._handler(delivery, calls.mounts)
         if not isinstance(outcome, Cancelled) and await self._back_off(attempt, handler, outcome):
             return None
+        if journal.undos():
+            await _undoing.begin(attempt, calls.hooks, outcome)
+            return None
+        return await self._fail(attempt, calls.hooks, outcome)
+
+    async def _fail(self, attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnRecord:
         try:
-            return await _commit.fail(attempt, calls.hooks, outcome)
+            return await _commit.fail(attempt, hooks, error)
         except Cancelled as late:
-            return await _commit.fail(attempt, calls.hooks, late)
+            return await _commit.fail(attempt, hooks, late)
 
     async def _back_off(self, attempt: Attempt, handler: Handler | None, error: BaseException) -> bool:
         """Count a failure. If the turn has retries left, store when the next is due."""
@@ -250,6 +278,7 @@ class Runner:
         if again:
             delay = min(settings.backoff * 2 ** min(status.failures - 1, 20), _MAX_BACKOFF)
             status.noted_at = self.runtime.clock()
+            status.errors = [*status.errors, (status.noted_at, _errors.locate(error)[:500])][-_ERRORS_KEPT:]
             status.resume_at = status.noted_at + delay * self.runtime.random.uniform(0.75, 1.25)
             await attempt.save()
         fate = "will be retried" if again else f"is now dead letter {attempt.delivery.id}"

@@ -8,7 +8,7 @@ import msgspec
 from .._values import _json
 from .._values._decoding import UNREADABLE
 from .._values._errors import CallError, Denied, Diverged, OutcomeUnknown, leaves
-from .._values._records import Entry, LogEntry, Progress, Status, Tally, Usage
+from .._values._records import UNDO, Entry, LogEntry, Progress, Status, Tally, Usage
 
 _ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
 _ENTRY = "_quiesce_entry"  # on an error, the id of the entry that holds it
@@ -31,12 +31,14 @@ class Journal:
         self.status = Status()
         self.damaged = False
         self.log: list[bytes] = []  # what the turn had staged when it last waited, for readers
+        self.since: dict[str, float] = {}  # when each wait of its last park began
         for record in records:
             for id in record.forget:
                 self.entries.pop(id, None)
             self.entries.update((entry.id, entry) for entry in record.entries)
             self.usage += record.usage
             self.status = record.status
+            self.note_since()
             if self.status.log:
                 self.log[self.status.log[0] :] = map(bytes, self.status.log[1])
                 self.status = msgspec.structs.replace(self.status, log=None)
@@ -46,6 +48,10 @@ class Journal:
         self.unsaved: dict[str, Entry | None] = {}  # None for an entry to forget
         self.usage_saved = len(self.usage)
         self._keyed: list[tuple[Entry, Any]] = []
+
+    def note_since(self) -> None:
+        if self.status.waits:
+            self.since = {wait.key: wait.since for wait in self.status.waits}
 
     def put(self, entry: Entry) -> None:
         if entry.done and not entry.order:
@@ -99,6 +105,22 @@ class Journal:
         for entry in list(self.entries.values()):
             if entry.error and entry.effect != "once" and (entry.id in causes or not entry.binding):
                 self.reopen(entry)
+
+    def take_back(self, usage: Iterable[Usage]) -> None:
+        dropped = {*map(id, usage)}
+        self.usage[self.usage_saved :] = [each for each in self.usage[self.usage_saved :] if id(each) not in dropped]
+
+    def undos(self) -> list[Entry]:
+        """The last to be registered comes first."""
+        return sorted((entry for entry in self.entries.values() if entry.name == UNDO), key=lambda entry: -entry.order)
+
+    def forget_stale_undos(self) -> None:
+        """After a conflict, those that no effect has followed rest on old reads. The rerun registers its own."""
+        for undo in self.undos():
+            above = [self.entries[id] for id in undo.path if id in self.entries]
+            if not undo.binding and not any(entry.binding and entry.done for entry in above):
+                for entry in (undo, *above):
+                    self.reopen(entry)
 
     def effects(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.effect != "none"]

@@ -42,6 +42,10 @@ INSISTING = "insisting"
 ANY_WORKER = ""  # a wake that needs no particular handler
 NULL = msgspec.Raw(b"null")
 
+# Names of the kernel's own entries in a journal
+WAIT, SLEEP, UNDO = "wait()", "sleep()", "undo()"
+ENDING = "ending()"  # its id too. The turn has failed or been cancelled, and is being undone.
+
 Effect = Literal["none", "idempotent", "once"]
 Write = tuple[Literal["put", "delete", "add", "append"], msgspec.Raw]
 
@@ -101,6 +105,8 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     events: tuple[Event, ...] = ()
     deliveries: tuple[tuple[Trigger, Event], ...] = ()
     child: tuple[str, str] | None = None  # the session and turn that a send started
+    sketch: Any = None  # of an effect's arguments, to say how those of a rerun differ
+    time: float = 0.0  # when an unfinished effect started
 
 
 class Delivery(msgspec.Struct, omit_defaults=True):
@@ -116,6 +122,7 @@ class Delivery(msgspec.Struct, omit_defaults=True):
     reply: str | None = None
     reply_key: str | None = None
     journal: list[Entry] = []  # of the dead letter that this retries
+    undoes: str | None = None  # a session. The turn then makes one undo call for it, and the handler does not run.
 
 
 class Dead(msgspec.Struct):
@@ -159,6 +166,17 @@ class Head(msgspec.Struct, frozen=True, array_like=True):
         return self.scope if self.turns else offered
 
 
+class Wait(msgspec.Struct, frozen=True, array_like=True):
+    """One thing that a turn waits for. `kind` and `about` are for whoever looks at the session."""
+
+    key: str
+    kind: str
+    about: str
+    since: float
+    until: float | None
+    held: bool = False  # it is in no journal
+
+
 class Status(msgspec.Struct, omit_defaults=True):
     """How an unfinished turn has fared."""
 
@@ -166,10 +184,16 @@ class Status(msgspec.Struct, omit_defaults=True):
     failures: int = 0
     takeovers: int = 0
     waiting: list[str] = []
-    watched: list[str] = []  # every key that it has waited on
+    watched: list[str] = []  # the keys that name it as a waiter
     resume_at: float | None = None
     noted_at: float = 0.0  # when `resume_at` was set, which shows a clock that has been set back since
     log: tuple[int, list[msgspec.Raw]] | None = None  # at a wait: how much of the last wait's log stands, and the rest
+    waits: list[Wait] = []
+    errors: list[tuple[float, str]] = []  # of the last few attempts that failed, each with its time
+
+    def with_holds(self) -> "Status":
+        """As if a turn that is held were waiting."""
+        return msgspec.structs.replace(self, waiting=self.waiting or [wait.key for wait in self.waits if wait.held])
 
     def due_in(self, now: float) -> float | None:
         if self.resume_at is None:

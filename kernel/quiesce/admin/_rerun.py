@@ -10,6 +10,7 @@ import msgspec
 
 from .._edge._attempt import Attempt
 from .._edge._call import Calls
+from .._edge._drift import short
 from .._edge._frame import Frame
 from .._kernel import Kernel, core_of
 from .._storage._bus import Bus
@@ -46,6 +47,7 @@ class _Rerun(Attempt):
         delivery = Delivery(trace.turn, record.event, record.handler, record.scope, None, trace.options, trace.context)
         entries = [msgspec.structs.replace(entry, binding=True) for entry in trace.journal if entry.name not in enter]
         super().__init__(session, delivery, Journal(trace.turn, entries))
+        self.is_live = False
         self.entered = {entry.id: entry for entry in trace.journal if entry.name in enter}
         self.unanswered: list[str] = []
         values = {key: value.encode() for key, value in trace.reads.items() if value}
@@ -62,7 +64,7 @@ class _Rerun(Attempt):
         if isinstance(given, str):
             what = f'a send to "{given}"' if frame.name == "send" else f'a wait for "{given}"'
         else:
-            what = f'a call to "{frame.name}" with {_short(fingerprint(cast(Mapping[str, Any], given))[0])}'
+            what = f'a call to "{frame.name}" with {short(fingerprint(cast(Mapping[str, Any], given))[0])}'
         self.unanswered.append(message := f"the record has no outcome for {what}")
         raise Permanent(message)
 
@@ -166,9 +168,4 @@ def _difference(before: Any, now: Any, path: str) -> str | None:
     for step, old, new in inside:
         if old != new:
             return _difference(old, new, f"{path}.{step}")
-    return f"{path} was {_short(before)}, and is now {_short(now)}"
-
-
-def _short(value: Any) -> str:
-    text = _json.dumps(value).decode()
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return f"{path} was {short(before)}, and is now {short(now)}"

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
+from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 
@@ -35,7 +36,9 @@ class _Prices:
 
 
 @provide
-async def models(plugin: Plugin, config: Config, own: Settings, backends: list[Backend]) -> AsyncIterator[Prices]:
+async def models(
+    plugin: Plugin, config: Config, own: Settings, backends: list[Backend], limits: Limits | None
+) -> AsyncIterator[Prices]:
     known = {backend.name: backend for backend in backends}
     sections = dict(own.models or ({"default": {"backend": "anthropic"}} if "anthropic" in known else {}))
     if "main" in sections:
@@ -60,6 +63,10 @@ async def models(plugin: Plugin, config: Config, own: Settings, backends: list[B
             routes[name] = list(dict.fromkeys([first, *others]))
             for call in _calls(name, routes[name], sections[first.name]):
                 plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
+        for each in lanes.values():
+            each.shared = limits and limits.on_model([name for name in sections if routes[name][0] is each])
+            if each.shared and each.shared.counts_money:
+                await _Prices(config, {each.name: [each]}).require(each.name, "[[limits]]")
         yield _Prices(config, routes)
 
 

@@ -1,4 +1,4 @@
-"""Limits on each model, and failover between them. Both are kept by each worker for itself."""
+"""Limits on each model, and failover between them. Each worker keeps its own, but for those in `[[limits]]`."""
 
 import logging
 from collections.abc import Callable
@@ -9,10 +9,12 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from quiesce import CallError
+from quiesce import CallError, Turn
+from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import Busy, Listener, Model, Reply, Request
 
 from ._documents import reply_despite_documents
+from ._estimate import Estimator, spending_of
 from ._prices import Cost, Price
 
 _FIRST_REST, _LONGEST_REST = 1.0, 60.0
@@ -34,6 +36,7 @@ class _Meter:
     def __init__(self, listener: Listener, cost: Cost | None) -> None:
         self._listener, self._cost = listener, cost
         self.streamed = False
+        self.spent: Spending | None = None  # counted only under a shared limit
 
     def output(self, kind: str, data: Any) -> None:
         self.streamed = True
@@ -42,6 +45,9 @@ class _Meter:
     def record_usage(self, **amounts: float) -> None:
         if self._cost and "cost" not in amounts:
             amounts["cost"] = self._cost(amounts)
+        if self.spent is not None:
+            more = spending_of(amounts)
+            self.spent.tokens, self.spent.money = self.spent.tokens + more.tokens, self.spent.money + more.money
         self._listener.record_usage(**amounts)
 
 
@@ -54,6 +60,8 @@ class Lane:
         self._look_up = None if policy.price else look_up
         self._cost: Cost | None = policy.price.cost if policy.price else None
         self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
+        self.shared: ModelLimits | None = None
+        self._estimator = Estimator()
         self._queue = anyio.Lock()
         self._next_start = self._held_until = self._rest = 0.0
         self.rests_until = 0.0  # until then, other models are tried first
@@ -72,7 +80,15 @@ class Lane:
     async def meter(self, listener: Listener) -> _Meter:
         return _Meter(listener, await self.cost())
 
-    async def reply(self, request: Request, meter: _Meter) -> Reply:
+    async def reply(self, request: Request, meter: _Meter, turn: Turn) -> Reply:
+        if self.shared is None:
+            return await self._reply(request, meter)
+        async with self.shared.permit(turn, lambda: self._estimator.expect(request, self._cost)) as meter.spent:
+            reply = await self._reply(request, meter)
+            self._estimator.learn(request, meter.spent)
+            return reply
+
+    async def _reply(self, request: Request, meter: _Meter) -> Reply:
         async with self._slots:
             if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()
@@ -106,14 +122,14 @@ def _is_outage(error: CallError) -> bool:
     return error.retry or error.code in ("credentials", "rate_limited", "overloaded")
 
 
-async def route(lanes: list[Lane], request: Request, listener: Listener) -> Reply:
+async def route(lanes: list[Lane], request: Request, turn: Turn) -> Reply:
     if len(lanes) == 1:
-        return await lanes[0].reply(request, await lanes[0].meter(listener))
+        return await lanes[0].reply(request, await lanes[0].meter(turn), turn)
     now, errors = anyio.current_time(), list[CallError]()
     for lane in sorted(lanes, key=lambda lane: max(lane.rests_until, now)):
-        meter = await lane.meter(listener)
+        meter = await lane.meter(turn)
         try:
-            return await lane.reply(request, meter)
+            return await lane.reply(request, meter, turn)
         except CallError as error:
             if not _is_outage(error):
                 raise
@@ -121,6 +137,6 @@ async def route(lanes: list[Lane], request: Request, listener: Listener) -> Repl
         if len(errors) < len(lanes):
             logging.getLogger("quiesce").warning("%s. Trying another model.", errors[-1])
             if meter.streamed:
-                listener.output("retract", "another model takes over")
+                turn.output("retract", "another model takes over")
     hopeful = next((error for error in errors if error.retry), errors[0])
     raise CallError("; ".join(map(str, errors)), code=hopeful.code, retry=hopeful.retry)

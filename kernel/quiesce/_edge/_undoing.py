@@ -1,0 +1,88 @@
+"""How a turn that fails or is cancelled is undone before it ends.
+
+Its ending is first stored in its journal. Each undo call then runs as a turn of its own, in one session, so they keep
+their order and have a journal, retries and a dead letter each. The turn ends when they have.
+"""
+
+from typing import Any
+
+import msgspec
+
+from .._mounts._hooks import Hooks
+from .._mounts._tool import Handler
+from .._storage._inbox import cancel_turn, is_cancelled, place_of
+from .._storage._ledger import Batch
+from .._storage._runtime import Runtime, derive_id, logger
+from .._storage._session import Session
+from .._values import _json
+from .._values._errors import Cancelled, locate
+from .._values._event import Event
+from .._values._records import ENDING, INBOX, UNDO, Delivery, Entry, Problem, Wait
+from ._attempt import Attempt
+from ._turn import Turn
+
+_AT_ONCE = 100
+
+
+async def _run_undo(turn: Turn, event: Event) -> Any:
+    return await turn.call(event.data["tool"], event.data["args"])
+
+
+UNDOER = Handler("undo", _run_undo)
+
+
+async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
+    """From here on the handler does not run again. The entry holds what `fail` needs."""
+    whole, journal = locate(error), attempt.journal
+    problem = Problem(whole, "cancelled" if isinstance(error, Cancelled) else "failed", False)
+    shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, whole)))
+    journal.put(Entry(ENDING, ENDING, result=shown, error=problem, log=tuple(attempt.root.log), binding=True))
+    journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None
+    await attempt.save()
+    logger.info('session "%s" undoes %d steps of its turn', attempt.session.name, len(journal.undos()))
+
+
+async def advance(attempt: Attempt) -> bool:
+    """Stop the children, then start the undo calls. True once all have ended."""
+    runtime, journal = attempt.runtime, attempt.journal
+    if unsent := [entry for entry in journal.undos() if not entry.child]:
+        children = [entry.child for entry in journal.entries.values() if entry.child and entry.name != UNDO]
+        if running := [child for child in children if await _is_unfinished(runtime, *child)]:
+            for session, turn in running:
+                if not await is_cancelled(runtime.ledger, turn):
+                    await cancel_turn(runtime, session, turn)
+            return await _note(attempt, "child", running[0][0])
+        for at in range(0, len(unsent), _AT_ONCE):
+            await _send(attempt, unsent[at : at + _AT_ONCE])
+    last = journal.undos()[-1].child
+    assert last
+    return not await _is_unfinished(runtime, *last) or await _note(attempt, "undo", last[0])
+
+
+async def _is_unfinished(runtime: Runtime, session: str, turn: str) -> bool:
+    return bool(await place_of(runtime.ledger, session, turn, (await Session(runtime, session).load()).head.cursor))
+
+
+async def _note(attempt: Attempt, kind: str, session: str) -> bool:
+    status = attempt.journal.status
+    if [(wait.kind, wait.about) for wait in status.waits] != [(kind, session)]:
+        status.waits = [Wait("", kind, session, attempt.runtime.clock(), None)]
+        await attempt.save()
+    return False
+
+
+async def _send(attempt: Attempt, undos: list[Entry]) -> None:
+    failed, number, batch = attempt.delivery, attempt.session.head.turns, Batch()
+    session = f"undo-{derive_id(failed.id, number)}"
+    # With no origin, the calls are not refused by a budget that the turn or its session has spent.
+    context = {name: value for name, value in failed.context.items() if name != "origin"}
+    for entry in undos:
+        id = derive_id(session, entry.id)
+        event = Event("undo", entry.result, id, attempt.runtime.clock(), failed.event.id, 0, attempt.scope)
+        # Under the turn's own handler, so that it goes to a worker that has the tools.
+        undo = Delivery(id, event, failed.handler, attempt.scope, context=context, undoes=attempt.session.name)
+        batch.appends.append((INBOX + session, _json.dumps(undo)))
+        attempt.journal.put(msgspec.structs.replace(entry, child=(session, id), binding=True))
+    batch.wakes.append((session, failed.handler))
+    async with attempt.session.lock:
+        await attempt.session.flush(attempt.journal, batch)

@@ -1,0 +1,172 @@
+"""How one process takes permits, holds turns back, and gives permits back."""
+
+import asyncio
+import contextvars
+import logging
+import math
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import anyio
+from anyio.abc import TaskGroup
+
+from quiesce import Kernel, LedgerError, Transaction, Turn
+from quiesce.contracts.keys import segment
+from quiesce.contracts.limits import Spending
+
+from ._bucket import Claim
+from ._limit import Limit
+from ._queues import Held, Queues, bucket_name, call_key
+from ._sweeper import Sweeper
+
+T = TypeVar("T")
+logger = logging.getLogger("quiesce")
+
+# A held turn looks again by itself after as long as it has waited, within these bounds, in case its limit is gone.
+_SOONEST_LOOK, _LATEST_LOOK = 30.0, 600.0
+_WARN_EVERY = 60.0
+_FAREWELL = 3.0
+_inside: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("inside", default=frozenset())
+
+
+class Permits:
+    def __init__(self, kernel: Kernel, limits: list[Limit], tasks: TaskGroup) -> None:
+        self.worker = uuid.uuid4().hex[:16]
+        self.out: set[str] = set()  # the permits that it holds or is asking for
+        self._kernel, self._tasks = kernel, tasks
+        self._limits = {limit.name: limit for limit in limits}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._awake: dict[str, anyio.Event] = {}  # by ticket, for those whose turns are not parked
+        self._looks: dict[str, float] = {}
+        self._warned: dict[str, float] = {}
+
+    @asynccontextmanager
+    async def permit(
+        self,
+        turn: Turn,
+        limits: list[Limit],
+        ticket: str,
+        *,
+        args: Mapping[str, Any] = {},
+        expected: Spending | None = None,
+        counts: bool = True,
+    ) -> AsyncIterator[Spending]:
+        keys = {bucket_name(limit, key := limit.key_of(turn, args)): (limit, key) for limit in limits}
+        # A call shares the permit of one that encloses it. If it needed its own, the two could wait for each other.
+        wanted = {name: limit for name, (limit, _) in keys.items() if name not in _inside.get()}
+        claim = Claim(segment(ticket), turn.session, turn.id, expected or Spending(), counts)
+        id, spent, may_hold = uuid.uuid4().hex[:16], Spending(), False
+        try:
+            while wanted:
+                self.out.add(id)
+                may_hold = True
+                await asyncio.sleep(0)  # so that the permit of the call before this one goes back first
+                if not (held := await self.change(wanted, lambda each: each.take(id, self.worker, claim, wanted))):
+                    break
+                self.out.discard(id)
+                may_hold = False
+                await self._hold(turn, claim, held, *keys[held.bucket])
+            token = _inside.set(_inside.get() | {name for name, limit in wanted.items() if limit.concurrency})
+            try:
+                yield spent
+            finally:
+                _inside.reset(token)
+        finally:
+            if may_hold:  # in a task, so that the call's result is not kept waiting, and a cancel cannot stop it
+                self._start(self._give_back, turn, wanted, id, spent)
+
+    async def _hold(self, turn: Turn, claim: Claim, held: Held, limit: Limit, key: str) -> None:
+        """Returns if the claim is called before its turn is parked. Otherwise the turn runs again then."""
+        name = limit.name + (f" ({key[:80]})" if key else "")
+        if held.ahead is not None:
+            quiet = anyio.current_time() < self._warned.get(limit.name, -math.inf) + _WARN_EVERY
+            if not quiet:
+                self._warned[limit.name] = anyio.current_time()
+            message = 'session "%s" is held by the limit "%s", behind %d others'
+            logger.log(logging.INFO if quiet else logging.WARNING, message, claim.session, name, held.ahead)
+        timeout = min(max(self._kernel.clock() - held.since, _SOONEST_LOOK), _LATEST_LOOK)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch, claim.ticket, tasks.cancel_scope, name="idle: a limit")
+            if isinstance(turn, Turn):
+                await turn.hold(call_key(claim.ticket), timeout=timeout, reason=("limit", name))
+            else:  # the turn is in another process, and cannot be parked from here
+                await anyio.sleep(timeout)
+            tasks.cancel_scope.cancel()
+
+    async def _watch(self, ticket: str, holding: anyio.CancelScope) -> None:
+        called = self._awake[ticket] = anyio.Event()
+        pause = 0.05
+        try:
+            while not called.is_set():
+                with anyio.move_on_after(pause := min(pause * 2, 1.0)):
+                    await called.wait()
+                if called.is_set() or await self._retrying(lambda: self._kernel.get(call_key(ticket))) is not None:
+                    break
+            holding.cancel()
+        finally:
+            self._awake.pop(ticket, None)
+
+    async def _give_back(self, turn: Turn, names: Collection[str], id: str, spent: Spending) -> None:
+        while isinstance(turn, Turn) and turn.in_thread:
+            await anyio.sleep(0.05)
+        await self.change(names, lambda queues: queues.give_back(names, id, spent))
+        self.out.discard(id)
+
+    async def change(self, names: Collection[str], step: Callable[[Queues], Awaitable[T]]) -> T:
+        """Run a step as a transaction, and then call whoever it has made room for."""
+
+        async def run(keys: Transaction) -> tuple[T, Queues]:
+            result = await step(queues := Queues(self._kernel, keys, self._limits))
+            await queues.save()
+            return result, queues
+
+        async with AsyncExitStack() as stack:
+            for name in sorted(names):  # it only spares this process's callers from losing to each other
+                await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
+            result, queues = await self._retrying(lambda: self._kernel.transact(run))
+        for ticket in queues.called:
+            if awake := self._awake.get(ticket):
+                awake.set()
+        for name, delay in queues.look_again.items():
+            if (due := anyio.current_time() + delay) < self._looks.get(name, math.inf) - 0.001:
+                self._looks[name] = due
+                self._start(self._look_again, name, due)
+        return result
+
+    async def _look_again(self, name: str, due: float) -> None:
+        await anyio.sleep_until(due + 0.001)
+        if self._looks.get(name) == due:
+            del self._looks[name]
+            await self.change([name], lambda queues: queues.bucket(name))
+
+    async def _retrying(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """The ledger's failure is not the call's."""
+        pause = 0.05
+        while True:
+            try:
+                return await operation()
+            except LedgerError as error:
+                logger.warning("a limit cannot be looked up, and will be tried again: %s", error)
+                await anyio.sleep(pause := min(pause * 2, 2))
+
+    def _start(self, function: Callable[..., Any], *args: Any) -> None:
+        contextvars.Context().run(self._tasks.start_soon, function, *args)  # it is no task of the turn's
+
+
+@asynccontextmanager
+async def open_permits(kernel: Kernel, limits: list[Limit]) -> AsyncIterator[Permits]:
+    """It lasts until the plugin's turns have ended, which a task of `Plugin.spawn` would not."""
+    async with anyio.create_task_group() as tasks:
+        permits = Permits(kernel, limits, tasks)
+        if kernel.role != "inspector":
+            sweeper = Sweeper(kernel, permits.worker, permits.out, permits.change)
+            tasks.start_soon(sweeper.beat)
+            tasks.start_soon(sweeper.sweep)
+        yield permits
+        with anyio.move_on_after(_FAREWELL):
+            while permits.out:
+                await anyio.sleep(0.01)
+        tasks.cancel_scope.cancel()
