@@ -43,12 +43,13 @@ MODULES = [
     *(f"quiesce.drivers.{name}" for name in ("memory", "nats", "sqlite")),
     *(module.name for module in pkgutil.iter_modules(quiesce.contracts.__path__, "quiesce.contracts.")),
 ]
-MADE_BY_THE_KERNEL = {"Generation", "Plugin", "State", "Stream", "Turn", "World"}
+MADE_BY_THE_KERNEL = {"Generation", "Plugin", "State", "Stream", "Transaction", "Turn", "World"}
 INTERNAL_FIELDS = {
     "Driver.outside",
     "TracedCall.digest",
     *(f"Trace.{name}" for name in ("options", "reads", "scans")),
     *(f"Entry.{name}" for name in ("arguments", "binding", "deliveries", "events", "log", "order", "seen")),
+    *(f"Entry.{name}" for name in ("sketch", "time")),
 }
 ENTRY_POINTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
 _PROTOCOLS = ("__aenter__", "__aiter__", "__call__", "__getitem__")

@@ -95,7 +95,7 @@ class Replay:
             frame.id, self._adopting = entry.id, True
 
     def version(self, frame: Frame, change: str, latest: int) -> int:
-        entry = self._journal.entries.get(id := f"version {change}")
+        entry = self._journal.entries.get(id := _json.digest(f"{frame.id} version {change}".encode()))
         if entry is None:
             ahead = (each for each in self.unmatched.values() if frame.id in each.path)
             has_passed = any(each.effect != "none" or each.child or each.name in (WAIT, SLEEP) for each in ahead)

@@ -18,8 +18,8 @@ T = TypeVar("T")
 class Transaction:
     """What `Kernel.transact` gives its function. It reads its own writes."""
 
-    def __init__(self, _reads: Reads, _writes: Writes) -> None:
-        self._reads, self._writes = _reads, _writes
+    def __init__(self, reads: Reads, writes: Writes) -> None:
+        self._reads, self._writes = reads, writes
 
     async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
         if key in self._writes:

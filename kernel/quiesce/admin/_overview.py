@@ -37,7 +37,8 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     found = SessionStatus(name, head.scope, head.turns, last.position if last else 0)
     if queued := await runtime.ledger.read(INBOX + name, head.cursor, 1):
         delivery = decode_delivery(queued[0].value)
-        found.state = "waiting" if isinstance(record, Progress) and record.status.waiting else "busy"
+        waits = isinstance(record, Progress) and (record.status.waiting or record.status.waits)
+        found.state = "waiting" if waits else "busy"
         found.scope = head.scope_for(delivery.scope)
         found.handler, found.time = delivery.handler, delivery.event.time
         found.turn, found.event = delivery.id, delivery.event

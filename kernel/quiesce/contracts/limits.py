@@ -1,4 +1,4 @@
-"""The limits that all workers share, as the plugin that mounts models needs them. It alone knows which model answers."""
+"""The limits that all workers share, for the plugin that mounts models, which alone knows the one that answers."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager

@@ -38,7 +38,8 @@ class Limit(msgspec.Struct, omit_defaults=True):
         self.key = self.key.removeprefix("{").removesuffix("}")  # as a trigger's template would write it
         root = self.key.partition(".")[0]
         if self.key and (root not in _ROOTS or "{" in self.key):
-            raise ValueError(f'has the key "{self.key}". Start it with one of: {", ".join(_ROOTS)}.{suggest(root, _ROOTS)}')
+            hint = suggest(root, _ROOTS) or f" Start it with one of: {', '.join(_ROOTS)}."
+            raise ValueError(f'has the key "{self.key}", which is not known.{hint}')
         if root == "args" and not self.tool:
             raise ValueError(f'has the key "{self.key}", and only a "tool" has arguments')
 

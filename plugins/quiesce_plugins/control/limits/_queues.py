@@ -62,9 +62,9 @@ class Queues:
         if name not in self._buckets:
             found: Bucket | None = await self._keys.get(BUCKETS + name, type=Bucket)
             self._as_read[name] = _summary(found)
-            if found is None and limit is None:
+            if (found := found or (Bucket(limit) if limit else None)) is None:
                 return None
-            self._buckets[name] = found = found or Bucket(limit)  # type: ignore[arg-type]
+            self._buckets[name] = found
             found.limit = self._limits.get(found.limit.name, found.limit)  # the config may have changed
             found.pass_time(self._now)
         return self._buckets[name]
@@ -83,9 +83,8 @@ class Queues:
         was_called = {name for name, bucket in buckets.items() if bucket.called.pop(claim.ticket, None)}
         passed: list[Bucket] = []
         for name, bucket in buckets.items():
-            if name not in was_called:
+            if newcomer := name not in was_called:
                 await self._call_next(name, bucket)
-            newcomer = name not in was_called
             if (newcomer and bucket.queued) or not bucket.has_room(claim, behind_called=newcomer):
                 for earlier in passed:  # it keeps its place in these, or it could go back and forth for ever
                     earlier.called[claim.ticket] = claim
@@ -133,7 +132,10 @@ class Queues:
                 self._set(BUSY + name, is_busy or None)
 
     def _set(self, key: str, value: object) -> None:
-        self._keys.delete(key) if value is None else self._keys.put(key, value)
+        if value is None:
+            self._keys.delete(key)
+        else:
+            self._keys.put(key, value)
 
     async def _call_next(self, name: str, bucket: Bucket) -> None:
         for _ in range(_CALLED_AT_ONCE):
@@ -145,7 +147,7 @@ class Queues:
                 if (change := bucket.next_change) is not None:
                     self.look_again[name] = change - self._now
                 return
-            ticket: Ticket | None = claim and await self._keys.get(_ticket_key(claim.ticket), type=Ticket)
+            ticket = await self._keys.get(_ticket_key(claim.ticket), type=Ticket) if claim else None
             if claim and ticket and (ticket.bucket, ticket.number) == (name, bucket.first):
                 self._keys.delete(_ticket_key(claim.ticket))
                 if await self._is_unfinished(claim):

@@ -64,7 +64,7 @@ async def models(
             for call in _calls(name, routes[name], sections[first.name]):
                 plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
         for each in lanes.values():
-            each.shared = limits and limits.on_model([name for name in sections if routes[name][0] is each])
+            each.shared = limits.on_model([name for name in sections if routes[name][0] is each]) if limits else None
             if each.shared and each.shared.counts_money:
                 await _Prices(config, {each.name: [each]}).require(each.name, "[[limits]]")
         yield _Prices(config, routes)

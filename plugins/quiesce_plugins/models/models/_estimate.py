@@ -41,6 +41,7 @@ def spending_of(amounts: Mapping[str, float]) -> Spending:
 
 def _size(request: Request) -> float:
     blocks = [block for message in request.messages for block in message.content]
-    blocks += [part for each in blocks if isinstance(each, ToolResult) and isinstance(each.content, list) for part in each.content]
+    for result in [block for block in blocks if isinstance(block, ToolResult)]:
+        blocks += [] if isinstance(result.content, str) else result.content
     images = [len(block.data) for block in blocks if isinstance(block, Image)]
     return (len(msgspec.json.encode(request)) - sum(images)) / _BYTES_A_TOKEN + len(images) * _IMAGE

@@ -1,0 +1,337 @@
+import asyncio
+import logging
+import threading
+from collections import Counter
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+import pytest
+
+from quiesce import CallError, Committed, Event, InvalidInput, Kernel, PluginError, Turn, admin, handler, provide, tool
+from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.model import Backend, Reply
+from quiesce.testing._faults import FaultyLink
+from tests.kernel.rig import INSTALLED, distant, new_store
+from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.plugins.rig import desk, running
+from tests.support import plugin
+
+ONLY_LIMITS = [name for name in INSTALLED if name != "shared-limits"]
+
+
+class Gauge:
+    """What the world outside sees."""
+
+    def __init__(self):
+        self.now, self.peak, self.starts = Counter(), Counter(), []
+
+    @contextmanager
+    def inside(self, name, *keys):
+        self.starts.append((anyio.current_time(), name))
+        self.now.update(["all", *keys])
+        self.peak |= self.now
+        try:
+            yield
+        finally:
+            self.now.subtract(["all", *keys])
+
+    def most_within(self, seconds):
+        times = [time for time, _ in self.starts]
+        return max(sum(start <= time < start + seconds for time in times) for start in times)
+
+
+@pytest.fixture
+def gauge():
+    return Gauge()
+
+
+@pytest.fixture
+def crm(gauge):
+    @tool(effect="idempotent")
+    async def crm(n: int, account: str = "main", seconds: float = 1) -> None:
+        with gauge.inside(n, account):
+            await anyio.sleep(seconds)
+
+    return crm
+
+
+@handler
+async def work(turn: Turn, event: Event):
+    await turn.call("crm", event.data)
+
+
+@asynccontextmanager
+async def worker(store, limits, *members, **settings):
+    config = {"disabled": ONLY_LIMITS, "limits": limits, "worker": settings}
+    with anyio.fail_after(3000), anyio.CancelScope() as life:
+        link = FaultyLink(store, life.cancel)
+        async with Kernel(config, plugins=[plugin(*members)], driver=link.driver, clock=anyio.current_time) as kernel:
+            kernel.link = link
+            yield kernel
+
+
+@asynccontextmanager
+async def two_workers(limits, *members, **settings):
+    store = new_store()
+    async with worker(store, limits, *members, **settings) as kernel, worker(store, limits, *members, **settings):
+        yield kernel
+
+
+async def test_two_workers_share_a_limit_in_order_and_leave_nothing_behind(crm, gauge):
+    async with two_workers([{"tool": "crm", "concurrency": 3}], work, crm, concurrency=5) as kernel:
+        for n in range(30):
+            await kernel.send("test.work", {"n": n})
+            await anyio.sleep(0.01)
+        await kernel.idle()
+        assert gauge.peak["all"] == 3 and anyio.current_time() < 11.5
+        assert [n for _, n in gauge.starts] == [*range(30)]
+        await anyio.sleep(3)
+        assert not await kernel.scan()
+
+
+async def test_a_held_turn_takes_no_slot_is_named_and_is_no_ending_for_its_caller(crm, caplog):
+    @handler
+    async def quick(): ...
+
+    async with worker(new_store(), [{"tool": "c*", "concurrency": 1}], work, crm, quick, concurrency=2) as kernel:
+        held = [asyncio.ensure_future(kernel.run("test.work", {"n": n}, session=f"s{n}")) for n in range(6)]
+        await anyio.sleep(0.5)
+        await kernel.run("test.quick")
+        assert anyio.current_time() < 0.6 and (await admin.session_status(kernel, "s5")).state == "waiting"
+        assert all(isinstance(ending, Committed) for ending in await asyncio.gather(*held))
+    assert 'session "s1" is held by the limit "tool c*"' in caplog.text
+
+
+@pytest.mark.parametrize("key", ["args.account", "{data.account}"])
+async def test_a_limit_by_key_and_one_for_all_hold_together_at_a_cost_that_is_linear(crm, gauge, key):
+    runs = []
+
+    @handler
+    async def work(turn: Turn, event: Event):
+        runs.append(1)
+        await turn.call("crm", event.data)
+
+    limits = [{"tool": "crm", "concurrency": 3}, {"tool": "crm", "key": key, "concurrency": 2}]
+    async with two_workers(limits, work, crm) as kernel:
+        for n, account in enumerate("a" * 40 + "bc" * 4):
+            await kernel.send("test.work", {"n": n, "account": account})
+        await kernel.idle()
+    assert (gauge.peak["all"], gauge.peak["a"], len(gauge.starts)) == (3, 2, 48) and len(runs) < 48 * 3
+    assert max(time for time, n in gauge.starts if n >= 40) < 8  # the flood from "a" is not ahead of them
+
+
+async def test_the_permits_of_a_dead_worker_come_back_and_those_of_a_slow_call_do_not(crm, gauge, caplog):
+    store, limits = new_store(), [{"tool": "crm", "concurrency": 2}]
+    async with worker(store, limits, work, crm) as doomed:
+        for n in range(5):
+            await doomed.send("test.work", {"n": n, "seconds": 60})
+        await anyio.sleep(1)
+        doomed.link.crash()
+        await anyio.sleep_forever()
+    async with worker(store, limits, work, crm) as kernel, worker(store, limits):
+        await kernel.idle()
+        assert gauge.peak["all"] == 2 and len(gauge.starts) == 7 and gauge.starts[2][0] < 15
+    assert caplog.text.count("takes back 2 permits") in (1, 2)
+
+
+async def test_a_ledger_that_fails_for_everyone_costs_no_permit(crm, gauge, caplog):
+    store, limits = new_store(), [{"tool": "crm", "concurrency": 1}]
+    async with worker(store, limits, work, crm, lease=5) as one, worker(store, limits, lease=5) as other:
+        for n in range(2):
+            await one.send("test.work", {"n": n, "seconds": 60})
+        await anyio.sleep(2)
+        one.link.stalled = other.link.stalled = True
+        await anyio.sleep(30)
+        other.link.heal()
+        await anyio.sleep(1)
+        one.link.heal()
+        await one.idle()
+    assert gauge.peak["all"] == 1 and "takes back" not in caplog.text
+
+
+async def test_a_rate_allows_a_burst_and_is_passed_in_no_window(crm, gauge):
+    async with two_workers([{"tool": "crm", "rate": 5, "per": 2}], work, crm) as kernel:
+        for n in range(22):
+            await kernel.send("test.work", {"n": n, "seconds": 0})
+        await kernel.idle()
+        assert gauge.most_within(2) == gauge.most_within(0.1) == 5 and len(gauge.starts) == 22
+        assert anyio.current_time() < 9
+        await anyio.sleep(60)
+        assert not await kernel.scan()
+
+
+async def test_cancelled_turns_give_up_their_permits_and_their_places_at_once(crm, gauge):
+    async with worker(new_store(), [{"tool": "crm", "concurrency": 1}], work, crm) as kernel:
+        for n in range(60):
+            await kernel.send("test.work", {"n": n, "seconds": 100}, session=f"s{n}")
+        await anyio.sleep(1)
+        for n in range(58, -1, -1):
+            await kernel.cancel(f"s{n}")
+        await anyio.sleep(1)
+        assert [n for _, n in gauge.starts] == [0, 59]
+
+
+@pytest.mark.parametrize("effect", ["none", "once"])
+async def test_the_parallel_calls_of_one_turn_go_on_without_a_rerun(crm, gauge, effect):
+    runs = []
+
+    @tool(effect=effect)
+    async def many(turn: Turn) -> None:
+        await asyncio.gather(*(turn.call("crm", {"n": n}) for n in range(8)))
+
+    @handler
+    async def work(turn: Turn):
+        runs.append(1)
+        await asyncio.gather(turn.call("many"), anyio.sleep(20))
+
+    async with worker(new_store(), [{"tool": "crm", "concurrency": 2}], work, crm, many) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed)
+    assert (gauge.peak["all"], len(runs), len(gauge.starts)) == (2, 1, 8) and gauge.starts[-1][0] < 3.5
+
+
+async def test_a_call_shares_the_permit_of_the_one_that_makes_it(crm):
+    @tool(effect="none")
+    async def crm_sync(turn: Turn) -> None:
+        await turn.call("crm", {"n": 1})
+
+    @handler
+    async def work(turn: Turn):
+        await turn.call("crm_sync")
+
+    async with worker(new_store(), [{"tool": "crm*", "concurrency": 1}], work, crm, crm_sync) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed) and anyio.current_time() < 2
+
+
+async def test_a_handler_holds_its_permit_only_while_it_runs_and_is_counted_once(gauge):
+    @handler
+    async def work(turn: Turn):
+        with gauge.inside("start" if turn.now() > anyio.current_time() - 1 else "resume", turn.scope):
+            await anyio.sleep(0.5)
+        await turn.sleep(10)
+
+    limits = [{"handler": "test.work", "key": "scope", "concurrency": 1}, {"handler": "test.*", "rate": 6}]
+    async with two_workers(limits, work) as kernel:
+        for scope in "ab" * 3:
+            await kernel.send("test.work", scope=scope)
+        await anyio.sleep(15)
+        assert await admin.backlog(kernel) == 0 and gauge.peak == {"all": 2, "a": 1, "b": 1}
+        await kernel.run("test.work")
+        assert gauge.starts[-1][0] > 60
+
+
+async def test_a_queue_costs_each_turn_the_same_however_long_it_is(crm):
+    async def operations_a_turn(turns):
+        store = distant(new_store(), 0)
+        async with worker(store, [{"tool": "crm", "concurrency": 5}], work, crm) as kernel:
+            for n in range(turns):
+                await kernel.send("test.work", {"n": n, "seconds": 0.2})
+            await kernel.idle()
+        return (store.services[Counter]["get"] + store.services[Counter]["commit"]) / turns
+
+    assert await operations_a_turn(200) < 1.3 * await operations_a_turn(40)
+
+
+async def test_a_thread_that_outlives_its_call_keeps_the_permit():
+    release, started = threading.Event(), []
+
+    @tool(effect="idempotent")
+    def crm(n: int) -> None:
+        started.append((n, release.is_set()))
+        release.wait(5)
+
+    async with worker(new_store(), [{"tool": "crm", "concurrency": 1}], work, crm) as kernel:
+        await kernel.send("test.work", {"n": 0}, session="s")
+        while not started:
+            await anyio.sleep(0)
+        await kernel.cancel("s")
+        await kernel.send("test.work", {"n": 1})
+        await anyio.sleep(10)
+        release.set()
+        await kernel.idle()
+    assert started == [(0, False), (1, True)]
+
+
+async def test_a_call_takes_no_permit_while_it_awaits_approval_and_a_budget_counts_a_held_one_once(crm):
+    config = {
+        "limits": [{"tool": "crm", "concurrency": 1}],
+        "permissions": {"ask": [{"tool": "crm", "when": "args.n == 0"}]},
+        "budgets": {"turn": {"calls": 1}},
+    }
+    async with running(work, crm, **config) as kernel:
+        endings = await asyncio.gather(*(kernel.run("test.work", {"n": n}) for n in range(4)))
+        assert len(await desk(kernel).pending()) == 1
+        assert [sum(usage.amounts.get("calls", 0) for usage in ending.usage) for ending in endings[1:]] == [1] * 3
+        assert all(isinstance(ending, Committed) for ending in endings[1:])
+
+
+async def test_a_turn_goes_on_when_its_limit_has_been_removed(crm):
+    async with worker(store := new_store(), [{"tool": "crm", "rate": 1, "per": 1e6}], work, crm) as kernel:
+        await kernel.run("test.work", {"n": 0})
+        await kernel.send("test.work", {"n": 1}, session="s", id="m")
+        await anyio.sleep(1)
+    async with worker(store, [], work, crm) as kernel:
+        assert isinstance(await kernel.run("test.work", session="s", id="m"), Committed)
+
+
+def metered(gauge):
+
+    class Model:
+        def __init__(self, settings):
+            self.down = settings.get("down")
+
+        async def reply(self, request, listener):
+            if self.down:
+                raise CallError("down")
+            with gauge.inside("reply"):
+                await anyio.sleep(1)
+            listener.record_usage(input_tokens=400, output_tokens=600)
+            return Reply(Message("assistant", [Text("ok")]))
+
+    @asynccontextmanager
+    async def open_model(settings):
+        yield Model(settings)
+
+    @provide
+    def backend() -> Backend:
+        return Backend("metered", dict, open_model)
+
+    return backend
+
+
+@pytest.mark.parametrize("limit", [{"tokens_per_minute": 4000}, {"money_per_minute": 4}, {"rate": 4}])
+@pytest.mark.parametrize("default", ["spare", {"backend": "metered", "down": True, "fallback": ["spare"]}])
+async def test_tokens_and_money_count_for_the_model_that_answers(gauge, limit, default):
+    models = {"default": default, "spare": {"backend": "metered", "price": {"input": 1000, "output": 1000}}}
+    config = {"models": models, "limits": [{"model": "spare", **limit}], "agents": {"default": {"tools": []}}}
+    async with running(metered(gauge), **config) as kernel:
+        endings = await asyncio.gather(*(kernel.run("agent:default", "hi") for _ in range(10)))
+    assert [ending.result for ending in endings] == [{"text": "ok"}] * 10
+    assert gauge.most_within(60) in (3, 4) and anyio.current_time() < 200
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [
+        ({"concurrency": 1}, "exactly one of"),
+        ({"tool": "crm"}, "limits nothing"),
+        ({"tool": "crm", "concurrency": 0}, ">= 1"),
+        ({"tool": "crm", "concurency": 1}, 'mean "concurrency"'),
+        ({"tool": "crm", "tokens_per_minute": 5}, 'only a limit on a "model"'),
+        ({"tool": "crm", "rate": 1, "key": "arg.x"}, 'mean "args"'),
+        ({"handler": "h", "rate": 1, "key": "args.x"}, 'only a "tool"'),
+        ({"model": "default", "money_per_minute": 1}, "no known price"),
+    ],
+)
+async def test_a_limit_that_could_not_hold_is_refused(limit, said):
+    models = {"default": {"backend": "openai", "model": "unheard-of", "base_url": "http://127.0.0.1:9"}}
+    with pytest.raises((InvalidInput, PluginError), match=said):
+        async with running(limits=[limit], models=models if "model" in limit else {}):
+            pass
+
+
+async def test_a_limit_that_names_nothing_here_is_warned_of(crm, caplog):
+    caplog.set_level(logging.WARNING)
+    limits = [{"tool": "cmr", "rate": 1}, {"tool": "crm", "rate": 1, "key": "args.acount"}]
+    async with worker(new_store(), limits, crm):
+        await anyio.sleep(1)
+    assert 'no tool here. Did you mean "crm"?' in caplog.text and 'Did you mean "account"?' in caplog.text
