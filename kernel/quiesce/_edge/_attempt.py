@@ -70,6 +70,7 @@ class Attempt:
 
         if self._is_new(frame, entry):
             self.replay.check_effects(entry, frame.given)
+        self.replay.replace_undos()
         self.flight.effect_unsaved()
         try:
             async with self.session.lock:

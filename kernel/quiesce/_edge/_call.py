@@ -43,10 +43,13 @@ class Calls:
     async def handle(self, handler: Handler) -> msgspec.Raw:
         attempt = self.attempt
         turn = Turn(self, attempt.root, attempt.delivery.context)
-        if not (self.hooks.around_turn and attempt.is_live) or attempt.delivery.undoes:
-            return await self._handle(handler, turn)
-        async with self.hooks.around("around_turn", turn=turn, resumed=bool(attempt.journal.entries)):
-            return await self._handle(handler, turn)
+        try:
+            if not (self.hooks.around_turn and attempt.is_live) or attempt.delivery.undoes:
+                return await self._handle(handler, turn)
+            async with self.hooks.around("around_turn", turn=turn, resumed=bool(attempt.journal.entries)):
+                return await self._handle(handler, turn)
+        finally:
+            attempt.replay.replace_undos()
 
     async def _handle(self, handler: Handler, turn: Turn) -> msgspec.Raw:
         attempt = self.attempt

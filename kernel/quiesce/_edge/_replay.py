@@ -27,6 +27,8 @@ class Replay:
             for above in entry.path[1:]:
                 self._below.setdefault(above, []).append(entry)
         self._adopting = False
+        self._undos: set[str] = set()  # that this attempt has registered
+        self._new_undos: list[Entry] = []
         self._journal, self._reads, self._flight = journal, reads, flight
         self._acknowledged = False
         self._in_order = True  # False once a call has waited in vain for one that came before it
@@ -104,6 +106,27 @@ class Replay:
             self.record(entry)
         return int(bytes(entry.result))
 
+    def register(self, undo: Entry) -> bool:
+        """Note an undo call. False if the journal had it already."""
+        earlier = self._journal.entries.get(undo.id)
+        self._undos.add(undo.id)
+        self._new_undos += [] if earlier else [undo]
+        if not (earlier and earlier.binding):
+            self.record(earlier or undo)
+        return earlier is None
+
+    def replace_undos(self) -> None:
+        """An undo call whose arguments differ from the last attempt's takes that one's place, or both would run."""
+        if not self._new_undos or self.missing_effects():
+            return
+        left_out = [old for old in self._journal.undos()[::-1] if old.id not in self._undos]
+        while self._new_undos:
+            new = self._new_undos.pop(0)
+            if old := next((old for old in left_out if _undo_kind(old) == _undo_kind(new)), None):
+                left_out.remove(old)
+                new.order = old.order
+                self._journal.forget(old.id)
+
     async def keep_order(self, frame: Frame, entry: Entry) -> None:
         """Parallel calls that touch the same keys merge in the order in which they first did. A new one goes last."""
         unmatched = self.unmatched
@@ -149,6 +172,10 @@ class Replay:
         if changed := sorted(self._stale & replaced):
             raise self._journal.diverged(f'"{changed[0]}" has changed since this turn read it, and the turn writes it')
         return replaced
+
+
+def _undo_kind(undo: Entry) -> tuple[object, ...]:
+    return undo.path, _json.decode(undo.result)["tool"]
 
 
 def _overlap(writer: Entry, other: Entry) -> bool:

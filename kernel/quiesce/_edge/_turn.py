@@ -344,9 +344,8 @@ class Turn:
         attempt.flight.check_open(self._frame)
         call = _json.canonical({"tool": name, "args": args})
         frame = self._frame.child("undo()", call)
-        if earlier := attempt.journal.entries.get(frame.id):
-            return None if earlier.binding else attempt.replay.record(earlier)
-        attempt.replay.record(Entry(frame.id, UNDO, frame.path, result=msgspec.Raw(call)))
+        if not attempt.replay.register(Entry(frame.id, UNDO, frame.path, result=msgspec.Raw(call))):
+            return
         # A mistake shows now, and not on the day when the call is needed.
         if (tool := self.mounts.tools.get(name)) is None:
             raise InvalidInput(f'undo() names "{name}", and no such tool is mounted.{suggest(name, self.mounts.tools)}')

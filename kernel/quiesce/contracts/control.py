@@ -70,7 +70,21 @@ class Children(Protocol):
     async def run(self, turn: Turn, handler: str, data: Any, *, type: Any = Any) -> Any:
         """The handler's result, or an agent's typed output or text. A failed child raises `CallError`."""
 
-    async def map(self, turn: Turn, handler: str, inputs: Sequence[Any], *, type: Any = Any) -> list[Any]: ...
+    async def map(
+        self,
+        turn: Turn,
+        handler: str,
+        inputs: Sequence[Any],
+        *,
+        type: Any = Any,
+        limit: int | None = None,
+        stop: bool = False,
+        partial: bool = False,
+    ) -> list[Any]:
+        """A child for each input, at most `limit` at once. It returns or raises only when none is running.
+
+        With `stop`, the first failure cancels the rest. With `partial`, a failure is a `CallError` in the list.
+        """
 
     async def reduce(self, turn: Turn, handler: str, inputs: Sequence[Any], *, fan_in: int = 8, type: Any = Any) -> Any:
         """Give the handler lists of up to `fan_in` values, round after round, until one result is left."""

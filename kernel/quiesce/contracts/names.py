@@ -1,11 +1,13 @@
 """The names by which one plugin reaches what another mounts. Ledgers hold them, so they never change."""
 
+import re
 from collections.abc import Iterable
 
 __all__ = [
     "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN",
-    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler",
-    "agent_of", "agents_among", "is_program", "model_call", "model_of",
+    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TIMER", "TOKENS_KIND",
+    "agent_handler",
+    "agent_of", "agents_among", "child_session", "is_child_session", "is_program", "model_call", "model_of",
 ]  # fmt: skip
 
 ERRORS_PLUGIN = "errors"  # its hook must run in a tool's own process, since an exception crosses to no other
@@ -13,6 +15,7 @@ ERRORS_PLUGIN = "errors"  # its hook must run in a tool's own process, since an 
 # Handlers
 CALL = "call"  # takes {"tool": ..., "args": ...}, and makes that call a turn of its own
 COMPACT = "compact"  # compacts its session
+TIMER = "timers.ring"  # waits in a session of its own for one timer
 
 # Tools
 COMPOSE = "compose"
@@ -42,6 +45,16 @@ def agent_of(handler: str) -> str | None:
 
 def agents_among(handlers: Iterable[str]) -> list[str]:
     return [agent for handler in handlers if (agent := agent_of(handler)) is not None]
+
+
+def child_session(turn: str) -> str:
+    """The session of a child that `turn.send` was given no name for."""
+    return f"child-{turn}"
+
+
+def is_child_session(session: str) -> bool:
+    """Whether it was made for a child, a helper of some plugin, or a turn's undo calls."""
+    return re.fullmatch(r"(child|undo)-[0-9a-f]{20}(-\d+)?", session) is not None
 
 
 def model_call(model: str) -> str:

@@ -8,8 +8,7 @@ import msgspec
 from quiesce import Event, Trigger, Turn, check_subject, handler, provide
 from quiesce.contracts.control import Timers
 from quiesce.contracts.keys import scope_prefix, segment
-
-_RING = "timers.ring"
+from quiesce.contracts.names import TIMER
 
 
 class _Timer(msgspec.Struct):
@@ -37,7 +36,7 @@ class _Timers:
         turn.state.put(_current(turn, name), timer.id)
         scope = None if turn.scope is None else "{data.scope}"
         turn.deliver(
-            Trigger("timer", ">", _RING, "timer-{data.id}", scope), Event("timers.set", msgspec.to_builtins(timer))
+            Trigger("timer", ">", TIMER, "timer-{data.id}", scope), Event("timers.set", msgspec.to_builtins(timer))
         )
 
     async def cancel(self, turn: Turn, name: str) -> bool:
@@ -52,11 +51,11 @@ def timers() -> Timers:
     return _Timers()
 
 
-@handler(name=_RING)
+@handler(name=TIMER)
 async def ring(turn: Turn, event: Event) -> None:
     timer = event.data_as(_Timer)
     with suppress(TimeoutError):
-        await turn.wait(_stopped(timer.id), timeout=timer.at - turn.now())
+        await turn.wait(_stopped(timer.id), timeout=timer.at - turn.now(), reason=("time", f'the timer "{timer.name}"'))
     turn.state.delete(_stopped(timer.id))
     # The edge checks this read, so of a cancel and a ring that race, exactly one happens.
     if await turn.state.get(_current(turn, timer.name)) == timer.id:

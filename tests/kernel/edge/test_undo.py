@@ -140,6 +140,22 @@ async def test_an_undo_that_rests_on_a_stale_read_is_dropped(act, done):
     assert done == ["take b", "free b"]
 
 
+async def test_an_undo_whose_arguments_differ_between_attempts_still_runs_once(act, done):
+    attempts = iter(range(100))
+
+    @handler(retries=1)
+    async def work(turn: Turn):
+        await turn.call("act", {"what": "book"})
+        turn.undo("act", {"what": f"unbook {next(attempts)}"})
+        await turn.sleep(1)
+        await step(turn, "pay")
+        raise ValueError("no stock")
+
+    async with running(work, act) as kernel:
+        await finish(kernel)
+    assert done == ["book", "pay", "unpay", "unbook 2"]
+
+
 async def test_hundreds_of_undo_calls_keep_their_order_in_a_kernel_that_is_no_worker(act, done):
     @handler
     async def work(turn: Turn):

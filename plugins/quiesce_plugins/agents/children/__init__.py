@@ -4,12 +4,15 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Config, Kernel, Plugin, Tool, Turn, convert, json_schema, lifespan, provide, settings
+from quiesce import Config, Kernel, Plugin, Tool, Turn, convert, hookimpl, json_schema, lifespan, provide, settings
 from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.control import Children
+from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import CHILD_KIND, agent_handler
 
-from ._children import Family, finish_job, run_child
+from ._children import RUN, START, Family, finish_job, run_child, start_child
+from ._endings import keys_of
+from ._lanes import Lanes
 
 __all__ = ["finish_job"]
 
@@ -31,11 +34,19 @@ def children() -> Children:
 
 @lifespan
 def mount_subagents(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, family: Children) -> None:
-    plugin.mount(Tool("child:run", run_child, "Runs a child turn.", "none", kind=CHILD_KIND, meta={"local": True}))
+    plugin.mount(Tool(RUN, run_child, "Runs a child turn.", "none", kind=CHILD_KIND, meta={"local": True}))
+    plugin.mount(Tool(START, start_child, "Starts a child turn.", "none", kind=CHILD_KIND, meta={"local": True}))
+    for part in Lanes(kernel).mounts():
+        plugin.mount(part)
     for name, purpose in own.agents.items():
         plugin.mount(_subagent(name, purpose, family))
     if own.agents:
         plugin.spawn(warn_of_unknown_agents, kernel, config, "plugin.children.agents", own.agents)
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup) -> None:
+    await cleanup.drop(keys_of(session, scope))
 
 
 def _subagent(name: str, purpose: str, family: Children) -> Tool:

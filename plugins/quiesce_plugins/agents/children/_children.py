@@ -6,46 +6,80 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, Committed, Event, Failed, InvalidInput, Kernel, Turn, convert, handler
+from quiesce import CallError, Event, InvalidInput, Kernel, Turn, convert, handler
 from quiesce.contracts.context import AGENT, ORIGIN, PROGRAM_DEPTH
 from quiesce.contracts.control import JOB_FINISHED
 from quiesce.contracts.keys import scope_prefix
 from quiesce.contracts.names import agent_handler, agent_of
 
-_JOB = "children.job"
+from ._endings import ending_of, outcome_of, own_key, start
+from ._lanes import run_in_lanes
+
+RUN, START, _JOB = "child:run", "child:start", "children.job"
 
 
 async def run_child(turn: Turn, args: dict[str, Any]) -> Any:
     """A call of its own, so that a child is known by its handler and input whatever order its siblings start in."""
-    name, key = args["handler"], f"{scope_prefix(turn.scope)}children/{turn.idempotency_key}"
-    await turn.with_context(**{PROGRAM_DEPTH: 0}).send("message", args["data"], handler=name, reply_key=key)
-    ending = await turn.wait(key, type=Committed | Failed)
-    turn.state.delete(key)
-    if isinstance(ending, Failed):
-        raise CallError(f'the child "{name}" failed: {ending.error}', retry=False)
-    return ending.result.get("output", ending.result["text"]) if agent_of(name) else ending.result
+    key = own_key(turn) if turn.version("key") else f"{scope_prefix(turn.scope)}children/{turn.idempotency_key}"
+    ending = await ending_of(turn, await start(turn, args["handler"], args["data"], key), key)
+    if isinstance(outcome := outcome_of(args["handler"], ending), CallError):
+        raise CallError(str(outcome), retry=False)
+    return outcome
+
+
+async def start_child(turn: Turn, args: dict[str, Any]) -> tuple[str, str]:
+    return await start(turn, args["handler"], args["data"], key := own_key(turn)), key
 
 
 class Family:
     async def run(self, turn: Turn, handler: str, data: Any, *, type: Any = Any) -> Any:
-        return await turn.call("child:run", {"handler": handler, "data": data}, type=type)
+        return await turn.call(RUN, {"handler": handler, "data": data}, type=type)
 
-    async def map(self, turn: Turn, handler: str, inputs: Sequence[Any], *, type: Any = Any) -> list[Any]:
-        results: list[Any] = [None] * len(inputs)
-        errors: dict[int, CallError] = {}
+    async def map(
+        self,
+        turn: Turn,
+        handler: str,
+        inputs: Sequence[Any],
+        *,
+        type: Any = Any,
+        limit: int | None = None,
+        stop: bool = False,
+        partial: bool = False,
+    ) -> list[Any]:
+        if limit is not None and not (isinstance(limit, int) and limit >= 1):
+            raise InvalidInput(f"the limit of a map must be 1 or more, not {limit!r:.80}")
+        first = -1
+        if inputs and (limit or stop):
+            outcomes, first = await run_in_lanes(turn, handler, list(inputs), limit or len(inputs), stop)
+        elif turn.version("children.map"):
+            outcomes = await self._run_all(turn, handler, inputs)
+        else:
+            outcomes = await self._run_each(turn, handler, inputs)
+        errors = [outcome for outcome in outcomes if isinstance(outcome, CallError)]
+        if errors and not partial:
+            raise errors[0] if first < 0 else outcomes[first]
+        return [each if isinstance(each, CallError) else _as_type(each, type, handler) for each in outcomes]
+
+    async def _run_all(self, turn: Turn, handler: str, inputs: Sequence[Any]) -> list[Any]:
+        children = [await turn.call(START, {"handler": handler, "data": data}) for data in inputs]
+        # One wait at a time, or each ending would run the turn again. Ids are in no order, so few of these park.
+        endings = {child: await ending_of(turn, child, key) for child, key in sorted(children)}
+        return [outcome_of(handler, endings[child]) for child, _ in children]
+
+    async def _run_each(self, turn: Turn, handler: str, inputs: Sequence[Any]) -> list[Any]:
+        """For a turn whose journal holds a map as one call for each child."""
+        outcomes: list[Any] = [None] * len(inputs)
 
         async def run_one(index: int) -> None:
             try:
-                results[index] = await self.run(turn, handler, inputs[index], type=type)
-            except CallError as error:  # the others go on, so that none is left running unseen
-                errors[index] = error
+                outcomes[index] = await self.run(turn, handler, inputs[index])
+            except CallError as error:
+                outcomes[index] = error
 
         async with anyio.create_task_group() as tasks:
             for index in range(len(inputs)):
                 tasks.start_soon(run_one, index)
-        if errors:
-            raise errors[min(errors)]
-        return results
+        return outcomes
 
     async def reduce(self, turn: Turn, handler: str, inputs: Sequence[Any], *, fan_in: int = 8, type: Any = Any) -> Any:
         if fan_in < 2 or not inputs:
@@ -60,6 +94,13 @@ class Family:
         is_agent = agent_of(turn.handler) or ORIGIN not in turn.context
         job = _Job(handler, data, turn.session, turn.context.get(AGENT) if is_agent else None)
         return await turn.send("jobs.started", job, handler=_JOB)
+
+
+def _as_type(result: Any, kind: Any, handler: str) -> Any:
+    try:
+        return result if kind is Any else convert(result, kind)
+    except InvalidInput as error:
+        raise InvalidInput(f'the result of the child "{handler}" does not fit its type: {error}') from None
 
 
 class _Job(msgspec.Struct):

@@ -1,0 +1,165 @@
+"""A map with a limit, or one that stops at a failure. The parent takes no part between its start and its end.
+
+Each lane is a session that runs one child a turn, and then queues its own next turn. A keeper waits for the lanes to
+end. It is the parent's child, so a cancel reaches it, and its undo call stops them.
+"""
+
+from typing import Any
+
+import anyio
+import msgspec
+
+from quiesce import CallError, Event, Failed, Handler, Kernel, Permanent, Tool, Trigger, Turn
+from quiesce.contracts.names import CHILD_KIND, child_session
+
+from ._endings import ChildEnding, ending_of, outcome_of, own_key, start
+
+_KEEPER, _STARTER, _LANE = "children.map", "children.start_lanes", "children.lane"
+_MAP, _STOPPED, _STOP, _LEAVE = "child:map", "child:stopped", "child:stop", "child:leave"
+_CHUNK = 50  # inputs in one key
+_LANES_A_TURN = 200
+_FROM_OUTSIDE = -1  # in place of the index of the input that failed
+
+
+class _Map(msgspec.Struct):
+    """Under `keys` are its inputs, its results, "progress", "stop" and "done"."""
+
+    keys: str
+    handler: str
+    count: int
+    lanes: int
+    stop: bool
+
+
+class _Step(msgspec.Struct):
+    map: _Map
+    index: int = 0  # of the input to run or, for the starter, of the first lane to start
+    inputs: list[Any] = []
+    context: dict[str, Any] = {}
+
+
+class _Progress(msgspec.Struct):
+    next: int
+    lanes: int  # that have not ended
+
+
+async def run_in_lanes(turn: Turn, handler: str, inputs: list[Any], limit: int, stop: bool) -> tuple[list[Any], int]:
+    """Each input's result or `CallError`, and the index of the one that stopped the rest, if one did."""
+    keys, first = await turn.call(_MAP, {"handler": handler, "inputs": inputs, "limit": limit, "stop": stop})
+    endings = await turn.state.scan(f"{keys}/results", type=ChildEnding)
+    for key in endings:
+        turn.state.delete(key)
+    skipped = CallError(f'the map stopped before this child "{handler}" had started', code="cancelled", retry=False)
+    found = [endings.get(f"{keys}/results/{index}") for index in range(len(inputs))]
+    return [outcome_of(handler, ending) if ending else skipped for ending in found], first
+
+
+async def _map(turn: Turn, args: dict[str, Any]) -> tuple[str, int]:
+    key, inputs = own_key(turn), args["inputs"]
+    job = _Map(key, args["handler"], len(inputs), min(args["limit"], len(inputs)), args["stop"])
+    ending = await ending_of(turn, await start(turn, _KEEPER, _Step(job, inputs=inputs), key), key)
+    if isinstance(ending, Failed):
+        raise CallError(f'the map over "{job.handler}" failed: {ending.error}', retry=False)
+    return key, ending.result
+
+
+async def _keep(turn: Turn, event: Event) -> int:
+    job = event.data_as(_Step).map
+    key = f"{job.keys}/started"
+    turn.undo(_STOP, {"keys": job.keys})
+    if isinstance(ending := await ending_of(turn, await start(turn, _STARTER, event.data, key), key), Failed):
+        raise Permanent(ending.error)
+    await turn.wait(f"{job.keys}/done", reason=("children", f'{job.count} of "{job.handler}", {job.lanes} at a time'))
+    first: int = await turn.state.get(f"{job.keys}/stop", _FROM_OUTSIDE)
+    for name in ("progress", "stop", "done", *(f"inputs/{at}" for at in range(0, job.count, _CHUNK))):
+        turn.state.delete(f"{job.keys}/{name}")
+    return first
+
+
+async def _start_lanes(turn: Turn, event: Event) -> None:
+    step = event.data_as(_Step)
+    job, context = step.map, step.context or dict(turn.context)
+    if step.index == 0:
+        turn.state.put(f"{job.keys}/progress", _Progress(job.lanes, job.lanes))
+        for at in range(0, job.count, _CHUNK):
+            turn.state.put(f"{job.keys}/inputs/{at}", step.inputs[at : at + _CHUNK])
+    for index in range(step.index, end := min(step.index + _LANES_A_TURN, job.lanes)):
+        _queue(turn, _LANE, f"{turn.session}-{index}", _Step(job, index, context=context))
+    if end < job.lanes:
+        _queue(turn, _STARTER, turn.session, _Step(job, end, context=context))
+
+
+def _queue(turn: Turn, handler: str, session: str, step: _Step) -> None:
+    """An event with an id keeps its depth, so a lane may be of any length."""
+    event = Event("children.next", step, turn.new_id(), turn.now(), turn.event.id, turn.event.depth, turn.scope)
+    turn.deliver(Trigger(handler, ">", handler, session, None if turn.scope is None else "{scope}"), event)
+
+
+class Lanes:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def mounts(self) -> list[Tool | Handler]:
+        calls = {_MAP: _map, _STOPPED: _is_stopped, _STOP: self._stop, _LEAVE: _leave}
+        options: dict[str, Any] = {"effect": "none", "kind": CHILD_KIND, "meta": {"local": True}}
+        tools = [Tool(name, run, "Part of a map.", **options) for name, run in calls.items()]
+        return [*tools, Handler(_KEEPER, _keep), Handler(_STARTER, _start_lanes), Handler(_LANE, self._run_lane)]
+
+    async def _run_lane(self, turn: Turn, event: Event) -> None:
+        step = event.data_as(_Step)
+        job, stop = step.map, f"{step.map.keys}/stop"
+        turn.undo(_LEAVE, {"keys": job.keys})
+        if not await turn.call(_STOPPED, {"keys": job.keys}):  # a call, so that a rerun takes the same path
+            ending = await self._run_child(turn.with_context(**step.context), step)
+            turn.state.put(f"{job.keys}/results/{step.index}", ending)
+            if job.stop and isinstance(ending, Failed) and await turn.state.get(stop) is None:
+                turn.state.put(stop, step.index)
+        progress = await turn.state.get(f"{job.keys}/progress", type=_Progress)
+        if progress is None or progress.next == job.count or await turn.state.get(stop) is not None:
+            return await _end_lane(turn, job.keys)
+        _queue(turn, _LANE, turn.session, _Step(job, progress.next, context=step.context))
+        turn.state.put(f"{job.keys}/progress", _Progress(progress.next + 1, progress.lanes))
+
+    async def _run_child(self, turn: Turn, step: _Step) -> ChildEnding:
+        job, key, offset = step.map, own_key(turn), step.index % _CHUNK
+        chunk = await turn.state.get(f"{job.keys}/inputs/{step.index - offset}")
+        if chunk is None:
+            raise Permanent("the session that began this map has been deleted")
+        child = await start(turn, job.handler, chunk[offset], key)
+
+        async def cancel_on_stop() -> None:
+            await turn.wait(f"{job.keys}/stop", reason=("children", "the map to stop"))
+            if await self._kernel.get(key, type=msgspec.Raw) is None:  # one that has ended keeps its background jobs
+                await self._kernel.cancel(child_session(child), child)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel_on_stop)
+            ending = await ending_of(turn, child, key)
+            tasks.cancel_scope.cancel()
+        return ending
+
+    async def _stop(self, turn: Turn, args: dict[str, Any]) -> None:
+        keys = args["keys"]
+        if await self._kernel.get(f"{keys}/progress") is not None:
+            await self._kernel.put(f"{keys}/stop", _FROM_OUTSIDE, replace=False)
+            await turn.wait(f"{keys}/done", reason=("children", "the map's children to stop"))
+        for key in await self._kernel.scan(keys, type=msgspec.Raw):
+            turn.state.delete(key)
+
+
+async def _is_stopped(turn: Turn, args: dict[str, Any]) -> bool:
+    return await turn.state.get(f"{args['keys']}/stop") is not None
+
+
+async def _leave(turn: Turn, args: dict[str, Any]) -> None:
+    """A lane that is cancelled stops the map, which would otherwise wait for it for ever."""
+    if not await _is_stopped(turn, args):
+        turn.state.put(f"{args['keys']}/stop", _FROM_OUTSIDE)
+    await _end_lane(turn, args["keys"])
+
+
+async def _end_lane(turn: Turn, keys: str) -> None:
+    progress = await turn.state.get(f"{keys}/progress", _Progress(0, 1), type=_Progress)
+    turn.state.put(f"{keys}/progress", _Progress(progress.next, progress.lanes - 1))
+    if progress.lanes <= 1:
+        turn.state.put(f"{keys}/done", True)
