@@ -27,6 +27,7 @@ from quiesce import Kernel
 from quiesce._loader._marks import marks_of
 from quiesce._mounts._hooks import Specs
 from quiesce._values._config import KernelKeys
+from quiesce.chat._http._routes import ROUTES as CHAT_ROUTES
 from quiesce.cli._app import _build
 from quiesce.contracts.model import Backend
 from quiesce.drivers.nats._settings import Settings as NatsSettings
@@ -39,7 +40,7 @@ from tests.support import ROOT
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = [
-    *(f"quiesce{name}" for name in ("", ".admin", ".cli", ".drivers", ".testing")),
+    *(f"quiesce{name}" for name in ("", ".admin", ".chat", ".cli", ".drivers", ".testing")),
     *(f"quiesce.drivers.{name}" for name in ("memory", "nats", "sqlite")),
     *(module.name for module in pkgutil.iter_modules(quiesce.contracts.__path__, "quiesce.contracts.")),
 ]
@@ -291,6 +292,7 @@ def others():
         if group in ("quiesce", "quiesce.drivers"):
             yield from (f"{'plugin' if group == 'quiesce' else 'url scheme'} {name}" for name in names)
     yield f"route {health.ROUTE}"
+    yield from (f"route {method} {path.replace(':path', '')}" for method, path, _ in CHAT_ROUTES)
     for route in routes(Api):
         yield f"route {route.method} {route.path}"
         yield from fields(f"route {route.method} {route.path} ", route.takes)

@@ -23,14 +23,19 @@ class Screen:
         self._text = ""  # still streaming
         self._last = ""  # the text that was finished last
         self._calls: dict[str, str | None] = {}  # each one's name, until its result is shown
+        self._before_calls: list[str] = []  # the texts that led to them
+        self._repeats: list[str] = []  # those that this attempt is about to say again
 
     def __call__(self, update: Update) -> None:
         match update:
+            case Output(kind=outputs.TEXT, data=str(text)) if text in self._repeats:
+                self._repeats.remove(text)
             case Output(kind=outputs.TEXT, data=str(text)):
                 self._stream(text)
             case Output(kind=outputs.TOOL_CALL, data={"id": id, "name": name} as call):
                 if id not in self._calls:  # a resumed turn says its calls again
                     self._calls[id] = name
+                    self._before_calls.append(self._text)
                     self.brief(f"[{name}] {_json.dumps(call.get('arguments', {})).decode()}", "cyan")
             case Output(kind=outputs.TOOL_RESULT, data={"call_id": id, "content": content} as result):
                 if name := self._calls.get(id):
@@ -38,8 +43,10 @@ class Screen:
                     self._result(name, content, bool(result.get("is_error")))
             case Output(kind=outputs.RETRACT):
                 self.line("[retracted]", "yellow")
-            case Started(attempt=attempt) if attempt > 1 and not any(self._calls.values()):
-                self.line(f"[attempt {attempt}]", "yellow")
+            case Started(attempt=attempt) if attempt > 1:
+                self._repeats = [*self._before_calls]
+                if not any(self._calls.values()):
+                    self.line(f"[attempt {attempt}]", "yellow")
             case Output() | Started():
                 pass
             case _:
@@ -47,7 +54,7 @@ class Screen:
                 answer = update.result if isinstance(update, Committed) else None
                 if isinstance(answer, dict) and not self._last.endswith(text := str(answer.get("text", ""))):
                     self.markdown(text)  # live output may be lost, and the ending is not
-                self._last, self._calls = "", {}
+                self._last, self._calls, self._before_calls, self._repeats = "", {}, [], []
 
     def line(self, text: str, style: str = "") -> None:
         self.close()

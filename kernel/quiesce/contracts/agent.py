@@ -18,6 +18,7 @@ __all__ = [
     "TRUSTED_OPTION",
     "Agent",
     "Answer",
+    "Briefing",
     "Interjector",
     "warn_of_unknown_agents",
 ]
@@ -35,6 +36,9 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
 
     `tools` are names or patterns such as "store_*"; None means all.
     `output` is a type, "module:Type", or a JSON Schema.
+    `briefing` follows the instructions. It and `tools` may hold fields such as `{context.user}`.
+    `prepare` is a function, or "module:function", from the turn to a `Briefing` or its text.
+    `handoffs` are the agents that it may pass the conversation to, which it knows by their `description`.
     """
 
     name: str = ""
@@ -44,12 +48,25 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     output: Any = None
     max_steps: _Positive = 50
     max_repeats: _Positive = 3
+    briefing: str = ""
+    prepare: Any = None
+    handoffs: list[str] = []
+    description: str = ""
+
+
+class Briefing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an agent has for one user: more `instructions`, and `tools` and a `model` in place of its own."""
+
+    instructions: str = ""
+    tools: list[str] | None = None
+    model: str | None = None
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     output: Any = None
     stop: Stop = "end"
+    agent: str = ""  # that answered, if the one that was asked has handed the conversation on
 
 
 class Interjector(Protocol):

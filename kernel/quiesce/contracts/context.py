@@ -1,10 +1,15 @@
-"""The keys of `turn.context` that plugins share. A child inherits them from its parent."""
+"""The keys of `turn.context` that plugins share. A child inherits them from its parent.
 
-__all__ = ["AGENT", "LINEAGE", "MODEL", "ORIGIN", "PROGRAM_DEPTH", "TOOLS"]
+A sender may set `MODEL`, to choose the model for one message, and none of the others.
+"""
+
+__all__ = ["AGENT", "HANDED", "LINEAGE", "MODEL", "ORIGIN", "PROGRAM_DEPTH", "TOOLS", "TOOL_CALL"]
 
 AGENT = "agent"  # the name of the agent that is running, or that started this turn
 LINEAGE = "lineage"  # that agent and all those above it. The permissions and budgets of each one apply.
+HANDED = "handed"  # the id of the turn, while an agent answers in it in place of the one that its handler names
 MODEL = "model"  # the name of that agent's model
 TOOLS = "tools"  # patterns of the tools that may be offered, or None for all
+TOOL_CALL = "tool_call"  # the ids of the turn and of the model's call that wait for this, in the session of origin
 PROGRAM_DEPTH = "program_depth"  # how many programs enclose this call. Set it to 0 for a turn that you start.
 ORIGIN = "origin"  # set by the kernel in a child: the "session" and the "turn" that its family began in

@@ -30,6 +30,7 @@ class Question(msgspec.Struct, frozen=True):
     scope: str | None
     expires: float
     format: int = 1
+    call: tuple[str, str] | None = None  # the ids of the turn in `origin`, and of its model's call, that wait for it
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -109,8 +110,12 @@ class Steering(Protocol):
         session: str,
         scope: str | None = None,
         when_busy: Literal["queue", "join", "interrupt"] = "queue",
+        context: Mapping[str, Any] | None = None,
     ) -> str:
-        """Send a message to a session that may be in the middle of a turn. Returns the id of the message's turn."""
+        """Send a message to a session that may be in the middle of a turn. Returns the id of the message's turn.
+
+        A message that joins a turn is answered in that turn's context, and not in its own.
+        """
 
 
 class Expressions(Protocol):

@@ -4,9 +4,23 @@ from typing import Any, Literal
 
 import msgspec
 
-__all__ = ["MESSAGE", "Block", "Image", "Message", "Opaque", "Text", "Thinking", "ToolCall", "ToolResult"]
+__all__ = [
+    "MESSAGE",
+    "UNFINISHED",
+    "Aside",
+    "Block",
+    "Image",
+    "Message",
+    "Opaque",
+    "Text",
+    "Thinking",
+    "ToolCall",
+    "ToolResult",
+]
 
 MESSAGE = "message"  # the kind of log entry that holds a Message
+# The result of a call that had none when its turn stopped. In the log of a turn that waits, the call is still open.
+UNFINISHED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 
 
 class Text(msgspec.Struct, frozen=True, tag="text"):
@@ -79,3 +93,12 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     @property
     def calls(self) -> list[ToolCall]:
         return [block for block in self.content if isinstance(block, ToolCall)]
+
+
+class Aside(Message, frozen=True):
+    """A message within a turn that changes what a person is shown. Any other such message is for the model alone.
+
+    One that has "joined" is the user's own. One that says "retract" voids the reply before it.
+    """
+
+    aside: Literal["joined", "retract"]

@@ -1,7 +1,7 @@
 """`[budgets]`: limits on tokens, money, calls and time, checked before each call."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from quiesce import (
     Call,
     Config,
     Denied,
+    Event,
     Kernel,
     Plugin,
     QuiesceError,
@@ -23,17 +24,18 @@ from quiesce import (
     settings,
 )
 from quiesce.contracts.agent import Agent, warn_of_unknown_agents
-from quiesce.contracts.context import LINEAGE, ORIGIN
+from quiesce.contracts.context import AGENT, HANDED, LINEAGE, ORIGIN
 from quiesce.contracts.control import DELIVER, Joining
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.model import Prices
-from quiesce.contracts.names import MODEL_KIND, agent_handler, model_of
+from quiesce.contracts.names import MODEL_KIND, agents_among, model_of
 from quiesce.contracts.sections import agent_sections
 from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 _Limit = Annotated[float, msgspec.Meta(ge=0)] | None
 _MEASURES = ("tokens", "money", "calls", "seconds")
 _PERIODS = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m", "ever": "ever"}
+_CHARGED = "agent:"  # begins the names in a usage entry which says whose budgets the entries after it go to
 
 
 class _Budget(msgspec.Struct):
@@ -70,19 +72,51 @@ def _spent(usage: Iterable[Usage]) -> Counter[str]:
     return spent
 
 
+def _asked(handler: str, event: Event) -> list[str]:
+    """The agent that a message is for, if it is for one."""
+    return [event.data_as(Joining).agent] if handler == DELIVER else agents_among([handler])
+
+
+def _agents(turn: Turn) -> set[str]:
+    """Those whose budgets apply. An agent that has handed its conversation on is no longer one of them."""
+    is_handed = turn.context.get(HANDED) == turn.id
+    return {*turn.context.get(LINEAGE, ()), *(() if is_handed else _asked(turn.handler, turn.event))}
+
+
+def _charged(call: Usage) -> set[str]:
+    return {name.removeprefix(_CHARGED) for name in call.amounts if name.startswith(_CHARGED)}
+
+
+def _share(agent: str | None, usage: list[Usage], first: Collection[str]) -> list[Usage]:
+    """What a turn has spent for one agent, or in all. Until a hand-off, it spends for the `first`."""
+    if agent is None:
+        return usage
+    share, charged = [], first
+    for call in usage:
+        if agent in (charged := _charged(call) or charged):
+            share.append(call)
+    return share
+
+
+def _note_hand_off(turn: Turn, agents: set[str]) -> None:
+    """Each attempt starts with the agent that was asked, so after one hand-off every change of agent is noted."""
+    last = next(filter(None, map(_charged, reversed(turn.usage))), None)
+    if agents != last and (last or turn.context.get(HANDED) == turn.id):
+        turn.record_usage(**{_CHARGED + name: 0 for name in sorted(agents)})
+
+
 def _accounts(
-    section: _Section, turn: str, session: str, scope: str | None, context: Mapping[str, Any], handler: str, now: float
-) -> Iterator[tuple[str, str, _Budget]]:
-    """The name, key and limits of each budget that a turn draws on. A child draws on its ancestors'."""
+    section: _Section, turn: str, session: str, scope: str | None, context: Mapping[str, Any], now: float
+) -> Iterator[tuple[str, str, _Budget, str | None]]:
+    """The name, key and limits of each budget, and its agent if it has one. A child draws on its ancestors'."""
     origin = context.get(ORIGIN, {"turn": turn, "session": session})
     today, prefix = datetime.fromtimestamp(now, UTC), f"{scope_prefix(scope)}budgets"
     if section.turn:
-        yield "turn", f"{prefix}/turns/{origin['turn']}", section.turn
+        yield "turn", f"{prefix}/turns/{origin['turn']}", section.turn, None
     if budget := section.session:
-        yield "session", f"{prefix}/sessions/{segment(origin['session'])}/{today:{_PERIODS[budget.per]}}", budget
+        yield "session", f"{prefix}/sessions/{segment(origin['session'])}/{today:{_PERIODS[budget.per]}}", budget, None
     for name, budget in section.agents.items():
-        if handler == agent_handler(name) or name in context.get(LINEAGE, ()):
-            yield f'agent "{name}"', f"budgets/agents/{segment(name)}/{today:{_PERIODS[budget.per]}}", budget
+        yield f'agent "{name}"', f"budgets/agents/{segment(name)}/{today:{_PERIODS[budget.per]}}", budget, name
 
 
 async def _require_prices(section: _Section, config: Config, prices: Prices) -> None:
@@ -108,11 +142,13 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
     async def before_call(turn: Turn, call: Call) -> None:
         if call.tool.kind not in ("tool", MODEL_KIND):
             return
-        accounts = _accounts(section, turn.id, turn.session, turn.scope, turn.context, turn.handler, kernel.clock())
+        accounts = _accounts(section, turn.id, turn.session, turn.scope, turn.context, kernel.clock())
+        agents = _agents(turn)
         # Read outside the turn, so that sharing a budget causes no conflict.
         limits = [
-            (name, measure, limit, await kernel.get(f"{key}/{measure}", 0))
-            for name, key, budget in accounts
+            (name, measure, limit, await kernel.get(f"{key}/{measure}", 0), agent)
+            for name, key, budget, agent in accounts
+            if agent is None or agent in agents
             for measure, limit in budget.limits().items()
         ]
         limits_money = [name for name, measure, *_ in limits if measure == "money"]
@@ -121,10 +157,13 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
                 await prices.require(model, f"the {limits_money[0]} budget")
             except QuiesceError as error:
                 raise Denied(str(error), code="budget") from None
+        if section.agents:
+            _note_hand_off(turn, agents)
         usage = turn.usage  # nothing is awaited from here on, so parallel calls cannot all take the last one
-        spent = _spent(usage)
-        for name, measure, limit, committed in limits:
-            if committed + spent[measure] >= limit:
+        successors = {turn.context.get(AGENT)} if turn.context.get(HANDED) == turn.id else set()
+        first = {*(agents - successors), *_asked(turn.handler, turn.event)}
+        for name, measure, limit, committed, agent in limits:
+            if committed + _spent(_share(agent, usage, first))[measure] >= limit:
                 raise Denied(f"the {name} budget of {limit:g} {measure} is spent", code="budget")
             if measure == "money" and any(INPUT_TOKENS in u.amounts and COST not in u.amounts for u in usage):
                 raise Denied(
@@ -140,14 +179,13 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
 
     @hookimpl
     def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
-        spent, handler = _spent(record.usage), record.handler
-        if handler == DELIVER:
-            handler = agent_handler(record.event.data_as(Joining).agent)
+        first = {*context.get(LINEAGE, ()), *_asked(record.handler, record.event)}
         return {
-            f"{key}/{measure}": spent[measure]
-            for name, key, budget in _accounts(section, record.id, session, record.scope, context, handler, record.time)
+            f"{key}/{measure}": spent
+            for name, key, budget, agent in _accounts(section, record.id, session, record.scope, context, record.time)
             for measure in budget.limits()
-            if spent[measure] and (name != "turn" or record.children or ORIGIN in context)
+            if (spent := _spent(_share(agent, record.usage, first))[measure])
+            and (name != "turn" or record.children or ORIGIN in context)
         }
 
     for hook in (before_call, after_call, count_turn):

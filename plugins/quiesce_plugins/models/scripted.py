@@ -40,6 +40,7 @@ class _Settings(msgspec.Struct):
     steps: list[_Step] = []
     function: Any = None
     latency: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    pace: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # seconds for each word
     # Accepted and unused, so that `backend` is the only line to change between this model and a real one.
     model: str = ""
     base_url: str = ""
@@ -76,6 +77,8 @@ class _Scripted:
             listener.record_usage(input_tokens=_estimate(request), output_tokens=_estimate(reply.message.content))
         for word in () if request.isolated else _WORDS.findall(reply.message.text):
             listener.output("text", word)
+            if self._settings.pace:
+                await asyncio.sleep(self._settings.pace)
         return reply
 
     async def count_tokens(self, request: Request) -> int:

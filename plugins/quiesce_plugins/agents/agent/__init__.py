@@ -5,16 +5,18 @@ from functools import partial
 import msgspec
 
 from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
-from quiesce.contracts.agent import Agent, Interjector
+from quiesce.contracts.agent import Agent, Interjector, warn_of_unknown_agents
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 
+from ._briefing import preparing, warn_of_unusable_briefings
 from ._fitting import compact_session
 from ._history import Histories
-from ._loop import Services, run_agent
+from ._loop import run_agent
 from ._names import warn_of_unknown_models
 from ._output import warn_of_unusable_outputs
+from ._services import Services
 from ._single_turn import single_turn
 
 __all__ = ["single_turn"]
@@ -43,7 +45,8 @@ def mount_agents(
     declared = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
     has_default = any(agent.name == "default" for agent in declared)
     agents = declared if has_default else [*declared, Agent(name="default")]
-    services = Services(catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor)
+    by_name = {agent.name: agent for agent in agents}
+    services = Services(catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, by_name)
     if compactor:
         models = {agent_handler(agent.name): agent.model for agent in agents}
         plugin.mount(Handler(COMPACT, partial(compact_session, compactor, services.histories, models)))
@@ -51,5 +54,10 @@ def mount_agents(
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
         plugin.mount(Handler(agent_handler(agent.name), partial(run_agent, agent, services)))
+        if agent.prepare:
+            plugin.mount(preparing(agent))
+        if agent.handoffs:
+            plugin.spawn(warn_of_unknown_agents, kernel, config, f"agents.{agent.name}", agent.handoffs)
+    plugin.spawn(warn_of_unusable_briefings, config, declared)
     plugin.spawn(warn_of_unusable_outputs, config, declared)
     plugin.spawn(warn_of_unknown_models, kernel, config, declared)  # a project need not use the implied default

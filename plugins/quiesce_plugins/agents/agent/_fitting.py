@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import msgspec
 
 from quiesce import CallError, Event, Turn
+from quiesce.contracts import outputs
 from quiesce.contracts.compaction import COMPACTION, Compactor
 from quiesce.contracts.context import MODEL
-from quiesce.contracts.messages import Message
+from quiesce.contracts.messages import Message, Thinking
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import model_call
 
@@ -27,7 +28,7 @@ async def ask(turn: Turn, compactor: Compactor | None, request: Request, message
             messages[:] = compaction.apply(messages)
             request = msgspec.structs.replace(request, messages=[*messages])
         try:
-            return await turn.call(model_call(turn.context[MODEL]), {"request": request}, key=key, type=Reply)
+            return await _reply(turn, request, key)
         except CallError as error:
             overflows += 1
             key = f"step {step}.{overflows}"
@@ -35,6 +36,17 @@ async def ask(turn: Turn, compactor: Compactor | None, request: Request, message
                 raise
             if not (compaction := await compactor.compact(turn, request, "overflow", key)):
                 raise
+
+
+async def _reply(turn: Turn, request: Request, key: str) -> Reply:
+    shown = turn.shown
+    reply = await turn.call(model_call(turn.context[MODEL]), {"request": request}, key=key, type=Reply)
+    if turn.shown == shown:  # the journal answered, and followers have dropped what an earlier attempt showed
+        if thinking := "".join(block.text for block in reply.message.content if isinstance(block, Thinking)):
+            turn.output(outputs.THINKING, thinking)
+        if text := reply.message.text:
+            turn.output(outputs.TEXT, text)
+    return reply
 
 
 async def compact_session(

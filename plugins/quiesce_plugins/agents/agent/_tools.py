@@ -1,5 +1,6 @@
 """Running the calls that a model asks for."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,47 +9,58 @@ import msgspec
 
 from quiesce import CallError, InvalidInput, Permanent, Turn, convert, suggest
 from quiesce.contracts import outputs
-from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.agent import Agent
+from quiesce.contracts.context import ORIGIN, TOOL_CALL
+from quiesce.contracts.messages import UNFINISHED, Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import READ_RESULT
 from quiesce.contracts.tools import Lenience, Offer, Pager
 
-_CANCELLED = "cancelled: the turn ended before this call did, so its outcome is unknown"
 _WARNINGS = 2  # repeats that are refused before the turn fails
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 class Toolbox:
-    """Runs the calls of one turn."""
+    """Runs one agent's calls in one turn. Of the tools `listed` in the prompt, it runs those `shown` or offered."""
 
     def __init__(
         self,
         turn: Turn,
         offers: Mapping[str, Offer],
         shown: Mapping[str, Offer],
+        listed: Mapping[str, Offer],
+        successors: list[Agent],
         pager: Pager | None,
         lenience: Lenience | None,
         max_repeats: int,
     ) -> None:
         self._turn = turn
         self._offers = offers if shown is offers else {**offers, **shown}
-        self.specs = [offer.spec for offer in shown.values()]
+        self._listed = listed
+        self._successors = {_transfer(agent).name: agent for agent in successors}
+        self._successor: Agent | None = None
+        self.specs = [*(offer.spec for offer in listed.values()), *map(_transfer, successors)]
         self._pager = pager if READ_RESULT in self._offers else None  # a handle is of no use without it
         self._lenience = lenience
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
 
-    async def run(self, calls: list[ToolCall], say: Callable[[Message], None]) -> None:
-        """Run calls in parallel and say their results. Each gets exactly one, however the turn ends."""
-        results = [ToolResult(call.id, _CANCELLED, is_error=True) for call in calls]
+    async def run(self, calls: list[ToolCall], say: Callable[[Message], None]) -> Agent | None:
+        """Run calls in parallel and say their results. Each gets exactly one, however the turn ends.
+
+        Returns the agent that one of them handed the conversation to.
+        """
+        results = [ToolResult(call.id, UNFINISHED, is_error=True) for call in calls]
         signatures = [_sorted_json((call.name, call.arguments)) for call in calls]
         counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
 
         async def run_one(index: int) -> None:
-            self._turn.output(outputs.TOOL_CALL, calls[index])
             results[index] = await self._result(calls[index], counts[index])
             self._turn.output(outputs.TOOL_RESULT, results[index])
 
         try:
+            for call in calls:
+                self._turn.output(outputs.TOOL_CALL, call)
             if len(calls) == 1:
                 await run_one(0)
             else:
@@ -62,8 +74,25 @@ class Toolbox:
                 raise Permanent(f'the model kept repeating the same call to "{call.name}"')
             same = count >= self._max_repeats or (count and self._repeats[signature][0] == result.content)
             self._repeats[signature] = result.content, count + 1 if same else 1
+        return self._successor
+
+    def _hand_off(self, call: ToolCall) -> ToolResult:
+        if self._successor:
+            return ToolResult(call.id, f'not done: "{self._successor.name}" already has the conversation', True)
+        self._successor = self._successors[call.name]
+        return ToolResult(call.id, f'Agent "{self._successor.name}" has the conversation now, and goes on from here.')
+
+    def _turn_for(self, call: ToolCall) -> Turn:
+        """A question from below this call, or from a child's, is shown beside it."""
+        turn, origin = self._turn, self._turn.context.get(ORIGIN)
+        is_child = origin and origin["session"] != turn.session
+        return turn if is_child else turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
 
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
+        if call.name in self._successors:
+            return self._hand_off(call)
+        if call.name not in self._offers and call.name in self._listed:
+            return ToolResult(call.id, f'"{call.name}" is no longer available to this user', is_error=True)
         if call.name not in self._offers:
             hint = suggest(call.name.rpartition(".")[2], self._offers)  # some models write "functions.NAME"
             return ToolResult(call.id, f'there is no tool "{call.name}"' + (hint and f".{hint}"), is_error=True)
@@ -77,13 +106,19 @@ class Toolbox:
         tool, failed = self._offers[call.name].tool, False
         arguments = self._lenience.read(tool.input_schema, call.arguments) if self._lenience else call.arguments
         try:
-            value = await self._turn.call(tool.name, arguments)
+            value = await self._turn_for(call).call(tool.name, arguments)
         except CallError as error:
             value, failed = str(error), True
         content = _content(value)
         if self._pager and isinstance(content, str):
             content = await self._pager.page(self._turn, value, content)
         return ToolResult(call.id, content, failed)
+
+
+def _transfer(agent: Agent) -> ToolSpec:
+    name = re.sub(r"[^\w-]", lambda odd: f"_{ord(odd[0]):x}", f"transfer_to_{agent.name}", flags=re.ASCII)[:64]
+    purpose = f'Pass this conversation to agent "{agent.name}", which sees all of it and answers from then on.'
+    return ToolSpec(name, f"{purpose} {agent.description}".strip(), {"type": "object", "properties": {}})
 
 
 def _content(value: Any) -> str | list[Text | Image]:

@@ -4,7 +4,7 @@ import logging
 
 from quiesce import Permanent, Turn
 from quiesce.contracts import outputs
-from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.messages import Aside, Message, Text
 from quiesce.contracts.model import Request
 
 from ._replies import has_tagged_call, is_bare_call
@@ -39,4 +39,4 @@ class UnparsedCalls:
             raise Permanent(f"{problem}, again after a correction, and it was not run: {_ADVICE}")
         logging.getLogger("quiesce").warning("%s, and is asked to call again: %s", problem, _ADVICE)
         self._corrected_at = step
-        return Message("user", [Text(_CORRECTION)])
+        return Aside("user", [Text(_CORRECTION)], "retract")

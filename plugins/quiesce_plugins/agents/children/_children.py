@@ -7,7 +7,7 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Event, InvalidInput, Kernel, Turn, convert, handler
-from quiesce.contracts.context import AGENT, ORIGIN, PROGRAM_DEPTH
+from quiesce.contracts.context import AGENT, ORIGIN, PROGRAM_DEPTH, TOOL_CALL
 from quiesce.contracts.control import JOB_FINISHED
 from quiesce.contracts.keys import scope_prefix
 from quiesce.contracts.names import agent_handler, agent_of
@@ -93,7 +93,8 @@ class Family:
         # A child inherits its parent's "agent" without being one, and another handler may run an agent in its own turn.
         is_agent = agent_of(turn.handler) or ORIGIN not in turn.context
         job = _Job(handler, data, turn.session, turn.context.get(AGENT) if is_agent else None)
-        return await turn.send("jobs.started", job, handler=_JOB)
+        detached = turn.with_context(**{TOOL_CALL: None})  # no call waits for a job, or for its questions
+        return await detached.send("jobs.started", job, handler=_JOB)
 
 
 def _as_type(result: Any, kind: Any, handler: str) -> Any:

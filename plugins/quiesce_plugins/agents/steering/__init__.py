@@ -2,15 +2,17 @@
 entry of the inbox, which does nothing if the key is gone. So it is said exactly once, whenever that turn ends."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
 from quiesce import Event, InvalidInput, Kernel, Plugin, Tool, Turn, handler, hookimpl, lifespan, provide, settings
+from quiesce.contracts import outputs
 from quiesce.contracts.agent import Interjector
 from quiesce.contracts.control import DELIVER, Joining, Steering
 from quiesce.contracts.keys import Cleanup, scope_prefix, segment
-from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.messages import Aside, Message, Text
 from quiesce.contracts.names import agent_handler
 
 
@@ -36,6 +38,7 @@ class _Steering:
         session: str,
         scope: str | None = None,
         when_busy: Literal["queue", "join", "interrupt"] = "queue",
+        context: Mapping[str, Any] | None = None,
     ) -> str:
         kernel = self._kernel
         if not text.strip():
@@ -45,10 +48,10 @@ class _Steering:
                 raise InvalidInput("to let messages join a turn, set join = true in [plugin.steering]")
             key = f"{_collection(scope, session)}/{kernel.clock():017.6f}-{secrets.token_hex(4)}"
             await kernel.put(key, text)
-            return (await kernel.send(DELIVER, Joining(agent, key), session=session, scope=scope))[1]
+            return (await kernel.send(DELIVER, Joining(agent, key), session=session, scope=scope, context=context))[1]
         if when_busy == "interrupt":
             await kernel.cancel(session)
-        return (await kernel.send(agent_handler(agent), text, session=session, scope=scope))[1]
+        return (await kernel.send(agent_handler(agent), text, session=session, scope=scope, context=context))[1]
 
 
 class _Joiner:
@@ -58,7 +61,10 @@ class _Joiner:
     async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
         if not self._join or (step == 0 and not answered):  # what is there by now was sent to follow this turn
             return []
-        return [Message("user", [Text(text)]) for text in await turn.call("steering:take")]
+        texts = await turn.call("steering:take")
+        for text in texts:
+            turn.output(outputs.JOINED, text)
+        return [Aside("user", [Text(text)], "joined") for text in texts]
 
 
 @provide

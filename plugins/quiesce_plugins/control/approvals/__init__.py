@@ -5,10 +5,9 @@ from typing import Annotated
 import msgspec
 
 from quiesce import CallError, Kernel, Plugin, Turn, hookimpl, lifespan, provide, settings, tool
+from quiesce.chat import Desk
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.keys import Cleanup
-
-from ._desk import Desk, forget_questions
 
 
 @settings
@@ -19,7 +18,7 @@ class Settings(msgspec.Struct):
 
 @provide
 def approvals(kernel: Kernel, own: Settings) -> Approvals:
-    return Desk(kernel, own.timeout)
+    return Desk(kernel, timeout=own.timeout)
 
 
 @lifespan
@@ -38,4 +37,4 @@ def mount_ask_user(plugin: Plugin, own: Settings, desk: Approvals) -> None:
 
 @hookimpl
 async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
-    await forget_questions(kernel, session, scope, cleanup)
+    await Desk(kernel).forget(session, scope, cleanup)

@@ -9,9 +9,8 @@ import msgspec
 import typer
 
 from quiesce import InvalidInput
+from quiesce.chat import Desk
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show_table, synchronous
-
-from ._desk import Desk
 
 approvals = typer.Typer(help="List and answer what turns are waiting for a person to decide.", rich_markup_mode=None)
 By = Annotated[str | None, typer.Option(help="Who answers. By default, your login name.")]
@@ -73,7 +72,7 @@ def settle(
 async def _answer(config: Path | None, id: str, verb: str, by: str | None, value: Any) -> None:
     async with open_kernel(config) as kernel:
         desk = Desk(kernel)
-        if question := (await desk.find(id))[1]:
+        if question := await desk.find(id):
             what, fitting = _KINDS[question.kind]
             if verb not in (fitting, "deny"):  # or `answer ID no` would approve a call
                 raise InvalidInput(f'"{id}" is {what}: use `quiesce approvals {fitting}` or `deny`')

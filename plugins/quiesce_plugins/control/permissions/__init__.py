@@ -63,17 +63,20 @@ class _Rule(NamedTuple):
     verdict: str
     pattern: str
     holds: Callable[[Mapping[str, Any]], bool] | None
+    reads_context: bool = False  # a plugin may have put things there that an expression cannot take
 
     def applies(self, turn: Turn, call: Call) -> bool:
         if not _names(call, self.pattern):
             return False
         if self.holds is None:
             return True
-        answers = []
+        answers, known = [], {"scope": turn.scope, "agent": turn.context.get(AGENT)}
+        if self.reads_context:
+            known["context"] = msgspec.to_builtins(dict(turn.context), enc_hook=repr)
         with suppress(InvalidInput):
             for args in readings(call):
                 with suppress(InvalidInput):
-                    answers.append(self.holds({"args": args, "scope": turn.scope, "agent": turn.context.get(AGENT)}))
+                    answers.append(self.holds({"args": args, **known}))
         if not answers:  # a missing argument must not get a call past a rule
             return self.verdict != "allow"
         return all(answers) if self.verdict == "allow" else any(answers)
@@ -90,7 +93,7 @@ class Policy:
                 return _Rule(verdict, rule, None)
             if expressions is None:
                 raise InvalidInput('has a "when", which needs the plugin "expressions"')
-            return _Rule(verdict, rule.tool, expressions.predicate(rule.when))
+            return _Rule(verdict, rule.tool, expressions.predicate(rule.when), "context" in rule.when)
 
         def rules(lists: _Lists) -> list[_Rule]:
             return [compiled(verdict, rule) for verdict in _VERDICTS for rule in getattr(lists, verdict)]

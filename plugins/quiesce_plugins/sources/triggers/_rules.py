@@ -8,7 +8,7 @@ from quiesce import CallError, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.context import AGENT
 from quiesce.contracts.marking import mark
-from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.messages import Aside, Message, Text
 
 from ._judge import judge
 
@@ -47,6 +47,8 @@ class Watcher:
         # Each step adds at most a reply and one message in answer to it, so this reaches back over the turn.
         said = "".join(message.text for message in messages[-2 * step - 1 :] if message.role == "user")
         notes = [note for rule in holding if (note := await self._act(turn, rule, said))]
+        if any(rule.retract for rule in holding):
+            return [Aside("user", [Text("\n".join(notes))], "retract")]
         return [Message("user", [Text("\n".join(notes))])] if notes else []
 
     async def _act(self, turn: Turn, rule: Rule, said: str) -> str | None:

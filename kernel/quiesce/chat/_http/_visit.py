@@ -1,0 +1,59 @@
+"""One request, once its caller is known."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from ... import InvalidInput, Kernel
+from ..._values import _json
+from ...contracts.control import Question
+from .._conversations import Conversations
+from .._desk import Desk
+from .._index import Index
+from ._caller import Caller
+
+T = TypeVar("T")
+
+
+class Decision(NamedTuple):
+    question: Question
+    approved: bool
+    answer: Any = None
+
+
+class Visit:
+    def __init__(self, kernel: Kernel, caller: Caller, request: Request) -> None:
+        self._desk = Desk(kernel)
+        self.caller = caller
+        self.request = request
+        self.conversations = Conversations(kernel, caller.scope)
+        self.index = Index(kernel, caller.scope)
+
+    async def body(self, kind: type[T]) -> T:
+        data, headers = await self.request.body(), self.request.headers
+        # A page of another site can send a form or plain text with the user's cookies, but not JSON.
+        if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
+            raise HTTPException(415, "the body must be sent as application/json")
+        body: T = _json.decode(data.removeprefix(b"\xef\xbb\xbf"), kind, "the body")
+        return body
+
+    async def was_asked(self, chat: str, id: str) -> bool:
+        asked = await self._desk.asked((await self.conversations.get(chat)).session, self.caller.scope)
+        return any(question.id == id for question, _ in asked)
+
+    def check(self, decisions: Iterable[Decision]) -> None:
+        for question, approved, answer in decisions:
+            if question.kind == "approval" and not self.caller.may_approve:
+                raise HTTPException(403, "this caller may not approve or deny a call")
+            if question.kind == "question" and approved and answer is None:
+                raise InvalidInput(f'"{question.id}" is a question, so it needs an answer')
+
+    async def decide(self, decisions: list[Decision]) -> None:
+        """A client sends these again when it has missed the reply. The first to answer decides."""
+        self.check(decisions)
+        for question, approved, answer in decisions:
+            with suppress(InvalidInput):
+                await self.conversations.answer(question.id, approved, by=self.caller.name, answer=answer)

@@ -1,0 +1,26 @@
+"""Who is in charge of a conversation, and what each agent was first told. It is in the log, so it follows a fork or
+an edit, and goes when the session does."""
+
+import msgspec
+
+from quiesce import Turn, convert
+from quiesce.contracts.agent import Briefing
+
+STANDING = "standing"  # the kind of log entry that holds one. Each turn that uses it says it again.
+_PAGE = 32
+
+
+class Standing(msgspec.Struct, omit_defaults=True):
+    agent: str = ""
+    pinned: dict[str, Briefing] = {}  # by agent: what the prompt's prefix is made of
+
+
+async def read_standing(turn: Turn, before: int | None) -> Standing:
+    limit = 1  # the last turn nearly always has it
+    while turn.number > 1 and (records := await turn.history(before=before, limit=limit, reverse=True)):
+        for entry in (entry for record in records for entry in reversed(record.log)):
+            if entry.kind == STANDING:
+                standing: Standing = convert(entry.data, Standing)
+                return standing
+        before, limit = records[-1].position, _PAGE
+    return Standing()
