@@ -291,7 +291,7 @@ def others():
         yield f"entry-point group {group}"
         if group in ("quiesce", "quiesce.drivers"):
             yield from (f"{'plugin' if group == 'quiesce' else 'url scheme'} {name}" for name in names)
-    yield f"route {health.ROUTE}"
+    yield from (f"route {route}" for route in (health.ROUTE, health.METRICS_ROUTE))
     yield from (f"route {method} {path.replace(':path', '')}" for method, path, _ in CHAT_ROUTES)
     for route in routes(Api):
         yield f"route {route.method} {route.path}"

@@ -39,10 +39,13 @@ class Attempt:
     async def go_live(self, frame: Frame, given: object) -> None:
         """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
         if self.cancelled:
-            with self.flight.idle(frame):
-                while await self.flight.changed.next.wait(SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
-                    pass
-            await self.flight.abandon(frame, Cancelled())
+            await self.stop_when_quiet(frame, Cancelled())
+
+    async def stop_when_quiet(self, frame: Frame, reason: Exception) -> None:
+        with self.flight.idle(frame):
+            while await self.flight.changed.next.wait(SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
+                pass
+        await self.flight.abandon(frame, reason)
 
     def chained(self, event: Event, id: str) -> Event:
         """Give an event that the turn publishes its place in the chain."""

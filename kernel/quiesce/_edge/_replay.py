@@ -65,6 +65,10 @@ class Replay:
         self._match(entry, with_children=True)
         return entry
 
+    def pass_over(self, entry: Entry) -> None:
+        """Count a call, and all that it made, as repeated."""
+        self._match(entry, with_children=True)
+
     def _match(self, entry: Entry, *, with_children: bool) -> None:
         self.unmatched.pop(entry.id, None)
         below = [other for other in self._below.get(entry.id, ()) if with_children and other.id in self.unmatched]

@@ -36,7 +36,8 @@ async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
     whole, journal = locate(error), attempt.journal
     problem = Problem(whole, "cancelled" if isinstance(error, Cancelled) else "failed", False)
     shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, whole)))
-    journal.put(Entry(ENDING, ENDING, result=shown, error=problem, log=tuple(attempt.root.log), binding=True))
+    log, now = tuple(attempt.root.log), attempt.runtime.clock()
+    journal.put(Entry(ENDING, ENDING, binding=True, result=shown, error=problem, log=log, time=now))
     journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None
     await attempt.save()
     logger.info('session "%s" undoes %d steps of its turn', attempt.session.name, len(journal.undos()))

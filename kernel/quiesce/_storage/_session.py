@@ -123,6 +123,8 @@ class Session:
             return True
         except Conflict:
             if not (newer := await self.runtime.ledger.read(log, self.version, 1)):
+                if self.latest and not self.latest.turn and not await self.runtime.ledger.last(log):
+                    raise Fenced from None  # it was loaded from the mark of a removed session, which has gone since
                 raise
         if newer[0].value == value:  # an earlier try landed after all
             self.version = newer[0].position

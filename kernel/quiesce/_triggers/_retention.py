@@ -19,6 +19,8 @@ async def keep_expiring(runtime: Runtime) -> None:
         await anyio.sleep(pause)
         try:
             pause = 0 if await _expire(runtime) else min(_INTERVAL, runtime.settings.retention)
+            if pause and (shrink := getattr(runtime.ledger, "shrink", None)):  # a driver that keeps a file
+                await shrink(False)
         except Conflict:  # another worker is at it
             pause = POLL
         except LedgerError as error:

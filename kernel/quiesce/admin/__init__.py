@@ -2,17 +2,23 @@
 
 from .._triggers._workers import Worker
 from ._backup import export, restore
-from ._dead_letters import DeadLetter, dead_letters, discard_dead_letter, retry_dead_letter
+from ._census import Census, census, find_sessions
+from ._dead_letters import DeadLetter, dead_letter, dead_letters, discard_dead_letter, retry_dead_letter
+from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
-from ._overview import SessionStatus, backlog, causes, conflicts, session_status
+from ._expiry import expire_session, expire_turns, reclaim
+from ._overview import SessionStatus, SessionWait, backlog, causes, conflicts, session_status
+from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
 from ._sessions import delete_session, fork_session
 from ._unfinished import UnfinishedTurn, unfinished_turns
 from ._workers import forget_trigger, handlers, tell_workers, triggers, workers
 
 __all__ = [
-    "DeadLetter", "Erased", "Replayed", "SessionStatus", "UnfinishedTurn", "Worker", "backlog", "causes", "conflicts",
-    "dead_letters", "delete_session", "discard_dead_letter", "erase", "export", "forget_trigger", "fork_session",
-    "handlers", "replay", "restore", "retry_dead_letter", "session_status", "tell_workers", "triggers",
+    "CallStatus", "Census", "DeadLetter", "Erased", "PastError", "QueuedTurn", "Rehearsal", "Replayed",
+    "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog", "causes", "census",
+    "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "expire_session",
+    "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "handlers", "reclaim", "rehearse",
+    "replay", "restore", "retry_dead_letter", "session_details", "session_status", "tell_workers", "triggers",
     "unfinished_turns", "workers",
 ]  # fmt: skip

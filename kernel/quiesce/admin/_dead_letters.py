@@ -1,10 +1,16 @@
 """Listing, retrying and discarding the turns that failed for good."""
 
+from collections.abc import AsyncIterator
+from fnmatch import fnmatchcase
+
+import anyio.lowlevel
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._ledger import Batch, Ledger
+from .._storage._ledger import Batch, Ledger, Stored
+from .._storage._paging import Span, check_limit, scan_page
 from .._storage._runtime import Runtime
+from .._storage._state import write_key
 from .._triggers._bridge import PUBLISH, letter_of
 from .._triggers._registry import read_triggers
 from .._triggers._router import deliver
@@ -12,7 +18,10 @@ from .._values import _json
 from .._values._decoding import UNREADABLE, stand_in_event
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, INBOX, Dead, Delivery
+from .._values._records import CANCEL, DEAD, ENDING, INBOX, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry
+
+_PAGE = 100
+_NO_CALLS = (ENDING, UNDO, SLEEP, "now()", "version()")
 
 
 class DeadLetter(msgspec.Struct, frozen=True):
@@ -26,6 +35,8 @@ class DeadLetter(msgspec.Struct, frozen=True):
     error: str
     time: float
     effects: list[str]  # those that it started; a retry does not repeat them
+    failed_calls: list[str] = []  # a retry gets their failures from the journal, unless it makes them `again`
+    undone: bool = False  # its undo calls have run, so it can only start afresh
 
 
 def _decode_dead(key: str, record: bytes) -> Dead:
@@ -40,32 +51,94 @@ async def read_dead(ledger: Ledger) -> list[tuple[str, Dead]]:
     return [(key, _decode_dead(key, stored.value or b"")) for key, stored in await ledger.scan(DEAD)]
 
 
-async def dead_letters(kernel: Kernel) -> list[DeadLetter]:
-    """Oldest first."""
-    letters = []
-    for _, dead in await read_dead(core_of(kernel).runtime.ledger):
-        turn, effects = dead.delivery, [entry.name for entry in dead.delivery.journal if entry.effect != "none"]
-        letters.append(
-            DeadLetter(turn.id, dead.session, turn.handler, turn.trigger, turn.event, dead.error, dead.time, effects)
-        )
-    return sorted(letters, key=lambda letter: letter.time)
+async def pages_of_dead(ledger: Ledger, after: str = "", size: int = _PAGE) -> AsyncIterator[list[tuple[str, Stored]]]:
+    while page := await scan_page(ledger, Span(DEAD, DEAD + after, limit=size)):
+        yield page
+        after = page[-1][0].removeprefix(DEAD)
+        await anyio.lowlevel.checkpoint()
 
 
-async def retry_dead_letter(kernel: Kernel, id: str, *, fresh: bool = False) -> None:
-    """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects."""
-    await _remove(core_of(kernel).runtime, id, retry=True, fresh=fresh)
+async def dead_letters(
+    kernel: Kernel,
+    *,
+    handler: str | None = None,
+    session: str | None = None,
+    error: str | None = None,
+    before: float | None = None,
+    since: float | None = None,
+    after: str = "",
+    limit: int | None = None,
+) -> list[DeadLetter]:
+    """Oldest first. A page, which `after` (an id) or `limit` asks for, is in the order of the ids.
+
+    `handler` and `session` may be patterns, `error` is text that it holds, and `before` and `since` bound its time.
+    """
+
+    def fits(letter: DeadLetter) -> bool:
+        named = fnmatchcase(letter.handler, handler or "*") and fnmatchcase(letter.session or "", session or "*")
+        in_time = (before is None or letter.time < before) and (since is None or letter.time >= since)
+        return named and in_time and (error or "").lower() in letter.error.lower()
+
+    letters: list[DeadLetter] = []
+    async for page in pages_of_dead(core_of(kernel).runtime.ledger, after, min(check_limit(limit) or _PAGE, _PAGE)):
+        letters += filter(fits, (_letter(_decode_dead(key, stored.value or b"")) for key, stored in page))
+        if limit is not None and len(letters) >= limit:
+            break
+    return letters[:limit] if after or limit is not None else sorted(letters, key=lambda letter: letter.time)
+
+
+async def dead_letter(kernel: Kernel, id: str) -> DeadLetter:
+    if (stored := await core_of(kernel).runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is None:
+        raise InvalidInput(f'there is no dead letter "{id}"')
+    return _letter(_decode_dead(DEAD + id, stored.value))
+
+
+def _letter(dead: Dead) -> DeadLetter:
+    turn, effects = dead.delivery, [entry.name for entry in dead.delivery.journal if entry.effect != "none"]
+    return DeadLetter(
+        turn.id, dead.session, turn.handler, turn.trigger, turn.event, dead.error, dead.time, effects,
+        [entry.name for entry in _recorded_failures(dead)], _is_undone(turn),
+    )  # fmt: skip
+
+
+def _is_undone(turn: Delivery) -> bool:
+    return any(entry.name == ENDING for entry in turn.journal) and any(each.effect != "none" for each in turn.journal)
+
+
+def _recorded_failures(dead: Dead) -> list[Entry]:
+    """The calls and waits whose failure a retry would get from the journal, and that seem to have failed the turn."""
+    ended = [entry for entry in dead.delivery.journal if entry.binding and entry.done and entry.name not in _NO_CALLS]
+    last = max((entry.order for entry in ended), default=0)
+    failures = [(entry, why) for entry in ended if (why := _failure(entry))]
+    return [entry for entry, why in failures if why in dead.error] or [e for e, _ in failures if e.order == last]
+
+
+def _failure(entry: Entry) -> str | None:
+    if entry.error:
+        return entry.error.message
+    if entry.name == WAIT and bytes(entry.result).startswith(b'{"type":"failed"'):  # the ending of a child
+        return str(_json.decode(entry.result).get("error"))
+    return None
+
+
+async def retry_dead_letter(kernel: Kernel, id: str, *, fresh: bool = False, again: bool = False) -> None:
+    """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects.
+
+    With `again` its `failed_calls` are made again, where the journal would only repeat their failure.
+    """
+    await _remove(core_of(kernel).runtime, id, retry=True, fresh=fresh, again=again)
 
 
 async def discard_dead_letter(kernel: Kernel, id: str) -> None:
     await _remove(core_of(kernel).runtime, id, retry=False)
 
 
-async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False) -> None:
+async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False, again: bool = False) -> None:
     """Remove a dead letter, and perhaps put it back at the end of its inbox."""
     while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
         batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})
         if retry:
-            await _requeue(runtime, batch, _decode_dead(DEAD + id, stored.value), fresh)
+            await _requeue(runtime, batch, _decode_dead(DEAD + id, stored.value), fresh, again)
         try:
             await runtime.commit(batch)
             return
@@ -74,10 +147,19 @@ async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False
     raise InvalidInput(f'there is no dead letter "{id}"')
 
 
-async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool) -> None:
+async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, again: bool) -> None:
     delivery: Delivery = dead.delivery
     if dead.error == UNREADABLE:
         raise InvalidInput(f"this dead letter cannot be retried, since {UNREADABLE}: send it again, and discard it")
+    if _is_undone(delivery) and not fresh:
+        raise InvalidInput(
+            f"the effects of dead letter {delivery.id} have been undone, so it can only be retried --fresh"
+        )
+    dropped = {entry.id for entry in _recorded_failures(dead)} if again else set()
+    delivery.journal = [each for each in delivery.journal if each.id not in dropped and each.name != ENDING]
+    delivery.journal = [each for each in delivery.journal if not (each.name == UNDO and each.child)]
+    if again and delivery.reply_key:  # so that a parent which is retried too waits for the new ending
+        await write_key(runtime, delivery.reply_key, ("delete", NULL))
     # What no effect rests on runs again, or mending the cause would change nothing.
     delivery.journal = [entry for entry in delivery.journal if entry.binding or entry.effect != "none"]
     if fresh:

@@ -6,12 +6,22 @@ import anyio
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._ledger import read_page
+from .._storage._ledger import Ledger, read_page
 from .._storage._session import Session
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_event, decode_session
 from .._values._event import Event
-from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress
+from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, Status
+
+
+class SessionWait(msgspec.Struct, frozen=True):
+    """`kind` is "key", "time", "retry", "handler", "undo", or a plugin's, such as "limit", "approval" or "child"."""
+
+    kind: str
+    about: str
+    key: str | None = None
+    since: float | None = None
+    until: float | None = None
 
 
 class SessionStatus(msgspec.Struct):
@@ -26,6 +36,7 @@ class SessionStatus(msgspec.Struct):
     time: float | None = None
     turn: str | None = None
     event: Event | None = None
+    waits: list[SessionWait] = []  # as of the turn's last record
 
 
 async def session_status(kernel: Kernel, session: str) -> SessionStatus:
@@ -37,8 +48,8 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     found = SessionStatus(name, head.scope, head.turns, last.position if last else 0)
     if queued := await runtime.ledger.read(INBOX + name, head.cursor, 1):
         delivery = decode_delivery(queued[0].value)
-        waits = isinstance(record, Progress) and (record.status.waiting or record.status.waits)
-        found.state = "waiting" if waits else "busy"
+        found.waits = _waits(record.status) if isinstance(record, Progress) else []
+        found.state = "waiting" if any(wait.kind != "retry" for wait in found.waits) else "busy"
         found.scope = head.scope_for(delivery.scope)
         found.handler, found.time = delivery.handler, delivery.event.time
         found.turn, found.event = delivery.id, delivery.event
@@ -49,6 +60,16 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     if isinstance(record, Edge):
         found.state, found.handler, found.time = record.turn.status, record.turn.handler, record.turn.time
     return found
+
+
+def _waits(status: Status) -> list[SessionWait]:
+    if status.waits:  # a held turn's time is only when it will look again
+        return [SessionWait(w.kind, w.about, w.key or None, w.since, None if w.held else w.until) for w in status.waits]
+    if status.waiting or status.resume_at is None:  # an earlier release stored only the keys
+        return [SessionWait("key", "", key, None, status.resume_at) for key in status.waiting]
+    return [
+        SessionWait("retry", status.errors[-1][1] if status.errors else "", None, status.noted_at, status.resume_at)
+    ]
 
 
 async def causes(kernel: Kernel, event: Event) -> list[Event]:
@@ -70,9 +91,14 @@ async def backlog(kernel: Kernel) -> int:
     runtime, total = core_of(kernel).runtime, 0
     for inbox in await runtime.ledger.logs(INBOX):
         session = await Session(runtime, inbox.removeprefix(INBOX)).load()
-        after = session.head.cursor
-        while page := await read_page(runtime.ledger, inbox, after):
-            total, after = total + len(page), page[-1].position
+        total += await count_after(runtime.ledger, inbox, session.head.cursor)
+    return total
+
+
+async def count_after(ledger: Ledger, log: str, after: int) -> int:
+    total = 0
+    while page := await read_page(ledger, log, after):
+        total, after = total + len(page), page[-1].position
         await anyio.sleep(0)
     return total
 

@@ -37,7 +37,7 @@ _PATIENCE = 120.0
 Trim = tuple[str, int, int]
 
 
-async def _require(ledger: Ledger, name: str) -> None:
+async def require_session(ledger: Ledger, name: str) -> None:
     if not await session_exists(ledger, _json.check_name(name, "a session")):
         raise InvalidInput(f'there is no session "{name}".{suggest(name, await list_sessions(ledger))}')
 
@@ -45,7 +45,7 @@ async def _require(ledger: Ledger, name: str) -> None:
 async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
     """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
     runtime = core_of(kernel).runtime
-    await _require(runtime.ledger, session)
+    await require_session(runtime.ledger, session)
     turns = await read_turns(runtime.ledger, session)
     if not 1 <= (through := len(turns) if turn is None else turn) <= len(turns):
         raise InvalidInput(
@@ -69,7 +69,7 @@ async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | No
 async def delete_session(kernel: Kernel, session: str) -> None:
     """Remove a session's log, inbox, journal and dead letters, and what plugins keep of it. Its turn is stopped."""
     runtime = core_of(kernel).runtime
-    await _require(runtime.ledger, session)
+    await require_session(runtime.ledger, session)
     offered = {"session": session, "scope": (await session_status(kernel, session)).scope, "cleanup": Cleaner(runtime)}
     async with cleanup_hooks(core_of(kernel)) as hooks:
         await hooks.run_each("delete_session", **offered)  # if one fails, the session is still there to delete again
@@ -79,6 +79,13 @@ async def delete_session(kernel: Kernel, session: str) -> None:
     await until_gone(runtime.ledger, trims)
 
 
+def blank_record(session: Session, cursor: int) -> Progress:
+    """What marks a session that has been removed, and when."""
+    return Progress(
+        Head(cursor), session.version, "", Status(noted_at=session.runtime.clock()), session.runtime.new_id()
+    )
+
+
 async def empty(runtime: Runtime, name: str) -> list[Trim]:
     """Replace a session's records with one that holds nothing, so that its version goes on from where it was."""
 
@@ -86,7 +93,7 @@ async def empty(runtime: Runtime, name: str) -> list[Trim]:
         inbox = await runtime.ledger.read(INBOX + name, session.head.cursor)
         pending = [decode_delivery(record.value) for record in inbox]
         cursor = inbox[-1].position if inbox else session.head.cursor
-        blank = Progress(Head(cursor), session.version, "", Status(), runtime.new_id())
+        blank = blank_record(session, cursor)
         trims = [(log + name, 0, at) for log, at in ((SESSION, session.version), (INBOX, cursor)) if at]
         cancel: dict[str, bytes | None] = {CANCEL + delivery.id: b"1" for delivery in pending[:1]}
         await runtime.commit(

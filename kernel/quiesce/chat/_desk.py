@@ -56,9 +56,8 @@ class Desk:
         await turn.send(APPROVAL_REQUESTED, question, key=id, optional=True)
         question = await self._kernel.get(_question(prefix, id), question, type=Question)
         with suppress(TimeoutError):
-            verdict: Verdict = await turn.wait(
-                answer_key, timeout=question.expires - self._kernel.clock(), type=Verdict
-            )
+            left, reason = question.expires - self._kernel.clock(), ("approval", f'{id}, of "{tool}"')
+            verdict: Verdict = await turn.wait(answer_key, timeout=left, type=Verdict, reason=reason)
             return verdict
         await self._close(prefix, id, Verdict("expired", "", self._kernel.clock()))
         winner: Verdict = await self._kernel.get(answer_key, type=Verdict)  # an answer may have come just in time

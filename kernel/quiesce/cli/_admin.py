@@ -1,4 +1,4 @@
-"""The commands over `quiesce.admin`: workers and their plugins, backups, dead letters and triggers."""
+"""The commands over `quiesce.admin`: workers and their plugins, backups and triggers."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,6 @@ from ..contracts.agent import FILTERED_OPTION
 from ..contracts.names import agent_handler
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
-_Ids = Annotated[list[str], typer.Argument(help="Ids from `quiesce dead list`.")]
 _Name = Annotated[str, typer.Argument(help="The plugin's name.")]
 _Workers = Annotated[
     list[str] | None, typer.Option("--worker", help="Only this worker. Repeat it for more.", metavar="ID")
@@ -80,34 +79,6 @@ async def _command(action: Action, name: str, chosen: list[str] | None, as_json:
 
 
 @synchronous
-async def dead_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Show the turns that failed for good."""
-    async with open_kernel(config) as kernel:
-        rows = [msgspec.structs.asdict(letter) for letter in await admin.dead_letters(kernel)]
-    show_table(rows, ["id", "session", "handler", "effects", "error"], as_json=as_json)
-
-
-@synchronous
-async def dead_retry(
-    ids: _Ids,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the journal, and so repeat the effects.")] = False,
-    config: ConfigOption = None,
-) -> None:
-    """Put dead letters back in their inboxes."""
-    async with open_kernel(config) as kernel:
-        for id in ids:
-            await admin.retry_dead_letter(kernel, id, fresh=fresh)
-
-
-@synchronous
-async def dead_discard(ids: _Ids, config: ConfigOption = None) -> None:
-    """Delete dead letters."""
-    async with open_kernel(config) as kernel:
-        for id in ids:
-            await admin.discard_dead_letter(kernel, id)
-
-
-@synchronous
 async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show the triggers of this config, and those that other workers have recorded."""
     async with open_kernel(config, role="inspector") as kernel:
@@ -119,7 +90,7 @@ async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None
     for row in rows:  # a filtered trigger is mounted as its gate, which carries what the config said
         if entry := row["options"].get(FILTERED_OPTION):
             row |= {"session": None, "handler": agent_handler(entry.get("agent", "default")), **entry, "options": {}}
-    filters = [name for name in ("when", "cooldown", "rule", "debounce") if any(name in row for row in rows)]
+    filters = [name for name in ("when", "cooldown", "rule", "debounce", "batch") if any(name in row for row in rows)]
     show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json=as_json)
 
 

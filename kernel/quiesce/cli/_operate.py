@@ -1,4 +1,4 @@
-"""The commands emit and cancel. They load no plugin."""
+"""The commands that change something: emit, cancel, state set and state delete. They load no plugin."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -65,3 +65,25 @@ async def cancel(session: str, config: ConfigOption = None) -> None:
     async with open_kernel(config) as kernel:
         if not await kernel.cancel(session):
             raise InvalidInput(f'session "{session}" has no unfinished turn')
+
+
+@synchronous
+async def state_set(
+    key: str,
+    value: Annotated[str, typer.Argument(help='JSON, "@FILE", or "-" for standard input.')],
+    if_unset: Annotated[bool, typer.Option("--if-unset", help="Leave a value that is there, and exit 1.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Set a key, and wake the turns that wait for it."""
+    data = read_json(value, "VALUE")
+    async with open_kernel(config) as kernel:
+        if not await kernel.put(key, data, replace=not if_unset):
+            typer.echo(f'"{key}" is set already', err=True)
+            raise typer.Exit(1)
+
+
+@synchronous
+async def state_delete(key: str, config: ConfigOption = None) -> None:
+    """Delete a key."""
+    async with open_kernel(config) as kernel:
+        await kernel.delete(key)

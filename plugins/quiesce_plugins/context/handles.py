@@ -10,6 +10,7 @@ import msgspec
 from quiesce import CallError, Kernel, Plugin, Tool, Turn, hookimpl, lifespan, provide, settings, tool
 from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 from quiesce.contracts.names import LOAD_HANDLE, READ_RESULT
+from quiesce.contracts.retention import Expiry
 from quiesce.contracts.tools import Pager
 
 _PREVIEW = 400
@@ -31,7 +32,7 @@ class _Pager:
     async def store(self, turn: Turn, value: Any, text: str) -> str:
         handle = "result_" + hashlib.sha256(f"{turn.id} {text}".encode()).hexdigest()[:16]
         # Stored now and not at the edge: a turn that fails keeps its log, and so the handle in it must keep working.
-        await self._kernel.put(f"{_made_in(turn.session, turn.scope)}/{handle}", True, replace=False)
+        await self._kernel.put(f"{_made_in(turn.session, turn.scope)}/{handle}", self._kernel.clock(), replace=False)
         await self._kernel.put(_key(turn.scope, handle), value, replace=False)
         return handle
 
@@ -97,6 +98,29 @@ def _key(scope: str | None, handle: str) -> str:
 
 def _made_in(session: str, scope: str | None) -> str:
     return _key(scope, f"sessions/{segment(session)}")
+
+
+class _Expiry:
+    kind = "handles"
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    async def expire(self, session: str, scope: str | None, before: float) -> int:
+        removed = 0
+        for key, made in (await self._kernel.scan(_made_in(session, scope))).items():
+            if made is True:  # it was stored with no time, so its age counts from now
+                await self._kernel.put(key, self._kernel.clock())
+            elif made < before:
+                await self._kernel.delete(_key(scope, key.rpartition("/")[2]))
+                await self._kernel.delete(key)
+                removed += 1
+        return removed
+
+
+@provide
+def handles_expiry(kernel: Kernel) -> Expiry:
+    return _Expiry(kernel)
 
 
 @hookimpl

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 import anyio.to_thread
 
+from ..._storage._runtime import logger
 from ..._values._errors import Conflict, LedgerError
 
 T = TypeVar("T")
@@ -20,6 +21,10 @@ FORMAT = 1
 APPLICATION_ID = 0x71756965  # "quie"
 LOCK_PATIENCE = 10.0
 SLOW_SYNC = 0.002
+QUICK_REWRITE = 128 << 20  # bytes in use, which a rewrite copies in about a second
+_WORTH_SHRINKING = 1 << 20
+_PAGES_A_STEP = 512
+_INCREMENTAL = 2
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
 
@@ -32,6 +37,11 @@ class _Job(NamedTuple):
 
 def _is_busy(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in _BUSY
+
+
+def _free_some_pages(db: sqlite3.Connection) -> None:
+    for _ in range(_PAGES_A_STEP):  # Python steps a statement that has no columns only once, which frees one page
+        db.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
 
 class Database:
@@ -48,6 +58,7 @@ class Database:
         self._counter: int | None = None  # as the open transaction has advanced it
         self._writing = False
         self._synced = True
+        self._told_to_rewrite = False
         self._sync_time = 0.0  # a running average
         self._idle = asyncio.Event()
         self._disk = ThreadPoolExecutor(1, "quiesce-sqlite")
@@ -68,6 +79,7 @@ class Database:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._writer = writer = self._connect(timeout=0)
         if self._is_new():
+            writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
             writer.execute("PRAGMA journal_mode = WAL")
             writer.execute("BEGIN IMMEDIATE")
             if self._is_new():  # still, now that no other process can make it
@@ -194,14 +206,42 @@ class Database:
             self._idle.set()
 
     async def scrub(self) -> None:
-        def rewrite() -> None:
-            with closing(sqlite3.connect(self.path, timeout=LOCK_PATIENCE, isolation_level=None)) as db:
-                db.execute("VACUUM")
-                if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                    raise LedgerError(f"another process is reading {self.path}, so its log keeps old data: erase again")
+        if (await self._aside("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", patience=LOCK_PATIENCE))[0]:
+            raise LedgerError(f"another process is reading {self.path}, so its log keeps old data: erase again")
+
+    async def shrink(self, thorough: bool) -> int:
+        """Give free pages back to the disk once they are a quarter of the file, and return their bytes."""
+        pages, free, size, mode = self._pages()
+        if not thorough and (free * size < _WORTH_SHRINKING or free < pages / 4):
+            return 0
+        if mode == _INCREMENTAL and not thorough:
+            for _ in range(0, free, _PAGES_A_STEP):  # other writers go between the steps
+                await self.write(_free_some_pages, durable=False)
+        elif thorough or (pages - free) * size <= QUICK_REWRITE:  # an older file needs it once, to shrink in steps
+            await self._aside("PRAGMA auto_vacuum = INCREMENTAL", "VACUUM", patience=LOCK_PATIENCE)
+        else:
+            if not self._told_to_rewrite:
+                message = "%s has %d MiB free. To give them back, run `quiesce prune --vacuum` once, at a quiet time."
+                logger.warning(message, self.path, free * size >> 20)
+            self._told_to_rewrite = True
+            return 0
+        await self._aside("PRAGMA wal_checkpoint(TRUNCATE)", patience=0.2)  # or else a later checkpoint cuts the file
+        return max(pages - self._pages()[0], 0) * size
+
+    def _pages(self) -> tuple[int, int, int, int]:
+        sql = "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size, pragma_auto_vacuum"
+        found: tuple[int, int, int, int] = self.query(sql)[0]
+        return found
+
+    async def _aside(self, *statements: str, patience: float) -> Any:
+        """Run statements on a thread, outside any transaction, and return the last one's row."""
+
+        def run() -> Any:
+            with closing(sqlite3.connect(self.path, timeout=patience, isolation_level=None)) as db:
+                return [db.execute(statement).fetchone() for statement in statements][-1]
 
         try:
-            await anyio.to_thread.run_sync(rewrite)
+            return await anyio.to_thread.run_sync(run)
         except sqlite3.Error as error:
             raise self._explain(error) from None
 

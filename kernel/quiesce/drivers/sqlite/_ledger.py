@@ -198,6 +198,10 @@ class SqliteLedger:
         """Overwrite what has been deleted: it lingers in free pages and in the write-ahead log."""
         await self._database.scrub()
 
+    async def shrink(self, thorough: bool = False) -> int:
+        """Give free space back to the disk, and return its bytes. Only if `thorough` may writers wait for long."""
+        return await self._database.shrink(thorough)
+
     async def pending(self, handlers: Collection[str]) -> bool:
         sql = f"SELECT 1 FROM wakes WHERE (NOT idle OR due <= ?1) AND {_FOR_HANDLERS} LIMIT 1"
         return bool(self._query(sql, (self._clock.wall(), msgspec.json.encode(list(handlers)).decode())))

@@ -1,28 +1,56 @@
 """`quiesce sessions` and `quiesce erase`."""
 
 import sys
-from datetime import UTC, datetime
 from typing import Annotated
 
+import msgspec
 import typer
 
-from quiesce import Committed, InvalidInput, Waiting, admin
-from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
+from quiesce import Committed, InvalidInput, Waiting, admin, suggest
+from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 from quiesce.contracts.names import COMPACT
+from quiesce.contracts.retention import seconds_in
 
-sessions = typer.Typer(help="List, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None)
+from ._describe import awaited, describe, stamp
+
+sessions = typer.Typer(
+    help="List, show, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None
+)
+_STATES = ("busy", "waiting", "committed", "failed", "cancelled")
+_WAITS = ("key", "time", "limit", "approval", "child", "children", "retry", "undo")
 
 
 @sessions.command("list")
 @synchronous
 async def list_sessions(
     scope: Annotated[str | None, typer.Option(help="Only this scope's.")] = None,
+    state: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(_STATES)}; or a wait: {', '.join(_WAITS)}. Repeatable.")
+    ] = None,
+    handler: Annotated[str | None, typer.Option(help="Only this handler's. It may be a pattern.")] = None,
+    older_than: Annotated[str | None, typer.Option(help="Such as 90m or 7d.", metavar="AGE")] = None,
+    newer_than: Annotated[str | None, typer.Option(metavar="AGE")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Show one page.")] = None,
+    after: Annotated[str, typer.Option(help="The last name of the page before.", metavar="NAME")] = "",
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Show where each session stands."""
+    for unknown in {*(state or ())} - {*_STATES, *_WAITS}:
+        hint = suggest(unknown, [*_STATES, *_WAITS]) or f" Use one of: {', '.join([*_STATES, *_WAITS])}."
+        raise InvalidInput(f'there is no state "{unknown}".{hint}')
     async with open_kernel(config) as kernel:
-        found = [await admin.session_status(kernel, name) for name in await kernel.sessions()]
+        before, since = (None if age is None else kernel.clock() - seconds_in(age) for age in (older_than, newer_than))
+        found = await admin.find_sessions(
+            kernel,
+            states=state or (),
+            handler=handler,
+            scope=scope,
+            before=before,
+            since=since,
+            after=after,
+            limit=limit,
+        )
     rows = [
         {
             "name": each.name,
@@ -30,12 +58,25 @@ async def list_sessions(
             "turns": each.turns,
             "handler": each.handler,
             "state": each.state,
-            "time": each.time and datetime.fromtimestamp(each.time, UTC).isoformat(timespec="seconds"),
+            "time": stamp(each.time),
+            "waits": each.waits if as_json else [*map(awaited, each.waits[:3])],
         }
         for each in found
-        if scope in (None, each.scope)
     ]
-    show_table(rows, ["name", "scope", "turns", "handler", "state", "time"], as_json=as_json)
+    waits = ["waits"] if any(each.waits for each in found) else []
+    show_table(rows, ["name", "scope", "turns", "handler", "state", "time", *waits], as_json=as_json)
+
+
+@sessions.command("show")
+@synchronous
+async def show_session(session: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Show what a session runs or waits for, its queue, its children, its calls so far and its errors."""
+    async with open_kernel(config) as kernel:
+        details, now = await admin.session_details(kernel, session), kernel.clock()
+    if not as_json:
+        return print(harmless("\n".join(describe(details, now))))
+    fields = msgspec.structs.asdict(details)
+    show(msgspec.structs.asdict(fields.pop("status")) | fields, as_json=True)
 
 
 @sessions.command()

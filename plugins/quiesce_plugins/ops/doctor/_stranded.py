@@ -10,8 +10,7 @@ async def stranded_sessions(kernel: Kernel) -> dict[str, list[str]]:
         mounted = kernel.mounts.triggers.get(recorded.name)
         if mounted and mounted.handler.partition(".")[0] == recorded.handler.partition(".")[0]:
             known.add(recorded.handler)
-    for name in await kernel.sessions():
-        status = await admin.session_status(kernel, name)
-        if status.turn and status.handler and status.handler not in known:
-            stranded.setdefault(status.handler, []).append(name)
+    for status in await admin.find_sessions(kernel, states=("busy", "waiting")):
+        if status.handler and status.handler not in known:
+            stranded.setdefault(status.handler, []).append(status.name)
     return stranded

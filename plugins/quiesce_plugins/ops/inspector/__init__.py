@@ -2,10 +2,11 @@
 
 import msgspec
 
-from quiesce import Kernel, Plugin, Trace, hookimpl, lifespan, settings
+from quiesce import Kernel, Plugin, Trace, hookimpl, lifespan, provide, settings
 from quiesce.contracts.keys import Cleanup, recordings
+from quiesce.contracts.retention import Expiry
 
-from ._recordings import Recorder
+from ._recordings import Recorder, RecordingsExpiry
 
 
 @settings
@@ -24,6 +25,11 @@ def start_recording(plugin: Plugin, own: Settings, kernel: Kernel) -> None:
         await recorder.store(trace)
 
     plugin.mount(after_attempt)
+
+
+@provide
+def recordings_expiry(kernel: Kernel) -> Expiry:
+    return RecordingsExpiry(kernel)
 
 
 @hookimpl

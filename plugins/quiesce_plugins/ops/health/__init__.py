@@ -1,4 +1,4 @@
-"""Answers `GET /health` on a worker, for a load balancer or an orchestrator."""
+"""Answers `GET /health` on a worker, for a load balancer or an orchestrator, and `GET /metrics` for Prometheus."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import anyio
 import msgspec
 
-from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, lifespan, settings
+from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, TurnRecord, hookimpl, lifespan, settings
 from quiesce.contracts.http import listening, serving
 
-ROUTE = "GET /health"
+from ._metrics import CONTENT_TYPE, Metrics
+
+ROUTE, METRICS_ROUTE = "GET /health", "GET /metrics"
 _PATIENCE = 3.0
 
 
@@ -19,6 +21,7 @@ _PATIENCE = 3.0
 class Settings(msgspec.Struct):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     host: str = "127.0.0.1"
+    metrics: bool = True
 
 
 @lifespan
@@ -31,14 +34,30 @@ async def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) 
             bound = stack.enter_context(listening(own.host, own.port, holder=(kernel, plugin.name)))
         except InvalidInput as error:
             raise config.error("plugin.health", str(error)) from None
-        await stack.enter_async_context(serving(partial(_answer, kernel), bound))
+        metrics = _start_metrics(plugin, kernel) if own.metrics else None
+        await stack.enter_async_context(serving(partial(_answer, kernel, metrics), bound))
         yield
 
 
-async def _answer(kernel: Kernel, scope: dict[str, Any], receive: Any, send: Any) -> None:
-    from starlette.responses import JSONResponse
+def _start_metrics(plugin: Plugin, kernel: Kernel) -> Metrics:
+    metrics = Metrics(kernel)
 
-    if f"{scope['method']} {scope['path']}" == ROUTE:
+    @hookimpl
+    def after_edge(record: TurnRecord) -> None:
+        metrics.count(record)
+
+    plugin.mount(after_edge)
+    plugin.spawn(metrics.keep_counting)
+    return metrics
+
+
+async def _answer(kernel: Kernel, metrics: Metrics | None, scope: dict[str, Any], receive: Any, send: Any) -> None:
+    from starlette.responses import JSONResponse, Response
+
+    route = f"{scope['method']} {scope['path']}"
+    if metrics and route == METRICS_ROUTE:
+        return await Response(await metrics.page(), media_type=CONTENT_TYPE)(scope, receive, send)
+    if route == ROUTE:
         state = await _state(kernel)
         status = 200 if state == "ok" else 503
     else:

@@ -1,0 +1,103 @@
+"""The figures that a monitor watches, and the search for sessions by their state."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
+from fnmatch import fnmatchcase
+
+import anyio.lowlevel
+import msgspec
+
+from .._kernel import Kernel, core_of
+from .._storage._inbox import list_sessions
+from .._storage._ledger import Ledger
+from .._storage._paging import Span, check_limit, logs_page
+from .._storage._session import Session
+from .._values._records import CURSOR, EVENTS, INBOX
+from ._dead_letters import pages_of_dead
+from ._overview import SessionStatus, count_after, session_status
+from ._workers import workers
+
+_PAGE = 200
+
+
+class Census(msgspec.Struct):
+    """Of the whole deployment. `waits` counts sessions, by each kind of thing that they wait for."""
+
+    time: float
+    workers: int = 0
+    unrouted: int = 0
+    backlog: int = 0  # turns that have not ended
+    busy: int = 0  # sessions whose turn runs, or needs a worker
+    waits: dict[str, int] = {}
+    oldest_turn: float | None = None  # the time of the event of the oldest unfinished turn
+    oldest_busy: float | None = None  # the same, of those that wait for nothing
+    dead_letters: int = 0
+
+
+async def census(kernel: Kernel) -> Census:
+    """It reads what is unfinished or dead, a page at a time, and no finished session."""
+    runtime, waits = core_of(kernel).runtime, Counter[str]()
+    ledger, found = runtime.ledger, Census(runtime.clock(), len(await workers(kernel)))
+    found.unrouted = await count_after(ledger, EVENTS, int((await ledger.get(CURSOR)).value or 0))
+    async for name in logs_under(ledger, INBOX):
+        if (status := await session_status(kernel, name)).turn is None or status.time is None:
+            continue
+        found.backlog += await count_after(ledger, INBOX + name, (await Session(runtime, name).load()).head.cursor)
+        found.oldest_turn = _earlier(status.time, found.oldest_turn)
+        waits.update({wait.kind for wait in status.waits})
+        if not status.waits:
+            found.busy, found.oldest_busy = found.busy + 1, _earlier(status.time, found.oldest_busy)
+    async for page in pages_of_dead(ledger):
+        found.dead_letters += len(page)
+    found.waits = dict(waits)
+    return found
+
+
+def _earlier(time: float, other: float | None) -> float:
+    return time if other is None else min(time, other)
+
+
+async def find_sessions(
+    kernel: Kernel,
+    *,
+    states: Collection[str] = (),
+    handler: str | None = None,
+    scope: str | None = None,
+    before: float | None = None,
+    since: float | None = None,
+    after: str = "",
+    limit: int | None = None,
+) -> list[SessionStatus]:
+    """Sessions in the order of their names, past the name `after`. A search for unfinished ones reads no others.
+
+    `states` are those of `SessionStatus`, or kinds of wait, such as "limit". `handler` may be a pattern. `before` and
+    `since` bound the status's `time`.
+    """
+    ledger, found = core_of(kernel).runtime.ledger, list[SessionStatus]()
+    unfinished = states and not {"committed", "failed", "cancelled"} & {*states}
+    size = min(check_limit(limit) or _PAGE, _PAGE)
+    names = logs_under(ledger, INBOX, after) if unfinished else _all(ledger, after, size)
+    while len(found) != limit and (name := await anext(names, None)) is not None:
+        status = await session_status(kernel, name)
+        in_state = not states or not {status.state, *(wait.kind for wait in status.waits)}.isdisjoint(states)
+        time = status.time or 0.0
+        in_time = (before is None or time < before) and (since is None or time >= since)
+        if in_state and in_time and scope in (None, status.scope) and fnmatchcase(status.handler or "", handler or "*"):
+            found.append(status)
+    return found
+
+
+async def _all(ledger: Ledger, after: str, size: int) -> AsyncIterator[str]:
+    while page := await list_sessions(ledger, after=after, limit=size):
+        for name in page:
+            yield name
+        after = page[-1]
+        await anyio.lowlevel.checkpoint()
+
+
+async def logs_under(ledger: Ledger, prefix: str, after: str = "") -> AsyncIterator[str]:
+    """Their names, without the prefix."""
+    while page := await logs_page(ledger, Span(prefix, prefix + after, limit=_PAGE)):
+        for log in page:
+            yield (after := log.removeprefix(prefix))
+        await anyio.lowlevel.checkpoint()

@@ -1,0 +1,80 @@
+"""What retention is built from. Unlike a deletion, none of these touches a turn that has not ended."""
+
+from contextlib import suppress
+
+from .._kernel import Kernel, core_of
+from .._storage._ledger import Batch, read_page
+from .._storage._runtime import Runtime
+from .._storage._session import Session
+from .._values import _json
+from .._values._decoding import decode_session
+from .._values._errors import Conflict
+from .._values._records import INBOX, SESSION, Edge
+from ._census import logs_under
+from ._cleanup import Cleaner, cleanup_hooks
+from ._overview import SessionStatus
+from ._sessions import blank_record
+
+
+async def expire_session(kernel: Kernel, seen: SessionStatus) -> bool:
+    """Remove a finished session, and what plugins keep of it, unless it has changed since it was `seen`.
+
+    Its dead letters stay. A message that arrives meanwhile begins the session afresh.
+    """
+    core, log = core_of(kernel), SESSION + seen.name
+    session = await Session(core.runtime, seen.name).load()
+    if session.version != seen.version or await session.next_delivery():
+        return False
+    async with cleanup_hooks(core) as hooks:
+        await hooks.run_each("delete_session", session=seen.name, scope=seen.scope, cleanup=Cleaner(core.runtime))
+    blank = _json.dumps(blank_record(session, session.head.cursor))
+    with suppress(Conflict):
+        await core.runtime.commit(Batch({}, {log: session.version}, {}, [(log, blank)], [(log, 0, session.version)]))
+        return True
+    return False
+
+
+async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
+    """Remove the turns that ended before a time from a session's history, but for its last. Returns how many."""
+    runtime, log, removed, through = core_of(kernel).runtime, SESSION + session, 0, 0
+    last = (await Session(runtime, session).load()).since  # what follows it is the journal
+    size = 1
+    while page := await read_page(runtime.ledger, log, through, size):
+        start = through
+        for record in page:
+            found = decode_session(record.value)
+            if record.position >= last or (isinstance(found, Edge) and found.turn.time >= before):
+                break
+            removed, through = removed + isinstance(found, Edge), record.position
+        if through != start:
+            await runtime.commit(Batch(trims=[(log, 0, through)], durable=False))
+        if through != page[-1].position:
+            break
+        size = 200
+    return removed
+
+
+async def reclaim(kernel: Kernel, *, thorough: bool = False) -> int:
+    """Drop what marks the sessions that were removed over `worker.retention` ago, and give free space back to the disk.
+
+    Returns the bytes by which the ledger's file shrank. Only if `thorough` may it hold other writers back for long.
+    """
+    runtime = core_of(kernel).runtime
+    async for name in logs_under(runtime.ledger, SESSION):
+        await _drop_mark(runtime, name)
+    shrink = getattr(runtime.ledger, "shrink", None)
+    return int(await shrink(thorough)) if shrink else 0
+
+
+async def _drop_mark(runtime: Runtime, name: str) -> None:
+    """The mark fences a worker that stalled in the session's first turn, and so stays for as long as an event's id."""
+    session, log, inbox = await Session(runtime, name).load(), SESSION + name, INBOX + name
+    mark = session.latest
+    if mark is None or mark.turn or mark.status.noted_at > runtime.clock() - runtime.settings.retention:
+        return
+    if last := await runtime.ledger.last(inbox):
+        if last.position <= session.head.cursor:  # a trim was lost, and without the mark these would run again
+            await runtime.commit(Batch(trims=[(inbox, 0, last.position)]))
+        return
+    with suppress(Conflict):
+        await runtime.commit(Batch({}, {log: session.version, inbox: 0}, trims=[(log, 0, session.version)]))

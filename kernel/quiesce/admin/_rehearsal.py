@@ -1,0 +1,195 @@
+"""Running each unfinished turn against this kernel's code, as far as its journal goes, with no effect."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+from typing import Any, Literal, cast
+
+import anyio
+import msgspec
+
+from .._core import Core
+from .._edge._attempt import Attempt
+from .._edge._call import Calls
+from .._edge._frame import Frame
+from .._kernel import Kernel, core_of
+from .._mounts._tool import Handler, Tool
+from .._storage._bus import Bus
+from .._storage._inbox import is_cancelled
+from .._storage._journal import Journal
+from .._storage._ledger import Batch, Ledger
+from .._storage._runtime import Runtime
+from .._storage._session import Session
+from .._storage._waking import task_owner
+from .._triggers._registry import read_triggers
+from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, locate
+from .._values._fault import own_fault
+from .._values._records import ENDING, INBOX, Delivery, Entry
+from ..contracts.names import MODEL_KIND, TOKENS_KIND
+from ._census import logs_under
+
+Verdict = Literal["follows", "diverges", "fails", "no handler", "unknown"]
+_AT_ONCE = 64
+_PATIENCE = 30.0
+
+
+class Rehearsal(msgspec.Struct, frozen=True):
+    """What would become of an unfinished turn. It is "unknown" if only a model or a new wait could tell."""
+
+    session: str
+    turn: str
+    handler: str
+    verdict: Verdict
+    detail: str = ""
+
+
+class _Unknown(QuiesceError):
+    pass
+
+
+class _DryRun(Attempt):
+    """It goes past its journal only to reach an effect that the journal holds, and never starts one."""
+
+    def __init__(self, session: Session, delivery: Delivery, journal: Journal, tools: Mapping[str, Tool]) -> None:
+        super().__init__(session, delivery, journal)
+        self.is_live = False
+        self.recorded = set(journal.entries)
+        self._tools = tools
+
+    async def go_live(self, frame: Frame, given: object) -> None:
+        entry, unmatched = self.journal.entries.get(frame.id), self.replay.unmatched.values()
+        if entry and entry.effect != "none":  # it is running now, or was interrupted
+            self.replay.pass_over(entry)
+            await self.stop_when_quiet(frame, Parked())
+        if not (entry or self.replay.missing_effects() or any(frame.id in each.path for each in unmatched)):
+            await self.stop_when_quiet(frame, Parked())
+        tool = None if isinstance(given, str) else self._tools.get(frame.name)
+        if tool and tool.kind in (MODEL_KIND, TOKENS_KIND):
+            await self.flight.hold(frame, lambda: not self.replay.missing_effects())
+            asks = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
+            await self.stop_when_quiet(frame, asks if self.replay.missing_effects() else Parked())
+
+    async def start_effect(self, frame: Frame, entry: Entry, batch: Batch | None = None) -> None:
+        await self.flight.hold(frame, lambda: not self.replay.missing_effects())
+        try:
+            self.replay.check_effects(entry, frame.given)
+        except Diverged as diverged:
+            await self.flight.abandon(frame, diverged)
+        await self.stop_when_quiet(frame, Parked())
+
+
+async def rehearse(kernel: Kernel, *, handlers: Collection[str] = ()) -> list[Rehearsal]:
+    """The first turn of each session that has one unfinished, or of those whose handler fits one of the patterns.
+
+    The kernel must be an "inspector". Handlers, hooks and tools with no effect run, and nothing is stored or sent.
+    """
+    core, found = core_of(kernel), list[Rehearsal]()
+    if core.role != "inspector":
+        raise InvalidInput('a rehearsal needs a kernel with role="inspector", which loads plugins and runs no turn')
+    mounted, slots = await _handlers(core), anyio.Semaphore(_AT_ONCE)
+
+    async def rehearse_one(runtime: Runtime, name: str) -> None:
+        session = await Session(runtime, name).load()
+        delivery = await session.next_delivery()
+        if delivery and any(fnmatchcase(delivery.handler, pattern) for pattern in handlers or ["*"]):
+            with suppress(Fenced):  # it has ended meanwhile
+                verdict = await _judge(core, session, delivery, mounted.get(delivery.handler))
+                found.append(Rehearsal(name, delivery.id, delivery.handler, *verdict))
+        slots.release()
+
+    with _read_only(core.runtime) as unseen:
+        async with anyio.create_task_group() as tasks:
+            async for name in logs_under(unseen.ledger, INBOX):
+                await slots.acquire()
+                tasks.start_soon(rehearse_one, unseen, name)
+    return sorted(found, key=lambda each: each.session)
+
+
+async def _handlers(core: Core) -> dict[str, Handler]:
+    """By name, and by the names that they have had under a trigger, whose turns follow them."""
+    mounts = core.host.table.generation
+    found = dict(mounts.handlers)
+    for name, recorded in (await read_triggers(core.runtime.ledger))[0].items():
+        if (trigger := mounts.triggers.get(name)) and trigger.handler in mounts.handlers:
+            names = *recorded.former, recorded.trigger.handler
+            former = [old for old in names if old.startswith(f"{recorded.plugin}.")]
+            found = dict.fromkeys(former, mounts.handlers[trigger.handler]) | found
+    return found
+
+
+class _Unwritten:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ledger, name)
+
+    async def commit(self, batch: Batch) -> dict[str, int]:
+        return {log: 0 for log, _ in batch.appends}
+
+
+@contextmanager
+def _read_only(runtime: Runtime) -> Iterator[Runtime]:
+    """A plugin may write through its `Kernel`, so the kernel's own ledger is the one that drops commits."""
+    real, runtime.ledger = runtime.ledger, cast(Ledger, _Unwritten(runtime.ledger))
+    unseen = copy.copy(runtime)
+    unseen.bus = cast(Bus, SimpleNamespace(publish=lambda topic, payload: None))
+    try:
+        yield unseen
+    finally:
+        runtime.ledger = real
+
+
+async def _judge(core: Core, session: Session, delivery: Delivery, handler: Handler | None) -> tuple[Verdict, str]:
+    if await is_cancelled(session.runtime.ledger, delivery.id):
+        return "follows", ""
+    if handler is None:
+        return "no handler", f'nothing here mounts "{delivery.handler}"'
+    journal = await session.journal(delivery)
+    if delivery.undoes or ENDING in journal.entries or not any(entry.binding for entry in journal.entries.values()):
+        return "follows", ""
+    table = core.host.table
+    hooks = table.hooks.without_call_hooks(())
+    while True:
+        attempt = _DryRun(session, delivery, journal, table.generation.tools)
+        outcome = await _run(Calls(attempt, table.generation, hooks, traced=False), handler)
+        verdict, error = _verdict(attempt, outcome)
+        if not isinstance(error, Diverged) or journal.divergence:
+            return verdict, await hooks.run_show_error(error, locate(error)) if error else ""
+        journal = await session.journal(delivery)
+        journal.divergence = error  # the handler gets one run in which to acknowledge it
+
+
+async def _run(calls: Calls, handler: Handler) -> BaseException | None:
+    attempt, flight = calls.attempt, calls.attempt.flight
+    outcome: BaseException | None = _Unknown(f"it had not reached the end of its journal after {_PATIENCE:g} s")
+    attempt.root.cancel_scope.deadline = anyio.current_time() + _PATIENCE
+    task_owner.set(attempt.root)
+    with attempt.root.cancel_scope:
+        try:
+            await calls.handle(handler)
+            outcome = None
+        except BaseException as raised:
+            outcome = own_fault(raised)
+    stop = flight.stop
+    flight.halt(Parked(), now=True)
+    flight.end()
+    return stop or outcome
+
+
+def _verdict(attempt: _DryRun, outcome: BaseException | None) -> tuple[Verdict, BaseException | None]:
+    missing = attempt.replay.missing_effects()
+    if isinstance(outcome, (Diverged, _Unknown)):
+        return "diverges" if isinstance(outcome, Diverged) else "unknown", outcome
+    if outcome and not isinstance(outcome, Parked):
+        was_failing = attempt.journal.status.failures and not missing
+        return ("follows", None) if was_failing else ("fails", outcome)
+    if missing and (new := [wait for frame, wait in attempt.flight.waits.items() if frame.id not in attempt.recorded]):
+        return "unknown", _Unknown(f'it has a new wait, for "{new[0].key}", before it has repeated its effects')
+    try:
+        attempt.replay.check_effects()
+    except Diverged as diverged:
+        return "diverges", diverged
+    return "follows", None

@@ -1,0 +1,29 @@
+"""How a plugin lets what it keeps of a session expire, and how an age is written."""
+
+import re
+from typing import Protocol
+
+from quiesce import InvalidInput
+
+__all__ = ["Expiry", "seconds_in"]
+
+_UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
+_SHORT = {"": "seconds", "secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
+
+
+class Expiry(Protocol):
+    """Provide one, and `[retention]` takes an age under the key `kind`."""
+
+    kind: str
+
+    async def expire(self, session: str, scope: str | None, before: float) -> int:
+        """Remove what was stored before a time, and say how many. Each sweep asks of every session, so look cheaply."""
+
+
+def seconds_in(age: float | str) -> float:
+    """An age in seconds, or as text such as "90s", "15m", "12h", "30d" or "2 weeks"."""
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", f"{age:f}" if isinstance(age, float) else str(age).strip()):
+        for unit, seconds in _UNITS.items():
+            if unit.startswith(_SHORT.get(found[2], found[2])):
+                return float(found[1]) * seconds
+    raise InvalidInput(f'{age!r:.80} is not an age: write seconds, or such as "90s", "15m", "12h", "30d" or "2w"')

@@ -1,0 +1,86 @@
+"""One pass over the dead letters and the sessions, a page at a time."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import anyio
+
+from quiesce import InvalidInput, Kernel
+from quiesce.contracts.names import TIMER, is_child_session
+from quiesce.contracts.retention import Expiry
+
+if TYPE_CHECKING:
+    from quiesce.admin import SessionStatus
+
+KINDS = ("sessions", "children", "timers", "turns", "dead_letters")
+_PAGE = 32  # their commits share the disk's time
+
+
+class Retention:
+    def __init__(self, kernel: Kernel, ages: Mapping[str, float], expiries: list[Expiry]) -> None:
+        self.ages = ages
+        self._kernel, self._expiries = kernel, expiries
+
+    async def sweep(self, *, thorough: bool = False) -> Counter[str]:
+        """Returns how many of each kind it removed, and the "bytes" that it gave back."""
+        from quiesce import admin
+
+        removed, now = Counter[str](), self._kernel.clock()
+        before = {kind: now - age for kind, age in self.ages.items()}
+        spared, after = await self._expire_dead_letters(before.get("dead_letters"), removed), ""
+        while before.keys() - {"dead_letters"}:
+            if not (page := await admin.find_sessions(self._kernel, after=after, limit=_PAGE)):
+                break
+            await self._expire_page(page, before, spared, removed)
+            after = page[-1].name
+        removed["bytes"] = await admin.reclaim(self._kernel, thorough=thorough)
+        return +removed
+
+    async def _expire_dead_letters(self, before: float | None, removed: Counter[str]) -> set[str | None]:
+        """Returns the sessions of those that are left, which a retry will need."""
+        from quiesce import admin
+
+        spared, after = set[str | None](), ""
+        while self.ages and (page := await admin.dead_letters(self._kernel, after=after, limit=100)):
+            for letter in page:
+                if before is None or letter.time >= before:
+                    spared.add(letter.session)
+                    continue
+                with suppress(InvalidInput):  # it has just been retried
+                    await admin.discard_dead_letter(self._kernel, letter.id)
+                    removed["dead_letters"] += 1
+            after = page[-1].id
+        return spared
+
+    async def _expire_page(
+        self, page: list["SessionStatus"], before: Mapping[str, float], spared: set[str | None], removed: Counter[str]
+    ) -> None:
+        errors: list[Exception] = []
+
+        async def expire(status: "SessionStatus") -> None:
+            try:
+                removed.update(await self._expire(status, before, spared=status.name in spared))
+            except Exception as error:
+                errors.append(error)
+
+        async with anyio.create_task_group() as tasks:
+            for status in page:
+                tasks.start_soon(expire, status)
+        if errors:
+            raise errors[0]
+
+    async def _expire(self, status: "SessionStatus", before: Mapping[str, float], *, spared: bool) -> dict[str, int]:
+        from quiesce import admin
+
+        removed = {
+            each.kind: await each.expire(status.name, status.scope, before[each.kind]) for each in self._expiries
+        }
+        kind = "timers" if status.handler == TIMER else "children" if is_child_session(status.name) else "sessions"
+        oldest = before.get(kind, before.get("sessions"))
+        if oldest is not None and status.turn is None and (status.time or 0) < oldest and not spared:
+            return removed | {kind: await admin.expire_session(self._kernel, status)}
+        if "turns" in before and status.turns > 1:
+            removed["turns"] = await admin.expire_turns(self._kernel, status.name, before=before["turns"])
+        return removed
