@@ -133,9 +133,9 @@ class Kernel:
         )
         replies = set()
         for trigger in (each.trigger for each in (await read_triggers(runtime.ledger))[0].values()):
-            if trigger.reply and trigger.matches(subject):
+            if isinstance(reply := trigger.reply or trigger.options.get("reply"), str) and trigger.matches(subject):
                 deliver(Batch(), trigger, event, event.id)  # an event that cannot be routed would never be answered
-                replies.add(event.render(trigger.reply))
+                replies.add(event.render(reply))
         if not replies:
             raise InvalidInput(f'no trigger on "{subject}" has a reply subject, so there is nothing to wait for')
         async with runtime.bus.subscribe(ACCEPTED, accepted.fire):

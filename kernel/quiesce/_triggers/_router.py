@@ -9,7 +9,7 @@ from .._storage._waking import POLL, Signal
 from .._values import _json
 from .._values._decoding import UNREADABLE, Unreadable, decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
-from .._values._event import Event, check_subject
+from .._values._event import Event
 from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, INBOX, TRIGGERS, Dead, Delivery
 from .._values._trigger import Trigger
 from ._registry import Registry, read_triggers
@@ -19,10 +19,7 @@ _BATCH, _BATCH_BYTES = 200, 4 << 20
 
 def deliver(batch: Batch, trigger: Trigger, event: Event, id: str) -> None:
     """Add an event to the inbox that a trigger names for it, or raise `InvalidInput`."""
-    session = _json.check_name(event.render(trigger.session) if trigger.session else trigger.name, "a session")
-    _json.check_name(trigger.handler, "a handler")
-    scope = trigger.scope and _json.check_name(event.render(trigger.scope), "a scope")
-    reply = trigger.reply and check_subject(event.render(trigger.reply))
+    session, scope, reply = trigger.route(event)
     delivery = Delivery(id, event, trigger.handler, scope, trigger.name, trigger.options, reply=reply)
     batch.appends.append((INBOX + session, _json.dumps(delivery)))
     if (session, trigger.handler) not in batch.wakes:

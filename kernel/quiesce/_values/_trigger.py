@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from ._event import check_subject, check_template, matches
-from ._json import encode
+from ._event import Event, check_subject, check_template, matches
+from ._json import check_name, encode
 
 
 class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -13,7 +13,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `session`, `scope` and `reply` are templates; without `session`, all events share one named after the trigger.
     `reply` is a subject that gets each turn's ending. `options` reach the handler as `turn.options`;
-    its "prompt", if any, is a template too.
+    its "prompt", if any, is a template too, and its "reply" is the one that a handler passes its events on with.
     """
 
     name: str
@@ -32,3 +32,10 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def matches(self, subject: str) -> bool:
         return matches(self.subject, subject)
+
+    def route(self, event: Event) -> tuple[str, str | None, str | None]:
+        """The session, the scope and the reply subject that it gives an event. Raises `InvalidInput` if it cannot."""
+        session = check_name(event.render(self.session) if self.session else self.name, "a session")
+        check_name(self.handler, "a handler")
+        scope = self.scope and check_name(event.render(self.scope), "a scope")
+        return session, scope, self.reply and check_subject(event.render(self.reply))

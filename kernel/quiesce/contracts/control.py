@@ -8,13 +8,14 @@ import msgspec
 from quiesce import Turn
 
 __all__ = [
-    "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "Approvals", "Children", "Expressions", "Joining", "Question",
-    "Steering", "Timers", "Verdict",
+    "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "JUDGE", "Approvals", "Children", "Expressions", "Joining",
+    "OnBehalf", "Question", "Steering", "Timers", "Verdict",
 ]  # fmt: skip
 
 APPROVAL_REQUESTED = "approvals.requested"  # the subject of an event that holds a `Question`
 JOB_FINISHED = "jobs.finished"  # the subject of an event that holds "job", "session", and "result" or "error"
 DELIVER = "steering.deliver"  # the handler that takes a `Joining`. If no turn took the message, it runs the agent.
+JUDGE = "triggers.judge"  # the handler that judges a trigger's rules. Its data is an `OnBehalf`, and more.
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -99,6 +100,13 @@ class Joining(msgspec.Struct, frozen=True):
 
     agent: str
     key: str
+
+
+class OnBehalf(msgspec.Struct, frozen=True):
+    """The session and the handler that some work is done for, and whose budgets it draws on."""
+
+    session: str
+    handler: str
 
 
 class Steering(Protocol):

@@ -25,7 +25,7 @@ from quiesce import (
 )
 from quiesce.contracts.agent import Agent, warn_of_unknown_agents
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, ORIGIN
-from quiesce.contracts.control import DELIVER, Joining
+from quiesce.contracts.control import DELIVER, JUDGE, Joining, OnBehalf
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import MODEL_KIND, agents_among, model_of
@@ -74,7 +74,13 @@ def _spent(usage: Iterable[Usage]) -> Counter[str]:
 
 def _asked(handler: str, event: Event) -> list[str]:
     """The agent that a message is for, if it is for one."""
+    if handler == JUDGE:
+        handler = event.data_as(OnBehalf).handler
     return [event.data_as(Joining).agent] if handler == DELIVER else agents_among([handler])
+
+
+def _payer(session: str, handler: str, event: Event) -> str:
+    return event.data_as(OnBehalf).session if handler == JUDGE else session
 
 
 def _agents(turn: Turn) -> set[str]:
@@ -142,7 +148,8 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
     async def before_call(turn: Turn, call: Call) -> None:
         if call.tool.kind not in ("tool", MODEL_KIND):
             return
-        accounts = _accounts(section, turn.id, turn.session, turn.scope, turn.context, kernel.clock())
+        session = _payer(turn.session, turn.handler, turn.event)
+        accounts = _accounts(section, turn.id, session, turn.scope, turn.context, kernel.clock())
         agents = _agents(turn)
         # Read outside the turn, so that sharing a budget causes no conflict.
         limits = [
@@ -179,6 +186,7 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
 
     @hookimpl
     def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
+        session = _payer(session, record.handler, record.event)
         first = {*context.get(LINEAGE, ()), *_asked(record.handler, record.event)}
         return {
             f"{key}/{measure}": spent

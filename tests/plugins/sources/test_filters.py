@@ -1,10 +1,16 @@
+import json
+import re
+
 import anyio
 import pytest
 
-from quiesce import Event, admin, handler, tool
+from quiesce import CallError, Event, InvalidInput, Turn, admin, handler, tool
+from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.model import Reply
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
 from tests.plugins.agents.test_agent import Replies
+from tests.plugins.control.test_limits import Gauge
 from tests.plugins.rig import running
 
 
@@ -132,3 +138,102 @@ async def test_erasure_takes_a_scopes_events_out_of_the_gate_whether_or_not_they
         await kernel.emit("a.ann", {"n": 3})
         await kernel.idle()
     assert sorted(n for _, n in fired) == [1, 2, 3]
+
+
+def slow_judge(gauge):
+    """Takes as many seconds as the event says, and holds for even numbers. It cannot judge 13."""
+
+    @tool(effect="none", name="model:default")
+    async def model(request: dict, turn: Turn):
+        data = json.loads(re.search(r"\{.*\}", request["messages"][0]["content"][0]["text"])[0])
+        turn.record_usage(input_tokens=100)
+        with gauge.inside(data["n"]):
+            await anyio.sleep(data.get("seconds", 1))
+        if data["n"] == 13 and not gauge.now["mended"]:
+            raise CallError("the judge is down")
+        holds = [1] if data["n"] % 2 == 0 or data["n"] == 13 else []
+        return Reply(Message("assistant", [Text(json.dumps({"holds": holds}))]))
+
+    return model
+
+
+async def test_events_are_judged_at_once_and_reach_a_session_in_order_with_unfiltered_ones(note, fired):
+    triggers = [
+        trigger(rule="is even"),
+        trigger(subject="b.*", reply="done"),
+        trigger(subject="c.*", when="data.n > 0"),
+    ]
+    async with running(note, slow_judge(gauge := Gauge()), triggers=triggers) as kernel:
+        for n in range(130):
+            await kernel.emit(f"{'abac'[n % 4]}.x", {"n": n + (n % 8 == 2), "seconds": 20 if n == 0 else 1})
+        await kernel.ask("b.other", {"n": -1})
+        assert anyio.current_time() < 1
+        await kernel.idle()
+        assert gauge.peak["all"] == 65 and anyio.current_time() < 22 and not await kernel.scan("triggers")
+    assert fired == [("other", -1), *(("x", n) for n in range(130) if n % 8 != 2)]
+
+
+async def test_a_judge_draws_on_the_budgets_of_the_session_and_the_agent_that_it_judges_for():
+    triggers = [{"subject": "a.*", "rule": "is even", "session": "{tokens.1}", "scope": "{tokens.1}"}]
+    budgets = {"session": {"tokens": 200}, "agents": {"default": {"tokens": 10_000}}}
+    async with running(slow_judge(gauge := Gauge()), triggers=triggers, budgets=budgets) as kernel:
+        for name in ["ann"] * 3 + ["bob"]:
+            await kernel.emit(f"a.{name}", {"n": 1})
+            await kernel.idle()
+        [letter] = await admin.dead_letters(kernel)
+        assert "session budget" in letter.error and len(gauge.starts) == 3
+        assert await kernel.get("scopes/bob/budgets/sessions/bob/ever/tokens") == 100
+        assert await kernel.get("budgets/agents/default/ever/tokens") == 300
+
+
+@pytest.mark.parametrize("how", ["fails", "is cancelled", "is deleted"])
+async def test_a_judge_that_never_decides_holds_no_event_back_and_can_be_retried(note, fired, how):
+    async with running(note, slow_judge(gauge := Gauge()), triggers=[trigger(rule="is even")]) as kernel:
+        await kernel.emit("a.x", {"n": 13})
+        await anyio.sleep(0.5)
+        [judge] = await admin.find_sessions(kernel, handler="triggers.judge")
+        if how != "fails":
+            await (kernel.cancel(judge.name) if how == "is cancelled" else admin.delete_session(kernel, judge.name))
+        await kernel.emit("a.x", {"n": 2})
+        await kernel.idle()
+        gauge.now["mended"] = 1
+        for letter in await admin.dead_letters(kernel):
+            await admin.retry_dead_letter(kernel, letter.id)
+        await kernel.idle()
+    assert [n for _, n in fired] == ([2, 13] if how == "fails" else [2])
+
+
+async def test_a_batch_is_delivered_when_it_is_full_or_its_time_is_up():
+    batches = []
+
+    @handler(name="note")
+    async def note(turn, event: Event):
+        numbers = [each.data["n"] for each in event.data_as(list[Event])]
+        batches.append((round(anyio.current_time()), turn.session, turn.scope, numbers))
+
+    entry = trigger(session="{data.to}", scope="{tokens.1}", when="data.n != 1", batch={"size": 3, "seconds": 10})
+    async with running(note, triggers=[entry]) as kernel:
+        await kernel.emit("a.bob", {"n": 9, "to": "{odd}"})
+        for n in range(6):
+            await kernel.emit("a.ann", {"n": n, "to": "x"})
+            await anyio.sleep(1)
+        await anyio.sleep(30)
+        assert not await kernel.scan() and not await admin.dead_letters(kernel)
+    assert batches == [(3, "x", "ann", [0, 2, 3]), (10, "{odd}", "bob", [9]), (14, "x", "ann", [4, 5])]
+
+
+async def test_an_agent_is_told_a_whole_batch_and_one_that_would_be_too_large_is_split():
+    triggers = [{"subject": "a", "prompt": "Sum up {data.0.subject}: {data}", "batch": {"seconds": 5}}]
+    async with running(model=(model := Replies("ok")), triggers=triggers, disabled=["compaction"]) as kernel:
+        for text in ("first", "x" * (3 << 20), "y" * (3 << 20), "last"):
+            await kernel.emit("a", text)
+        await anyio.sleep(10)
+    said = [request.messages[0].text for request in model.requests]
+    assert [("first" in text, "last" in text) for text in said] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("more", [{"debounce": 1}, {"prompt": "{data.title}"}, {"batch": {"size": 5}}])
+async def test_a_batch_that_could_not_work_is_refused(more):
+    with pytest.raises(InvalidInput, match=r"triggers\[0\]"):
+        async with running(triggers=[trigger(batch={"seconds": 1}) | more]):
+            pass

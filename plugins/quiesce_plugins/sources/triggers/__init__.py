@@ -9,10 +9,13 @@ from quiesce import Config, InvalidInput, Kernel, Plugin, hookimpl, lifespan, pr
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import Cleanup
+from quiesce.contracts.names import is_child_session
 from quiesce.contracts.sections import agent_sections, model_sections
 
 from ._entry import Entry
-from ._gate import Gate, erase_filtered
+from ._gate import GATE, Gate, erase_filtered
+from ._judging import docket_key
+from ._order import ordered_with_rules
 from ._rules import Rule, Watcher
 
 
@@ -29,7 +32,13 @@ def rules(own: Settings, config: Config) -> Interjector:
 
 @lifespan
 def mount_triggers(
-    plugin: Plugin, config: Config, own: Settings, provided: list[Agent], expressions: Expressions, timers: Timers
+    plugin: Plugin,
+    kernel: Kernel,
+    config: Config,
+    own: Settings,
+    provided: list[Agent],
+    expressions: Expressions,
+    timers: Timers,
 ) -> None:
     agents = list(dict.fromkeys(["default", *agent_sections(config), *(agent.name for agent in provided)]))
     for kind, entries in (("triggers", [t.agent for t in own.triggers]), ("rules", [r.agent for r in own.rules])):
@@ -38,19 +47,20 @@ def mount_triggers(
                 raise config.error(
                     f"{kind}[{index}]", f'names the agent "{named}". The agents are: {", ".join(agents)}.'
                 )
-    gate, names = Gate(expressions, timers, _classifier(config)), Counter[str]()
+    gate, names = Gate(kernel, expressions, timers, _classifier(config)), Counter[str]()
+    ordered = ordered_with_rules(own.triggers)
     for index, entry in enumerate(own.triggers):
         name = entry.name or f"{entry.target}:{entry.subject}"
         names[name] += 1
         if names[name] > 1 and not entry.name:
             name += f"#{names[name]}"
         try:
-            plugin.mount(gate.add(msgspec.structs.replace(entry, name=name)))
+            plugin.mount(gate.add(msgspec.structs.replace(entry, name=name), meets_rules=entry in ordered))
         except InvalidInput as error:
             raise config.error(f"triggers[{index}]", str(error)) from None
-    for handler in gate.handlers():
-        plugin.mount(handler)
-    if any(entry.debounce for entry in own.triggers):
+    for part in gate.mounts():
+        plugin.mount(part)
+    if any(entry.debounce or entry.batch for entry in own.triggers):
         plugin.mount(gate.settled_trigger())
 
 
@@ -65,6 +75,11 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
                 hint = suggest(entry.handler, known)
                 problem = f'names the handler "{entry.handler}", which is not defined here.{hint}'
                 logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", problem))
+            for other in kernel.mounts.triggers.values() if entry.rule and entry.session else ():
+                if other.handler != GATE and other.session == entry.session:
+                    problem = f'has a rule, so events of the trigger "{other.name}" may reach a session before its own.'
+                    fix = f'To keep them in order, move that trigger to [[triggers]], with handler = "{other.handler}".'
+                    logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", f"{problem} {fix}"))
 
     plugin.spawn(warn)
 
@@ -72,6 +87,12 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
 @hookimpl
 async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel) -> None:
     await erase_filtered(kernel, scope, cleanup)
+
+
+@hookimpl
+async def delete_session(session: str, cleanup: Cleanup, kernel: Kernel) -> None:
+    if is_child_session(session) and await kernel.get(docket_key(session)):
+        await cleanup.delete(docket_key(session))
 
 
 def _classifier(config: Config) -> str:

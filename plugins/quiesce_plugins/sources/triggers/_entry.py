@@ -1,14 +1,25 @@
 """One `[[triggers]]` entry."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
 
-from quiesce import Trigger
+from quiesce import Event, Trigger
 from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION
+from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.names import agent_handler
 
+FILTERS, JUDGED = "triggers.filters", "triggers.judged"  # the gate's sessions
+SETTLED = "triggers.settled"  # the subject of a timer for a debounce or a batch
 _Seconds = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Batch(msgspec.Struct):
+    """It is delivered once it has `size` events, or `seconds` after its first."""
+
+    seconds: Annotated[float, msgspec.Meta(gt=0)]
+    size: Annotated[int, msgspec.Meta(ge=1, le=500)] = 100
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -25,10 +36,15 @@ class Entry(msgspec.Struct, omit_defaults=True):
     cooldown: _Seconds = 0.0
     rule: str | None = None
     debounce: _Seconds = 0.0
+    batch: Batch | None = None
 
     def __post_init__(self) -> None:
         if self.agent and self.handler:
             raise ValueError('has both "agent" and "handler". Keep one.')
+        if self.batch and self.debounce:
+            raise ValueError('has both "batch" and "debounce". Keep one.')
+        if self.batch and re.search(r"(?<!\{)\{data\.\D", self.prompt or ""):
+            raise ValueError('has a "batch", so its prompt is of a list of events: write {data} or {data.0.data}')
 
     @property
     def target(self) -> str:
@@ -36,7 +52,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     @property
     def filters(self) -> dict[str, Any]:
-        return {name: value for name in ("when", "cooldown", "rule", "debounce") if (value := getattr(self, name))}
+        names = "when", "cooldown", "rule", "debounce", "batch"
+        return {name: value for name in names if (value := getattr(self, name))}
 
     def trigger(self) -> Trigger:
         options = {
@@ -45,3 +62,14 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return Trigger(
             self.name or "", self.subject, self.target, self.session or "event-{id}", self.scope, self.reply, options
         )
+
+
+def key_of(kind: str, entry: Entry, event: Event) -> str:
+    """Debounce, cooldown and batch count for each session that the trigger names, or else each scope, or else all."""
+    prefix = scope_prefix(event.render(entry.scope) if entry.scope else None)
+    return f"{prefix}triggers/{kind}/{segment(entry.name or '')}/{segment(event.render(entry.session or ''))}"
+
+
+def literal(text: str) -> str:
+    """A template that gives this text."""
+    return text.replace("{", "{{").replace("}", "}}")

@@ -7,18 +7,20 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Event, Handler, InvalidInput, Kernel, Trigger, Turn, convert
+from quiesce import Event, Handler, InvalidInput, Kernel, Tool, Trigger, Turn, convert
 from quiesce.contracts.agent import FILTERED_OPTION
-from quiesce.contracts.control import Expressions, Timers
-from quiesce.contracts.keys import Cleanup, scope_prefix, segment
+from quiesce.contracts.control import JUDGE, Expressions, Timers
+from quiesce.contracts.keys import Cleanup
 
-from ._entry import Entry
+from ._batches import Batches
+from ._entry import FILTERS, JUDGED, SETTLED, Entry, key_of
 from ._judge import judge
+from ._judging import DECIDED, Case, Decision, Docket, Waiter, docket_key, judge_mounts, judge_session, pass_on, text_of
+from ._lines import LINES, Line, Place
 
-_GATE, _SETTLED, EXPLAIN = "triggers.gate", "triggers.settled", "triggers.explain"
-_FILTERS, _JUDGED = "triggers.filters", "triggers.judged"  # the gate's sessions
-_VERDICTS = "triggers/verdicts"
-_HELD = r"(scopes/[^/]+/)?triggers/debounce/"
+GATE, EXPLAIN, _MOVE_UP = "triggers.gate", "triggers.explain", "triggers.move_up"
+_HELD = r"(?:scopes/[^/]+/)?triggers/(debounce|batch)/[^/]+/[^/]+"
+_AT_ONCE = 50  # events that one turn lets out of a line
 
 
 class _Held(msgspec.Struct):
@@ -28,54 +30,122 @@ class _Held(msgspec.Struct):
 
 
 class Gate:
-    def __init__(self, expressions: Expressions, timers: Timers, model: str) -> None:
+    def __init__(self, kernel: Kernel, expressions: Expressions, timers: Timers, model: str) -> None:
+        self._kernel = kernel
         self._expressions = expressions
         self._timers = timers
+        self._batches = Batches(timers)
         self._model = model
         self._entries: list[Entry] = []
         self._predicates: dict[str, Callable[[Mapping[str, Any]], bool]] = {}
 
-    def add(self, entry: Entry) -> Trigger:
-        """The trigger to mount for an entry."""
+    def add(self, entry: Entry, *, meets_rules: bool) -> Trigger:
+        """The trigger to mount for an entry. One session sees all the events that must keep their order."""
         self._entries.append(entry)
         trigger = entry.trigger()
         if entry.when:
             self._predicate(entry.when)
-        if not entry.filters:
+        if not (entry.filters or meets_rules):
             return trigger
-        # One session keeps events in order. Those that wait for a model have their own, and hold up no others.
-        session = _JUDGED if entry.rule else _FILTERS
+        options: dict[str, Any] = {FILTERED_OPTION: msgspec.to_builtins(entry)}
+        if entry.reply and not entry.filters:
+            options["reply"] = entry.reply  # for `Kernel.ask`
         return Trigger(
-            trigger.name, entry.subject, _GATE, session, options={FILTERED_OPTION: msgspec.to_builtins(entry)}
+            trigger.name, entry.subject, GATE, JUDGED if entry.rule or meets_rules else FILTERS, options=options
         )
 
     def settled_trigger(self) -> Trigger:
-        return Trigger(_SETTLED, _SETTLED, _SETTLED, _FILTERS)
+        return Trigger(SETTLED, SETTLED, SETTLED, FILTERS)
 
-    def handlers(self) -> list[Handler]:
+    def mounts(self) -> list[Handler | Tool]:
         return [
-            Handler(_GATE, self._filter),
-            Handler(_SETTLED, self._release),
+            Handler(GATE, self._filter),
+            Handler(SETTLED, self._release),
+            Handler(DECIDED, self._decide),
+            Handler(_MOVE_UP, lambda turn, event: self._move_up(turn, event.data_as(str))),
             Handler(EXPLAIN, self._explain, retries=0),
+            *judge_mounts(self._model),
         ]
 
     async def _filter(self, turn: Turn, event: Event) -> str:
         entry = convert(turn.options[FILTERED_OPTION], Entry)
         if refusal := await self._cheap_refusal(turn, entry, event):
             return refusal
-        if entry.rule and not await self._holds(turn, entry, event):
-            return "the rule does not hold"
+        if turn.session != JUDGED:
+            return await self._let_through(turn, entry, event)
+        line = Line(turn, session := _session_of(entry, event))
+        if entry.rule:
+            await self._have_judged(turn, entry, event, session)
+        elif await line.is_empty():
+            return await self._let_through(turn, entry, event)
+        else:
+            await line.join(Place(entry, event))
+        await self._move_up(turn, session)
+        return "it is being judged" if entry.rule else "it is behind an event that is being judged"
+
+    async def _have_judged(self, turn: Turn, entry: Entry, event: Event, session: str) -> None:
+        """An event's turns at the gate follow each other, so the first has all its rules of one scope judged."""
+        from quiesce.admin import session_status
+
+        assert entry.rule
+        scope = _scope_of(entry, event) or (await session_status(self._kernel, session)).scope
+        docket = await turn.state.get(docket_key(name := judge_session(event, scope)), Docket([]), type=Docket)
+        if entry.rule not in docket.rules or docket.failed:
+            others = [each for each in await self._to_judge(turn, event) if _scope_of(each, event) in (None, scope)]
+            rules = [each.rule for each in others if each.rule]
+            docket.rules, docket.failed = list(dict.fromkeys([*rules, *docket.rules, entry.rule])), False
+            pass_on(turn, JUDGE, name, Case(session, entry.target, event, docket.rules), scope)
+        docket.waiters.append(Waiter(entry, session, await Line(turn, session).join(Place(judge=name))))
+        turn.state.put(docket_key(name), docket)
+
+    async def _decide(self, turn: Turn, message: Event) -> None:
+        decision = message.data_as(Decision)
+        docket = await turn.state.get(key := docket_key(decision.judge), Docket([]), type=Docket)
+        decided = [each for each in docket.waiters if not decision.event or each.entry.rule in decision.verdicts]
+        for waiter in decided:
+            line, holds = Line(turn, waiter.session), decision.verdicts.get(waiter.entry.rule or "")
+            place = Place(waiter.entry, decision.event) if holds else Place()
+            if not await line.decide(waiter.number, decision.judge, place) and holds:
+                await line.join(place)  # its judge had failed, and has been retried
+        if decision.event:
+            turn.log("verdict", decision.verdicts)
+            docket.waiters = [each for each in docket.waiters if each not in decided]
+        if docket.waiters:
+            turn.state.put(key, msgspec.structs.replace(docket, failed=not decision.event))
+        else:
+            turn.state.delete(key)
+        for session in dict.fromkeys(waiter.session for waiter in decided):
+            await self._move_up(turn, session)
+
+    async def _move_up(self, turn: Turn, session: str) -> None:
+        line = Line(turn, session)
+        for _ in range(_AT_ONCE):
+            # A judge whose session has been deleted has lost its docket too, and will never decide.
+            if not (place := await line.first()) or (place.judge and await turn.state.get(docket_key(place.judge))):
+                return
+            await line.drop_first()
+            if place.entry and place.event and not await self._cooling(turn, place.entry, place.event):
+                await self._let_through(turn, place.entry, place.event)
+        pass_on(turn, _MOVE_UP, JUDGED, session)
+
+    async def _let_through(self, turn: Turn, entry: Entry, event: Event) -> str:
         if entry.debounce:
-            key, token = _key("debounce", entry, event), turn.new_id()
+            key, token = key_of("debounce", entry, event), turn.new_id()
             turn.state.put(key, _Held(token, entry, event))
-            await self._timers.set(turn, key, _SETTLED, (key, token), after=entry.debounce)
+            await self._timers.set(turn, key, SETTLED, (key, token), after=entry.debounce)
             return "held until events stop"
-        return self._fire(turn, entry, event, event.time)
+        if not entry.batch:
+            return self._fire(turn, entry, event, event.time)
+        if entry.cooldown:
+            turn.state.put(key_of("cooldown", entry, event), event.time)
+        return "fired" if await self._batches.add(turn, entry, event) else "held for its batch"
 
     async def _release(self, turn: Turn, event: Event) -> str:
         # Anyone may publish on this subject, so the event only points to what the gate holds.
         key, token = event.data_as(tuple[str, str])
-        held = await turn.state.get(key, type=_Held) if re.match(_HELD, key) else None
+        if (kind := re.fullmatch(_HELD, key)) and kind[1] == "batch":
+            return await self._batches.time_is_up(turn, key, token)
+        held = await turn.state.get(key, type=_Held) if kind else None
         if held is None or held.token != token:
             return "a later event has taken its place"
         turn.state.delete(key)
@@ -83,7 +153,7 @@ class Gate:
 
     def _fire(self, turn: Turn, entry: Entry, event: Event, time: float) -> str:
         if entry.cooldown:
-            turn.state.put(_key("cooldown", entry, event), time)
+            turn.state.put(key_of("cooldown", entry, event), time)
         turn.deliver(entry.trigger(), event)
         return "fired"
 
@@ -104,41 +174,26 @@ class Gate:
                 return f"`{entry.when}` is false"
         except InvalidInput as error:  # an event of another shape is one that the trigger is not for
             return str(error)
-        last = await turn.state.get(_key("cooldown", entry, event)) if entry.cooldown else None
-        return (
-            f"it fired less than {entry.cooldown:g} s before"
-            if last is not None and event.time - last < entry.cooldown
-            else None
-        )
+        return f"it fired less than {entry.cooldown:g} s before" if await self._cooling(turn, entry, event) else None
 
-    async def _verdicts(self, turn: Turn, event: Event, needed: list[str]) -> dict[str, bool]:
-        rules = list(needed)
-        for entry in self._entries:
-            try:
-                if (
-                    entry.rule
-                    and entry.trigger().matches(event.subject)
-                    and not await self._cheap_refusal(turn, entry, event)
-                ):
-                    rules.append(entry.rule)
-            except InvalidInput:  # its own turn at the gate reports that
-                continue
-        rules, text = list(dict.fromkeys(rules)), f"{event.subject}\n{msgspec.json.encode(event.data).decode()}"
-        return dict(zip(rules, await judge(turn, self._model, rules, text), strict=True)) if rules else {}
+    async def _cooling(self, turn: Turn, entry: Entry, event: Event) -> bool:
+        last = await turn.state.get(key_of("cooldown", entry, event)) if entry.cooldown else None
+        return last is not None and event.time - last < entry.cooldown
 
-    async def _holds(self, turn: Turn, entry: Entry, event: Event) -> bool:
-        """An event's turns at the gate follow each other, so the first judges all its rules for the rest."""
-        assert entry.rule
-        judged, verdicts = await turn.state.get(_VERDICTS, (None, {}))
-        if judged != [event.id, event.time] or entry.rule not in verdicts:
-            verdicts = await self._verdicts(turn, event, [entry.rule])
-            turn.state.put(_VERDICTS, ([event.id, event.time], verdicts))
-        return bool(verdicts[entry.rule])
+    async def _to_judge(self, turn: Turn, event: Event) -> list[Entry]:
+        found = []
+        for entry in (entry for entry in self._entries if entry.rule and entry.trigger().matches(event.subject)):
+            with suppress(InvalidInput):  # its own turn at the gate reports that
+                _session_of(entry, event)
+                found += [] if await self._cheap_refusal(turn, entry, event) else [entry]
+        return found
 
     async def _explain(self, turn: Turn, message: Event) -> list[dict[str, Any]]:
         """What each trigger would do with an event. Only the model is really called."""
         event = msgspec.structs.replace(message.data_as(Event), id="ID", time=turn.now())
-        verdicts, entries = await self._verdicts(turn, event, []), {entry.name: entry for entry in self._entries}
+        rules = list(dict.fromkeys(entry.rule or "" for entry in await self._to_judge(turn, event)))
+        verdicts = dict(zip(rules, await judge(turn, self._model, rules, text_of(event)) if rules else [], strict=True))
+        entries = {entry.name: entry for entry in self._entries}
         rows = []
         for name, mounted in turn.mounts.triggers.items():
             entry = entries.get(name) or Entry(mounted.subject)
@@ -150,11 +205,12 @@ class Gate:
                     if trigger.matches(event.subject)
                     else f"the subject is not {trigger.subject}"
                 )
-                if refusal or (entry.rule and not verdicts[entry.rule]):
+                if refusal or (entry.rule and not verdicts.get(entry.rule, True)):
                     rows.append(row | {"why": refusal or "the rule does not hold"})
                     continue
                 templates = {"session": trigger.session or name, "scope": trigger.scope, "prompt": entry.prompt}
-                filled = {field: event.render(template) for field, template in templates.items() if template}
+                whole = msgspec.structs.replace(event, data=[msgspec.to_builtins(event)]) if entry.batch else event
+                filled = {k: (whole if k == "prompt" else event).render(text) for k, text in templates.items() if text}
                 rows.append(
                     row | filled | {"fires": True, "why": " and ".join(["subject", *entry.filters]) + " passed"}
                 )
@@ -167,7 +223,7 @@ async def erase_filtered(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
     """The gate's sessions hold events of every scope, and those that it refused are held nowhere else."""
     from quiesce.admin import triggers
 
-    gated = [each.options[FILTERED_OPTION] for each in await triggers(kernel) if each.handler == _GATE]
+    gated = [each.options[FILTERED_OPTION] for each in await triggers(kernel) if each.handler == GATE]
     targets = [convert(entry, Entry).trigger() for entry in gated]
 
     def is_for_scope(event: Event) -> bool:
@@ -177,10 +233,17 @@ async def erase_filtered(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
                     return True
         return False
 
-    await cleanup.drop_events(is_for_scope, [_FILTERS, _JUDGED])
+    await cleanup.drop_events(is_for_scope, [FILTERS, JUDGED])
+    places = {
+        key: each for key, each in (await kernel.scan(LINES)).items() if isinstance(each, dict) and "event" in each
+    }
+    await cleanup.delete(*(key for key, each in places.items() if is_for_scope(convert(each["event"], Event))))
 
 
-def _key(kind: str, entry: Entry, event: Event) -> str:
-    """Debounce and cooldown count for each session that the trigger names, or else for each scope or for all."""
-    prefix = scope_prefix(event.render(entry.scope) if entry.scope else None)
-    return f"{prefix}triggers/{kind}/{segment(entry.name or '')}/{segment(event.render(entry.session or ''))}"
+def _scope_of(entry: Entry, event: Event) -> str | None:
+    return event.render(entry.scope) if entry.scope else None
+
+
+def _session_of(entry: Entry, event: Event) -> str:
+    """It raises what delivering would, so that an event which cannot be delivered fails alone, and not in a line."""
+    return entry.trigger().route(event)[0]
