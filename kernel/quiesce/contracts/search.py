@@ -24,12 +24,14 @@ class Shelf(msgspec.Struct, frozen=True, eq=False, weakref=True):
     """Entries that a viewer may find. Give the same object again while they are unchanged, and a search skips them.
 
     A shelf with a `scope` is never written to disk. A `partial` one holds only some of the entries under its name.
+    A scope's `large` shelf keeps its vectors in the ledger, with the scope, so that each worker need not embed it.
     """
 
     name: str
     entries: Sequence[Entry]
     scope: str | None = None
     partial: bool = False
+    large: bool = False
 
 
 class Source(Protocol):
@@ -51,18 +53,19 @@ class Embedder(Protocol):
         """Another name means other vectors, so the index is built again."""
 
     def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
-        """A vector of length 1 for each text. It runs on a thread."""
+        """A vector of length 1 for each text. It runs on a thread, and on several at once if searches overlap."""
 
 
 class Candidate(msgspec.Struct, frozen=True):
     text: str
     similarity: float  # the cosine of its vector and the query's
     keywords: float  # its BM25 score
+    exact: float = 0.0  # above 0 if it has a query of one word, or words in a script that the embedder may not read
 
 
 class Reranker(Protocol):
     def rerank(self, query: str, candidates: Sequence[Candidate]) -> Sequence[float]:
-        """A score for each, higher for a better one. It runs on a thread."""
+        """A score for each, higher for a better one. It runs on a thread, as an embedder does."""
 
 
 class Hit(msgspec.Struct, frozen=True):

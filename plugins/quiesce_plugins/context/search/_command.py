@@ -1,6 +1,8 @@
 """`quiesce search`."""
 
 import sys
+from contextlib import nullcontext
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -8,6 +10,7 @@ import typer
 
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, read_lines, show, show_table, synchronous
+from quiesce.contracts.progress import progress_bar
 from quiesce.contracts.search import Search
 from quiesce.contracts.tools import View
 
@@ -30,7 +33,8 @@ async def search(
         if not (finder := kernel.mounts.services(Search).get("search")):
             raise InvalidInput('the plugin "search" is not active: see `quiesce plugins`')
         view = View(kernel.mounts, scope, {"agent": agent})
-        await finder.prepare(view, _progress)
+        with progress_bar() if sys.stderr.isatty() else nullcontext() as advance:
+            await finder.prepare(view, partial(advance, "indexing") if advance else None)
         queries = read_lines(errors="replace") if query is None else [query]
         for text in queries:
             blank = lines and not text.strip()  # it gets an answer too, so that the lines stay in step
@@ -39,8 +43,3 @@ async def search(
             if not hits and not as_json:
                 show("nothing matches")
             sys.stdout.flush()
-
-
-def _progress(done: int, total: int) -> None:
-    if total > 256 and sys.stderr.isatty():
-        print(f"\rindexing: {done} of {total}", end="\n" if done == total else "", file=sys.stderr, flush=True)

@@ -1,24 +1,30 @@
-"""The default embedder: a sentence model in ONNX, with mean pooling."""
+"""The default embedder: a sentence model with mean pooling, in ONNX or as BERT's own weights."""
 
 import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from quiesce import InvalidInput
 
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _TOKENS = 256
-_FILES = ("tokenizer.json", "onnx/model.onnx")
+_WEIGHTS = ("onnx/model.onnx", "model.safetensors")
+_QUANTISED = "onnx/model_quantized.onnx"  # of the default model, it finds as much in less than half the time
 _FIX = "set model in [plugin.search] to a model on the hub, or to a folder that holds model.onnx and tokenizer.json"
+
+_Network = Callable[[list[int]], Any]
 
 
 class OnnxEmbedder:
     def __init__(self, model: str, root: Path) -> None:
         self._model = model
         self._folder = root / Path(model).expanduser()
+        self._loaded: tuple[Any, _Network] | None = None
+        self._loading = threading.Lock()
 
     @property
     def name(self) -> str:
@@ -29,13 +35,11 @@ class OnnxEmbedder:
 
         import numpy
 
-        tokenizer, session = self._loaded
-        wanted = {each.name for each in session.get_inputs()}
+        with self._loading:
+            tokenizer, network = self._loaded = self._loaded or self._load()
 
         def embed_one(text: str) -> Any:  # on a CPU, padding a batch costs more than batching saves
-            ids = numpy.array([tokenizer.encode(text[: _TOKENS * 16]).ids], numpy.int64)
-            inputs = {"input_ids": ids, "attention_mask": numpy.ones_like(ids), "token_type_ids": numpy.zeros_like(ids)}
-            output = session.run(None, {name: inputs[name] for name in wanted})[0][0]
+            output = network(list(tokenizer.encode(text[: _TOKENS * 16]).ids))
             vector = output.mean(axis=0) if output.ndim == 2 else output
             return vector / numpy.linalg.norm(vector)
 
@@ -44,36 +48,61 @@ class OnnxEmbedder:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             return list(threads.map(embed_one, texts))
 
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
-        import onnxruntime
+    def _load(self) -> tuple[Any, _Network]:
         import tokenizers
 
-        vocabulary, weights = map(self._file, _FILES)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # a text is too little work to share, so a batch shares out whole texts
+        vocabulary = self._file("tokenizer.json")
+        weights = self._file(*([_QUANTISED] if self._model == DEFAULT_MODEL else []), *_WEIGHTS)
+        config = None if weights.endswith(".onnx") else self._file("config.json")
         try:
             tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
             tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_TOKENS)
-            return tokenizer.compile(), onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+            if config is None:
+                return tokenizer.compile(), _onnx(weights)
+            from ._bert import Bert
+
+            return tokenizer.compile(), Bert(config, weights)
         except Exception as error:
             raise InvalidInput(f'the embedding model "{self._model}" cannot be loaded ({error}): {_FIX}') from None
 
-    def _file(self, name: str) -> str:
+    def _file(self, *names: str) -> str:
+        """The first of these that the model has. One that is here already goes before a download."""
         if self._folder.is_dir() or self._model.startswith((".", "/", "~")):
-            for path in (self._folder / name, self._folder / Path(name).name):
+            for path in (self._folder / each for name in names for each in (name, Path(name).name)):
                 if path.is_file():
                     return str(path)
-            raise InvalidInput(f"{self._folder} holds no {Path(name).name}: {_FIX}")
+            raise InvalidInput(f"{self._folder} holds no {Path(names[0]).name}: {_FIX}")
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
-        with suppress(OSError, ValueError):
-            return str(hf_hub_download(self._model, name, local_files_only=True))
-        print(f"downloading {name} of {self._model}, once", file=sys.stderr)
+        for name in names:
+            with suppress(OSError, ValueError):
+                return str(hf_hub_download(self._model, name, local_files_only=True))
+        print(f"downloading a file of {self._model}, once", file=sys.stderr)
         try:
-            return str(hf_hub_download(self._model, name))
+            for name in names[:-1]:
+                with suppress(EntryNotFoundError):
+                    return str(hf_hub_download(self._model, name))
+            return str(hf_hub_download(self._model, names[-1]))
         except Exception as error:  # the hub's client raises those of its HTTP library too
             raise InvalidInput(
                 f'the embedding model "{self._model}" cannot be downloaded ({type(error).__name__}): '
                 f"check the network, or {_FIX}"
             ) from None
+
+
+def _onnx(weights: str) -> _Network:
+    import numpy
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # a text is too little work to share, so a batch shares out whole texts
+    session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+    wanted = [each.name for each in session.get_inputs()]
+
+    def run(tokens: list[int]) -> Any:
+        ids = numpy.array([tokens], numpy.int64)
+        inputs = {"input_ids": ids, "attention_mask": numpy.ones_like(ids), "token_type_ids": numpy.zeros_like(ids)}
+        return session.run(None, {name: inputs[name] for name in wanted})[0][0]
+
+    return run

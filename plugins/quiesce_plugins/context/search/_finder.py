@@ -1,5 +1,6 @@
 """A search: ask the sources what may be found, look in the index, rerank, and page in the best."""
 
+import threading
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,10 +8,11 @@ from typing import TYPE_CHECKING
 import anyio
 import anyio.to_thread
 
-from quiesce import InvalidInput
+from quiesce import InvalidInput, Kernel
 from quiesce.contracts.search import Candidate, Embedder, Entry, Hit, Progress, Reranker, Shelf, Source
 from quiesce.contracts.tools import Viewer
 
+from ._examples import Teacher
 from ._extra import lacking
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ _CANDIDATES = 30
 _ROOM = 12_000  # characters for the pages of one search, so that they stay under the size of a handle
 _LEAST_ROOM = 800
 _LONGEST_QUERY = 2000
+_THREADS = 16
 
 
 class Fusion:
@@ -33,29 +36,42 @@ class Fusion:
         self._half = half
 
     def rerank(self, query: str, candidates: Sequence[Candidate]) -> Sequence[float]:
-        return [each.similarity + self._weight * each.keywords / (each.keywords + self._half) for each in candidates]
+        return [
+            each.similarity + self._weight * each.keywords / (each.keywords + self._half) + each.exact
+            for each in candidates
+        ]
 
 
 class Finder:
     def __init__(
-        self, sources: list[Source], embedder: Embedder, reranker: Reranker, folder: Path | None, min_score: float
+        self,
+        kernel: Kernel,
+        sources: list[Source],
+        teacher: Teacher,
+        embedder: Embedder,
+        reranker: Reranker,
+        folder: Path | None,
+        min_score: float,
     ) -> None:
+        self._kernel = kernel
         self._sources = sources
+        self._teacher = teacher
         self._embedder = embedder
         self._reranker = reranker
         self._folder = folder
         self._min_score = min_score
         self._index: Index | None = None
-        self._one_thread = anyio.CapacityLimiter(1)
+        self._opening = threading.Lock()
+        self._threads = anyio.CapacityLimiter(_THREADS)
 
     async def prepare(self, viewer: Viewer, progress: Progress | None = None) -> None:
-        await self._rank(await self._shelves(viewer, ()), "", 0, progress)
+        await self._rank(viewer, await self._shelves(viewer, ()), "", 0, progress)
 
     async def search(self, viewer: Viewer, query: str, limit: int = 5, kinds: Collection[str] = ()) -> list[Hit]:
         if not query.strip():
             raise InvalidInput("the query is empty")
         shelves = await self._shelves(viewer, kinds)
-        ranked = (await self._rank(shelves, query[:_LONGEST_QUERY], max(limit, _CANDIDATES), None))[:limit]
+        ranked = (await self._rank(viewer, shelves, query[:_LONGEST_QUERY], max(limit, _CANDIDATES), None))[:limit]
         if not ranked or ranked[0][0] < self._min_score:
             return []
         hits, room = list[Hit](), _ROOM
@@ -78,7 +94,7 @@ class Finder:
         return {shelf: source for source in sources for shelf in await source.shelves(viewer)}
 
     async def _rank(
-        self, shelves: Collection[Shelf], query: str, count: int, progress: Progress | None
+        self, viewer: Viewer, shelves: dict[Shelf, Source], query: str, count: int, progress: Progress | None
     ) -> list[tuple[float, Shelf, Entry]]:
         from anyio.from_thread import check_cancelled
 
@@ -90,12 +106,16 @@ class Finder:
         def rank() -> list[tuple[float, Shelf, Entry]]:
             from ._index import Index  # on this thread, since it takes seconds
 
-            self._index = self._index or Index(self._folder, self._embedder)
-            found = self._index.find([*shelves], query, count, advance)
+            with self._opening:
+                self._index = self._index or Index(self._kernel, self._folder, self._embedder)
+            found = self._index.find(with_examples, query, count, advance)
             scores = self._reranker.rerank(query, [candidate for _, _, candidate in found]) if found else []
             ranked = [(float(score), shelf, entry) for score, (shelf, entry, _) in zip(scores, found, strict=True)]
             return sorted(ranked, key=lambda each: (-each[0], each[2].name))
 
         if query and not any(shelf.entries for shelf in shelves):
             return []
-        return await anyio.to_thread.run_sync(rank, limiter=self._one_thread)
+        of_tools = [shelf for shelf, source in shelves.items() if source.kind == "tool"]
+        examples = await self._teacher.shelves(viewer) if of_tools else []
+        with_examples = {shelf: examples if shelf in of_tools else [] for shelf in shelves}
+        return await anyio.to_thread.run_sync(rank, limiter=self._threads)

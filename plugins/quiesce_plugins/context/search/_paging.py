@@ -14,6 +14,7 @@ from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import Catalogue, Lenience, Offer, View
 
+from ._examples import Teacher
 from ._extra import lacking
 
 _OWN = ["call_tool", CONTEXTUAL_SEARCH]
@@ -36,13 +37,19 @@ class Pages(msgspec.Struct, omit_defaults=True):
 
 @tool(name=CONTEXTUAL_SEARCH, effect="none", meta={"local": True, "pinned": True})
 async def contextual_search(
-    turn: Turn, search: Search, catalogue: Catalogue, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=20)] = 5
+    turn: Turn,
+    search: Search,
+    catalogue: Catalogue,
+    teacher: Teacher,
+    query: str,
+    limit: Annotated[int, msgspec.Meta(ge=1, le=20)] = 5,
 ) -> Pages:
     """Find more tools, skills (instructions for a kind of task), documents and memories. Search before you start a
     task, and say in a sentence what you need. Follow a skill that fits. Cite a document by its name."""
     # An agent that has this tool only because its own are paged must not reach documents and skills by it.
     kinds = () if CONTEXTUAL_SEARCH in catalogue.offers(turn) else ["tool"]
     hits = await search.search(turn, query, limit, kinds)
+    teacher.note(turn, query, hits)
     note = _MISS if not hits else _WEAK if hits[0].score < _CONFIDENT else ""
     return Pages([Page(hit.name, hit.kind, hit.text) for hit in hits], note)
 
