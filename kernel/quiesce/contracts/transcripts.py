@@ -10,10 +10,21 @@ import msgspec
 
 from quiesce import InvalidInput, TurnRecord, convert
 
-from .messages import MESSAGE, Block, Image, Message, Text, ToolCall, ToolResult
+from .messages import MESSAGE, Block, Image, Message, Text, Thinking, ToolCall, ToolResult
 from .records import decode, read_records, refuse_lines
 
-__all__ = ["Performed", "Transcript", "exchanges", "messages_of", "performed", "read_transcripts"]
+__all__ = [
+    "BYTES_A_TOKEN",
+    "Performed",
+    "Transcript",
+    "exchanges",
+    "messages_of",
+    "performed",
+    "read_transcripts",
+    "transcripts_of",
+]
+
+BYTES_A_TOKEN = 4  # where tokens are estimated
 
 # OpenAI's form has no flag for a failed call, so frameworks say it in the text.
 _FAILURE = re.compile(
@@ -30,6 +41,24 @@ class Transcript(msgspec.Struct, frozen=True):
     messages: list[Message]
     instructions: str = ""
     fields: dict[str, Any] = {}
+    scope: str | None = None
+
+    @property
+    def preamble(self) -> int:
+        """The bytes that each request begins with: the instructions, and the tools if the record lists them."""
+        tools = self.fields.get("tools")
+        return len(self.instructions.encode()) + (len(msgspec.json.encode(tools)) if tools else 0)
+
+    def sizes(self) -> list[int]:
+        """The bytes of each message's text, calls and results."""
+        return [sum(map(_size, message.content)) for message in self.messages]
+
+
+def _size(block: Block) -> int:
+    if isinstance(block, ToolCall):
+        return len(block.name) + len(msgspec.json.encode(block.arguments))
+    parts = block.parts if isinstance(block, ToolResult) else [block]
+    return sum(len(part.text.encode()) for part in parts if isinstance(part, Text | Thinking))
 
 
 class Performed(NamedTuple):
@@ -55,6 +84,16 @@ def messages_of(turn: TurnRecord) -> list[Message]:
         with suppress(InvalidInput):  # a plugin's own entry of the same kind
             found += [convert(entry.data, Message)] if entry.kind == MESSAGE else []
     return found
+
+
+def transcripts_of(turns: Sequence[TurnRecord], session: str | None = None) -> list[Transcript]:
+    """The committed turns: as one conversation if they are one session's, and otherwise each alone."""
+    committed = [turn for turn in turns if turn.status == "committed"]
+    groups = [committed] if session and committed else [[turn] for turn in committed]
+    return [
+        Transcript(session or group[0].id, [each for turn in group for each in messages_of(turn)], scope=group[0].scope)
+        for group in groups
+    ]
 
 
 def performed(messages: Sequence[Message]) -> list[Performed]:

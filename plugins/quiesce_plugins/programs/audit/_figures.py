@@ -6,18 +6,18 @@ from typing import Literal
 
 import msgspec
 
-from quiesce import InvalidInput, Tool, TurnRecord, convert
-from quiesce.contracts.messages import MESSAGE, Message, Text, Thinking, ToolCall, ToolResult
+from quiesce import Tool, TurnRecord
+from quiesce.contracts.messages import Message, ToolResult
 from quiesce.contracts.names import LOAD_HANDLE, SINGLE_TURN, is_program, model_of
-from quiesce.contracts.usage import COST, TOKENS
+from quiesce.contracts.transcripts import BYTES_A_TOKEN, Transcript, exchanges, messages_of
+from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
 
-_BYTES_A_TOKEN = 4
 _NOT_STEPS = (SINGLE_TURN, LOAD_HANDLE)  # the first is counted as the model call that it makes
 
 
 class Step(msgspec.Struct):
     name: str
-    kind: Literal["model", "local", "external"]
+    kind: Literal["model", "local", "external", "tool"]
     count: int
 
 
@@ -56,7 +56,7 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
     estimated = ["context_efficiency", "kept_out_tokens"]
     if any(call.call in tools and tools[call.call].meta.get("backend") == "scripted" for call in usage):
         estimated += ["tokens", "tokens_per_decision", "cost"]
-    decided, data = _context(turns)
+    decided, data = _context([Transcript(turn.id, messages_of(turn)) for turn in turns])
     return Audit(
         turns=len(turns),
         steps=steps,
@@ -65,7 +65,7 @@ def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
         tokens_per_decision=_ratio(tokens.total(), decisions),
         cache_hit_rate=_ratio(tokens["cache_read_tokens"], tokens.total() - tokens["output_tokens"]),
         tokens={name: tokens[name] for name in TOKENS},
-        kept_out_tokens=max(kept_out, 0) // _BYTES_A_TOKEN,
+        kept_out_tokens=max(kept_out, 0) // BYTES_A_TOKEN,
         cost=round(cost, 6),
         unpriced=sorted(unpriced),
         estimated=estimated,
@@ -82,22 +82,35 @@ def _ratio(part: float, whole: float) -> float | None:
     return round(part / whole, 4) if whole else None
 
 
-def _context(turns: list[TurnRecord]) -> tuple[int, int]:
+def _context(transcripts: list[Transcript]) -> tuple[int, int]:
     """The bytes of the conversation that people and the model wrote, and those that tools returned."""
-    decided = data = 0
-    for entry in (entry for turn in turns for entry in turn.log if entry.kind == MESSAGE):
-        try:
-            blocks = convert(entry.data, Message).content
-        except InvalidInput:  # a plugin's own entry of the same kind
-            continue
-        for block in blocks:
-            match block:
-                case Text(text) | Thinking(text):
-                    decided += len(text.encode())
-                case ToolCall(_, name, arguments):
-                    decided += len(name) + len(msgspec.json.encode(arguments))
-                case ToolResult(_, str(text)):
-                    data += len(text.encode())
-                case ToolResult(_, list(parts)):
-                    data += sum(len(part.text.encode()) for part in parts if isinstance(part, Text))
-    return decided, data
+    results = [block for t in transcripts for m in t.messages for block in m.content if isinstance(block, ToolResult)]
+    data = sum(Transcript("", [Message("user", [*results])]).sizes())
+    return sum(sum(each.sizes()) for each in transcripts) - data, data
+
+
+def audit_transcripts(transcripts: list[Transcript]) -> Audit:
+    """For conversations from elsewhere. Each reply was one model call, which was sent all that came before it."""
+    counts = Counter(call.name for each in transcripts for message in each.messages for call in message.calls)
+    sent = written = decisions = 0
+    for transcript in transcripts:
+        context = transcript.preamble
+        for message, size in zip(transcript.messages, transcript.sizes(), strict=True):
+            if message.role == "assistant":
+                sent, written, decisions = sent + context, written + size, decisions + 1
+            context += size
+    decided, data = _context(transcripts)
+    tokens = {INPUT_TOKENS: sent // BYTES_A_TOKEN, "output_tokens": written // BYTES_A_TOKEN}
+    return Audit(
+        turns=sum(len(exchanges(each.messages)) for each in transcripts),
+        steps=[Step("model", "model", decisions), *(Step(name, "tool", n) for name, n in sorted(counts.items()))],
+        context_efficiency=_ratio(decided, decided + data),
+        determinism=_ratio(counts.total(), counts.total() + decisions),
+        tokens_per_decision=_ratio(sum(tokens.values()), decisions),
+        cache_hit_rate=None,
+        tokens={name: tokens.get(name, 0) for name in TOKENS},
+        kept_out_tokens=0,
+        cost=0.0,
+        unpriced=["model"],
+        estimated=["context_efficiency", "tokens", "tokens_per_decision"],
+    )

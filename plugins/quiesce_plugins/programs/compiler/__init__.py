@@ -1,5 +1,6 @@
 """The skills compiler: a playbook that a model interprets becomes a program that is checked against what it did."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from quiesce import (
     Call,
     Denied,
+    Generation,
     Handler,
     Kernel,
     Plugin,
@@ -19,12 +21,13 @@ from quiesce import (
     settings,
     tool,
 )
-from quiesce.contracts.compiler import Compiler
+from quiesce.contracts.compiler import Compiler, Mined, Miner
 from quiesce.contracts.control import Approvals, Children
 from quiesce.contracts.names import CHILD_KIND
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
-from quiesce.contracts.tools import Catalogue, Schemas
+from quiesce.contracts.tools import Catalogue, Schemas, View
+from quiesce.contracts.transcripts import Transcript
 
 from ._installed import Installed
 from ._names import COMPILE, DEMONSTRATE, PERFORM, PROBE
@@ -49,6 +52,22 @@ async def compiler(
     await installed.sync()
     plugin.spawn(installed.follow)
     return installed
+
+
+class _Miner:
+    def __init__(self, programs: Programs, catalogue: Catalogue) -> None:
+        self._programs = programs
+        self._catalogue = catalogue
+
+    async def mine(self, mined: Sequence[Transcript], tried: Sequence[Transcript], mounts: Generation | None) -> Mined:
+        from .mining._miner import mine
+
+        return await mine(self._programs, mined, tried, self._catalogue.offers(View(mounts)) if mounts else None)
+
+
+@provide
+def miner(programs: Programs, catalogue: Catalogue) -> Miner:
+    return _Miner(programs, catalogue)
 
 
 @lifespan

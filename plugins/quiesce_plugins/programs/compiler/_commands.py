@@ -54,9 +54,8 @@ async def compile_(
         )
     for number, problem in enumerate(report.rejected, 1):
         show(f"program {number} was rejected: {problem}")
-    show(
-        f"{made.tool} passed {len(report.compiled.cases)} cases, one of them unseen. It is installed, and in {folder}."
-    )
+    how = ", one of them unseen" if made.model else ", and was written with no model"
+    show(f"{made.tool} passed {len(report.compiled.cases)} cases{how}. It is installed, and in {folder}.")
     for branch in made.unreached:
         show(f"no demonstration reached {branch}")
     if report.savings:

@@ -15,15 +15,18 @@ from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SAV
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Offer
+from quiesce.contracts.transcripts import transcripts_of
 from quiesce.contracts.usage import INPUT_TOKENS
 
-from . import _recurring
 from ._branches import unreached
 from ._demonstrate import JUDGEMENT, Demonstration, Script, tokens
 from ._folder import FORMAT, Case, Compiled, Provenance, contract
 from ._installed import install
 from ._names import DEMONSTRATE
 from ._replay import Differs, replay
+from .mining._demonstrations import cases_of
+from .mining._miner import Routine, id_of
+from .mining._runs import Conversation, recurring, sequences
 
 _NOT_FOR_PROGRAMS = (COMPOSE, SAVE_PROGRAM, "compile_skill", CONTEXTUAL_SEARCH, READ_RESULT)
 _MOST_CASES = 5
@@ -83,10 +86,11 @@ class Build(msgspec.Struct):
             raise Permanent("a compiled skill serves every scope, so it cannot be made from one scope's data")
         offers = {o.alias: o for o in self.catalogue.offers(turn).values() if o.alias not in _NOT_FOR_PROGRAMS}
         shown: list[Demonstration] = []
+        code, rejected = None, list[str]()
         if order.recurrence:
             name, digest = f"sequence_{order.recurrence}", ""
             text = "Make the demonstrated calls, and return the last result."
-            cases = await self._from_audit(turn, order.recurrence)
+            code, cases = await self._from_audit(turn, order.recurrence, offers)
         elif skill := (await self.skills.all()).get(order.skill or ""):
             name, digest = re.sub(r"\W|^(?=\d)", "_", skill.name), skill.digest
             text = f"{skill.description}\n\n{skill.text}"
@@ -95,9 +99,11 @@ class Build(msgspec.Struct):
         else:
             raise InvalidInput(f'there is no skill "{order.skill}"')
         used = {alias: offers[alias] for alias in sorted({call.tool for case in cases for call in case.calls})}
-        code, rejected = await self._generate(turn, name, text, cases, used)
+        model = self.model if code is None else ""
+        if code is None:
+            code, rejected = await self._generate(turn, name, text, cases, used)
         provenance = Provenance(
-            FORMAT, name, order.skill, digest, {alias: contract(offer) for alias, offer in used.items()}, self.model,
+            FORMAT, name, order.skill, digest, {alias: contract(offer) for alias, offer in used.items()}, model,
             datetime.fromtimestamp(turn.now(), UTC).isoformat(timespec="seconds"),
             await unreached(self.programs, code, name, cases, [*used]),
         )  # fmt: skip
@@ -135,13 +141,31 @@ class Build(msgspec.Struct):
         ]
         return await self.children.map(turn, DEMONSTRATE, scripts, type=Demonstration)
 
-    async def _from_audit(self, turn: Turn, id: str) -> list[Case]:
-        turns = [each for session in await self.kernel.sessions() for each in await self.kernel.history(session)]
-        offers = self.catalogue.offers(turn)
-        for recurrence, runs in _recurring.find([each for each in turns if each.scope is None], offers):
-            if recurrence.id == id and len(cases := _recurring.cases_of(runs, offers)) > 1:
-                return cases[-_MOST_CASES:]
-        raise InvalidInput(f'no sequence "{id}" recurs with different inputs in turns that have no scope')
+    async def _from_audit(self, turn: Turn, id: str, usable: dict[str, Offer]) -> tuple[str | None, list[Case]]:
+        """The program and its cases or, if the flow of data does not give the program, cases to write it from."""
+        offers, conversations = self.catalogue.offers(turn), list[Conversation]()
+        for session in await self.kernel.sessions():
+            history = await self.kernel.history(session)
+            conversations += [Conversation(each, offers) for each in transcripts_of(history, session)]
+        found = [each for each in recurring(sequences(conversations)).items() if id_of(each[0]) == id]
+        if not found:
+            raise InvalidInput(f'no sequence "{id}" recurs: see `quiesce audit`')
+        tools, runs = found[0]
+        if unusable := [tool for tool in tools if tool not in usable]:
+            raise InvalidInput(f"a program cannot call {unusable[0]}")
+        routine, used = Routine(tools, runs, offers), {tool: usable[tool] for tool in tools}
+        problem, cases = routine.obstacle, routine.shareable_cases()[-_MOST_CASES:]
+        # A parameter's type is that of its values, which a tool that takes only a few texts, say, does not accept.
+        for code in () if problem else (routine.code(), routine.code(typed=False)):
+            if not (problem := await self._verify(turn, code, routine.name, cases, used)):
+                return code, cases
+        unscoped = [run.steps for run in runs if run.conversation.scope is None]
+        if unscoped and len(cases := cases_of(unscoped, offers)) > 1:
+            return None, cases[-_MOST_CASES:]
+        raise InvalidInput(
+            f'the sequence "{id}" cannot be written without a model, since {problem}. A model is shown only turns '
+            "that have no scope, and needs two with different inputs"
+        )
 
     async def _generate(
         self, turn: Turn, name: str, text: str, cases: list[Case], used: dict[str, Offer]

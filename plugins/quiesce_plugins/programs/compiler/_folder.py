@@ -52,7 +52,7 @@ class Provenance(msgspec.Struct):
     skill: str | None  # None if it came from an audit
     skill_digest: str
     contracts: dict[str, str]
-    model: str
+    model: str  # that wrote it, or "" if none did
     compiled_at: str
     unreached: list[str]
 

@@ -18,6 +18,7 @@ from quiesce.contracts.names import COMPILED
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas, View
+from quiesce.contracts.transcripts import transcripts_of
 
 from . import _folder
 from ._folder import FORMAT, Compiled, contract
@@ -55,9 +56,11 @@ class Installed:
         return {compiled.provenance.tool: compiled for compiled in (*self._stored, *self._folders)}
 
     def recurring(self, turns: Sequence[TurnRecord], mounts: Generation) -> list[Recurrence]:
-        from ._recurring import find
+        from .mining._miner import describe
+        from .mining._runs import Conversation
 
-        return [recurrence for recurrence, _ in find(turns, self._catalogue.offers(View(mounts)))]
+        offers = self._catalogue.offers(View(mounts))
+        return [each for each, _ in describe([Conversation(each, offers) for each in transcripts_of(turns)], offers)]
 
     @asynccontextmanager
     async def mounted(self, folder: Path) -> AsyncIterator[None]:

@@ -36,7 +36,8 @@ def show(value: Any) -> str:
 class _Tools:
     """Answers a program's calls from a case."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, overlaps: bool) -> None:
+        self._overlaps = overlaps
         self.problem: str | None = None
         self.unused = list(case.calls)
         self._case = case
@@ -56,7 +57,7 @@ class _Tools:
             self.problem = self.problem or str(difference)  # kept, since the program may catch the error
             raise
         self.unused = [call for call in self.unused if call is not found]
-        if found.effect:
+        if found.effect and self._overlaps:
             self._running.append(found)
             await anyio.sleep(0.02)  # so that effects which the program starts together are seen to overlap
             self._running.remove(found)
@@ -100,9 +101,21 @@ class _Tools:
         return max(fitting, key=lambda call: difflib.SequenceMatcher(None, show(call.args), show(args)).quick_ratio())
 
 
-async def replay(programs: Programs, code: str, function: str, case: Case, tools: list[str], ending: str = "") -> Any:
-    """The program's result, or what `ending` evaluates to after it. Raises `Differs`."""
-    recorded = _Tools(case)
+async def replay(
+    programs: Programs,
+    code: str,
+    function: str,
+    case: Case,
+    tools: list[str],
+    ending: str = "",
+    *,
+    overlaps: bool = True,
+) -> Any:
+    """The program's result, or what `ending` evaluates to after it. Raises `Differs`.
+
+    Without `overlaps` it is known to await each call before the next, and so is replayed faster.
+    """
+    recorded = _Tools(case, overlaps)
     functions = {tool: partial(recorded.call, tool) for tool in tools}
     source = f"{code}\n_result = await {function}(**_inputs)\n(_result, {ending or None})"
     try:

@@ -1,0 +1,176 @@
+"""Choosing a plan, a step at a time: of the ways to explain each argument, the one that holds in most runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from quiesce.contracts.tools import Offer
+
+from .._replay import Differs
+from ._plan import EACH, MISSING, Fewer, Given, Item, Path, Plan, Step, Taken, canonical
+from ._runs import TIMES, Run, Tools, usual_arguments
+
+_SAMPLE = 200  # runs
+_TRIED = 4  # of the paths that most often lead to an argument
+_PLACES = 50  # at which one value is looked for in one result
+
+
+def infer(tools: Tools, runs: list[Run], offers: Mapping[str, Offer] | None) -> Plan:
+    return _Inference(tools, runs[-_SAMPLE:], offers).plan
+
+
+class _Inference:
+    def __init__(self, tools: Tools, runs: list[Run], offers: Mapping[str, Offer] | None) -> None:
+        self.plan = plan = Plan(usual_arguments(offers, tools))
+        self._runs = runs
+        self._offers = None if offers is None else {offer.alias: offer for offer in offers.values()}
+        self._taken = {*tools}  # names that a parameter cannot have
+        self._inputs: list[dict[str, Any]] = [{} for _ in runs]
+        self._places: list[list[dict[bytes, list[Path]]]] = []  # by step and run, where each value is in the result
+        for at, tool in enumerate(tools):
+            plan.steps.append(step := max(self._options(at, tool), key=lambda step: self._support(step, at)))
+            self._taken |= {each.name for each in step.arguments.values() if isinstance(each, Given)}
+            self._taken |= {step.listed} if step.listed else set()
+            for run, inputs in zip(runs, self._inputs, strict=True):
+                with suppress(Differs):
+                    plan.follow(step, at, run, inputs)
+            self._places += [[_places_in(plan.result(run, at)) for run in runs]] if at + 1 < len(tools) else []
+        for at, step in enumerate(plan.steps[:-1]):
+            step.returned = any(plan.is_quoted(run, at) for run in runs)
+
+    def _support(self, step: Step, at: int) -> tuple[int, int]:
+        """In how many runs it explains every argument, and in how many it makes exactly the same calls."""
+        explained = followed = 0
+        for run, inputs in zip(self._runs, self._inputs, strict=True):
+            with suppress(Differs):
+                with suppress(Fewer):
+                    self.plan.follow(step, at, run, dict(inputs))
+                    followed += 1
+                explained += 1
+        return explained, followed
+
+    def _options(self, at: int, tool: str) -> Iterator[Step]:
+        """The simplest first, which wins a tie."""
+        keys = self._keys(at, tool)
+        fixed = {key: self._source(at, tool, key) for key in keys}
+        yield Step(tool, {**fixed})
+        loops = [run.steps[at] for run in self._runs if len(run.steps[at]) > 1]
+        changes = Counter(
+            k for calls in loops for k in keys if len({canonical(self.plan.argument(c, k)) for c in calls}) > 1
+        )
+        if not (varying := [key for key in keys if changes[key] * TIMES >= len(loops) > 0]):
+            return
+        listed = self._name(f"{varying[0]}s" if len(varying) == 1 else f"{tool}_calls", tool)
+        listed += "_" * (listed in keys)
+        for over, items in self._lists(at, varying):
+            loop = Step(tool, fixed | items, over)
+            if followed := self._support(loop, at)[1]:
+                yield loop
+                chosen = Step(tool, fixed | items, over, listed)
+                yield from [chosen] if self._support(chosen, at)[1] >= followed + TIMES else []
+        yield Step(tool, fixed | {key: Item((key,)) for key in varying}, listed=listed)
+
+    def _keys(self, at: int, tool: str) -> list[str]:
+        """The arguments that most calls pass, and any with a default that some call does not leave at it."""
+        calls, usual = [call for run in self._runs for call in run.steps[at]], self.plan.usual.get(tool, {})
+        counts = Counter(key for call in calls for key in call.args if call.args[key] != usual.get(key, MISSING))
+        keys = [key for key, count in counts.items() if key in usual or 2 * count > len(calls)]
+        return [key for key in keys if self._offers is None or key in self._offers[tool].parameters]
+
+    def _source(self, at: int, tool: str, key: str) -> Given | Taken:
+        values = [self.plan.argument(run.steps[at][0], key) for run in self._runs]
+        earlier = Counter(
+            Given(name)
+            for value, inputs in zip(values, self._inputs, strict=True)
+            for name in inputs
+            if canonical(inputs[name]) == canonical(value)
+        )
+        found = self._shareable(
+            [
+                (run, {*self._where(index, value)})
+                for index, (run, value) in enumerate(zip(self._runs, values, strict=True))
+            ]
+        )
+        name, is_constant = self._name(key, tool), len({canonical(value) for value in values}) == 1
+        known = sum(run.conversation.knew(value, run.start) for run, value in zip(self._runs, values, strict=True))
+        own = {Given(name): len(values) if at == 0 or is_constant else known}
+        support: list[tuple[Given | Taken, int]] = [*earlier.items(), *found.most_common(1), *own.items()]
+        best, _ = max(support, key=lambda each: each[1])
+        if best in own and is_constant and known < len(values):
+            self.plan.constants[name] = values[0]
+            self.plan.defaults |= {name} if any(run.conversation.scope is None for run in self._runs) else set()
+        return best
+
+    def _where(self, index: int, value: Any) -> Iterator[Taken]:
+        for step, places in enumerate(self._places):
+            yield from (Taken(step, path) for path in places[index].get(canonical(value), ()))
+
+    def _lists(self, at: int, keys: list[str]) -> Iterator[tuple[Taken, dict[str, Item]]]:
+        """Lists in earlier results whose items hold each of these arguments."""
+        parts = defaultdict[Taken, dict[str, Item]](dict)
+        for key in keys:
+            found = [
+                (
+                    run,
+                    {
+                        _each(place)
+                        for call in run.steps[at]
+                        for place in self._where(index, self.plan.argument(call, key))
+                    },
+                )
+                for index, run in enumerate(self._runs)
+            ]
+            for (step, path), _ in [each for each in self._shareable(found).most_common() if EACH in each[0].path][
+                :_TRIED
+            ]:
+                cut = len(path) - path[::-1].index(EACH)
+                parts[Taken(step, path[:cut])].setdefault(key, Item(path[cut:]))
+        return ((over, items) for over, items in parts.items() if len(items) == len(keys))
+
+    def _shareable(self, found: list[tuple[Run, set[Taken]]]) -> Counter[Taken]:
+        """How many runs have each path. A key may be one scope's data, unless a type declares it or others have it."""
+        counts, scopes = Counter[Taken](), defaultdict[Taken, set[str | None]](set)
+        for run, places in found:
+            for place in sorted(places, key=lambda place: (len(place.path), repr(place))):
+                counts[place] += 1
+                scopes[place].add(run.conversation.scope)
+        return Counter(
+            {p: n for p, n in counts.items() if None in scopes[p] or len(scopes[p]) > 1 or self._is_declared(p)}
+        )
+
+    def _is_declared(self, place: Taken) -> bool:
+        offer = (self._offers or {}).get(self.plan.steps[place.step].tool)
+        return {part for part in place.path if isinstance(part, str)} <= {*_fields(offer and offer.tool.output_schema)}
+
+    def _name(self, wanted: str, tool: str) -> str:
+        name = wanted if wanted not in self._taken else f"{tool}_{wanted}"
+        while name in self._taken:
+            name += "_"
+        return name
+
+
+def _each(place: Taken) -> Taken:
+    return Taken(place.step, tuple(EACH if isinstance(part, int) else part for part in place.path))
+
+
+def _places_in(result: Any) -> dict[bytes, list[Path]]:
+    places = defaultdict[bytes, list[Path]](list)
+
+    def walk(value: Any, path: Path) -> None:
+        if len(found := places[canonical(value)]) < _PLACES:
+            found.append(path)
+        for part, inner in (
+            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        ):
+            walk(inner, (*path, part))
+
+    walk(result, ())
+    return dict(places)
+
+
+def _fields(schema: Any) -> Iterator[str]:
+    if isinstance(schema, Mapping):
+        yield from schema["properties"] if isinstance(schema.get("properties"), Mapping) else ()
+    for inner in schema.values() if isinstance(schema, Mapping) else schema if isinstance(schema, list) else ():
+        yield from _fields(inner)
