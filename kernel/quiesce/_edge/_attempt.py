@@ -30,7 +30,7 @@ class Attempt:
         self.is_live = not cancelled  # it may go past its journal
         self.unreturned = 0  # effects that have ended, and whose callers have not been told
         self.scope = session.head.scope_for(delivery.scope)
-        self.reads = Reads(self.runtime.ledger)
+        self.reads = Reads(self.runtime.ledger, session.take_written())
         self.root = Frame(delivery.id, delivery.handler, self.reads)
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)

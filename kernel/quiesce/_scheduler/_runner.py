@@ -89,7 +89,7 @@ class Runner:
         if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):
             return await self._refuse(delivery, journal, foreign(self.session.name, delivery.scope))
         while ENDING not in journal.entries:
-            cancelled = await is_cancelled(self.runtime.ledger, delivery.id)
+            cancelled = await self.session.is_cancelled(delivery.id)
             if not cancelled:
                 await self._leave_unless_ready(delivery, journal)
             attempt = self.attempt = Attempt(self.session, delivery, journal, cancelled=cancelled)

@@ -60,3 +60,4 @@ class Driver(msgspec.Struct, frozen=True):
     bus: Bus
     services: Mapping[type, Any] = {}
     outside: Outside | None = None
+    applies_updates: bool = False  # its ledger knows `Batch.updates`, so writers of one key need not queue

@@ -46,11 +46,14 @@ class Lines:
                 self.notices[ticket] = names, now + _HEEDED_FOR
             self.heard.fire()
 
-    async def give_way(self, name: str) -> None:
-        """Wait for whoever has lost on a name, without standing in its line."""
-        if last := self.last.get(name):
+    async def give_way(self, *names: str) -> None:
+        """Wait for whoever has lost on some names, without standing in their lines."""
+        if not self.last and not self.notices:
+            return
+        touched = {*names, *(above for name in names for above in version_keys_above(name))}
+        for last in [self.last[name] for name in sorted(touched) if name in self.last]:
             await last.wait()
-        while self.notices and self.outranked({name}, None):
+        while self.notices and self.outranked(touched, None):
             await self.heard.next.wait(POLL)
 
     def outranked(self, names: set[str], mine: Ticket | None) -> bool:

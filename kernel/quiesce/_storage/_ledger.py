@@ -1,6 +1,6 @@
 """The ledger port: versioned keys, append-only logs, one atomic commit, and a queue that wakes workers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import msgspec
@@ -20,6 +20,10 @@ class Record(msgspec.Struct, frozen=True):
     value: bytes
 
 
+# From a key's value to its next, and the wakes that go with that. It may be called many times, and may raise.
+Update = Callable[[bytes | None], tuple[bytes | None, list[tuple[str, str]]]]
+
+
 class Batch(msgspec.Struct):
     """Changes that apply together, and only if every key and log named in `expect_*` is still as it was read."""
 
@@ -30,6 +34,8 @@ class Batch(msgspec.Struct):
     trims: list[tuple[str, int, int]] = []  # (log, after, through): a driver may remove these records late
     wakes: list[tuple[str, str]] = []  # (session, handler)
     durable: bool = True  # False if a power cut may lose it
+    updates: dict[str, Update] = {}  # only for a driver that `applies_updates`, to the keys as they then are
+    versions: dict[str, int] = {}  # where a driver may note the new versions of the puts, to save a read
 
 
 class Lease(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ class Runtime:
         self.ledger = driver.ledger
         self.bus = driver.bus
         self.outside = driver.outside
+        self.applies_updates = driver.applies_updates
         self.settings = settings
         self.conflicts = 0
         self.longest_stall = 0.0  # of the event loop
@@ -58,7 +59,7 @@ class Runtime:
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Commit, then tell the workers about any work that it made."""
         positions = await self.ledger.commit(batch)
-        if batch.wakes:
+        if batch.wakes or batch.updates:
             self.bus.publish(WOKEN, b"")
         if EVENTS in positions:
             self.bus.publish(ACCEPTED, b"")

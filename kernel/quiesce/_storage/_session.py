@@ -16,11 +16,12 @@ from .._values._errors import Cancelled, Conflict, Fenced, LedgerError
 from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, Status, TurnRecord
 from ._contention import Place
 from ._journal import Journal
-from ._ledger import Batch, Ledger, Record, read_page
+from ._ledger import Batch, Ledger, Record, Stored, read_page
 from ._paging import check_limit, read_back
 from ._runtime import Runtime, logger
 
 T = TypeVar("T")
+_PAGE_BYTES = 64 << 10
 
 
 class Session:
@@ -35,6 +36,9 @@ class Session:
         self.line = f"the log of session {name}"  # where those stand who write to it from outside
         self.since = 0  # the journal is the records after this position
         self._cancelled = False  # a cancel of the current turn has moved the version
+        self._written: dict[str, Stored] = {}  # by the last edge, if the next delivery was already there
+        self._uncancelled: str | None = None  # the turn that the last edge found not to be cancelled
+        self._looks_ahead = True
         self._inbox: deque[tuple[int, Delivery]] = deque()
 
     async def load(self) -> "Session":
@@ -51,9 +55,18 @@ class Session:
 
     async def next_delivery(self) -> Delivery | None:
         if not self._inbox:
-            records = await read_page(self.runtime.ledger, INBOX + self.name, self.head.cursor, 16, 64 << 10)
+            records = await read_page(self.runtime.ledger, INBOX + self.name, self.head.cursor, 64, _PAGE_BYTES)
             self._inbox.extend((record.position, decode_delivery(record.value)) for record in records)
         return self._inbox[0][1] if self._inbox else None
+
+    def take_written(self) -> dict[str, Stored]:
+        written, self._written = self._written, {}
+        return written
+
+    async def is_cancelled(self, turn: str) -> bool:
+        """Once a turn is the current one, a cancel moves the fence. So the look can be part of the edge before it."""
+        known, self._uncancelled = self._uncancelled == turn, None
+        return not known and (await self.runtime.ledger.get(CANCEL + turn)).value is not None
 
     async def journal(self, delivery: Delivery) -> Journal:
         stored = await self.runtime.ledger.read(SESSION + self.name, self.since) if self.latest else []
@@ -80,9 +93,17 @@ class Session:
         """Append the turn, advance the inbox and drop the journal, all in the given batch."""
         head = Head(self._inbox[0][0], turn.number, self.head.scope_for(turn.scope))
         batch.trims.append((INBOX + self.name, 0, head.cursor))
+        is_plain_append = not (batch.puts or batch.appends or batch.updates or batch.expect_keys)  # a guard costs more
+        following = self._inbox[1][1].id if len(self._inbox) > 1 and self._looks_ahead and not is_plain_append else None
+        if following:
+            batch.expect_keys[CANCEL + following] = 0
+        self._looks_ahead = False  # if this try fails, that guard may be why
         await self._append(Edge(head, turn), batch, unless_cancelled=turn.status != "cancelled")
         self.since = self.version
         self._move_on(head)
+        self._uncancelled, self._looks_ahead = following, True
+        if self._inbox:
+            self._written = {key: Stored(batch.puts[key], version) for key, version in batch.versions.items()}
 
     async def skip(self, batch: Batch) -> None:
         """Advance the inbox past a delivery that is not the session's to handle, and keep nothing of it."""

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 
 import msgspec
@@ -21,6 +22,7 @@ Writes = dict[str, list[Write]]
 Waiter = tuple[str, str]  # a session, and the handler that it needs
 _UNSET = msgspec.Raw()
 _AT_ONCE = 256
+_FRESH_FOR = 0.1
 
 
 class _Cell(msgspec.Struct, omit_defaults=True):
@@ -134,8 +136,11 @@ async def read_span(ledger: Ledger, span: Span) -> dict[str, Cell]:
 class Reads:
     """What one attempt has read from the ledger. Reads repeat, and are compared by value when it commits."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, written: Mapping[str, Stored] = {}) -> None:
+        """`written` has just been committed, after the turn's event was stored. So it is as good as a read, briefly."""
         self._ledger = ledger
+        self._written = written
+        self._written_until = asyncio.get_running_loop().time() + _FRESH_FOR if written else 0.0
         self.cells: dict[str, Cell] = {}
         self.listings: dict[str, Listing] = {}
 
@@ -147,17 +152,26 @@ class Reads:
             read = self.listings.setdefault(name, listing)
             self.cells = cells | self.cells
         elif read is None:
-            read = self.cells.setdefault(name, Cell(await self._ledger.get(STATE + name), checked))
+            read = self.cells.setdefault(name, Cell(await self._get(STATE + name), checked))
         read.checked |= checked
         if checked and isinstance(read, Listing):
             for key, cell in self.cells.items():  # read at another moment, so the listing does not vouch for it
                 cell.checked |= read.covers(key) and cell.value != read.value.get(key)
+
+    async def _get(self, key: str) -> Stored:
+        if key in self._written and asyncio.get_running_loop().time() < self._written_until:
+            return self._written[key]
+        return await self._ledger.get(key)
 
     async def _list(self, name: str, checked: bool) -> tuple[Listing, dict[str, Cell]]:
         span = span_named(name)
         version = (await self._ledger.get(version_key(span.prefix))).version  # first, so that it is never newer
         cells = await read_span(self._ledger, span)
         return Listing(span, {key: cell.value for key, cell in cells.items() if cell.value}, version, checked), cells
+
+    def misses(self, key: str) -> bool:
+        """Whether nothing that was read says anything of a key."""
+        return key not in self.cells and not any(listing.covers(key) for listing in self.listings.values())
 
     def bind(self) -> None:
         """An effect now rests on everything read so far, so a later change to it is no reason to run again."""
@@ -167,6 +181,7 @@ class Reads:
             listing.checked = False
 
     def guard(self, batch: Batch, replaced: Collection[str]) -> None:
+        self._written = {}  # what an effect reads is not checked before it acts
         for key in replaced if self.listings else ():
             if key not in self.cells and any(listing.covers(key) for listing in self.listings.values()):
                 self.cells[key] = Cell(Stored(None, 0), checked=False)  # a scan found it absent
@@ -218,16 +233,29 @@ async def commit_state(
     that gives its own `place` keeps it after a conflict.
     """
     keys, line, unread = [*{**writes, **watch}], place or Place(runtime.lines, "a writer"), dict[str, Cell]()
+    # A write that rests on no read is left to the ledger, which can fold it with others, until it has lost twice.
+    blind = [
+        key for key in writes if runtime.applies_updates and writes[key] and key not in watch and reads.misses(key)
+    ]
+    keys = sorted({*keys} - {*blind}) if blind else keys
     try:
+        if blind and not line.losses:  # one that has lost stands in a line, and others wait for it
+            await runtime.lines.give_way(*blind)
         if keys and await line.take(keys):
             await reads.refresh(replaced)  # what it read has likely changed, and a look costs less than a swap
         while True:
+            if blind and line.losses > 1:
+                keys, blind = [*keys, *blind], []
+                await line.lose(keys)
             batch = Batch()
             reads.guard(batch, replaced)
             missing = [key for key in keys if STATE + key not in batch.expect_keys and key not in unread]
             unread |= await _read_each(runtime.ledger, missing)
             for key in keys:
                 _write(batch, key, unread.get(key) or reads.cells[key], writes.get(key, []), waiter, watch.get(key))
+            for key in blind:
+                batch.updates[STATE + key] = partial(_updated, key, writes[key])
+                batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))
             with suppress(Conflict):
                 await commit(batch)
                 line.leave()
@@ -241,6 +269,11 @@ async def commit_state(
     finally:
         if not place:
             line.leave()
+
+
+def _updated(key: str, writes: list[Write], old: bytes | None) -> tuple[bytes | None, list[Waiter]]:
+    _write(batch := Batch(), key, Cell(Stored(old, 0)), writes, None, None)
+    return batch.puts[STATE + key], batch.wakes
 
 
 async def _read_again(runtime: Runtime, cells: dict[str, Cell], keys: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ class FaultyLink:
     """Give a kernel `driver`. After a crash nothing that it does reaches the store; in a stall, everything waits."""
 
     def __init__(self, real: Driver, on_crash: Callable[[], object] = lambda: None) -> None:
-        self.driver = Driver(cast(Ledger, self), self, real.services)
+        self.driver = Driver(cast(Ledger, self), self, real.services, applies_updates=real.applies_updates)
         self.crashed = False
         self.stalled = False
         self.garble: Random | None = None  # decides which notices are lost, late or repeated
@@ -82,6 +82,8 @@ class FaultyLink:
         finally:
             self._committing -= 1
             self._changed.fire()
+        if any(key.startswith(CANCEL) for key in batch.expect_keys):  # in place of the next attempt's look
+            _spent.set([0])
         await self._pass(fault if fault.endswith("after") and heals == self._heals else "")  # unless healed meanwhile
         return positions
 

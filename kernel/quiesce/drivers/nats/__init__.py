@@ -38,4 +38,7 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
             tasks.start_soon(sweeper.run)
             tasks.start_soon(bus.run)
             network = NatsNetwork(connection, names, size)
-            yield Driver(ledger, bus, {Network: network}, NatsOutside(connection, names, size))
+            async with aclosing(ledger.writer):
+                yield Driver(
+                    ledger, bus, {Network: network}, NatsOutside(connection, names, size), applies_updates=True
+                )

@@ -15,12 +15,11 @@ import msgspec
 
 from ..._storage._runtime import logger
 from ..._values._errors import Conflict, LedgerError
+from ._group import Value
 from ._names import Names
 from ._parts import split
-from ._stream import EXPECT, EXPECT_ON, Message, Mismatch, Outgoing, Refused, Stream
+from ._stream import EXPECT, EXPECT_ON, Mismatch, Outgoing, Refused, Stream
 from ._values import read_values
-
-Value = list[Outgoing]  # the parts of one value, which must be stored in a row
 
 # A replicated stream lets only one batch in flight check a subject, so there are many, and a commit checks any one.
 _BARS = 128
@@ -62,9 +61,6 @@ class Gate:
     def guard(self) -> dict[str, str]:
         """The headers with which a message fails while the gate is closed."""
         return {EXPECT: "0", EXPECT_ON: f"{self._root}{next(self._turns) % _BARS}"}
-
-    def owns(self, message: Message) -> bool:
-        return message.subject.startswith(self._root)
 
     async def wait(self) -> bool:
         """Return once the gate is open, and say whether it was closed."""

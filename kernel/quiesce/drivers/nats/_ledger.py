@@ -1,18 +1,23 @@
 """The ledger port on one JetStream stream. A version or a position is a sequence in that stream."""
 
+import asyncio
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
+from ..._storage._ledger import Update
 from ..._values._errors import LedgerError
-from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
+from .. import Batch, Lease, Record, Span, Stored, Wake
 from ._directory import Directory
-from ._gate import Gate, Value
+from ._gate import Gate
+from ._group import Guards, Value, Write, guarded
 from ._names import Names
 from ._parts import split
 from ._queue import Queue
-from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Size, Stream
+from ._stream import ROLLUP, Message, Outgoing, Size, Stream
 from ._sweeper import Sweeper
 from ._values import last_value, read_values, read_values_back
+from ._writer import Writer
 
 FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
 
@@ -57,11 +62,15 @@ class NatsLedger:
         self._stream = stream
         self._names = names
         self._sweeper = sweeper
-        self._queue = Queue(stream, names, sweeper)
+        self.writer = Writer(stream, self.gate, sweeper, names.guard, self._read)
+        self._queue = Queue(stream, names, sweeper, self.writer)
         self._keys, self._logs = Directory(stream, names.keys), Directory(stream, names.logs)
 
     async def get(self, key: str) -> Stored:
-        return _stored(await last_value(self._stream, self._names.keys.subject(key)))
+        return await self._read(self._names.keys.subject(key))
+
+    async def _read(self, subject: str) -> Stored:
+        return _stored(await last_value(self._stream, subject))
 
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         keys = self._names.keys
@@ -106,82 +115,73 @@ class NatsLedger:
         keys, logs = self._names.keys, self._names.logs
         key_guards = {keys.subject(key): version for key, version in batch.expect_keys.items()}
         log_guards = {logs.subject(log): position for log, position in batch.expect_logs.items()}
+        puts = {keys.subject(key): value for key, value in batch.puts.items()}
         values = [
-            *(
-                self._value(keys.subject(k), v or b"", _TOMBSTONE if v is None else ROLLUP)
-                for k, v in batch.puts.items()
-            ),
+            *(self._key(subject, value) for subject, value in puts.items()),
             *(self._value(logs.subject(log), value, {}) for log, value in batch.appends),
-            *([Outgoing(self._names.wake(session), handler.encode(), {})] for session, handler in batch.wakes),
+            *self._wakes(batch.wakes),
         ]
-        messages = self._guarded([part for value in values for part in value], key_guards | log_guards)
-        if len(messages) >= _BATCH_MESSAGES or sum(len(message.data) for message in messages) > _BATCH_BYTES:
-            ends = await self._commit_in_steps(values, key_guards, log_guards)
-        else:
-            ends = (
-                await self._commit_at_once(messages, lone=len(messages) == len(batch.appends) == 1) if messages else {}
-            )
-        if self._names.guard in ends:
-            self._sweeper.remove(self._names.guard, 0, ends[self._names.guard])
+        updates = {keys.subject(key): partial(self._update, key, update) for key, update in batch.updates.items()}
+        write = Write(values, key_guards | log_guards, puts, updates, await self._bases(updates) if updates else {})
+        is_one_append = len(batch.appends) == len(values) == 1 and len(values[0]) == 1 and not updates
+        write.gated = not is_one_append or len(write.guards) > 1
+        ends = await self._write(write, log_guards)
         for log, after, through in batch.trims:
             self._sweeper.remove(logs.subject(log), after, through)
+        batch.versions = {key: ends[subject] for key in batch.puts if (subject := keys.subject(key)) in ends}
         positions = {log: ends.get(logs.subject(log), 0) for log, _ in batch.appends}
         for log in [log for log, position in positions.items() if not position]:
             last = await self._stream.last(logs.subject(log))
             positions[log] = last.sequence if last else 0
         return positions
 
+    async def _write(self, write: Write, log_guards: Guards) -> dict[str, int]:
+        values, guards = write.values, write.guards
+        for subject, update in write.updates.items():
+            base = write.bases[subject]
+            values, guards = [*values, *update(base.value)[1]], {**guards, subject: base.version}
+        parts = [part for value in values for part in value]
+        if not parts and not guards:
+            return {}
+        if max(len(parts), len(guards)) < _BATCH_MESSAGES and sum(len(part.data) for part in parts) <= _BATCH_BYTES:
+            return await self.writer.write(write)
+        key_guards = {subject: at for subject, at in guards.items() if subject not in log_guards}
+        return await self._commit_in_steps(values, key_guards, log_guards)
+
+    async def _bases(self, subjects: Collection[str]) -> dict[str, Stored]:
+        known = {subject: stored for subject in subjects if (stored := self.writer.remembered.get(subject))}
+        missing = [subject for subject in subjects if subject not in known]
+        return known | dict(zip(missing, await asyncio.gather(*map(self._read, missing)), strict=True))
+
+    def _update(self, key: str, update: Update, old: bytes | None) -> tuple[bytes | None, list[Value]]:
+        new, wakes = update(old)
+        return new, [self._key(self._names.keys.subject(key), new), *self._wakes(wakes)]
+
+    def _key(self, subject: str, value: bytes | None) -> Value:
+        return self._value(subject, value or b"", _TOMBSTONE if value is None else ROLLUP)
+
+    def _wakes(self, wakes: list[tuple[str, str]]) -> list[Value]:
+        return [[Outgoing(self._names.wake(session), handler.encode(), {})] for session, handler in wakes]
+
     def _value(self, subject: str, data: bytes, headers: dict[str, str]) -> Value:
         (first, place), *rest = split(data, self._stream.connection.capacity)
         return [Outgoing(subject, first, headers | place), *(Outgoing(subject, *part) for part in rest)]
 
-    def _guarded(self, messages: list[Outgoing], guards: dict[str, int]) -> list[Outgoing]:
-        """A message can check one subject, but none that the batch has already written."""
-        guarded, left = [], dict(guards)
-        for subject, data, headers in messages:
-            own = {EXPECT: str(left.pop(subject))} if subject in left else {}
-            guarded.append(Outgoing(subject, data, headers | own))
-        return self._carrying(guarded, [{EXPECT: str(at), EXPECT_ON: subject} for subject, at in left.items()])
-
-    def _carrying(self, messages: list[Outgoing], guards: list[dict[str, str]]) -> list[Outgoing]:
-        """Put guards on the messages that have none, and the rest on empty ones."""
-        carrying = [
-            message._replace(headers=message.headers | guards.pop())
-            if guards and EXPECT not in message.headers
-            else message
-            for message in messages
-        ]
-        return [*(Outgoing(self._names.guard, b"", guard) for guard in guards), *carrying]
-
-    async def _commit_at_once(self, messages: list[Outgoing], *, lone: bool) -> dict[str, int]:
-        guarded, doubts = any(EXPECT in message.headers for message in messages), 0
-        while True:
-            sent = messages if lone else self._carrying(messages, [self.gate.guard()])
-            try:
-                last = await self._stream.write(sent)
-                return {message.subject: at for at, message in enumerate(sent, last - len(sent) + 1)}
-            except Mismatch as mismatch:
-                if lone or not mismatch.found:
-                    break
-                found = await self._stream.at(mismatch.found)
-            if found and not self.gate.owns(found):
-                break
-            # What stood in the way has gone: the gate, or a version of a busy key.
-            if not await self.gate.wait() and guarded and (doubts := doubts + 1) > 1:
-                break
-        raise Conflict("something that the commit read has changed")
-
-    async def _commit_in_steps(
-        self, values: list[Value], key_guards: dict[str, int], log_guards: dict[str, int]
-    ) -> dict[str, int]:
+    async def _commit_in_steps(self, values: list[Value], key_guards: Guards, log_guards: Guards) -> dict[str, int]:
         # The gate does not stop lone appends, so the logs are checked by the batch that decides.
-        decisive = self._guarded([part for value in values for part in value if part.subject in log_guards], log_guards)
+        carrier = self._names.guard
+        decisive = guarded(
+            [part for value in values for part in value if part.subject in log_guards], log_guards, carrier
+        )
         if len(decisive) >= _BATCH_MESSAGES:
             raise LedgerError(f"on NATS one commit can add fewer than {_BATCH_MESSAGES:,} records to a session")
         rest = [value for value in values if value[0].subject not in log_guards]
-        last = await self.gate.commit(self._guarded([], key_guards), decisive, rest)
-        ends = {message.subject: at for at, message in enumerate(decisive, last - len(decisive) + 1)}
-        return ends | {self._names.guard: last}
+        try:
+            last = await self.gate.commit(guarded([], key_guards, carrier), decisive, rest)
+        finally:
+            self.writer.remembered.clear()
+        self._sweeper.remove(carrier, 0, last)
+        return {message.subject: at for at, message in enumerate(decisive, last - len(decisive) + 1)}
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
         return await self._queue.take(handlers, limit, ttl)

@@ -16,10 +16,12 @@ import anyio
 import msgspec
 
 from ..._values._errors import LedgerError
-from .. import Lease, Wake
+from .. import Conflict, Lease, Wake
+from ._group import Write
 from ._names import Names, token, untoken
 from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Stream, seconds
 from ._sweeper import Sweeper
+from ._writer import Writer
 
 _LINGER = 20  # seconds for which the stream keeps a release, for the other workers to read
 _DISTANT = 10.0
@@ -83,7 +85,8 @@ _decode_hold = msgspec.json.Decoder(_Hold).decode
 
 
 class Queue:
-    def __init__(self, stream: Stream, names: Names, sweeper: Sweeper) -> None:
+    def __init__(self, stream: Stream, names: Names, sweeper: Sweeper, writer: Writer) -> None:
+        self._writer = writer
         self._stream = stream
         self._names = names
         self._sweeper = sweeper
@@ -182,15 +185,20 @@ class Queue:
         return True
 
     async def _swap(self, session: str, entry: _Entry, hold: _Hold) -> int | None:
-        headers = {EXPECT: str(entry.expected(anyio.current_time()))}
-        if hold.token or (hold.ttl is None and entry.sequence != entry.token):
-            headers |= ROLLUP  # renewals are past the token, where the sweeper does not reach
+        subject, headers = self._subject(session, "lease"), dict[str, str]()
+        is_new = hold.ttl is not None and not hold.token
+        if not is_new:
+            headers |= ROLLUP
         if hold.ttl is None and not hold.wake:
             headers["Nats-TTL"] = str(_LINGER)
+        message, guards = (
+            Outgoing(subject, msgspec.json.encode(hold), headers),
+            {subject: entry.expected(anyio.current_time())},
+        )
         try:
-            message = Outgoing(self._subject(session, "lease"), msgspec.json.encode(hold), headers)
-            sequence = await self._stream.write([message])
-        except Mismatch:
+            write = Write([[message]], guards, gated=False, rivalry="leases" if is_new else None)
+            sequence = (await self._writer.write(write))[subject]
+        except Conflict:
             return None
         entry = self._entry(session)
         entry.hold(hold, sequence, anyio.current_time())

@@ -1,0 +1,223 @@
+"""Group commit. A batch costs the server as much as a hundred of its messages, so all that is ready shares one.
+
+A write that finds none on its way leaves at once. When a batch is refused, the server does not say for whom, so the
+guards are read: the writes that are out of date fail, and the rest go again.
+"""
+
+import asyncio
+import contextvars
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from random import uniform
+from typing import Any
+
+import anyio
+
+from ..._values._errors import Conflict, InvalidInput, LedgerError
+from .. import Stored
+from ._gate import Gate
+from ._group import Group, Write, carrying, guarded
+from ._stream import Mismatch, Refused, Stream
+from ._sweeper import Sweeper
+
+_PATIENCE = 0.1  # after this long, a batch on its way no longer holds back the next
+_CHEAPER_APART = 8  # up to this many plain publishes cost less than a batch
+_LOSSES_IN_COMPANY = 2  # then a write goes alone, where only its own guards can fail it
+_MOST_LOSSES = 8  # then the kernel has the rivals give way
+_SUSPECT_FOR = 5.0
+_REMEMBERED_BYTES = 8 << 20
+_CHANGED = "something that the commit read has changed"
+
+
+class _Remembered:
+    """What this process last saw in the keys that it updates. It may be out of date, and the swap then says so."""
+
+    def __init__(self) -> None:
+        self._stored: OrderedDict[str, Stored] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, subject: str) -> Stored | None:
+        return self._stored.get(subject)
+
+    def put(self, subject: str, stored: Stored) -> None:
+        self._forget(subject)
+        self._stored[subject] = stored
+        self._bytes += 300 + len(stored.value or b"")
+        while self._bytes > _REMEMBERED_BYTES:
+            self._forget(next(iter(self._stored)))
+
+    def clear(self) -> None:
+        self._stored, self._bytes = OrderedDict(), 0
+
+    def _forget(self, subject: str) -> None:
+        if old := self._stored.pop(subject, None):
+            self._bytes -= 300 + len(old.value or b"")
+
+
+class Writer:
+    def __init__(
+        self, stream: Stream, gate: Gate, sweeper: Sweeper, carrier: str, read: Callable[[str], Awaitable[Stored]]
+    ) -> None:
+        self.remembered = _Remembered()
+        self._stream = stream
+        self._gate = gate
+        self._sweeper = sweeper
+        self._carrier = carrier
+        self._read = read
+        self._loop = asyncio.get_running_loop()
+        self._ready: list[Write] = []
+        self._due = False  # a departure is scheduled
+        self._awaited: set[asyncio.Task[None]] = set()  # those that the next departure waits for
+        self._flights: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._suspects: dict[str, float] = {}  # subjects and rivalries that have lost of late, and until when
+
+    async def write(self, write: Write) -> dict[str, int]:
+        """Returns the last sequence that it stored on each subject, or raises `Conflict`."""
+        self._ready.append(write)
+        self._depart_soon()
+        return await write.done
+
+    async def aclose(self) -> None:
+        for flight in self._flights:
+            flight.cancel()
+        with anyio.move_on_after(1, shield=True):
+            await asyncio.gather(*self._flights, return_exceptions=True)
+
+    def _depart_soon(self) -> None:
+        if self._ready and not self._awaited and not self._due:
+            self._due = True
+            self._loop.call_soon(self._depart)  # so that whatever else is ready goes too
+
+    def _depart(self) -> None:
+        now, ready = self._loop.time(), [write for write in self._ready if not write.done.done()]
+        self._due, self._ready = False, []
+        self._suspects = {name: until for name, until in self._suspects.items() if until > now}
+        calm, suspect = Group(), Group()  # apart, so that a busy key does not cost everyone a second try
+        for write in ready:
+            if write.losses >= _LOSSES_IN_COMPANY and not write.updates:
+                self._launch(self._send_alone(write), [write])
+            elif not self._admit(suspect if self._is_suspect(write) else calm, write):
+                self._ready.append(write)
+        for group in (calm, suspect):
+            if 1 < len(group.writes) <= _CHEAPER_APART and not any(write.gated for write in group.writes):
+                for write in group.writes:
+                    self._launch(self._send_alone(write), [write])
+            elif group.writes:
+                self._launch(self._send(group), group.writes)
+        if self._awaited:
+            self._timer = self._loop.call_later(_PATIENCE, self._stop_waiting)
+
+    def _is_suspect(self, write: Write) -> bool:
+        return bool(self._suspects) and not self._suspects.keys().isdisjoint(
+            (write.rivalry, *write.guards, *write.updates)
+        )
+
+    def _admit(self, group: Group, write: Write) -> bool:
+        for subject in write.updates:
+            write.bases[subject] = self.remembered.get(subject) or write.bases[subject]
+        try:
+            return group.admit(write)
+        except InvalidInput as error:
+            _end([write], error)
+            return True
+
+    def _launch(self, sending: Coroutine[Any, Any, None], writes: list[Write]) -> None:
+        """In a task of the driver's own: one writer's cancel must not take the others' answers with it."""
+
+        def landed(flight: asyncio.Task[None]) -> None:
+            if error := LedgerError("the ledger was closed") if flight.cancelled() else flight.exception():
+                _end(writes, error)
+            self._flights.remove(flight)
+            if flight in self._awaited:
+                self._awaited.remove(flight)
+                if not self._awaited:
+                    self._stop_waiting()
+            self._depart_soon()
+
+        flight = self._loop.create_task(sending, context=contextvars.Context())
+        flight.add_done_callback(landed)
+        self._flights.add(flight)
+        self._awaited.add(flight)
+
+    def _stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._awaited.clear()
+        self._depart_soon()
+
+    async def _send_alone(self, write: Write) -> None:
+        self._admit(group := Group(), write)
+        if group.writes:
+            await self._send(group)
+
+    async def _send(self, group: Group) -> None:
+        messages = guarded(group.messages(), group.guards, self._carrier)
+        if gated := any(write.gated for write in group.writes):
+            messages = carrying(messages, [self._gate.guard()], self._carrier)
+        try:
+            last = await self._stream.write(messages)
+        except Mismatch:
+            if gated or len(group.writes) > 1:
+                await self._find_losers(group)
+            else:
+                self._lose(group.writes[0], group.guards)
+        except Refused:
+            if len(group.writes) == 1:
+                raise
+            for write in group.writes:  # it may be the fault of one
+                write.losses = _LOSSES_IN_COMPANY
+                self._launch(self._send_alone(write), [write])
+        else:
+            if messages[0].subject == self._carrier:
+                self._sweeper.remove(self._carrier, 0, last)
+            self._land(group, last)
+
+    def _land(self, group: Group, last: int) -> None:
+        versions, own = group.ends(last)
+        updated = {subject for write in group.writes for subject in write.updates}
+        for subject, version in versions.items():
+            if subject in updated or self.remembered.get(subject):
+                self.remembered.put(subject, Stored(group.keys[subject][0], version))
+        for write, ends in own.items():
+            versions.update(ends)
+            if not write.done.done():
+                write.done.set_result(ends)
+        for write in self._ready:  # these would only fail the next batch
+            if any(versions.get(subject, 0) > at for subject, at in write.guards.items()):
+                _end([write], Conflict(_CHANGED))
+
+    async def _find_losers(self, group: Group) -> None:
+        now = dict(zip(group.guards, await asyncio.gather(*map(self._read, group.guards)), strict=True))
+        moved = {subject for subject, at in group.guards.items() if now[subject].version != at}
+        for subject in {subject for write in group.writes for subject in write.updates} & now.keys():
+            self.remembered.put(subject, now[subject])
+        again = []
+        for write in group.writes:
+            write.losses += 1
+            write.bases.update((subject, now[subject]) for subject in write.updates if subject in now)
+            lost = moved & write.guards.keys()
+            if lost or (write.losses > _MOST_LOSSES and (write.guards or write.updates)):
+                self._lose(write, lost)
+            else:
+                again.append(write)
+        self._suspects.update(dict.fromkeys(moved, self._loop.time() + _SUSPECT_FOR))
+        if not moved:  # then it was the gate, which does not stop every write
+            self._ready[:0] = [write for write in again if not write.gated]
+            again = [write for write in again if write.gated]
+            self._stop_waiting()
+            await self._gate.wait()
+        elif losses := max((write.losses - 1 for write in again if write.updates), default=0):
+            await asyncio.sleep(uniform(0, 0.002 * 2 ** min(losses, 6)))  # or two workers could keep in step
+        self._ready[:0] = again
+
+    def _lose(self, write: Write, subjects: Iterable[str]) -> None:
+        names = [write.rivalry] if write.rivalry else subjects
+        self._suspects.update(dict.fromkeys(names, self._loop.time() + _SUSPECT_FOR))
+        _end([write], Conflict(_CHANGED))
+
+
+def _end(writes: Iterable[Write], error: BaseException) -> None:
+    for write in writes:
+        if not write.done.done():
+            write.done.set_exception(error)
