@@ -23,7 +23,7 @@ from ._triggers._retention import keep_expiring
 from ._triggers._router import Router
 from ._values._config import Config, kernel_keys
 from ._values._errors import Conflict, LedgerError, QuiesceError
-from ._values._records import FORMAT, FORMAT_KEY, IMPORTING, INSISTING
+from ._values._records import CHANGED, FORMAT, FORMAT_KEY, IMPORTING, INSISTING
 
 Role = Literal["worker", "caller", "inspector", "client"]
 
@@ -55,7 +55,11 @@ class Core:
         try:
             if self.role != "client":
                 await self.roster.start(tolerant=self.role == "inspector")
-            async with self.runtime.bus.subscribe(INSISTING, self.runtime.lines.hear), background() as tasks:
+            async with (
+                self.runtime.bus.subscribe(INSISTING, self.runtime.lines.hear),
+                self.runtime.bus.subscribe(CHANGED, self.runtime.hear_change),
+                background() as tasks,
+            ):
                 if self.role == "worker":
                     await self._start_routing(tasks)
                 if self.scheduler:

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from quiesce import Kernel, Turn, admin, handler, hookimpl
+from tests.benchmarks.processes import cpu_seconds
 from tests.nats_servers import Server, bare_client, cluster, config_for
 
 SESSIONS = 64
@@ -28,6 +29,7 @@ async def free(turn: Turn) -> None:
 @handler(name="keyed")
 async def keyed(turn: Turn) -> None:
     turn.state.put(turn.session, await turn.state.get(turn.session, 0) + 1)
+    turn.emit("counted", turn.session)
 
 
 @handler(name="bound")
@@ -59,7 +61,7 @@ def work(config, barrier, results):
 
 
 async def fill(config, kind, turns):
-    """Through an import, which is quick: each direct message would be an atomic batch of its own."""
+    """Through an import, which is quick."""
     async with Kernel({"url": "memory://"}, role="client") as source, Kernel(config, role="client") as target:
         for number in range(turns // SESSIONS * SESSIONS):
             await source.send(kind, session=f"s{number % SESSIONS}")
@@ -73,13 +75,15 @@ def turns_a_second(servers, kind, workers, turns):
     asyncio.run(fill(config, kind, turns))
     barrier, results = context.Barrier(workers), context.Queue()
     processes = [context.Process(target=work, args=(config, barrier, results), daemon=True) for _ in range(workers)]
+    served = cpu_seconds(*(server.process.pid for server in servers))
     for process in processes:
         process.start()
     began, ended, counts, cpu = zip(*(results.get(timeout=600) for _ in processes), strict=True)
     for process in processes:
         process.join()
     assert sum(counts) == turns // SESSIONS * SESSIONS
-    return sum(counts) / (max(ended) - min(began)), sum(cpu) / sum(counts), counts
+    served = cpu_seconds(*(server.process.pid for server in servers)) - served
+    return sum(counts) / (max(ended) - min(began)), sum(cpu) / sum(counts), served / sum(counts), counts
 
 
 async def publishes_a_second(servers, count):
@@ -113,15 +117,16 @@ def main():
             servers = list(stack.enter_context(cluster(folder, sync)).values())
             asyncio.run(fill(config_for(*servers), "free", 0))  # waits for the servers to choose a leader
         print(f"sync_interval: {options.sync}; {os.cpu_count()} cores; load {os.getloadavg()[0]:.1f}")
-        print("turn   workers  turns/s  bare/s  ratio  worker CPU ms/turn  turns by worker")
+        print("turn   workers  turns/s  bare/s  ratio  worker CPU ms/turn  server's  turns by worker")
         for kind in options.kinds:
             for workers in options.workers:
-                turns = max(options.turns // (1 if kind == "free" else 4), SESSIONS)
+                turns = max(options.turns // (4 if kind == "bound" else 1), SESSIONS)
                 before = asyncio.run(publishes_a_second(servers, options.turns))
-                rate, cpu, counts = turns_a_second(servers, kind, workers, turns)
+                rate, cpu, served, counts = turns_a_second(servers, kind, workers, turns)
                 bare = statistics.mean([before, asyncio.run(publishes_a_second(servers, options.turns))])
                 print(
-                    f"{kind:7}{workers:7}{rate:9.0f}{bare:8.0f}{rate / bare:7.2f}{cpu * 1e3:20.2f}  {counts}",
+                    f"{kind:7}{workers:7}{rate:9.0f}{bare:8.0f}{rate / bare:7.2f}{cpu * 1e3:20.2f}{served * 1e3:10.2f}",
+                    f" {counts}",
                     flush=True,
                 )
 

@@ -36,6 +36,7 @@ def model_settings(flags):
 async def open_agent(flags, database):
     config = {
         "url": f"sqlite:///{database}" if flags.durable else "memory://",
+        **({"url": flags.nats, "nats": {"namespace": f"w{os.getpid()}"}} if flags.nats else {}),
         "worker": {"concurrency": max(flags.concurrency, 128)},
         "models": {"default": model_settings(flags)},
     }
@@ -55,6 +56,7 @@ async def open_agent(flags, database):
 if __name__ == "__main__":
     parser = workload.parser(__doc__)
     parser.add_argument("--durable", action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--nats", metavar="URL", help="keep the ledger on this server")
     parser.add_argument("--effect", choices=["none", "idempotent", "once"], default="none", help="of the tool")
     parser.add_argument("--gc-threshold", type=int, default=gc.get_threshold()[0], help="by default, Python's own")
     flags = parser.parse_args()

@@ -79,6 +79,8 @@ class Runner:
                 self.attempt, self.lease_length = None, self.runtime.settings.lease
                 self.session.place.leave()
                 self.children += [session for session, _ in journal.children()]
+            if not turns and self.session.had_only_one:  # whatever has come since has a wake of its own
+                break
             taken_over, turns, held = False, turns + 1, self.runtime.loop.time() - began
             slice_over = held > _SLICE or (crowded() and (held > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE))
         return None

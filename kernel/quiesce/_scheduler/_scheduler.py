@@ -63,7 +63,7 @@ class Scheduler:
                     await self._fill_slots(tasks)
                     now = self._runtime.loop.time()
                     self._due = [due for due in self._due if due > now]
-                    await work.wait(min([now + POLL, *self._due]) - now)
+                    await work.wait(min([now + self._runtime.poll, *self._due]) - now)
 
     async def drain(self, patience: float) -> None:
         """Take no more sessions and let running turns end. Those that outlast `patience` resume from their journals."""
@@ -106,6 +106,7 @@ class Scheduler:
                     self._start(tasks, claimed)
         except LedgerError as error:
             logger.warning("cannot take sessions: %s", error)
+            self._due.append(self._runtime.loop.time() + POLL)
         self._taking = False
         if self._draining:
             self.released.fire()

@@ -47,6 +47,10 @@ class Outside(Protocol):
     async def read(self, feed: str, after: int, limit: int) -> tuple[list[Letter], int]:
         """Letters that this deployment did not publish, perhaps on other subjects too, and the position reached."""
 
+    @property
+    def gives_notice(self) -> bool:
+        """Whether each letter that arrives now brings the notice `ARRIVED`."""
+
     async def discard(self, feed: str, through: int) -> None: ...
 
     async def publish(self, letters: Sequence[Letter]) -> dict[str, str]:
@@ -61,3 +65,4 @@ class Driver(msgspec.Struct, frozen=True):
     services: Mapping[type, Any] = {}
     outside: Outside | None = None
     applies_updates: bool = False  # its ledger knows `Batch.updates`, so writers of one key need not queue
+    quiet_for: Callable[[], float] = lambda: 0.0  # seconds for which it is sure to give notice of any new work

@@ -1,7 +1,7 @@
 """The ledger port: versioned keys, append-only logs, one atomic commit, and a queue that wakes workers."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -20,6 +20,15 @@ class Record(msgspec.Struct, frozen=True):
     value: bytes
 
 
+class Lane(NamedTuple):
+    """Whose work a wake is, for sharing a worker's slots."""
+
+    priority: int = 0
+    scope: str = ""  # a digest, so that it needs neither quoting nor erasing
+
+
+PLAIN = Lane()
+
 # From a key's value to its next, and the wakes that go with that. It may be called many times, and may raise.
 Update = Callable[[bytes | None], tuple[bytes | None, list[tuple[str, str]]]]
 
@@ -34,6 +43,7 @@ class Batch(msgspec.Struct):
     trims: list[tuple[str, int, int]] = []  # (log, after, through): a driver may remove these records late
     wakes: list[tuple[str, str]] = []  # (session, handler)
     durable: bool = True  # False if a power cut may lose it
+    lanes: dict[str, Lane] = {}  # of the woken sessions that are not `PLAIN`; a driver may ignore them
     updates: dict[str, Update] = {}  # only for a driver that `applies_updates`, to the keys as they then are
     versions: dict[str, int] = {}  # where a driver may note the new versions of the puts, to save a read
 

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from random import Random
 
 from .._values import _json
@@ -13,6 +13,7 @@ from .._values._records import ACCEPTED, EVENTS, LIVE, WOKEN
 from ._bus import Driver
 from ._contention import Lines
 from ._ledger import Batch
+from ._waking import POLL
 
 logger = logging.getLogger("quiesce")
 
@@ -23,6 +24,8 @@ class Runtime:
         self.bus = driver.bus
         self.outside = driver.outside
         self.applies_updates = driver.applies_updates
+        self._quiet_for = driver.quiet_for
+        self.changes = 0  # `CHANGED` notices heard
         self.settings = settings
         self.conflicts = 0
         self.longest_stall = 0.0  # of the event loop
@@ -32,6 +35,14 @@ class Runtime:
         self._thread = threading.get_ident()
         self.lines = Lines(self.bus, self.new_id(), random)
         self._threads = asyncio.Semaphore(settings.threads)
+
+    @property
+    def poll(self) -> float:
+        """How long whoever has found no work may wait for a notice before it looks again."""
+        return max(POLL, self._quiet_for())
+
+    def hear_change(self, _: bytes) -> None:
+        self.changes += 1
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(80):020x}"
@@ -68,3 +79,20 @@ class Runtime:
 
 def derive_id(*parts: object) -> str:
     return _json.digest(_json.dumps(parts))
+
+
+class Reminder:
+    """Says when to read again what the driver gives the notice `CHANGED` for."""
+
+    def __init__(self) -> None:
+        self._changes = -1
+        self._at = 0.0
+
+    def is_due(self, runtime: Runtime) -> bool:
+        return runtime.changes != self._changes or runtime.loop.time() - self._at >= 2 * (runtime.poll - POLL)
+
+    @contextmanager
+    def reading(self, runtime: Runtime) -> Iterator[None]:
+        changes, at = runtime.changes, runtime.loop.time()
+        yield
+        self._changes, self._at = changes, at

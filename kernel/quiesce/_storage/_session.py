@@ -39,6 +39,7 @@ class Session:
         self._written: dict[str, Stored] = {}  # by the last edge, if the next delivery was already there
         self._uncancelled: str | None = None  # the turn that the last edge found not to be cancelled
         self._looks_ahead = True
+        self.had_only_one = False  # the inbox, when it was last read
         self._inbox: deque[tuple[int, Delivery]] = deque()
 
     async def load(self) -> "Session":
@@ -56,6 +57,7 @@ class Session:
     async def next_delivery(self) -> Delivery | None:
         if not self._inbox:
             records = await read_page(self.runtime.ledger, INBOX + self.name, self.head.cursor, 64, _PAGE_BYTES)
+            self.had_only_one = len(records) == 1 and len(records[0].value) < _PAGE_BYTES
             self._inbox.extend((record.position, decode_delivery(record.value)) for record in records)
         return self._inbox[0][1] if self._inbox else None
 

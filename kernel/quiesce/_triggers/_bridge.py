@@ -15,7 +15,7 @@ from .._values import _json
 from .._values._decoding import decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event, matches
-from .._values._records import ACCEPTED, ANY_WORKER, DEAD, EVENTS, FEEDS, PUBLISHED, Dead, Delivery
+from .._values._records import ACCEPTED, ANY_WORKER, ARRIVED, DEAD, EVENTS, FEEDS, PUBLISHED, Dead, Delivery
 
 # Leases under names that no session can have.
 _CARRYING, _LISTENING = "\0carrying", "\0listening"
@@ -41,7 +41,7 @@ class Bridge:
         self._outside = outside
         self._patterns = patterns
         self._listened: tuple[Collection[str], float] | None = None
-        self._accepted = Signal()
+        self._accepted, self._arrived = Signal(), Signal()
 
     async def listen(self, coming: Collection[str] = ()) -> None:
         """Have the broker keep the messages that the recorded triggers want, and those on the `coming` patterns."""
@@ -70,6 +70,7 @@ class Bridge:
                     if new != old:
                         await self._ledger.commit(Batch({FEEDS: version}, puts={FEEDS: _json.dumps(new)}))
                     break
+            self._arrived.fire()  # there may be a new feed
             self._listened = None if coming else (patterns, anyio.current_time() + _LISTEN_INTERVAL)
         finally:
             await self._release(lease)
@@ -91,30 +92,37 @@ class Bridge:
     async def run(self) -> None:
         """One worker at a time carries messages, so that each is seldom published twice."""
         ttl = self._runtime.settings.lease
-        async with self._runtime.bus.subscribe(ACCEPTED, self._accepted.fire):
+        bus = self._runtime.bus
+        async with bus.subscribe(ACCEPTED, self._accepted.fire), bus.subscribe(ARRIVED, self._arrived.fire):
             while True:
+                notice = self._accepted.next
                 try:
                     if lease := await self._ledger.claim(_CARRYING, ttl):
                         await self._carry(lease, ttl)
                 except LedgerError as error:
                     logger.warning(_STALLED, error)
                 await anyio.sleep(POLL)
+                await notice.wait(min(self._runtime.poll, ttl / 2) - POLL)
 
     async def _carry(self, lease: Lease, ttl: float) -> None:
         try:
             async with background() as tasks:
-                tasks.start_soon(self._repeat, self._take_in, _FEED_POLL, Signal())
-                tasks.start_soon(self._repeat, self._send_out, POLL, self._accepted)
+                tasks.start_soon(self._repeat, self._take_in, self._feed_poll, self._arrived)
+                tasks.start_soon(self._repeat, self._send_out, lambda: self._runtime.poll, self._accepted)
                 while not await self._ledger.renew([lease], ttl):
-                    await anyio.sleep(ttl / 4)
+                    await anyio.sleep(ttl / 3)
         finally:
             await self._release(lease)
+            self._runtime.bus.publish(ACCEPTED, b"")  # so that another worker takes over at once
+
+    def _feed_poll(self) -> float:
+        return self._runtime.poll if self._outside.gives_notice else _FEED_POLL
 
     async def _release(self, lease: Lease) -> None:
         with anyio.move_on_after(1, shield=True), suppress(LedgerError):
             await self._ledger.release(lease)
 
-    async def _repeat(self, step: Callable[[], Awaitable[bool]], interval: float, signal: Signal) -> None:
+    async def _repeat(self, step: Callable[[], Awaitable[bool]], interval: Callable[[], float], signal: Signal) -> None:
         while True:
             notice, more = signal.next, False
             try:
@@ -124,7 +132,8 @@ class Bridge:
             except LedgerError as error:
                 logger.warning(_STALLED, error)
                 await anyio.sleep(POLL)
-            await (anyio.sleep(0) if more else notice.wait(interval))
+                more = True
+            await (anyio.sleep(0) if more else notice.wait(interval()))
 
     async def _places(self) -> tuple[dict[str, _Place], int]:
         stored = await self._ledger.get(FEEDS)

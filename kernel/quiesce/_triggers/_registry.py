@@ -7,7 +7,7 @@ import msgspec
 
 from .._mounts._mount import Generation
 from .._storage._ledger import Batch, Ledger
-from .._storage._runtime import Runtime, logger
+from .._storage._runtime import Reminder, Runtime, logger
 from .._values import _json
 from .._values._errors import Conflict, LedgerError
 from .._values._records import TRIGGERS
@@ -57,6 +57,7 @@ class Registry:
         self._own: Table = {}
         self._removed: set[str] = set()  # gone from this worker, but perhaps not yet from every other
         self._lock = anyio.Lock()
+        self._reminder = Reminder()
 
     @property
     def up_to_date(self) -> bool:
@@ -66,7 +67,11 @@ class Registry:
         while True:
             await anyio.sleep(self._runtime.settings.lease / 3)
             try:
-                await self.record()
+                if self.up_to_date and not self._removed and not self._reminder.is_due(self._runtime):
+                    await self.heartbeat.repeat(self._mounts())
+                    continue
+                with self._reminder.reading(self._runtime):
+                    await self.record()
             except LedgerError as error:
                 logger.warning("cannot say that this worker is alive: %s", error)
 

@@ -39,7 +39,7 @@ class Router:
             while True:
                 notice = accepted.next
                 try:
-                    await (anyio.sleep(0) if await self._route() else notice.wait(POLL))
+                    await (anyio.sleep(0) if await self._route() else notice.wait(self._runtime.poll))
                 except Conflict:  # another worker is routing
                     await anyio.sleep(self._runtime.random.uniform(0, 0.05))
                 except LedgerError as error:

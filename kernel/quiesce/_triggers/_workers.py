@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Iterable
 
 import msgspec
 
@@ -43,11 +44,14 @@ class Heartbeat:
         """Returns the other workers that are alive."""
         runtime = self._runtime
         others = [worker for worker in await read_workers(runtime.ledger) if worker.id != self.id]
-        until = runtime.clock() + runtime.settings.lease
-        me = Worker(self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until)
-        gone = {WORKER + worker.id: None for worker in others if not is_alive(worker, runtime, _FORGOTTEN_AFTER)}
-        await runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
+        await self.repeat(mounts, [worker.id for worker in others if not is_alive(worker, runtime, _FORGOTTEN_AFTER)])
         return [worker for worker in others if is_alive(worker, runtime)]
+
+    async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
+        until = self._runtime.clock() + self._runtime.settings.lease
+        me = Worker(self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until)
+        gone = {WORKER + id: None for id in forgotten}
+        await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
 
     async def sign_off(self) -> None:
         await self._runtime.ledger.commit(Batch(puts={WORKER + self.id: None}, durable=False))

@@ -33,6 +33,8 @@ IMPORTING = "importing"
 # Topics of the bus
 WOKEN = "woken"
 ACCEPTED = "accepted"
+ARRIVED = "arrived"  # from the driver: an outside message
+CHANGED = "changed"  # from the driver: the triggers, or a key named `NAME/changed`
 CANCELLED = "cancelled"
 LIVE = "live/"
 RECAP = "recap"  # asks whoever runs a session to show again what its attempt has shown

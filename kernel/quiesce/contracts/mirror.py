@@ -8,25 +8,37 @@ import anyio
 
 from quiesce import Kernel, LedgerError
 
+from .._kernel import core_of
+from .._storage._runtime import Reminder
+
 __all__ = ["Mirror", "poll"]
 
 _PERIOD = 0.5
 
 
 class Mirror:
-    """Whoever changes the collection also gives `change_key` a new value, of any kind."""
+    """Whoever changes the collection also gives `change_key` a new value, of any kind.
+
+    Name it `NAME/changed`, and an idle worker on NATS is told of a change, and need not ask.
+    """
 
     def __init__(self, kernel: Kernel, collection: str, change_key: str) -> None:
         self._kernel = kernel
         self._collection = collection
         self._change_key = change_key
         self._seen: Any = None
+        self._is_watched = change_key.partition("/")[2] == "changed"
+        self._reminder = Reminder()
 
     async def refresh(self, adopt: Callable[[dict[str, Any]], None]) -> None:
         """If the collection has changed, give all of it to `adopt`. If that raises, the next refresh tries again."""
-        if (change := await self._kernel.get(self._change_key)) != self._seen:
-            adopt(await self._kernel.scan(self._collection))
-            self._seen = change
+        runtime = core_of(self._kernel).runtime
+        if self._is_watched and not self._reminder.is_due(runtime):
+            return
+        with self._reminder.reading(runtime):
+            if (change := await self._kernel.get(self._change_key)) != self._seen:
+                adopt(await self._kernel.scan(self._collection))
+                self._seen = change
 
 
 async def poll(look: Callable[[], Awaitable[None]], what: str) -> None:

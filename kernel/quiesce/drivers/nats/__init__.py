@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 from ..._storage._waking import background
 from ..._values._config import Config
@@ -12,6 +13,7 @@ from ._connection import Connection
 from ._ledger import NatsLedger, check_stream, stream_config
 from ._names import Names
 from ._network import NatsNetwork
+from ._notices import Notices
 from ._outside import NatsOutside
 from ._settings import Settings, client_options, servers
 from ._stream import Size, Stream
@@ -33,12 +35,11 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
             stream = Stream(connection, names.ledger_stream)
             check_stream(await stream.ensure(stream_config(names, size), size))
             sweeper, bus = Sweeper(stream), NatsBus(connection, names)
-            ledger = NatsLedger(stream, names, sweeper)
+            notices = Notices(tasks, stream, names, bus)
+            ledger = NatsLedger(stream, names, sweeper, notices)
             await ledger.gate.wait()  # a large commit whose writer died is finished before anything is read
             tasks.start_soon(sweeper.run)
-            tasks.start_soon(bus.run)
-            network = NatsNetwork(connection, names, size)
+            services: dict[type, Any] = {Network: NatsNetwork(connection, names, size)}
+            outside = NatsOutside(connection, names, size, tasks, bus)
             async with aclosing(ledger.writer):
-                yield Driver(
-                    ledger, bus, {Network: network}, NatsOutside(connection, names, size), applies_updates=True
-                )
+                yield Driver(ledger, bus, services, outside, applies_updates=True, quiet_for=ledger.quiet_for)

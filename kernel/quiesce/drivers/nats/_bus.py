@@ -1,19 +1,16 @@
 """The bus port on core NATS."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from functools import lru_cache
 
-import anyio
-
-from ..._storage._waking import Signal
 from ..._values._errors import LedgerError
 from ..memory import MemoryBus
 from . import _parts
 from ._connection import Connection
 from ._names import Names, token
 
-_BACKLOG = 100_000
+_token = lru_cache(maxsize=4096)(token)
 
 
 class NatsBus(MemoryBus):
@@ -23,33 +20,22 @@ class NatsBus(MemoryBus):
         super().__init__()
         self._connection = connection
         self._root = f"{names.root}.bus."
-        self._outgoing: deque[tuple[str, bytes]] = deque(maxlen=_BACKLOG)
-        self._queued = Signal()
 
     def publish(self, topic: str, payload: bytes) -> None:
+        try:
+            for part, headers in _parts.in_parts(payload, self._connection.capacity):
+                self._connection.post(self._root + _token(topic), part, headers)
+        except LedgerError:
+            pass  # any notice may be lost
         super().publish(topic, payload)
-        self._outgoing.append((topic, payload))
-        self._queued.fire()
+
+    def publish_here(self, topic: str) -> None:
+        """To the subscribers in this process alone."""
+        super().publish(topic, b"")
 
     @asynccontextmanager
     async def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AsyncIterator[None]:
+        """The server has the subscription before anything that this process asks of it next."""
         hear = _parts.joining(lambda message: receive(message.data))
-        async with super().subscribe(topic, receive), self._connection.listen(self._root + token(topic), hear):
-            with suppress(LedgerError):
-                await self._connection.flush()
+        async with super().subscribe(topic, receive), self._connection.listen(self._root + _token(topic), hear):
             yield
-
-    async def run(self) -> None:
-        try:
-            while True:
-                await self._send()
-                await self._queued.next.wait()
-        finally:
-            with anyio.move_on_after(1, shield=True):
-                await self._send()
-
-    async def _send(self) -> None:
-        while self._outgoing:
-            topic, payload = self._outgoing.popleft()
-            with suppress(LedgerError):
-                await _parts.send(self._connection, self._root + token(topic), payload)

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _TICK = 0.25
 _HEADER_ROOM = 16 << 10  # the server's payload limit counts headers, and the client's check does not
+_MOST_UNSENT = 256 << 20
 _HAS_BATCHES = (2, 12, 0)
 _SOUND_BATCHES = (2, 14, 4)
 _FORBIDDEN = re.compile('permissions violation for publish to "(.*)"')
@@ -70,13 +71,10 @@ class _Listener:
         self._client: Client | None = None
 
     async def attach(self, client: Client) -> None:
-        async def deliver(message: Msg) -> None:
-            self.receive(message)
-
         if client is self._client:  # it began to listen while this client was connecting
             return
         self._client = client
-        self.subscription = await client.subscribe(self.subject, cb=deliver, pending_bytes_limit=1 << 30)
+        self.subscription = await client.listen(self.subject, self.receive)
 
 
 class _Silence:
@@ -121,6 +119,7 @@ class Connection:
         self._server = where  # the one that it is, or last was, connected to
         self._unserved: float | None = None  # seconds since a request failed, if none has succeeded since
         self._versions: set[tuple[int, ...]] = set()
+        self.openings = 0  # rises with each new connection
         self.forbidden: set[str] = set()  # subjects that the server has refused, in lower case
 
     @property
@@ -175,6 +174,7 @@ class Connection:
                 self._server, _dotted(version), _dotted(_SOUND_BATCHES),
             )  # fmt: skip
         self._versions.add(version)
+        self.openings += 1
         return version
 
     def _explain(self, error: Exception) -> str:
@@ -254,6 +254,12 @@ class Connection:
         except (OSError, nats.errors.Error) as error:
             raise LedgerError(f"cannot send to the NATS server at {self.where}: {error}") from None
 
+    def post(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
+        """As `publish`, for the driver's own headers and data that fits."""
+        if not self._client.is_connected or self._client.pending_data_size > _MOST_UNSENT:
+            raise Unavailable(f"the NATS server at {self.where} is unreachable")
+        self._client.post(subject, reply, data, headers)
+
     async def flush(self) -> None:
         """Return once the server has all that was sent before."""
         with suppress(NoResponders):  # the client's own flush breaks if it is cancelled
@@ -272,7 +278,10 @@ class Connection:
         reply = f"{self._inbox}{next(self._numbers)}"
         pending = self._pending[reply] = _Pending(subject, math.ceil(self.timeout * share / _TICK), is_last)
         try:
-            await self.publish(subject, data, headers, reply)
+            if headers or len(data) > 1024:
+                await self.publish(subject, data, headers, reply)
+            else:
+                self.post(subject, data, None, reply)
             outcome = await pending.future
         finally:
             del self._pending[reply]

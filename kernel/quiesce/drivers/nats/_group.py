@@ -35,13 +35,13 @@ class Group:
         self.guards: Guards = {}
         self.keys: dict[str, tuple[bytes | None, Value]] = {}  # only the last value of a key is stored
         self._others: list[tuple[Write, Value]] = []
-        self._written: set[str] = set()
+        self.written: set[str] = set()
         self._messages = self._bytes = 0
 
     def admit(self, write: Write) -> bool:
         """False if it must wait for another batch. Raises whatever one of its updates does, and is then unchanged."""
         values, guards, puts = write.values, write.guards, write.puts
-        if not self._written.isdisjoint(guards):
+        if not self.written.isdisjoint(guards):
             return False
         for subject, update in write.updates.items():
             if subject in self.keys:
@@ -60,7 +60,7 @@ class Group:
         self.writes.append(write)
         self.guards.update(guards)
         for value in values:
-            self._written.add(subject := value[0].subject)
+            self.written.add(subject := value[0].subject)
             if subject in puts:
                 self.keys[subject] = puts[subject], value
             else:

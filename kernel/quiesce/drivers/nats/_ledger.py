@@ -5,17 +5,19 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
-from ..._storage._ledger import Update
+from ..._storage._ledger import Lane, Update
 from ..._values._errors import LedgerError
 from .. import Batch, Lease, Record, Span, Stored, Wake
 from ._directory import Directory
 from ._gate import Gate
 from ._group import Guards, Value, Write, guarded
 from ._names import Names
+from ._notices import Notices
 from ._parts import split
 from ._queue import Queue
 from ._stream import ROLLUP, Message, Outgoing, Size, Stream
 from ._sweeper import Sweeper
+from ._table import lane_headers
 from ._values import last_value, read_values, read_values_back
 from ._writer import Writer
 
@@ -24,6 +26,7 @@ FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
 _BATCH_MESSAGES, _BATCH_BYTES = 1000, 32 << 20
 _DELETED = "Quiesce-Deleted"
 _TOMBSTONE = {**ROLLUP, _DELETED: "1", "Nats-TTL": "600"}  # its expiry costs a reader a second look, and no more
+_LONGEST_QUIET = 15.0
 _LAYOUT = 1  # of subjects and headers; the kernel's own format is a key inside
 
 
@@ -57,7 +60,8 @@ def _stored(message: Message | None) -> Stored:
 
 
 class NatsLedger:
-    def __init__(self, stream: Stream, names: Names, sweeper: Sweeper) -> None:
+    def __init__(self, stream: Stream, names: Names, sweeper: Sweeper, notices: Notices) -> None:
+        self._notices = notices
         self.gate = Gate(stream, names)
         self._stream = stream
         self._names = names
@@ -119,7 +123,7 @@ class NatsLedger:
         values = [
             *(self._key(subject, value) for subject, value in puts.items()),
             *(self._value(logs.subject(log), value, {}) for log, value in batch.appends),
-            *self._wakes(batch.wakes),
+            *self._wakes(batch.wakes, batch.lanes),
         ]
         updates = {keys.subject(key): partial(self._update, key, update) for key, update in batch.updates.items()}
         write = Write(values, key_guards | log_guards, puts, updates, await self._bases(updates) if updates else {})
@@ -128,6 +132,8 @@ class NatsLedger:
         ends = await self._write(write, log_guards)
         for log, after, through in batch.trims:
             self._sweeper.remove(logs.subject(log), after, through)
+        for key in (*batch.puts, *batch.updates):
+            self._notices.wrote(key)
         batch.versions = {key: ends[subject] for key in batch.puts if (subject := keys.subject(key)) in ends}
         positions = {log: ends.get(logs.subject(log), 0) for log, _ in batch.appends}
         for log in [log for log, position in positions.items() if not position]:
@@ -155,13 +161,16 @@ class NatsLedger:
 
     def _update(self, key: str, update: Update, old: bytes | None) -> tuple[bytes | None, list[Value]]:
         new, wakes = update(old)
-        return new, [self._key(self._names.keys.subject(key), new), *self._wakes(wakes)]
+        return new, [self._key(self._names.keys.subject(key), new), *self._wakes(wakes, {})]
 
     def _key(self, subject: str, value: bytes | None) -> Value:
         return self._value(subject, value or b"", _TOMBSTONE if value is None else ROLLUP)
 
-    def _wakes(self, wakes: list[tuple[str, str]]) -> list[Value]:
-        return [[Outgoing(self._names.wake(session), handler.encode(), {})] for session, handler in wakes]
+    def _wakes(self, wakes: list[tuple[str, str]], lanes: dict[str, Lane]) -> list[Value]:
+        return [
+            [Outgoing(self._names.wake(session), handler.encode(), lane_headers(lanes.get(session)))]
+            for session, handler in wakes
+        ]
 
     def _value(self, subject: str, data: bytes, headers: dict[str, str]) -> Value:
         (first, place), *rest = split(data, self._stream.connection.capacity)
@@ -184,7 +193,11 @@ class NatsLedger:
         return {message.subject: at for at, message in enumerate(decisive, last - len(decisive) + 1)}
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
+        self._notices.bell.want()
         return await self._queue.take(handlers, limit, ttl)
+
+    def quiet_for(self) -> float:
+        return self._queue.quiet_for(_LONGEST_QUIET) if self._notices.bell.works else 0.0
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         return await self._queue.claim(session, ttl)

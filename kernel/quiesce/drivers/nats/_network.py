@@ -32,7 +32,8 @@ class NatsNetwork:
         return self._connection.capacity
 
     async def send(self, address: str, payload: bytes, reply: str | None = None) -> None:
-        await _parts.send(self._connection, self._root + address, payload, self._root + reply if reply else "")
+        for part, headers in _parts.in_parts(payload, self.capacity):
+            await self._connection.publish(self._root + address, part, headers, self._root + reply if reply else "")
 
     @asynccontextmanager
     async def listen(self, address: str, receive: Callable[[bytes | None], None]) -> AsyncIterator[None]:

@@ -7,11 +7,15 @@ from functools import reduce
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from ..._storage._bus import Feed, Letter
 from ..._storage._runtime import logger
 from ..._values._errors import InvalidInput
 from ..._values._json import check_name
+from ..._values._records import ARRIVED
+from ._bell import Bell
+from ._bus import NatsBus
 from ._connection import Connection
 from ._names import ROOT, STREAMS, Names
 from ._publisher import ID, ORIGIN, Publisher
@@ -58,7 +62,10 @@ def _is_reserved(subject: str) -> bool:
 
 
 class NatsOutside:
-    def __init__(self, connection: Connection, names: Names, size: Size) -> None:
+    def __init__(self, connection: Connection, names: Names, size: Size, tasks: TaskGroup, bus: NatsBus) -> None:
+        self._tasks = tasks
+        self._bus = bus
+        self._bells: dict[str, Bell] = {}  # by feed
         self._connection = connection
         self._names = names
         self._size = size
@@ -87,6 +94,7 @@ class NatsOutside:
                 last = info["state"]["last_seq"]
                 feeds.append(Feed(name, last, last, seconds(info["created"])))
         self._feeds = streams
+        self._bells = {feed: bell for feed, bell in self._bells.items() if feed in streams}
         return feeds
 
     def _assign(self, patterns: list[str]) -> tuple[list[str], dict[str, list[str]]]:
@@ -137,9 +145,16 @@ class NatsOutside:
         if feed not in self._feeds:
             return [], after
         stream, filter = self._feeds[feed]
+        if feed not in self._bells or self._bells[feed].filters != [filter]:
+            self._bells[feed] = Bell(self._tasks, stream, [filter], lambda _: self._bus.publish_here(ARRIVED))
+        self._bells[feed].want()
         messages = await stream.read(filter, after, limit, _READ_BYTES)
         letters = [self._letter(feed, m) for m in messages if m.headers.get(ORIGIN) != self._names.namespace]
         return letters, messages[-1].sequence if messages else after
+
+    @property
+    def gives_notice(self) -> bool:
+        return all(feed in self._bells and self._bells[feed].works for feed in self._feeds)
 
     def _letter(self, feed: str, message: Message) -> Letter:
         headers = {name: value for name, value in message.headers.items() if name not in _ADDED_BY_READING}

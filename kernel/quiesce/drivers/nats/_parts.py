@@ -6,7 +6,6 @@ from collections.abc import Callable
 from nats.aio.msg import Msg
 
 from ._client import Headers
-from ._connection import Connection
 
 PART = "Quiesce-Part"  # "2/3"
 WHOLE = "Quiesce-Whole"  # shared by the parts of one payload, where those of others can come between
@@ -26,11 +25,11 @@ def place(headers: Headers) -> tuple[int, int]:
     return (int(number), int(count)) if number.isdecimal() and count.isdecimal() else (1, 1)
 
 
-async def send(connection: Connection, subject: str, data: bytes, reply: str = "") -> None:
-    parts = split(data, connection.capacity)
-    whole = {WHOLE: secrets.token_hex(8)} if len(parts) > 1 else {}
-    for part, headers in parts:
-        await connection.publish(subject, part, headers | whole, reply)
+def in_parts(data: bytes, size: int) -> list[tuple[bytes, Headers]]:
+    """As `split`, for a way on which other senders' parts can come between."""
+    parts = split(data, size)
+    whole = secrets.token_hex(8) if len(parts) > 1 else None
+    return [(part, {**headers, WHOLE: whole}) for part, headers in parts] if whole else parts
 
 
 def joining(receive: Callable[[Msg], None]) -> Callable[[Msg], None]:

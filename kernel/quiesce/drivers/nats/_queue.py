@@ -7,190 +7,152 @@ distant wake stays in the table like a near one.
 """
 
 import asyncio
-import heapq
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any
 
 import anyio
 import msgspec
 
+from ..._storage._ledger import PLAIN
 from ..._values._errors import LedgerError
 from .. import Conflict, Lease, Wake
 from ._group import Write
 from ._names import Names, token, untoken
 from ._stream import EXPECT, EXPECT_ON, ROLLUP, Message, Mismatch, Outgoing, Stream, seconds
 from ._sweeper import Sweeper
+from ._table import FOREVER, LINGER, Entry, Hold, Table
 from ._writer import Writer
 
-_LINGER = 20  # seconds for which the stream keeps a release, for the other workers to read
 _DISTANT = 10.0
-_ROUND = 16  # sessions leased at a time, so that workers which wake together each get some
-_FOREVER = 50 * 365 * 86400.0
-
-
-class _Hold(msgspec.Struct, omit_defaults=True):
-    """A lease if it has a `ttl`, or else a release."""
-
-    ttl: float | None = None
-    token: int = 0  # by default, the message's own sequence
-    cleared: int = 0  # wakes up to this sequence are dealt with
-    wake: Wake | None = None
-    woken: list[str] = []  # a renewal replaces the messages before it, so it repeats their wakes
-
-
-class _Woken(NamedTuple):
-    due: float
-    sequence: int
-    idle: bool = False
-
-
-class _Entry:
-    __slots__ = ("cleared", "sequence", "token", "until", "wakes")
-
-    def __init__(self) -> None:
-        self.wakes: dict[str, _Woken] = {}
-        self.sequence = 0  # of the last message on the lease subject
-        self.token = 0  # of the lease, if there is one
-        self.until = 0.0  # when the lease runs out, or the stream drops the release
-        self.cleared = 0
-
-    def is_free(self, now: float) -> bool:
-        return not self.token or self.until <= now
-
-    def expected(self, now: float) -> int:
-        return self.sequence if self.token or now < self.until else 0
-
-    def wake(self, handler: str, woken: _Woken) -> None:
-        if old := self.wakes.get(handler):
-            woken = _Woken(min(old.due, woken.due), max(old.sequence, woken.sequence), old.idle and woken.idle)
-        self.wakes[handler] = woken
-
-    def hold(self, hold: _Hold, sequence: int, at: float) -> None:
-        if sequence <= self.sequence:
-            return
-        self.sequence, self.cleared = sequence, max(self.cleared, hold.cleared)
-        self.wakes = {handler: woken for handler, woken in self.wakes.items() if woken.sequence > self.cleared}
-        if hold.ttl is not None:
-            self.token, self.until = hold.token or sequence, at + hold.ttl
-            for handler in hold.woken:
-                self.wakes.setdefault(handler, _Woken(at, self.token))
-        else:
-            self.token, self.until = 0, at + (_FOREVER if hold.wake else _LINGER)
-            if hold.wake:
-                self.wake(hold.wake.handler, _Woken(at + hold.wake.delay, sequence, hold.wake.idle))
-
-
-_decode_hold = msgspec.json.Decoder(_Hold).decode
+# Sessions leased at a time. It is small while there are rivals, so that workers which wake together each get some.
+_SMALL_ROUND, _LARGE_ROUND = 16, 256
 
 
 class Queue:
     def __init__(self, stream: Stream, names: Names, sweeper: Sweeper, writer: Writer) -> None:
-        self._writer = writer
         self._stream = stream
         self._names = names
         self._sweeper = sweeper
-        self._entries: dict[str, _Entry] = {}
-        self._woken: dict[str, _Entry] = {}
+        self._writer = writer
+        self._table = Table()
+        self._wanted: Collection[str] = ()
+        self._round = _SMALL_ROUND
         self._position = 0
-        self._looked = self._tidied = -_FOREVER
+        self._looked = self._tidied = -FOREVER
         self._skew = 0.0  # this process's clock, less the server's
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
-        wanted, leases, tried = set(handlers), list[Lease](), dict[str, int]()
+        self._wanted, leases, tried = set(handlers), list[Lease](), dict[str, int]()
         try:
             while len(leases) < limit:
                 await self._catch_up()
-                now, taken = anyio.current_time(), {lease.session for lease in leases}
-                due = [
-                    (woken, session)
-                    for session, entry in self._woken.items()
-                    if entry.is_free(now) and session not in taken
-                    for handler, woken in entry.wakes.items()
-                    if woken.due <= now and handler in wanted
-                ]
-                sessions = list(dict.fromkeys(s for _, s in heapq.nsmallest(min(_ROUND, limit - len(leases)), due)))
-                # A swap that was lost to nothing in the stream shows that the table is wrong.
-                if wrong := [s for s in sessions if tried.get(s) == self._entries[s].sequence]:
-                    for session in wrong:
-                        del tried[session]
-                        await self._reread(session)
-                    continue
-                tried.update((session, self._entries[session].sequence) for session in sessions)
-                outcomes = await asyncio.gather(*(self._lease(s, ttl) for s in sessions), return_exceptions=True)
-                won = [outcome for outcome in outcomes if isinstance(outcome, Lease)]
-                leases += won
-                for outcome in outcomes:
-                    if isinstance(outcome, BaseException):
-                        raise outcome
-                if len(won) == len(due):
+                most = min(self._round, limit - len(leases))
+                sessions = self._table.pick(self._wanted, limit - len(leases), most, anyio.current_time())
+                taken = {lease.session for lease in leases}
+                won = await self._lease_each([s for s in sessions if s not in taken], ttl, tried, leases)
+                if won < len(sessions):
+                    self._round = _SMALL_ROUND
+                if won == len(sessions) == self._round:
+                    self._round = min(2 * self._round, _LARGE_ROUND)
+                if won == len(sessions) < most:
                     break
         except LedgerError:
             if not leases:
                 raise
         return leases
 
+    async def _lease_each(self, sessions: list[str], ttl: float, tried: dict[str, int], leases: list[Lease]) -> int:
+        """Add to `leases`, even if it then raises, and say how many."""
+
+        async def attempt(session: str) -> bool:
+            lease = None
+            try:
+                if tried.pop(session, None) == self._table[session].sequence:
+                    await self._reread(session)  # a swap that was lost to nothing in the stream: the table is wrong
+                else:
+                    tried[session] = self._table[session].sequence
+                    lease = await self._lease(session, ttl)
+            finally:
+                if lease:
+                    leases.append(lease)
+                else:
+                    self._table.ready.let_go(session)
+                    self._table.index(session, anyio.current_time())
+            return lease is not None
+
+        return sum(await _each([attempt(session) for session in sessions]))
+
     async def claim(self, session: str, ttl: float) -> Lease | None:
         await self._reread(session)
-        return await self._lease(session, ttl) if self._entry(session).is_free(anyio.current_time()) else None
+        return await self._lease(session, ttl)
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
-        def renewal(entry: _Entry) -> _Hold:
-            return _Hold(ttl, entry.token, entry.cleared, woken=list(entry.wakes))
+        def renewal(entry: Entry) -> Hold:
+            return Hold(ttl, entry.token, entry.cleared, woken=list(entry.wakes))
 
-        kept = await asyncio.gather(*(self._change(lease, renewal) for lease in leases), return_exceptions=True)
-        for outcome in kept:
-            if isinstance(outcome, BaseException):
-                raise outcome
+        def is_new(lease: Lease) -> bool:
+            entry = self._table[lease.session]
+            return entry.token == entry.sequence == lease.token and entry.until > anyio.current_time() + ttl * 7 / 8
+
+        leases = [lease for lease in leases if not is_new(lease)]  # most will have ended before the next time
+        kept = await _each([self._change(lease, renewal) for lease in leases])
         return [lease for lease, held in zip(leases, kept, strict=True) if not held]
 
     async def release(self, lease: Lease, wake: Wake | None) -> None:
+        def ending(entry: Entry) -> Hold:
+            return Hold(cleared=lease.token, wake=wake, lane=entry.lane if wake and entry.lane != PLAIN else None)
+
+        self._table.ready.let_go(lease.session)
         if wake and wake.idle and wake.delay > _DISTANT and self._stream.has_schedules:
             await self._schedule(lease, wake)
             wake = None
-        if await self._change(lease, lambda _: _Hold(cleared=lease.token, wake=wake)):
-            self._sweeper.remove(self._subject(lease.session, ">"), 0, lease.token)
+        if await self._change(lease, ending):
+            # The server looks at every message up to the bound, and behind a backlog the lease is far past the wakes.
+            last_wake = self._table[lease.session].last_wake if self._position >= lease.token else 0
+            self._sweeper.remove(self._subject(lease.session, ">"), 0, min(last_wake or lease.token, lease.token))
 
     async def pending(self, handlers: Collection[str]) -> bool:
         await self._catch_up()
         now = anyio.current_time()
-        return any(
-            handler in handlers and (not woken.idle or woken.due <= now)
-            for entry in self._woken.values()
-            for handler, woken in entry.wakes.items()
-        )
+        return self._table.first_due(handlers, now) <= now
+
+    def quiet_for(self, longest: float) -> float:
+        """For how long only a new wake could give this worker a session. Any lease may run out meanwhile."""
+        now = anyio.current_time()
+        return min(self._table.first_due(self._wanted, now) - now, longest)
 
     def _subject(self, session: str, kind: str) -> str:
         return f"{self._names.queue}.{token(session)}.{kind}"
 
-    def _entry(self, session: str) -> _Entry:
-        return self._entries.get(session) or self._entries.setdefault(session, _Entry())
-
     async def _lease(self, session: str, ttl: float) -> Lease | None:
-        entry = self._entry(session)
+        entry = self._table[session]
         if not entry.is_free(anyio.current_time()):
             return None
         taken_over = bool(entry.token)
-        sequence = await self._swap(session, entry, _Hold(ttl))
+        sequence = await self._swap(session, entry, Hold(ttl))
         return Lease(session, sequence, taken_over) if sequence else None
 
-    async def _change(self, lease: Lease, make: Callable[[_Entry], _Hold]) -> bool:
+    async def _change(self, lease: Lease, make: Callable[[Entry], Hold]) -> bool:
         """Renew or end a lease. False if it has been lost."""
-        entry = self._entry(lease.session)
-        while entry.token != lease.token or not await self._swap(lease.session, entry, make(entry)):
-            await self._reread(lease.session)
-            if (entry := self._entry(lease.session)).token != lease.token:
+        while True:
+            entry = self._table[lease.session]
+            known = entry.sequence
+            if entry.token == lease.token and await self._swap(lease.session, entry, make(entry)):
+                return True
+            if self._table[lease.session].sequence <= known:  # or it crossed with this worker's own renewal or release
+                await self._reread(lease.session)
+            if self._table[lease.session].token != lease.token:
                 return False
-        return True
 
-    async def _swap(self, session: str, entry: _Entry, hold: _Hold) -> int | None:
+    async def _swap(self, session: str, entry: Entry, hold: Hold) -> int | None:
         subject, headers = self._subject(session, "lease"), dict[str, str]()
         is_new = hold.ttl is not None and not hold.token
         if not is_new:
             headers |= ROLLUP
         if hold.ttl is None and not hold.wake:
-            headers["Nats-TTL"] = str(_LINGER)
+            headers["Nats-TTL"] = str(LINGER)
         message, guards = (
             Outgoing(subject, msgspec.json.encode(hold), headers),
             {subject: entry.expected(anyio.current_time())},
@@ -200,14 +162,14 @@ class Queue:
             sequence = (await self._writer.write(write))[subject]
         except Conflict:
             return None
-        entry = self._entry(session)
+        entry = self._table[session]
         entry.hold(hold, sequence, anyio.current_time())
-        self._index(session, entry)
+        self._table.index(session, anyio.current_time())
         return sequence
 
     async def _schedule(self, lease: Lease, wake: Wake) -> None:
-        due = datetime.fromtimestamp(anyio.current_time() - self._skew + min(wake.delay, _FOREVER), UTC)
-        while (entry := self._entry(lease.session)).token == lease.token:
+        due = datetime.fromtimestamp(anyio.current_time() - self._skew + min(wake.delay, FOREVER), UTC)
+        while (entry := self._table[lease.session]).token == lease.token:
             headers = {
                 "Nats-Schedule": f"@at {due:%Y-%m-%dT%H:%M:%S.%fZ}",
                 "Nats-Schedule-Target": self._names.wake(lease.session),
@@ -225,46 +187,49 @@ class Queue:
         async with self._lock:
             await self._tidy()
             started = anyio.current_time()
-            if started - self._looked > _LINGER / 2:  # releases may have come and gone unseen
-                self._position, self._looked = 0, -_FOREVER
+            if started - self._looked > LINGER * 0.8:  # releases may have come and gone unseen
+                self._position, self._looked = 0, -FOREVER
             messages = await self._stream.read(f"{self._names.queue}.*.*", self._position)
             if not self._position:
-                self._entries, self._woken = {}, {}
-            for message in messages:
-                self._apply(message, self._looked)
-                self._position = message.sequence
+                self._table.clear()
+            self._apply(messages, self._looked)
+            self._position = messages[-1].sequence if messages else self._position
             self._looked = started
 
     async def _reread(self, session: str) -> None:
         await self._tidy()
-        known = self._entry(session).sequence
+        known = self._table[session].sequence
         messages = await self._stream.read(self._subject(session, "*"))
-        if self._entry(session).sequence == known:  # or else the table has learnt something newer meanwhile
-            self._entries[session] = _Entry()
-            self._woken.pop(session, None)
-        for message in messages:
-            self._apply(message, -_FOREVER)
+        if self._table[session].sequence == known:  # or else the table has learnt something newer meanwhile
+            self._table.forget(session)
+        self._apply(messages, -FOREVER)
 
     async def _tidy(self) -> None:
-        """Now and then, compare clocks with the server and forget the sessions that are at rest."""
-        if anyio.current_time() - self._tidied > _LINGER:
+        """Now and then, compare clocks with the server."""
+        if anyio.current_time() - self._tidied > LINGER:
             stamp = (await self._stream.info())["ts"]
             now = self._tidied = anyio.current_time()
             self._skew = now - seconds(stamp)
-            self._entries = {s: e for s, e in self._entries.items() if e.wakes or e.token or e.until > now}
+            self._table.tidy(now)
 
-    def _apply(self, message: Message, not_before: float) -> None:
-        _, name, kind = message.subject.rsplit(".", 2)
-        entry = self._entry(session := untoken(name))
-        at = max(not_before, min(message.time + self._skew, anyio.current_time()))
-        if kind == "lease":
-            entry.hold(_decode_hold(message.data), message.sequence, at)
-        elif message.sequence > entry.cleared:
-            entry.wake(message.data.decode(), _Woken(at, message.sequence))
-        self._index(session, entry)
+    def _apply(self, messages: list[Message], not_before: float) -> None:
+        now, changed = anyio.current_time(), dict[str, None]()
+        for message in messages:
+            _, name, kind = message.subject.rsplit(".", 2)
+            if kind == "lease" and message.sequence <= self._table[untoken(name)].sequence:
+                continue  # most are this worker's own
+            self._table.apply(
+                session := untoken(name), kind, message, max(not_before, min(message.time + self._skew, now))
+            )
+            changed[session] = None
+        for session in changed:
+            self._table.index(session, now)
 
-    def _index(self, session: str, entry: _Entry) -> None:
-        if entry.wakes:
-            self._woken[session] = entry
-        else:
-            self._woken.pop(session, None)
+
+async def _each(operations: list[Coroutine[Any, Any, bool]]) -> list[bool]:
+    """Together, so that they share a batch. None is left running if one fails."""
+    outcomes = await asyncio.gather(*operations, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return [bool(outcome) for outcome in outcomes]

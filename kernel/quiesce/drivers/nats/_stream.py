@@ -287,7 +287,7 @@ class Stream:
                 id = next(self._batch_ids)
                 for number, each in enumerate(messages[:-1], 1):
                     place = {"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(number)}
-                    await connection.publish(each.subject, each.data, each.headers | place)
+                    connection.post(each.subject, each.data, each.headers | place)
                 place = {"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(len(messages)), "Nats-Batch-Commit": "1"}
                 headers = headers | place
             share = 0.3 + len(messages) / 500  # a server that syncs each message takes a while over a long batch

@@ -10,7 +10,7 @@ from ..._values._errors import LedgerError
 from ._stream import Stream
 
 _DELAY = 1.0
-_AT_ONCE = 4
+_AT_ONCE = 16
 
 
 class Sweeper:

@@ -7,9 +7,9 @@ guards are read: the writes that are out of date fail, and the rest go again.
 import asyncio
 import contextvars
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from random import uniform
-from typing import Any
+from typing import NamedTuple
 
 import anyio
 
@@ -20,13 +20,21 @@ from ._group import Group, Write, carrying, guarded
 from ._stream import Mismatch, Refused, Stream
 from ._sweeper import Sweeper
 
-_PATIENCE = 0.1  # after this long, a batch on its way no longer holds back the next
+_HEADWAY = 0.008  # after this long, a batch on its way no longer holds back the next,
+_ABREAST = 4  # unless this many are on their way
+_PATIENCE = 0.2  # after this long, it holds back nothing
 _CHEAPER_APART = 8  # up to this many plain publishes cost less than a batch
 _LOSSES_IN_COMPANY = 2  # then a write goes alone, where only its own guards can fail it
 _MOST_LOSSES = 8  # then the kernel has the rivals give way
 _SUSPECT_FOR = 5.0
 _REMEMBERED_BYTES = 8 << 20
+_CLOSED = "the ledger was closed"
 _CHANGED = "something that the commit read has changed"
+
+
+class _Flight(NamedTuple):
+    group: Group
+    left: float
 
 
 class _Remembered:
@@ -66,9 +74,7 @@ class Writer:
         self._read = read
         self._loop = asyncio.get_running_loop()
         self._ready: list[Write] = []
-        self._due = False  # a departure is scheduled
-        self._awaited: set[asyncio.Task[None]] = set()  # those that the next departure waits for
-        self._flights: set[asyncio.Task[None]] = set()
+        self._flights: dict[asyncio.Task[None], _Flight] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._suspects: dict[str, float] = {}  # subjects and rivalries that have lost of late, and until when
 
@@ -79,34 +85,51 @@ class Writer:
         return await write.done
 
     async def aclose(self) -> None:
-        for flight in self._flights:
-            flight.cancel()
+        _end(self._ready, LedgerError(_CLOSED))
+        for task in self._flights:
+            task.cancel()
         with anyio.move_on_after(1, shield=True):
             await asyncio.gather(*self._flights, return_exceptions=True)
 
     def _depart_soon(self) -> None:
-        if self._ready and not self._awaited and not self._due:
-            self._due = True
-            self._loop.call_soon(self._depart)  # so that whatever else is ready goes too
+        """Not before the end of this step of the loop, so that whatever else is ready goes too."""
+        if not self._ready:
+            return
+        at = self._loop.time()
+        if left := sorted(flight.left for flight in self._flights.values()):
+            at = max(at, left[-1] + _HEADWAY, left[-_ABREAST] + _PATIENCE if len(left) >= _ABREAST else 0)
+        if self._timer and self._timer.when() <= at:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(at, self._depart)
 
     def _depart(self) -> None:
         now, ready = self._loop.time(), [write for write in self._ready if not write.done.done()]
-        self._due, self._ready = False, []
+        self._timer, self._ready = None, []
         self._suspects = {name: until for name, until in self._suspects.items() if until > now}
+        recent = [flight for flight in self._flights.values() if flight.left + _PATIENCE > now]
+        unsettled = {subject for flight in recent for subject in flight.group.written}
         calm, suspect = Group(), Group()  # apart, so that a busy key does not cost everyone a second try
         for write in ready:
-            if write.losses >= _LOSSES_IN_COMPANY and not write.updates:
-                self._launch(self._send_alone(write), [write])
+            if not (unsettled.isdisjoint(write.guards) and unsettled.isdisjoint(write.updates)):
+                self._ready.append(write)
+            elif write.losses >= _LOSSES_IN_COMPANY and not write.updates:
+                self._launch_alone(write)
             elif not self._admit(suspect if self._is_suspect(write) else calm, write):
                 self._ready.append(write)
         for group in (calm, suspect):
             if 1 < len(group.writes) <= _CHEAPER_APART and not any(write.gated for write in group.writes):
                 for write in group.writes:
-                    self._launch(self._send_alone(write), [write])
+                    self._launch_alone(write)
             elif group.writes:
-                self._launch(self._send(group), group.writes)
-        if self._awaited:
-            self._timer = self._loop.call_later(_PATIENCE, self._stop_waiting)
+                self._launch(group)
+        if self._ready:
+            self._timer = self._loop.call_later(_HEADWAY, self._depart_again)
+
+    def _depart_again(self) -> None:
+        self._timer = None
+        self._depart_soon()
 
     def _is_suspect(self, write: Write) -> bool:
         return bool(self._suspects) and not self._suspects.keys().isdisjoint(
@@ -122,34 +145,23 @@ class Writer:
             _end([write], error)
             return True
 
-    def _launch(self, sending: Coroutine[Any, Any, None], writes: list[Write]) -> None:
-        """In a task of the driver's own: one writer's cancel must not take the others' answers with it."""
-
-        def landed(flight: asyncio.Task[None]) -> None:
-            if error := LedgerError("the ledger was closed") if flight.cancelled() else flight.exception():
-                _end(writes, error)
-            self._flights.remove(flight)
-            if flight in self._awaited:
-                self._awaited.remove(flight)
-                if not self._awaited:
-                    self._stop_waiting()
-            self._depart_soon()
-
-        flight = self._loop.create_task(sending, context=contextvars.Context())
-        flight.add_done_callback(landed)
-        self._flights.add(flight)
-        self._awaited.add(flight)
-
-    def _stop_waiting(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._awaited.clear()
-        self._depart_soon()
-
-    async def _send_alone(self, write: Write) -> None:
+    def _launch_alone(self, write: Write) -> None:
         self._admit(group := Group(), write)
         if group.writes:
-            await self._send(group)
+            self._launch(group)
+
+    def _launch(self, group: Group) -> None:
+        """In a task of the driver's own: one writer's cancel must not take the others' answers with it."""
+
+        def landed(task: asyncio.Task[None]) -> None:
+            if error := LedgerError(_CLOSED) if task.cancelled() else task.exception():
+                _end(group.writes, error)
+            del self._flights[task]
+            self._depart_soon()
+
+        task = self._loop.create_task(self._send(group), context=contextvars.Context())
+        task.add_done_callback(landed)
+        self._flights[task] = _Flight(group, self._loop.time())
 
     async def _send(self, group: Group) -> None:
         messages = guarded(group.messages(), group.guards, self._carrier)
@@ -166,8 +178,7 @@ class Writer:
             if len(group.writes) == 1:
                 raise
             for write in group.writes:  # it may be the fault of one
-                write.losses = _LOSSES_IN_COMPANY
-                self._launch(self._send_alone(write), [write])
+                self._launch_alone(write)
         else:
             if messages[0].subject == self._carrier:
                 self._sweeper.remove(self._carrier, 0, last)
@@ -205,7 +216,7 @@ class Writer:
         if not moved:  # then it was the gate, which does not stop every write
             self._ready[:0] = [write for write in again if not write.gated]
             again = [write for write in again if write.gated]
-            self._stop_waiting()
+            self._depart_soon()
             await self._gate.wait()
         elif losses := max((write.losses - 1 for write in again if write.updates), default=0):
             await asyncio.sleep(uniform(0, 0.002 * 2 ** min(losses, 6)))  # or two workers could keep in step
