@@ -12,7 +12,7 @@ from ._inject import Signature, provided_by
 from ._marks import MARKED_HERE, Kind, marks_of
 from ._source import Source
 
-API_VERSION = 3  # rises when the API gains something; nothing is ever taken away
+API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
 
 
 class Definition:

@@ -90,6 +90,8 @@ class Runner:
             return await self._refuse(delivery, journal, UNREADABLE)
         if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):
             return await self._refuse(delivery, journal, foreign(self.session.name, delivery.scope))
+        if taken_over and any(wait.held for wait in journal.status.waits):  # the lost attempt may have used its key up
+            journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None
         while ENDING not in journal.entries:
             cancelled = await self.session.is_cancelled(delivery.id)
             if not cancelled:

@@ -11,7 +11,7 @@ from quiesce import CallError, Committed, Event, InvalidInput, Kernel, PluginErr
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Backend, Reply
 from quiesce.testing._faults import FaultyLink
-from tests.kernel.rig import INSTALLED, distant, new_store
+from tests.kernel.rig import INSTALLED, distant, new_store, saving
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.rig import desk, running
 from tests.support import plugin
@@ -132,6 +132,19 @@ async def test_the_permits_of_a_dead_worker_come_back_and_those_of_a_slow_call_d
         await kernel.idle()
         assert gauge.peak["all"] == 2 and len(gauge.starts) == 7 and gauge.starts[2][0] < 15
     assert caplog.text.count("takes back 2 permits") in (1, 2)
+
+
+async def test_a_turn_whose_worker_dies_just_as_it_is_let_through_goes_on_with_the_lease(crm, gauge):
+    store, limits = new_store(), [{"tool": "crm", "concurrency": 1}]
+    async with worker(store, limits, work, crm) as doomed:
+        for n in range(2):
+            await doomed.send("test.work", {"n": n})
+        await anyio.sleep(0.5)
+        doomed.link.arm("crash before", saving('"done":false'))
+        await anyio.sleep_forever()
+    async with worker(store, limits, work, crm) as kernel:
+        await kernel.idle()
+    assert len(gauge.starts) == 2 and anyio.current_time() < 20
 
 
 async def test_a_ledger_that_fails_for_everyone_costs_no_permit(crm, gauge, caplog):
