@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import anyio
 import msgspec
 
-from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn
+from .. import Config, Event, InvalidInput, Kernel, PluginError, Tool, Trigger, Turn, admin
 from .._kernel import core_of
 from .._loader import _source
 from .._storage._ledger import Batch
@@ -142,12 +142,22 @@ class _Checkup:
             with anyio.move_on_after(_PATIENCE):
                 while not await kernel.history(session):
                     await anyio.sleep(0.01)
+                    await end_sleeps(kernel)
             ended = (await kernel.history(session))[:1]
             emitted = [
                 _json.decode(record.value, Event) for record in await core_of(kernel).runtime.ledger.read(EVENTS)
             ]
             seen = {"effects": effects, "writes": await kernel.scan(), "events": [(e.subject, e.data) for e in emitted]}
         return seen | {"results": [turn.result for turn in ended]}, ended[0].error if ended else "it waits"
+
+
+async def end_sleeps(kernel: Kernel) -> list[str]:
+    """Cut every `turn.sleep` short, and return the sessions."""
+    woken = []
+    for status in await admin.find_sessions(kernel, states=["time"]):
+        for key in (wait.key for wait in status.waits if wait.key and wait.key.startswith("sleeps/")):
+            woken += [status.name] if await kernel.put(key, True, replace=False) else []
+    return woken
 
 
 def _disarm(kernel: Kernel, effects: list[Any]) -> None:

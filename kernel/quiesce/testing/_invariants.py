@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import TurnRecord
+from .. import Kernel, TurnRecord
 from ..admin import DeadLetter
 from . import _model
 from ._workload import Job, Probe
@@ -33,6 +33,7 @@ class Observation:
     overdue: list[str] = field(default_factory=list)  # what did not happen in time, once faults had stopped
     orphans: list[str] = field(default_factory=list)  # children that outlived a cancel
     leftovers: list[str] = field(default_factory=list)  # of plugin versions that should be gone
+    stalled: set[Kernel] = field(default_factory=set)  # workers that the others may have taken for dead
     finished: bool = False
 
     state: dict[str, Any] = field(default_factory=dict)
@@ -180,10 +181,32 @@ def frugal(seen: Observation) -> Iterator[str]:
         yield f"one attempt made {seen.dearest} ledger operations"
 
 
+def limited(seen: Observation) -> Iterator[str]:
+    """No more calls run at once than a limit allows, but for those of a worker that stalled and was taken for dead."""
+    for workers in seen.probe.overlaps:
+        if seen.stalled.isdisjoint(workers):
+            yield f"{len(workers)} limited calls ran at once"
+
+
+def undone(seen: Observation) -> Iterator[str]:
+    """A turn that fails or is cancelled first makes its undo calls, once each and in reverse. No other turn does."""
+    unknown = {letter.event.data["args"]["label"] for letter in seen.dead_letters if letter.event.subject == "undo"}
+    for job, record in seen.turns():
+        labels = _labels(job)[::-1]
+        ran = [label for label in seen.probe.undone if label in labels]
+        due = {label for label in labels if label.endswith("/undo") and seen.probe.effect_keys.get(label)}
+        if record.status == "committed" and ran:
+            yield f"{job.id} committed, and was undone"
+        if record.status != "committed" and (left := due - unknown - {*ran}):
+            yield f"{job.id} ended as {record.status}, and {sorted(left)} were not undone"
+        if ran != [label for label in labels if label in ran]:
+            yield f"{job.id} was undone in the order {ran}"
+
+
 INVARIANTS: dict[str, Callable[[Observation], Iterator[str]]] = {
     checker.__name__: checker
     for checker in (
         atomic, quiescent, serializable, exactly_once, ordered, effects_once, paired, pinned, clean_unload, gated,
-        bounded, live, fair, frugal,
+        bounded, live, limited, undone, fair, frugal,
     )
 }  # fmt: skip

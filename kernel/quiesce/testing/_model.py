@@ -4,7 +4,7 @@ from typing import Any
 
 from ._workload import Job, other_than
 
-_BINDING = {"once", "idempotent", "wait", "timeout", "child", "mixed", "shared"}
+_BINDING = {"once", "idempotent", "wait", "timeout", "child", "mixed", "shared", "limited", "undo", "sleep"}
 
 
 def has_effects(job: Job) -> bool:

@@ -24,7 +24,7 @@ from ..drivers import Driver
 from . import _workload
 from ._faults import Fault, FaultyLink
 from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, MAX_OPERATIONS, Observation, Violation
-from ._workload import Job, Operation, Probe
+from ._workload import LIMIT_AT_ONCE, Job, Operation, Probe
 
 OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
 WORKERS = 2
@@ -62,8 +62,9 @@ class Simulation:
 
     def _kernel(self, driver: Driver, role: Any) -> Kernel:
         worker = {"lease": self.lease, "backoff": 0.01, "retries": 2, "max_depth": MAX_DEPTH, "drain": 3600.0}
+        disabled = [source.name for source in _source.installed() if source.name != "shared-limits"]
         return Kernel(
-            {"worker": worker, "disabled": [source.name for source in _source.installed()]},
+            {"worker": worker, "disabled": disabled, "limits": [{"tool": "scarce", "concurrency": LIMIT_AT_ONCE}]},
             plugins=[SimpleNamespace(**{**vars(_workload), "__name__": "workload"})],
             services={Probe: self._probe},
             role=role,
@@ -77,6 +78,8 @@ class Simulation:
             worker.link = FaultyLink(driver, worker.life.cancel)
             with worker.life:
                 async with self._kernel(worker.link.driver, "worker") as worker.kernel:
+                    if self._true_clock is time.time:  # a busy machine can stall it
+                        self._seen.stalled.add(worker.kernel)
                     task_status.started()
                     await worker.leave.wait()
                     await worker.kernel.drain(timeout=0)
@@ -150,6 +153,8 @@ class Simulation:
     async def fault(self, slot: int, fault: Fault, skip: int = 0) -> None:
         """Strike a worker at its next durable commit, after skipping some."""
         commits = count()
+        if fault.startswith("stall"):
+            self._seen.stalled.add(self._workers[slot].kernel)
         self._workers[slot].link.arm(fault, lambda batch: batch.durable and next(commits) == skip)
 
     async def garble(self, slot: int, random: Random) -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from itertools import count
 from random import Random
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from .. import Event, Kernel, hookimpl
+from .. import Call, Event, Kernel, hookimpl
 from .._kernel import core_of
 from .._loader import _source
 from .._storage._runtime import logger
@@ -26,6 +27,7 @@ from ..contracts.messages import ToolCall
 from ..contracts.model import Request
 from ..drivers import Batch, Driver
 from ..drivers.memory import MemoryBus, MemoryLedger
+from ._checkup import end_sleeps
 from ._faults import FaultyLink
 from ._invariants import Violation
 from ._virtual_time import VirtualTimeLoop
@@ -35,15 +37,20 @@ _Step = tuple[Any, ...]
 _POINTS = ["the turn's commit", "the result", "the start", "its journal"]
 _LEASE = 2.0
 _PATIENCE = 600.0
+_SLEEPS_CUT_SHORT = 20
 
 
 class World:
-    """What an invariant can look at. `finished` says that the faults have stopped and no event is left to handle."""
+    """What an invariant can look at. `finished` says that the faults have stopped and no event is left to handle.
+
+    `peaks` has, by tool, the most calls that have run at once, if the config has `[[limits]]`.
+    """
 
     def __init__(self, kernel: Kernel, fakes: Mapping[type, Any]) -> None:
         self.kernel = kernel
         self.events: list[Event] = []
         self.finished = False
+        self.peaks: Counter[str] = Counter()
         self._fakes = fakes
 
     def __getitem__(self, contract: type[T]) -> T:
@@ -68,6 +75,27 @@ class _Slowness:
         await anyio.sleep(1.5 if held else 0.1)
 
 
+class _Gauge:
+    """Makes each tool take time once it has its permits, and sees how many run at once."""
+
+    def __init__(self, peaks: Counter[str]) -> None:
+        self._peaks, self._running = peaks, Counter[str]()
+
+    @hookimpl(trylast=True)
+    def around_call(self, call: Call) -> AbstractAsyncContextManager[None]:
+        return self._counting(call.name)
+
+    @asynccontextmanager
+    async def _counting(self, name: str) -> AsyncIterator[None]:
+        self._running[name] += 1
+        self._peaks[name] = max(self._peaks[name], self._running[name])
+        try:
+            await anyio.sleep(0.3)
+            yield
+        finally:
+            self._running[name] -= 1
+
+
 class _Run:
     def __init__(
         self,
@@ -85,6 +113,7 @@ class _Run:
         self._fakes, self._store, self._tasks = fakes, store, tasks
         self._crashes: list[list[Any]] = []  # where, on which side, and how many such saves to let pass first
         self._slowness, self._seeds = _Slowness(), count()
+        self._gauges = [_Gauge(self.world.peaks)] if config.get("limits") else []
 
     async def start(self) -> None:
         await self._tasks.start(self._keep_a_worker)
@@ -99,7 +128,7 @@ class _Run:
                     "clock": anyio.current_time,
                     "random": Random(next(self._seeds)),
                 }
-                plugins = [self._plugin, self._slowness]
+                plugins = [self._plugin, self._slowness, *self._gauges]
                 async with Kernel(
                     self._config,
                     plugins=plugins,
@@ -129,9 +158,12 @@ class _Run:
             case "conflict", _:
                 self.story.append("the next turn is slow to commit, so others can change what it read")
                 self._slowness.held += 1
+            case "cancel", (seconds,):
+                await self.take("wait", seconds)
+                await self.take("cancel")
             case "cancel", _:
                 for session in await client.sessions():
-                    if await client.cancel(session):
+                    if not session.startswith("undo-") and await client.cancel(session):
                         self.story.append(f'session "{session}" is cancelled')
                         break
             case "reload" | "upgrade", _ if not self._link.crashed and (action == "reload" or self._upgrade):
@@ -162,10 +194,15 @@ class _Run:
 
     async def finish(self) -> None:
         """A crash that is armed may still strike. After it, everything must end."""
+        rounds = count()
         with anyio.move_on_after(_PATIENCE):
             while True:
                 await anyio.sleep(_LEASE / 2)
-                if not self._link.crashed and not await self._store.ledger.pending(["", *self._worker.mounts.handlers]):
+                if self._link.crashed or await self._store.ledger.pending(["", *self._worker.mounts.handlers]):
+                    continue
+                if next(rounds) < _SLEEPS_CUT_SHORT and (woken := await end_sleeps(self.world.kernel)):
+                    self.story += [f'the sleep of session "{session}" ends' for session in woken]
+                else:
                     self.world.finished = True
                     return
         raise AssertionError("some event is never handled")
@@ -203,13 +240,16 @@ def check_plugin(
         st.sampled_from([0, 0, 0, 1, 2]),
     )
     wait = st.tuples(st.just("wait"), st.sampled_from([0.15, 0.3, 5.0]))
+    late_cancel = st.just(("cancel", 5.0))  # by then a turn has had its effects, and may be waiting
     other = st.sampled_from(["redeliver", "conflict", "cancel", "reload", "upgrade"]).map(lambda action: (action,))
 
     @settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck), phases=[Phase.generate, Phase.shrink],
     )  # fmt: skip
-    @given(st.lists(st.one_of(crash, arriving, st.one_of(wait, other).map(tuple)), min_size=2, max_size=10))
+    @given(
+        st.lists(st.one_of(crash, arriving, st.one_of(wait, other, late_cancel).map(tuple)), min_size=2, max_size=10)
+    )
     def search(steps: list[_Step]) -> None:
         with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
             runner.run(play(steps))

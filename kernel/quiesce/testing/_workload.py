@@ -1,6 +1,7 @@
 """The plugin that a simulation runs. Each job is a list of operations, and each operation reports to a probe."""
 
 import asyncio
+import contextvars
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +11,15 @@ from typing import Any, Literal
 import anyio
 import msgspec
 
-from .. import Call, Denied, Event, InvalidInput, OutcomeUnknown, Turn, handler, hookimpl, on, tool
+from .. import Call, Denied, Event, InvalidInput, Kernel, OutcomeUnknown, Turn, handler, hookimpl, on, tool
 
 Operation = Literal[
     "increment", "copy", "add", "sum", "parallel", "once", "idempotent", "wait", "child", "chain", "secret", "version",
-    "flaky", "fail", "mixed", "timeout", "hot", "shared", "odd", "overflow",
+    "flaky", "fail", "mixed", "timeout", "hot", "shared", "odd", "overflow", "limited", "undo", "sleep",
 ]  # fmt: skip
 KEYS = ("n/a", "n/b")
 HOT = "hot/counter"
+LIMIT_AT_ONCE = 1
 _ODD = (-(10**4299), msgspec.Raw(b"{"))
 
 
@@ -52,6 +54,9 @@ class Probe:
     flaked: set[str] = field(default_factory=set)
     versions: list[Version] = field(default_factory=list)
     used_closed: int = 0
+    scarce: list[Kernel] = field(default_factory=list)  # the worker of each limited call that is running
+    overlaps: list[list[Kernel]] = field(default_factory=list)  # those whose limited calls ran at once
+    undone: list[str] = field(default_factory=list)  # the operations whose undo calls ran, in that order
     broken: bool = False  # whether the next load fails
 
     async def pause(self, turn: Turn) -> None:
@@ -110,6 +115,23 @@ async def effect(turn: Turn, probe: Probe, label: str) -> str:
         return "done"
 
 
+@tool(effect="idempotent")
+async def scarce(turn: Turn, probe: Probe, kernel: Kernel, label: str) -> None:
+    with probe.calling(turn):
+        probe.scarce.append(kernel)
+        probe.overlaps += [[*probe.scarce]] if len(probe.scarce) > LIMIT_AT_ONCE else []
+        try:
+            await anyio.sleep(0.01)
+            await probe.pause(turn)
+        finally:
+            probe.scarce.remove(kernel)
+
+
+@tool
+async def reverse(probe: Probe, label: str) -> None:
+    probe.undone.append(label)
+
+
 @tool(effect="none")
 async def flaky(turn: Turn, probe: Probe) -> None:
     with probe.calling(turn):
@@ -158,6 +180,14 @@ async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, lab
         case "mixed":
             nested = _call_effect(turn, probe, label, "program", {"name": "once", "args": {"label": label}})
             return (await asyncio.gather(turn.call("bump", {"key": key}), nested, turn.wait(f"answers/{label}")))[0]
+        case "limited":  # each in a context of its own, so that `frugal` does not count the looks of one that is held
+            calls = (turn.call("scarce", {"label": f"{label}/{number}"}) for number in range(2))
+            await asyncio.gather(*(asyncio.create_task(call, context=contextvars.Context()) for call in calls))
+        case "undo":
+            turn.undo("reverse", {"label": label})
+            await _call_effect(turn, probe, label, "once", {"label": label})
+        case "sleep":
+            await turn.sleep(0.3)
         case "wait":
             await turn.wait(f"answers/{label}")
         case "timeout":

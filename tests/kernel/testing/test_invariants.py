@@ -15,11 +15,12 @@ from quiesce._edge import _attempt, _commit
 from quiesce._loader import _host, _instance
 from quiesce._mounts import _hooks
 from quiesce._scheduler import _scheduler
-from quiesce._storage import _contention, _runtime, _session, _state
+from quiesce._storage import _contention, _journal, _runtime, _session, _state
 from quiesce.drivers import Batch, sqlite
 from quiesce.testing import INVARIANTS, Violation, check_invariants
 from quiesce.testing._faults import FaultyLink
 from quiesce.testing._simulation import simulate
+from quiesce_plugins.control.limits import _bucket
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
 
@@ -135,6 +136,14 @@ async def stand_in_no_line(real, self, names):
     pass
 
 
+def overlook_the_permits(real, self, claim, **options):
+    return True
+
+
+def undo_nothing(real, self):
+    return []
+
+
 def job(session, *operations):
     return "emit", session, [(operation, "n/a") for operation in operations]
 
@@ -159,6 +168,8 @@ PLANTED = [
     ("bounded", _commit, "cancel_turn", spare_the_children, [job("a", "child"), ("cancel", "a")]),
     ("live", _scheduler.Scheduler, "_fill_slots", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
+    ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
+    ("undone", _journal.Journal, "undos", undo_nothing, [job("a", "undo"), ("cancel", "a")]),
     ("fair", _contention.Place, "_tell", tell_nobody, [("heat",)]),
     ("frugal", _contention.Place, "take", stand_in_no_line, [ALONE, ("crowd",)]),
 ]  # fmt: skip
@@ -166,7 +177,7 @@ PLANTED = [
 
 def plant(monkeypatch, owner, name, bug):
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: bug(real, *args))
+    monkeypatch.setattr(owner, name, lambda *args, **options: bug(real, *args, **options))
 
 
 async def play(script, only):
@@ -180,7 +191,7 @@ async def play(script, only):
 
 def test_every_invariant_has_a_planted_bug():
     assert [*INVARIANTS] == [*dict.fromkeys(name for name, *_ in PLANTED)]
-    assert len(INVARIANTS) == 14
+    assert len(INVARIANTS) == 16
 
 
 @pytest.mark.parametrize(("invariant", "owner", "name", "bug", "script"), PLANTED, ids=[row[0] for row in PLANTED])

@@ -28,7 +28,6 @@ logger = logging.getLogger("quiesce")
 # A held turn looks again by itself after as long as it has waited, within these bounds, in case its limit is gone.
 _SOONEST_LOOK, _LATEST_LOOK = 30.0, 600.0
 _WARN_EVERY = 60.0
-_FAREWELL = 3.0
 _inside: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("inside", default=frozenset())
 
 
@@ -161,12 +160,12 @@ async def open_permits(kernel: Kernel, limits: list[Limit]) -> AsyncIterator[Per
     """It lasts until the plugin's turns have ended, which a task of `Plugin.spawn` would not."""
     async with anyio.create_task_group() as tasks:
         permits = Permits(kernel, limits, tasks)
+        sweeper = Sweeper(kernel, permits.worker, permits.out, permits.change)
         if kernel.role != "inspector":
-            sweeper = Sweeper(kernel, permits.worker, permits.out, permits.change)
             tasks.start_soon(sweeper.beat)
             tasks.start_soon(sweeper.sweep)
         yield permits
-        with anyio.move_on_after(_FAREWELL):
+        with anyio.move_on_after(2 * sweeper.tick):  # or else the others take them back
             while permits.out:
                 await anyio.sleep(0.01)
         tasks.cancel_scope.cancel()

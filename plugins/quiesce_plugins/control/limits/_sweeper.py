@@ -43,13 +43,13 @@ class _Sightings:
 class Sweeper:
     def __init__(self, kernel: Kernel, worker: str, out: Collection[str], change: Change) -> None:
         self._kernel, self._worker, self._out, self._change = kernel, worker, out, change
-        self._tick = kernel.config.data.get("worker", {}).get("lease", 5.0) / _LOOKS_A_LEASE
+        self.tick = kernel.config.data.get("worker", {}).get("lease", 5.0) / _LOOKS_A_LEASE
         self._often, self._seldom = _Sightings(), _Sightings()
 
     async def beat(self) -> None:
         key, beating = _BEATS + self._worker, False
         while True:
-            await anyio.sleep(self._tick)
+            await anyio.sleep(self.tick)
             with suppress(LedgerError):
                 if self._out:
                     beating = True
@@ -60,9 +60,9 @@ class Sweeper:
 
     async def sweep(self) -> None:
         for number in count(1):
-            due = anyio.current_time() + self._tick
+            due = anyio.current_time() + self.tick
             await anyio.sleep_until(due)
-            in_time = anyio.current_time() < due + self._tick
+            in_time = anyio.current_time() < due + self.tick
             try:
                 await self._look_at_all(BUSY, self._often)
                 if number % _TIDY_EVERY == 0:
