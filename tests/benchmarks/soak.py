@@ -1,4 +1,7 @@
-"""Keeps one worker busy while its plugin reloads. It exits 1 if a turn is lost, or if anything but history grows."""
+"""Keeps one worker busy while its plugin reloads. It exits 1 if a turn is lost, or if anything but history grows.
+
+With --retention, history must level off too.
+"""
 
 import argparse
 import asyncio
@@ -63,34 +66,35 @@ async def sample(database):
     return own | await asyncio.to_thread(launch.figures_of, "ledger_size.py", database)
 
 
-async def soak(database, seconds, rate):
+async def soak(database, seconds, rate, expiring):
     count, samples = min(SAMPLES, max(4, int(seconds / 10))), []
-    async with open_load(database, min(RETENTION, seconds / 20)) as load:
+    async with open_load(database, min(RETENTION, seconds / 20), expiring=expiring) as load:
         for at in range(1, count + 1):
             await load.run(round(seconds * rate * at / count) - load.sent.total(), rate)
             samples.append(await sample(database))
             print(f"{at}/{count}", *(f"{key}={number(value)}" for key, value in samples[-1].items()), file=sys.stderr)
         problems = await load.finish()
     edges = launch.figures_of("ledger_size.py", database)["edges"]
-    if edges != load.sent.total():
+    if not expiring and edges != load.sent.total():
         problems.append(f"{edges} turns in the history, and not {load.sent.total()}")
     return samples, load, problems
 
 
-def judge(samples):
+def judge(samples, expiring=False):
     """Print the second quarter of the samples against the last, and return the names of the gauges that grew."""
     quarter, rows, grown = len(samples) // 4, [], []
 
     def ends(key):
         return [[sample[key] for sample in part] for part in (samples[quarter : 2 * quarter], samples[-quarter:])]
 
-    for key, gauge in GAUGES.items():
+    gauges = GAUGES | ({key: Gauge(label, 0.1) for key, label in HISTORY.items()} if expiring else {})
+    for key, gauge in gauges.items():
         early, late = ends(key)
         grown += [gauge.label] if (grew := gauge.grew(early, late)) else []
         rows.append(
             [gauge.label, spread(early), spread(late), number(gauge.limit(early)), "**grew**" if grew else "flat"]
         )
-    rows += [[label, *map(spread, ends(key)), "", "kept"] for key, label in HISTORY.items()]
+    rows += [[label, *map(spread, ends(key)), "", "kept"] for key, label in HISTORY.items() if key not in gauges]
     method = (
         f"{len(samples)} samples, each with the worker idle. Early is their second quarter, after warming up, and late"
         " their last. The late median may pass the early peak by no more than an allowance for noise."
@@ -104,15 +108,18 @@ def main():
     parser.add_argument("--minutes", type=float, default=30, help="of load; in a short run, bounded caches still grow")
     parser.add_argument("--rate", type=workload.positive, default=15, help="turns a second")
     parser.add_argument("--allow-growth", action="store_true", help="only report it, in a run too short to warm up")
+    parser.add_argument("--retention", action="store_true", help="add children and timers, and let history expire")
     flags = parser.parse_args()
     if flags.minutes * 60 * flags.rate < 4:
         parser.error("that is too few turns to sample: raise --minutes or --rate")
     with launch.scratch() as folder:
         print(f"# Soak\n\n{machine(folder)}", flush=True)
-        samples, load, problems = asyncio.run(soak(folder / "state.db", flags.minutes * 60, flags.rate))
+        samples, load, problems = asyncio.run(
+            soak(folder / "state.db", flags.minutes * 60, flags.rate, flags.retention)
+        )
     print(f"{load.sent.total():,} turns at {flags.rate} a second, under {load.reloads:,} reloads.")
     print(f"**Wrong: {'; '.join(problems)}.**" if problems else "No turn was lost, and no effect was repeated.")
-    grown = judge(samples)
+    grown = judge(samples, flags.retention)
     if not flags.allow_growth:
         problems += [f"grew: {label}" for label in grown]
     if problems:

@@ -16,7 +16,7 @@ PARKED = 3
 
 
 @asynccontextmanager
-async def open_load(database, retention):
+async def open_load(database, retention, *, expiring):
     """One worker, and a client with its own connections, so that notices pass through the bus's file."""
     (plugin := database.with_name("soaked.py")).write_text(SOURCE)
     url, seen = f"sqlite:///{database}", Counter()
@@ -26,17 +26,19 @@ async def open_load(database, retention):
         "models": {"default": {"backend": "scripted", "steps": [{"calls": [{"name": "effect"}]}]}},
         "triggers": [{"subject": "soak.agent", "session": "agent-{data.number}"}],
     }
+    if expiring:
+        config["retention"] = {"sessions": retention, "turns": retention}
     async with (
         Kernel(config, plugins=[plugin], services={Counter: seen}) as worker,
         Kernel({"url": url}, role="client") as client,
     ):
-        yield Load(worker, client, plugin, seen)
+        yield Load(worker, client, plugin, seen, (*KINDS, "family") if expiring else KINDS)
 
 
 class Load:
-    def __init__(self, worker, client, plugin, seen):
+    def __init__(self, worker, client, plugin, seen, kinds):
         self._worker, self._client, self._plugin, self._seen = worker, client, plugin, seen
-        self._kinds, self._parked = itertools.cycle(KINDS), deque()
+        self._kinds, self._parked = itertools.cycle(kinds), deque()
         self.sent, self.reloads = Counter(), 0
 
     async def run(self, turns, rate):
@@ -66,6 +68,8 @@ class Load:
     async def finish(self):
         """End the waits, and return what is not as it should be."""
         await self._answer(leaving=0)
+        if self.sent["family"]:
+            await self._worker.run(f"{self._plugin.stem}.stop_timer")
         await self._worker.idle()
         turns = self.sent.total()
         counts = {

@@ -4,7 +4,8 @@ from collections import Counter
 
 import anyio
 
-from quiesce import Event, Turn, on, tool
+from quiesce import Event, Turn, handler, on, tool
+from quiesce.contracts.control import Children, Timers
 
 VERSION = 0
 
@@ -34,3 +35,20 @@ async def wait(turn: Turn, event: Event) -> None:
     await turn.wait(key := f"answers/{event.data['number']}", timeout=3600)
     turn.state.delete(key)
     await turn.call("effect")
+
+
+@on("soak.family", session="family-{data.number}")
+async def family(turn: Turn, children: Children, timers: Timers) -> None:
+    """Leaves children's and timers' sessions behind, for retention to remove."""
+    await children.map(turn, "soaked.child", [1, 2], limit=1)
+    await turn.call("effect")
+    await timers.set(turn, "idle", "soak.idle", after=3600)
+
+
+@handler
+async def child() -> None: ...
+
+
+@handler
+async def stop_timer(turn: Turn, timers: Timers) -> None:
+    await timers.cancel(turn, "idle")

@@ -1,0 +1,4 @@
+.PHONY: back-office
+
+back-office: $(INSTALLED) nats-server
+	@$(BIN)/python examples/back_office/run.py
