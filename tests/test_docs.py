@@ -71,7 +71,7 @@ def script_of(text):
 
 @pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
 def test_a_guide_works_as_it_is_written(page, tmp_path):
-    script, steps = script_of(page.read_text().replace("4222", str(free_port())))
+    script, steps = script_of(page.read_text().replace("4222", str(free_port())).replace("8000", str(free_port())))
     if "nats-server" in script:
         server_program()
     env = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}

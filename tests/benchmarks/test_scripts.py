@@ -21,6 +21,7 @@ def run(script, arguments):
         ("bench.py", "--quick --peers --only startup", "| a scripted `quiesce run` |"),
         ("bench.py", "--quick --peers --only sdk", "| floor: the bare SDK"),
         ("contention.py", "--quick", "12 sessions increment on one key"),
+        ("streams.py", "--streams 5 --seconds 0.3 --only ai-sdk", "| streams open |"),
         ("scale.py", "--quick --only crowd idle", "| Idle: waking one, ms |"),
         ("scale.py", "--quick --only waiting", "| Waiting: waking one, ms |"),
     ],

@@ -1,14 +1,9 @@
-import json
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 
-import nats
-
-from quiesce import admin
 from tests.kernel.cli.test_commands import as_json, client, serving
-from tests.nats_servers import Server, free_port
+from tests.nats_servers import free_port
 from tests.support import ROOT, quiesce, shared_data, until
 
 
@@ -35,38 +30,6 @@ async def test_github_triage_filters_signed_webhooks_and_waits_for_approval(tmp_
     quiesce("approvals", "approve", question["id"], cwd=folder)
     quiesce("serve", "--until-idle", cwd=folder)
     assert (folder / "comments.txt").read_text() == "#1: Thanks, we are on it.\n"
-
-
-async def test_support_keeps_customers_apart_and_answers_while_a_refund_waits(tmp_path, monkeypatch):
-    folder = copy("support", tmp_path / "support")
-    (tmp_path / "nats").mkdir()
-    with Server(tmp_path / "nats") as server, ExitStack() as workers:
-        monkeypatch.setenv("QUIESCE_URL", server.url)
-        for number in range(3):
-            workers.enter_context(serving(folder, log=f"{number}.log"))
-        async with client(folder) as kernel, await nats.connect(server.url) as bare:
-
-            async def three_workers():
-                return len(await admin.workers(kernel)) == 3
-
-            async def say(customer, text):
-                answers = await bare.subscribe(f"answers.{customer}")
-                await bare.publish(f"support.{customer}", json.dumps({"text": text}).encode())
-                return json.loads((await answers.next_msg(60)).data)["result"]["text"]
-
-            await until(three_workers, 60)
-            for number in range(12):
-                assert await say(f"c{number}", f"I live at number {number}") == "Noted."
-            assert "asked a colleague" in await say("c3", "Refund order 7")
-            assert await say("c3", "What do you know?") == "live at number 3"
-            [question] = await until(lambda: as_json("approvals", "list", cwd=folder), 60)
-            quiesce("approvals", "approve", question["id"], cwd=folder)
-
-            async def told():
-                return (await kernel.history("customer-c3"))[-1].result == {"text": "Your refund has gone through."}
-
-            await until(told, 60)
-    assert "".join(log.read_text() for log in folder.glob("*.log")).count("refunding order 7 of c3") == 1
 
 
 async def test_the_pipeline_survives_a_kill_between_stages(tmp_path):

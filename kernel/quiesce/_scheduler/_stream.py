@@ -9,12 +9,13 @@ import msgspec
 from .._storage._inbox import is_cancelled, place_of, refusal, still_waiting
 from .._storage._ledger import Record
 from .._storage._runtime import Runtime, logger
-from .._storage._waking import POLL, Signal
+from .._storage._waking import POLL
 from .._triggers._workers import is_alive, read_workers
 from .._values._decoding import decode_head, decode_session
 from .._values._errors import suggest
 from .._values._records import RECAP, SESSION, Edge, Progress
 from .._values._updates import RECAPPED, Committed, Ending, Failed, Output, Started, Update, Waiting, ending_of
+from ._lull import Lull
 
 
 class _Numbered(msgspec.Struct, gc=False):
@@ -43,6 +44,10 @@ class Stream:
     async def __anext__(self) -> Update:
         return await self._follower.next()
 
+    async def take(self, timeout: float) -> list[Update]:
+        """All the updates that have come. It is empty after the ending, or if none comes for `timeout` seconds."""
+        return await self._follower.take(timeout)
+
     async def ending(self) -> Ending:
         """Skip the output, and return how the turn ended."""
         return await self._follower.ending()
@@ -64,7 +69,7 @@ class Follower:
         self._position = 0
         self._attempt = 0
         self._updates: deque[Update] = deque(maxlen=_BACKLOG)
-        self._arrived = Signal()
+        self._arrived = Lull()
         self._look = False
         self._skipping = False
         self._ending: Ending | None = None
@@ -132,17 +137,35 @@ class Follower:
             raise StopAsyncIteration
         patience = POLL  # it grows, or thousands of streams would spend the worker's time on looking
         while not self._updates:
-            arrived = self._arrived.next
-            if self._look:
-                self._look = False
-                if ending := await self._from_ledger():
-                    await arrived.wait(0 if isinstance(ending, Waiting) else 0.1)  # output may be on its way
-                    self._updates.append(ending)
-            elif not await arrived.wait(patience):
-                self._look, patience = True, min(2 * patience, _LONGEST_POLL)
-                self._ask_for_recap()
+            if not await self._listen(patience):
+                patience = min(2 * patience, _LONGEST_POLL)
                 if patience == _LONGEST_POLL:
                     await self._warn_if_nobody_can_run_it()
+        return self._pop()
+
+    async def take(self, timeout: float) -> list[Update]:
+        while not (self._updates or self._ending) and await self._listen(timeout):
+            pass
+        taken = []
+        while self._updates and not self._ending:
+            taken.append(self._pop())
+        return taken
+
+    async def _listen(self, patience: float) -> bool:
+        """Look at the ledger if there is reason to, or else wait for a notice. False if none came."""
+        if self._look:
+            self._look = False
+            if ending := await self._from_ledger():
+                if not (self._updates or isinstance(ending, Waiting)):
+                    await self._arrived.wait(0.1)  # output may be on its way
+                self._updates.append(ending)
+        elif not await self._arrived.wait(patience):
+            self._look = True
+            self._ask_for_recap()
+            return False
+        return True
+
+    def _pop(self) -> Update:
         update = self._updates.popleft()
         if not isinstance(update, (Started, Output)):
             self._ending = update

@@ -18,7 +18,7 @@ from ..contracts.names import agent_handler, agent_of
 from ..contracts.prompts import Revision, read_prompt, revision_in, with_files_as_text
 from ._desk import Desk
 from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges, turns
-from ._following import following
+from ._following import Following
 from ._index import Conversation, Index, NotFound, Page
 from ._messages import AgentMessage, UserMessage, with_questions
 
@@ -196,8 +196,9 @@ class Conversations:
     async def follow(self, id: str, answer: str) -> AsyncIterator[AsyncIterator[AgentMessage]]:
         """An answer as it grows, from any process and at any time. Each value replaces the one before, which it nearly
         always extends. The last is what was committed, unless a person must first answer a question."""
-        async with following(self._kernel, self._scope, await self.get(id), answer) as values:
-            yield values
+        conversation = await self.get(id)
+        async with self._kernel.follow(conversation.session, answer, through_waits=True) as stream:
+            yield await Following(self._kernel, self._scope, conversation, stream).load()
 
     # Questions
 

@@ -204,6 +204,8 @@ def growth(old: tuple[Step, ...], new: tuple[Step, ...]) -> list[Change] | None:
     """What to add to the old steps to have the new. None if something must be taken back."""
     if len(new) < len(old):
         return None
+    if old and len(old) == len(new) and old[:-1] == new[:-1] and (more := _more_text(old[-1], new[-1])):
+        return [Change("text", len(new) - 1, more)]  # as with nearly every token
     changes: list[Change] = []
     for at, step in enumerate(new):
         was = old[at] if at < len(old) else Step(step.agent)
@@ -219,6 +221,11 @@ def growth(old: tuple[Step, ...], new: tuple[Step, ...]) -> list[Change] | None:
             if use.result and use.result != before.result:
                 changes.append(Change("result", at, use, place))
     return changes
+
+
+def _more_text(was: Step, now: Step) -> str:
+    is_rest_same = not (was.tools or now.tools) and was.thinking == now.thinking and was.joined == now.joined
+    return now.text[len(was.text) :] if is_rest_same and now.text.startswith(was.text) else ""
 
 
 def _said_since(was: Step, now: Step, at: int) -> list[Change] | None:

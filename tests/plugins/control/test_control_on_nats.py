@@ -1,8 +1,12 @@
+import json
+
 import anyio
+import msgspec
 
 from quiesce import Event, Kernel, Turn, handler, on, tool
 from quiesce.contracts.control import Children, Timers
-from tests.nats_servers import nats_server, on_nats
+from quiesce.contracts.stores import Collection, Stores
+from tests.nats_servers import bare_client, nats_server, on_nats
 from tests.plugins.programs.test_programs import call, search
 from tests.plugins.programs.test_saved import TITLES
 from tests.plugins.rig import desk
@@ -68,3 +72,48 @@ async def test_schedules_filters_timers_children_approvals_budgets_and_programs_
             return [turn.status for turn in turns if turn.handler == "hang"] == ["cancelled"] * 3
 
         await until(all_cancelled, 60)
+
+
+async def test_customers_on_a_subject_are_kept_apart_and_answered_while_a_refund_waits(on_nats):
+    refunds, facts = [], Collection("facts", msgspec.defstruct("Fact", ["text"]), scoped=True)
+
+    @tool(effect="none")
+    async def note(fact: str, turn: Turn, stores: Stores) -> str:
+        stores.open(turn, facts).put(fact, facts.type(fact))
+        return "; ".join(await stores.open(turn, facts).scan())
+
+    @tool
+    async def refund(turn: Turn) -> str:
+        refunds.append(turn.scope)
+        return "refunded"
+
+    steps = [
+        {"when": "^I (?P<fact>.+)", "calls": [{"name": "note", "arguments": {"fact": "$fact"}}]},
+        {"when": "^Refund", "calls": [{"name": "refund"}]},
+        {"when": "jobs.finished.*refunded", "text": "It has gone through."},
+    ]
+    where = {"session": "customer-{tokens.1}", "scope": "{tokens.1}", "reply": "answers.{tokens.1}"}
+    config = on_nats | {
+        "triggers": [{"subject": "support.*", "prompt": "{data.text}", **where}],
+        "permissions": {"defer": ["refund"]},
+        "models": {"default": {"backend": "scripted", "steps": steps}},
+    }
+    namespace = config["nats"]["namespace"]
+    one, other = (Kernel(config, plugins=[plugin(note, refund)]) for _ in range(2))
+    async with one, other, bare_client(config) as bare:
+
+        async def say(customer, text):
+            answers = await bare.subscribe(f"{namespace}.answers.{customer}")
+            await bare.publish(f"{namespace}.support.{customer}", json.dumps({"text": text}).encode())
+            return json.loads((await answers.next_msg(20)).data)["result"]["text"]
+
+        async def told():
+            return (await one.history("customer-bob"))[-1].result == {"text": "It has gone through."}
+
+        assert [await say("ann", "I sing"), await say("bob", "I hum")] == ["sing", "hum"]
+        assert "awaits approval" in await say("bob", "Refund it")
+        assert await say("bob", "I wait") == "hum; wait"
+        [question] = await until(desk(other).pending)
+        await desk(other).answer(question.id, True, by="staff")
+        await until(told)
+    assert refunds == ["bob"]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from ... import InvalidInput
@@ -63,7 +64,7 @@ async def post(visit: Visit, agent: str) -> Response:
     if held.role == "assistant":
         return _Telling(visit, body.id, await _go_on(visit, body.id, held), held=held).response()
     content = _content(sent[-1])
-    with suppress(NotFound):
+    with suppress(InvalidInput, HTTPException):  # an answer that was refused before must not bar each later message
         await visit.decide(await _decisions(visit, body.id, sent))
     options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
     if body.message_id and body.message_id == sent[-1].id:

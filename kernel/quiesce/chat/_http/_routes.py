@@ -54,18 +54,18 @@ class Routes:
         self._max_bytes = max_bytes
 
     def app(self) -> Starlette:
-        routes = [Route(path, self._endpoint(answer), methods=[method]) for method, path, answer in ROUTES]
-        rest = Route("/{path:path}", self._endpoint(_no_route), methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+        routes = [Route(path, self._endpoint(path, answer), methods=[method]) for method, path, answer in ROUTES]
+        rest = Route("/{path:path}", self._endpoint("", _no_route), methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
         return Starlette(routes=[*routes, rest])
 
-    def _endpoint(self, answer: Answering) -> Callable[[Request], Awaitable[Response]]:
+    def _endpoint(self, path: str, answer: Answering) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(unlimited: Request) -> Response:
             request = Request(unlimited.scope, self._limited(unlimited))
             arguments = {name: request.path_params[name] for name in request.path_params.keys() & wanted}
             try:
                 visit = Visit(self._kernel, await self._caller(request), request)
-                if agent := request.path_params.get("agent"):
-                    await self._check_agent(agent, sending=request.method == "POST")
+                if "{agent}" in path:
+                    await self._check_agent(request.path_params["agent"], sending=request.method == "POST")
                 return await answer(visit, **arguments)
             except HTTPException as error:
                 refusal = json({"error": error.detail}, error.status_code)

@@ -1,0 +1,45 @@
+"""A support chat for two shops, inside a FastAPI app. The model is scripted.
+
+    make chat-app       # or here: pip install fastapi, then uvicorn app:app
+
+Open http://127.0.0.1:8000 and ask for a refund. Kill the server at any moment, and start it again.
+For several processes on several machines, give each the same QUIESCE_URL=nats://...
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from database import Pool
+from fastapi import FastAPI, Request
+from fastapi.responses import FileResponse
+
+from quiesce import Config, Kernel
+from quiesce.chat import Caller, asgi_app
+
+HERE = Path(__file__).parent
+LOGINS = {"Bearer ann": ("acme", "ann"), "Bearer bob": ("globex", "bob")}  # stands in for the app's own sign-in
+
+kernel = Kernel(Config.load(HERE / "quiesce.toml"), services={Pool: Pool(HERE / ".quiesce/shop.db")})
+
+
+async def identify(request: Request) -> Caller | None:
+    if (login := LOGINS.get(request.headers.get("authorization", ""))) is None:
+        return None
+    tenant, user = login
+    return Caller(f"{tenant}/{user}", {"tenant": tenant, "user": user}, name=user)
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with kernel:  # uvicorn keeps its signals. When it leaves this block, the kernel drains.
+        yield
+
+
+app = FastAPI(lifespan=lifespan)
+app.mount("/chat", asgi_app(kernel, identify, agents=["support"]))
+
+
+@app.get("/")
+def page() -> FileResponse:
+    return FileResponse(HERE / "index.html")
