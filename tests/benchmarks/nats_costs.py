@@ -126,7 +126,7 @@ class Order(msgspec.Struct):
     total: float
 
 
-ORDERS = Collection("orders", Order, indexes=["customer", "total"]) if "indexes" in Collection.__annotations__ else None
+ORDERS = Collection("orders", Order, indexes=["customer", "total"])
 QUERIES = {
     "equality": lambda rows: rows.query(Filter("customer", "==", 7)),
     "range": lambda rows: rows.query(Filter("total", ">=", 100), Filter("total", "<", 110)),

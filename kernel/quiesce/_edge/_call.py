@@ -63,6 +63,8 @@ class Calls:
         if hooks.after_turn:
             result = await hooks.run_after_turn(turn, event, _json.copy(result, "the turn's result"))
             await attempt.flight.join(attempt.root, failed=False)
+        if attempt.root.writes and self.hooks.before_edge:
+            await self.hooks.run_each("before_edge", turn=turn, keys=[*attempt.root.writes])
         return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
 
     async def call(

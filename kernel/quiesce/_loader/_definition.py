@@ -8,11 +8,10 @@ from .._mounts._hooks import Specs
 from .._mounts._mount import contract_of
 from .._values._config import Config, fields_of, refuse_unknown, type_info
 from .._values._errors import PluginError
+from .._values._records import API_VERSION
 from ._inject import Signature, provided_by
 from ._marks import MARKED_HERE, Kind, marks_of
 from ._source import Source
-
-API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
 
 
 class Definition:

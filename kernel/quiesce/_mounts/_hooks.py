@@ -48,6 +48,10 @@ class Specs:
         """Runs after the handler and before the edge. Return a result to replace it, or raise to fail the turn."""
 
     @_hookspec
+    def before_edge(self, turn: "Turn", keys: Sequence[str]) -> None:
+        """Runs last in a turn that is about to commit writes to these keys. It may stage more, or raise to fail it."""
+
+    @_hookspec
     def after_edge(self, session: str, record: TurnRecord) -> None:
         """Observes a turn that has ended in any way. It is skipped if the worker dies first."""
 
@@ -119,7 +123,7 @@ class Hooks:
         self.before_call, self.after_call = found["before_call"], found["after_call"]
         self.settle_call, self.count_turn = found["settle_call"], found["count_turn"]
         self.after_attempt, self.after_edge = found["after_attempt"], found["after_edge"]
-        self.stand_in = found["stand_in"]
+        self.stand_in, self.before_edge = found["stand_in"], found["before_edge"]
         self.around_call, self.around_turn = found["around_call"], found["around_turn"]
 
     @asynccontextmanager

@@ -10,7 +10,7 @@ from .._mounts._mount import Generation
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
 from .._values import _json
-from .._values._records import WORKER
+from .._values._records import API_VERSION, WORKER
 
 _FORGOTTEN_AFTER = 60.0
 _GREATEST_SKEW = 600.0  # a record from further ahead was written before the clock was set back
@@ -25,6 +25,7 @@ class Worker(msgspec.Struct, frozen=True):
     handlers: list[str]
     triggers: list[str]
     until: float
+    api: int = 1  # its `QUIESCE_API`
 
 
 def is_alive(worker: Worker, runtime: Runtime, grace: float = 0.0) -> bool:
@@ -49,7 +50,9 @@ class Heartbeat:
 
     async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
-        me = Worker(self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until)
+        me = Worker(
+            self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until, API_VERSION
+        )
         gone = {WORKER + id: None for id in forgotten}
         await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
 

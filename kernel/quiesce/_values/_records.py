@@ -9,6 +9,7 @@ from ._event import Event
 from ._trigger import Trigger
 
 FORMAT = 1
+API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
 
 # Logs
 EVENTS = "events"
@@ -125,6 +126,7 @@ class Delivery(msgspec.Struct, omit_defaults=True):
     reply_key: str | None = None
     journal: list[Entry] = []  # of the dead letter that this retries
     undoes: str | None = None  # a session. The turn then makes one undo call for it, and the handler does not run.
+    priority: int = 0
 
 
 class Dead(msgspec.Struct):

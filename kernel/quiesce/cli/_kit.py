@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from .. import Event, InvalidInput, check_subject
-from .._loader._definition import API_VERSION
 from .._loader._source import entry_points
 from .._storage._runtime import logger
+from .._values._records import API_VERSION
 from ._command import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from ._init import write_templates
 from ._input import read_json

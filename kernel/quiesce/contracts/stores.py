@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
@@ -10,7 +10,7 @@ import msgspec
 
 from .. import InvalidInput, Turn, json_schema
 
-__all__ = ["Collection", "Filter", "Store", "Stores"]
+__all__ = ["Collection", "Filter", "Store", "Stores", "attribute_of"]
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Collection(Generic[T]):
 
     `@provide` one to let agents query it.
     A `scoped` collection has separate rows for each `turn.scope`. `upgrades[n]` turns the JSON form of a version n row
-    into that of version n + 1.
+    into that of version n + 1. A query on one of the fields or paths in `indexes` reads only the rows that it needs.
     """
 
     name: str
@@ -31,11 +31,13 @@ class Collection(Generic[T]):
     scoped: bool = False
     upgrades: Mapping[int, Callable[[Any], Any]] = field(default_factory=dict, hash=False)
     description: str = ""
+    indexes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", self.name):
             raise InvalidInput(f'a collection\'s name is 1 to 64 letters, digits, "_", "." or "-": {self.name!r:.80}')
         self._check_type()
+        self._check_indexes()
         if not isinstance(self.version, int) or self.version < 1:
             raise InvalidInput(f'collection "{self.name}" has version={self.version!r}: versions count from 1')
         for old in self.upgrades:
@@ -44,6 +46,13 @@ class Collection(Generic[T]):
                     f'collection "{self.name}" is at version {self.version}, so upgrades[{old!r}] would never run: '
                     "key each upgrade by the version that it starts from"
                 )
+
+    def _check_indexes(self) -> None:
+        if isinstance(self.indexes, str) or not all(isinstance(path, str) for path in self.indexes):
+            raise InvalidInput(f'collection "{self.name}" needs a list of fields, as in indexes=["id"]')
+        object.__setattr__(self, "indexes", tuple(dict.fromkeys(self.indexes)))
+        for path in self.indexes:
+            attribute_of(cast(Any, self.type), path.partition(".")[0])
 
     def _check_type(self) -> None:
         signs = ("__struct_fields__", "__dataclass_fields__", "__required_keys__", "model_fields")
@@ -63,6 +72,20 @@ def _unstorable(kind: Any) -> str | None:
     except (TypeError, RuntimeError) as error:
         return str(error)
     return "a secret would be stored as asterisks" if b'"format":"password"' in schema else None
+
+
+@functools.lru_cache(maxsize=1024)
+def attribute_of(kind: Any, name: str) -> str:
+    """A field goes by its Python name or its JSON name."""
+    if issubclass(kind, msgspec.Struct):
+        known = dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
+    elif hasattr(kind, "model_fields"):
+        known = {field.alias or own: own for own, field in kind.model_fields.items()}
+    else:  # a dataclass or a TypedDict
+        known = {own: own for own in getattr(kind, "__dataclass_fields__", None) or kind.__annotations__}
+    if name not in known and name not in known.values():
+        raise InvalidInput(f'{kind.__name__} has no field "{name}". It has: {", ".join(known)}.')
+    return str(known.get(name, name))
 
 
 class Filter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -91,8 +114,12 @@ class Store(Protocol[T]):
         order_by: str | None = None,
         descending: bool = False,
         limit: int | None = None,
+        after: tuple[str, T] | None = None,
     ) -> dict[str, T]:
-        """The rows that meet every condition, in the order of a field or else of the keys."""
+        """The rows that meet every condition, in the order of a field or else of the keys.
+
+        For the next page, give the last key and row of this one as `after`.
+        """
 
 
 class Stores(Protocol):

@@ -1,28 +1,27 @@
 """One collection, read and written through a turn's state."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import msgspec
 
-from quiesce import InvalidInput, Permanent, Turn
+from quiesce import InvalidInput, Turn
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.stores import Collection, Filter
 
 from . import _codec
-from ._query import select
+from ._finding import IndexSearch, field_for, first_by_key
+from ._index import Index, Keeper
+from ._query import ORDERINGS, Query
+from ._stored import Row, name_of, read_row
 
 T = TypeVar("T")
 
 
-class _Row(msgspec.Struct):
-    version: int
-    key: str  # the ledger's key may hold only a digest of it
-    value: msgspec.Raw
-
-
 class Rows(Generic[T]):
-    def __init__(self, turn: Turn, collection: Collection[T], area: str = "stores") -> None:
+    def __init__(
+        self, turn: Turn, collection: Collection[T], area: str = "stores", keeper: Keeper | None = None
+    ) -> None:
         if collection.scoped and turn.scope is None:
             raise InvalidInput(
                 f'collection "{collection.name}" is scoped, and this turn has no scope: '
@@ -30,30 +29,39 @@ class Rows(Generic[T]):
             )
         self.collection = collection
         self._state = turn.state
-        self._prefix = f"{scope_prefix(turn.scope if collection.scoped else None)}{area}/{collection.name}/"
+        self._turn = turn
+        self._keeper = keeper
+        scope = scope_prefix(turn.scope if collection.scoped else None)
+        self._prefix = f"{scope}{area}/{collection.name}/"
+        self._index = Index(scope, collection)
 
     async def get(self, key: str) -> T | None:
-        row = await self._state.get(self._locate(key), type=_Row)
-        return None if row is None else self._read(row)
+        row = await self._state.get(self._locate(key), type=Row)
+        return None if row is None else read_row(self.collection, row)
 
     def put(self, key: str, value: T) -> None:
         where, kind = self._locate(key), self.collection.type
         if not isinstance(value, dict if issubclass(kind, dict) else kind):
-            raise InvalidInput(f"{self._name(key)} must be of type {kind.__name__}, not {type(value).__name__}")
+            raise InvalidInput(
+                f"{name_of(self.collection, key)} must be of type {kind.__name__}, not {type(value).__name__}"
+            )
         try:
             # Structs do not check their fields when built, and one unreadable row would fail every later scan.
             data = _codec.encode(value, kind)
-            _codec.decode(data, kind)
+            stored = _codec.decode(data, kind)
         except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidInput(f"{self._name(key)} does not fit {kind.__name__}: {error}") from None
-        self._state.put(where, _Row(self.collection.version, key, msgspec.Raw(data)))
+            raise InvalidInput(f"{name_of(self.collection, key)} does not fit {kind.__name__}: {error}") from None
+        entries = [self._index.entry(field, key, stored) for field in self.collection.indexes]
+        self._state.put(where, Row(self.collection.version, key, msgspec.Raw(data)))
+        for entry in entries:
+            self._state.put(entry, key)
 
     def delete(self, key: str) -> None:
         self._state.delete(self._locate(key))
 
     async def scan(self) -> dict[str, T]:
-        rows = await self._state.scan(self._prefix, type=_Row)
-        return {row.key: self._read(row) for row in sorted(rows.values(), key=lambda row: row.key)}
+        rows = await self._state.scan(self._prefix, type=Row)
+        return {row.key: read_row(self.collection, row) for row in sorted(rows.values(), key=lambda row: row.key)}
 
     async def query(
         self,
@@ -61,42 +69,24 @@ class Rows(Generic[T]):
         order_by: str | None = None,
         descending: bool = False,
         limit: int | None = None,
+        after: tuple[str, T] | None = None,
     ) -> dict[str, T]:
-        if limit is not None and limit < 0:
-            raise InvalidInput(f"limit must be 0 or more, not {limit}")
-        return dict(select(self.collection, await self.scan(), where, order_by, descending)[:limit])
+        query = Query(self.collection, where, order_by, descending, limit, after)
+        return query.select(await self._candidates(query)) if limit != 0 else {}
+
+    async def _candidates(self, query: Query[T]) -> dict[str, T]:
+        if self._keeper and (field := field_for(query)) and await self._keeper.is_whole(self._turn, self._index):
+            found = await IndexSearch(self._turn, self._index, field, query, self.get).rows()
+            if not found and any(each.op in ORDERINGS for each in query.filters):
+                query.select(await self._keeper.any_row(self._index))  # a bound of the wrong type is an error still
+            return found
+        if query.limit and query.order_by is None:
+            first = await first_by_key(self._turn, self._prefix, query)
+            if first is not None:
+                return first
+        return await self.scan()
 
     def _locate(self, key: str) -> str:
         if not isinstance(key, str):
             raise InvalidInput(f'a key of collection "{self.collection.name}" must be text, not {key!r:.80}')
         return self._prefix + segment(key)
-
-    def _name(self, key: str) -> str:
-        return f'the row {key!r:.80} of collection "{self.collection.name}"'
-
-    def _read(self, row: _Row) -> T:
-        """Upgrades are not written back, so that reading never conflicts with another reader."""
-        version, kind = self.collection.version, self.collection.type
-        if row.version > version:
-            raise Permanent(
-                f"{self._name(row.key)} is at version {row.version}, and this code reads up to {version}: "
-                "run the newer plugin that wrote it"
-            )
-        data = row.value if row.version == version else self._upgrade(row)
-        try:
-            return cast(T, _codec.decode(data, kind))
-        except ValueError as error:
-            fix = "raise its version and add an upgrade" if row.version == version else "check its upgrades"
-            raise Permanent(f"{self._name(row.key)} does not fit {kind.__name__} ({error}): {fix}") from None
-
-    def _upgrade(self, row: _Row) -> bytes:
-        value: Any = msgspec.json.decode(row.value)
-        for old in range(row.version, self.collection.version):
-            if old not in self.collection.upgrades:
-                raise Permanent(f"{self._name(row.key)} is at version {row.version}: add upgrades[{old}] to read it")
-            try:
-                value = _codec.json_form(self.collection.upgrades[old](value))
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise Permanent(f"upgrades[{old}] failed on {self._name(row.key)}: {cause}") from error
-        return msgspec.json.encode(value)

@@ -1,18 +1,18 @@
 """The tools through which an agent uses collections. They only stage writes, so none has an effect."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 
 from quiesce import InvalidInput, Turn, convert, json_schema, tool
-from quiesce.contracts.stores import Collection, Filter
+from quiesce.contracts.stores import Collection, Filter, Stores
 
 from ._defined import Defined, Field
 from ._rows import Rows
 
 
-def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
+def enabled(stores: Stores, *, query: bool, define: bool) -> list[Callable[..., Any]]:
     def provided(turn: Turn) -> list[Collection[Any]]:
         # Read from the turn's generation: a plugin that provides a collection needs this one, so it starts later.
         services = (mount.service for mount in turn.mounts.all) if query else ()
@@ -30,7 +30,7 @@ def enabled(*, query: bool, define: bool) -> list[Callable[..., Any]]:
             if collection.name == name and to_write:
                 raise InvalidInput(f'"{name}" belongs to a plugin, so these tools can only read it')
             if collection.name == name:
-                return Rows(turn, collection)
+                return cast(Rows[Any], stores.open(turn, collection))
         known = ", ".join(collection.name for collection, _ in await visible(turn))
         raise InvalidInput(f'there is no collection "{name}". There are: {known or "none"}.')
 

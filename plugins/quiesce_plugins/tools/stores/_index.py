@@ -1,0 +1,153 @@
+"""A collection's indexes, and what keeps them true.
+
+An entry is the key `indexes/COLLECTION+FIELD/CODE/ROW`, which holds its row's key. A put stages its entries, and the
+edge removes those of the row that it replaces. The key `indexes/COLLECTION` says what every writer must keep up. One
+that does not deletes it, and the next query builds the indexes again. An entry too many does no harm, since its row is
+tested.
+"""
+
+import asyncio
+import hashlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import anyio
+import msgspec
+
+from quiesce import InvalidInput, Kernel, Permanent, Turn, admin
+from quiesce.contracts.stores import Collection
+
+from ._codes import code_of, key_code
+from ._query import reader
+from ._stored import Row, read_row
+
+T = TypeVar("T")
+
+_ROW_KEY = re.compile(r"((?:scopes/[^/]+/)?)stores/([^/]+)/[^/]+")
+_AT_ONCE = 200
+_REMEMBERED = 10_000
+
+
+class Promise(msgspec.Struct, frozen=True):
+    version: int
+    fields: tuple[str, ...]
+    build: str  # the indexes are whole once the key `indexes/COLLECTION+` holds this too
+
+    def is_kept_by(self, collection: Collection[Any]) -> bool:
+        return self.version == collection.version and {*self.fields} <= {*collection.indexes}
+
+
+class Index(Generic[T]):
+    """The indexes of one scope's rows of a collection."""
+
+    def __init__(self, scope_prefix: str, collection: Collection[T]) -> None:
+        self.collection = collection
+        self.rows = f"{scope_prefix}stores/{collection.name}/"
+        self.promise = f"{scope_prefix}indexes/{collection.name}"
+        self.built = self.promise + "+"
+
+    def of(self, field: str) -> str:
+        return f"{self.promise}+{hashlib.sha256(field.encode()).hexdigest()[:12]}/"
+
+    def entry(self, field: str, key: str, row: T) -> str:
+        return f"{self.of(field)}{code_of(reader(self.collection, field)(row))}/{key_code(key)}"
+
+    def entries(self, stored: Row | None) -> set[str]:
+        """None of a row that cannot be read, which must not keep it from being replaced."""
+        with suppress(Permanent):
+            if stored:
+                row = read_row(self.collection, stored)
+                return {self.entry(field, stored.key, row) for field in self.collection.indexes}
+        return set()
+
+
+class Keeper:
+    def __init__(self, kernel: Kernel, opened: Mapping[str, Collection[Any]]) -> None:
+        self._opened = opened
+        self._kernel = kernel
+        self._whole: dict[str, Promise] = {}
+        self._building = anyio.Lock()
+
+    def before_edge(self, turn: Turn, keys: Sequence[str]) -> Awaitable[None] | None:
+        written: dict[tuple[str, str], list[str]] = {}
+        for key in keys:
+            if found := _ROW_KEY.fullmatch(key):
+                written.setdefault((found[1], found[2]), []).append(key)
+        return self._keep_up(turn, written, keys) if written else None
+
+    async def _keep_up(self, turn: Turn, written: dict[tuple[str, str], list[str]], keys: Sequence[str]) -> None:
+        staged = set(keys)
+        for (scope, name), rows in written.items():
+            where, collection = f"{scope}indexes/{name}", self._opened.get(name)
+            promise = await turn.state.get(where, type=Promise)
+            is_kept = False
+            if collection and collection.indexes:
+                is_kept = await self._replace_entries(turn, Index(scope, collection), rows, staged)
+            if promise and not (collection and is_kept and promise.is_kept_by(collection)):
+                turn.state.delete(where)
+
+    async def _replace_entries(self, turn: Turn, index: Index[Any], rows: list[str], staged: set[str]) -> bool:
+        """False if a row was written past the index. The old rows are not the turn's reads, so a put stays blind."""
+        try:
+            old = await each_of(lambda key: self._kernel.get(key, type=Row), rows)
+            new = [await turn.state.get(key, type=Row) for key in rows]
+        except InvalidInput:  # something else has been put where a row belongs
+            return False
+        wanted = {entry for row in new for entry in index.entries(row)}
+        earlier = {entry for row in old for entry in index.entries(row)}
+        own = {entry for entry in staged if entry.startswith(index.built) and entry != index.built}
+        for entry in sorted((earlier | own) - wanted):
+            turn.state.delete(entry)
+        return wanted <= staged
+
+    async def is_whole(self, turn: Turn, index: Index[Any]) -> bool:
+        """Build the indexes if need be. The turn then conflicts with any write that passes them by."""
+        known = self._whole.get(index.promise)
+        if known is None or not _serves(known, index.collection):
+            async with self._building:
+                known = await self._build(index)
+        if known and await turn.state.get(index.promise, type=Promise) == known:
+            if len(self._whole) > _REMEMBERED:
+                self._whole.clear()
+            self._whole[index.promise] = known
+            return True
+        self._whole.pop(index.promise, None)
+        return False
+
+    async def any_row(self, index: Index[T]) -> dict[str, T]:
+        """It is not among the turn's reads."""
+        found = await self._kernel.scan(index.rows, type=Row, limit=1)
+        return {row.key: read_row(index.collection, row) for row in found.values()}
+
+    async def _build(self, index: Index[Any]) -> Promise | None:
+        kernel, collection = self._kernel, index.collection
+        promise: Promise | None = await kernel.get(index.promise, type=Promise)
+        if promise and _serves(promise, collection) and await kernel.get(index.built) == promise.build:
+            return promise
+        if any(worker.api < 2 for worker in await admin.workers(kernel)):  # it would write rows and say nothing
+            return None
+        if not (promise and _serves(promise, collection)):
+            promise = Promise(collection.version, tuple(collection.indexes), secrets.token_hex(8))
+            await kernel.put(index.promise, promise)
+        rows = [(row.key, read_row(collection, row)) for row in (await kernel.scan(index.rows, type=Row)).values()]
+        for field in collection.indexes:
+            present = await kernel.scan(index.of(field))
+            entries = ((index.entry(field, key, row), key) for key, row in rows)
+            await each_of(lambda pair: kernel.put(*pair), (pair for pair in entries if pair[0] not in present))
+        await kernel.put(index.built, promise.build)
+        return promise
+
+
+def _serves(promise: Promise, collection: Collection[Any]) -> bool:
+    return promise.version == collection.version and {*promise.fields} == {*collection.indexes}
+
+
+async def each_of(function: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:
+    results, rest = list[T](), iter(items)
+    while some := list(islice(rest, _AT_ONCE)):
+        results += await asyncio.gather(*map(function, some)) if len(some) > 1 else [await function(some[0])]
+    return results
