@@ -3,11 +3,14 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+import msgspec
+
 from quiesce import Turn, TurnRecord, convert
 from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import MESSAGE, Message
 
-_CACHED_SESSIONS = 256
+_CACHED_BYTES = 32 << 20  # as JSON
+_FIRST_PAGE = 16
 
 
 @dataclass
@@ -16,22 +19,35 @@ class _History:
     number: int = 0
     messages: list[Message] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)
+    size: int = 1024
+    is_whole: bool = True  # False while its messages may follow others, which were not read
+    since: float | None = None  # when the first turn that was read ended, unless it is the session's first
 
     def add(self, record: TurnRecord, *, compactions: bool = True) -> None:
+        self.size += len(msgspec.json.encode(record.log))
         for entry in record.log:
             if entry.kind == MESSAGE:
                 self.messages.append(convert(entry.data, Message))
             elif entry.kind == COMPACTION and compactions:
-                self.messages = convert(entry.data, Compaction).apply(self.messages)
+                compaction = convert(entry.data, Compaction)
+                self.is_whole |= compaction.kept <= len(self.messages)
+                self.messages = compaction.apply(self.messages)
+                self.size = 1024 + len(msgspec.json.encode(self.messages))
         if record.status == "failed":
             self.failed.add(record.id)
         self.position, self.number = record.position, record.number
+
+    def may_be_retold_by(self, turn: Turn | TurnRecord) -> bool:
+        """A dead letter's event is older than its failure, so one that failed before `since` shows by its age."""
+        return turn.id in self.failed or (self.since is not None and turn.event.time <= self.since)
 
 
 def _read(records: list[TurnRecord], turn: str) -> _History:
     """A dead letter that is retried says the same things again. So its earlier telling is left out, and so are the
     compactions that were made while that telling stood."""
     history, awaited = _History(), set[str]()
+    if records and records[0].number > 1:
+        history.is_whole, history.since = False, records[0].time
     final = {record.id: record.position for record in records} | {turn: -1}
     for record in records:
         if final[record.id] != record.position and record.status == "failed":
@@ -42,29 +58,58 @@ def _read(records: list[TurnRecord], turn: str) -> _History:
     return history
 
 
+async def _read_back(turn: Turn) -> tuple[_History, list[TurnRecord]]:
+    """From the last compaction, with as much before it as that keeps."""
+    records: list[TurnRecord] = []
+    size, unread = _FIRST_PAGE, turn.number - 1
+    while unread > 2 * size:
+        page = await turn.history(before=records[0].position if records else None, limit=size, reverse=True)
+        if not page:
+            break
+        records = [*reversed(page), *records]
+        size, unread = 2 * size, records[0].number - 1
+        compacted = [at for at, record in enumerate(records) if any(entry.kind == COMPACTION for entry in record.log)]
+        if compacted and (history := _read(records, turn.id)).is_whole:
+            sent = [turn.event.time, *(record.event.time for record in records[compacted[-1] :])]
+            if min(sent) > records[0].time:
+                return history, records
+    records = [*await turn.history(before=records[0].position if records else None), *records]
+    return _read(records, turn.id), records
+
+
 class Histories:
     def __init__(self) -> None:
         self._cached: OrderedDict[str, _History] = OrderedDict()
+        self._bytes = 0
 
     async def load(self, turn: Turn) -> list[Message]:
-        history = self._cached.pop(turn.session, None)
+        history = self._take(turn.session)
         if turn.number == 1:
             return []
         if history is None or not await _extend(history, turn):
-            history = _read(records := await turn.history(), turn.id)
+            history, records = await _read_back(turn)
             if any(record.id == turn.id for record in records):
                 return history.messages  # it holds for this turn alone
+        self._take(turn.session)
         self._cached[turn.session] = history
-        if len(self._cached) > _CACHED_SESSIONS:
-            self._cached.popitem(last=False)
+        self._bytes += history.size
+        while self._bytes > _CACHED_BYTES and len(self._cached) > 1:
+            self._take(next(iter(self._cached)))
         return list(history.messages)
+
+    def _take(self, session: str) -> _History | None:
+        if history := self._cached.pop(session, None):
+            self._bytes -= history.size
+        return history
 
 
 async def _extend(history: _History, turn: Turn) -> bool:
     """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
+    if turn.number - history.number > 4 * _FIRST_PAGE:  # other workers have had it, and may have compacted it
+        return False
     # Positions are never used again, so a session that was deleted and begun afresh shows here as turn 1.
     for record in await turn.history(after=history.position):
-        if record.number != history.number + 1 or record.id in history.failed:
+        if record.number != history.number + 1 or history.may_be_retold_by(record):
             return False
         history.add(record)
-    return turn.number == history.number + 1 and turn.id not in history.failed
+    return turn.number == history.number + 1 and not history.may_be_retold_by(turn)
