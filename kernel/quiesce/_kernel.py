@@ -35,6 +35,7 @@ from ._values._decoding import decode_event
 from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
 from ._values._records import ACCEPTED, EVENTS, LIVE, NULL, SESSION, Delivery, TurnRecord
+from ._values._trigger import check_priority
 from ._values._updates import RECAPPED, Ending, Update
 
 T = TypeVar("T")
@@ -160,10 +161,13 @@ class Kernel:
         scope: str | None = None,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
         session = self._session_for(session, scope, id)
-        return session, (await self._send(handler, data, session, scope, id, context, self._runtime.new_id()))[0]
+        return session, (
+            await self._send(handler, data, session, scope, id, context, priority, self._runtime.new_id())
+        )[0]
 
     @asynccontextmanager
     async def stream(
@@ -175,6 +179,7 @@ class Kernel:
         scope: str | None = None,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
+        priority: int = 0,
         through_waits: bool = False,
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
@@ -184,7 +189,8 @@ class Kernel:
             follower.foreign_handler = handler
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             last = await runtime.ledger.last(SESSION + session)
-            await follower.start(*await self._send(handler, data, session, scope, id, context, follower.turn), last)
+            sent = await self._send(handler, data, session, scope, id, context, priority, follower.turn)
+            await follower.start(*sent, last)
             yield Stream(follower)
 
     @asynccontextmanager
@@ -205,11 +211,19 @@ class Kernel:
         scope: str | None = None,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
+        priority: int = 0,
         through_waits: bool = False,
     ) -> Ending:
         """Send a message and return how its turn ended."""
         async with self.stream(
-            handler, data, session=session, scope=scope, id=id, context=context, through_waits=through_waits
+            handler,
+            data,
+            session=session,
+            scope=scope,
+            id=id,
+            context=context,
+            priority=priority,
+            through_waits=through_waits,
         ) as stream:
             return await stream.ending()
 
@@ -219,13 +233,22 @@ class Kernel:
         return _json.check_name(session, "a session")
 
     async def _send(
-        self, handler: str, data: Any, session: str, scope: str | None, id: str | None, context: Any, turn: str
+        self,
+        handler: str,
+        data: Any,
+        session: str,
+        scope: str | None,
+        id: str | None,
+        context: Any,
+        priority: int,
+        turn: str,
     ) -> tuple[str, int | None]:
         for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
             if name is not None:
                 _json.check_name(name, what)
         event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
         delivery = Delivery(turn, event, handler, scope, context={} if context is None else check_context(context))
+        delivery.priority = check_priority(priority)
         sent = await _inbox.send(self._runtime, session, delivery, id)
         self._core.follow(session)
         return sent

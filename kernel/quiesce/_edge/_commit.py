@@ -26,7 +26,7 @@ async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRec
     )
     for index, (trigger, event) in enumerate(root.deliveries):
         id = derive_id(record.id, record.number, "delivery", index)
-        deliver(staged, trigger, event if event.id else attempt.chained(event, id), id)
+        deliver(staged, trigger, event if event.id else attempt.chained(event, id), id, attempt.delivery.priority)
     staged.appends += [(EVENTS, _json.dumps(event)) for event in events]
     return await _end(attempt, hooks, record, staged, attempt.reads, root.writes, replaced)
 
@@ -151,6 +151,7 @@ async def _end(
         batch.puts.update(staged.puts)
         batch.appends += staged.appends
         batch.wakes += staged.wakes
+        batch.lanes = staged.lanes
         await session.end_turn(record, batch)
 
     watch, waiter = dict.fromkeys(attempt.journal.status.watched, False), (session.name, delivery.handler)

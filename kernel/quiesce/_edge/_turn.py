@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 import msgspec
 
 from .._mounts._mount import Generation
-from .._storage._ledger import Batch
+from .._storage._ledger import Batch, enqueue
 from .._storage._paging import check_span
 from .._storage._session import read_turns
 from .._storage._state import check_collection, check_key, fold
@@ -16,7 +16,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._errors import Diverged, InvalidInput, suggest
 from .._values._event import Event, check_subject, snapshot
-from .._values._records import EVENTS, INBOX, UNDO, Delivery, Entry, LogEntry, TurnRecord, Usage
+from .._values._records import EVENTS, UNDO, Delivery, Entry, LogEntry, TurnRecord, Usage
 from .._values._trigger import Trigger
 from .._values._updates import Output
 from . import _waits
@@ -310,7 +310,8 @@ class Turn:
                     context = {"origin": {"session": self.session, "turn": self.id}, **self.context}
                     delivery.context = _json.copy_object(context, "the context")
                     delivery.reply_key = reply_key and check_key(reply_key)
-                    batch = Batch(appends=[(INBOX + child, _json.dumps(delivery))], wakes=[(child, handler)])
+                    delivery.priority = attempt.delivery.priority
+                    batch = enqueue(Batch(), child, delivery)
                     entry.child = child, frame.id
                 await attempt.start_effect(frame, entry, batch)
         return frame.id

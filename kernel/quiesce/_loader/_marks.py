@@ -103,12 +103,13 @@ def on(
     reply: str | None = None,
     name: str | None = None,
     options: Mapping[str, Any] | None = None,
+    priority: int | None = None,
 ) -> Callable[[F], F]:
     """Make a function a handler, with a `Trigger` that sends it the events on a subject pattern."""
     if not isinstance(subject, str):
         raise TypeError('@on needs a subject, as in @on("orders.*")')
     fields = {"subject": subject, "session": session, "scope": scope, "reply": reply, "options": dict(options or {})}
-    return cast(Callable[[F], F], _mark(None, "trigger", name=name, **fields))
+    return cast(Callable[[F], F], _mark(None, "trigger", name=name, priority=priority, **fields))
 
 
 def provide(function: F, /) -> F:

@@ -6,7 +6,7 @@ from .._values import _json, _records
 from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
-from ._ledger import Batch, Ledger, read_page
+from ._ledger import Batch, Ledger, enqueue, read_page
 from ._paging import Span, logs_page
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside, read_turns
@@ -32,7 +32,7 @@ async def send(runtime: Runtime, name: str, delivery: Delivery, id: str | None) 
     if error := await refusal(runtime, name, delivery.scope):
         batch = Batch(puts={DEAD + delivery.id: _json.dumps(Dead(name, delivery, error, runtime.clock()))})
     else:
-        batch = Batch(appends=[(INBOX + name, _json.dumps(delivery))], wakes=[(name, delivery.handler)])
+        batch = enqueue(Batch(), name, delivery)
     turn, positions = await accept(runtime, batch, id and f"message/{derive_id(name, delivery.scope, id)}", delivery.id)
     return turn, None if positions is None else positions.get(INBOX + name, 0)
 

@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from .._values import _json
+from .._values._records import INBOX, Delivery
+
 
 class Stored(msgspec.Struct, frozen=True):
     """A key's value. A version changes with each write and means nothing else; a key never written has 0."""
@@ -46,6 +49,17 @@ class Batch(msgspec.Struct):
     lanes: dict[str, Lane] = {}  # of the woken sessions that are not `PLAIN`; a driver may ignore them
     updates: dict[str, Update] = {}  # only for a driver that `applies_updates`, to the keys as they then are
     versions: dict[str, int] = {}  # where a driver may note the new versions of the puts, to save a read
+
+
+def enqueue(batch: Batch, session: str, delivery: Delivery) -> Batch:
+    """Add a delivery to a session's inbox, and wake the session."""
+    batch.appends.append((INBOX + session, _json.dumps(delivery)))
+    if (session, delivery.handler) not in batch.wakes:
+        batch.wakes.append((session, delivery.handler))
+    if delivery.scope is not None or delivery.priority:
+        lane = Lane(delivery.priority, _json.digest(delivery.scope.encode()) if delivery.scope else "")
+        batch.lanes[session] = max(lane, batch.lanes.get(session, lane))
+    return batch
 
 
 class Lease(msgspec.Struct, frozen=True):

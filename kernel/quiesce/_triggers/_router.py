@@ -3,27 +3,26 @@
 import anyio
 from anyio.abc import TaskStatus
 
-from .._storage._ledger import Batch, read_page
+from .._storage._ledger import Batch, enqueue, read_page
 from .._storage._runtime import Runtime, derive_id, logger
 from .._storage._waking import POLL, Signal
 from .._values import _json
 from .._values._decoding import UNREADABLE, Unreadable, decode_event
 from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event
-from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, INBOX, TRIGGERS, Dead, Delivery
+from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, TRIGGERS, Dead, Delivery
 from .._values._trigger import Trigger
 from ._registry import Registry, read_triggers
 
 _BATCH, _BATCH_BYTES = 200, 4 << 20
 
 
-def deliver(batch: Batch, trigger: Trigger, event: Event, id: str) -> None:
+def deliver(batch: Batch, trigger: Trigger, event: Event, id: str, priority: int = 0) -> None:
     """Add an event to the inbox that a trigger names for it, or raise `InvalidInput`."""
     session, scope, reply = trigger.route(event)
     delivery = Delivery(id, event, trigger.handler, scope, trigger.name, trigger.options, reply=reply)
-    batch.appends.append((INBOX + session, _json.dumps(delivery)))
-    if (session, trigger.handler) not in batch.wakes:
-        batch.wakes.append((session, trigger.handler))
+    delivery.priority = priority if trigger.priority is None else trigger.priority
+    enqueue(batch, session, delivery)
 
 
 class Router:

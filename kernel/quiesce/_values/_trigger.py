@@ -4,8 +4,15 @@ from typing import Any
 
 import msgspec
 
+from ._errors import InvalidInput
 from ._event import Event, check_subject, check_template, matches
 from ._json import check_name, encode
+
+
+def check_priority(priority: int) -> int:
+    if type(priority) is not int or not -100 <= priority <= 100:
+        raise InvalidInput(f"priority must be a whole number from -100 to 100, not {priority!r:.80}")
+    return priority
 
 
 class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -14,6 +21,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
     `session`, `scope` and `reply` are templates; without `session`, all events share one named after the trigger.
     `reply` is a subject that gets each turn's ending. `options` reach the handler as `turn.options`;
     its "prompt", if any, is a template too, and its "reply" is the one that a handler passes its events on with.
+    Without a `priority`, an event has 0, or that of the turn which delivers it.
     """
 
     name: str
@@ -23,9 +31,11 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
     scope: str | None = None
     reply: str | None = None
     options: dict[str, Any] = {}
+    priority: int | None = None
 
     def __post_init__(self) -> None:
         check_subject(self.subject, wildcards=True)
+        check_priority(self.priority or 0)
         encode(self.options, "the trigger's options")
         for template in (self.session, self.scope, self.reply, self.options.get("prompt")):
             check_template(template or "")

@@ -7,7 +7,7 @@ import anyio.lowlevel
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._ledger import Batch, Ledger, Stored
+from .._storage._ledger import Batch, Ledger, Stored, enqueue
 from .._storage._paging import Span, check_limit, scan_page
 from .._storage._runtime import Runtime
 from .._storage._state import write_key
@@ -18,7 +18,7 @@ from .._values import _json
 from .._values._decoding import UNREADABLE, stand_in_event
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, ENDING, INBOX, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry
+from .._values._records import CANCEL, DEAD, ENDING, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry
 
 _PAGE = 100
 _NO_CALLS = (ENDING, UNDO, SLEEP, "now()", "version()")
@@ -167,8 +167,7 @@ async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, agai
     recorded = (await read_triggers(runtime.ledger))[0].get(delivery.trigger or "")
     if dead.session is not None:
         delivery.options = recorded.trigger.options if recorded else delivery.options  # they may have been mended
-        batch.appends.append((INBOX + dead.session, _json.dumps(delivery)))
-        batch.wakes.append((dead.session, delivery.handler))
+        enqueue(batch, dead.session, delivery)
     elif recorded:
         deliver(batch, recorded.trigger, delivery.event, delivery.id)
     elif delivery.handler == PUBLISH and runtime.outside:

@@ -236,7 +236,7 @@ class Conversations:
         conversation = await self._index.change(known.id, used) or known
         handler, once = agent_handler(conversation.agent), message_id and event_id(conversation, message_id)
         sending = self._kernel.send(
-            handler, data, session=conversation.session, scope=self._scope, id=once, context=context
+            handler, data, session=conversation.session, scope=self._scope, id=once, context=context, priority=1
         )
         return (await sending)[1]
 

@@ -108,7 +108,7 @@ async def follow_turn(
     logging.getLogger("quiesce").addFilter(remember)
     try:
         async with (
-            kernel.stream(handler, data, session=session, scope=scope, through_waits=True) as stream,
+            kernel.stream(handler, data, session=session, scope=scope, priority=1, through_waits=True) as stream,
             background() as tasks,
         ):
             tasks.start_soon(_cancel_on_interrupt, kernel, stream)

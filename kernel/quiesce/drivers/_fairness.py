@@ -25,14 +25,15 @@ class Woken:
         self._served: dict[str, int] = {}  # by scope, when it last got a slot
         self._clock = itertools.count(1)
 
-    def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
-
     def add(self, session: str, handler: str, lane: Lane, due: Due) -> None:
         heapq.heappush(self._queues.setdefault((lane, handler), []), (due, session))
 
     def clear(self) -> None:
         self._queues.clear()
+
+    def hold(self, session: str) -> None:
+        """Count a session that the worker took without `pick`."""
+        self._held[session] = PLAIN.scope
 
     def let_go(self, session: str) -> None:
         """For each session that was picked, once the worker does not have it."""

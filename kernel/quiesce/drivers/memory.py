@@ -8,9 +8,11 @@ from typing import NamedTuple
 import anyio
 import anyio.lowlevel
 
+from .._storage._ledger import PLAIN, Lane
 from .._storage._paging import last_below
 from .._values._config import Config
 from . import Batch, Conflict, Driver, Lease, Record, Stored, Wake
+from ._fairness import Woken
 
 __all__ = ["MemoryBus", "MemoryLedger", "connect"]
 
@@ -29,6 +31,8 @@ class MemoryLedger:
         self._logs: dict[str, list[Record]] = {}
         self._wakes: dict[str, dict[str, _Woken]] = {}  # by session, then handler
         self._leases: dict[str, tuple[int, float]] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._woken = Woken()
         self._counter = 0
 
     def _next(self) -> int:
@@ -76,6 +80,8 @@ class MemoryLedger:
             del records[_index(records, after) : _index(records, through)]
             if not records:
                 self._logs.pop(log, None)
+        for session, lane in batch.lanes.items():
+            self._lanes[session] = max(lane, self._lanes.get(session, lane))
         now = anyio.current_time()
         for session, handler in batch.wakes:
             woken = self._wakes.setdefault(session, {})
@@ -84,14 +90,16 @@ class MemoryLedger:
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
         now = anyio.current_time()
-        due = sorted(
-            (woken, session)
-            for session, wakes in self._wakes.items()
-            if self._is_free(session, now)
-            for handler, woken in wakes.items()
-            if woken.due <= now and handler in handlers
-        )
-        return [self._lease(session, now + ttl) for session in list(dict.fromkeys(s for _, s in due))[:limit]]
+        self._woken.clear()
+        for session, wakes in self._wakes.items():
+            if self._is_free(session, now):
+                self._woken.let_go(session)  # its lease may have run out
+                for handler, woken in wakes.items():
+                    if woken.due <= now:
+                        self._woken.add(session, handler, self._lanes.get(session, PLAIN), (woken.due, woken.token))
+        return [
+            self._lease(session, now + ttl) for session in self._woken.pick(handlers, limit, limit, lambda *_: True)
+        ]
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         now = anyio.current_time()
@@ -117,6 +125,7 @@ class MemoryLedger:
         if not self._holds(lease):
             return
         del self._leases[lease.session]
+        self._woken.let_go(lease.session)
         now, old = anyio.current_time(), self._wakes.pop(lease.session, {})
         wakes = {handler: woken for handler, woken in old.items() if woken.token > lease.token}
         if wake:
@@ -124,6 +133,8 @@ class MemoryLedger:
             wakes[wake.handler] = _Woken(now, later.token) if wake.handler in wakes else later
         if wakes:
             self._wakes[lease.session] = wakes
+        else:
+            self._lanes.pop(lease.session, None)
 
     async def pending(self, handlers: Collection[str]) -> bool:
         now = anyio.current_time()

@@ -26,4 +26,6 @@ async def connect(config: Config, *, clock: Callable[[], float] = time.time) -> 
         await database.open(SCHEMA)
         bus = SqliteBus(path.with_name(path.name + "-bus"))
         await tasks.start(bus.run)
-        yield Driver(SqliteLedger(database, clock), bus)
+        ledger = SqliteLedger(database, clock)
+        await ledger.prepare()
+        yield Driver(ledger, bus)

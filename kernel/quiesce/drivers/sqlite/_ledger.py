@@ -10,6 +10,7 @@ from ... import LedgerError
 from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._clock import LATEST, Clock
 from ._database import Database
+from ._lanes import TABLE, Lanes
 
 SCHEMA = (
     "CREATE TABLE counter (value INTEGER NOT NULL)",  # the source of versions, positions and tokens
@@ -22,6 +23,7 @@ SCHEMA = (
     " PRIMARY KEY (session, handler)) WITHOUT ROWID",
     "CREATE INDEX wakes_by_due ON wakes (due, token)",
     "CREATE TABLE leases (session TEXT PRIMARY KEY, token INTEGER NOT NULL, until REAL NOT NULL) WITHOUT ROWID",
+    TABLE,
 )
 
 _VERSION = "SELECT version FROM keys WHERE key = ?"
@@ -65,6 +67,12 @@ class SqliteLedger:
         self._database = database
         self._query = database.query
         self._clock = Clock(clock)
+        self._lanes = Lanes()
+
+    async def prepare(self) -> None:
+        """Add what a file of an earlier release lacks."""
+        if not self._query("SELECT 1 FROM sqlite_schema WHERE name = 'lanes'"):
+            await self._database.write(lambda db: db.execute(TABLE).close(), durable=False)
 
     async def get(self, key: str) -> Stored:
         rows = self._query("SELECT value, version FROM keys WHERE key = ?", (key,))
@@ -135,26 +143,39 @@ class SqliteLedger:
             if batch.wakes:
                 now = self._clock.stamp(db)
                 db.executemany(_WAKE, [(session, handler, now, first) for session, handler in batch.wakes])
+            if batch.lanes:
+                self._lanes.note(db, batch.lanes)
             return positions
 
         return await self._database.write(apply, durable=batch.durable)
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
-        names = msgspec.json.encode(list(handlers)).decode()
+        names, wanted, chosen = msgspec.json.encode(list(handlers)).decode(), set(handlers), list[str]()
 
         def take(db: Connection) -> list[Lease]:
             now, expired, leases = self._clock.stamp(db), self._clock.for_leases(ttl), list[Lease]()
+            if (picked := self._lanes.pick(db, wanted, limit, now, expired)) is not None:
+                chosen.extend(picked)
+                return [self._lease(db, session, now + ttl) for session in picked]
             # One session can be due for two handlers, and then takes two of the rows.
             while len(leases) < limit:
                 rows = db.execute(_DUE, (now, names, limit - len(leases), expired)).fetchall()
                 leases += [self._lease(db, session, now + ttl) for (session,) in dict.fromkeys(rows)]
                 if len(set(rows)) == len(rows):
                     break
+            for lease in leases:
+                chosen.append(lease.session)
+                self._lanes.woken.hold(lease.session)
             return leases
 
         # Looking first keeps an idle worker off the write lock.
         due = self._query(_DUE, (self._clock.wall(), names, 1, self._clock.for_leases(ttl)))
-        return await self._database.write(take, durable=False) if due or self._may_be_late() else []
+        try:
+            return await self._database.write(take, durable=False) if due or self._may_be_late() else []
+        except LedgerError:
+            for session in chosen:
+                self._lanes.woken.let_go(session)
+            raise
 
     def _may_be_late(self) -> bool:
         """Whether wakes may have been stamped before the clock was set back."""
@@ -191,7 +212,9 @@ class SqliteLedger:
                 if wake:
                     now, token = self._clock.stamp(db), self._database.reserve(1)
                     db.execute(_WAKE_AGAIN, (lease.session, wake.handler, now, token, wake.idle, wake.delay))
+                self._lanes.released(db, lease.session)
 
+        self._lanes.woken.let_go(lease.session)
         await self._database.write(release, durable=False)
 
     async def scrub(self) -> None:

@@ -37,6 +37,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     rule: str | None = None
     debounce: _Seconds = 0.0
     batch: Batch | None = None
+    priority: Annotated[int, msgspec.Meta(ge=-100, le=100)] | None = None
 
     def __post_init__(self) -> None:
         if self.agent and self.handler:
@@ -60,7 +61,14 @@ class Entry(msgspec.Struct, omit_defaults=True):
             name: value for name, value in ((PROMPT_OPTION, self.prompt), (TRUSTED_OPTION, self.trusted)) if value
         }
         return Trigger(
-            self.name or "", self.subject, self.target, self.session or "event-{id}", self.scope, self.reply, options
+            self.name or "",
+            self.subject,
+            self.target,
+            self.session or "event-{id}",
+            self.scope,
+            self.reply,
+            options,
+            self.priority,
         )
 
 
