@@ -126,6 +126,22 @@ async def test_the_index_follows_mounts_is_shared_and_is_rebuilt(tmp_path):
         assert (await found(kernel, "chore 3"))[0] == "filler_3"
 
 
+async def test_an_embedder_that_fails_is_named_and_costs_the_index_nothing(tmp_path):
+    class Down(WordEmbedder):
+        def embed(self, texts):
+            if any("Forecasts" in text for text in texts):
+                raise ConnectionError("down")
+            return super().embed(texts)
+
+    config = {"plugin": {"search": {"folder": str(tmp_path)}}}
+    async with searching_kernel(tools(5), embedder=Down(), config=config) as kernel:
+        assert await found(kernel, "chore")
+        saved = sorted(tmp_path.rglob("*"))
+        await kernel.load(plugin(tools(weather="Forecasts rain."), name="more"))
+        assert 'the embedder "words" failed' in await call(kernel, "contextual_search", query="rain")
+    assert sorted(tmp_path.rglob("*")) == saved
+
+
 async def test_any_text_is_a_query():
     async with searching_kernel(tools(weather="Forecasts rain.")) as kernel:
         for query in ('"rain', "rain' OR 1=1 --", "text:rain AND (", "rain " * 5000):

@@ -1,6 +1,6 @@
 import json
 
-from tests.support import quiesce
+from tests.plugins.command import command as command
 
 TOOLS = """
 from quiesce import tool
@@ -21,13 +21,13 @@ price = { input = 2.0, output = 10.0 }
 """
 
 
-def test_audit_tags_each_step_and_works_out_its_figures(tmp_path):
+def test_audit_tags_each_step_and_works_out_its_figures(tmp_path, command):
     (tmp_path / "web.py").write_text(TOOLS)
     (tmp_path / "quiesce.toml").write_text(CONFIG)
-    usage = json.loads(quiesce("run", "go", "--session", "s", "--json", cwd=tmp_path).stdout)["usage"]
+    usage = json.loads(command("run", "go", "--session", "s", "--json").stdout)["usage"]
     usage.pop("cost")
-    quiesce("call", "fetch", '{"n": 1}', cwd=tmp_path)
-    audit = json.loads(quiesce("audit", "s", "--json", cwd=tmp_path).stdout)
+    command("call", "fetch", '{"n": 1}')
+    audit = json.loads(command("audit", "s", "--json").stdout)
     assert [tuple(step.values()) for step in audit["steps"]] == [
         ("compose", "local", 1),
         ("fetch", "external", 9),
@@ -40,11 +40,11 @@ def test_audit_tags_each_step_and_works_out_its_figures(tmp_path):
     assert audit["tokens_per_decision"] == sum(usage.values()) / 2 and audit["cache_hit_rate"] == 0
     assert audit["cost"] == round(0.09 + (2 * usage["input_tokens"] + 10 * usage["output_tokens"]) / 1e6, 6)
     assert "tokens" in audit["estimated"]
-    everything = quiesce("audit", cwd=tmp_path).stdout
+    everything = command("audit").stdout
     assert "external  10" in everything and "estimate; target above 70%" in everything
 
 
-def test_a_scripted_models_tokens_are_estimates_under_any_of_its_names(tmp_path):
+def test_a_scripted_models_tokens_are_estimates_under_any_of_its_names(tmp_path, command):
     (tmp_path / "quiesce.toml").write_text('[models]\nmain = "local"\nlocal = { backend = "scripted" }')
-    quiesce("run", "go", cwd=tmp_path)
-    assert "tokens" in json.loads(quiesce("audit", "--json", cwd=tmp_path).stdout)["estimated"]
+    command("run", "go")
+    assert "tokens" in json.loads(command("audit", "--json").stdout)["estimated"]

@@ -54,6 +54,23 @@ def test_a_loop_over_an_earlier_result_becomes_a_program_that_is_replayed_on_oth
     assert "It reproduces 3 of 3 turns" in command("audit", "mined.jsonl").stdout
 
 
+@pytest.mark.parametrize(
+    ("listing", "loop"),
+    [
+        (lambda ids: {"hits": [{"id": id} for id in (*ids, "spare")]}, "the first 2 of search.hits"),
+        (lambda ids: {"hits": {f"key {id}": {"id": id} for id in ids}}, "search.hits"),
+    ],
+)
+def test_a_loop_may_take_the_first_few_of_a_list_or_the_values_of_an_object(listing, loop, command):
+    def searches(word):
+        ids = [f"{word}-1", f"{word}-2"]
+        return conversation(word, ("search", {"for": word}, listing(ids)), *(("read", {"id": id}, "") for id in ids))
+
+    report = audit(command, [*map(searches, "abc")], [searches("d")])
+    assert report["recurring"][0]["loops"] == [f"read for each of {loop}"]
+    assert [replay["reproduced"] for replay in report["replays"].values()] == [1]
+
+
 def test_what_takes_judgement_gets_no_program(command):
     def looks(order):
         return "look_up", {"order": order}, {"euros": 20}

@@ -58,7 +58,7 @@ class _Scope:
 
 
 class Index:
-    """Any number of threads may search. One waits for another only while a shelf that it needs is being embedded."""
+    """Any number of threads may search. One waits for another only if a shelf that it needs has changed."""
 
     def __init__(self, kernel: Kernel, folder: Path | None, embedder: Embedder) -> None:
         self._kernel = kernel
@@ -150,7 +150,7 @@ class Index:
             for at in range(0, len(new), _BATCH):  # stored as it goes, so that an interrupted build keeps its work
                 progress(at, len(new))
                 batch = new[at : at + _BATCH]
-                vectors = self._embedder.embed([texts[id] for id in batch])
+                vectors = self._embed([texts[id] for id in batch])
                 rows = {id: row_of(vector, texts[id]) for id, vector in zip(batch, vectors, strict=True)}
                 held.rows |= rows
                 cache.add(rows)
@@ -166,6 +166,15 @@ class Index:
                 logging.getLogger("quiesce").warning("the search index is built again, after: %.200s", error)
                 cache.clear()
                 synchronise()
+
+    def _embed(self, texts: list[str]) -> Sequence[Sequence[float]]:
+        """An embedder's failure must not pass for a damaged cache, which would be thrown away."""
+        try:
+            return self._embedder.embed(texts)
+        except (RuntimeError, OSError, ValueError) as error:
+            if isinstance(error, QuiesceError):
+                raise
+            raise QuiesceError(f'the embedder "{self._embedder.name}" failed: {error!r}') from error
 
     def _cache(self, shelf: Shelf) -> Cache:
         if shelf.scope is None:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 
 from msgspec import UNSET
@@ -11,7 +12,7 @@ from quiesce.contracts.evaluation import Made, Run, Score, Scorer
 
 from ._cases import Checks, Wanted
 from ._matching import brief, difference, in_order, pair
-from ._tools import Tools
+from ._tools import MEANS, Tools
 
 
 def failures(checks: Checks, run: Run, tools: Tools) -> Iterator[str]:
@@ -47,7 +48,7 @@ def _expected_calls(checks: Checks, calls: list[Made], tools: Tools) -> Iterator
     if checks.ordered and len(paired) == len(expected) and not in_order(options):
         yield f"it made the calls in another order: {', '.join(calls[at].name for at in sorted(paired.values()))}"
     extra = checks.extra or ("none" if checks.calls == [] else "any")
-    for call in others:
+    for call in (call for call in others if call.name not in MEANS):
         if extra == "none" or (extra == "reads" and call.effect and not call.failed):
             yield f"it also called {_written(call)}"
 
@@ -57,7 +58,7 @@ def _text(checks: Checks, text: str) -> Iterator[str]:
         return [phrases] if isinstance(phrases, str) else phrases
 
     def has(phrase: str) -> bool:
-        return " ".join(phrase.casefold().split()) in " ".join(text.casefold().split())
+        return _plain(phrase) in _plain(text)
 
     problems = [f"lacks {brief(phrase)}" for phrase in each(checks.contains) if not has(phrase)]
     problems += [f"has {brief(phrase)}" for phrase in each(checks.omits) if has(phrase)]
@@ -67,6 +68,10 @@ def _text(checks: Checks, text: str) -> Iterator[str]:
         problems.append(f"does not match {checks.matches}")
     if problems:
         yield f"the answer {' and '.join(problems)}: {brief(text)}"
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 async def scored(checks: Checks, run: Run, scorers: Mapping[str, Scorer]) -> list[str]:

@@ -1,6 +1,8 @@
 """`quiesce eval` and `quiesce cases`."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -49,7 +51,7 @@ async def evaluate(
         _check_writable(path, file)
     options = Options(agent, allow or (), judge, timeout, await _copies(config, copy) if copy else {})
     outcomes: list[bool] = []
-    with progress_bar() as advance:
+    with progress_bar() as advance, redirect_stdout(sys.stderr):  # what a tool prints is no part of the report
 
         def finished(outcome: "Outcome") -> None:
             outcomes.append(outcome.passed)

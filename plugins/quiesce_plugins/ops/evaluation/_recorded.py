@@ -5,12 +5,10 @@ from typing import Any
 
 from quiesce import InvalidInput, TurnRecord
 from quiesce.contracts.messages import Image, Message, Text
-from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN, agent_of, is_program
+from quiesce.contracts.names import agent_of, is_program
 from quiesce.contracts.transcripts import Performed, Transcript, exchanges, messages_of, performed
 
-# How an agent reaches its tools and their results is its own business, and their arguments are free text.
-_MEANS = COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
-_CALL_TOOL = "call_tool"
+from ._tools import CALL_TOOL, MEANS
 
 
 def from_transcript(transcript: Transcript) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def from_session(name: str, history: Sequence[TurnRecord], offered: Sequence[str
 
     def in_programs(turn: TurnRecord) -> list[str]:
         called = [tally.name for tally in turn.calls if is_program(tally.caller) for _ in range(tally.count)]
-        return [name for name in called if name in offered and name not in _MEANS]
+        return [name for name in called if name in offered and name not in MEANS]
 
     return _case(head, [(messages_of(turn), in_programs(turn)) for turn in turns])
 
@@ -63,7 +61,7 @@ def _prompt(messages: list[Message]) -> str | list[Any]:
 def _own_calls(messages: list[Message]) -> Iterator[Performed]:
     for call in performed(messages):
         name, arguments = call.arguments.get("name"), call.arguments.get("arguments") or {}
-        if call.name == _CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
+        if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
             call = call._replace(name=name, arguments=arguments)
-        if call.name not in _MEANS and (call.text or not call.failed):
+        if call.name not in MEANS and (call.text or not call.failed):
             yield call

@@ -18,6 +18,7 @@ class Receipt(TypedDict):
 
 @tool(effect="none", meta={"price": 0.5})
 async def look_up(order: str, archived: bool = False) -> str:
+    print("looking")
     return "shipped"
 
 @tool

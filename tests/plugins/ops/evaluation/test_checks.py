@@ -27,7 +27,7 @@ CHECKS = [
     ({"turns": [LOOK, {"input": "thanks", "calls": ["look_up"]}]}, "turn 2: it did not call look_up"),
     ({"input": REFUND, "forbidden": [call("refund", euros=100)]}, None),
     ({"input": ask("settle", order="A7"), "forbidden": ["ref*"]}, 'refund({"order":"A7"}), which is forbidden'),
-    ({"input": ask("compose", code="await look_up(order='A7')"), "calls": [call("look_up", order="A7")]}, None),
+    ({"input": ask("compose", code="await look_up(order='A7')"), "calls": ["look_up"], "extra": "none"}, None),
     ({"input": "It  Shipped", "contains": "it shipped", "omits": ["sorry"], "matches": "^It"}, None),
     ({"input": "Sorry", "contains": "shipped", "omits": "sorry"}, 'lacks "shipped" and has "sorry": "Sorry"'),
     ({"input": "yes!", "text": "yes", "matches": r"^\d"}, r'is not "yes" and does not match ^\d'),

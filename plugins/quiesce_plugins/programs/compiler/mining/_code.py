@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from .._folder import Case, Recorded
-from ._plan import EACH, Given, Item, Path, Plan, Step, Taken, canonical, reach
+from ._plan import EACH, VALUES, Given, Item, Path, Plan, Step, Taken, canonical, reach
 from ._runs import Run
 
 
 def summary(plan: Plan) -> str:
     def said(step: Step) -> str:
-        lists = [*([plan.describe(step.over)] if step.over else []), *([step.listed] if step.listed else [])]
+        lists = [*([plan.looped(step)] if step.over else []), *([step.listed] if step.listed else [])]
         return f"{step.tool} for each of {', or if given of '.join(lists)}" if lists else step.tool
 
     return f"Call {', then '.join(map(said, plan.steps))}."
@@ -88,6 +88,9 @@ def _statements(step: Step, result: str, results: list[str], item: str) -> Itera
 
     call = f"await {step.tool}({', '.join(f'{key}={argument(key, each)}' for key, each in step.arguments.items())})"
     clauses = _clauses(results[step.over.step], step.over.path, item) if step.over else ""
+    if step.first and step.over:
+        simple = clauses.count(" in ") == 1 and step.over.path[-1] is EACH
+        clauses = f"{clauses}[:{step.first}]" if simple else f"for {item} in [{item} {clauses}][:{step.first}]"
     if step.over and step.listed:
         parts = {key: _indexed(item, source.path) for key, source in step.varying.items()}
         labelled = ", ".join(f"{json.dumps(key)}: {part}" for key, part in parts.items())
@@ -98,11 +101,11 @@ def _statements(step: Step, result: str, results: list[str], item: str) -> Itera
 
 
 def _clauses(value: str, path: Path, item: str) -> str:
-    clauses, left = [], path.count(EACH)
+    clauses, left = [], path.count(EACH) + path.count(VALUES)
     for part in path:
-        if part is EACH:
+        if part in (EACH, VALUES):
             left -= 1
-            clauses.append(f"for {item}{left or ''} in {value}")
+            clauses.append(f"for {item}{left or ''} in {value}" + (".values()" if part is VALUES else ""))
             value = f"{item}{left or ''}"
         else:
             value = _indexed(value, (part,))
@@ -118,7 +121,7 @@ def case_of(plan: Plan, run: Run, inputs: dict[str, Any]) -> Case:
     steps = list(run.steps)
     for at, step in enumerate(plan.steps):
         if step.over and step.listed not in inputs:
-            items = reach(plan.result(run._replace(steps=steps), step.over.step), step.over.path)
+            items = plan.items(step, run._replace(steps=steps))
             order = [
                 canonical([next(reach(item, each.path), None) for each in step.varying.values()]) for item in items
             ]
@@ -134,7 +137,7 @@ def case_of(plan: Plan, run: Run, inputs: dict[str, Any]) -> Case:
 
 
 def masked(plan: Plan, run: Run, inputs: dict[str, Any]) -> Case:
-    """A case with the shape of a scope's run and none of its data. It keeps only the keys that the program has."""
+    """A case with the shape of a scope's run and none of its data. Only the program's own keys stay."""
     sources = [each for step in plan.steps for each in (*step.arguments.values(), step.over)]
     keys = {part for each in sources if isinstance(each, Taken | Item) for part in each.path}
     keys |= {key for step in plan.steps for key in step.varying}
@@ -142,7 +145,8 @@ def masked(plan: Plan, run: Run, inputs: dict[str, Any]) -> Case:
 
     def mask(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: mask(inner) for key, inner in value.items() if key in keys}
+            kept = {key: inner for key, inner in value.items() if key in keys or VALUES in keys}
+            return {key if key in keys else mask(key): mask(inner) for key, inner in kept.items()}
         if isinstance(value, list):
             return [mask(item) for item in value]
         number = stand_ins.setdefault(canonical(value), len(stand_ins) + 1)

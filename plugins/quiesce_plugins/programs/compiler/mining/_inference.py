@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from quiesce.contracts.tools import Offer
 
 from .._replay import Differs
-from ._plan import EACH, MISSING, Fewer, Given, Item, Path, Plan, Step, Taken, canonical
+from ._plan import EACH, MISSING, VALUES, Fewer, Given, Item, Path, Plan, Step, Taken, canonical
 from ._runs import TIMES, Run, Tools, usual_arguments
 
 _SAMPLE = 200  # runs
@@ -39,8 +40,8 @@ class _Inference:
         for at, step in enumerate(plan.steps[:-1]):
             step.returned = any(plan.is_quoted(run, at) for run in runs)
 
-    def _support(self, step: Step, at: int) -> tuple[int, int]:
-        """In how many runs it explains every argument, and in how many it makes exactly the same calls."""
+    def _support(self, step: Step, at: int) -> tuple[bool, int, int]:
+        """Whether it ever makes exactly a run's calls, in how many runs it explains them, and in how many it does."""
         explained = followed = 0
         for run, inputs in zip(self._runs, self._inputs, strict=True):
             with suppress(Differs):
@@ -48,7 +49,7 @@ class _Inference:
                     self.plan.follow(step, at, run, dict(inputs))
                     followed += 1
                 explained += 1
-        return explained, followed
+        return followed > 0, explained, followed
 
     def _options(self, at: int, tool: str) -> Iterator[Step]:
         """The simplest first, which wins a tie."""
@@ -63,12 +64,12 @@ class _Inference:
             return
         listed = self._name(f"{varying[0]}s" if len(varying) == 1 else f"{tool}_calls", tool)
         listed += "_" * (listed in keys)
+        most = max(map(len, loops))
         for over, items in self._lists(at, varying):
-            loop = Step(tool, fixed | items, over)
-            if followed := self._support(loop, at)[1]:
-                yield loop
-                chosen = Step(tool, fixed | items, over, listed)
-                yield from [chosen] if self._support(chosen, at)[1] >= followed + TIMES else []
+            yield (whole := Step(tool, fixed | items, over))
+            followed = self._support(whole, at)[-1]
+            others = [replace(whole, first=most), *([replace(whole, listed=listed)] if followed else [])]
+            yield from (other for other in others if self._support(other, at)[-1] >= followed + TIMES)
         yield Step(tool, fixed | {key: Item((key,)) for key in varying}, listed=listed)
 
     def _keys(self, at: int, tool: str) -> list[str]:
@@ -110,23 +111,20 @@ class _Inference:
         """Lists in earlier results whose items hold each of these arguments."""
         parts = defaultdict[Taken, dict[str, Item]](dict)
         for key in keys:
-            found = [
-                (
-                    run,
-                    {
-                        _each(place)
-                        for call in run.steps[at]
-                        for place in self._where(index, self.plan.argument(call, key))
-                    },
-                )
-                for index, run in enumerate(self._runs)
-            ]
-            for (step, path), _ in [each for each in self._shareable(found).most_common() if EACH in each[0].path][
-                :_TRIED
-            ]:
-                cut = len(path) - path[::-1].index(EACH)
+            found = [(run, {*self._lists_with(index, at, key)}) for index, run in enumerate(self._runs)]
+            for (step, path), _ in self._shareable(found).most_common(_TRIED):
+                cut = max(index for index, part in enumerate(path, 1) if part in (EACH, VALUES))
                 parts[Taken(step, path[:cut])].setdefault(key, Item(path[cut:]))
         return ((over, items) for over, items in parts.items() if len(items) == len(keys))
+
+    def _lists_with(self, index: int, at: int, key: str) -> Iterator[Taken]:
+        """The paths to an argument, with each index in them made a loop. In a path with none, any one key may be."""
+        for call in self._runs[index].steps[at]:
+            for step, path in self._where(index, self.plan.argument(call, key)):
+                if any(isinstance(part, int) for part in path):
+                    yield Taken(step, tuple(EACH if isinstance(part, int) else part for part in path))
+                else:
+                    yield from (Taken(step, (*path[:cut], VALUES, *path[cut + 1 :])) for cut in range(len(path)))
 
     def _shareable(self, found: list[tuple[Run, set[Taken]]]) -> Counter[Taken]:
         """How many runs have each path. A key may be one scope's data, unless a type declares it or others have it."""
@@ -148,10 +146,6 @@ class _Inference:
         while name in self._taken:
             name += "_"
         return name
-
-
-def _each(place: Taken) -> Taken:
-    return Taken(place.step, tuple(EACH if isinstance(part, int) else part for part in place.path))
 
 
 def _places_in(result: Any) -> dict[bytes, list[Path]]:

@@ -106,11 +106,7 @@ def describe(
 
 
 def _loops(plan: Plan) -> list[str]:
-    return [
-        f"{step.tool} for each of {plan.describe(step.over) if step.over else step.listed}"
-        for step in plan.steps
-        if step.is_loop
-    ]
+    return [f"{step.tool} for each of {plan.looped(step)}" for step in plan.steps if step.is_loop]
 
 
 def _is_a_choice(tools: Tools, seen: Mapping[Tools, list[Run]]) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,8 +12,9 @@ from .._replay import Differs, leaves
 from ._runs import Run, Tools
 
 EACH = None  # in a path, every item of a list
+VALUES = ...  # and every value of an object
 MISSING: Any = msgspec.UNSET
-Path = tuple[str | int | None, ...]
+Path = tuple[str | int | EllipsisType | None, ...]
 
 
 class Fewer(Differs):
@@ -50,6 +52,7 @@ class Step:
     arguments: dict[str, Source]
     over: Taken | None = None
     listed: str | None = None
+    first: int | None = None  # how many of the items of `over`, if not all
     returned: bool = True
 
     @property
@@ -78,8 +81,20 @@ class Plan:
     def result(self, run: Run, at: int) -> Any:
         return [call.result for call in run.steps[at]] if self.steps[at].is_loop else run.steps[at][0].result
 
+    def items(self, step: Step, run: Run) -> list[Any]:
+        return [*reach(self.result(run, step.over.step), step.over.path)][: step.first] if step.over else []
+
+    def looped(self, step: Step) -> str:
+        """What a loop goes over, in words."""
+        if not step.over:
+            return str(step.listed)
+        return (f"the first {step.first} of " if step.first else "") + self.describe(step.over)
+
     def describe(self, taken: Taken) -> str:
-        parts = ("[]" if part is EACH else f"[{part}]" if isinstance(part, int) else f".{part}" for part in taken.path)
+        parts = (
+            "[]" if part in (EACH, VALUES) else f"[{part}]" if isinstance(part, int) else f".{part}"
+            for part in taken.path
+        )
         return self.steps[taken.step].tool + "".join(parts).removesuffix("[]")
 
     def inputs(self, run: Run) -> dict[str, Any]:
@@ -126,7 +141,7 @@ class Plan:
         made = [{key: self.argument(call, key) for key in step.varying} for call in calls]
         problem = Differs(f"the model worked out what to pass {step.tool} next from what it had read")
         if step.over:
-            items = reach(self.result(run, step.over.step), step.over.path)
+            items = self.items(step, run)
             planned = [
                 {key: next(reach(item, each.path), MISSING) for key, each in step.varying.items()} for item in items
             ]
@@ -136,11 +151,11 @@ class Plan:
             if sorted(wanted) == sorted(found):
                 return
             if found == wanted[: len(found)]:
-                problem = Fewer(f"the model stopped before the end of {self.describe(step.over)}")
+                problem = Fewer(f"the model stopped before the end of {self.looped(step)}")
             elif all(each in wanted for each in found):
-                problem = Fewer(f"the model picked among {self.describe(step.over)}")
+                problem = Fewer(f"the model picked among {self.looped(step)}")
             else:
-                problem = Differs(f"the model passed {step.tool} something that is not in {self.describe(step.over)}")
+                problem = Differs(f"the model passed {step.tool} something that is not in {self.looped(step)}")
         listed = made if len(step.varying) > 1 else [value for each in made for value in each.values()]
         later = [each for each, call in zip(made, calls, strict=True) if call.step > run.start]
         if not step.listed or not run.conversation.knew(later, run.start):
@@ -165,6 +180,8 @@ def reach(value: Any, path: Path) -> Iterator[Any]:
         yield value
     elif path[0] is EACH:
         yield from (found for item in (value if isinstance(value, list) else ()) for found in reach(item, path[1:]))
+    elif path[0] is VALUES:
+        yield from reach([*value.values()], (EACH, *path[1:])) if isinstance(value, dict) else ()
     elif isinstance(path[0], int):
         yield from reach(value[path[0]], path[1:]) if isinstance(value, list) and path[0] < len(value) else ()
     elif isinstance(value, dict) and path[0] in value:

@@ -1,7 +1,8 @@
 """Conversations as the calls in them, and the sequences of calls that recur."""
 
 import keyword
-import re
+import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
@@ -19,6 +20,7 @@ from .._replay import leaves
 
 TIMES = 3
 _LONGEST = 12
+_NEAR = 100  # messages before and after a run that are taken to bear on it
 _SHORTEST = 4  # shorter text occurs by chance
 _NEEDED = ("Any", "bool", "dict", "float", "int", "list", "str")  # by the code that is written
 
@@ -42,8 +44,12 @@ class Conversation:
         end = 0
         for exchange in exchanges(self._messages):
             start, end = end, end + len(exchange)
-            calls = (self._recorded(call) for call in self._calls if start <= call.at < end and not call.failed)
+            calls = (self._recorded(call) for call in self._calls_between(start, end) if not call.failed)
             yield [call for call in calls if call]
+
+    def _calls_between(self, start: int, end: int) -> list[Performed]:
+        first, last = (bisect_left(self._calls, at, key=lambda call: call.at) for at in (start, end))
+        return self._calls[first:last]
 
     def _recorded(self, call: Performed) -> Recorded | None:
         if self._offers is None:
@@ -70,15 +76,15 @@ class Conversation:
 
         The model then went down that list until it found what it wanted, and could not have named them beforehand.
         """
-        spoken = "\n".join(message.text for message in self._messages[:at]).casefold()
+        spoken = "\n".join(message.text for message in self._messages[max(at - _NEAR, 0) : at]).casefold()
         if _spelt(values[-1]).casefold() in spoken:
             return False
-        earlier = (each for call in self._calls if call.at < at for each in _columns(call.value))
+        earlier = (each for call in self._calls_between(at - _NEAR, at) for each in _columns(call.value))
         return any(len(each) > len(values) and each[: len(values)] == values for each in earlier)
 
     def quotes(self, leaf: Any, after: int) -> bool:
         """Whether the model said something, or passed it to a tool, after a message."""
-        later = [at for at in self.replies if at > after]
+        later = self.replies[bisect_left(self.replies, after + 1) : bisect_left(self.replies, after + _NEAR)]
         if len(_spelt(leaf)) < (_SHORTEST if isinstance(leaf, str) else 2) or leaf is None or isinstance(leaf, bool):
             return False
         return any(self._has(leaf, self._starts[at], self._starts[at + 1]) for at in later)
@@ -115,7 +121,7 @@ def _spelt(leaf: Any) -> str:
 
 
 def identifier(name: str) -> str:
-    alias = re.sub(r"[^A-Za-z0-9_]", "_", name)
+    alias = "".join(each if f"_{each}".isidentifier() else "_" for each in unicodedata.normalize("NFKC", name))
     alias = alias if alias[:1].isalpha() else f"x{alias}"
     return f"{alias}_" if keyword.iskeyword(alias) or alias in _NEEDED else alias
 
