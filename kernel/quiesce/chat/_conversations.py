@@ -15,7 +15,7 @@ from ..contracts.control import Question
 from ..contracts.keys import segment
 from ..contracts.messages import Message
 from ..contracts.names import agent_handler, agent_of
-from ..contracts.prompts import Revision, read_prompt, revision_in, with_files_as_text
+from ..contracts.prompts import Revision, is_revision, read_prompt, with_files_as_text
 from ._desk import Desk
 from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges, turns
 from ._following import Following
@@ -70,7 +70,9 @@ class Conversations:
 
     async def delete(self, id: str) -> None:
         """Stop its turns, and remove it with its children. If this is interrupted, it can be done again."""
-        family = [(await self.get(id)).session]
+        if (doomed := await self._index.change(id, lambda old: old and replace(old, deleting=True))) is None:
+            raise _no_conversation(id)
+        family = [doomed.session]
         for session in family:  # grows while it is read
             await self._cancel_all(session)  # first, so that it starts no child after the look
             children = [child async for turn in turns(self._kernel, session) for child in turn.children]
@@ -97,7 +99,7 @@ class Conversations:
 
     async def forget(self, session: str) -> None:
         """Take a session off the list, and leave the session itself alone."""
-        if found := await self._index.of_session(session):
+        if (found := await self._index.of_session(session)) and not found.deleting:
             await self._index.change(found.id, lambda old: None if old and old.session == session else old)
 
     # Talking
@@ -107,10 +109,10 @@ class Conversations:
     ) -> str:
         """Add a message, or a history, and return the id of the answer. The first one creates the conversation.
 
-        A `message_id` that is sent again adds nothing, and gives the same answer.
+        The same message under the same `message_id` adds nothing, and gives the same answer.
         """
         data = _json.copy(prompt, "the message")
-        if revision_in(data):
+        if is_revision(data):
             raise InvalidInput("to revise a conversation, use edit or regenerate")
         opening = " ".join(_checked(data, context)[0].text.split())
         title = opening if len(opening) <= _TITLE else opening[: _TITLE - 1] + "…"
@@ -216,12 +218,10 @@ class Conversations:
         await self._desk.answer(question, approved, by=by, answer=answer)
 
     async def _new(self, id: str, agent: str) -> Conversation:
-        session = name = segment(_check_id(id, "a conversation's id"))
-        if self._scope is not None:
-            session = f"chat/{segment(self._scope)}/{name}"
-        elif (await admin.session_status(self._kernel, name)).state != "empty":  # it is something else's
-            session = f"chat/{name}"
-        now, nonce = self._kernel.clock(), secrets.token_hex(6)
+        name, now, nonce = segment(_check_id(id, "a conversation's id")), self._kernel.clock(), secrets.token_hex(6)
+        session = name if self._scope is None else f"chat/{segment(self._scope)}/{name}"
+        if (await admin.session_status(self._kernel, session)).state != "empty":  # it is something else's
+            session = f"chat-{nonce}/{name}"
         return Conversation(
             id=id, session=session, agent=_check_id(agent, "an agent"), created=now, updated=now, nonce=nonce
         )
@@ -231,10 +231,12 @@ class Conversations:
     ) -> str:
         def used(old: Conversation | None) -> Conversation:
             old = old or known
-            return replace(old, agent=agent or old.agent, title=old.title or title, updated=self._kernel.clock())
+            return replace(
+                old, agent=agent or old.agent, title=old.title or title, updated=self._kernel.clock(), deleting=False
+            )
 
         conversation = await self._index.change(known.id, used) or known
-        handler, once = agent_handler(conversation.agent), message_id and event_id(conversation, message_id)
+        handler, once = agent_handler(conversation.agent), message_id and event_id(conversation, message_id, data)
         sending = self._kernel.send(
             handler, data, session=conversation.session, scope=self._scope, id=once, context=context, priority=1
         )

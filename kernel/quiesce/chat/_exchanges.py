@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from .. import InvalidInput, Kernel, TurnRecord
+from .._values import _json
 from ..admin import UnfinishedTurn, unfinished_turns
 from ..contracts.control import JOB_FINISHED
 from ..contracts.marking import unmark
@@ -32,8 +33,9 @@ class Exchange(NamedTuple):
     entries: list[Entry]  # those of the prompt, then the answer, if it asks for one
 
 
-def event_id(conversation: Conversation, message_id: str) -> str:
-    return f"{message_id}@{conversation.nonce}"
+def event_id(conversation: Conversation, message_id: str, data: Any) -> str:
+    """Other words under an id that has been used are another message, and must not be taken for a repeat."""
+    return f"{message_id}@{conversation.nonce}{_json.digest(_json.dumps(data))}"
 
 
 async def exchanges(kernel: Kernel, conversation: Conversation) -> AsyncGenerator[Exchange, None]:
@@ -121,9 +123,9 @@ def _prompt_of(
         return _logged_prompt(turn) or [Message("user", [Text(JOB_FINISHED)])], None, [HIDDEN]
     if event.subject == "message" and agent_of(turn.handler):
         with suppress(InvalidInput):
-            revision, given = revision_in(event.data), event.id.removesuffix(event_id(conversation, ""))
-            prompt = read_prompt(event.data)
-            return prompt, revision, revision.ids if revision else [given] if given != event.id else []
+            prompt, revision = read_prompt(event.data), revision_in(event.data)
+            given, is_ours, _ = event.id.rpartition(f"@{conversation.nonce}")
+            return prompt, revision, revision.ids if revision else [given] if is_ours else []
     return [Message("user", [Text(unmark(each.text))]) for each in _logged_prompt(turn)], None, []
 
 

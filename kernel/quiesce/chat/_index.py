@@ -25,6 +25,7 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     created: float
     updated: float
     nonce: str  # keeps its messages' ids apart from those of a deleted conversation with the same id
+    deleting: bool = False  # it stays on the list until its sessions have gone
     format: int = 1
 
 

@@ -14,6 +14,7 @@ import typer
 
 from .. import Committed, Failed, InvalidInput, Kernel, Stream, Update, Waiting
 from .._storage._waking import background
+from .._values._context import check_context
 from .._values._errors import suggest
 from ..contracts.documents import read_attachment
 from ..contracts.messages import Text
@@ -23,8 +24,17 @@ from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, syn
 from ._input import read_json, read_text
 from ._screen import Screen
 
+
+def _read_context(text: str) -> dict[str, Any]:
+    return check_context(read_json(text, "--context"))
+
+
 SessionOption = Annotated[str | None, typer.Option(help="The session to continue. By default, a new one.")]
 ScopeOption = Annotated[str | None, typer.Option(help="Whom the session serves.")]
+ContextOption = Annotated[
+    dict[str, Any] | None,
+    typer.Option(help='The message\'s context: a JSON object, or "@FILE".', metavar="JSON", parser=_read_context),
+]
 
 
 @synchronous
@@ -38,6 +48,7 @@ async def run(
     attach: Annotated[
         list[Path] | None, typer.Option(help="A PDF, an image or another file. Repeat it for more.")
     ] = None,
+    context: ContextOption = None,
 ) -> None:
     """Run one turn of an agent, and print its answer."""
     if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
@@ -48,7 +59,9 @@ async def run(
         if agent_handler(agent) not in kernel.mounts.handlers:
             await _find_on_a_worker(kernel, agent)
         with closing(live) if live else nullcontext():
-            ending = await follow_turn(kernel, agent_handler(agent), message, session=session, scope=scope, watch=live)
+            ending = await follow_turn(
+                kernel, agent_handler(agent), message, session=session, scope=scope, context=context, watch=live
+            )
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
         usage.update(call.amounts)
@@ -96,6 +109,7 @@ async def follow_turn(
     *,
     session: str | None = None,
     scope: str | None = None,
+    context: dict[str, Any] | None = None,
     watch: Callable[[Update], None] | None = None,
 ) -> Committed:
     """Run a turn, asking at the terminal if it needs approval. Exits 1 if it fails, and 3 if it is left waiting."""
@@ -108,7 +122,9 @@ async def follow_turn(
     logging.getLogger("quiesce").addFilter(remember)
     try:
         async with (
-            kernel.stream(handler, data, session=session, scope=scope, priority=1, through_waits=True) as stream,
+            kernel.stream(
+                handler, data, session=session, scope=scope, context=context, priority=1, through_waits=True
+            ) as stream,
             background() as tasks,
         ):
             tasks.start_soon(_cancel_on_interrupt, kernel, stream)

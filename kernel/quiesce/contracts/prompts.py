@@ -14,7 +14,7 @@ from .documents import document_type
 from .marking import unmark
 from .messages import Block, Image, Message, Text, ToolResult
 
-__all__ = ["Revision", "read_prompt", "revision_in", "with_files_as_text"]
+__all__ = ["Revision", "is_revision", "read_prompt", "revision_in", "with_files_as_text"]
 
 _ROLES = ("user", "assistant", "system", "developer", "tool")
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
@@ -30,9 +30,12 @@ class Revision(msgspec.Struct, frozen=True, tag="quiesce.revision"):
     ids: list[str] = []
 
 
+def is_revision(data: Any) -> bool:
+    return isinstance(data, dict) and data.get("type") == Revision.__struct_config__.tag
+
+
 def revision_in(data: Any) -> Revision | None:
-    is_one = isinstance(data, dict) and data.get("type") == Revision.__struct_config__.tag
-    return convert(data, Revision) if is_one else None
+    return convert(data, Revision) if is_revision(data) else None
 
 
 def read_prompt(data: Any) -> list[Message]:

@@ -4,7 +4,7 @@ from collections import Counter
 import anyio
 import pytest
 
-from quiesce import InvalidInput, Kernel, admin
+from quiesce import InvalidInput, Kernel, QuiesceError, admin, hookimpl
 from quiesce.chat import Conversations, Desk, NotFound
 from quiesce.contracts.messages import Image, Message, Text, ToolCall, ToolResult
 from tests.kernel.chat.rig import Shop, followed, say, texts
@@ -215,3 +215,36 @@ async def test_a_client_lists_and_answers_the_questions_of_its_own_scope_alone(s
     await shop.kernel.idle()
     [use] = (await shop.chats.messages("c"))[-1].steps[0].tools
     assert (shop.refunds, use.verdict.by, use.result.content) == (["7"], "ann", "refunded 7")
+
+
+async def test_other_words_under_a_used_id_are_not_lost(shop):
+    for word in ("one", "two"):
+        await say(shop.chats, word, message_id="m")
+    assert await texts(shop.chats) == ["one", "one!", "two", "two!"]
+
+
+async def test_an_edit_stands_when_a_dead_letter_from_before_it_is_retried(shop):
+    await say(shop.chats, "regretted", message_id="m")
+    failed = await say(shop.chats, "fail")
+    await followed(shop.chats, "c", await shop.chats.edit("c", "m", "better"))
+    await admin.retry_dead_letter(shop.kernel, failed.id)
+    await shop.kernel.idle()
+    await say(shop.chats, "next")
+    assert shop.heard() == ["better", "better!", "fail", "next"]
+
+
+async def test_a_deletion_that_is_interrupted_can_be_done_again():
+    failures = [RuntimeError("not now")]
+
+    @hookimpl(trylast=True)
+    def delete_session():
+        if failures:
+            raise failures.pop()
+
+    async with Shop().worker(delete_session) as kernel:
+        chats = Conversations(kernel, "acme")
+        await say(chats, "hi")
+        with pytest.raises(QuiesceError, match="not now"):
+            await chats.delete("c")
+        await chats.delete("c")
+        assert (await kernel.sessions(), await kernel.scan("scopes")) == ([], {})

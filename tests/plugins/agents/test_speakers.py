@@ -9,6 +9,7 @@ from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from tests.kernel.chat.rig import followed, say
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.rig import running
+from tests.support import quiesce
 
 
 class Models:
@@ -234,3 +235,10 @@ async def test_a_history_that_no_provider_would_take_is_refused_whole(models, hi
     async with running(models=models.config) as kernel:
         assert problem in (await kernel.run("agent:default", history, session="s")).error
         assert (await kernel.history("s"))[0].log == []
+
+
+def test_the_command_line_gives_a_context(tmp_path):
+    config = '[agents.default]\nbriefing = "For {context.user}."\n[models.default]\nbackend = "scripted"\n'
+    (tmp_path / "quiesce.toml").write_text(config)
+    assert "You said" in quiesce("run", "hi", "--context", '{"user": "ann"}', cwd=tmp_path).stdout
+    assert '"lineage"' in quiesce("send", "s", "hi", "--context", '{"lineage": []}', cwd=tmp_path, status=2).stderr

@@ -8,6 +8,7 @@ import msgspec
 from quiesce import Turn, TurnRecord, convert
 from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import MESSAGE, Message
+from quiesce.contracts.prompts import is_revision
 
 _CACHED_BYTES = 32 << 20  # as JSON
 _FIRST_PAGE = 16
@@ -44,7 +45,7 @@ class _History:
 
 def _read(records: list[TurnRecord], turn: str) -> _History:
     """A dead letter that is retried says the same things again. So its earlier telling is left out, and so are the
-    compactions that were made while that telling stood."""
+    compactions that were made while that telling stood, but for those that carry out a user's edit."""
     history, awaited = _History(), set[str]()
     if records and records[0].number > 1:
         history.is_whole, history.since = False, records[0].time
@@ -54,7 +55,7 @@ def _read(records: list[TurnRecord], turn: str) -> _History:
             awaited.add(record.id)
         else:
             awaited.discard(record.id)
-            history.add(record, compactions=not awaited)
+            history.add(record, compactions=not awaited or is_revision(record.event.data))
     return history
 
 
@@ -75,6 +76,11 @@ async def _read_back(turn: Turn) -> tuple[_History, list[TurnRecord]]:
                 return history, records
     records = [*await turn.history(before=records[0].position if records else None), *records]
     return _read(records, turn.id), records
+
+
+async def messages_before(turn: Turn, record: TurnRecord) -> list[Message]:
+    """The conversation as an earlier turn found it."""
+    return _read(await turn.history(before=record.position), record.id).messages
 
 
 class Histories:

@@ -2,10 +2,12 @@
 
 import msgspec
 
-from quiesce import InvalidInput, Turn, TurnRecord, convert
+from quiesce import InvalidInput, Turn
 from quiesce.contracts.compaction import COMPACTION, Compaction
-from quiesce.contracts.messages import MESSAGE, Message
+from quiesce.contracts.messages import Message
 from quiesce.contracts.prompts import Revision
+
+from ._history import messages_before
 
 _LARGEST = 4 << 20  # of one entry of the log
 
@@ -16,20 +18,9 @@ async def rewind(turn: Turn, revision: Revision) -> tuple[list[Message], int]:
     while records := await turn.history(before=before, limit=32, reverse=True):
         for record in records:
             if record.id == revision.replaces:
-                return await _messages_before(turn, record), record.position
+                return await messages_before(turn, record), record.position
         before = records[-1].position
     raise InvalidInput(f'this session has no turn "{revision.replaces}" to go back to')
-
-
-async def _messages_before(turn: Turn, replaced: TurnRecord) -> list[Message]:
-    records, messages = await turn.history(before=replaced.position), list[Message]()
-    last = {record.id: record.position for record in (*records, replaced)}  # a dead letter may have been retried
-    for entry in (entry for record in records if last[record.id] == record.position for entry in record.log):
-        if entry.kind == MESSAGE:
-            messages.append(convert(entry.data, Message))
-        elif entry.kind == COMPACTION:
-            messages = convert(entry.data, Compaction).apply(messages)
-    return messages
 
 
 def log_rewind(turn: Turn, messages: list[Message]) -> None:

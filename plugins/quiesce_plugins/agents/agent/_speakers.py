@@ -47,6 +47,8 @@ class Speakers:
         return await self._speaker(agent)
 
     async def hand_to(self, agent: Agent) -> Speaker:
+        assert self._standing
+        self._standing.agent = agent.name
         self._turn.output(outputs.HANDOFF, agent.name)
         self._turn.log(outputs.HANDOFF, agent.name)
         return await self._speaker(agent)
@@ -65,7 +67,6 @@ class Speakers:
                 now = await briefing_for(agent, turn)
                 pinned = self._standing.pinned[agent.name] = _pin(self._standing.pinned.get(agent.name, now), now)
                 turn = turn.with_context(**{TOOLS: now.tools, MODEL: self._chosen() or now.model or agent.model})
-            self._standing.agent = agent.name
             turn.log(STANDING, self._standing)
         offers, shown = await self._offers(turn)
         listed = shown if pinned.tools == now.tools else (await self._offers(turn, pinned))[1]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from quiesce import InvalidInput, Kernel, admin
-from quiesce.cli import ConfigOption, Screen, follow_turn, open_kernel, synchronous
+from quiesce.cli import ConfigOption, ContextOption, Screen, follow_turn, open_kernel, synchronous
 from quiesce.contracts.documents import read_attachment
 from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.names import agent_handler, agents_among
@@ -26,6 +26,7 @@ async def chat(
     agent: Annotated[str | None, typer.Option(help="By default, the session's last agent, or default.")] = None,
     scope: Annotated[str | None, typer.Option(help="Whom the session serves.")] = None,
     config: ConfigOption = None,
+    context: ContextOption = None,
 ) -> None:
     """Talk with an agent. "/attach FILE" adds a file to the next message. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -57,7 +58,13 @@ async def chat(
             try:
                 with closing(screen), suppress(typer.Exit):  # it has said why the turn failed or waits
                     await follow_turn(
-                        kernel, handler, message, session=conversation.session, scope=scope, watch=conversation.watch
+                        kernel,
+                        handler,
+                        message,
+                        session=conversation.session,
+                        scope=scope,
+                        context=context,
+                        watch=conversation.watch,
                     )
             except InvalidInput as error:
                 screen.line(str(error), "red")

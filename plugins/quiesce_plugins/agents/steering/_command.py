@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from quiesce import InvalidInput, admin
-from quiesce.cli import ConfigOption, open_kernel, synchronous
+from quiesce.cli import ConfigOption, ContextOption, open_kernel, synchronous
 from quiesce.contracts.control import Steering
 from quiesce.contracts.names import agents_among
 
@@ -18,6 +18,7 @@ async def send(
     when_busy: Annotated[Literal["queue", "join", "interrupt"], typer.Option(help="If a turn is running.")] = "queue",
     scope: Annotated[str | None, typer.Option(help="Whom the session serves.")] = None,
     config: ConfigOption = None,
+    context: ContextOption = None,
 ) -> None:
     """Send a message to a session, and do not wait for the answer."""
     async with open_kernel(config, role="inspector") as kernel:
@@ -27,4 +28,4 @@ async def send(
         agents = agents_among(await admin.handlers(kernel))
         if agent not in agents:
             raise InvalidInput(f'there is no agent "{agent}". Give --agent one of: {", ".join(agents)}.')
-        await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy)
+        await steering.send(agent, text, session=session, scope=scope, when_busy=when_busy, context=context)
