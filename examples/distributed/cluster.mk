@@ -1,4 +1,4 @@
-.PHONY: cluster chaos nats-benchmark
+.PHONY: cluster chaos nats-benchmark bench-distributed
 
 cluster: $(INSTALLED) nats-server
 	@$(BIN)/python examples/distributed/run.py
@@ -8,3 +8,7 @@ chaos: $(READY) nats-server
 
 nats-benchmark: $(READY) nats-server
 	$(BIN)/python -m tests.benchmarks.nats_turns
+	$(BIN)/python -m tests.benchmarks.nats_costs
+
+bench-distributed: $(READY) nats-server
+	@$(BIN)/python -m tests.benchmarks.race $(ARGS)

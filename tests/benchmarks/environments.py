@@ -20,6 +20,9 @@ PINS = {
     "pydantic-ai": ["pydantic-ai-slim[anthropic]==2.81.0", "pydantic-ai-harness==0.81.0", "anthropic==2.25.0"],
     "dbos": ["pydantic-ai-slim[anthropic,dbos]==2.82.0", "dbos==3.9.0", "anthropic==2.25.0"],
     "openai-agents": ["openai-agents==0.28.0", "openai==3.76.1"],
+    "race-dbos": ["dbos==3.9.0"],
+    "race-temporal": ["temporalio==1.38.0"],
+    "race-restate": ["restate-sdk==1.5.5", "hypercorn==0.18.0", "aiohttp"],
 }
 
 

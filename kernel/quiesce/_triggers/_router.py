@@ -12,7 +12,7 @@ from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event
 from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, TRIGGERS, Dead, Delivery
 from .._values._trigger import Trigger
-from ._registry import Registry, read_triggers
+from ._registry import Registry, Table, read_triggers
 
 _BATCH, _BATCH_BYTES = 200, 4 << 20
 
@@ -30,6 +30,7 @@ class Router:
         self._runtime = runtime
         self._ledger = runtime.ledger
         self._registry = registry
+        self._known: tuple[int, int, Table, int] | None = None  # as its own last commit left them; the next checks them
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         accepted = Signal()
@@ -57,12 +58,15 @@ class Router:
         return None if await self._ledger.read(EVENTS, cursor, 1) else cursor
 
     async def _route(self) -> bool:
-        cursor, version = await self._cursor()
+        known, self._known = self._known, None
+        cursor, version = known[:2] if known else await self._cursor()
         if not (records := await read_page(self._ledger, EVENTS, cursor)):
+            self._known = known
             return False
         if not self._registry.up_to_date:
             await self._registry.record()
-        table, table_version = await read_triggers(self._ledger)
+            known = None
+        table, table_version = known[2:] if known else await read_triggers(self._ledger)
         batch = Batch(expect_keys={CURSOR: version, TRIGGERS: table_version})
         problems, size = [], 0
         for record in records:
@@ -82,6 +86,8 @@ class Router:
             if len(batch.appends) + len(batch.puts) >= _BATCH or size >= _BATCH_BYTES:
                 break
         await self._runtime.commit(batch)
+        if CURSOR in batch.versions:
+            self._known = int(batch.puts[CURSOR] or 0), batch.versions[CURSOR], table, table_version
         for problem in problems:
             logger.warning("%s", problem)
         return True

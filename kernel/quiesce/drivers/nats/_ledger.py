@@ -130,6 +130,9 @@ class NatsLedger:
         is_one_append = len(batch.appends) == len(values) == 1 and len(values[0]) == 1 and not updates
         write.gated = not is_one_append or len(write.guards) > 1
         ends = await self._write(write, log_guards)
+        for subject, previous in log_guards.items():
+            if sum(len(value) for value in values if value[0].subject == subject) == 1:
+                self._sweeper.link(ends[subject], previous)
         for log, after, through in batch.trims:
             self._sweeper.remove(logs.subject(log), after, through)
         for key in (*batch.puts, *batch.updates):

@@ -1,5 +1,6 @@
 """Removes what is no longer needed, a little later, so that a turn does not wait for it and many share a purge."""
 
+from collections import OrderedDict
 from contextlib import suppress
 
 import anyio
@@ -11,17 +12,25 @@ from ._stream import Stream
 
 _DELAY = 1.0
 _AT_ONCE = 16
+_LINKS = 50_000
 
 
 class Sweeper:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._ranges: dict[tuple[str, int], int] = {}  # (filter, after): through
+        self._previous: OrderedDict[int, int] = OrderedDict()  # of records that this process appended
         self._added = Signal()
 
     def remove(self, filter: str, after: int, through: int) -> None:
         self._ranges[filter, after] = max(through, self._ranges.get((filter, after), 0))
         self._added.fire()
+
+    def link(self, sequence: int, previous: int) -> None:
+        """Note which message came just before another on its subject. A journal can then be removed unread."""
+        self._previous[sequence] = previous
+        if len(self._previous) > _LINKS:
+            self._previous.popitem(last=False)
 
     async def run(self) -> None:
         try:
@@ -57,6 +66,9 @@ class Sweeper:
         if not after:
             await self._stream.purge(filter, through)
             return
+        while through > after and through in self._previous:
+            await self._stream.delete(through)
+            through = self._previous.pop(through)
         while after < through and (messages := await self._stream.read(filter, after, 4)):  # a purge has no lower bound
             for message in messages:
                 if message.sequence <= through:
