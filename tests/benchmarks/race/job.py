@@ -1,7 +1,7 @@
 """The job and how it is measured, for every engine alike. It needs only the standard library.
 
-A job is an event for one of 128 ordered keys, three journalled steps, and one update of that key's state. The client and
-the worker share a process. A job's number must equal its key's count so far, so a lost, repeated or reordered one fails.
+A job is an event for one of 128 ordered keys, three journalled steps, and one update of that key's state. The client
+and the worker share a process. A job's number must equal its key's count, so a lost, repeated or reordered one fails.
 """
 
 import asyncio
@@ -84,6 +84,6 @@ async def _measure(open_engine, address, server, each, samples):
 
 
 def run(open_engine):
-    """Print one line of JSON. `open_engine(address)` yields `submit(key, number)`, which returns once a job is stored."""
+    """Print one line of JSON. `open_engine(address)` yields `submit(key, number)`, which stores a job."""
     address, *numbers = sys.argv[1:]
     print(json.dumps(asyncio.run(_measure(open_engine, address, *map(int, numbers)))), flush=True)

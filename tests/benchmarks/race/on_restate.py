@@ -1,4 +1,4 @@
-"""A virtual object for each key, served over HTTP/2 by Hypercorn. Steps are `ctx.run`, and the state is the object's."""
+"""A virtual object for each key, served by Hypercorn. Steps are `ctx.run`, and the state is the object's."""
 
 import asyncio
 import socket

@@ -106,6 +106,7 @@ async def test_a_remote_effect_is_journalled_and_sees_its_callers_turn(config):
     async def charge(turn: Turn) -> list:
         runs.append(turn.idempotency_key)
         staged = await turn.state.get("cart/a"), await turn.state.get("absent", 7), await turn.state.scan("cart")
+        assert [await turn.state.scan("cart", limit=1, after=key) for key in ("", "cart/a")] == [{"cart/a": 1}, {}]
         return [turn.scope, turn.event.data, *staged, await turn.call("rate")]
 
     @tool(effect="none")

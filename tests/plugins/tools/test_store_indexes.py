@@ -132,18 +132,18 @@ class Counting(MemoryLedger):
     rows_read = 0
 
     async def get(self, key):
-        self.rows_read += key.startswith("state/stores/")
+        self.rows_read += key.startswith("state/stores/items/")
         return await super().get(key)
 
     async def scan_page(self, span):
         found = dict(await super().scan(span.prefix))
         keys = span.cut([*found])
-        self.rows_read += len(keys) * span.prefix.startswith("state/stores/")
+        self.rows_read += len(keys) * span.prefix.startswith("state/stores/items/")
         return [(key, found[key]) for key in keys]
 
     async def scan(self, prefix):
         found = await super().scan(prefix)
-        self.rows_read += len(found) * prefix.startswith("state/stores/")
+        self.rows_read += len(found) * prefix.startswith("state/stores/items/")
         return found
 
 
@@ -206,7 +206,7 @@ async def test_a_row_leaves_no_entry_behind(rig):
     async with kernel_with(rig.handler) as kernel:
         await rig.run(kernel, collection, lambda store: store.put("a", Item(text="old")), scope="s" * 160)
         await rig.run(kernel, collection, twice, scope="s" * 160)
-        assert [*(await kernel.scan(f"scopes/{'s' * 160}/indexes")).values()] == ["a"]
+        assert [value for key, value in (await kernel.scan()).items() if "/items+" in key] == ["a"]
         await rig.run(kernel, collection, lambda store: store.delete("a"), scope="s" * 160)
         assert await kernel.scan() == {}
 

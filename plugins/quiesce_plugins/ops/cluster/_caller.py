@@ -20,6 +20,7 @@ from ._wire import HEARTBEAT, Answer, Ask, Offer, Problem, Result, Unavailable, 
 
 _TRIES = 3  # of a call that is safe to repeat, and whose providers fall silent
 _PAUSE = 0.1
+_PART = ("after", "before", "limit", "reverse")  # of a collection
 
 
 def validator(offer: Offer) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -153,7 +154,9 @@ class _Exchange:
             if ask.verb == "get":
                 answer.value = [] if (value := await turn.state.get(ask.name, absent)) is absent else [value]
             elif ask.verb == "scan":
-                answer.value = await turn.state.scan(ask.name)
+                answer.value = await turn.state.scan(
+                    ask.name, **{name: ask.args[name] for name in _PART if name in ask.args}
+                )
             else:
                 self.seen_from_outside = True
                 answer.value = await turn.call(ask.name, ask.args, key=ask.key)

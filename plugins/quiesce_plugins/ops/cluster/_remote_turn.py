@@ -11,7 +11,8 @@ import msgspec
 
 from quiesce import CallError, Event, Generation, Kernel, convert
 
-from . import _wire
+from . import _wirefrom quiesce.drivers import Span
+
 from ._wire import HEARTBEAT, Answer, Ask, Call, encode
 
 
@@ -120,8 +121,10 @@ class _RemoteState:
         found = await self._line.ask("get", key, {})
         return convert(found[0], type) if found else default
 
-    async def scan(self, collection: str, *, type: Any = Any) -> dict[str, Any]:
-        return {key: convert(value, type) for key, value in (await self._line.ask("scan", collection, {})).items()}
+    async def scan(self, collection: str, *, type: Any = Any, **part: Any) -> dict[str, Any]:
+        found = await self._line.ask("scan", collection, part)
+        keys = Span("", **part).cut(sorted(found))  # a caller of the first release sends the whole
+        return {key: convert(found[key], type) for key in keys}
 
     def put(self, key: str, *_: Any, **__: Any) -> NoReturn:
         self._line.refuse(f'write "{key}" or any other of the caller\'s state')

@@ -1,7 +1,7 @@
 """A collection's indexes, and what keeps them true.
 
-An entry is the key `indexes/COLLECTION+FIELD/CODE/ROW`, which holds its row's key. A put stages its entries, and the
-edge removes those of the row that it replaces. The key `indexes/COLLECTION` says what every writer must keep up. One
+An entry is the key `stores/COLLECTION+FIELD/CODE/ROW`, which holds its row's key. A put stages its entries, and the
+edge removes those of the row that it replaces. The key `stores/COLLECTION+` says what every writer must keep up. One
 that does not deletes it, and the next query builds the indexes again. An entry too many does no harm, since its row is
 tested.
 """
@@ -27,7 +27,7 @@ from ._stored import Row, read_row
 
 T = TypeVar("T")
 
-_ROW_KEY = re.compile(r"((?:scopes/[^/]+/)?)stores/([^/]+)/[^/]+")
+_ROW_KEY = re.compile(r"((?:scopes/[^/]+/)?)stores/([^/+]+)/[^/]+")
 _AT_ONCE = 200
 _REMEMBERED = 10_000
 
@@ -35,7 +35,7 @@ _REMEMBERED = 10_000
 class Promise(msgspec.Struct, frozen=True):
     version: int
     fields: tuple[str, ...]
-    build: str  # the indexes are whole once the key `indexes/COLLECTION+` holds this too
+    build: str  # the indexes are whole once the key `stores/COLLECTION+built` holds this too
 
     def is_kept_by(self, collection: Collection[Any]) -> bool:
         return self.version == collection.version and {*self.fields} <= {*collection.indexes}
@@ -47,11 +47,11 @@ class Index(Generic[T]):
     def __init__(self, scope_prefix: str, collection: Collection[T]) -> None:
         self.collection = collection
         self.rows = f"{scope_prefix}stores/{collection.name}/"
-        self.promise = f"{scope_prefix}indexes/{collection.name}"
-        self.built = self.promise + "+"
+        self.promise = f"{scope_prefix}stores/{collection.name}+"
+        self.built = self.promise + "built"
 
     def of(self, field: str) -> str:
-        return f"{self.promise}+{hashlib.sha256(field.encode()).hexdigest()[:12]}/"
+        return f"{self.promise}{hashlib.sha256(field.encode()).hexdigest()[:12]}/"
 
     def entry(self, field: str, key: str, row: T) -> str:
         return f"{self.of(field)}{code_of(reader(self.collection, field)(row))}/{key_code(key)}"
@@ -82,7 +82,7 @@ class Keeper:
     async def _keep_up(self, turn: Turn, written: dict[tuple[str, str], list[str]], keys: Sequence[str]) -> None:
         staged = set(keys)
         for (scope, name), rows in written.items():
-            where, collection = f"{scope}indexes/{name}", self._opened.get(name)
+            where, collection = f"{scope}stores/{name}+", self._opened.get(name)
             promise = await turn.state.get(where, type=Promise)
             is_kept = False
             if collection and collection.indexes:
@@ -99,7 +99,7 @@ class Keeper:
             return False
         wanted = {entry for row in new for entry in index.entries(row)}
         earlier = {entry for row in old for entry in index.entries(row)}
-        own = {entry for entry in staged if entry.startswith(index.built) and entry != index.built}
+        own = {entry for entry in staged if entry.startswith(index.promise)}
         for entry in sorted((earlier | own) - wanted):
             turn.state.delete(entry)
         return wanted <= staged
