@@ -10,9 +10,9 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Event, Generation, Kernel, convert
+from quiesce.drivers import Span
 
-from . import _wirefrom quiesce.drivers import Span
-
+from . import _wire
 from ._wire import HEARTBEAT, Answer, Ask, Call, encode
 
 

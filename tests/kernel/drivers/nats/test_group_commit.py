@@ -154,18 +154,22 @@ async def test_an_idle_worker_is_told_of_work_that_nobody_gave_notice_of(on_nats
     async def take(turn: Turn):
         heard.append(turn.event.data)
 
-    async with connect(Config(on_nats)) as driver, bare_client(on_nats) as client:
-        async with kernel_with(take, config=on_nats, driver=driver) as kernel, connect(Config(on_nats)) as mute:
-            await until(lambda: driver.quiet_for() > 10 and driver.outside.gives_notice)
-            mute.bus.publish = lambda *_: None
-            async with Kernel(on_nats, role="client", driver=mute) as sender:
-                with anyio.fail_after(8):  # well short of the worker's next look
-                    for said, sending in enumerate([sender.send("test.take", 1), sender.emit("orders.a", 2)], 1):
-                        await sending
-                        await until(lambda said=said: len(heard) == said)
-                    await client.publish(f"{on_nats['nats']['namespace']}.orders.b", b"3")
-                    await until(lambda: heard == [1, 2, 3])
-            await kernel.idle()
+    async with (
+        connect(Config(on_nats)) as driver,
+        connect(Config(on_nats)) as mute,
+        bare_client(on_nats) as client,
+        kernel_with(take, config=on_nats, driver=driver) as kernel,
+    ):
+        await until(lambda: driver.quiet_for() > 10 and driver.outside.gives_notice)
+        mute.bus.publish = lambda *_: None
+        async with Kernel(on_nats, role="client", driver=mute) as sender:
+            with anyio.fail_after(8):  # well short of the worker's next look
+                for said, sending in enumerate([sender.send("test.take", 1), sender.emit("orders.a", 2)], 1):
+                    await sending
+                    await until(lambda said=said: len(heard) == said)
+                await client.publish(f"{on_nats['nats']['namespace']}.orders.b", b"3")
+                await until(lambda: heard == [1, 2, 3])
+        await kernel.idle()
 
 
 async def test_a_page_of_keys_does_not_list_them_all_again(on_nats, requests):
