@@ -46,7 +46,8 @@ MODULES = [
 ]
 MADE_BY_THE_KERNEL = {"Generation", "Plugin", "State", "Stream", "Transaction", "Turn", "World"}
 INTERNAL_FIELDS = {
-    "Driver.outside",
+    *(f"Driver.{name}" for name in ("applies_updates", "outside", "quiet_for")),
+    *(f"Batch.{name}" for name in ("lanes", "updates", "versions")),
     "TracedCall.digest",
     *(f"Trace.{name}" for name in ("options", "reads", "scans")),
     *(f"Entry.{name}" for name in ("arguments", "binding", "deliveries", "events", "log", "order", "seen")),

@@ -14,6 +14,7 @@ from .._mounts._table import as_call_error, through_hooks
 from .._mounts._tool import Handler, Tool
 from .._storage._journal import outcome_of
 from .._storage._runtime import logger
+from .._storage._state import Writes
 from .._values import _json
 from .._values._errors import CallError, InvalidInput, OutcomeUnknown, QuiesceError, locate, suggest
 from .._values._event import Event
@@ -38,6 +39,7 @@ class Calls:
         self.mounts = mounts
         self.hooks = hooks
         self.traced: dict[str, TracedCall] | None = {} if traced else None
+        self._handlers_writes: Writes | None = None
         self._count = 0
 
     async def handle(self, handler: Handler) -> msgspec.Raw:
@@ -63,7 +65,9 @@ class Calls:
         if hooks.after_turn:
             result = await hooks.run_after_turn(turn, event, _json.copy(result, "the turn's result"))
             await attempt.flight.join(attempt.root, failed=False)
-        if attempt.root.writes and self.hooks.before_edge:
+        if attempt.root.writes and self.hooks.before_edge and attempt.is_live:
+            if self.traced is not None:  # a replay runs no such hook, so its trace must show nothing of one
+                self._handlers_writes = {key: [*staged] for key, staged in attempt.root.writes.items()}
             await self.hooks.run_each("before_edge", turn=turn, keys=[*attempt.root.writes])
         return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
 
@@ -107,11 +111,12 @@ class Calls:
 
     def trace(self, began: float) -> Trace:
         attempt, delivery, session = self.attempt, self.attempt.delivery, self.attempt.session
+        writes = self._handlers_writes or attempt.root.writes
         values = {key: cell.value.decode() if cell.value else None for key, cell in attempt.reads.cells.items()}
         return Trace(
             session.name, delivery.id, session.head.turns + 1, attempt.scope, began, attempt.runtime.clock(),
             delivery.options, delivery.context, [*(self.traced or {}).values()], [*attempt.journal.entries.values()],
-            values, list(attempt.reads.listings), attempt.root.writes, attempt.root.events,
+            values, list(attempt.reads.listings), writes, attempt.root.events,
         )  # fmt: skip
 
 

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import msgspec
 
 from .. import InvalidInput, Kernel, Turn
-from ..admin import session_status
 from ..contracts.context import ORIGIN, TOOL_CALL
 from ..contracts.control import APPROVAL_REQUESTED, Question, Verdict
 from ..contracts.keys import Cleanup, scope_prefix, segment
@@ -116,6 +115,8 @@ class Desk:
         return None
 
     async def _is_awaited(self, question: Question) -> bool:
+        from ..admin import session_status  # a worker starts without it
+
         status = await session_status(self._kernel, question.session)
         if status.turn == question.turn or status.state == "empty":  # an empty session is one that was deleted
             return status.turn == question.turn

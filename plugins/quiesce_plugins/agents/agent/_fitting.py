@@ -53,10 +53,19 @@ async def compact_session(
     compactor: Compactor, histories: Histories, models: Mapping[str, str], turn: Turn, event: Event
 ) -> dict[str, int]:
     """The handler `compact`. It returns the number of messages before and after."""
-    used = [models[record.handler] for record in await turn.history() if record.handler in models]
     before = after = await histories.load(turn)
-    turn = turn.with_context(**{MODEL: used[-1] if used else "default"})
+    turn = turn.with_context(**{MODEL: await _last_model(turn, models)})
     if compaction := await compactor.compact(turn, Request(before), "asked", "asked"):
         turn.log(COMPACTION, compaction)
         after = compaction.apply(before)
     return {"before": len(before), "after": len(after)}
+
+
+async def _last_model(turn: Turn, models: Mapping[str, str]) -> str:
+    position = None
+    while page := await turn.history(before=position, limit=16, reverse=True):
+        for record in page:
+            if record.handler in models:
+                return models[record.handler]
+        position = page[-1].position
+    return "default"
