@@ -1,8 +1,9 @@
 """Conversations that were recorded here or elsewhere, as messages and as the calls in them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import msgspec
 from quiesce import InvalidInput, TurnRecord, convert
 
 from .messages import MESSAGE, Block, Image, Message, Text, Thinking, ToolCall, ToolResult
+from .names import model_of
 from .records import decode, read_records, refuse_lines
+from .usage import PROMPT_TOKENS
 
 __all__ = [
     "BYTES_A_TOKEN",
@@ -35,19 +38,23 @@ _FORMS = "a list of messages in OpenAI's or Anthropic's form, or an object that 
 
 
 class Transcript(msgspec.Struct, frozen=True):
-    """One conversation. `fields` are the other keys of its record."""
+    """One conversation. `fields` are the other keys of its record.
+
+    `unrecorded` is the bytes that each request is known to have had beyond what the record holds.
+    """
 
     name: str
     messages: list[Message]
     instructions: str = ""
     fields: dict[str, Any] = {}
     scope: str | None = None
+    unrecorded: int = 0
 
     @property
     def preamble(self) -> int:
         """The bytes that each request begins with: the instructions, and the tools if the record lists them."""
         tools = self.fields.get("tools")
-        return len(self.instructions.encode()) + (len(msgspec.json.encode(tools)) if tools else 0)
+        return self.unrecorded + len(self.instructions.encode()) + (len(msgspec.json.encode(tools)) if tools else 0)
 
     def sizes(self) -> list[int]:
         """The bytes of each message's text, calls and results."""
@@ -90,10 +97,18 @@ def transcripts_of(turns: Sequence[TurnRecord], session: str | None = None) -> l
     """The committed turns: as one conversation if they are one session's, and otherwise each alone."""
     committed = [turn for turn in turns if turn.status == "committed"]
     groups = [committed] if session and committed else [[turn] for turn in committed]
-    return [
-        Transcript(session or group[0].id, [each for turn in group for each in messages_of(turn)], scope=group[0].scope)
-        for group in groups
-    ]
+    return [_stored(session or group[0].id, group) for group in groups]
+
+
+def _stored(name: str, turns: Sequence[TurnRecord]) -> Transcript:
+    """A log holds neither the instructions nor the tools. The first request's bill shows how large they were."""
+    messages = [each for turn in turns for each in messages_of(turn)]
+    prompt = takewhile(lambda message: message.role == "user", messages)
+    bills = (call.amounts for call in turns[0].usage if model_of(call.call))
+    first_bill: Mapping[str, float] = next(bills, {})
+    billed = sum(first_bill.get(kind, 0) for kind in PROMPT_TOKENS) * BYTES_A_TOKEN
+    unrecorded = int(billed) - sum(_size(block) for message in prompt for block in message.content)
+    return Transcript(name, messages, scope=turns[0].scope, unrecorded=max(unrecorded, 0))
 
 
 def performed(messages: Sequence[Message]) -> list[Performed]:

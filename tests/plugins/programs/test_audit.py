@@ -48,3 +48,15 @@ def test_a_scripted_models_tokens_are_estimates_under_any_of_its_names(tmp_path,
     (tmp_path / "quiesce.toml").write_text('[models]\nmain = "local"\nlocal = { backend = "scripted" }')
     command("run", "go")
     assert "tokens" in json.loads(command("audit", "--json").stdout)["estimated"]
+
+
+def test_a_saving_counts_the_instructions_that_each_request_was_billed_for(tmp_path, command):
+    (tmp_path / "web.py").write_text(TOOLS.replace("3998", "1"))
+    steps = ", ".join(f'{{ calls = [{{ name = "fetch", arguments = {{ n = {n} }} }}] }}' for n in (11, 22, 33))
+    config = f'plugins = ["web.py"]\nmodels.default = {{ backend = "scripted", steps = [{steps}, {{ text = "ok" }}] }}'
+    (tmp_path / "quiesce.toml").write_text(f'{config}\nagents.default.instructions = "{"Be brief. " * 4000}"')
+    for _ in range(3):
+        command("run", "Fetch 11, 22 and 33")
+    audit = json.loads(command("audit", "--json").stdout)
+    assert audit["replayed"]["tokens"] == sum(audit["tokens"].values())
+    assert audit["saving"]["model_calls"] == 6 and 0.45 < audit["saving"]["tokens"] / audit["replayed"]["tokens"] < 0.5

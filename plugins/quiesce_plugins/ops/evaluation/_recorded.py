@@ -22,7 +22,8 @@ def from_session(name: str, history: Sequence[TurnRecord], offered: Sequence[str
     turns = [turn for turn in history if agent_of(turn.handler) and turn.status == "committed"]
     if not turns:
         raise InvalidInput(f'there is no file "{name}", and no session of that name in which an agent has answered')
-    head = {"name": name, "agent": agent_of(turns[-1].handler), "scope": turns[-1].scope}
+    agent = agent_of(turns[-1].handler)  # left out if it is the default, so that --agent can try another
+    head = {"name": name, "agent": None if agent == "default" else agent, "scope": turns[-1].scope}
 
     def in_programs(turn: TurnRecord) -> list[str]:
         called = [tally.name for tally in turn.calls if is_program(tally.caller) for _ in range(tally.count)]

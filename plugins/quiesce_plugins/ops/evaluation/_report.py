@@ -133,7 +133,7 @@ def read_report(path: Path) -> Report:
     try:
         report: Report = convert(stored, Report)
     except InvalidInput:
-        raise InvalidInput(f"{path} is not a report: write one with `quiesce eval FILE --out {path}`") from None
+        raise InvalidInput(f"{path} is not a report: write one with `quiesce eval FILE --out REPORT`") from None
     report.cases = [result for result in report.cases if result.runs]
     return report
 

@@ -55,6 +55,10 @@ def _check(bench: Bench, file: CaseFile, cases: Sequence[Case], options: Options
     if not all(case.agent for case in cases) and (problem := bench.missing_agent(options.agent)):
         raise InvalidInput(problem)
     file.check(bench.problem_of)
+    if options.agent != "default" and (others := [case for case in cases if case.agent not in (None, options.agent)]):
+        _logger.warning(
+            '%d of the cases name an agent of their own, and do not run on "%s"', len(others), options.agent
+        )
     for case in {case.scope: case for case in cases}.values():
         tools, own = bench.tools(case), [each for each in cases if each.scope == case.scope]
         forbidden = [call for each in own for checks in (each, *each.steps) for call in checks.forbidden_calls]

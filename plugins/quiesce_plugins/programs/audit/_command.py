@@ -46,7 +46,8 @@ async def audit(
             transcripts = [each for name, turns in histories.items() for each in transcripts_of(turns, name)]
             mined = await _mine(kernel, transcripts, tried, own=True)
     whole = audit_transcripts(tried or transcripts)
-    replayed = {"held_out": bool(tried), "model_calls": whole.steps[0].count, "tokens": sum(whole.tokens.values())}
+    billed = (whole if tried else result).tokens
+    replayed = {"held_out": bool(tried), "model_calls": whole.steps[0].count, "tokens": int(sum(billed.values()))}
     if as_json:
         found = msgspec.structs.asdict(mined) | {"replayed": replayed} if mined else {"recurring": []}
         return show(msgspec.structs.asdict(result) | found, as_json=True)
@@ -55,7 +56,8 @@ async def audit(
     is_own = "kept_out_tokens" in result.estimated
     show_table([row for row in _rows(result) if is_own or row["figure"] not in _UNKNOWN], ["figure", "value", "note"])
     if mined and mined.recurring:
-        print("\nThese sequences recur." + is_own * " `quiesce skills compile --from-audit ID` makes a tool of one.")
+        hint = " `quiesce skills compile --from-audit ID` makes a tool of one." if is_own else ""
+        print(f"\nThese sequences recur.{hint}")
         rows = [msgspec.structs.asdict(each) for each in mined.recurring[:_SHOWN]]
         show_table(rows, ["id", "turns", "model_calls", "saves_tokens", "tools", "flow"])
         show("\n".join(_findings(mined, replayed)))
@@ -79,8 +81,9 @@ async def _mine(
 
 
 def _findings(mined: Mined, replayed: dict[str, Any]) -> Iterator[str]:
-    yield ""
-    yield from (f"{each.id} has no program: {each.obstacle}" for each in mined.recurring[:_SHOWN] if each.obstacle)
+    if blocked := [each for each in mined.recurring[:_SHOWN] if each.obstacle]:
+        yield ""
+        yield from (f"{each.id} has no program: {each.obstacle}" for each in blocked)
     for each in (each for each in mined.recurring if each.program):
         yield from _program(each, mined.replays[each.id])
     if mined.replays:

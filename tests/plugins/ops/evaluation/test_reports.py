@@ -59,6 +59,7 @@ def test_a_stored_session_becomes_a_case_that_a_worse_agent_fails(evaluate, comm
     assert (case["scope"], case["calls"]) == ("acme", [call("refund", order="A7"), "look_up"])
     report = evaluate([case | {"contains": '"real"'}, case | {"name": "lazy", "agent": "lazy"}], status=1)
     assert reasons(report)[0] is None and "did not call refund" in reasons(report)[1] and not Path("refunded").exists()
+    assert "did not call refund" in reasons(evaluate([case], "--agent", "lazy", status=1))[0]
     assert "no session of that name" in command("cases", "nobody", status=2).stderr
 
 

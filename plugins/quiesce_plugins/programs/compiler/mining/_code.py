@@ -149,16 +149,12 @@ def masked(plan: Plan, run: Run, inputs: dict[str, Any]) -> Case:
             return {key if key in keys else mask(key): mask(inner) for key, inner in kept.items()}
         if isinstance(value, list):
             return [mask(item) for item in value]
-        number = stand_ins.setdefault(canonical(value), len(stand_ins) + 1)
-        return (
-            None
-            if value is None
-            else True
-            if isinstance(value, bool)
-            else f"text-{number}"
-            if isinstance(value, str)
-            else number
-        )
+        if value is None:
+            return None
+        if isinstance(value, bool):
+            return True
+        number = stand_ins.setdefault(canonical(value), len(stand_ins) + 1)  # so that equal values stay equal
+        return f"text-{number}" if isinstance(value, str) else number
 
     def masked_call(step: Step, call: Recorded) -> Recorded:
         arguments = {key: mask(plan.argument(call, key)) for key in step.arguments}

@@ -8,6 +8,7 @@ from typing import Any
 
 from quiesce.contracts.tools import Offer
 
+from .._folder import Recorded
 from .._replay import Differs
 from ._plan import EACH, MISSING, VALUES, Fewer, Given, Item, Path, Plan, Step, Taken, canonical
 from ._runs import TIMES, Run, Tools, usual_arguments
@@ -57,13 +58,11 @@ class _Inference:
         fixed = {key: self._source(at, tool, key) for key in keys}
         yield Step(tool, {**fixed})
         loops = [run.steps[at] for run in self._runs if len(run.steps[at]) > 1]
-        changes = Counter(
-            k for calls in loops for k in keys if len({canonical(self.plan.argument(c, k)) for c in calls}) > 1
-        )
-        if not (varying := [key for key in keys if changes[key] * TIMES >= len(loops) > 0]):
+        if not (varying := [key for key in keys if self._varies(key, loops)]):
             return
         listed = self._name(f"{varying[0]}s" if len(varying) == 1 else f"{tool}_calls", tool)
-        listed += "_" * (listed in keys)
+        if listed in keys:
+            listed += "_"
         most = max(map(len, loops))
         for over, items in self._lists(at, varying):
             yield (whole := Step(tool, fixed | items, over))
@@ -71,6 +70,11 @@ class _Inference:
             others = [replace(whole, first=most), *([replace(whole, listed=listed)] if followed else [])]
             yield from (other for other in others if self._support(other, at)[-1] >= followed + TIMES)
         yield Step(tool, fixed | {key: Item((key,)) for key in varying}, listed=listed)
+
+    def _varies(self, key: str, loops: list[list[Recorded]]) -> bool:
+        """Whether an argument changes from call to call in a third of the loops, or more."""
+        changing = [calls for calls in loops if len({canonical(self.plan.argument(call, key)) for call in calls}) > 1]
+        return bool(changing) and len(changing) * TIMES >= len(loops)
 
     def _keys(self, at: int, tool: str) -> list[str]:
         """The arguments that most calls pass, and any with a default that some call does not leave at it."""
@@ -87,12 +91,8 @@ class _Inference:
             for name in inputs
             if canonical(inputs[name]) == canonical(value)
         )
-        found = self._shareable(
-            [
-                (run, {*self._where(index, value)})
-                for index, (run, value) in enumerate(zip(self._runs, values, strict=True))
-            ]
-        )
+        places = [{*self._where(index, value)} for index, value in enumerate(values)]
+        found = self._shareable([*zip(self._runs, places, strict=True)])
         name, is_constant = self._name(key, tool), len({canonical(value) for value in values}) == 1
         known = sum(run.conversation.knew(value, run.start) for run, value in zip(self._runs, values, strict=True))
         own = {Given(name): len(values) if at == 0 or is_constant else known}
