@@ -1,5 +1,6 @@
 """The turn, as handlers, tools and hooks use it."""
 
+import math
 from collections.abc import Mapping
 from datetime import timedelta
 from itertools import islice
@@ -323,12 +324,16 @@ class Turn:
 
         `reason` is for whoever looks at the session: a kind, such as "approval", and which one.
         """
+        if timeout is not None and not _is_seconds(timeout):
+            raise InvalidInput(f"the timeout of wait() needs a number of seconds, not {timeout!r:.80}")
         value = await _waits.wait(self._attempt, self._frame, check_key(key), timeout, _checked(reason))
         return _json.decode(value, type, f'"{key}"')
 
     async def sleep(self, seconds: float | timedelta) -> None:
         """Park the turn for a time, which counts from the first attempt. Its session's later turns wait too."""
         length = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not _is_seconds(length):
+            raise InvalidInput(f"sleep() needs a number of seconds or a timedelta, not {seconds!r:.80}")
         await _waits.sleep(self._attempt, self._frame, length)
 
     async def hold(self, key: str, *, timeout: float, reason: tuple[str, str] = ("key", "")) -> None:
@@ -343,7 +348,7 @@ class Turn:
         """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""
         attempt, args = self._attempt, _json.copy_object({} if args is None else args, "the argument object")
         attempt.flight.check_open(self._frame)
-        call = _json.canonical({"tool": name, "args": args})
+        call = _json.canonical({"tool": _json.check_name(name, "the name of a tool"), "args": args})
         frame = self._frame.child("undo()", call)
         if not attempt.replay.register(Entry(frame.id, UNDO, frame.path, result=msgspec.Raw(call))):
             return
@@ -360,7 +365,13 @@ class Turn:
 
         It is `latest`, or the one that the turn first met here, or 0 if it had passed this point before the change.
         """
+        if not (isinstance(latest, int) and latest >= 1):
+            raise InvalidInput(f"the latest version of a change must be 1 or more, not {latest!r:.80}")
         return self._attempt.replay.version(self._frame, _json.check_name(change, "a change"), int(latest))
+
+
+def _is_seconds(length: object) -> bool:
+    return isinstance(length, (int, float)) and not math.isnan(length)
 
 
 def _checked(reason: tuple[str, str]) -> tuple[str, str]:

@@ -7,7 +7,7 @@ import msgspec
 
 from .._storage._state import read_cell
 from .._values import _json
-from .._values._errors import InvalidInput, Permanent
+from .._values._errors import Permanent
 from .._values._records import NULL, SLEEP, WAIT, Entry, Problem, Wait
 from ._attempt import Attempt
 from ._flight import Running
@@ -34,8 +34,6 @@ async def wait(attempt: Attempt, parent: Frame, key: str, timeout: float | None,
 
 
 async def sleep(attempt: Attempt, parent: Frame, seconds: float) -> None:
-    if not isinstance(seconds, (int, float)) or math.isnan(seconds):
-        raise InvalidInput(f"sleep() needs a number of seconds or a timedelta, not {seconds!r:.80}")
     frame = parent.child("sleep", repr(float(seconds)).encode())
     await _admit(attempt, parent)
     with Running(attempt.flight, frame):

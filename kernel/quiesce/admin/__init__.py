@@ -2,12 +2,12 @@
 
 from .._triggers._workers import Worker
 from ._backup import export, restore
-from ._census import Census, census, find_sessions
+from ._census import Census, backlog, census, find_sessions
 from ._dead_letters import DeadLetter, dead_letter, dead_letters, discard_dead_letter, retry_dead_letter
 from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
 from ._expiry import expire_session, expire_turns, reclaim
-from ._overview import SessionStatus, SessionWait, backlog, causes, conflicts, session_status
+from ._overview import SessionStatus, SessionWait, causes, conflicts, session_status
 from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
 from ._sessions import delete_session, fork_session

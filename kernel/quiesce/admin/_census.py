@@ -11,11 +11,12 @@ from .._kernel import Kernel, core_of
 from .._storage._inbox import list_sessions
 from .._storage._ledger import Ledger
 from .._storage._paging import Span, check_limit, logs_page
+from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values._records import CURSOR, EVENTS, INBOX
 from ._dead_letters import pages_of_dead
-from ._overview import SessionStatus, count_after, session_status
-from ._workers import workers
+from ._overview import SessionStatus, SessionWait, count_after, session_status
+from ._workers import handlers, workers
 
 _PAGE = 200
 
@@ -42,7 +43,7 @@ async def census(kernel: Kernel) -> Census:
     async for name in logs_under(ledger, INBOX):
         if (status := await session_status(kernel, name)).turn is None or status.time is None:
             continue
-        found.backlog += await count_after(ledger, INBOX + name, (await Session(runtime, name).load()).head.cursor)
+        found.backlog += await _in_inbox(runtime, name)
         found.oldest_turn = _earlier(status.time, found.oldest_turn)
         waits.update({wait.kind for wait in status.waits})
         if not status.waits:
@@ -51,6 +52,16 @@ async def census(kernel: Kernel) -> Census:
         found.dead_letters += len(page)
     found.waits = dict(waits)
     return found
+
+
+async def backlog(kernel: Kernel) -> int:
+    """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
+    runtime = core_of(kernel).runtime
+    return sum([await _in_inbox(runtime, name) async for name in logs_under(runtime.ledger, INBOX)])
+
+
+async def _in_inbox(runtime: Runtime, session: str) -> int:
+    return await count_after(runtime.ledger, INBOX + session, (await Session(runtime, session).load()).head.cursor)
 
 
 def _earlier(time: float, other: float | None) -> float:
@@ -75,10 +86,13 @@ async def find_sessions(
     """
     ledger, found = core_of(kernel).runtime.ledger, list[SessionStatus]()
     unfinished = states and not {"committed", "failed", "cancelled"} & {*states}
+    served = await handlers(kernel) if "handler" in states else None
     size = min(check_limit(limit) or _PAGE, _PAGE)
     names = logs_under(ledger, INBOX, after) if unfinished else _all(ledger, after, size)
     while len(found) != limit and (name := await anext(names, None)) is not None:
         status = await session_status(kernel, name)
+        if served is not None and status.turn and status.handler not in served:
+            status.waits.append(SessionWait("handler", status.handler or "", None, status.time))
         in_state = not states or not {status.state, *(wait.kind for wait in status.waits)}.isdisjoint(states)
         time = status.time or 0.0
         in_time = (before is None or time < before) and (since is None or time >= since)

@@ -48,7 +48,13 @@ def _decode_dead(key: str, record: bytes) -> Dead:
 
 
 async def read_dead(ledger: Ledger) -> list[tuple[str, Dead]]:
-    return [(key, _decode_dead(key, stored.value or b"")) for key, stored in await ledger.scan(DEAD)]
+    return [each async for each in each_dead(ledger)]
+
+
+async def each_dead(ledger: Ledger) -> AsyncIterator[tuple[str, Dead]]:
+    async for page in pages_of_dead(ledger):
+        for key, stored in page:
+            yield key, _decode_dead(key, stored.value or b"")
 
 
 async def pages_of_dead(ledger: Ledger, after: str = "", size: int = _PAGE) -> AsyncIterator[list[tuple[str, Stored]]]:

@@ -7,7 +7,6 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Ledger, read_page
-from .._storage._session import Session
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_event, decode_session
 from .._values._event import Event
@@ -84,15 +83,6 @@ async def causes(kernel: Kernel, event: Event) -> list[Event]:
     while event.cause and event.cause in earlier:
         chain.append(event := earlier.pop(event.cause))
     return chain[::-1]
-
-
-async def backlog(kernel: Kernel) -> int:
-    """How many turns are in inboxes and have not ended. It reads every inbox, so ask seldom."""
-    runtime, total = core_of(kernel).runtime, 0
-    for inbox in await runtime.ledger.logs(INBOX):
-        session = await Session(runtime, inbox.removeprefix(INBOX)).load()
-        total += await count_after(runtime.ledger, inbox, session.head.cursor)
-    return total
 
 
 async def count_after(ledger: Ledger, log: str, after: int) -> int:

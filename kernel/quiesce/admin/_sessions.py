@@ -30,16 +30,19 @@ from .._values._records import (
 )
 from .._values._updates import Failed
 from ._cleanup import PAGE, Cleaner, cleanup_hooks
-from ._dead_letters import read_dead
+from ._dead_letters import each_dead
 from ._overview import session_status
 
 _PATIENCE = 120.0
+_NEAR = 200
 Trim = tuple[str, int, int]
 
 
 async def require_session(ledger: Ledger, name: str) -> None:
     if not await session_exists(ledger, _json.check_name(name, "a session")):
-        raise InvalidInput(f'there is no session "{name}".{suggest(name, await list_sessions(ledger))}')
+        starts = {"", name[: len(name) // 2], name[:-1]}  # a large ledger is not listed whole for a hint
+        near = {each for start in starts for each in await list_sessions(ledger, after=start, limit=_NEAR)}
+        raise InvalidInput(f'there is no session "{name}".{suggest(name, near)}')
 
 
 async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
@@ -74,7 +77,7 @@ async def delete_session(kernel: Kernel, session: str) -> None:
     async with cleanup_hooks(core_of(kernel)) as hooks:
         await hooks.run_each("delete_session", **offered)  # if one fails, the session is still there to delete again
         trims = await empty(runtime, session)
-        await drop_keys(runtime, [key for key, dead in await read_dead(runtime.ledger) if dead.session == session])
+        await drop_keys(runtime, [key async for key, dead in each_dead(runtime.ledger) if dead.session == session])
         await hooks.run_each("delete_session", **offered)  # for what its last turn wrote meanwhile
     await until_gone(runtime.ledger, trims)
 

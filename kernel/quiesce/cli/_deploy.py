@@ -1,12 +1,13 @@
 """`quiesce deploy check`."""
 
+import fnmatch
 from collections import Counter
 from typing import Annotated
 
 import msgspec
 import typer
 
-from .. import PluginError, admin
+from .. import InvalidInput, PluginError, admin, suggest
 from ._command import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 
 _HARMLESS = ("follows", "unknown")
@@ -26,6 +27,9 @@ async def check(
             if plugin.error and not plugin.source.startswith("quiesce_plugins."):
                 raise PluginError(f'plugin "{plugin.name}" failed to load: {plugin.error}')
         found = await admin.rehearse(kernel, handlers=handler or ())
+        for pattern in handler or ():  # a slip here would let every deploy pass
+            if not fnmatch.filter([*kernel.mounts.handlers, *(each.handler for each in found)], pattern):
+                raise InvalidInput(f'--handler "{pattern}" fits no handler.{suggest(pattern, kernel.mounts.handlers)}')
     rows = [msgspec.structs.asdict(each) for each in found if each.verdict != "follows"]
     if as_json:
         show({"checked": len(found), "turns": rows}, as_json=True)

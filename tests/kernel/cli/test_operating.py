@@ -65,6 +65,9 @@ def test_a_session_is_shown_found_and_woken(cli):
         "wait",
     ]
     assert cli("sessions list --handler shop.* --older-than 1h --json") == []
+    assert [row["name"] for row in cli("sessions list --state handler --json")] == ["sleep", "wait"]
+    with pytest.raises(InvalidInput, match='mean "sleep"'):
+        cli("sessions show slep")
     with pytest.raises(InvalidInput, match='mean "waiting"'):
         cli("sessions list --state wating")
     cli("state set answer 42")
@@ -90,6 +93,8 @@ def test_dead_letters_are_retried_and_discarded_in_bulk(cli):
 
 def test_a_deploy_is_checked_and_old_sessions_are_pruned(cli, tmp_path):
     assert cli("deploy check --json") == {"checked": 2, "turns": []} and "no [retention]" in cli("prune")
+    with pytest.raises(InvalidInput, match=r'fits no handler. Did you mean "shop.fill"'):
+        cli("deploy check --handler shop.fil")
     (tmp_path / "quiesce.toml").write_text("[retention]\nsessions = 0.001\ndead_letters = 0.001")
     assert "no handler: 2" in cli("deploy check", 1)
     assert cli("prune --json") == {"dead_letters": 3, "sessions": 3}

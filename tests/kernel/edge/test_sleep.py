@@ -69,6 +69,16 @@ async def test_a_length_that_is_no_number_is_refused(length):
         assert "needs a number of seconds" in (await finish(kernel)).error
 
 
+@pytest.mark.parametrize("timeout", ["3d", timedelta(days=3), float("nan")])
+async def test_a_timeout_that_is_no_number_is_refused(timeout):
+    @handler
+    async def work(turn: Turn):
+        await turn.wait("never", timeout=timeout)
+
+    async with running(work) as kernel:
+        assert "the timeout of wait() needs a number of seconds" in (await finish(kernel)).error
+
+
 async def test_a_hold_is_no_ending_and_makes_no_read_binding():
     @tool(effect="none")
     async def bump(turn: Turn) -> None:

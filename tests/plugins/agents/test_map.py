@@ -132,3 +132,17 @@ async def test_a_map_that_an_earlier_release_began_goes_on(members, gauge):
         await kernel.run("test.work", {"inputs": [1, 2, 2]}, session="s{0}", scope="ann", id="m")
     async with running(*members, store=store) as kernel:
         assert [each[0] for each in (await run(kernel)).result] == [1, 2, 2] and names(gauge).count("item") == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"inputs": "ada", "limit": 2}, "needs a list of inputs, not 'ada'"),
+        ({"inputs": None}, "needs a list of inputs, not None"),
+        ({"inputs": [1], "limit": 0}, "must be 1 or more"),
+    ],
+)
+async def test_a_map_that_cannot_be_meant_starts_no_child(members, gauge, options, said):
+    async with running(*members) as kernel:
+        assert said in (await run(kernel, **options)).error
+    assert "item" not in names(gauge)

@@ -328,6 +328,7 @@ async def test_tokens_and_money_count_for_the_model_that_answers(gauge, limit, d
         ({"concurrency": 1}, "exactly one of"),
         ({"tool": "crm"}, "limits nothing"),
         ({"tool": "crm", "concurrency": 0}, ">= 1"),
+        ({"tool": "crm", "rate": 1, "per": float("inf")}, "per"),
         ({"tool": "crm", "concurency": 1}, 'mean "concurrency"'),
         ({"tool": "crm", "tokens_per_minute": 5}, 'only a limit on a "model"'),
         ({"tool": "crm", "rate": 1, "key": "arg.x"}, 'mean "args"'),

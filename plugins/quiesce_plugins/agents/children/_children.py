@@ -1,6 +1,6 @@
 """Starting children and waiting for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import anyio
@@ -46,18 +46,17 @@ class Family:
         stop: bool = False,
         partial: bool = False,
     ) -> list[Any]:
-        if limit is not None and not (isinstance(limit, int) and limit >= 1):
-            raise InvalidInput(f"the limit of a map must be 1 or more, not {limit!r:.80}")
-        first = -1
+        _check_map(handler, inputs, limit, has_options=bool(limit or stop or partial))
+        inputs, stopped_by = list(inputs), None
         if inputs and (limit or stop):
-            outcomes, first = await run_in_lanes(turn, handler, list(inputs), limit or len(inputs), stop)
+            outcomes, stopped_by = await run_in_lanes(turn, handler, inputs, limit or len(inputs), stop)
         elif turn.version("children.map"):
             outcomes = await self._run_all(turn, handler, inputs)
         else:
             outcomes = await self._run_each(turn, handler, inputs)
         errors = [outcome for outcome in outcomes if isinstance(outcome, CallError)]
         if errors and not partial:
-            raise errors[0] if first < 0 else outcomes[first]
+            raise errors[0] if stopped_by is None else outcomes[stopped_by]
         return [each if isinstance(each, CallError) else _as_type(each, type, handler) for each in outcomes]
 
     async def _run_all(self, turn: Turn, handler: str, inputs: Sequence[Any]) -> list[Any]:
@@ -95,6 +94,16 @@ class Family:
         job = _Job(handler, data, turn.session, turn.context.get(AGENT) if is_agent else None)
         detached = turn.with_context(**{TOOL_CALL: None})  # no call waits for a job, or for its questions
         return await detached.send("jobs.started", job, handler=_JOB)
+
+
+def _check_map(handler: str, inputs: Sequence[Any], limit: int | None, *, has_options: bool) -> None:
+    if not isinstance(handler, str):
+        raise InvalidInput(f'a map needs the name of a handler, such as "shop.pay", not {handler!r:.80}')
+    is_text = has_options and isinstance(inputs, str)  # a plain map has always started a child for each letter
+    if is_text or not isinstance(inputs, Iterable):
+        raise InvalidInput(f"a map needs a list of inputs, not {inputs!r:.80}")
+    if limit is not None and not (isinstance(limit, int) and limit >= 1):
+        raise InvalidInput(f"the limit of a map must be 1 or more, not {limit!r:.80}")
 
 
 def _as_type(result: Any, kind: Any, handler: str) -> Any:

@@ -43,7 +43,9 @@ class _Progress(msgspec.Struct):
     lanes: int  # that have not ended
 
 
-async def run_in_lanes(turn: Turn, handler: str, inputs: list[Any], limit: int, stop: bool) -> tuple[list[Any], int]:
+async def run_in_lanes(
+    turn: Turn, handler: str, inputs: list[Any], limit: int, stop: bool
+) -> tuple[list[Any], int | None]:
     """Each input's result or `CallError`, and the index of the one that stopped the rest, if one did."""
     keys, first = await turn.call(_MAP, {"handler": handler, "inputs": inputs, "limit": limit, "stop": stop})
     endings = await turn.state.scan(f"{keys}/results", type=ChildEnding)
@@ -51,7 +53,8 @@ async def run_in_lanes(turn: Turn, handler: str, inputs: list[Any], limit: int, 
         turn.state.delete(key)
     skipped = CallError(f'the map stopped before this child "{handler}" had started', code="cancelled", retry=False)
     found = [endings.get(f"{keys}/results/{index}") for index in range(len(inputs))]
-    return [outcome_of(handler, ending) if ending else skipped for ending in found], first
+    outcomes = [outcome_of(handler, ending) if ending else skipped for ending in found]
+    return outcomes, None if first == _FROM_OUTSIDE else first
 
 
 async def _map(turn: Turn, args: dict[str, Any]) -> tuple[str, int]:

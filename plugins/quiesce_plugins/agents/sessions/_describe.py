@@ -33,6 +33,10 @@ def awaited(wait: SessionWait) -> str:
             return f'the limit "{wait.about}"'
         case "handler":
             return f'a worker with the handler "{wait.about}"'
+        case "child":
+            return f'the child "{wait.about}"'
+        case "children":
+            return f"its children ({wait.about})"
         case "retry":
             return "a retry"
         case "undo":
@@ -55,15 +59,19 @@ def _sections(details: SessionDetails, now: float) -> dict[str, list[str]]:
     calls = sorted(details.calls, key=lambda call: len(details.calls) > _SHOWN and call.state == "done")
     return {
         "session": [status.name + (f", of the scope {status.scope}" if status.scope else "")],
-        "state": [f"{status.state}, after {status.turns:,} turns"],
+        "state": [f"{status.state}, after {_turns(status.turns)}"],
         "turn": [turn + (f", {_moment(status.time, now)}" if status.time else "")] if status.handler else [],
         "waits for": [_wait(wait, now) for wait in details.waits],
-        "queue": [f"{details.queued:,} more turns", *queue] if details.queued else [],
+        "queue": [f"{_turns(details.queued)} more", *queue] if details.queued else [],
         "calls": [_call(call, now) for call in calls],
         "undo": details.undos,
         "children": [", ".join(f"{count:,} {state}" for state, count in states.items()), *children] if states else [],
         "errors": [f"{_moment(each.time, now)}: {each.error}" for each in details.errors],
     }
+
+
+def _turns(count: int) -> str:
+    return "1 turn" if count == 1 else f"{count:,} turns"
 
 
 def _call(call: CallStatus, now: float) -> str:

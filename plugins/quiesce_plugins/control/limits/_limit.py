@@ -22,7 +22,7 @@ class Limit(msgspec.Struct, omit_defaults=True):
     key: str = ""
     concurrency: _Count = None
     rate: _Count = None
-    per: _Amount = 60.0
+    per: Annotated[float, msgspec.Meta(gt=0, le=366 * 86400)] = 60.0
     tokens_per_minute: _Amount | None = None
     money_per_minute: _Amount | None = None
 
