@@ -212,9 +212,7 @@ class Conversations:
 
     async def answer(self, question: str, approved: bool, *, by: str, answer: Any = None) -> None:
         """`answer` is the reply to a question, or the reason for a denial."""
-        found = await self._desk.find(question)
-        if not found or found.scope != self._scope or found.kind == "unknown":
-            raise NotFound(f'"{question}" is not open: it is unknown, answered or expired, or its turn has ended')
+        await question_in(self._desk, self._scope, question)
         await self._desk.answer(question, approved, by=by, answer=answer)
 
     async def _new(self, id: str, agent: str) -> Conversation:
@@ -278,6 +276,14 @@ class Conversations:
             with anyio.move_on_after(_GLIMPSE):
                 message = await anext(values, message)
         return message
+
+
+async def question_in(desk: Desk, scope: str | None, id: str) -> Question:
+    """An open question of that scope. One about a call's unknown outcome is for an operator."""
+    found = await desk.find(id)
+    if not found or found.scope != scope or found.kind == "unknown":
+        raise NotFound(f'"{id:.80}" is not open: it is unknown, answered or expired, or its turn has ended')
+    return found
 
 
 def _checked(data: Any, context: Context) -> list[Message]:

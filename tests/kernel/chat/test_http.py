@@ -212,6 +212,22 @@ async def test_a_bad_request_is_told_why_and_stores_nothing(shop):
     assert (await shop.kernel.sessions(), await shop.kernel.scan()) == ([], {})
 
 
+async def test_a_page_of_another_site_cannot_cancel_and_the_app_s_own_needs_no_body(shop):
+    created = await shop.http.post("/conversations")
+    path, page = f"/conversations/{created.json()['id']}/cancel", {"origin": "http://app.test"}
+    for site, status in [("cross-site", 415), ("same-site", 415), ("same-origin", 200)]:
+        assert (await shop.http.post(path, headers=page | {"sec-fetch-site": site})).status_code == status
+    assert (await shop.http.post(path, headers=page, json={})).status_code == 200
+
+
+async def test_a_misspelt_agent_in_the_app_s_list_holds_no_conversation_up(shop):
+    transport = httpx2.ASGITransport(asgi_app(shop.outside, lambda request: Caller("acme"), agents=["defualt"]))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://app", trust_env=False) as http:
+        response = await http.post("/ag-ui/defualt", json=run("hi"))
+    assert response.status_code == 503 and 'Did you mean "default"?' in response.json()["error"]
+    assert await shop.kernel.sessions() == []
+
+
 async def test_a_ledger_that_is_down_is_a_503_that_tells_nothing_of_it(shop, monkeypatch):
     async def down(*_):
         raise LedgerError("secret host")

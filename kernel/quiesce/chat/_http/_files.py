@@ -15,7 +15,7 @@ def file_from_url(url: str, media_type: str, name: str) -> Image:
         return Image(_media_type(media_type, name), url=url, name=name)
     header, comma, data = rest.partition(",")
     if scheme.lower() != "data" or not comma:
-        raise InvalidInput(f"a file needs a data: or an https: URL: {url!r:.60}")
+        raise InvalidInput(f"a file needs a data:, https: or http: URL: {url!r:.60}")
     if not header.lower().endswith(";base64"):
         data = base64.b64encode(unquote_to_bytes(data)).decode()
     return file_from_data(data, media_type or header.partition(";")[0], name)

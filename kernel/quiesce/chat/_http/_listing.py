@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from ... import InvalidInput
 from ...contracts.control import Question
-from .._index import Conversation, NotFound
+from .._index import Conversation
 from ._ag_ui_messages import ag_ui_messages
 from ._ai_sdk_parts import ui_message
 from ._visit import Decision, Visit
@@ -66,6 +66,7 @@ async def delete(visit: Visit, chat: str) -> Response:
 
 
 async def cancel(visit: Visit, chat: str) -> Response:
+    await visit.body(dict)
     return json({"cancelled": await visit.conversations.cancel(chat)})
 
 
@@ -84,12 +85,9 @@ async def questions(visit: Visit) -> Response:
 
 async def answer(visit: Visit, id: str) -> Response:
     given = await visit.body(_Answer)
-    for question in await visit.conversations.questions():
-        if question.id == id:
-            visit.check([Decision(question, given.approved, given.answer)])
-            await visit.conversations.answer(id, given.approved, by=visit.caller.name, answer=given.answer)
-            return Response(status_code=204)
-    raise NotFound(f'"{id:.80}" is not open: it is unknown, answered or expired, or its turn has ended')
+    visit.check([Decision(await visit.open_question(id), given.approved, given.answer)])
+    await visit.conversations.answer(id, given.approved, by=visit.caller.name, answer=given.answer)
+    return Response(status_code=204)
 
 
 def json(value: Any, status: int = 200) -> Response:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive
 
-from ... import InvalidInput, Kernel, QuiesceError, admin
+from ... import InvalidInput, Kernel, QuiesceError, admin, suggest
 from ..._values._context import check_context
 from ...contracts.names import agent_handler, agents_among
 from .._index import NotFound
@@ -108,17 +108,19 @@ class Routes:
 
     async def _check_agent(self, agent: str, *, sending: bool) -> None:
         """A message to an agent that nobody has would hold up its conversation for ever."""
-        if self._offered is not None:
-            is_there = agent in self._offered
-        elif not sending or agent in self._known or agent_handler(agent) in self._kernel.mounts.handlers:
-            is_there = True
-        elif running := agents_among(await admin.handlers(self._kernel)):
-            self._known.update(running)
-            is_there = agent in running
-        else:
-            raise HTTPException(503, "no worker is running: try again")
-        if not is_there:
-            raise NotFound(f'there is no agent "{agent:.80}"')
+        absent = NotFound(f'there is no agent "{agent:.80}"')
+        if self._offered is not None and agent not in self._offered:
+            raise absent
+        if not sending or agent in self._known or agent_handler(agent) in self._kernel.mounts.handlers:
+            return
+        running = agents_among(await admin.handlers(self._kernel))
+        self._known.update(running)
+        if agent in running:
+            return
+        if self._offered is None:
+            raise absent if running else HTTPException(503, "no worker is running: try again")
+        if running:  # with none, the app's own list is believed, and the message waits for a worker
+            raise HTTPException(503, f'no running worker has the agent "{agent}".{suggest(agent, running)}')
 
 
 async def _no_route(visit: Visit) -> Response:

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from ... import InvalidInput, Kernel
 from ..._values import _json
 from ...contracts.control import Question
-from .._conversations import Conversations
+from .._conversations import Conversations, question_in
 from .._desk import Desk
 from .._index import Index
 from ._caller import Caller
@@ -33,12 +33,17 @@ class Visit:
         self.index = Index(kernel, caller.scope)
 
     async def body(self, kind: type[T]) -> T:
+        """An empty one is read as `{}`."""
         data, headers = await self.request.body(), self.request.headers
-        # A page of another site can send a form or plain text with the user's cookies, but not JSON.
-        if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
-            raise HTTPException(415, "the body must be sent as application/json")
-        body: T = _json.decode(data.removeprefix(b"\xef\xbb\xbf"), kind, "the body")
+        # A page of another site can send a form, plain text or nothing with the user's cookies, but not JSON.
+        may_be_forged = "origin" in headers and headers.get("sec-fetch-site") != "same-origin"
+        if may_be_forged and not headers.get("content-type", "").lower().startswith("application/json"):
+            raise HTTPException(415, "a page must send this request as application/json")
+        body: T = _json.decode(data.removeprefix(b"\xef\xbb\xbf") or b"{}", kind, "the body")
         return body
+
+    async def open_question(self, id: str) -> Question:
+        return await question_in(self._desk, self.caller.scope, id)
 
     async def was_asked(self, chat: str, id: str) -> bool:
         asked = await self._desk.asked((await self.conversations.get(chat)).session, self.caller.scope)
