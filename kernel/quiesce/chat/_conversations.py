@@ -1,5 +1,6 @@
 """One scope's conversations."""
 
+import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -13,7 +14,7 @@ from .._values import _json
 from .._values._context import check_context
 from ..contracts.control import Question
 from ..contracts.keys import segment
-from ..contracts.messages import Message
+from ..contracts.messages import Image, Message
 from ..contracts.names import agent_handler, agent_of
 from ..contracts.prompts import Revision, is_revision, read_prompt, with_files_as_text
 from ._desk import Desk
@@ -114,8 +115,7 @@ class Conversations:
         data = _json.copy(prompt, "the message")
         if is_revision(data):
             raise InvalidInput("to revise a conversation, use edit or regenerate")
-        opening = " ".join(_checked(data, context)[0].text.split())
-        title = opening if len(opening) <= _TITLE else opening[: _TITLE - 1] + "…"
+        title = _title_of(_checked(data, context)[0])
         if message_id is not None:
             _check_id(message_id, "a message's id")
         known = await self._index.get(id) or await self._new(id, agent or "default")
@@ -295,16 +295,26 @@ def _checked(data: Any, context: Context) -> list[Message]:
     return messages
 
 
+def _title_of(first: Message) -> str:
+    files = (block.name for block in first.content if isinstance(block, Image))
+    opening = _one_line(first.text) or _one_line(" ".join(files))
+    return opening if len(opening) <= _TITLE else opening[: _TITLE - 1] + "…"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
+
+
 def _check_id(text: str, what: str) -> str:
-    if len(_json.check_name(text, what)) > _LONGEST_NAME:
-        raise InvalidInput(f"{what} may have at most {_LONGEST_NAME} characters")
-    return text
+    if isinstance(text, str) and not 0 < len(text) <= _LONGEST_NAME:
+        raise InvalidInput(f"{what} must have from 1 to {_LONGEST_NAME} characters")
+    return _json.check_name(text, what)
 
 
 def _described(title: str | None, metadata: Context) -> dict[str, Any]:
     described: dict[str, Any] = {}
     if title is not None:
-        described["title"] = title and _check_id(" ".join(title.split()), "a title")
+        described["title"] = _one_line(title) and _check_id(_one_line(title), "a title")
     if metadata is not None:
         described["metadata"] = _json.copy_object(dict(metadata), "the metadata")
         if len(_json.dumps(described["metadata"])) > _LARGEST_METADATA:

@@ -248,3 +248,11 @@ async def test_a_deletion_that_is_interrupted_can_be_done_again():
             await chats.delete("c")
         await chats.delete("c")
         assert (await kernel.sessions(), await kernel.scan("scopes")) == ([], {})
+
+
+async def test_a_title_is_one_line_and_a_file_s_name_where_there_are_no_words(shop):
+    chats = Conversations(shop.kernel, "acme")
+    await chats.send("words", "a\0b\n c")
+    await chats.send("file", [{"type": "image", "media_type": "image/png", "data": "iVBO", "name": "parcel.png"}])
+    assert [(await chats.get(id)).title for id in ("words", "file")] == ["a b c", "parcel.png"]
+    assert (await chats.update("words", title="  ")).title == ""
