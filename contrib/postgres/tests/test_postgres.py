@@ -3,12 +3,15 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import anyio
 import psycopg
 import pytest
 
-from quiesce import Committed, Waiting
+from quiesce import Committed, Kernel, Waiting
 
 
 @pytest.fixture
@@ -16,30 +19,61 @@ def anyio_backend():
     return "asyncio"
 
 
+USER = "nobody" if os.geteuid() == 0 else None  # the servers refuse to run as root
+POOLER = """
+[databases]
+postgres = host={server} user=test
+[pgbouncer]
+unix_socket_dir = {folder}
+listen_port = 5432
+auth_type = any
+pool_mode = transaction
+"""
+
+
 @pytest.fixture(scope="module")
-def url():
+def server():
     initdb = shutil.which("initdb") or next(iter(glob.glob("/usr/lib/postgresql/*/bin/initdb")), None)
     if not initdb:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's initdb is not installed")
-    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
     with tempfile.TemporaryDirectory() as folder:
-        shutil.chown(folder, user or os.geteuid())
+        shutil.chown(folder, USER or os.geteuid())
 
         def run(program, *arguments):
             command = [os.path.join(os.path.dirname(initdb), program), "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(command, user=USER, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
         run("initdb", "--no-sync", "-U", "test", "-A", "trust")
         run("pg_ctl", "-o", f"-k {folder} -h '' -F", "-l", f"{folder}/log", "start")
         try:
-            with psycopg.connect(url := f"host={folder} user=test dbname=postgres") as connection:
+            with psycopg.connect(url_of(folder)) as connection:
                 connection.execute(
                     "CREATE TABLE orders AS SELECT n AS id, 1.5 * n AS total FROM generate_series(1, 5) n"
                 )
                 connection.execute("CREATE FUNCTION wipe() RETURNS void AS 'DELETE FROM orders' LANGUAGE sql")
-            yield url
+            yield folder
         finally:
             run("pg_ctl", "-m", "immediate", "stop")
+
+
+def url_of(folder):
+    return f"host={folder} user=test dbname=postgres"
+
+
+@pytest.fixture(scope="module", params=["direct", *(["pgbouncer"] if os.environ.get("QUIESCE_LONG") else [])])
+def url(server, request):
+    if request.param == "direct":
+        yield url_of(server)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.chown(folder, USER or os.geteuid())
+        (config := Path(folder, "pooler.ini")).write_text(POOLER.format(server=server, folder=folder))
+        with subprocess.Popen([shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", "-q", config], user=USER) as pooler:
+            while not Path(folder, ".s.PGSQL.5432").exists():
+                assert pooler.poll() is None
+                time.sleep(0.01)
+            yield url_of(folder)
+            pooler.kill()
 
 
 @pytest.fixture
@@ -97,3 +131,49 @@ async def test_many_queries_share_the_pool_and_a_write_asks(kernel):
             tasks.start_soon(one)
     assert 1 <= len(servers) <= 2
     assert isinstance(await kernel.run("call", {"tool": "sql_execute", "args": {"sql": "DELETE FROM orders"}}), Waiting)
+
+
+async def test_a_query_leaves_no_lock_behind_even_if_it_fails(kernel):
+    await query(kernel, "SELECT pg_advisory_lock(1)")
+    assert "division by zero" in await query(kernel, "SELECT pg_advisory_lock(2), 1 / (id - 2) FROM orders")
+    assert (await query(kernel, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"))["rows"] == [[0]]
+
+
+@pytest.mark.parametrize("fault", ["hangs up", *(["falls silent"] if os.environ.get("QUIESCE_LONG") else [])])
+async def test_a_write_whose_commit_is_not_answered_has_an_unknown_outcome(
+    server, tmp_path_factory, monkeypatch, fault
+):
+    async def relay(client):
+        sent = bytearray()
+
+        async def answer():
+            async for chunk in upstream:
+                if b"COMMIT" not in sent:
+                    await client.send(chunk)
+                elif fault == "hangs up":
+                    tasks.cancel_scope.cancel()
+
+        upstream = await anyio.connect_unix(f"{server}/.s.PGSQL.5432")
+        async with client, upstream, anyio.create_task_group() as tasks:
+            tasks.start_soon(answer)
+            with suppress(anyio.BrokenResourceError):
+                async for chunk in client:
+                    assert b"options\0" not in chunk  # as a pooler would refuse
+                    sent += chunk
+                    await upstream.send(chunk)
+
+    async def execute(sql):
+        return (await kernel.run("call", {"tool": "sql_execute", "args": {"sql": sql}})).error
+
+    monkeypatch.setenv("RELAYED", url_of(folder := tmp_path_factory.mktemp("relay")))
+    own = {"url_env": "RELAYED", "write": True, "timeout": 1}
+    config = {"url": "memory://", "plugin": {"postgres": own}, "permissions": {"allow": ["*"]}}
+    listener = await anyio.create_unix_listener(folder / ".s.PGSQL.5432")
+    async with listener, anyio.create_task_group() as relays:
+        relays.start_soon(listener.serve, relay)
+        async with Kernel(config) as kernel:
+            assert "unknown" not in await execute("UPDATE absent SET id = 1")
+            assert "outcome unknown" in await execute("CREATE TABLE paid ()")
+        relays.cancel_scope.cancel()
+    with psycopg.connect(url_of(server)) as connection:
+        connection.execute("DROP TABLE paid")  # it did happen

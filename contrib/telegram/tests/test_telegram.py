@@ -104,3 +104,10 @@ async def test_only_an_approver_can_press_the_button(kernel, bot, scripted_model
     bot.push(callback_query={"id": "2", "from": {"id": 9}, "data": approve})
     assert {"chat_id": -7, "text": "Done."} in await received(bot, 3)
     assert scripted_model.requests[-1].messages[-1].content[0].content == "refunded"
+
+
+@pytest.mark.parametrize(("status", "is_unknown"), [(502, True), (504, True), (400, False)])
+async def test_a_message_that_a_gateway_gave_up_on_may_have_been_sent(kernel, bot, status, is_unknown):
+    bot.refusals["sendMessage"] = [status]
+    ending = await kernel.run("call", {"tool": "telegram:send", "args": {"chat_id": -7, "text": "hello"}})
+    assert ("outcome unknown" in ending.error) == is_unknown and TOKEN not in ending.error

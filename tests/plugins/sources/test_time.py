@@ -82,3 +82,10 @@ def test_stepping_through_the_repeated_hour_always_moves_on():
     for _ in range(5):
         stepped += occurrences("15 * * * *", f"2027-{stepped[-1]}Z", 1)
     assert all(before < after for before, after in pairwise(stepped)) and stepped[-1] == "10-31 03:15"
+
+
+@pytest.mark.parametrize(("nickname", "cron"), [("@annually", "0 0 1 1 *"), ("@Midnight ", "0 0 * * *")])
+def test_a_nickname_is_its_expression(nickname, cron):
+    assert next(Schedule("a", "a", nickname).after(1e9)) == next(Schedule("a", "a", cron).after(1e9))
+    with pytest.raises(ValueError, match="use one of @hourly"):
+        Schedule("a", "a", "@reboot")

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated, Any, TypedDict
 
+import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, Plugin, lifespan, settings, tool
+from quiesce import InvalidInput, Plugin, lifespan, settings, tool
+from quiesce.contracts.effects import failure
 
 QUIESCE_API = 1
+_GRACE = 2.0  # seconds past the time-out, in which the server would have said so
 _TABLES = """SELECT table_schema || '.' || table_name,
 string_agg(column_name || ' ' || data_type, ', ' ORDER BY ordinal_position)
 FROM information_schema.columns WHERE table_schema NOT IN ('pg_catalog', 'information_schema') GROUP BY 1 ORDER BY 1"""
@@ -46,29 +50,44 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
     async def reset(connection: psycopg.AsyncConnection[Any]) -> None:
         await connection.execute("DISCARD ALL")  # a query can take a lock or change a setting for its session
 
-    options = {
-        "autocommit": True,
-        "prepare_threshold": None,
-        "options": f"-c statement_timeout={own.timeout * 1000:.0f}",
-    }
+    options = {"autocommit": True, "prepare_threshold": None}  # PgBouncer refuses start-up options
     pool = AsyncConnectionPool(
         url, kwargs=options, min_size=0, max_size=own.max_connections, timeout=own.timeout, open=False,
         check=AsyncConnectionPool.check_connection, reset=reset,
     )  # fmt: skip
 
+    @asynccontextmanager
+    async def transaction(effect: str) -> AsyncIterator[psycopg.AsyncConnection[Any]]:
+        """Behind a pooler, only a transaction is sure to stay on one server connection. So all is set within it."""
+        used = None
+        try:
+            async with pool.connection() as connection:
+                with anyio.fail_after(own.timeout + _GRACE):
+                    async with connection.transaction(force_rollback=effect == "none"):
+                        await connection.execute(f"SET LOCAL statement_timeout = {own.timeout * 1000:.0f}")
+                        used = connection
+                        yield connection
+        except TimeoutError:
+            message = f"PostgreSQL did not answer within {own.timeout:g} s"
+            raise failure(message, effect, in_doubt=used is not None, code="timeout") from None
+        except psycopg.Error as error:  # a server that is still there has said that it rolled back
+            in_doubt, passing = used is not None and used.closed, isinstance(error, psycopg.OperationalError)
+            raise failure(str(error), effect, in_doubt=in_doubt, retry=passing) from None
+
     @tool(effect="none", meta={"external": True})
     async def sql_query(sql: str, parameters: list[Any] | None = None) -> Rows:
         """Run one SELECT on PostgreSQL. Write %s in it for each of the parameters."""
-        try:
-            # Three guards: a cursor takes only one query, the transaction is read-only, and it is undone.
-            async with pool.connection() as connection, connection.transaction(force_rollback=True):
-                await connection.execute("SET TRANSACTION READ ONLY")
-                async with connection.cursor(name="query") as cursor:
+        # Three guards: a cursor takes only one query, the transaction is read-only, and it is undone.
+        async with transaction("none") as connection:
+            await connection.execute("SET TRANSACTION READ ONLY")
+            try:
+                async with connection.transaction(), connection.cursor(name="query") as cursor:
                     await cursor.execute(sql, parameters or None)
                     rows = await cursor.fetchmany(own.max_rows + 1)
                     columns = [column.name for column in cursor.description or ()]
-        except psycopg.Error as error:
-            raise CallError(str(error), retry=isinstance(error, psycopg.OperationalError)) from None
+            finally:
+                if not connection.closed:  # such a lock outlasts a rollback, and a pooler would hand it on
+                    await connection.execute("SELECT pg_advisory_unlock_all()")
         return Rows(
             columns=columns, rows=msgspec.to_builtins(rows[: own.max_rows], enc_hook=str), more=len(rows) > own.max_rows
         )
@@ -81,11 +100,8 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
     @tool(meta={"external": True, "ask": True})
     async def sql_execute(sql: str, parameters: list[Any] | None = None) -> int:
         """Run a statement that changes data, and return the number of rows. Write %s for each of the parameters."""
-        try:
-            async with pool.connection() as connection, connection.transaction():
-                return (await connection.execute(sql, parameters or None)).rowcount
-        except psycopg.Error as error:
-            raise CallError(str(error)) from None
+        async with transaction("once") as connection:
+            return (await connection.execute(sql, parameters or None)).rowcount
 
     async with pool:
         for function in (sql_query, sql_tables, *([sql_execute] if own.write else [])):

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import anyio
 
 from quiesce import CallError
+from quiesce.contracts.effects import failure, leaves_doubt, was_sent
 
 _LONGEST = 4096  # UTF-16 code units in one message
 _TRIES = 5
@@ -28,19 +30,27 @@ class Bot:
         logging.getLogger("httpx2").removeFilter(self._is_harmless)
 
     async def call(self, method: str, **parameters: Any) -> Any:
-        import httpx2
-
         for _ in range(_TRIES):
-            try:
-                answer = (await self._client.post(method, json=parameters)).json()
-            except (httpx2.HTTPError, ValueError) as error:
-                raise CallError(f"Telegram did not answer {method}: {type(error).__name__}") from None
+            answer = await self._post(method, parameters)
             if answer.get("ok"):
                 return answer["result"]
             if answer.get("error_code") != 429:
                 break
             await anyio.sleep(answer.get("parameters", {}).get("retry_after", 1))
         raise CallError(f"Telegram refused {method}: {answer.get('description')}")
+
+    async def _post(self, method: str, parameters: dict[str, Any]) -> Any:
+        import httpx2
+
+        effect, unanswered = "once" if method == "sendMessage" else "none", f"Telegram did not answer {method}"
+        try:
+            response = await self._client.post(method, json=parameters)
+        except httpx2.HTTPError as error:
+            raise failure(f"{unanswered}: {type(error).__name__}", effect, in_doubt=was_sent(error)) from None
+        if not (in_doubt := leaves_doubt(response.status_code, response.headers)):
+            with suppress(ValueError):
+                return response.json()
+        raise failure(f"{unanswered}: HTTP {response.status_code}", effect, in_doubt=in_doubt or response.is_success)
 
 
 def pieces(text: str) -> Iterator[str]:

@@ -13,9 +13,11 @@ from quiesce import check_subject
 _NICKNAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
 
 
@@ -52,8 +54,11 @@ class Schedule(msgspec.Struct):
         from cronsim import CronSim, CronSimError
 
         assert self.cron
+        expression = _NICKNAMES.get(self.cron.strip().lower(), self.cron)
+        if expression.startswith("@"):
+            raise ValueError(f'has the cron expression "{self.cron}": use one of {", ".join(_NICKNAMES)}')
         try:
-            moments = CronSim(_NICKNAMES.get(self.cron, self.cron), datetime.fromtimestamp(time, self.zone()))
+            moments = CronSim(expression, datetime.fromtimestamp(time, self.zone()))
         except CronSimError as error:
             raise ValueError(f'has the cron expression "{self.cron}": {error}') from None
         for moment in moments:
