@@ -307,7 +307,7 @@ def _one_line(text: str) -> str:
 
 def _check_id(text: str, what: str) -> str:
     if isinstance(text, str) and not 0 < len(text) <= _LONGEST_NAME:
-        raise InvalidInput(f"{what} must have from 1 to {_LONGEST_NAME} characters")
+        raise InvalidInput(f"{what} must have at least one character, and at most {_LONGEST_NAME}")
     return _json.check_name(text, what)
 
 
