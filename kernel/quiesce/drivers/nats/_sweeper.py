@@ -11,7 +11,7 @@ from ..._values._errors import LedgerError
 from ._stream import Stream
 
 _DELAY = 1.0
-_AT_ONCE = 16
+_MOST_AT_ONCE, _BACKLOG_FOR_EACH = 16, 128
 _LINKS = 50_000
 
 
@@ -38,13 +38,14 @@ class Sweeper:
                 if not self._ranges:
                     await self._added.next.wait()
                 await anyio.sleep(_DELAY)
-                await self._sweep()
+                # The server makes turns wait behind all that is asked at once, so only a backlog is worth hurrying.
+                await self._sweep(min(1 + len(self._ranges) // _BACKLOG_FOR_EACH, _MOST_AT_ONCE))
         finally:
             with anyio.move_on_after(5, shield=True):
                 if self._stream.connection.connected:
-                    await self._sweep()
+                    await self._sweep(_MOST_AT_ONCE)
 
-    async def _sweep(self) -> None:
+    async def _sweep(self, at_once: int) -> None:
         work = iter(list(self._ranges.items()))
 
         async def sweep_some() -> None:
@@ -59,7 +60,7 @@ class Sweeper:
                         del self._ranges[filter, after]
 
         async with anyio.create_task_group() as tasks:
-            for _ in range(_AT_ONCE):
+            for _ in range(at_once):
                 tasks.start_soon(sweep_some)
 
     async def _remove(self, filter: str, after: int, through: int) -> None:
