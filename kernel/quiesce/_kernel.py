@@ -16,6 +16,7 @@ from ._loader import _source
 from ._loader._host import PluginStatus
 from ._mounts._mount import Generation
 from ._mounts._tool import Tool
+from ._scheduler._collector import pace
 from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
@@ -188,10 +189,11 @@ class Kernel:
         if not (self._core.scheduler and handler in self.mounts.handlers):
             follower.foreign_handler = handler
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
-            last = await runtime.ledger.last(SESSION + session)
-            sent = await self._send(handler, data, session, scope, id, context, priority, follower.turn)
-            await follower.start(*sent, last)
-            yield Stream(follower)
+            with pace:
+                last = await runtime.ledger.last(SESSION + session)
+                sent = await self._send(handler, data, session, scope, id, context, priority, follower.turn)
+                await follower.start(*sent, last)
+                yield Stream(follower)
 
     @asynccontextmanager
     async def follow(self, session: str, turn: str, *, through_waits: bool = False) -> AsyncIterator[Stream]:

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from quiesce.cli._app import _YOUNG_OBJECTS
-
 
 class Runner(NamedTuple):
     name: str
@@ -14,7 +12,6 @@ class Runner(NamedTuple):
 
 QUIESCE = Runner("quiesce", "w1.py --durable")
 ONCE = Runner('quiesce, `effect="once"`', "w1.py --durable --effect once")
-SERVED = Runner("quiesce, with the GC threshold of `serve`", f"w1.py --durable --gc-threshold {_YOUNG_OBJECTS}")
 FLOOR = Runner("floor: a bare loop, two syncs a turn", "w1_floor.py")
 SYNCED_FLOOR = Runner("floor, with a sync before each tool", "w1_floor.py --sync-each-tool")
 BARE_SDK = Runner("floor: the bare SDK, storing nothing", "w1_sdk.py")
@@ -72,7 +69,7 @@ def jobs(workload, sizes):
         yield from (Job("history", peer, long(), False) for peer in (*PEERS[:2], DELTAS, *PEERS[2:]))
     elif workload == "crowd":
         arguments = f"--turns {sizes.crowd} --concurrency {sizes.crowd} --latency-ms {sizes.latency_ms}"
-        yield from (Job("crowd", runner, arguments, not runner.peer) for runner in (QUIESCE, SERVED, *PEERS))
+        yield from (Job("crowd", runner, arguments, not runner.peer) for runner in (QUIESCE, *PEERS))
     elif workload == "sdk":
         runners = QUIESCE, BARE_SDK, LANGGRAPH, AT_EXIT, PYDANTIC_AI, DBOS
         yield from (Job("sdk", runner, f"--turns {sizes.sdk_turns}", not runner.peer) for runner in runners)

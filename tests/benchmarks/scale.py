@@ -14,8 +14,6 @@ import workload
 from tables import machine, number, section, spread
 from targets import verdict
 
-from quiesce.cli._app import _YOUNG_OBJECTS
-
 TIMES = 10
 NOISE = 1.2
 GROWING = {"wall_s": "seconds", "peak_rss_mb": "peak MiB", "bytes_stored": "bytes stored"}
@@ -39,11 +37,6 @@ def workloads(sizes, port):
         "once": ('W1 with `effect="once"`', sizes.turns, lambda n: f"--turns {n} --effect once"),
         "history": ("One session", sizes.length, lambda n: f"--turns {n} --history {n - 1}"),
         "crowd": ("All at once", sizes.crowd, crowd),
-        "served": (
-            "All at once, with the collector's threshold of `quiesce serve`",
-            sizes.crowd,
-            lambda n: f"{crowd(n)} --gc-threshold {_YOUNG_OBJECTS}",
-        ),
         "sdk": ("W1 through the SDK", sizes.sdk_turns, lambda n: f"--turns {n} --loopback {port}"),
     }
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.nats_servers import server_program
+from tests.support import ROOT
+
 HERE = Path(__file__).parent
 
 
@@ -28,6 +31,23 @@ def run(script, arguments):
 )
 def test_a_script_prints_its_table(script, arguments, expected):
     done = run(script, arguments)
+    assert done.returncode == 0, done.stderr
+    assert expected in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("fairness --events 100 --seconds 0.01 --drivers sqlite", "| sqlite |"),
+        ("nats_costs --size 2 --only distance", "32 sessions add"),
+        ("race --peers --share 0.01 --samples 2", "| quiesce |"),
+    ],
+)
+def test_a_module_that_needs_nats_prints_its_figures(arguments, expected):
+    server_program()
+    module, *flags = arguments.split()
+    command = [sys.executable, "-m", f"tests.benchmarks.{module}", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert expected in done.stdout
 

@@ -4,7 +4,6 @@ Each turn makes six model calls and five calls to `add`. With --durable the ledg
 """
 
 import argparse
-import gc
 import os
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -58,7 +57,5 @@ if __name__ == "__main__":
     parser.add_argument("--durable", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--nats", metavar="URL", help="keep the ledger on this server")
     parser.add_argument("--effect", choices=["none", "idempotent", "once"], default="none", help="of the tool")
-    parser.add_argument("--gc-threshold", type=int, default=gc.get_threshold()[0], help="by default, Python's own")
     flags = parser.parse_args()
-    gc.set_threshold(flags.gc_threshold)
     workload.run(open_agent, flags, peer="quiesce", durable=flags.durable)

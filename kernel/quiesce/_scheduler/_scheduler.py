@@ -11,6 +11,7 @@ from .._storage._runtime import Runtime, logger
 from .._storage._waking import POLL, Signal, background
 from .._values._errors import Fenced, Interrupted, LedgerError
 from .._values._records import ANY_WORKER, CANCELLED, RECAP, WOKEN
+from ._collector import pace
 from ._runner import Runner
 
 _GRACE = 5.0  # for interrupted turns to store their journals
@@ -122,7 +123,8 @@ class Scheduler:
         self._followed.pop(session, None)
         try:
             try:
-                wake = await runner.run(self._crowded)
+                with pace:
+                    wake = await runner.run(self._crowded)
             except Fenced:
                 logger.info('another worker has taken session "%s"', session)
                 wake = Wake(ANY_WORKER, POLL)
