@@ -26,6 +26,7 @@ from ._values._errors import Conflict, LedgerError, QuiesceError
 from ._values._records import CHANGED, FORMAT, FORMAT_KEY, IMPORTING, INSISTING
 
 Role = Literal["worker", "caller", "inspector", "client"]
+_LONGEST_ERROR = 1000  # in a heartbeat
 
 
 class Core:
@@ -76,7 +77,7 @@ class Core:
     async def _start_routing(self, tasks: TaskGroup) -> None:
         runtime, host = self.runtime, self.host
         group = runtime.settings.group or str(host.config.path or host.config.root)
-        registry = self.registry = Registry(runtime, lambda: host.table.generation, group, self._renamed)
+        registry = self.registry = Registry(runtime, lambda: host.table.generation, self._plugins, group, self._renamed)
         self._router = Router(runtime, registry)
         await tasks.start(obey, runtime, registry.heartbeat.id, self._obey)
         await registry.record(host.plugins)
@@ -85,6 +86,11 @@ class Core:
         tasks.start_soon(keep_expiring, runtime)
         if registry.bridge:
             tasks.start_soon(registry.bridge.run)
+
+    def _plugins(self) -> tuple[dict[str, str], dict[str, str]]:
+        found = sorted(self.host.status(), key=lambda each: each.state == "active")  # it outranks an older version
+        errors = {each.name: each.error[:_LONGEST_ERROR] for each in found if each.error}
+        return {each.name: each.state for each in found}, errors
 
     async def _stop(self) -> None:
         await self.drain(self.runtime.settings.drain)

@@ -16,7 +16,17 @@ from .._storage._journal import outcome_of
 from .._storage._runtime import logger
 from .._storage._state import Writes
 from .._values import _json
-from .._values._errors import CallError, InvalidInput, OutcomeUnknown, QuiesceError, locate, suggest
+from .._values._errors import (
+    CallError,
+    InvalidInput,
+    OutcomeUnknown,
+    Parked,
+    QuiesceError,
+    describe,
+    locate,
+    raised_at,
+    suggest,
+)
 from .._values._event import Event
 from .._values._fault import own_fault
 from .._values._records import NULL, Entry, Problem
@@ -41,6 +51,7 @@ class Calls:
         self.traced: dict[str, TracedCall] | None = {} if traced else None
         self._handlers_writes: Writes | None = None
         self._count = 0
+        self._failure: str | None = None  # kept only for a trace
 
     async def handle(self, handler: Handler) -> msgspec.Raw:
         attempt = self.attempt
@@ -50,6 +61,9 @@ class Calls:
                 return await self._handle(handler, turn)
             async with self.hooks.around("around_turn", turn=turn, resumed=bool(attempt.journal.entries)):
                 return await self._handle(handler, turn)
+        except Exception as error:
+            self._failure = _with_place(error) if self.traced is not None else None
+            raise
         finally:
             attempt.replay.replace_undos()
 
@@ -105,6 +119,8 @@ class Calls:
             finally:
                 if traced:
                     traced.end = attempt.runtime.clock()
+            if traced and cause:
+                traced.place = raised_at(cause)
             if key is not None and not entry.binding:
                 attempt.journal.remember_arguments(entry, args)
             return outcome_of(entry, cause)
@@ -113,11 +129,19 @@ class Calls:
         attempt, delivery, session = self.attempt, self.attempt.delivery, self.attempt.session
         writes = self._handlers_writes or attempt.root.writes
         values = {key: cell.value.decode() if cell.value else None for key, cell in attempt.reads.cells.items()}
+        stop = attempt.flight.stop
+        waits = [*attempt.flight.waits.values()] if isinstance(stop, Parked) else []
+        error = None if waits else locate(stop) if stop else self._failure
         return Trace(
             session.name, delivery.id, session.head.turns + 1, attempt.scope, began, attempt.runtime.clock(),
             delivery.options, delivery.context, [*(self.traced or {}).values()], [*attempt.journal.entries.values()],
-            values, list(attempt.reads.listings), writes, attempt.root.events,
+            values, list(attempt.reads.listings), writes, attempt.root.events, error, waits,
         )  # fmt: skip
+
+
+def _with_place(error: Exception) -> str:
+    place = raised_at(error)
+    return f"{place}: {describe(error)}" if place else describe(error)
 
 
 class _LiveCall:

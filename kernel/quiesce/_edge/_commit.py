@@ -11,7 +11,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._errors import Cancelled, InvalidInput, locate
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, ENDING, EVENTS, Dead, TurnRecord
+from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
 
@@ -159,4 +159,5 @@ async def _end(
         attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch, place=session.place
     )
     attempt.runtime.show(session.name, bytes(ending))
+    attempt.runtime.bus.publish(ENDED, session.name.encode())
     return record

@@ -13,7 +13,7 @@ from .._values._errors import Conflict, LedgerError
 from .._values._records import TRIGGERS
 from .._values._trigger import Trigger
 from ._bridge import Bridge
-from ._workers import Heartbeat
+from ._workers import Heartbeat, Plugins
 
 
 class Recorded(msgspec.Struct, omit_defaults=True):
@@ -46,9 +46,11 @@ async def edit_triggers(ledger: Ledger, edit: Callable[[Table], Table]) -> Table
 
 
 class Registry:
-    def __init__(self, runtime: Runtime, mounts: Callable[[], Generation], group: str, renamed: dict[str, str]) -> None:
+    def __init__(
+        self, runtime: Runtime, mounts: Callable[[], Generation], plugins: Plugins, group: str, renamed: dict[str, str]
+    ) -> None:
         self._renamed = renamed  # kept up to date for the scheduler: each former handler's present name
-        self.heartbeat = Heartbeat(runtime)
+        self.heartbeat = Heartbeat(runtime, plugins)
         self.bridge = Bridge(runtime, runtime.outside, self._patterns) if runtime.outside else None
         self._runtime = runtime
         self._mounts = mounts

@@ -25,6 +25,10 @@ def deliver(batch: Batch, trigger: Trigger, event: Event, id: str, priority: int
     enqueue(batch, session, delivery)
 
 
+def routed_id(event: Event, trigger: str) -> str:
+    return derive_id(event.id, event.time, trigger)
+
+
 class Router:
     def __init__(self, runtime: Runtime, registry: Registry) -> None:
         self._runtime = runtime
@@ -75,7 +79,7 @@ class Router:
                 problems.append(self._bury(batch, Delivery(derive_id(event.id), event, ANY_WORKER), UNREADABLE))
             else:
                 for trigger in (entry.trigger for entry in table.values() if entry.trigger.matches(event.subject)):
-                    id = derive_id(event.id, event.time, trigger.name)
+                    id = routed_id(event, trigger.name)
                     try:
                         deliver(batch, trigger, event, id)
                     except InvalidInput as error:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -26,6 +26,11 @@ class Worker(msgspec.Struct, frozen=True):
     triggers: list[str]
     until: float
     api: int = 1  # its `QUIESCE_API`
+    plugins: dict[str, str] = {}  # the state of each. A worker of an earlier release says nothing of them.
+    errors: dict[str, str] = {}  # by plugin
+
+
+Plugins = Callable[[], tuple[dict[str, str], dict[str, str]]]  # gives those two fields
 
 
 def is_alive(worker: Worker, runtime: Runtime, grace: float = 0.0) -> bool:
@@ -37,8 +42,9 @@ async def read_workers(ledger: Ledger) -> list[Worker]:
 
 
 class Heartbeat:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, plugins: Plugins) -> None:
         self.id = runtime.new_id()
+        self._plugins = plugins
         self._runtime = runtime
 
     async def beat(self, mounts: Generation) -> list[Worker]:
@@ -50,9 +56,8 @@ class Heartbeat:
 
     async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
-        me = Worker(
-            self.id, socket.gethostname(), os.getpid(), [*mounts.handlers], [*mounts.triggers], until, API_VERSION
-        )
+        names = [*mounts.handlers], [*mounts.triggers]
+        me = Worker(self.id, socket.gethostname(), os.getpid(), *names, until, API_VERSION, *self._plugins())
         gone = {WORKER + id: None for id in forgotten}
         await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
 

@@ -136,11 +136,17 @@ def locate(error: BaseException) -> str:
     """Describe a plugin's bug with the line that raised it."""
     if isinstance(error, SyntaxError) and error.filename:
         return storable(f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}")
+    place = None if isinstance(error, QuiesceError) else raised_at(error)
+    return storable(f"{place}: {describe(error)}") if place else describe(error)
+
+
+def raised_at(error: BaseException) -> str | None:
+    """The file and line, of a plugin's own code where there is any, from which an error or its cause came."""
+    while isinstance(error, QuiesceError) and error.__cause__:
+        error = error.__cause__
     frames = plugin_frames(error)
-    if not frames or isinstance(error, QuiesceError):
-        return describe(error)
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return storable(f"{Path(own[-1].filename).name}:{own[-1].lineno}: {describe(error)}")
+    return storable(f"{Path(own[-1].filename).name}:{own[-1].lineno}") if own else None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

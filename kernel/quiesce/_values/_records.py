@@ -37,6 +37,7 @@ ACCEPTED = "accepted"
 ARRIVED = "arrived"  # from the driver: an outside message
 CHANGED = "changed"  # from the driver: the triggers, or a key named `NAME/changed`
 CANCELLED = "cancelled"
+ENDED = "ended"  # the name of a session whose turn has ended
 LIVE = "live/"
 RECAP = "recap"  # asks whoever runs a session to show again what its attempt has shown
 CONTROL = "control"

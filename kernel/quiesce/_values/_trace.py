@@ -7,7 +7,7 @@ import msgspec
 
 from . import _json
 from ._event import Event
-from ._records import Effect, Entry, Write
+from ._records import Effect, Entry, Wait, Write
 
 
 class TracedCall(msgspec.Struct):
@@ -22,6 +22,7 @@ class TracedCall(msgspec.Struct):
     digest: str
     start: float | None = None
     end: float | None = None
+    place: str | None = None  # the file and line at which it raised
 
 
 class Trace(msgspec.Struct):
@@ -41,6 +42,8 @@ class Trace(msgspec.Struct):
     scans: list[str]
     writes: dict[str, list[Write]]
     events: list[Event]
+    error: str | None = None  # that the handler raised, or that stopped it
+    waits: list[Wait] = []  # that it was parked on
 
 
 def fingerprint(args: Mapping[str, Any]) -> tuple[msgspec.Raw, str]:

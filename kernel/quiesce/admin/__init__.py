@@ -2,12 +2,13 @@
 
 from .._triggers._workers import Worker
 from ._backup import export, restore
+from ._browsing import LoggedEvent, causes, events, seek_turn, session_names, watch_endings
 from ._census import Census, backlog, census, find_sessions
 from ._dead_letters import DeadLetter, dead_letter, dead_letters, discard_dead_letter, retry_dead_letter
 from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
 from ._expiry import expire_session, expire_turns, reclaim
-from ._overview import SessionStatus, SessionWait, causes, conflicts, session_status
+from ._overview import SessionStatus, SessionWait, conflicts, session_status
 from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
 from ._sessions import delete_session, fork_session
@@ -15,10 +16,10 @@ from ._unfinished import UnfinishedTurn, unfinished_turns
 from ._workers import forget_trigger, handlers, tell_workers, triggers, workers
 
 __all__ = [
-    "CallStatus", "Census", "DeadLetter", "Erased", "PastError", "QueuedTurn", "Rehearsal", "Replayed",
+    "CallStatus", "Census", "DeadLetter", "Erased", "LoggedEvent", "PastError", "QueuedTurn", "Rehearsal", "Replayed",
     "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog", "causes", "census",
-    "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "expire_session",
-    "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "handlers", "reclaim", "rehearse",
-    "replay", "restore", "retry_dead_letter", "session_details", "session_status", "tell_workers", "triggers",
-    "unfinished_turns", "workers",
+    "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "events",
+    "expire_session", "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "handlers",
+    "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names",
+    "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "workers",
 ]  # fmt: skip

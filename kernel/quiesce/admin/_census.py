@@ -1,7 +1,7 @@
 """The figures that a monitor watches, and the search for sessions by their state."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from fnmatch import fnmatchcase
 
 import anyio.lowlevel
@@ -35,14 +35,15 @@ class Census(msgspec.Struct):
     dead_letters: int = 0
 
 
-async def census(kernel: Kernel) -> Census:
-    """It reads what is unfinished or dead, a page at a time, and no finished session."""
+async def census(kernel: Kernel, *, observe: Callable[[SessionStatus], None] = lambda status: None) -> Census:
+    """It reads what is unfinished or dead, a page at a time. `observe` is shown each unfinished session."""
     runtime, waits = core_of(kernel).runtime, Counter[str]()
     ledger, found = runtime.ledger, Census(runtime.clock(), len(await workers(kernel)))
     found.unrouted = await count_after(ledger, EVENTS, int((await ledger.get(CURSOR)).value or 0))
     async for name in logs_under(ledger, INBOX):
         if (status := await session_status(kernel, name)).turn is None or status.time is None:
             continue
+        observe(status)
         found.backlog += await _in_inbox(runtime, name)
         found.oldest_turn = _earlier(status.time, found.oldest_turn)
         waits.update({wait.kind for wait in status.waits})
@@ -86,7 +87,7 @@ async def find_sessions(
     """
     ledger, found = core_of(kernel).runtime.ledger, list[SessionStatus]()
     unfinished = states and not {"committed", "failed", "cancelled"} & {*states}
-    served = await handlers(kernel) if "handler" in states else None
+    served = await handlers(kernel, running=True) if "handler" in states else None
     size = min(check_limit(limit) or _PAGE, _PAGE)
     names = logs_under(ledger, INBOX, after) if unfinished else _all(ledger, after, size)
     while len(found) != limit and (name := await anext(names, None)) is not None:

@@ -127,24 +127,31 @@ def _failure(entry: Entry) -> str | None:
     return None
 
 
-async def retry_dead_letter(kernel: Kernel, id: str, *, fresh: bool = False, again: bool = False) -> None:
+async def retry_dead_letter(
+    kernel: Kernel, id: str, *, fresh: bool = False, again: bool = False, time: float | None = None
+) -> None:
     """Run a dead letter again from its journal. With `fresh` it starts over, and so repeats its effects.
 
-    With `again` its `failed_calls` are made again, where the journal would only repeat their failure.
+    With `again` its `failed_calls` are made again, where the journal would only repeat their failure. Given the
+    letter's `time`, it refuses one that has been retried and has failed again since.
     """
-    await _remove(core_of(kernel).runtime, id, retry=True, fresh=fresh, again=again)
+    await _remove(core_of(kernel).runtime, id, time, retry=True, fresh=fresh, again=again)
 
 
-async def discard_dead_letter(kernel: Kernel, id: str) -> None:
-    await _remove(core_of(kernel).runtime, id, retry=False)
+async def discard_dead_letter(kernel: Kernel, id: str, *, time: float | None = None) -> None:
+    await _remove(core_of(kernel).runtime, id, time, retry=False)
 
 
-async def _remove(runtime: Runtime, id: str, *, retry: bool, fresh: bool = False, again: bool = False) -> None:
+async def _remove(
+    runtime: Runtime, id: str, time: float | None, *, retry: bool, fresh: bool = False, again: bool = False
+) -> None:
     """Remove a dead letter, and perhaps put it back at the end of its inbox."""
     while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
         batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})
+        if time not in (None, (dead := _decode_dead(DEAD + id, stored.value)).time):
+            raise InvalidInput(f"dead letter {id} has been retried since, and has failed again: {dead.error}")
         if retry:
-            await _requeue(runtime, batch, _decode_dead(DEAD + id, stored.value), fresh, again)
+            await _requeue(runtime, batch, dead, fresh, again)
         try:
             await runtime.commit(batch)
             return

@@ -83,7 +83,7 @@ async def session_details(kernel: Kernel, session: str) -> SessionDetails:
         await _add_queue(found, loaded)
         _add_journal(found, journal)
         await _add_waits(found, runtime, journal)
-        if delivery.handler not in await handlers(kernel):
+        if delivery.handler not in await handlers(kernel, running=True):
             found.waits.append(SessionWait("handler", delivery.handler, None, delivery.event.time))
     found.children = [await session_status(kernel, name) for name in dict.fromkeys(name for name, _ in children)]
     return found

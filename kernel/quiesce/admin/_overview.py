@@ -8,9 +8,9 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Ledger, read_page
 from .._values import _json
-from .._values._decoding import decode_delivery, decode_event, decode_session
+from .._values._decoding import decode_delivery, decode_session
 from .._values._event import Event
-from .._values._records import EVENTS, INBOX, SESSION, Edge, Head, Progress, Status
+from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status
 
 
 class SessionWait(msgspec.Struct, frozen=True):
@@ -69,20 +69,6 @@ def _waits(status: Status) -> list[SessionWait]:
     return [
         SessionWait("retry", status.errors[-1][1] if status.errors else "", None, status.noted_at, status.resume_at)
     ]
-
-
-async def causes(kernel: Kernel, event: Event) -> list[Event]:
-    """The events that led to one, oldest first, as far back as the event log still holds them."""
-    ledger = core_of(kernel).runtime.ledger
-    earlier: dict[str, Event] = {}
-    position = 0
-    while event.cause and (page := await read_page(ledger, EVENTS, position, 1000)):
-        position, events = page[-1].position, (decode_event(record.value) for record in page)
-        earlier.update((each.id, each) for each in events if each.depth < event.depth)
-    chain: list[Event] = []
-    while event.cause and event.cause in earlier:
-        chain.append(event := earlier.pop(event.cause))
-    return chain[::-1]
 
 
 async def count_after(ledger: Ledger, log: str, after: int) -> int:

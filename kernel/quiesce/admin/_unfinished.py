@@ -27,19 +27,20 @@ class UnfinishedTurn(msgspec.Struct, frozen=True):
     children: list[tuple[str, str]] = []
 
 
-async def unfinished_turns(kernel: Kernel, session: str) -> list[UnfinishedTurn]:
+async def unfinished_turns(kernel: Kernel, session: str, *, limit: int | None = None) -> list[UnfinishedTurn]:
     """The turn in progress, then those that are queued. The first is "running" even while it needs a worker."""
     runtime, name = core_of(kernel).runtime, _json.check_name(session, "a session")
     while True:
         try:
-            return await _read(runtime, await Session(runtime, name).load())
+            return await _read(runtime, await Session(runtime, name).load(), limit)
         except Fenced:  # a turn ended between the reads
             continue
 
 
-async def _read(runtime: Runtime, session: Session) -> list[UnfinishedTurn]:
+async def _read(runtime: Runtime, session: Session, limit: int | None) -> list[UnfinishedTurn]:
     ledger = runtime.ledger
-    inbox = [decode_delivery(record.value) for record in await ledger.read(INBOX + session.name, session.head.cursor)]
+    records = await ledger.read(INBOX + session.name, session.head.cursor, limit)
+    inbox = [decode_delivery(record.value) for record in records]
     if not inbox:
         return []
     scope = session.head.scope_for(inbox[0].scope)

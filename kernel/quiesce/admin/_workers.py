@@ -25,9 +25,13 @@ async def _alive(runtime: Runtime) -> list[Worker]:
     return [worker for worker in await read_workers(runtime.ledger) if is_alive(worker, runtime)]
 
 
-async def handlers(kernel: Kernel) -> list[str]:
-    """The handlers that a message can reach now: this kernel's, and those of the workers that are alive."""
-    found = {*kernel.mounts.handlers, *(name for worker in await workers(kernel) for name in worker.handlers)}
+async def handlers(kernel: Kernel, *, running: bool = False) -> list[str]:
+    """The handlers that a message can reach now: this kernel's, and those of the workers that are alive.
+
+    With `running`, this kernel's count only if it runs turns.
+    """
+    own = () if running and kernel.role == "inspector" else kernel.mounts.handlers
+    found = {*own, *(name for worker in await workers(kernel) for name in worker.handlers)}
     table, _ = await read_triggers(core_of(kernel).runtime.ledger)
     return sorted(found.union(*(each.former for each in table.values() if each.trigger.handler in found)))
 

@@ -45,8 +45,9 @@ class Desk:
         origin, prefix = turn.context.get(ORIGIN, {}).get("session", turn.session), scope_prefix(turn.scope)
         # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
         id = _digest(origin)[:_BUCKET] + _digest([turn.new_id(), kind, tool, args])[:16]
-        expires, call = turn.now() + self._timeout, turn.context.get(TOOL_CALL)
-        question = Question(id, kind, tool, args, turn.session, turn.id, origin, turn.scope, expires, call=call)
+        now, call = turn.now(), turn.context.get(TOOL_CALL)
+        asker = turn.session, turn.id, origin, turn.scope
+        question = Question(id, kind, tool, args, *asker, now + self._timeout, call=call, asked=now)
         answer_key = _answer(prefix, id)
         if await self._kernel.get(answer_key) is None:
             # Listed before the notice goes out, so that whoever hears of it can answer at once.

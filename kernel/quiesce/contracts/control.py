@@ -32,6 +32,7 @@ class Question(msgspec.Struct, frozen=True):
     expires: float
     format: int = 1
     call: tuple[str, str] | None = None  # the ids of the turn in `origin`, and of its model's call, that wait for it
+    asked: float | None = None  # when. One from an earlier release does not say.
 
 
 class Verdict(msgspec.Struct, frozen=True):

@@ -18,9 +18,30 @@ from quiesce import CallError
 
 from .messages import Message
 
-__all__ = ["Backend", "Busy", "Listener", "Model", "Prices", "Reply", "Request", "Stop", "ToolSpec"]
+__all__ = [
+    "FAILOVER",
+    "Backend",
+    "Busy",
+    "Failover",
+    "Listener",
+    "Model",
+    "Prices",
+    "Reply",
+    "Request",
+    "Stop",
+    "ToolSpec",
+]
 
 Stop = Literal["end", "tool_calls", "max_tokens", "refusal", "pause"]
+FAILOVER = "failover"  # the kind of log entry that holds a Failover
+
+
+class Failover(msgspec.Struct, frozen=True):
+    """A model failed, and the next of its route was asked."""
+
+    model: str
+    error: str
+    next: str
 
 
 class Busy(CallError):

@@ -11,7 +11,7 @@ import msgspec
 
 from quiesce import CallError, Turn
 from quiesce.contracts.limits import ModelLimits, Spending
-from quiesce.contracts.model import Busy, Listener, Model, Reply, Request
+from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
 
 from ._documents import reply_despite_documents
 from ._estimate import Estimator, spending_of
@@ -19,6 +19,7 @@ from ._prices import Cost, Price
 
 _FIRST_REST, _LONGEST_REST = 1.0, 60.0
 _LONGEST_HOLD = 3600.0
+_LONGEST_REASON = 500
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -126,16 +127,19 @@ async def route(lanes: list[Lane], request: Request, turn: Turn) -> Reply:
     if len(lanes) == 1:
         return await lanes[0].reply(request, await lanes[0].meter(turn), turn)
     now, errors = anyio.current_time(), list[CallError]()
-    for lane in sorted(lanes, key=lambda lane: max(lane.rests_until, now)):
+    for lane in (lanes := sorted(lanes, key=lambda lane: max(lane.rests_until, now))):
         meter = await lane.meter(turn)
         try:
             return await lane.reply(request, meter, turn)
         except CallError as error:
             if not _is_outage(error):
                 raise
+            why = str(error)[:_LONGEST_REASON]
             errors.append(CallError(f'model "{lane.name}": {error}', code=error.code, retry=error.retry))
         if len(errors) < len(lanes):
             logging.getLogger("quiesce").warning("%s. Trying another model.", errors[-1])
+            if isinstance(turn, Turn):  # that of another process has no log here
+                turn.log(FAILOVER, Failover(lane.name, why, lanes[len(errors)].name))
             if meter.streamed:
                 turn.output("retract", "another model takes over")
     hopeful = next((error for error in errors if error.retry), errors[0])

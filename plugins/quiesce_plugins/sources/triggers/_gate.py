@@ -81,7 +81,7 @@ class Gate:
         else:
             await line.join(Place(entry, event))
         await self._move_up(turn, session)
-        return "it is being judged" if entry.rule else "it is behind an event that is being judged"
+        return "passed to the judge of its rule" if entry.rule else "held behind an event that was being judged"
 
     async def _have_judged(self, turn: Turn, entry: Entry, event: Event, session: str) -> None:
         """An event's turns at the gate follow each other, so the first has all its rules of one scope judged."""
