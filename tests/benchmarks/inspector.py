@@ -1,38 +1,164 @@
-"""How long the inspector takes to list 10,000 sessions: `python -m tests.benchmarks.inspector [NATS_URL]`."""
+"""What each page of the console costs on a large ledger, over its cost on one a tenth the size.
 
+python -m tests.benchmarks.inspector sqlite|nats [--keep FOLDER]
+"""
+
+import argparse
 import asyncio
+import json
 import statistics
-import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from quiesce import Config, Event, Kernel, Turn, handler
+import msgspec
+
+from quiesce import Config, Event, Kernel, TurnRecord
+from quiesce._kernel import core_of
+from quiesce._storage._ledger import Batch
+from quiesce._values._records import CURSOR, EVENTS, SESSION, STATE, Edge, Head, Usage
+from tests.nats_servers import Server
 from tests.plugins.ops.inspector.rig import serving
-from tests.support import plugin
+from tests.plugins.ops.inspector.stage import chromium
+
+SIZES = {"small": (10_000, 200, 5_000), "large": (100_000, 2_000, 50_000)}  # sessions and events, turns, rows
+ROUNDS = 7
+CONFIG = """
+plugin.inspector.record = true
+models.default = { backend = "scripted", steps = [{ text = "Noted." }] }
+triggers = [{ subject = "tickets.opened", session = "ticket-{data}" }]
+"""
 
 
-@handler(name="note")
-async def note(turn: Turn, event: Event) -> None:
-    pass
+async def write(kernel, count, add):
+    """Straight into the ledger, which is a hundred times faster than by turns."""
+    for start in range(0, count, 400):
+        batch = Batch(durable=False)
+        for number in range(start, min(start + 400, count)):
+            add(batch, number)
+        positions = await core_of(kernel).runtime.ledger.commit(batch)
+    return positions
 
 
-async def fill(config):
-    async with Kernel(Config.load(config), plugins=[plugin(note)]) as kernel:
-        for start in range(0, 10_000, 100):
-            await asyncio.gather(*(kernel.send("note", session=f"s{n:05}") for n in range(start, start + 100)))
-        await kernel.idle()
+async def fill(config, sessions, turns, rows):
+    """Each session has one turn, for an event of the last day, and one of 100 scopes."""
+    encode, now = msgspec.json.encode, time.time()
+
+    def add_session(batch, number):
+        at, scope = now - 86_000 * (1 - number / sessions), f"tenant-{number % 100}"
+        event = Event("tickets.opened", number, f"event-{number}", at)
+        usage, status = [Usage("model:default", {"input_tokens": 900})], "committed" if number % 50 else "cancelled"
+        turn = TurnRecord(f"turn-{number}", 1, "agent:default", event, status, at + 1, scope, usage=usage)
+        batch.appends += [(f"{SESSION}ticket-{number}", encode(Edge(Head(0, 1, scope), turn))), (EVENTS, encode(event))]
+
+    def add_row(batch, number):
+        row = {"version": 1, "key": f"{number:06}", "value": {"cents": number, "city": f"city-{number % 7}"}}
+        batch.puts[f"{STATE}stores/orders/{number:06}"] = encode({"value": row})
+
+    async with Kernel(config, role="caller") as kernel:
+        routed = (await write(kernel, sessions, add_session))[EVENTS]
+        await write(kernel, 1, lambda batch, _: batch.puts.update({CURSOR: b"%d" % routed}))
+        await write(kernel, rows, add_row)
+        for number in range(turns):
+            await kernel.run("agent:default", f"Note {number}", session="long")
+    async with Kernel(config):  # which records the trigger
+        pass
+
+
+def pages(turns):
+    """Each one's address, what it shows once it has loaded, and the requests that it makes."""
+    session, turn = "../page/session?session=long", "../page/turn?session=long&number="
+    return {
+        "Overview": ("page=overview", ".groups", ["overview"]),
+        "Overview of a day, by scope": ("page=overview&range=24h&by=scope", ".groups", ["overview?range=24h&by=scope"]),
+        "Sessions": ("page=sessions", "tbody tr", ["../page/sessions"]),
+        "Sessions by state": ("page=sessions&state=cancelled", "tbody tr", ["../page/sessions?state=cancelled"]),
+        "Sessions by scope": ("page=sessions&scope=tenant-7", "tbody tr", ["../page/sessions?scope=tenant-7"]),
+        "A search that fits one name": ("page=sessions&q=LON", "tbody tr", ["../page/sessions?q=LON"]),
+        "The long session": ("session=long", ".frames", [session, f"{turn}{turns}"]),
+        "A turn in its middle": (f"session=long&turn={turns // 2}", ".frames", [session, f"{turn}{turns // 2}"]),
+        "Events": ("page=events", ".events tbody tr", ["../page/events"]),
+        "All keys": ("page=stores", "tbody tr", ["../page/state"]),
+        "A store": ("page=stores&collection=stores/orders", "td.right", ["../page/state?collection=stores/orders"]),
+        "A filtered store": (
+            "page=stores&collection=stores/orders&value=city-3",
+            "td.right",
+            ["../page/state?collection=stores/orders&value=city-3"],
+        ),
+    }
+
+
+class Console:
+    def __init__(self, stack, browser, folder, turns):
+        began = time.monotonic()
+        link, self._client = stack.enter_context(serving(folder, "--no-worker"))
+        while not self._client.get("overview").json()["whole"]:
+            time.sleep(0.5)
+        self.start, self.pages, self._home = time.monotonic() - began, pages(turns), link.partition("#")[0]
+        self._page = browser.new_page()
+        self._page.goto(link)
+
+    def server(self, name):
+        began = time.perf_counter()
+        for request in self.pages[name][2]:
+            self._client.get(request).raise_for_status()
+        return time.perf_counter() - began
+
+    def browser(self, name):
+        """From following a link to the page being drawn."""
+        address, shown, _ = self.pages[name]
+        self._page.goto(f"{self._home}#page=approvals")
+        self._page.locator(".empty").wait_for()
+        took = self._page.evaluate(
+            """([address, shown]) => new Promise((done) => {
+              const began = performance.now();
+              new MutationObserver((_, observer) => {
+                if (document.querySelector(shown)) observer.disconnect(), done(performance.now() - began);
+              }).observe(document.body, { childList: true, subtree: true });
+              location.hash = address;
+            })""",
+            [address, shown],
+        )
+        self._page.goto(f"{self._home}#page=approvals")
+        return took / 1000
+
+
+def prepare(stack, root, driver):
+    for size, counts in SIZES.items():
+        (folder := root / f"{driver}-{size}").mkdir(parents=True, exist_ok=True)
+        url = stack.enter_context(Server(folder / "nats")).url if driver == "nats" else "sqlite:///state.db"
+        (folder / "quiesce.toml").write_text(f"url = {json.dumps(url)}{CONFIG}")
+        if not (folder / "filled").exists():
+            asyncio.run(fill(Config.load(folder / "quiesce.toml"), *counts))
+            (folder / "filled").touch()
+        yield folder, counts[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("driver", choices=["sqlite", "nats"])
+    parser.add_argument("--keep", type=Path, help="fill the ledgers here, unless that has been done")
+    parser.add_argument("--only-fill", action="store_true")
+    flags = parser.parse_args()
+    with ExitStack() as stack:
+        ledgers = list(
+            prepare(stack, flags.keep or Path(stack.enter_context(tempfile.TemporaryDirectory())), flags.driver)
+        )
+        if flags.only_fill:
+            return
+        browser = stack.enter_context(chromium())
+        consoles = [Console(stack, browser, *each) for each in ledgers]
+        print(f"Reading every session at the start: {consoles[0].start:.1f} s and {consoles[1].start:.1f} s.\n")
+        print("| Page | In the browser, ms | Ratio | Its requests alone, ms | Ratio |\n|---|---|---|---|---|")
+        for name in consoles[0].pages:
+            cells = []
+            for measure in (Console.browser, Console.server):
+                rounds = [[measure(each, name) for each in consoles] for _ in range(ROUNDS)]
+                small, large = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
+                cells += [f"{small:.0f} to {large:.0f}", f"{large / small:.1f}"]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "quiesce.toml")).write_text("".join(f'url = "{url}"' for url in sys.argv[1:2]))
-        asyncio.run(fill(config))
-        with serving(folder) as (_, client):
-            for route in ("sessions", "sessions?q=9999", "session?session=s05000"):
-                times = []
-                for _ in range(5):
-                    began = time.perf_counter()
-                    client.get(route).raise_for_status()
-                    times.append(time.perf_counter() - began)
-                print(f"{route}: {statistics.median(times) * 1000:.0f} ms")
+    main()

@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import msgspec
-from starlette.responses import Response, StreamingResponse
 
-from quiesce import InvalidInput, Kernel, Update, admin
-from quiesce.contracts.control import Approvals, Question
+from quiesce import InvalidInput, Update, admin
 from quiesce.contracts.names import agent_handler
 
-from ._routes import PAGE, Nothing, route
+from ._overview import Figures, overview
+from ._routes import PAGE, Nothing, event_stream, route
+from .watching import Deployment
 
 _POLL = 1.0  # seconds between looks at the ledger for a live page
 
@@ -34,14 +34,20 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Letter(msgspec.Struct, forbid_unknown_fields=True):
     id: str
+    time: float | None = None
 
 
 class _Retry(_Letter):
     fresh: bool = False
+    again: bool = False
 
 
 class _Session(msgspec.Struct, forbid_unknown_fields=True):
     session: str
+
+
+class _Cancel(_Session):
+    turn: str | None = None
 
 
 class _Search(msgspec.Struct, forbid_unknown_fields=True):
@@ -62,9 +68,13 @@ class _Streamed(_Message):
 
 
 class Api:
-    def __init__(self, kernel: Kernel, stopping: Callable[[], bool]) -> None:
-        self._kernel = kernel
+    def __init__(self, deployment: Deployment, stopping: Callable[[], bool]) -> None:
+        self._deployment, self._kernel = deployment, deployment.kernel
         self._stopping = stopping
+
+    @route("GET", "/api/overview", Figures)
+    async def overview(self, query: Figures) -> Any:
+        return await overview(self._deployment, query)
 
     @route("GET", "/api/sessions", _Search)
     async def sessions(self, query: _Search) -> Any:
@@ -76,25 +86,21 @@ class Api:
     @route("GET", "/api/session", _Turns)
     async def session(self, query: _Turns) -> Any:
         status = await admin.session_status(self._kernel, query.session)
-        before = status.turns + 1 if query.before is None else query.before
-        turns = [turn for turn in await self._kernel.history(query.session) if turn.number < before]
-        return {"status": status, "turns": turns[-PAGE:]}
+        before = status.turns + 1 if query.before is None else min(query.before, status.turns + 1)
+        after = await admin.seek_turn(self._kernel, query.session, lambda turn: turn.number < before - PAGE)
+        turns = await self._kernel.history(query.session, after=after, limit=PAGE)
+        return {"status": status, "turns": [turn for turn in turns if turn.number < before]}
 
     @route("GET", "/api/attention", Nothing)
     async def attention(self, _: Nothing) -> Any:
-        return {"approvals": await self._questions(), "dead": await admin.dead_letters(self._kernel)}
-
-    async def _questions(self) -> list[Question]:
-        return await desk.pending() if (desk := self._desk()) else []
-
-    def _desk(self) -> Approvals | None:
-        return next(iter(self._kernel.mounts.services(Approvals).values()), None)
+        questions, dead = self._deployment.questions, self._deployment.dead
+        return {"approvals": await questions.get(newest=True), "dead": await dead.get(newest=True)}
 
     @route("GET", "/api/live", _Live)
     async def live(self, query: _Live) -> Any:
         if session := query.session:
             await admin.session_status(self._kernel, session)  # refuses a bad name while an error can still be sent
-        return _event_stream(self._changes(session))
+        return event_stream(self._changes(session))
 
     async def _changes(self, session: str) -> AsyncIterator[Any]:
         updates: asyncio.Queue[Update] = asyncio.Queue(10_000)
@@ -112,8 +118,8 @@ class Api:
                     status = await admin.session_status(self._kernel, session) if session else None
                     now = {
                         "type": "changed",
-                        "approvals": [question.id for question in await self._questions()],
-                        "dead": [letter.id for letter in await admin.dead_letters(self._kernel)],
+                        "approvals": [question.id for question in await self._deployment.questions.get()],
+                        "dead": [letter.id for letter in await self._deployment.dead.get()],
                         "session": status and [status.version, status.state],
                     }
                     if now != seen:
@@ -155,36 +161,32 @@ class Api:
                 async for update in stream:
                     yield update
 
-        return _event_stream(updates())
+        return event_stream(updates())
 
-    @route("POST", "/api/cancel", _Session)
-    async def cancel(self, given: _Session) -> Any:
-        return {"cancelled": await self._kernel.cancel(given.session)}
+    @route("POST", "/api/cancel", _Cancel)
+    async def cancel(self, given: _Cancel) -> Any:
+        if given.turn is not None:  # the kernel would go on to cancel the background jobs of one that has ended
+            unfinished = await admin.unfinished_turns(self._kernel, given.session)
+            if given.turn not in [turn.id for turn in unfinished]:
+                return {"cancelled": False}
+        return {"cancelled": await self._kernel.cancel(given.session, given.turn)}
 
     @route("POST", "/api/answer", _Answer)
     async def answer(self, given: _Answer) -> Any:
-        if (desk := self._desk()) is None:
+        if (desk := self._deployment.desk) is None:
             raise InvalidInput('answering needs the plugin "approvals": see `quiesce plugins`')
         await desk.answer(given.id, given.approved, by=getpass.getuser(), answer=given.answer)
+        self._deployment.questions.expire()
         return {}
 
     @route("POST", "/api/retry", _Retry)
     async def retry(self, letter: _Retry) -> Any:
-        await admin.retry_dead_letter(self._kernel, letter.id, fresh=letter.fresh)
+        await admin.retry_dead_letter(self._kernel, letter.id, fresh=letter.fresh, again=letter.again, time=letter.time)
+        self._deployment.dead.expire()
         return {}
 
     @route("POST", "/api/discard", _Letter)
     async def discard(self, letter: _Letter) -> Any:
-        await admin.discard_dead_letter(self._kernel, letter.id)
+        await admin.discard_dead_letter(self._kernel, letter.id, time=letter.time)
+        self._deployment.dead.expire()
         return {}
-
-
-def _event_stream(items: AsyncIterator[Any]) -> Response:
-    async def lines() -> AsyncIterator[bytes]:
-        try:
-            async for item in items:
-                yield b"data: %b\n\n" % msgspec.json.encode(item)
-        except InvalidInput as error:
-            yield b"data: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
-
-    return StreamingResponse(lines(), media_type="text/event-stream")

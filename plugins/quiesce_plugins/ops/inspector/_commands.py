@@ -10,7 +10,8 @@ from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
 from quiesce.contracts.http import listening
 
-from ._recordings import HOW_TO_RECORD, read_traces
+from ._recorded import read_traces
+from ._recordings import HOW_TO_RECORD
 
 
 @synchronous
@@ -19,7 +20,7 @@ async def ui(
     worker: Annotated[bool | None, typer.Option(help="Also run turns. By default, if no worker is running.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Serve the web inspector and its HTTP API on loopback, and print the link."""
+    """Serve the web console and its HTTP API on loopback, and print the link."""
     from ._server import serve
 
     with ExitStack() as stack:

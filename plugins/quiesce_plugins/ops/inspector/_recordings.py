@@ -6,7 +6,8 @@ stores once: a message is a part that names the part before it.
 
 import hashlib
 import uuid
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -18,28 +19,56 @@ from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND
 
 FORMAT = 1
 HOW_TO_RECORD = "Set `record = true` under [plugin.inspector] in the workers' config to record the turns that follow."
+BYTES_A_TOKEN = 4
 _CACHED_SESSIONS = 256
+_BLOCKS = {"tool_call": "tool calls", "tool_result": "tool results"}
 
 
-class _Recording(msgspec.Struct):
+class Shape(msgspec.Struct, array_like=True):
+    """What can be said of a request without reading its parts."""
+
+    messages: int
+    tokens: dict[str, int]  # estimated, by kind
+    isolated: bool
+    home: str = ""  # the key of the recording that holds the rest of the request
+
+
+def shape_of(request: dict[str, Any], messages: list[Any]) -> Shape:
+    sizes = Counter(instructions=len(str(request.get("instructions", "")).encode()))
+    sizes["tools"] = sum(len(msgspec.json.encode(tool)) for tool in request.get("tools", ()))
+    for message in messages:
+        for block in message["content"]:
+            sizes[_BLOCKS.get(block["type"], message["role"])] += len(msgspec.json.encode(block))
+    tokens = {kind: size // BYTES_A_TOKEN for kind, size in sizes.items()}
+    return Shape(len(messages), tokens, bool(request.get("isolated")))
+
+
+class Recording(msgspec.Struct):
     format: int
     trace: msgspec.Raw
     requests: dict[str, tuple[str, str]] = {}  # by call: its last message, and the rest of the request
     parts: dict[str, Any] = {}
+    shapes: dict[str, Shape] = {}  # by call. An earlier release stored none.
+
+
+def turn_key(collection: str, number: int) -> str:
+    """What the keys of a turn's recordings begin with."""
+    return f"{collection}/{number:08}"
 
 
 class Recorder:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._known: OrderedDict[str, tuple[str, set[str]]] = OrderedDict()  # the oldest key, and the parts
+        self._known: OrderedDict[str, tuple[str, dict[str, str]]] = OrderedDict()  # the oldest key, and each part's
 
     async def store(self, trace: Trace) -> None:
         collection = recordings(trace.session, trace.scope)
-        oldest, known = self._known.pop(collection, ("", set()))
+        oldest, known = self._known.pop(collection, ("", {}))
         if not oldest or await self._kernel.get(oldest, type=msgspec.Raw) is None:  # expired or deleted since
-            stored = await _read(self._kernel, collection)
-            oldest, known = min(stored, default=""), {name for each in stored.values() for name in each.parts}
+            stored = await read_recordings(self._kernel, collection)
+            oldest, known = min(stored, default=""), {name: key for key, each in stored.items() for name in each.parts}
         parts: dict[str, Any] = {}
+        key = f"{turn_key(collection, trace.number)}-{uuid.uuid4().hex[:12]}"
 
         def part(value: Any) -> str:
             name = hashlib.blake2b(msgspec.json.encode(value), digest_size=12).hexdigest()
@@ -47,20 +76,21 @@ class Recorder:
                 parts[name] = value
             return name
 
-        calls, requests = [], {}
+        calls, requests, shapes = [], {}, {}
         for call in trace.calls:
             request = msgspec.json.decode(call.args).get("request") if call.kind in (MODEL_KIND, TOKENS_KIND) else None
             if isinstance(request, dict) and isinstance(request.get("messages"), list):
-                newest = ""
-                for message in request.pop("messages"):
+                newest, messages = "", request.pop("messages")
+                for message in messages:
                     newest = part([newest, message])
-                requests[call.id] = newest, part(request)
+                requests[call.id] = newest, (rest := part(request))
+                with suppress(LookupError, TypeError):  # a request that the model refused as malformed
+                    shapes[call.id] = msgspec.structs.replace(shape_of(request, messages), home=known.get(rest, key))
                 call = msgspec.structs.replace(call, args=msgspec.Raw(b"{}"))
             calls.append(call)
         lean = msgspec.Raw(msgspec.json.encode(msgspec.structs.replace(trace, calls=calls)))
-        key = f"{collection}/{trace.number:08}-{uuid.uuid4().hex[:12]}"
-        await self._kernel.put(key, _Recording(FORMAT, lean, requests, parts))
-        known.update(parts)
+        await self._kernel.put(key, Recording(FORMAT, lean, requests, parts, shapes))
+        known.update(dict.fromkeys(parts, key))
         self._known[collection] = min(oldest or key, key), known
         if len(self._known) > _CACHED_SESSIONS:
             self._known.popitem(last=False)
@@ -80,10 +110,10 @@ class RecordingsExpiry:
         def is_old(key: str) -> bool:
             return msgspec.json.decode(stored[key].trace, type=_Ended).end < before
 
-        stored = await _read(self._kernel, collection := recordings(session, scope), limit=1)
+        stored = await read_recordings(self._kernel, collection := recordings(session, scope), limit=1)
         if not any(map(is_old, stored)):
             return 0
-        stored = await _read(self._kernel, collection)
+        stored = await read_recordings(self._kernel, collection)
         old = list(takewhile(is_old, stored))
         if kept := list(stored)[len(old) :]:  # the first of them takes over the parts that any of them needs
             parts = {name: value for each in stored.values() for name, value in each.parts.items()}
@@ -95,7 +125,7 @@ class RecordingsExpiry:
         return len(old)
 
 
-def _parts_of(recordings: list[_Recording], parts: dict[str, Any]) -> set[str]:
+def _parts_of(recordings: list[Recording], parts: dict[str, Any]) -> set[str]:
     needed: set[str] = set()
     for name, rest in (request for each in recordings for request in each.requests.values()):
         needed.add(rest)
@@ -105,28 +135,8 @@ def _parts_of(recordings: list[_Recording], parts: dict[str, Any]) -> set[str]:
     return needed
 
 
-async def _read(kernel: Kernel, collection: str, limit: int | None = None) -> dict[str, _Recording]:
-    found: dict[str, _Recording] = await kernel.scan(collection, type=_Recording, limit=limit)
+async def read_recordings(kernel: Kernel, collection: str, **span: Any) -> dict[str, Recording]:
+    found: dict[str, Recording] = await kernel.scan(collection, type=Recording, **span)
     if any(each.format > FORMAT for each in found.values()):
         raise InvalidInput("this session was recorded in a newer format: upgrade quiesce")
     return found
-
-
-async def read_traces(kernel: Kernel, session: str, scope: str | None, turn: str, number: int) -> list[Trace]:
-    """The attempts of one turn, oldest first, with their requests whole."""
-    found = (await _read(kernel, recordings(session, scope))).values()
-    parts, traces = {name: value for each in found for name, value in each.parts.items()}, []
-    for each in found:
-        trace = msgspec.json.decode(each.trace, type=Trace)
-        if (trace.turn, trace.number) != (turn, number):
-            continue
-        for call in trace.calls:
-            if call.id in each.requests:
-                (name, rest), messages = each.requests[call.id], []
-                while name in parts:
-                    name, message = parts[name]
-                    messages.append(message)
-                request = {**parts.get(rest, {}), "messages": messages[::-1]}
-                call.args = msgspec.Raw(msgspec.json.encode({"request": request}))
-        traces.append(trace)
-    return sorted(traces, key=lambda trace: trace.start)

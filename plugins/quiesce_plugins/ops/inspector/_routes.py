@@ -1,12 +1,13 @@
 """A route is a method that takes one struct, which is read from a GET's query or a POST's body."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
-from quiesce import InvalidInput
+from quiesce import InvalidInput, QuiesceError
 
 F = TypeVar("F")
 PAGE = 50  # rows in one answer
@@ -53,3 +54,14 @@ async def _body(request: Request) -> bytearray:
         if len(body) > _LARGEST_BODY:
             raise InvalidInput("it is larger than 8 MiB")
     return body
+
+
+def event_stream(items: AsyncIterator[Any]) -> Response:
+    async def lines() -> AsyncIterator[bytes]:
+        try:
+            async for item in items:
+                yield b"data: %b\n\n" % msgspec.json.encode(item)
+        except QuiesceError as error:
+            yield b"data: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
+
+    return StreamingResponse(lines(), media_type="text/event-stream")

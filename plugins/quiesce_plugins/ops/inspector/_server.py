@@ -1,9 +1,13 @@
 """Serves the page and the API on loopback, to whoever holds the token."""
 
+import base64
+import hashlib
 import secrets
 import signal
 import socket
-from importlib.resources import files
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -17,44 +21,54 @@ from quiesce.contracts.http import serving
 
 from ._api import Api
 from ._routes import Route, routes
-from ._views import Views
+from .views import view_routes
+from .watching import watching
 
-_ASSETS = {
-    "/": ("index.html", "text/html"),
-    "/style.css": ("style.css", "text/css"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("app", "client", "dom", "pages", "session", "turn")
-    },
-}
-_HEADERS = {
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
-    "x-content-type-options": "nosniff",
-    "referrer-policy": "no-referrer",
-    "cache-control": "no-store",
-}
+_PAGE = Path(__file__).with_name("page")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
+
+
+def _assets() -> dict[str, tuple[bytes, str]]:
+    found = {f"/{file.relative_to(_PAGE).as_posix()}": file for file in _PAGE.rglob("*") if file.suffix in _TYPES}
+    found["/"] = found.pop("/index.html")
+    return {path: (file.read_bytes(), _TYPES[file.suffix]) for path, file in found.items()}
+
+
+def _headers(index: bytes) -> dict[str, str]:
+    """The page can load nothing from another host, and no script but its own files and its import map."""
+    import_map = index.partition(b'<script type="importmap">')[2].partition(b"</script>")[0]
+    digest = base64.b64encode(hashlib.sha256(import_map).digest()).decode()
+    return {
+        "content-security-policy": f"default-src 'none'; script-src 'self' 'sha256-{digest}'; style-src 'self'; "
+        "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'",
+        "x-content-type-options": "nosniff",
+        "referrer-policy": "no-referrer",
+        "cache-control": "no-store",
+    }
 
 
 class _App:
     def __init__(self, answers: dict[Route, Any], port: int, token: str) -> None:
         self._routes = {(route.method, route.path): route for route in answers}
         self._answers = answers
+        self._assets = _assets()
+        self._headers = _headers(self._assets["/"][0])
         self._hosts = {f"{host}:{port}".removesuffix(":80") for host in ("127.0.0.1", "localhost")}
         self._authorization = f"Bearer {token}".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = await self._respond(Request(scope, receive))
-        response.headers.update(_HEADERS)
+        response.headers.update(self._headers)
         await response(scope, receive, send)
 
     async def _respond(self, request: Request) -> Response:
         host, path = request.headers.get("host"), request.scope["path"]
         if host not in self._hosts or request.headers.get("origin") not in (None, f"http://{host}"):
             return _json({"error": "the Host or Origin is foreign: use the link that `quiesce ui` printed"}, 403)
-        if request.method == "GET" and path in _ASSETS:
-            name, kind = _ASSETS[path]
-            return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind)
+        if request.method == "GET" and path in self._assets:
+            content, kind = self._assets[path]
+            return Response(content, media_type=kind)
         if not secrets.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
             return _json({"error": "the token is missing or wrong: use the link that `quiesce ui` printed"}, 401)
         if (route := self._routes.get((request.method, path))) is None:
@@ -70,12 +84,22 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
+@asynccontextmanager
+async def console(kernel: Kernel, listener: socket.socket) -> AsyncIterator[str]:
+    """Yields the link."""
+    port, token, stopping = listener.getsockname()[1], secrets.token_urlsafe(24), anyio.Event()
+    async with watching(kernel) as deployment:
+        answers = routes(Api(deployment, stopping.is_set)) | view_routes(deployment, stopping.is_set)
+        async with serving(_App(answers, port, token), listener):
+            try:
+                yield f"http://127.0.0.1:{port}/#token={token}"
+            finally:
+                stopping.set()
+
+
 async def serve(kernel: Kernel, listener: socket.socket) -> None:
     """Returns after SIGINT or SIGTERM."""
-    port, token, stopping = listener.getsockname()[1], secrets.token_urlsafe(24), anyio.Event()
-    app = _App(routes(Api(kernel, stopping.is_set)) | routes(Views(kernel)), port, token)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with serving(app, listener):
-            print(f"http://127.0.0.1:{port}/#token={token}", flush=True)
+        async with console(kernel, listener) as link:
+            print(link, flush=True)
             await anext(signals)
-            stopping.set()

@@ -8,8 +8,6 @@ import httpx2
 
 from tests.support import QUIESCE
 
-MARKUP = "<img src=x onerror=\"document.title='broken'\"><script>document.title='broken'</script><b>bold</b>"
-
 CONFIG = '''
 plugins = ["./shop.py"]
 worker = { retries = 0 }
@@ -39,20 +37,14 @@ text = "Three orders are late, and I have flagged them: $result"
 [[models.default.steps]]
 when = "Refund (?P<id>.+)"
 calls = [{ name = "refund", arguments = { order = "$id" } }]
-
-[[models.default.steps]]
-when = "page"
-text = "Fetching the page now."
-calls = [{ name = "page" }]
 '''
 
-SHOP = f'''
-from pathlib import Path
+SHOP = '''
 from typing import Any
 
 import anyio
 
-from quiesce import Event, Turn, handler, on, tool
+from quiesce import Event, Turn, on, tool
 
 
 @tool(effect="none")
@@ -78,19 +70,6 @@ async def refund(order: str) -> str:
     return "Refunded " + order
 
 
-@tool(effect="none")
-async def page() -> str:
-    """Fetch a page, once it is there."""
-    while not Path("released").exists():
-        await anyio.sleep(0.01)
-    return {MARKUP!r}
-
-
-@handler(name="ship")
-async def ship(turn: Turn, event: Event) -> str:
-    return Path("label").read_text()
-
-
 @on("orders.flagged", session="stock")
 async def count(turn: Turn, event: Event) -> list:
     seen = await turn.state.get("seen", 0)
@@ -111,9 +90,9 @@ def write_project(folder, settings=""):
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, *flags):
     """Yields the printed link, and a client that holds its token."""
-    with subprocess.Popen([*QUIESCE, "ui"], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*QUIESCE, "ui", *flags], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             link = process.stdout.readline().strip()
             base, token = link.split("#token=")

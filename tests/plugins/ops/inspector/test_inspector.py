@@ -1,66 +1,8 @@
-import json
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
-from tests.plugins.ops.inspector.rig import MARKUP, say, serving, write_project
-from tests.support import missing, quiesce
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
-
-
-def test_a_person_chats_inspects_approves_and_retries_in_a_browser(tmp_path):
-    program = shutil.which("chromium") or missing("needs chromium on PATH")
-    write_project(tmp_path)
-    expect.set_options(timeout=30_000)
-    with serving(tmp_path) as (link, client), sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(link)
-
-        def send(text):
-            page.get_by_label("Message").fill(text)
-            page.keyboard.press("Enter")
-
-        send("Which orders are late?")
-        expect(page.locator(".log")).to_contain_text("Three orders are late")
-        page.locator(".frame summary", has_text="compose").press("Enter")
-        expect(page.locator(".frame[open]")).to_contain_text("await orders(region=region)")
-        expect(page.locator(".detail")).to_contain_text("Kept out")
-        expect(page.locator(".detail")).to_contain_text("wrote flagged")
-
-        send("Get the page")
-        expect(page.locator(".live")).to_contain_text("Fetching the page now.")  # the tool is still blocked
-        (tmp_path / "released").touch()
-        expect(page.locator(".turn").nth(1)).to_contain_text("committed")
-        page.locator(".frame summary", has_text="page").click()
-        expect(page.locator(".frame[open]")).to_contain_text(MARKUP)
-        expect(page.locator(".said").last).to_have_text(MARKUP)
-        assert page.locator("main img, main script").count() == 0
-
-        send("Refund N1039")
-        expect(page.locator("#approvals")).to_have_text("1")
-        assert not (tmp_path / "refunds").exists()
-        page.get_by_role("button", name="Approve").click()
-        expect(page.locator(".said").last).to_have_text("Refunded N1039")
-
-        assert say(client, None, "parcel", handler="ship")[-1]["type"] == "failed"
-        page.get_by_role("link", name="Dead letters").click()
-        expect(page.locator(".card")).to_contain_text("FileNotFoundError")
-        (tmp_path / "label").write_text("shipped at last")
-        page.get_by_role("button", name="Retry").click()
-        expect(page.locator("main")).to_contain_text("There are no dead letters")
-        for tab, shown in (("Stores", "flagged"), ("System", "agent:default"), ("Sessions", "parcel")):
-            page.get_by_role("link", name=tab).click()
-            expect(page.locator("main")).to_contain_text(shown)
-        page.get_by_role("link", name="parcel").click()
-        expect(page.locator(".log")).to_contain_text("shipped at last")
-        page.get_by_role("link", name="report").click()
-        expect(page.locator(".detail")).to_contain_text("↳ stock.counted")
-        assert (page.title(), errors) == ("quiesce", [])
+from tests.plugins.ops.inspector.rig import say, serving, write_project
+from tests.support import quiesce
 
 
 def test_the_api_refuses_strangers_and_bad_input_and_stores_each_message_once(tmp_path):
@@ -79,10 +21,15 @@ def test_the_api_refuses_strangers_and_bad_input_and_stores_each_message_once(tm
         for number in range(8):
             say(client, f"{number} " + "word " * 200, "a/b", scope="ann")
             stored = client.get("../page/state", params={"collection": "scopes/ann/recordings/a%2Fb"}).json()["rows"]
-            sizes.append(len(json.dumps(stored[-1])))
+            sizes.append(stored[-1]["size"])
         assert sizes[-1] < sizes[1] * 1.1
         [frame] = client.get("../page/turn", params={"session": "a/b", "number": 8}).json()["frames"]
-        assert [m["content"][0]["text"][0] for m in frame["args"]["request"]["messages"][::2]] == list("01234567")
+        asked = {"session": "a/b", "number": 8, "call": frame["id"], "limit": 99}
+        messages = client.get("../page/request", params=asked).json()["messages"]
+        assert [message["content"][0]["text"][0] for message in messages[::2]] == list("76543210")
+        assert [turn["number"] for turn in client.get("session?session=a/b&before=4").json()["turns"]] == [1, 2, 3]
+        overview = client.get("overview").json()
+        assert (overview["workers"], overview["unrouted"]) == (1, 0)
         quiesce("sessions", "delete", "a/b", cwd=tmp_path)
         assert client.get("../page/state", params={"collection": "scopes/ann/recordings"}).json()["rows"] == []
 

@@ -1,46 +1,81 @@
-// Chooses the page from the address, and keeps it live.
-import { follow } from "./client.js";
-import { fill } from "./dom.js";
-import { approvals, dead, stores, system } from "./pages.js";
-import { sessions } from "./session.js";
+// The tabs, the page that the address names, and the status bar.
+import { render } from "preact";
+import { useEffect, useErrorBoundary, useState } from "preact/hooks";
+import { keepsDigits } from "./client.js";
+import { count, plural } from "./format.js";
+import { Pulse, refresh, useListener, useRoute } from "./live.js";
+import { Approvals } from "./pages/approvals.js";
+import { DeadLetters } from "./pages/dead.js";
+import { Events } from "./pages/events.js";
+import { Overview } from "./pages/overview.js";
+import { Sessions } from "./pages/sessions.js";
+import { Stores } from "./pages/stores.js";
+import { System } from "./pages/system.js";
+import { Session } from "./session/session.js";
+import { Link, Problem, html } from "./widgets.js";
 
-const pages = { sessions, approvals, dead, stores, system };
-const byId = (id) => document.getElementById(id);
-let current, following;
+const PAGES = {
+  overview: ["Overview", Overview],
+  sessions: ["Sessions", Sessions],
+  approvals: ["Approvals", Approvals],
+  dead: ["Dead letters", DeadLetters],
+  events: ["Events", Events],
+  stores: ["Stores", Stores],
+  system: ["System", System],
+};
 
-function navigate() {
-  const route = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  if (route.token) {
-    sessionStorage.token = route.token;
+function readRoute() {
+  const { token, ...route } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  if (token) {
+    localStorage.token = token; // for this port's other tabs too
     history.replaceState(null, "", "/");
+    refresh();
   }
-  const name = Object.hasOwn(pages, route.page) ? route.page : "sessions";
-  byId("problem").hidden = true;
-  for (const tab of document.querySelectorAll("header a")) tab.ariaCurrent = tab.hash === `#page=${name}` ? "page" : null;
-  if (current?.name !== name) {
-    current = { name, ...pages[name]() };
-    fill(document.querySelector("main"), current.element);
-  }
-  current.open(route);
-  following?.abort();
-  following = new AbortController();
-  follow(route.session ?? "", following.signal, receive);
+  return route;
 }
 
-function receive(update) {
-  const offline = update.type === "offline";
-  fill(byId("connection"), offline ? "offline" : "live").className = `state ${offline ? "failed" : "committed"}`;
-  if (update.type === "changed") for (const id of ["approvals", "dead"]) fill(byId(id), update[id].length || "");
-  if (!offline && update.type !== "output") current.refresh();
-  current.receive?.(update);
+function trouble(error, pulse) {
+  if (error?.outage === "token") return "This link is out of date, since quiesce ui has been restarted. Open the link that it printed.";
+  if (error?.outage === "console") return "quiesce ui does not answer. Start it again, and open the link that it prints.";
+  if (error) return `The ledger does not answer: ${error.message}. What you see may be out of date.`;
+  return pulse?.workers === 0 && "No worker is running. Start one with: quiesce serve";
 }
 
-addEventListener("hashchange", navigate);
-addEventListener("unhandledrejection", (event) => (fill(byId("problem"), event.reason.message).hidden = false));
+function Page({ component, route }) {
+  const [error] = useErrorBoundary(console.error);
+  return error ? html`<section class="page"><${Problem} error=${error} /></section>` : html`<${component} route=${route} />`;
+}
+
+function App() {
+  const [route, setRoute] = useState(readRoute);
+  const { data: pulse, error } = useRoute("/page/pulse", {}, { longestRest: 1000 });
+  useListener("hashchange", () => setRoute(readRoute()));
+  useEffect(() => void (error || refresh()), [Boolean(error)]);
+  const isSession = Boolean(route.session) || route.page === "new";
+  const tab = isSession ? "sessions" : Object.hasOwn(PAGES, route.page) ? route.page : "overview";
+  const problem = trouble(error, pulse);
+  return html`<${Pulse.Provider} value=${{ ...pulse, outage: error?.outage }}>
+    <header>
+      <strong>quiesce</strong>
+      <nav aria-label="Pages">
+        ${Object.entries(PAGES).map(([page, [title]]) => html`<${Link} to=${{ page }} aria-current=${page === tab ? "page" : null}>
+          ${title}${["approvals", "dead"].includes(page) && html`<span class="count" id=${page}>${pulse?.[page] ? count(pulse[page]) : ""}</span>`}
+        <//>`)}
+      </nav>
+    </header>
+    <main class=${error && "stale"}>
+      <${Page} key=${isSession ? `session ${route.session}` : tab} component=${isSession ? Session : PAGES[tab][1]} route=${route} />
+    </main>
+    <footer role="status" class=${problem && "trouble"}>
+      ${problem || (pulse && html`<span class="state good">Live</span> · ${plural(pulse.workers, "worker")}`)}
+    </footer>
+  <//>`;
+}
+
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input, textarea")) return;
   event.preventDefault();
   document.querySelector("input[type=search]")?.focus();
 });
-setInterval(() => document.hidden || current.poll?.(), 5000);
-navigate();
+render(keepsDigits ? html`<${App} />` : html`<p class="empty">This browser would round long numbers. Use a newer one.</p>`, document.body);

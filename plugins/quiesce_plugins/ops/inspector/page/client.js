@@ -1,28 +1,46 @@
-// The HTTP API. EventSource cannot send a header, so the live stream is read through fetch.
-async function request(path, options = {}) {
-  const headers = { authorization: `Bearer ${sessionStorage.token}` };
-  const response = await fetch(path, { ...options, headers });
-  if (!response.ok) throw new Error((await response.json()).error);
-  return response;
+// The server's routes, and JSON that keeps every digit.
+
+// A number that JavaScript would write otherwise, such as 1234567890123456789 or 1.0.
+class Exact {
+  constructor(source) {
+    this.source = source;
+  }
+  valueOf = () => Number(this.source);
+  toString = () => this.source;
+  toJSON = () => JSON.rawJSON(this.source);
 }
 
-export const get = async (route, query = {}) => (await request(`${route}?${new URLSearchParams(query)}`)).json();
-export const post = async (route, body) => (await request(route, { method: "POST", body: JSON.stringify(body) })).json();
+export const keepsDigits = "rawJSON" in JSON;
+export const isNumber = (value) => typeof value === "number" || value instanceof Exact;
+export const parse = (text) =>
+  JSON.parse(text, (_, value, { source }) => (typeof value === "number" && String(value) !== source ? new Exact(source) : value));
 
-export async function follow(session, signal, receive) {
-  while (!signal.aborted) {
-    try {
-      const response = await request(`/api/live?${new URLSearchParams({ session })}`, { signal });
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let rest = "", read; !(read = await reader.read()).done; ) {
-        const events = (rest + read.value).split("\n\n");
-        rest = events.pop();
-        for (const event of events) receive(JSON.parse(event.slice("data: ".length)));
-      }
-    } catch {
-      if (signal.aborted) return;
-    }
-    receive({ type: "offline" });
-    await new Promise((resume) => setTimeout(resume, 2000));
+// `outage` says which link of the chain has failed. Without one, the request itself was refused.
+function failure(message, outage) {
+  return Object.assign(new Error(message), { outage });
+}
+
+async function request(path, options) {
+  const headers = { authorization: `Bearer ${localStorage.token}` };
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw failure("quiesce ui does not answer", "console");
+  });
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({ error: `quiesce ui failed with ${response.status}: see its log` }));
+  throw failure(error, { 401: "token", 503: "ledger" }[response.status]);
+}
+
+export const withoutBlanks = (query) => new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
+export const get = async (route, query, signal) => parse(await (await request(`${route}?${withoutBlanks(query)}`, { signal })).text());
+export const post = async (route, body) => parse(await (await request(route, { method: "POST", body: JSON.stringify(body) })).text());
+
+// Server-sent events. EventSource cannot send a header, so they are read through fetch.
+export async function listen(route, query, signal, receive) {
+  const response = await request(`${route}?${withoutBlanks(query)}`, { signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    const events = (rest + read.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) receive(parse(event.slice("data: ".length)));
   }
 }

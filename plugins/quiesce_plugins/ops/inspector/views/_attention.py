@@ -1,0 +1,87 @@
+"""What waits for a person: approvals and dead letters."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from quiesce import InvalidInput, Kernel, admin
+from quiesce.admin import DeadLetter
+from quiesce.contracts.control import Question
+
+from .._causes import by_cause, summary
+from .._routes import PAGE, route
+from ..watching import Deployment
+
+_LETTERS = 20  # of one cause
+_REASONS = 3
+
+
+class _Search(msgspec.Struct, forbid_unknown_fields=True):
+    q: str = ""
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = PAGE
+
+
+class _Bulk(msgspec.Struct, forbid_unknown_fields=True):
+    """`through` is the time of the newest letter that was shown. So a repeat passes over those that fail again."""
+
+    action: Literal["retry", "again", "discard"]
+    handler: str
+    cause: str
+    through: float
+    q: str = ""
+
+
+class Attention:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment, self._kernel = deployment, deployment.kernel
+
+    @route("GET", "/page/approvals", _Search)
+    async def approvals(self, query: _Search) -> Any:
+        found = [
+            each
+            for each in await self._deployment.questions.get()
+            if _holds(query.q, each.id, each.tool, each.origin, each.session, each.scope, each.args)
+        ]
+        questions = [await with_prompt(self._kernel, each) for each in found[: query.limit]]
+        return {"questions": questions, "count": len(found)}
+
+    @route("GET", "/page/dead", _Search)
+    async def dead(self, query: _Search) -> Any:
+        groups = list(by_cause(_matching(await self._deployment.dead.get(), query.q)).items())
+        shown = [summary(*group, letters) | {"letters": letters[:_LETTERS]} for group, letters in groups[: query.limit]]
+        return {"groups": shown, "count": len(groups), "q": query.q}
+
+    @route("POST", "/page/dead", _Bulk)
+    async def bulk(self, order: _Bulk) -> Any:
+        groups = by_cause(_matching(await self._deployment.dead.get(newest=True), order.q))
+        done, refusals = 0, []
+        for letter in groups.get((order.handler, order.cause), ()):  # oldest first, so a session's keep their order
+            if letter.time > order.through:
+                break
+            try:
+                if order.action == "discard":
+                    await admin.discard_dead_letter(self._kernel, letter.id, time=letter.time)
+                else:
+                    again = order.action == "again"
+                    await admin.retry_dead_letter(self._kernel, letter.id, again=again, time=letter.time)
+                done += 1
+            except InvalidInput as refusal:
+                refusals.append(str(refusal))
+        self._deployment.dead.expire()
+        return {"done": done, "left": len(refusals), "reasons": refusals[:_REASONS]}
+
+
+async def with_prompt(kernel: Kernel, question: Question) -> dict[str, Any]:
+    """`prompt` is the text that began the turn which waits for the answer, if there is one."""
+    status, prompt = await admin.session_status(kernel, question.origin), None
+    if status.event and status.turn in (question.turn, question.call and question.call[0]):
+        prompt = status.event.data[:300] if isinstance(status.event.data, str) else None
+    return msgspec.structs.asdict(question) | {"prompt": prompt}
+
+
+def _matching(letters: list[DeadLetter], text: str) -> list[DeadLetter]:
+    return [each for each in letters if _holds(text, each.id, each.handler, each.session, each.error)]
+
+
+def _holds(text: str, *values: Any) -> bool:
+    return not text or any(text.casefold() in str(value).casefold() for value in values if value)

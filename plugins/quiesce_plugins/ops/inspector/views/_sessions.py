@@ -1,0 +1,122 @@
+"""The list of sessions, one session's turns, and the output of the one that runs."""
+
+from collections.abc import AsyncIterator, Callable
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from quiesce import Committed, Failed, InvalidInput, admin
+from quiesce.admin import SessionStatus, UnfinishedTurn
+from quiesce.contracts.messages import MESSAGE, UNFINISHED
+
+from .._routes import PAGE, event_stream, route
+from ..watching import Deployment
+from ._attention import with_prompt
+
+_TURNS = 20
+_LISTEN = 0.5
+
+
+class _Search(msgspec.Struct, forbid_unknown_fields=True):
+    """`time` and `name` are those of the last session of the page before."""
+
+    q: str = ""
+    state: str = ""
+    scope: str = ""
+    time: float | None = None
+    name: str = ""
+
+
+class _Turns(msgspec.Struct, forbid_unknown_fields=True):
+    """Positions in the session's log."""
+
+    session: str
+    after: int | None = None
+    before: int | None = None
+
+
+class _Turn(msgspec.Struct, forbid_unknown_fields=True):
+    session: str
+    turn: str
+
+
+class Sessions:
+    def __init__(self, deployment: Deployment, stopping: Callable[[], bool]) -> None:
+        self._deployment, self._kernel, self._stopping = deployment, deployment.kernel, stopping
+
+    @route("GET", "/page/sessions", _Search)
+    async def sessions(self, query: _Search) -> Any:
+        catalogue, before = self._deployment.catalogue, None if query.time is None else (query.time, query.name)
+        await self._deployment.census.get()  # which tells the catalogue of the unfinished ones
+        await catalogue.keep_up()
+        places = list(islice(catalogue.newest(query.state, query.scope, query.q, before), PAGE + 1))
+        found = await catalogue.read([name for _, name in places[:PAGE]])
+        fitting = [each for each in found if query.state in ("", each.state, *(wait.kind for wait in each.waits))]
+        return {
+            "sessions": [msgspec.structs.replace(status, event=None) for status in fitting],
+            "next": places[PAGE - 1] if len(places) > PAGE else None,
+            "known": len(catalogue),
+            "whole": catalogue.is_whole,
+        }
+
+    @route("GET", "/page/session", _Turns)
+    async def session(self, query: _Turns) -> Any:
+        kernel, name = self._kernel, query.session
+        if query.before is not None:
+            return {"turns": (await kernel.history(name, before=query.before, limit=_TURNS, reverse=True))[::-1]}
+        status, unfinished = await self._unfinished(name)
+        # Read second, so that a turn which ends meanwhile is in both lists, and not in neither.
+        after = query.after or await admin.seek_turn(kernel, name, lambda turn: turn.number <= status.turns - _TURNS)
+        turns = await kernel.history(name, after=after, limit=10 * _TURNS)
+        asked = [each for each in await self._deployment.questions.get() if name in (each.origin, each.session)]
+        return {
+            "status": msgspec.structs.replace(status, event=None),
+            "turns": turns,
+            "unfinished": [*map(_with_open_calls, unfinished)],
+            "details": await self._details(name) if unfinished else None,
+            "questions": [await with_prompt(kernel, each) for each in asked[:PAGE]],
+        }
+
+    async def _unfinished(self, name: str) -> tuple[SessionStatus, list[UnfinishedTurn]]:
+        """The turns follow those that the status counts, unless the session never stands still."""
+        for _ in range(5):
+            status = await admin.session_status(self._kernel, name)
+            turns = await admin.unfinished_turns(self._kernel, name, limit=_TURNS)
+            if status.turn == (turns[0].id if turns else None):
+                return status, turns
+        return status, []
+
+    async def _details(self, name: str) -> dict[str, Any] | None:
+        try:
+            found = await admin.session_details(self._kernel, name)
+        except InvalidInput:  # it has just been deleted
+            return None
+        errors = [each for each in found.errors if each.turn == found.status.turn]
+        return {"turn": found.status.turn, "waits": found.waits, "queued": found.queued, "errors": errors}
+
+    @route("GET", "/page/output", _Turn)
+    async def output(self, query: _Turn) -> Any:
+        await admin.session_status(self._kernel, query.session)  # refuses a bad name while an error can still be sent
+        return event_stream(self._output(query.session, query.turn))
+
+    async def _output(self, session: str, turn: str) -> AsyncIterator[Any]:
+        """Lists of updates, from the start of the attempt that is running."""
+        async with self._kernel.follow(session, turn, through_waits=True) as stream:
+            while not self._stopping():
+                if updates := await stream.take(_LISTEN):
+                    yield updates
+                    if isinstance(updates[-1], Committed | Failed):
+                        return
+
+
+def _with_open_calls(turn: UnfinishedTurn) -> UnfinishedTurn:
+    """Its log closes each call that still waits, in case the turn stops there. Those have not failed."""
+
+    def is_open(block: Any) -> bool:
+        return isinstance(block, dict) and block.get("type") == "tool_result" and block.get("content") == UNFINISHED
+
+    for entry in turn.log:
+        if entry.kind == MESSAGE and isinstance(entry.data, dict) and isinstance(entry.data.get("content"), list):
+            entry.data["content"] = [block for block in entry.data["content"] if not is_open(block)]
+    return turn

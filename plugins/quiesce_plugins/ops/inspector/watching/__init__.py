@@ -1,0 +1,42 @@
+"""What the console keeps in memory, so that a page costs what it shows. None of it is stored, or costs a worker."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from quiesce import Kernel, admin
+from quiesce.contracts.control import Approvals, Question
+
+from ._activity import RANGES, Activity, target_of
+from ._catalogue import Catalogue, Place
+from ._recent import Recent
+
+__all__ = ["RANGES", "Deployment", "Place", "target_of", "watching"]
+
+
+class Deployment:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.activity = Activity(kernel.clock)
+        self.catalogue = Catalogue(kernel, self.activity)
+        self.census = Recent(lambda: admin.census(kernel, observe=self.catalogue.note))
+        self.dead = Recent(lambda: admin.dead_letters(kernel))
+        self.questions = Recent(self._questions)
+
+    @property
+    def desk(self) -> Approvals | None:
+        return next(iter(self.kernel.mounts.services(Approvals).values()), None)
+
+    async def _questions(self) -> list[Question]:
+        return await self.desk.pending() if self.desk else []
+
+
+@asynccontextmanager
+async def watching(kernel: Kernel) -> AsyncIterator[Deployment]:
+    deployment = Deployment(kernel)
+    async with admin.watch_endings(kernel, deployment.catalogue.stir), anyio.create_task_group() as tasks:
+        for part in (deployment.catalogue, deployment.census, deployment.dead, deployment.questions):
+            tasks.start_soon(part.run)
+        yield deployment
+        tasks.cancel_scope.cancel()

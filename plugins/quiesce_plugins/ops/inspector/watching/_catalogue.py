@@ -1,0 +1,170 @@
+"""Every session, in the order of its last activity. The ledger has them only by name.
+
+It is filled by a sweep, and follows the notices of turns that end. Those may be lost, so the sweep is repeated. It only
+chooses sessions: what a page shows of one is read afresh.
+"""
+
+import asyncio
+import logging
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import anyio
+
+from quiesce import Kernel, LedgerError, admin
+from quiesce.admin import SessionStatus
+
+from ._activity import Activity
+
+logger = logging.getLogger("quiesce")
+Place = tuple[float, str]  # a session's time, and its name
+_AT_ONCE = 32
+_FEW_TURNS = 64
+_REST = 19  # times as long as the last sweep took
+_SHORTEST_REST = 2.0
+_PATIENCE = 0.3
+
+
+@dataclass(slots=True)
+class _Row:
+    folded: str  # its name, for a search in any case
+    place: Place = (0.0, "")
+    lists: tuple[str, ...] = ()
+    version: int = 0
+    counted: int = 0  # the position up to which its turns are in the activity
+
+
+class Catalogue:
+    def __init__(self, kernel: Kernel, activity: Activity) -> None:
+        self.is_whole = False
+        self._kernel, self._activity = kernel, activity
+        self._rows: dict[str, _Row] = {}
+        self._lists = defaultdict[str, list[Place]](list)  # all sessions, and those of each state and each scope
+        self._stirred: set[str] = set()
+        self._work, self._round = anyio.Event(), anyio.Event()
+        self._next_sweep = 0.0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def newest(self, state: str = "", scope: str = "", part: str = "", before: Place | None = None) -> Iterator[Place]:
+        """Use it up before the next await. A `state` may be a kind of wait."""
+        wanted = ["", *([f"state {state}"] if state else []), *([f"scope {scope}"] if scope else [])]
+        shortest, part = min((self._lists.get(name, []) for name in wanted), key=len), part.casefold()
+        for at in reversed(range(bisect_left(shortest, before) if before else len(shortest))):
+            row = self._rows[shortest[at][1]]
+            if part in row.folded and all(name in row.lists for name in wanted):
+                yield shortest[at]
+
+    def oldest(self, state: str, limit: int) -> list[str]:
+        return [name for _, name in self._lists.get(f"state {state}", [])[:limit]]
+
+    async def read(self, names: Collection[str]) -> list[SessionStatus]:
+        """As they are now, less those that have gone."""
+        found = await asyncio.gather(*(admin.session_status(self._kernel, name) for name in names))
+        for status in found:
+            self._file(status)
+        return [status for status in found if status.state != "empty"]
+
+    def note(self, status: SessionStatus) -> None:
+        if status.name not in self._rows or status.version >= self._rows[status.name].version:
+            self._file(status)
+
+    def _file(self, status: SessionStatus) -> None:
+        row = self._rows.setdefault(status.name, _Row(status.name.casefold()))
+        states = {status.state, *(wait.kind for wait in status.waits)}
+        lists = (
+            "",
+            *(f"state {each}" for each in sorted(states)),
+            *([f"scope {status.scope}"] if status.scope else []),
+        )
+        place, row.version = (status.time or 0.0, status.name), status.version
+        if (row.place, row.lists) == (place, lists):
+            return
+        for name in row.lists:
+            del self._lists[name][bisect_left(self._lists[name], row.place)]
+            if not self._lists[name]:
+                del self._lists[name]
+        if status.state == "empty":
+            del self._rows[status.name]
+            return
+        row.place, row.lists = place, lists
+        for name in lists:
+            insort(self._lists[name], place)
+
+    # Following the ledger
+
+    def stir(self, session: str) -> None:
+        self._stirred.add(session)
+        self._work.set()
+
+    async def keep_up(self) -> None:
+        """Someone is looking; while nobody is, there is no sweep. In a small ledger it is up to date on return."""
+        self._work.set()
+        with anyio.move_on_after(_PATIENCE if self._stirred or not self.is_whole else 0):
+            await self._round.wait()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                self._activity.expect(await admin.triggers(self._kernel))
+                await self._read_stirred()
+                if anyio.current_time() >= self._next_sweep:
+                    await self._sweep()
+            except Exception as error:  # this process may be a worker too, so it must go on
+                is_outage = isinstance(error, LedgerError)  # which the page reports
+                level = logging.INFO if is_outage else logging.ERROR
+                logger.log(level, "the console cannot read the sessions: %s", error, exc_info=not is_outage)
+                self._next_sweep = min(self._next_sweep, anyio.current_time() + _SHORTEST_REST)
+            self._round.set()
+            self._round = anyio.Event()
+            await anyio.sleep(0.1)  # so that a busy session is read once for many turns
+            await self._work.wait()
+            self._work = anyio.Event()
+
+    async def _sweep(self) -> None:
+        began, unseen, batch = anyio.current_time(), set(self._rows), []
+        async for name in admin.session_names(self._kernel):
+            unseen.discard(name)
+            batch.append(name)
+            if len(batch) == _AT_ONCE:
+                await self._follow(batch)
+                await self._read_stirred()
+                batch = []
+        self._stirred |= {*batch, *unseen}
+        await self._read_stirred()
+        now, self.is_whole = anyio.current_time(), True
+        self._next_sweep = now + max(_REST * (now - began), _SHORTEST_REST)
+
+    async def _read_stirred(self) -> None:
+        names, self._stirred = list(self._stirred), set()
+        for at in range(0, len(names), _AT_ONCE):
+            await self._follow(names[at : at + _AT_ONCE])
+
+    async def _follow(self, names: list[str]) -> None:
+        counts = map(self._count, await self.read(names))
+        for outcome in await asyncio.gather(*counts, return_exceptions=True):  # so that none runs on, to count twice
+            if outcome:
+                raise outcome
+
+    async def _count(self, status: SessionStatus) -> None:
+        """Pass its new turns to the activity."""
+        row, since, name = self._rows.get(status.name), self._activity.since, status.name
+        if row is None or row.counted >= status.version or not status.turns:
+            return
+        if not row.counted and status.turn is None and (status.time or 0) < since:
+            if self._activity.has_trigger(status.handler):
+                self._activity.add(name, await self._kernel.history(name, limit=1, reverse=True))
+            row.counted = status.version
+            return
+        if not row.counted and status.turns > _FEW_TURNS:
+            row.counted = await admin.seek_turn(self._kernel, name, lambda turn: turn.time < since)
+        while turns := await self._kernel.history(name, after=row.counted, limit=_FEW_TURNS):
+            self._activity.add(name, turns)
+            row.counted = turns[-1].position
+            if len(turns) < _FEW_TURNS:
+                break
+            await anyio.sleep(0)
+        row.counted = max(row.counted, status.version)

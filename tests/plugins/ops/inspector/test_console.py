@@ -1,0 +1,491 @@
+"""The console in a real browser. Models are scripted, but for the streams that are named as recorded."""
+
+import re
+import threading
+
+from playwright.sync_api import expect
+
+from quiesce import admin
+from quiesce.contracts.names import COMPACT
+from tests.nats_servers import frozen
+from tests.plugins.models import anthropic_server
+from tests.plugins.ops.inspector.office import BIG
+from tests.plugins.ops.inspector.stage import recorded
+
+MARKUP = "<img src=x onerror=\"document.title='broken'\"><script>document.title='broken'</script><b>bold</b>"
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
+
+def first_on_nats(test):
+    test.first_on_nats = True
+    return test
+
+
+def press(within, name):
+    """An action's name is its label, and then its target."""
+    within.get_by_role("button", name=re.compile(f"^{name}(:|$)")).first.click()
+
+
+def follow(within, name):
+    within.get_by_role("link", name=name, exact=True).first.click()
+
+
+def says(within, *texts):
+    for text in texts:
+        expect(within).to_contain_text(text)
+
+
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Message")).to_have_value("")
+
+
+def click_twice(page, button, between):
+    """At one spot, the second once the page has shown the first's outcome."""
+    box = button.bounding_box()
+    page.mouse.click(box["x"] + 10, box["y"] + 10)
+    between()
+    page.mouse.click(box["x"] + 10, box["y"] + 10)
+
+
+@first_on_nats
+def test_an_approval_is_exact_stays_in_place_and_keeps_what_is_typed(page, stage):
+    for order in ("R1", "R2"):
+        stage.run(f"Refund {order}", f"refund-{order}", scope="ann")
+    page.visit("page=approvals")
+    page.get_by_label("A tool, session").fill("REFUND-R")
+    cards = page.locator(".card")
+    expect(cards).to_have_count(2)
+    says(cards.first, str(BIG), "Scope ann", "in refund-R1", re.compile(r"asked \d+ s ago"), "Refund R1")
+    place = cards.nth(1).bounding_box()
+    click_twice(page, cards.first.get_by_role("button", name="Approve"), lambda: says(cards.first, "approved"))
+    cards.nth(1).get_by_label("Reason").press_sequentially("too ")
+    stage.run("Refund R3", "refund-R3")
+    expect(cards).to_have_count(3)
+    page.keyboard.type("late")
+    assert cards.nth(1).bounding_box() == place
+    press(cards.nth(1), "Deny")
+    stage.call(stage.kernel.cancel, "refund-R3")
+    says(cards.nth(2), "no longer open")
+    press(page, "Clear finished")
+    says(page.locator("main"), "Nothing that waits fits")
+    page.visit("session=refund-R2")
+    says(page.locator(".log"), "committed", "too late")
+    page.visit("session=refund-R1")
+    page.locator(".frame summary", has_text="refund").click()
+    says(page.locator(".frame[open]"), f'"account":{BIG}', f"Refunded R1 to {BIG}")
+    assert (stage.done["R1"], stage.done["R2"], stage.done["R3"]) == (1, 0, 0)
+
+
+@first_on_nats
+def test_a_running_turn_shows_its_text_and_its_queue_and_one_cancel_is_one(page, stage):
+    page.visit("session=queue")
+    send(page, "Hold first")
+    turns = page.locator(".exchange")
+    says(turns.first, "running", "Working on it.")
+    for text in ("Hold second", "third"):
+        send(page, text)
+        says(turns.last, "queued", text)
+    page.reload()
+    says(turns.first, "Working on it.", "hold")
+    press(turns.last, "Cancel turn 3")
+    cancel = page.locator(".chat > .title button")
+    page.evaluate("() => { Object.defineProperty(Event.prototype, 'timeStamp', { value: 0 }) }")  # however slow this is
+    click_twice(page, cancel, lambda: (says(cancel, "Cancel turn 2"), expect(cancel).to_be_enabled()))
+    page.reload()  # time passes for clicks again
+    turns.nth(1).locator("summary", has_text="hold").click()
+    stage.put("second", "released")
+    says(turns.nth(1), "committed")
+    says(turns.nth(1).locator("details[open]"), "released")
+    says(turns.last, "cancelled")
+    assert [turn.status for turn in stage.call(stage.kernel.history, "queue")] == [
+        "cancelled",
+        "committed",
+        "cancelled",
+    ]
+
+
+@first_on_nats
+def test_recorded_streams_show_thinking_usage_a_failover_a_refusal_and_a_cut(page, stage):
+    """No recording holds a failure or a refusal. Those are recorded streams that are cut short, or end otherwise."""
+    events = recorded("test_anthropic_web_fetch_tool_stream#0")
+    usage = [event["usage"] for event in events if event["type"] == "message_delta"][-1]
+    pieces = [(at, event["delta"]) for at, event in enumerate(events) if event["type"] == "content_block_delta"]
+    thought = next(delta["thinking"] for _, delta in pieces if delta.get("thinking"))
+    cut, words = next((at + 1, delta["text"]) for at, delta in pieces if delta.get("text"))
+    stage.provider.queue(events)
+    stage.run("Read the page", "recorded", "agent:claude")
+    page.visit("session=recorded")
+    turns = page.locator(".exchange")
+    turns.locator(".thinking summary").first.click()
+    says(turns.locator(".thinking .markdown"), thought.strip())
+    says(page.locator(".facts"), f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out")
+    says(page.locator(".facts"), f"${(3 * usage['input_tokens'] + 15 * usage['output_tokens']) / 1e6:.3g}")
+
+    page.visit("session=endings")
+    plain = recorded("test_request_stream_fallback_for_high_max_tokens#0")
+    for stop, mark in (("refusal", "refused"), ("max_tokens", "cut off")):
+        stage.provider.queue([each | {"delta": {"stop_reason": stop}} if "usage" in each else each for each in plain])
+        stage.run("Go on", "endings", "agent:claude")
+        says(turns.last.locator(".stop"), mark)
+        says(page.locator(".frame summary"), mark)
+
+    fails, ends = threading.Event(), threading.Event()
+    stage.provider.queue([*events[:cut], fails, anthropic_server.error_event("overloaded_error")])
+    stage.provider.queue([*plain[:-2], ends, *plain[-2:]])
+    page.get_by_label("Handler").select_option("agent:flaky")
+    send(page, "Again")
+    says(turns.last.locator(".assistant"), words.strip())
+    fails.set()
+    says(turns.last.locator("del"), words.strip())
+    expect(turns.last.locator(".assistant")).to_have_text("2")
+    ends.set()
+    says(turns.last, "committed", "The model “flaky” failed, and “claude” took over")
+    expect(turns.last).not_to_contain_text(words.strip())
+    says(page.locator(".frames"), "The model “flaky” failed")
+
+
+@first_on_nats
+def test_dead_letters_are_grouped_and_a_retry_shows_its_new_error(page, stage):
+    stage.put("fault", "no carrier")
+    for parcel in range(1, 6):
+        stage.run(parcel, f"parcel-{parcel}", "ship")
+    page.visit("session=parcel-1")
+    expect(page.locator(".attempts .error")).to_have_text([re.compile(r"^office.py:\d+: ConnectionError: no car")] * 2)
+    page.visit("page=overview")
+    follow(page.locator(".failures"), "ship")
+    groups = page.locator(".card")
+    says(groups, "5 dead letters", "no carrier for parcel …")
+    groups.get_by_text("Each one").click()
+    letters = groups.first.locator(".letter")
+    stage.put("fault", "a closed road")
+    press(letters.first, "Retry")
+    says(letters.first, "failed again", "a closed road for parcel 1")
+    says(groups.nth(1), "a closed road for parcel 1")
+    stage.put("fault", None)
+    press(letters.nth(1), "Start over")
+    press(letters.nth(2), "Discard")
+    says(groups.first, "2 dead letters")
+    press(groups.first, "Retry all")
+    says(groups.first, "Retried 2.", "none left")
+    press(groups.nth(1), "Discard")
+    says(page.locator("main"), "No dead letter fits")
+    press(page, "Clear finished")
+    expect(groups).to_have_count(0)
+    assert len(page.questions) == 2 and "of parcel-3 for good" in page.questions[0]
+
+    stage.put("jam", "no paper")
+    for session in ("label-1", "label-2", "label-3"):
+        stage.run(None, session, "label")
+    page.get_by_label("A handler, session").fill("label-")
+    groups.get_by_text("Each one").click()
+    says(letters.first, "gets the recorded failure of print_label again")
+    press(letters.first, "Call again")
+    says(letters.first, "failed again")
+    stage.put("jam", None)
+    says(groups, "3 dead letters")
+    press(groups, "Call all again")
+    says(groups, "Retried 3.", "none left")
+    stage.put("jam", "no ink")
+    for session in ("label-4", "label-5"):
+        stage.run(None, session, "label")
+    says(groups.nth(1), "2 dead letters")
+    press(groups.nth(1), "Discard all")
+    says(groups.nth(1), "Discarded 2.")
+    page.visit("session=label-4")
+    page.locator(".frame summary").click()
+    says(page.locator(".frame"), re.compile(r"Error, at office.py:\d+"), "no ink")
+
+
+@first_on_nats
+def test_events_say_where_they_went_or_why_nowhere(page, stage):
+    for subject, data in (
+        *(("noise", number) for number in range(22)),
+        ("orders.placed", {"id": "A7"}),
+        ("orders.placed", {"number": "B8"}),
+        ("order.placed", BIG),
+        ("refunds.asked", {"id": "small", "cents": 40}),
+        ("refunds.asked", {"id": "large", "cents": 900}),
+    ):
+        stage.call(stage.kernel.emit, subject, data)
+    page.visit("page=events")
+    rows = page.locator(".events tbody tr")
+    says(rows.filter(has_text='orders.placed {"id":"A7"}'), "committed in order-A7")
+    says(rows.filter(has_text="B8"), "dead letter", 'has no "id"')
+    says(
+        rows.filter(has_text="order.placed"), str(BIG), 'No trigger matches this subject. Did you mean "orders.placed"'
+    )
+    says(rows.filter(has_text="small"), "filtered", "`data.cents > 100` is false")
+    says(rows.filter(has_text='"large"'), "committed in review-large")
+    says(rows.filter(has_text="orders.packed"), "committed in dispatch")
+    rows.first.locator("summary").click()
+    stage.call(stage.kernel.emit, "latest")
+    press(page, "Show 1 newer event")
+    says(rows.first, "latest")
+    follow(page, "Older")
+    says(page.locator(".events"), "noise 0")
+    follow(page, "Newest")
+    page.get_by_label("Part of a subject").fill("REFUNDS")
+    expect(rows).to_have_count(2)
+    page.locator(".triggers tr", has_text="office.packed").get_by_role("link").click()
+    says(page.locator(".detail"), "orders.placed", "↳ orders.packed")
+
+
+@first_on_nats
+def test_sessions_are_found_newest_first_and_the_overview_counts_them(page, stage):
+    whole = "Find-me-" + "a-name-that-goes-on-" * 8
+    for number in range(52):
+        stage.run([0], f"find-{number}", "stock", scope="many")
+    stage.run("Echo hi", whole, scope="few")
+    stage.run("never", "find-waiting", "await", scope="few")
+    page.visit("page=overview")
+    page.get_by_label("Range").select_option("24h")
+    page.get_by_label("Group").select_option("scope")
+    groups = page.locator(".groups")
+    says(groups.locator("tr", has_text="many").locator("td").nth(1), "52")
+    follow(groups, "few")
+    [turn] = stage.call(stage.kernel.history, whole)
+    tokens = sum(turn.usage[0].amounts[kind] for kind in ("input_tokens", "output_tokens"))
+    says(groups, "agent:default")
+    expect(page.locator("figcaption", has_text="Tokens").locator("span")).to_have_text(f"{tokens:,}")
+    expect(page.locator("figure").first.locator("rect")).to_have_count(1)
+    page.locator("figure svg").first.hover(position={"x": 2, "y": 2})
+    says(page.locator("figcaption").first, re.compile(r"\d\d.* 0$"))
+    page.get_by_title("Remove this filter").click()
+    says(groups, "stock")
+
+    page.locator(".tile", has_text="Waits").click()
+    expect(page.get_by_label("State")).to_have_value("waiting")
+    page.keyboard.press("/")
+    page.keyboard.type("IND-")
+    page.mouse.move(0, 0)
+    names = page.locator("tbody td:first-child")
+    expect(names).to_have_text(["find-waiting"])
+    page.get_by_label("State").select_option("")
+    expect(names).to_have_text(["find-waiting", whole, *(f"find-{number}" for number in range(51, 3, -1))])
+    follow(page, "Older")
+    expect(names).to_have_text([f"find-{number}" for number in (3, 2, 1, 0)])
+    follow(page, "Newest")
+    page.get_by_label("Scope").fill("few")
+    expect(names).to_have_count(2)
+    names.first.hover()
+    stage.run("Echo hi", whole)
+    says(page.locator("h1"), "the order is held")
+    expect(names).to_have_text(["find-waiting", whole])
+    page.mouse.move(0, 0)
+    expect(names).to_have_text([whole, "find-waiting"])
+
+
+@first_on_nats
+def test_the_workers_own_plugins_and_each_outage_are_shown_until_it_is_over(page, stage):
+    page.visit("page=system")
+    office, status, count = page.locator(".plugins tr", has_text="office"), page.locator("footer"), len(stage.workers)
+    expect(office.locator(".state")).to_have_text(["active"] * count)
+    for fold in ("handlers", "bundled plugins", "mounts"):
+        page.locator("summary", has_text=fold).first.click()
+    source = (stage.folder / "office.py").read_text()
+    (stage.folder / "office.py").write_text("broken(")
+    stage.call(admin.tell_workers, stage.kernel, "reload", "office")
+    (stage.folder / "office.py").write_text(source)
+    expect(office.locator(".error")).to_have_text([re.compile("office.py:1: SyntaxError")] * count)
+    stage.call(admin.tell_workers, stage.kernel, "unload", "office")
+    expect(office.locator(".state")).to_have_text(["not loaded"] * count)
+    expect(page.locator("details[open]")).to_have_count(3)
+
+    stage.stop_workers()
+    says(status, "No worker is running")
+    page.visit("session=stranded")
+    page.get_by_label("Message").fill("1.0")
+    page.get_by_label("JSON").check()
+    press(page, "Send")
+    says(page.locator(".log"), "no worker", "It waits for a worker with the handler agent:default")
+    stage.start_workers(count)
+    says(page.locator(".log"), "You said: 1.0")
+    says(status, "Live")
+    if stage.server:
+        with frozen(stage.server.process):
+            says(status, "The ledger does not answer")
+        says(status, "Live")
+
+
+def test_a_question_is_text_and_an_unknown_outcome_is_settled_exactly(page, stage):
+    page.visit("page=sessions")
+    follow(page, "New session")
+    page.get_by_label("Scope").fill("bo")
+    send(page, "Ask")
+    card, log = page.locator(".card.asking"), page.locator(".log")
+    expect(card.locator(".asked")).to_have_text("Which colour?\nRed or green.")
+    says(page.locator(".chat"), "scope bo", "It waits for an answer")
+    expect(log).not_to_contain_text("failed")
+    card.get_by_label("Your answer").fill("green")
+    page.keyboard.press("Enter")
+    expect(log.locator(".assistant")).to_have_text("green")
+    send(page, "Ask")
+    press(card, "Decline")
+    says(log, "the user did not answer")
+
+    page.get_by_label("Handler").select_option("settle")
+    send(page, "first")
+    card.get_by_label("Its result").fill("{")
+    press(card, "It happened")
+    says(card, "is not JSON")
+    card.get_by_label("Its result").fill(f'{{"id": {BIG}}}')
+    card.get_by_role("button", name="It happened").press("Enter")
+    says(log, f'["approved",{{"id":{BIG}}}]')
+    send(page, "second")
+    card.get_by_role("button", name="It did not").press("Enter")
+    says(log, '["denied",null]')
+
+
+def test_a_message_after_a_compaction_goes_to_the_agent_and_a_request_says_what_changed(page, stage):
+    for number in range(21):
+        stage.run(f"Echo {number}", "long")
+    page.visit("session=long")
+    log, request = page.locator(".log"), page.locator(".request")
+    page.locator(".frame summary").click()
+    says(request, "41 messages, newest first", "Since the last request: 2 new messages.")
+    says(request.locator("li").first, "Echo 20")
+    press(request, "Earlier messages")
+    expect(request.locator("li")).to_have_count(40)
+    press(log, "Earlier turns")
+    says(log.locator(".exchange").first, "Echo 0")
+
+    stage.run(None, "long", COMPACT)
+    says(log, "Turn 22")
+    says(request, "41 messages")  # the turn that is being read stays
+    send(page, "Echo still here")
+    expect(log.locator(".assistant").last).to_have_text("still here")
+    says(page.locator(".detail"), "Turn 23", "What the edge committed")
+    page.locator(".frame summary").click()
+    says(request, "the earlier messages were rewritten")
+    log.get_by_role("link", name="Turn 2 committed").click()
+    says(page.locator(".detail h1"), re.compile("^Turn 2$"))
+
+
+def test_a_wait_is_timed_and_is_no_failed_attempt(page, stage):
+    stage.run("signed", "parent", "delegate")
+    page.visit("page=overview")
+    page.locator(".stuck tr", has_text="the key signed").get_by_role("link").click()
+    says(page.locator(".log"), "It waits for the key signed")
+    page.locator(".detail").get_by_role("link", name="parent").click()
+    says(page.locator(".log"), "It waits for the child")
+    stage.put("signed", BIG)
+    says(page.locator(".log pre"), str(BIG))
+    says(page.locator(".attempts"), re.compile("then waited .* for the child"))
+    expect(page.locator(".facts")).to_have_text(re.compile(r"^delegate · [^·]*, of which it waited [^·]* · [^·]*$"))
+    [turn] = stage.call(stage.kernel.history, "parent")
+    frame = page.locator(".frame", has_text="child:run")
+    number, unit = frame.locator("small").inner_text().split()
+    [child] = stage.call(stage.kernel.history, turn.children[0][0])
+    assert float(number) * {"ms": 0.001, "s": 1}[unit] > 0.9 * (child.time - child.event.time)
+    expect(frame.locator(".gap")).to_be_visible()
+
+
+def test_a_store_is_a_table_that_is_searched_and_stays_up_to_date(page, stage):
+    stage.run([520], "stock", "stock")
+    page.visit("page=stores")
+    follow(page, "stores/")
+    follow(page, "orders/")
+    rows = page.locator("tbody tr")
+    expect(page.locator("th")).to_have_text(["Key", "customer", "cents", "account", "note"])
+    says(rows.first, "A/0000", str(BIG))
+    follow(page, "Next page")
+    says(rows.first, "A/0050")
+    follow(page, "First page")
+    page.get_by_label("Field").fill("cents")
+    page.get_by_label("Test").select_option(">")
+    page.get_by_label("Value").fill(str(250 * 518))
+    says(page.locator(".notice"), "Only 500 keys")
+    follow(page, "Search the rest")
+    expect(rows.locator("td:first-child")).to_have_text(["A/0519"])
+    page.get_by_label("Look up").fill("A/0520")
+    says(page.locator("main"), "There is no such key")
+    stage.run([520, 521], "stock", "stock")
+    says(page.locator("pre"), '"cents": 130000', str(BIG))
+    follow(page, "All keys")
+    says(page.locator("tbody"), "stores/")
+
+
+def test_markdown_is_drawn_markup_stays_text_and_no_image_is_fetched(page, stage):
+    picture = f"{stage.provider.url}/tracker.png"
+    text = f"{MARKUP}\n\n![secret]({picture}) [docs]({stage.provider.url}) [run](javascript:alert(1))"
+    stage.run("Which orders are late?", "reading")
+    stage.run(f"Echo {text}", "reading")
+    images = [{"type": "image", "media_type": "image/png", "data": PIXEL}, {"type": "image", "url": picture}]
+    stage.run([{"type": "text", "text": "Look"}, *images], "reading")
+    page.visit("session=reading&turn=1")
+    turns = page.locator(".exchange")
+    expect(turns.first.locator("td")).to_have_count(9)
+    expect(turns.first.locator("pre code")).to_have_text("shop orders show N1039")
+    says(turns.nth(1).locator(".markdown"), MARKUP, "Image not loaded: secret", "[run](javascript:alert(1))")
+    expect(turns.nth(1).get_by_role("link", name="docs")).to_have_attribute("target", "_blank")
+    assert page.locator("main img").evaluate_all("all => all.map(each => each.naturalWidth)") == [1]
+    assert page.title() == "quiesce"
+    page.locator(".frame summary", has_text="compose").press("Enter")
+    says(page.locator(".detail"), "await orders(region=region)", "Kept out")
+
+
+SPILLS = """() => {
+  const scrolls = (element) => element.closest(".table, pre, .step > summary");
+  const isOut = (element) => {
+    const box = element.getBoundingClientRect();
+    const outer = (element.closest(".chat, .card") ?? document.body).getBoundingClientRect();
+    return box.width > 0 && box.right > outer.right + 1 && !scrolls(element.parentElement);
+  };
+  const split = [...document.querySelectorAll("td")].flatMap((cell) => {
+    const walker = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), found = [];
+    while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/[A-Za-z0-9]+/g)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, word.index), range.setEnd(walker.currentNode, word.index + word[0].length);
+      if (new Set([...range.getClientRects()].map((each) => each.top)).size > 1) found.push(word[0]);
+    }
+    return found;
+  });
+  const out = [...document.querySelectorAll("body *")].filter(isOut);
+  return [...out.map((each) => each.outerHTML.slice(0, 80)), ...split];
+}"""
+
+
+def test_the_layout_holds_from_400_to_1600_pixels(page, stage):
+    name = "a_long_name_" * 9
+    stage.run([3], "wide", "stock")
+    stage.run("Which orders are late?", name, scope="s" * 60)
+    stage.run(f"Refund {'9' * 90}", name)
+    stage.call(stage.kernel.emit, "orders.placed", {"long": "x" * 200})
+    for route, shown in (
+        ("page=dead", ".card"),
+        ("page=overview", ".groups"),
+        ("page=sessions", "table"),
+        ("page=approvals", ".card"),
+        ("page=events", ".events table"),
+        ("page=stores&collection=stores/orders", "td.right"),
+        ("page=system", ".plugins"),
+        (f"session={name}&turn=1", ".frames"),
+    ):
+        page.visit(route)
+        page.locator(shown).first.wait_for()
+        for width in (400, 930, 1600, 1300):
+            page.set_viewport_size({"width": width, "height": 900})
+            assert not page.evaluate(SPILLS), (route, width)
+    stage.call(stage.kernel.cancel, name)
+
+
+def test_a_link_opens_in_a_new_tab_and_a_restart_says_what_to_do(page, stage):
+    page.visit("session=restart")
+    page.get_by_label("Message").fill("Echo once")
+    other = page.context.new_page()
+    other.goto(page.url)
+    says(other.locator("footer"), "Live")
+    stage.stop_console()
+    says(page.locator("footer"), "Start it again, and open the link that it prints")
+    press(page, "Send")
+    says(page.locator(".composer"), "It is safe to press again")
+    stage.start_console()
+    says(page.locator("footer"), "has been restarted. Open the link that it printed")
+    other.goto(stage.link)
+    other.close()
+    says(page.locator("footer"), "Live")
+    expect(page.locator(".composer .error")).to_have_count(0)
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator(".log .assistant")).to_have_text("once")
