@@ -1,34 +1,28 @@
 """A typed tool for each operation of an OpenAPI document."""
 
+import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from quiesce import CallError, InvalidInput, Plugin, Turn, lifespan, settings
+from quiesce import InvalidInput, Plugin, PluginError, Tool, lifespan, settings, suggest
 from quiesce.contracts.tools import Schemas
 
-from ._document import Document, Operation
+from ._document import Document, Listed
+from ._settings import Api
 
 if TYPE_CHECKING:
-    from httpx2 import AsyncClient
+    from ._service import Service
 
 QUIESCE_API = 1
-_EFFECTS = {"get": "none", "head": "none", "put": "idempotent", "delete": "idempotent"}
-
-
-class Api(msgspec.Struct):
-    document: Path
-    base_url: str
-    token_env: str | None = None
-    operations: list[str] = msgspec.field(default_factory=lambda: ["*"])
-    timeout: float = 30.0
+_NAMED = 20
+logger = logging.getLogger("quiesce")
 
 
 @settings
@@ -40,48 +34,43 @@ class Settings(msgspec.Struct):
 async def start(plugin: Plugin, own: Settings, schemas: Schemas) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         for name, api in own.apis.items():
-            import httpx2
+            from ._service import Service
 
             if not (token := os.environ.get(api.token_env or "", "").strip()) and api.token_env:
                 raise InvalidInput(f"set {api.token_env} to the token of {name}")
-            headers = {"Authorization": f"Bearer {token}"} if token else {}
-            client = await stack.enter_async_context(
-                httpx2.AsyncClient(base_url=api.base_url, headers=headers, timeout=api.timeout)
-            )
-            for each in Document(api.document).operations():
-                if any(fnmatchcase(each.name, pattern) for pattern in api.operations):
-                    fields = {
-                        "description": each.description,
-                        "output_schema": each.output_schema,
-                        "meta": {"external": True},
-                    }
-                    run, effect = partial(_request, client, token, each), _EFFECTS.get(each.method, "once")
-                    plugin.mount(schemas.tool(f"{name}_{each.name}", run, each.input_schema, effect=effect, **fields))
+            _mount(plugin, schemas, name, api, await stack.enter_async_context(aclosing(Service(api, token))))
         yield
 
 
-async def _request(client: "AsyncClient", token: str, operation: Operation, turn: Turn, args: dict[str, Any]) -> Any:
-    import httpx2
+def _mount(plugin: Plugin, schemas: Schemas, name: str, api: Api, service: "Service") -> None:
+    from ._operations import Operations
 
-    path, sent = operation.path, {place: dict[str, Any]() for place in ("query", "header", "body")}
-    for key, value in args.items():
-        place, name = operation.places[key]
-        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-        if place != "path":
-            sent[place][name] = text if place == "header" else value
-        elif text in ("", ".", ".."):
-            raise InvalidInput(f'"{text}" cannot be a part of a path')
-        else:
-            path = path.replace(f"{{{name}}}", quote(text, safe=""))
-    try:
-        response = await client.request(
-            operation.method, path, params=sent["query"], headers=sent["header"], json=sent["body"].get("body")
-        )
-    except httpx2.HTTPError as error:
-        raise CallError(f"the request failed: {type(error).__name__}") from None
-    text = response.text.replace(token, "[secret]") if token else response.text
-    if not response.is_success:
-        raise CallError(
-            f"HTTP {response.status_code}: {text[:1000]}", retry=response.status_code in (429, 502, 503, 504)
-        )
-    return msgspec.json.decode(text) if text and "json" in response.headers.get("content-type", "") else text or None
+    document = Document(api.document)
+    operations = Operations(document, api.idempotency_header)
+
+    def tool(listed: Listed) -> Tool:
+        each = operations.build(listed)
+        fields = {"description": each.description, "effect": each.effect, "output_schema": each.output_schema}
+        run, meta = partial(service.call, each), {"external": True}
+        made = schemas.tool(f"{name}_{listed.name}", run, each.input_schema, meta=meta, **fields)
+        return replace(made, validate=lambda args: made.validate(operations.without_read_only(each, args)))
+
+    for listed in _chosen(name, api, [*document.operations()]):
+        try:
+            plugin.mount(tool(listed))
+        except (InvalidInput, PluginError) as error:
+            document.problems.append(f'left out "{listed.name}": {error}')
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:  # some part has another shape
+            document.problems.append(f'left out "{listed.name}": it is not written as OpenAPI 3 says ({error!r})')
+    for problem in document.problems[:_NAMED]:
+        logger.warning('API "%s": %s', name, problem)
+    if more := document.problems[_NAMED:]:
+        logger.warning('API "%s": and %s', name, "; ".join(problem.partition(":")[0] for problem in more))
+
+
+def _chosen(name: str, api: Api, listed: list[Listed]) -> Iterator[Listed]:
+    names = [each.name for each in listed]
+    for pattern in api.operations:
+        if not any(fnmatchcase(each, pattern) for each in names):
+            logger.warning('API "%s" has no operation "%s".%s', name, pattern, suggest(pattern, names))
+    return (each for each in listed if any(fnmatchcase(each.name, pattern) for pattern in api.operations))

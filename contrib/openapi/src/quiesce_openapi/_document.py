@@ -1,108 +1,97 @@
-"""From an OpenAPI 3 document to operations, each with plain JSON Schemas."""
+"""Reading an OpenAPI 3 document, and listing its operations without looking into any."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 
 from quiesce import InvalidInput
+from quiesce.contracts.text_files import read_text
 
-_METHODS = ("get", "head", "put", "delete", "post", "patch")
+_METHODS = ("get", "head", "options", "put", "delete", "post", "patch")
+_LARGEST = 128 << 20
+_LONGEST_CHAIN = 20
 
 
-class Operation(NamedTuple):
+class Listed(NamedTuple):
     name: str
     method: str
     path: str
-    description: str
-    places: dict[str, tuple[str, str]]  # each argument's place (path, query, header or body) and its name there
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any]
+    spec: Any
+    shared: Any  # the parameters of its path
 
 
 class Document:
     def __init__(self, path: Path) -> None:
+        self.problems: list[str] = []
         try:
-            decode = msgspec.json.decode if path.suffix == ".json" else msgspec.yaml.decode
-            self._root = msgspec.to_builtins(decode(path.read_text("utf-8-sig")), str_keys=True)
-        except (OSError, ValueError) as error:
+            text = read_text(path, _LARGEST)
+            self._root = msgspec.json.decode(text) if path.suffix.lower() == ".json" else _from_yaml(text)
+        except (ValueError, RecursionError) as error:
             raise InvalidInput(f"cannot read {path}: {error}") from None
-        if not isinstance(self._root, dict) or not str(self._root.get("openapi")).startswith("3"):
-            raise InvalidInput(f"{path} is not an OpenAPI 3 document")
+        if isinstance(self._root, dict) and "swagger" in self._root:
+            raise InvalidInput(f"{path} is Swagger 2: convert it to OpenAPI 3")
+        if not isinstance(self._root, dict) or not str(self._root.get("openapi")).strip().startswith("3"):
+            raise InvalidInput(f'{path} is not an OpenAPI 3 document: it needs a version such as "openapi: 3.1.0"')
+        if not isinstance(self._root.get("paths") or {}, dict):
+            raise InvalidInput(f'"paths" of {path} is not an object')
 
-    def operations(self) -> Iterator[Operation]:
-        for path, item in self._root.get("paths", {}).items():
-            for method in (method for method in _METHODS if method in item):
-                yield self._operation(path, method, item[method], item.get("parameters", []))
+    def operations(self) -> Iterator[Listed]:
+        taken: set[str] = set()
+        for path, item in (self._root.get("paths") or {}).items():
+            try:
+                item = {} if path.startswith("x-") else self.follow(item)
+            except InvalidInput as error:
+                self.problems.append(f'left out "{path}": {error}')
+                continue
+            for method, spec in ((key.lower(), spec) for key, spec in item.items() if key.lower() in _METHODS):
+                by_path = re.sub(r"\W+", "_", f"{method} {path}").strip("_")
+                given = spec.get("operationId") if isinstance(spec, dict) else None
+                name = re.sub(r"\s+", "_", str(given or "").strip()) or by_path
+                while name in taken:
+                    name = f"{name}_{by_path}"
+                taken.add(name)
+                yield Listed(name, method, path, spec, item.get("parameters") or [])
 
-    def _operation(self, path: str, method: str, spec: dict[str, Any], shared: list[Any]) -> Operation:
-        declared = {(p["in"], p["name"]): p for p in map(self._follow, [*shared, *spec.get("parameters", [])])}
-        body = self._follow(spec.get("requestBody", {}))
-        if (schema := _json_schema(body)) is not None:
-            declared["body", "body"] = {**body, "schema": schema}
-        places, properties, required = dict[str, tuple[str, str]](), {}, []
-        for (place, name), parameter in declared.items():
-            if place != "cookie":
-                places[key := name if name not in places else f"{place}_{name}"] = place, name
-                properties[key] = parameter.get("schema", {}) | {
-                    k: parameter[k] for k in ["description"] if k in parameter
-                }
-                required += [key] * (place == "path" or bool(parameter.get("required")))
-        answer: dict[str, Any] = next(
-            (self._follow(r) for status, r in spec.get("responses", {}).items() if status.startswith("2")), {}
-        )
-        inputs = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
-        name = spec.get("operationId") or re.sub(r"\W+", "_", f"{method} {path}").strip("_")
-        description = spec.get("summary") or spec.get("description") or f"{method.upper()} {path}"
-        return Operation(
-            name,
-            method,
-            path,
-            description,
-            places,
-            self._standalone(inputs),
-            self._standalone(_json_schema(answer) or {}),
-        )
-
-    def _follow(self, node: Any) -> Any:
-        for _ in range(20):
+    def follow(self, node: Any) -> dict[str, Any]:
+        """An object, through its references. What stands beside one takes the place of what it leads to."""
+        for _ in range(_LONGEST_CHAIN):
+            if not isinstance(node := {} if node is None else node, dict):
+                raise InvalidInput(f"{node!r:.40} stands where an object should")
             if "$ref" not in node:
                 return node
-            node = self._resolve(node["$ref"])
+            target = self.resolve(node["$ref"])
+            node = target | {k: v for k, v in node.items() if k != "$ref"} if isinstance(target, dict) else target
         raise InvalidInput("its references go round in a circle")
 
-    def _resolve(self, reference: str) -> Any:
-        node = self._root if reference.startswith("#/") else {}
-        for step in reference.split("/")[1:] or [reference]:
-            if not isinstance(node, dict) or (node := node.get(step.replace("~1", "/").replace("~0", "~"))) is None:
-                raise InvalidInput(f'the reference "{reference}" is not in the document, and none is fetched')
+    def resolve(self, reference: str) -> Any:
+        node = self._root if reference.startswith("#/") else None
+        try:
+            for step in unquote(reference).split("/")[1:] or [reference]:
+                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]  # type: ignore[index]
+        except (LookupError, TypeError, ValueError):
+            raise InvalidInput(f'the reference "{reference}" is not in the document, and none is fetched') from None
         return node
 
-    def _standalone(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """The schema with the components that it uses, and OpenAPI 3.0's own keywords translated."""
-        definitions: dict[str, Any] = {}
 
-        def translate(node: Any) -> Any:
-            if isinstance(node, list):
-                return [translate(item) for item in node]
-            if not isinstance(node, dict):
-                return node
-            plain = {key: translate(value) for key, value in node.items()}
-            if isinstance(reference := node.get("$ref"), str):
-                if (name := re.sub(r"\W", "_", reference.removeprefix("#/components/schemas/"))) not in definitions:
-                    definitions[name] = {}
-                    definitions[name] = translate(self._resolve(reference))
-                plain["$ref"] = f"#/$defs/{name}"
-            for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-                if isinstance(plain.get(flag), bool) and plain.pop(flag) and bound in plain:
-                    plain[flag] = plain.pop(bound)
-            return {"anyOf": [plain, {"type": "null"}]} if plain.get("nullable") is True else plain
+def _from_yaml(text: str) -> Any:
+    """As YAML 1.2, which OpenAPI asks for: `on`, `NO` and a date are text."""
+    import yaml_rs
 
-        translated: dict[str, Any] = translate(schema)
-        return translated | ({"$defs": definitions} if definitions else {})
+    last_wins = yaml_rs.DuplicateKeyPolicy.LastWins
+    return _as_json(yaml_rs.loads(text, parse_datetime=False, duplicate_key_policy=last_wins))
 
 
-def _json_schema(holder: dict[str, Any]) -> Any:
-    return next((media.get("schema", {}) for kind, media in holder.get("content", {}).items() if "json" in kind), None)
+def _as_json(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_as_json(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    plain = {str(key): _as_json(value) for key, value in node.items()}
+    merged = plain.pop("<<", [])
+    for defaults in merged if isinstance(merged, list) else [merged]:
+        plain = defaults | plain if isinstance(defaults, dict) else plain
+    return plain
