@@ -202,6 +202,7 @@ class Kernel:
         follower = Follower(runtime, session, turn, None, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             await follower.start(turn, None, await runtime.ledger.last(SESSION + session))
+            self._core.follow(session)  # a caller runs it, as it would have had it sent it
             yield Stream(follower)
 
     async def run(

@@ -176,12 +176,14 @@ class _LiveCall:
                 attempt.unreturned -= 1
             return self.entry, error
         finally:
-            if self.started_once:
+            if self.started_once and frame.in_once:  # unless it ended in a pause
                 attempt.flight.effect_saved()
 
     async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
         earlier = self.attempt.journal.entries.get(self.frame.id)
-        if earlier and earlier.effect != "none":
+        if earlier and not earlier.done and earlier.result != NULL:  # it had paused, so nothing is in doubt
+            self.frame.note = bytes(earlier.result)
+        elif earlier and earlier.effect != "none":
             self.entry.effect = "once" if self.tool and self.tool.effect == "once" else earlier.effect
         result, error = NULL, None
         try:

@@ -15,7 +15,7 @@ from .._values._trigger import Trigger
 
 class Frame:
     __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "given", "has_effect", "id", "in_once",
-                 "in_thread", "log", "name", "parent", "path", "reads", "running", "seen", "usage",
+                 "in_thread", "log", "name", "note", "parent", "path", "reads", "running", "seen", "usage",
                  "writes")  # fmt: skip
 
     def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
@@ -25,6 +25,7 @@ class Frame:
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
         self.given: Any = None  # its arguments, or a send's data
+        self.note: bytes = b"null"  # what it had paused with, if it is being entered again
         self.running = False  # its tool has been entered
         self.usage: tuple[Usage, ...] = ()  # what hooks recorded for it before then
         self.in_thread = False

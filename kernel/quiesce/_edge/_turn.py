@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar, overload
@@ -20,7 +21,7 @@ from .._values._event import Event, check_subject, snapshot
 from .._values._records import EVENTS, UNDO, Delivery, Entry, LogEntry, TurnRecord, Usage
 from .._values._trigger import Trigger
 from .._values._updates import Output
-from . import _waits
+from . import _pausing, _waits
 from ._attempt import Attempt
 from ._drift import sketch
 from ._flight import Running
@@ -343,6 +344,19 @@ class Turn:
         only under a "once" call, which cannot be entered again: there it stays in place for the whole `timeout`.
         """
         await _waits.hold(self._attempt, self._frame, check_key(key), timeout, _checked(reason))
+
+    def pause(self, note: Mapping[str, Any]) -> AbstractAsyncContextManager[None]:
+        """A block in which a tool has nothing under way, so that even a "once" tool may wait.
+
+        If the turn stops in it, the tool is entered again from the top, and finds the note in `paused`.
+        """
+        return _pausing.pause(self._attempt, self._frame, msgspec.Raw(_json.encode(dict(note), "the note")))
+
+    @property
+    def paused(self) -> dict[str, Any] | None:
+        """The note of the pause that this call was in when its last attempt stopped, if it was in one."""
+        note: dict[str, Any] | None = _json.decode(self._frame.note)
+        return note
 
     def undo(self, name: str, args: Mapping[str, Any] | None = None) -> None:
         """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""

@@ -19,7 +19,9 @@ Reason = tuple[str, str]  # a kind, such as "approval", and which one
 
 async def _admit(attempt: Attempt, parent: Frame) -> None:
     if parent.in_once:
-        raise Permanent('a "once" tool cannot wait, since it cannot be entered again: give it effect="none"')
+        raise Permanent(
+            'a "once" tool cannot wait, since it cannot be entered again: give it effect="none", or use turn.pause'
+        )
     await attempt.flight.admit(parent)
 
 

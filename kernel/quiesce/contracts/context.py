@@ -3,10 +3,11 @@
 A sender may set `MODEL`, to choose the model for one message, and none of the others.
 """
 
-__all__ = ["AGENT", "HANDED", "LINEAGE", "MODEL", "ORIGIN", "PROGRAM_DEPTH", "TOOLS", "TOOL_CALL"]
+__all__ = ["AGENT", "FOR_MODEL", "HANDED", "LINEAGE", "MODEL", "ORIGIN", "PROGRAM_DEPTH", "TOOLS", "TOOL_CALL"]
 
 AGENT = "agent"  # the name of the agent that is running, or that started this turn
 LINEAGE = "lineage"  # that agent and all those above it. The permissions and budgets of each one apply.
+FOR_MODEL = "for_model"  # true if a model will read the result of this call, to a tool that has two forms of it
 HANDED = "handed"  # the id of the turn, while an agent answers in it in place of the one that its handler names
 MODEL = "model"  # the name of that agent's model
 TOOLS = "tools"  # patterns of the tools that may be offered, or None for all

@@ -8,6 +8,7 @@ These keys of `Tool.meta` have a shared meaning:
 - "pinned": true if it stays in the prompt when other tools are paged out.
 - "skill": the skill that it was compiled from, which a search then leaves out.
 - "examples": requests that it answers, which help a search to find it.
+- "two_forms": true if its result may be fuller for a model than its type says. See `for_model`.
 - "source": a kind of search entry. The tool is left out of the prompt while there is none of that kind.
 """
 
@@ -16,9 +17,15 @@ from typing import Any, NamedTuple, Protocol
 
 from quiesce import Generation, Tool, Turn
 
+from .context import FOR_MODEL
 from .model import ToolSpec
 
-__all__ = ["Catalogue", "Curator", "Lenience", "Offer", "Pager", "Schemas", "View", "Viewer"]
+__all__ = ["Catalogue", "Curator", "Lenience", "Offer", "Pager", "Schemas", "View", "Viewer", "for_model"]
+
+
+def for_model(turn: Turn, tool: Tool) -> Turn:
+    """The turn on which to call a tool whose result goes straight to a model."""
+    return turn.with_context(**{FOR_MODEL: True}) if tool.meta.get("two_forms") else turn
 
 
 class Schemas(Protocol):

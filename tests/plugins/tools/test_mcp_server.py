@@ -59,7 +59,7 @@ async def test_permissions_hold_and_a_call_runs_once_it_is_approved():
         kernel_with(
             note, hidden, config={"permissions": {"ask": ["note"], "deny": ["hidden"]}}, role="caller"
         ) as kernel,
-        Client(Offering(kernel, ["*"]).server()) as client,
+        Client(Offering(kernel, ["*"]).server(), mode="legacy") as client,
     ):
         assert "denied" in await text(client, "hidden", error=True)
         [id] = re.findall(r"awaits approval (\S+),", await text(client, "note", error=True, text="hi"))

@@ -14,7 +14,7 @@ from quiesce.contracts.context import ORIGIN, TOOL_CALL
 from quiesce.contracts.messages import UNFINISHED, Image, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import READ_RESULT
-from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.contracts.tools import Lenience, Offer, Pager, for_model
 
 _WARNINGS = 2  # repeats that are refused before the turn fails
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -106,7 +106,7 @@ class Toolbox:
         tool, failed = self._offers[call.name].tool, False
         arguments = self._lenience.read(tool.input_schema, call.arguments) if self._lenience else call.arguments
         try:
-            value = await self._turn_for(call).call(tool.name, arguments)
+            value = await for_model(self._turn_for(call), tool).call(tool.name, arguments)
         except CallError as error:
             value, failed = str(error), True
         content = _content(value)

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import msgspec
 
 from quiesce import CallError, Generation, Turn, tool
-from quiesce.contracts.context import TOOLS
+from quiesce.contracts.context import FOR_MODEL, TOOLS
 from quiesce.contracts.messages import ToolCall
 from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH
 from quiesce.contracts.search import Search, Source
-from quiesce.contracts.tools import Catalogue, Lenience, Offer, View
+from quiesce.contracts.tools import Catalogue, Lenience, Offer, View, for_model
 
 from ._examples import Teacher
 from ._extra import lacking
@@ -54,7 +54,7 @@ async def contextual_search(
     return Pages([Page(hit.name, hit.kind, hit.text) for hit in hits], note)
 
 
-@tool(effect="none", meta={"local": True, "pinned": True})
+@tool(effect="none", meta={"local": True, "pinned": True, "two_forms": True})
 async def call_tool(
     turn: Turn, catalogue: Catalogue, lenience: Lenience | None, name: str, arguments: dict[str, Any] | None = None
 ) -> Any:
@@ -63,6 +63,8 @@ async def call_tool(
         raise CallError(f'there is no tool "{name}": find one with contextual_search', code="not_found", retry=False)
     if lenience:
         arguments = lenience.read(offer.tool.input_schema, arguments)
+    if turn.context.get(FOR_MODEL):  # the calls that the found tool makes are not for a model
+        turn = for_model(turn.with_context(**{FOR_MODEL: False}), offer.tool)
     return await turn.call(offer.tool.name, arguments)
 
 

@@ -71,6 +71,8 @@ class Line:
 class RemoteTurn:
     """It reads state, calls and shows output through its caller. Nothing that it would stage could join the edge."""
 
+    paused = None
+
     def __init__(self, call: Call, kernel: Kernel, line: Line) -> None:
         turn = call.turn
         self.id, self.session, self.scope, self.number = turn.id, turn.session, turn.scope, turn.number

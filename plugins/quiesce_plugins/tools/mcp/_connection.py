@@ -4,25 +4,24 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
-import httpx2
 from mcp import Client, MCPError, types
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import SessionNotFoundError, UrlElicitationRequiredError
 
-from quiesce import CallError, OutcomeUnknown
-from quiesce.contracts.secrets import Secrets
+from quiesce import CallError
+from quiesce.contracts.effects import failure
 
-from ._process import Child
+from ._mending import Mender
+from ._pending import InFlight, Pending
 from ._settings import Server
+from ._transport import Line, needs_login
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
-_LONGEST_EVENT = 64 * 2**20
+_LOOK_FOR_LOGIN = 0.5
 logger = logging.getLogger("quiesce")
 
 
@@ -37,15 +36,18 @@ async def every_page(fetch: Callable[..., Awaitable[Any]], field: str) -> list[A
 
 
 class Connection:
-    def __init__(self, name: str, server: Server, root: Path, secrets: Secrets) -> None:
+    def __init__(self, name: str, server: Server, line: Line) -> None:
         self.name, self.server = name, server
         self.tools: list[types.Tool] = []
         self.capabilities = types.ServerCapabilities()
         self.tried = anyio.Event()
-        self._root, self._secrets = root, secrets
+        self.problem = ""
+        self.in_flight = InFlight()
+        self.used_at = 0.0
+        self._line = line
+        self._warned: set[str] = set()
         self._client: Client | None = None  # None while it is down, or in doubt
-        self._child: Child | None = None
-        self._problem = ""
+        self._needs_login = False
         self._look = anyio.Event()  # asks for a new list of tools, or a new connection
         self._tried = anyio.Event()
 
@@ -57,44 +59,66 @@ class Connection:
                 await self._session(up, on_listed)
             except Exception as error:
                 problem = f'MCP server "{self.name}" {"was lost" if up.is_set() else "did not start"}: '
-                problem += self._explain(error, self.server.start_timeout)
-                if problem != self._problem:
+                problem += await self._line.explain(error, self.server.start_timeout)
+                if problem != self.problem:
                     logger.error("%s", problem)
-                self._client, self._problem = None, problem
+                self._client, self.problem, self._needs_login = None, problem, needs_login(error)
             if up.is_set():
                 pause = _FIRST_PAUSE  # calls that wait go on waiting, for the next connection
             else:
                 self._look = anyio.Event()
                 self._note_try()
-            with anyio.move_on_after(pause):
-                await self._look.wait()
+            with anyio.move_on_after(_LONGEST_PAUSE if self._needs_login else pause):
+                await (self._until_logged_in() if self._needs_login else self._look.wait())
             pause = min(pause * 2, _LONGEST_PAUSE)
 
-    async def request(self, send: Callable[[Client], Awaitable[T]], *, once: bool = False, again: bool = True) -> T:
+    async def _until_logged_in(self) -> None:
+        refused = await self._line.token()
+        while not self._look.is_set() and await self._line.token() == refused:
+            with anyio.move_on_after(_LOOK_FOR_LOGIN):
+                await self._look.wait()
+
+    def warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            logger.warning('MCP server "%s": %s', self.name, problem)
+
+    async def request(
+        self, send: Callable[[Client], Awaitable[T]], pending: Pending, effect: str = "none", *, again: bool = True
+    ) -> T:
         if self._client is None:
             self._look.set()
             await self._tried.wait()
         if (client := self._client) is None:
-            raise CallError(self._problem or f'MCP server "{self.name}" is reconnecting', code="unavailable")
+            problem = self.problem or f'MCP server "{self.name}" is reconnecting'
+            raise CallError(problem, code="unavailable", retry=not self._needs_login)
         try:
-            with anyio.fail_after(self.server.timeout):
+            with pending.flying(self.in_flight, self.server.timeout):
                 return await send(client)
         except Exception as error:
+            if isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED:
+                raise UrlElicitationRequiredError.from_error(error.error) from None
             if self._client is client:  # listing its tools shows whether the server or only this call has failed
                 self._client = None
                 self._look.set()
             if isinstance(error, SessionNotFoundError) and again:  # it restarted, and refused the call unread
-                return await self.request(send, once=once, again=False)
-            message = f'MCP server "{self.name}" failed: {self._explain(error, self.server.timeout)}'
-            if once and isinstance(error, (TimeoutError, ConnectionClosedError)):
-                raise OutcomeUnknown(f"{message}; outcome unknown: it may have happened, or may still happen") from None
-            raise CallError(message, code="timeout" if isinstance(error, TimeoutError) else None) from None
+                return await self.request(send, pending, effect, again=False)
+            raise await self._failure(error, pending, effect) from None
+        finally:
+            self.used_at = anyio.current_time()
+
+    async def _failure(self, error: Exception, pending: Pending, effect: str) -> CallError:
+        message = f'MCP server "{self.name}" failed: {await self._line.explain(error, self.server.timeout)}'
+        if pending.status >= 400:
+            message += f" (HTTP {pending.status})"
+        is_invalid = isinstance(error, MCPError) and error.code == types.INVALID_PARAMS
+        code = "timeout" if isinstance(error, TimeoutError) else "invalid" if is_invalid else None
+        return failure(message, effect, in_doubt=pending.is_in_doubt(error), retry=not needs_login(error), code=code)
 
     async def _session(self, up: anyio.Event, on_listed: Callable[[], None]) -> None:
-        self._child = None
         with anyio.fail_after(self.server.start_timeout) as limit:
             async with AsyncExitStack() as stack:
-                client = await stack.enter_async_context(await self._make_client(stack))
+                client = await stack.enter_async_context(self._make_client(await self._line.open(stack, self._on_end)))
                 tasks = await stack.enter_async_context(anyio.create_task_group())
                 await tasks.start(self._follow, client)
                 while True:
@@ -103,7 +127,8 @@ class Connection:
                     self.tools = await every_page(client.list_tools, "tools") if self.capabilities.tools else []
                     self._check_alive()
                     on_listed()
-                    limit.deadline, self._client, self._problem = math.inf, client, ""
+                    limit.deadline, self._client = math.inf, client
+                    self.problem, self._needs_login = "", False
                     up.set()
                     self._note_try()
                     await self._look.wait()
@@ -111,7 +136,7 @@ class Connection:
                     limit.deadline = anyio.current_time() + self.server.start_timeout
 
     def _check_alive(self) -> None:
-        if self._child and self._child.ending:
+        if self._line.has_ended:
             raise ConnectionError
 
     def _note_try(self) -> None:
@@ -119,25 +144,16 @@ class Connection:
         self._tried = anyio.Event()
         self.tried.set()
 
-    async def _make_client(self, stack: AsyncExitStack) -> Client:
-        server, expand = self.server, self._secrets.expand
-        if server.command:
-            env = {name: expand(value) for name, value in server.env.items()}
-            command = [*map(expand, [server.command, *server.args])]
-            self._child = Child(command, env, self._root / expand(server.cwd), self._on_end)
-            transport = self._child.transport()
-        else:
-            headers = {name: expand(value) for name, value in server.headers.items()}
-            http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
-            transport = streamable_http_client(
-                expand(server.url or ""),
-                http_client=http,
-                max_sse_event_size=_LONGEST_EVENT,
-                keep_open_on_network_error=True,
-            )
-        mode: Any = "legacy" if server.legacy else "auto"
-        # The SDK's check of results would fetch a schema's references, and fail a call whose effect has happened.
-        return Client(transport, message_handler=self._on_message, mode=mode, cache=None, validate_tool_results=False)
+    def _make_client(self, transport: Any) -> Client:
+        return Client(
+            transport,
+            message_handler=self._on_message,
+            elicitation_callback=self.in_flight.on_question,
+            middleware=[Mender(self.warn, self._line.redact)],
+            mode="legacy" if self.server.legacy or self.server.sse else "auto",
+            cache=None,
+            validate_tool_results=False,  # it would fetch a schema's references, and fail a call that has happened
+        )
 
     def _on_end(self) -> None:
         self._client = None
@@ -165,14 +181,3 @@ class Connection:
                 task_status.started()
                 return
             await anyio.sleep(5 * _FIRST_PAUSE)
-
-    def _explain(self, error: BaseException, timeout: float) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if self._child and self._child.ending:
-            said = " ".join(self._secrets.redact(self._child.stderr.decode(errors="replace")).split())[-500:]
-            return self._child.ending + (f" and said: {said}" if said else "")
-        if isinstance(error, TimeoutError):
-            return f"it did not answer within {timeout:g} s"
-        cause = error.__cause__ if isinstance(error, MCPError) else None
-        return self._secrets.redact((str(error) or type(error).__name__) + (f" ({cause})" if cause else ""))[:1000]

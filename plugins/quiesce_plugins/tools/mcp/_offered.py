@@ -6,6 +6,7 @@ import msgspec
 
 from quiesce import Event, Turn, handler
 from quiesce.contracts.context import TOOLS
+from quiesce.contracts.tools import for_model
 
 HANDLER = "mcp.call"
 
@@ -19,4 +20,6 @@ class OfferedCall(msgspec.Struct):
 @handler(name=HANDLER, retries=0)
 async def call_offered(turn: Turn, event: Event) -> Any:
     call = event.data_as(OfferedCall)
+    if tool := turn.mounts.tools.get(call.tool):
+        turn = for_model(turn, tool)
     return await turn.with_context(**{TOOLS: call.reach}).call(call.tool, call.args)

@@ -1,28 +1,36 @@
 """quiesce as an MCP server. Each call is a turn, so it passes the same hooks as any other."""
 
+import asyncio
 import glob
+import logging
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import quote
 
 import anyio
 import msgspec
 from mcp import MCPError, types
-from mcp.server.lowlevel import Server
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.models import InitializationOptions
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
-from quiesce import Committed, Failed, InvalidInput, Kernel, Stream, convert
+from quiesce import Generation, InvalidInput, Kernel, convert
 from quiesce.contracts.context import TOOLS
-from quiesce.contracts.control import Approvals
-from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, agent_handler
+from quiesce.contracts.search import Search
 from quiesce.contracts.tools import Catalogue, Offer, View
 
+from ._answering import Answering
+from ._content import error_result
+from ._following import Follower, Ticket
 from ._offered import HANDLER, OfferedCall
+from ._tasks import Tasks
 
-_LOOK = 0.1
+_LOOK = 0.25
 _GATEWAY = {
     COMPOSE: "Run a Python program that calls the tools that contextual_search finds. Await each by name with "
     "keyword arguments, as in `await files_read(path='a')`; run several with asyncio.gather. Objects are dicts. Only "
@@ -53,6 +61,11 @@ class Offering:
     agents: list[str] = field(default_factory=list)
     gateway: bool = False
     scope: str | None = None
+    client_approves: bool = False
+
+    def __post_init__(self) -> None:
+        self._follower = Follower(self.kernel, self.scope, self.client_approves)
+        self._changes = InMemorySubscriptionBus()
 
     def server(self) -> Server[Any]:
         for agent in self.agents:
@@ -62,7 +75,17 @@ class Offering:
             raise InvalidInput(f'a gateway needs the tool "{min(absent)}", whose plugin is disabled')
         if clash := self._agents().keys() & self._offers().keys():
             raise InvalidInput(f'"{min(clash)}" would name both a tool and an agent: offer only one of them')
-        return Server("quiesce", version=version("quiesce"), on_list_tools=self._list, on_call_tool=self._call)
+        server = _Server(
+            "quiesce",
+            version=version("quiesce"),
+            lifespan=self._live,
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+            on_subscriptions_listen=ListenHandler(self._changes),
+        )
+        server.add_notification_handler("notifications/initialized", types.NotificationParams, self._tell_of_changes)
+        Tasks(self._follower, self._send).add_to(server)
+        return server
 
     def _reach(self) -> list[str]:
         upstream = [glob.escape(name) for name, tool in self.kernel.mounts.tools.items() if "mcp" in tool.meta]
@@ -76,7 +99,7 @@ class Offering:
     def _agents(self) -> dict[str, str]:
         return {re.sub(r"[^A-Za-z0-9_-]", "_", f"ask_{agent}"): agent for agent in self.agents}
 
-    async def _list(self, context: Any, params: Any) -> types.ListToolsResult:
+    def _listed(self) -> list[types.Tool]:
         tools = [
             types.Tool(
                 name=name,
@@ -88,93 +111,78 @@ class Offering:
         ]
         for name, agent in self._agents().items():
             tools.append(types.Tool(name=name, description=f"Ask the agent {agent}.", input_schema=_QUESTION))
-        return types.ListToolsResult(tools=tools)
+        return tools
 
-    async def _call(self, context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        args = params.arguments or {}
+    async def _list(self, context: Any, params: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=self._listed())
+
+    async def _call(self, context: Any, params: types.CallToolRequestParams) -> Any:
         try:
-            if agent := self._agents().get(params.name):
-                question = convert(args, _Question)
-                # Under its own prefix, so that a client cannot read or join any other session.
-                session = question.conversation and f"mcp/{self.scope or ''}/{agent}/{question.conversation}"
-                ending = await self._run(agent_handler(agent), question.prompt, session or None)
-            elif offer := self._offers().get(params.name):
-                ending = await self._run(HANDLER, OfferedCall(offer.tool.name, args, self._reach()), None)
+            if params.request_state is None:
+                ticket = await self._send(params)
             else:
-                raise MCPError(types.INVALID_PARAMS, f'there is no tool "{params.name}"')
+                ticket = await self._follower.ticket(params.request_state)
+                await self._follower.answer(ticket, params.input_responses or {})
         except InvalidInput as error:
-            ending = str(error)
-        if isinstance(ending, str):
-            return types.CallToolResult(content=[types.TextContent(text=ending)], is_error=True)
-        return _result(ending.result.get("output") or ending.result["text"] if agent else ending.result)
+            return error_result(str(error))
+        async with self._follower.follow(ticket) as stream:
+            return await Answering(self._follower, context, ticket).response(stream)
 
-    async def _run(self, handler: str, data: Any, session: str | None) -> Committed | str:
-        """The turn's ending, or why it has no result."""
-        async with self.kernel.stream(handler, data, session=session, scope=self.scope, through_waits=True) as stream:
-            outcome: list[Committed | str] = []
+    async def _send(self, params: types.CallToolRequestParams) -> Ticket:
+        args, session = params.arguments or {}, secrets.token_hex(8)
+        data: Any
+        if agent := self._agents().get(params.name):
+            question = convert(args, _Question)
+            session = f"{agent}/{question.conversation}" if question.conversation else session
+            handler, data = agent_handler(agent), question.prompt
+        elif offer := self._offers().get(params.name):
+            handler, data = HANDLER, OfferedCall(offer.tool.name, args, self._reach())
+        else:
+            raise MCPError(types.INVALID_PARAMS, f'there is no tool "{params.name}"')
+        session, turn = await self.kernel.send(handler, data, session=self._follower.prefix + session, scope=self.scope)
+        return Ticket(session, turn, bool(agent), self.kernel.clock())
 
-            async def watch() -> None:
-                outcome.append(await self._approval(stream))
-                tasks.cancel_scope.cancel()
+    @asynccontextmanager
+    async def _live(self, server: Server[Any]) -> AsyncIterator[None]:
+        if self.gateway:
+            await self._warn_if_it_cannot_search()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._announce_changes, self.kernel.mounts, self._listed())
+            yield
+            tasks.cancel_scope.cancel()
 
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(watch)
-                    ending = await stream.ending()
-                    assert isinstance(ending, (Committed, Failed))
-                    outcome.append(ending.error if isinstance(ending, Failed) else ending)
-                    tasks.cancel_scope.cancel()
-            finally:
-                if not outcome:  # the client gave up
-                    with anyio.move_on_after(5, shield=True):
-                        await self.kernel.cancel(stream.session, stream.turn)
-            return outcome[0]
+    async def _warn_if_it_cannot_search(self) -> None:
+        for search in self.kernel.mounts.services(Search).values():
+            try:  # among no tools, so that nothing is loaded
+                await search.search(View(self.kernel.mounts, self.scope, {TOOLS: []}), "a tool", kinds=["tool"])
+            except InvalidInput as error:
+                logging.getLogger("quiesce").warning("the gateway's clients will find no tool, as %s", error)
 
-    async def _approval(self, stream: Stream) -> str:
-        """Returns once the turn waits for a person, who may take longer than any client waits."""
-        desk = self.kernel.mounts.services(Approvals).get("approvals")
+    async def _announce_changes(self, mounts: Generation, listed: list[types.Tool]) -> None:
         while True:
             await anyio.sleep(_LOOK)
-            if desk and await stream.waiting_for() and (questions := await desk.pending(stream.session)):
-                question = questions[0]
-                return (
-                    f'"{question.tool}" has not run yet: it awaits approval {question.id}, which the user can give '
-                    f"with `quiesce approvals`. Do not call it again. `quiesce log {stream.session}` will show it."
-                )
+            if mounts is not self.kernel.mounts:
+                before, mounts, listed = listed, self.kernel.mounts, self._listed()
+                if listed != before:
+                    await self._changes.publish(ToolsListChanged())
+
+    async def _tell_of_changes(self, context: Any, params: Any) -> None:
+        """Before 2026 a client is told unasked, for as long as it is connected."""
+        changes = asyncio.Queue[object]()
+        unsubscribe = self._changes.subscribe(changes.put_nowait)
+        try:
+            while True:
+                await changes.get()
+                await context.session.send_tool_list_changed()
+        finally:
+            unsubscribe()
+
+
+class _Server(Server[Any]):
+    def create_initialization_options(self, *args: Any, **kwargs: Any) -> InitializationOptions:
+        return super().create_initialization_options(NotificationOptions(tools_changed=True))
 
 
 def _hints(offer: Offer) -> types.ToolAnnotations | None:
     """An effect of "none" is not read-only: such a tool may stage writes, or call others that have effects."""
     return types.ToolAnnotations(idempotent_hint=True) if offer.tool.effect == "idempotent" else None
-
-
-def _result(value: Any) -> types.CallToolResult:
-    if blocks := _images(value):
-        return types.CallToolResult(content=blocks)
-    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    structured: dict[str, Any] = {"structured_content": value} if isinstance(value, dict) else {}
-    return types.CallToolResult(content=[types.TextContent(text=text)], **structured)
-
-
-def _images(value: Any) -> list[Any]:
-    """The blocks of a result that holds an image or a document, and nothing for any other."""
-    items = value if isinstance(value, list) else [value]
-    try:
-        blocks: list[Text | Image] = convert(items, list[Text | Image])
-    except InvalidInput:
-        return []
-    images = [block for block in blocks if isinstance(block, Image)]
-    if not images or not all(image.data for image in images) or msgspec.to_builtins(blocks) != items:
-        return []
-    return [*map(_content, blocks)]
-
-
-def _content(block: Text | Image) -> Any:
-    if isinstance(block, Text):
-        return types.TextContent(text=block.text)
-    if not block.is_document:
-        return types.ImageContent(data=block.data, mime_type=block.media_type)
-    uri = f"attachment:///{quote(block.name)}"
-    return types.EmbeddedResource(
-        resource=types.BlobResourceContents(uri=uri, mime_type=block.media_type, blob=block.data)
-    )

@@ -1,24 +1,47 @@
-"""The `[mcp]` section, and the `.mcp.json` files that it names."""
+"""The `[mcp]` section."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from quiesce import Config, settings
+from quiesce import settings
 
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class OAuth(msgspec.Struct, frozen=True):
+    per_scope: bool = False
+    scopes: list[str] | None = None
+    redirect_uri: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    private_key: str | None = None
+    issuer: str | None = None
+    client_metadata_url: str | None = None
+    grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+
+    def __post_init__(self) -> None:
+        has_credentials = bool(self.client_secret or self.private_key)
+        if has_credentials and not (self.client_id and self.issuer):  # or the server could say where a secret goes
+            raise ValueError('a secret or a key needs "client_id", and the "issuer" that it is registered with')
+        if self.grant == "client_credentials" and (self.per_scope or not has_credentials):
+            raise ValueError('"client_credentials" needs "client_secret" or "private_key", and is not for each scope')
 
 
 class Server(msgspec.Struct, frozen=True):
     command: str | None = None
     args: list[str] = []
     env: dict[str, str] = {}
+    env_file: str | None = None
     cwd: str = "."
     url: str | None = None
     headers: dict[str, str] = {}
+    sse: bool = False
+    oauth: OAuth = OAuth()
     prefix: str | None = None
     tools: list[str] = msgspec.field(default_factory=lambda: ["*"])
+    exclude: list[str] = []
     effects: dict[str, Literal["none", "idempotent", "once"]] = {}
     start_timeout: Seconds = 10.0
     timeout: Seconds = 60.0
@@ -34,31 +57,9 @@ class Server(msgspec.Struct, frozen=True):
 class Section(msgspec.Struct):
     servers: dict[str, Server] = {}
     files: list[Path] = []
+    key: str = ""
 
 
 @settings(top_level=True)
 class Settings(msgspec.Struct):
     mcp: Section = msgspec.field(default_factory=Section)
-
-
-class _File(msgspec.Struct, rename="camel"):
-    mcp_servers: dict[str, dict[str, Any]]
-
-
-def servers(section: Section, config: Config) -> dict[str, Server]:
-    found: dict[str, Server] = {}
-    for path in section.files:
-        try:
-            entries = msgspec.json.decode(path.read_text("utf-8-sig"), type=_File).mcp_servers
-        except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-            raise config.error("mcp", f"cannot read {path.name}: {error}") from None
-        for name, entry in entries.items():
-            if entry.get("disabled") or name in section.servers:
-                continue
-            # Other clients give "timeout" in other units, and add keys of their own.
-            shared = {key: entry[key] for key in ("command", "args", "env", "cwd", "url", "headers") if key in entry}
-            try:
-                found[name] = msgspec.convert(shared, Server)
-            except msgspec.ValidationError as error:
-                raise config.error("mcp", f'the server "{name}" in {path.name}: {error}') from None
-    return found | section.servers
