@@ -86,9 +86,10 @@ class Calls:
         return NULL if result is None else msgspec.Raw(_json.encode(result, "the turn's result"))
 
     async def call(
-        self, parent: Frame, context: Mapping[str, Any], name: str, args: Mapping[str, Any], key: str | None
+        self, parent: Frame, context: Mapping[str, Any], called: str | Tool, args: Mapping[str, Any], key: str | None
     ) -> msgspec.Raw:
-        attempt, tool = self.attempt, self.mounts.tools.get(name)
+        attempt = self.attempt
+        name, tool = (called.name, called) if isinstance(called, Tool) else (called, self.mounts.tools.get(called))
         if key is None or tool is None or tool.kind == "tool":
             try:
                 args = _json.copy_object(args, "the argument object")

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 import msgspec
 
 from .._mounts._mount import Generation
+from .._mounts._tool import Tool
 from .._storage._ledger import Batch, enqueue
 from .._storage._paging import check_span
 from .._storage._session import read_turns
@@ -38,7 +39,7 @@ class Caller(Protocol):
     mounts: Generation
 
     async def call(
-        self, parent: Frame, context: Mapping[str, Any], name: str, args: Mapping[str, Any], key: str | None
+        self, parent: Frame, context: Mapping[str, Any], called: str | Tool, args: Mapping[str, Any], key: str | None
     ) -> msgspec.Raw: ...
 
 
@@ -223,6 +224,11 @@ class Turn:
         """Call a tool or raise `CallError`. A `key` names the call in the journal in place of its arguments."""
         result = await self._caller.call(self._frame, self.context, name, {} if args is None else args, key)
         return _json.decode(result, type, f'the result of "{name}"')
+
+    async def invoke(self, tool: Tool, args: Mapping[str, Any], *, key: str | None = None, type: Any = Any) -> Any:
+        """As `call`, for a tool that need not be mounted. It passes the same hooks and journal, under its name."""
+        result = await self._caller.call(self._frame, self.context, tool, args, key)
+        return _json.decode(result, type, f'the result of "{tool.name}"')
 
     def emit(self, subject: str, data: Any = None) -> None:
         """Stage an event. It is published at the edge."""

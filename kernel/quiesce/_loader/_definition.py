@@ -82,9 +82,14 @@ def _names(module: Any) -> list[str]:
 
 
 def _is_own(member: Any, module: Any) -> bool:
-    """A name imported from another plugin is that plugin's to mount, unless `__all__` takes it over."""
+    """A name imported from another plugin is that plugin's to mount, unless `__all__` takes it over.
+
+    A factory that makes a marked function for its caller sets its `__module__` to None.
+    """
     if not (inspect.isroutine(member) or inspect.isclass(member) or marks_of(member)):
         return False
     if not inspect.ismodule(module) or getattr(member, "__name__", None) in getattr(module, "__all__", ()):
+        return True
+    if marks_of(member) and getattr(member, "__module__", "") is None:
         return True
     return f"{getattr(member, '__module__', '')}.".startswith(module.__name__ + ".")

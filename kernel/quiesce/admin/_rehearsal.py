@@ -27,7 +27,7 @@ from .._triggers._registry import read_triggers
 from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, locate
 from .._values._fault import own_fault
 from .._values._records import ENDING, INBOX, Delivery, Entry
-from ..contracts.names import MODEL_KIND, TOKENS_KIND
+from ..contracts.names import MODEL_KIND, TOKENS_KIND, model_of
 from ._census import logs_under
 
 Verdict = Literal["follows", "diverges", "fails", "no handler", "unknown"]
@@ -66,7 +66,7 @@ class _DryRun(Attempt):
         if not (entry or self.replay.missing_effects() or any(frame.id in each.path for each in unmatched)):
             await self.stop_when_quiet(frame, Parked())
         tool = None if isinstance(given, str) else self._tools.get(frame.name)
-        if tool and tool.kind in (MODEL_KIND, TOKENS_KIND):
+        if model_of(frame.name) or (tool and tool.kind in (MODEL_KIND, TOKENS_KIND)):  # one may not be mounted
             await self.flight.hold(frame, lambda: not self.replay.missing_effects())
             asks = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
             await self.stop_when_quiet(frame, asks if self.replay.missing_effects() else Parked())

@@ -13,6 +13,7 @@ from .._edge._call import Calls
 from .._edge._drift import short
 from .._edge._frame import Frame
 from .._kernel import Kernel, core_of
+from .._mounts._tool import Tool
 from .._storage._bus import Bus
 from .._storage._journal import Journal
 from .._storage._ledger import Stored
@@ -77,10 +78,10 @@ class _RerunCalls(Calls):
         return {}
 
     async def call(
-        self, parent: Frame, context: Mapping[str, Any], name: str, args: Mapping[str, Any], key: str | None
+        self, parent: Frame, context: Mapping[str, Any], called: str | Tool, args: Mapping[str, Any], key: str | None
     ) -> msgspec.Raw:
         try:
-            return await super().call(parent, context, name, args, key)
+            return await super().call(parent, context, called, args, key)
         except CallError as error:
             self.places.setdefault(str(error), locate(error.__cause__ or error))
             raise
