@@ -19,6 +19,7 @@ __all__ = [
     "Agent",
     "Answer",
     "Briefing",
+    "Hosted",
     "Interjector",
     "warn_of_unknown_agents",
 ]
@@ -67,6 +68,16 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     output: Any = None
     stop: Stop = "end"
     agent: str = ""  # that answered, if the one that was asked has handed the conversation on
+
+
+class Hosted(msgspec.Struct, frozen=True):
+    """What an agent of another framework has. Its tools and models are not mounted, so checks ask this."""
+
+    name: str = ""
+    tools: frozenset[str] = frozenset()
+    models: frozenset[str] = frozenset()
+    has_more_tools: bool = False  # which show only when it runs, as those of an MCP server do
+    not_durable: tuple[str, ...] = ()  # a sentence for each part of it that the journal cannot cover
 
 
 class Interjector(Protocol):

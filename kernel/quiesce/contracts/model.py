@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from quiesce import CallError
+from quiesce import CallError, Turn
 
 from .messages import Message
 
@@ -24,6 +24,7 @@ __all__ = [
     "Busy",
     "Failover",
     "Listener",
+    "Meters",
     "Model",
     "Prices",
     "Reply",
@@ -119,3 +120,11 @@ class Backend:
 class Prices(Protocol):
     async def require(self, model: str | None, needed_by: str) -> None:
         """Raise an error in the config if that model, or one that it falls back on, has no price. None means all."""
+
+
+class Meters(Protocol):
+    def meter(
+        self, turn: Turn, request: Request, name: str, provider: str, model: str, price: Mapping[str, Any] | None
+    ) -> AbstractAsyncContextManager[Listener]:
+        """Put it around a request to a model that is not in `[models]`. It waits for the `[[limits]]` on `name` and on
+        `model`, and its listener adds the cost to the usage: by `price`, or else by the listed one."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 __all__ = [
     "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN",
-    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "TIMER", "TOKENS_KIND",
-    "agent_handler",
+    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SINGLE_TURN", "STEP_KIND", "TIMER",
+    "TOKENS_KIND", "agent_handler",
     "agent_of", "agents_among", "child_session", "is_child_session", "is_program", "model_call", "model_of",
 ]  # fmt: skip
 
@@ -29,6 +29,7 @@ SAVED, COMPILED = "saved:", "compiled:"  # begin the names of saved programs and
 # Values of `Tool.kind`, beside the default, "tool", which is the only kind that models are offered
 CHILD_KIND = "child"
 MODEL_KIND = "model"
+STEP_KIND = "step"  # work of another framework's agent that is neither a tool nor a model
 TOKENS_KIND = "tokens"
 
 _AGENT, _MODEL = "agent:", "model:"

@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from quiesce import InvalidInput, convert
+from quiesce import Event, InvalidInput, Turn, convert
 
+from .agent import PROMPT_OPTION, TRUSTED_OPTION
 from .documents import document_type
-from .marking import unmark
+from .marking import NOTICE, mark, unmark
 from .messages import Block, Image, Message, Text, ToolResult
 
-__all__ = ["Revision", "is_revision", "read_prompt", "revision_in", "with_files_as_text"]
+__all__ = ["Revision", "is_revision", "prompt_of", "read_prompt", "revision_in", "with_files_as_text"]
 
 _ROLES = ("user", "assistant", "system", "developer", "tool")
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
@@ -36,6 +37,28 @@ def is_revision(data: Any) -> bool:
 
 def revision_in(data: Any) -> Revision | None:
     return convert(data, Revision) if is_revision(data) else None
+
+
+def prompt_of(turn: Turn, event: Event) -> tuple[list[Message], Revision | None]:
+    """The messages that start a turn, from a message or from an event."""
+    template = turn.options.get(PROMPT_OPTION)
+    if event.subject == "message" and not template:
+        return [*map(with_files_as_text, read_prompt(event.data))], revision_in(event.data)
+    marked: list[str] = []
+
+    def as_data(text: str) -> str:
+        if turn.options.get(TRUSTED_OPTION):
+            return text
+        marked.append(text)
+        return mark(text)
+
+    if not template and isinstance(event.data, str):
+        text = as_data(event.data)
+    else:
+        text = event.render(template or "Event {subject}: {data}", as_data)
+    if not unmark(text).strip():
+        raise InvalidInput("the prompt is empty")
+    return [Message("user", [Text(text), Text(NOTICE)] if marked else [Text(text)])], None
 
 
 def read_prompt(data: Any) -> list[Message]:

@@ -53,7 +53,8 @@ def mount_agents(
     for agent in agents:
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
-        plugin.mount(Handler(agent_handler(agent.name), partial(run_agent, agent, services)))
+        handler = Handler(agent_handler(agent.name), partial(run_agent, agent, services))
+        plugin.mount(handler, fallback=agent not in declared)  # the implied default gives way to another plugin's
         if agent.prepare:
             plugin.mount(preparing(agent))
         if agent.handoffs:

@@ -8,9 +8,9 @@ from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Answer
 from quiesce.contracts.messages import MESSAGE, Aside, Message, ToolCall
 from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.prompts import prompt_of
 
 from ._fitting import ask
-from ._prompt import prompt_of
 from ._replies import spoken
 from ._revising import log_rewind, rewind
 from ._services import Services

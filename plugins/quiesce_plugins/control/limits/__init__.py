@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, Config, Kernel, Plugin, Turn, hookimpl, provide, settings, suggest
+from quiesce.contracts.agent import Hosted
 from quiesce.contracts.limits import Limits, ModelLimits, Spending
 from quiesce.contracts.sections import model_sections
 
@@ -94,6 +95,9 @@ async def _warn_of_near_misses(kernel: Kernel, config: Config, limits: list[Limi
         "handler": set(kernel.mounts.handlers),
         "model": {"default", *model_sections(config)},
     }
+    for agent in kernel.mounts.services(Hosted).values():
+        known["tool"] |= agent.tools
+        known["model"] |= {agent.name, *agent.models}
     for index, limit in enumerate(limits):
         kind, pattern = limit.target
         problem = None

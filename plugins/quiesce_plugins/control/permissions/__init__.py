@@ -26,7 +26,7 @@ from quiesce import (
     settings,
     suggest,
 )
-from quiesce.contracts.agent import warn_of_unknown_agents
+from quiesce.contracts.agent import Hosted, warn_of_unknown_agents
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
 
@@ -137,6 +137,7 @@ def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: 
     async def warn() -> None:
         tools = [tool for tool in kernel.mounts.tools.values() if tool.kind == "tool"]
         names = {name for tool in tools for name in (tool.name, tool.meta.get("name", tool.name))}
+        names.update(*(agent.tools for agent in kernel.mounts.services(Hosted).values()))
         for pattern in sorted(policy.patterns):
             if any(fnmatchcase(name, pattern) for name in names):
                 continue
@@ -161,7 +162,8 @@ def before_call(
         raise Denied(f'"{call.name}" is denied by [permissions]')
     if approvals is None:
         raise Denied(f'"{call.name}" needs approval, and the plugin "approvals" is not active')
-    if verdict == "defer" and children and turn.handler != _DEFERRED:
+    is_mounted = turn.mounts.tools.get(call.name) is call.tool  # or else no other turn can make the call
+    if verdict == "defer" and children and is_mounted and turn.handler != _DEFERRED:
         return _defer(turn, call, children)
     return _ask(turn, call, approvals)
 

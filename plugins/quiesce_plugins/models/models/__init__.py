@@ -9,12 +9,13 @@ import msgspec
 
 from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
 from quiesce.contracts.limits import Limits
-from quiesce.contracts.model import Backend, Prices, Reply, Request
+from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 
 from ._marks import without_copied_marks
 from ._prices import listed
 from ._routing import Lane, Policy, route
+from ._unlisted import UnlistedMeters
 
 
 @settings(top_level=True)
@@ -68,6 +69,11 @@ async def models(
             if each.shared and each.shared.counts_money:
                 await _Prices(config, {each.name: [each]}).require(each.name, "[[limits]]")
         yield _Prices(config, routes)
+
+
+@provide
+def meters(limits: Limits | None) -> Meters:
+    return UnlistedMeters(limits)
 
 
 async def _open(

@@ -31,7 +31,7 @@ class Policy(msgspec.Struct, frozen=True):
     price: Price | None = None
 
 
-class _Meter:
+class Meter:
     """Adds the cost to a request's usage."""
 
     def __init__(self, listener: Listener, cost: Cost | None) -> None:
@@ -78,10 +78,10 @@ class Lane:
     async def lacks_a_price(self) -> bool:
         return self._is_looked_up and await self.cost() is None
 
-    async def meter(self, listener: Listener) -> _Meter:
-        return _Meter(listener, await self.cost())
+    async def meter(self, listener: Listener) -> Meter:
+        return Meter(listener, await self.cost())
 
-    async def reply(self, request: Request, meter: _Meter, turn: Turn) -> Reply:
+    async def reply(self, request: Request, meter: Meter, turn: Turn) -> Reply:
         if self.shared is None:
             return await self._reply(request, meter)
         async with self.shared.permit(turn, lambda: self._estimator.expect(request, self._cost)) as meter.spent:
@@ -89,7 +89,7 @@ class Lane:
             self._estimator.learn(request, meter.spent)
             return reply
 
-    async def _reply(self, request: Request, meter: _Meter) -> Reply:
+    async def _reply(self, request: Request, meter: Meter) -> Reply:
         async with self._slots:
             if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()

@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, hookimpl, lifespan, provide, settings, suggest
-from quiesce.contracts.agent import Agent, Interjector
+from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
@@ -30,6 +31,13 @@ def rules(own: Settings, config: Config) -> Interjector:
     return Watcher(own.rules, _classifier(config))
 
 
+def _check_agents(config: Config, section: str, entries: Sequence[Entry | Rule], agents: list[str]) -> None:
+    for index, entry in enumerate(entries):
+        if entry.agent and entry.agent not in agents:
+            known = ", ".join(agents)
+            raise config.error(f"{section}[{index}]", f'names the agent "{entry.agent}". The agents are: {known}.')
+
+
 @lifespan
 def mount_triggers(
     plugin: Plugin,
@@ -37,16 +45,13 @@ def mount_triggers(
     config: Config,
     own: Settings,
     provided: list[Agent],
+    hosted: list[Hosted],
     expressions: Expressions,
     timers: Timers,
 ) -> None:
     agents = list(dict.fromkeys(["default", *agent_sections(config), *(agent.name for agent in provided)]))
-    for kind, entries in (("triggers", [t.agent for t in own.triggers]), ("rules", [r.agent for r in own.rules])):
-        for index, named in enumerate(entries):
-            if named and named not in agents:
-                raise config.error(
-                    f"{kind}[{index}]", f'names the agent "{named}". The agents are: {", ".join(agents)}.'
-                )
+    _check_agents(config, "triggers", own.triggers, [*agents, *(agent.name for agent in hosted)])
+    _check_agents(config, "rules", own.rules, agents)  # a rule cannot speak into another framework's loop
     gate, names = Gate(kernel, expressions, timers, _classifier(config)), Counter[str]()
     ordered = ordered_with_rules(own.triggers)
     for index, entry in enumerate(own.triggers):
