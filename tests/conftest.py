@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-PROVIDERS = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_", "MISTRAL_")
+PROVIDERS = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_", "MISTRAL_", "LANGSMITH_", "LANGCHAIN_")
 
 
 @pytest.fixture

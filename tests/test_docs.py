@@ -27,6 +27,11 @@ WALKS = [page for page in PAGES if page.parent.name == "guides" and "\n```consol
 NEXT_COMMAND = "--- next command ---"
 
 
+def with_contrib():
+    """The environment, with the packages under contrib/ importable. No entry point of theirs is installed."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, ROOT.glob("contrib/*/src")))}
+
+
 def listings(text):
     return re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S)
 
@@ -74,7 +79,7 @@ def test_a_guide_works_as_it_is_written(page, tmp_path):
     script, steps = script_of(page.read_text().replace("4222", str(free_port())).replace("8000", str(free_port())))
     if "nats-server" in script:
         server_program()
-    env = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}
+    env = with_contrib() | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}
     with (tmp_path / "printed").open("w") as out:
         shell = subprocess.Popen(
             ["bash", "-c", script], cwd=tmp_path, env=env, stdout=out, stderr=out, start_new_session=True

@@ -40,7 +40,7 @@ from tests.support import ROOT
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = [
-    *(f"quiesce{name}" for name in ("", ".admin", ".chat", ".cli", ".drivers", ".testing")),
+    *(f"quiesce{name}" for name in ("", ".adapters", ".admin", ".chat", ".cli", ".drivers", ".testing")),
     *(f"quiesce.drivers.{name}" for name in ("memory", "nats", "sqlite")),
     *(module.name for module in pkgutil.iter_modules(quiesce.contracts.__path__, "quiesce.contracts.")),
 ]

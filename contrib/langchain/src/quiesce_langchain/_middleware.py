@@ -1,0 +1,181 @@
+"""The middleware that makes an agent's model calls and tool calls calls of the turn."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+from langchain.agents.middleware.types import PrivateStateAttr
+from langchain_core.callbacks import AsyncCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.errors import GraphInterrupt
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from quiesce import Permanent
+from quiesce.adapters import Asking, Outcome, Response, Run
+from quiesce.contracts import outputs
+from quiesce.contracts.model import Listener, Stop, ToolSpec
+
+from ._messages import MESSAGES, call_of, thinking_in
+from ._values import outcome_of, result_of
+
+MARK = "quiesce"  # a key of the state that is never set. It shows that a compiled agent has the middleware.
+_listener: ContextVar[Listener] = ContextVar("quiesce_langchain.listener")
+_STOPS: dict[str, Stop] = {
+    "length": "max_tokens",
+    "max_tokens": "max_tokens",
+    "content_filter": "refusal",
+    "refusal": "refusal",
+}
+
+
+class _State(AgentState[Any]):
+    quiesce: NotRequired[Annotated[bool, PrivateStateAttr]]
+
+
+class Durability(AgentMiddleware[Any, Any, Any]):
+    """Put it last, so that what other middleware retries, picks or changes is what gets journalled.
+
+    Outside a turn it does nothing.
+    """
+
+    state_schema = _State
+
+    def __init__(self) -> None:
+        self._specs: dict[str, tuple[BaseTool, ToolSpec]] = {}
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Any]) -> Any:
+        _refuse_in_a_turn()
+        return handler(request)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Any]) -> Any:
+        _refuse_in_a_turn()
+        return handler(request)
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
+    ) -> ModelResponse[Any]:
+        if (run := Run.current(MESSAGES)) is None:
+            return await handler(request)
+        mounted = [] if run.is_nested else run.mounted
+        specs = [*(self._spec_of(tool) for tool in request.tools if isinstance(tool, BaseTool)), *mounted]
+        instructions = str(request.system_message.text) if request.system_message else ""
+        answers = _AllBut({spec.name for spec in specs}) if request.response_format else ()
+        asking: Asking[BaseMessage] = Asking(*_names(request.model), [*request.messages], instructions, specs, answers)
+
+        async def send(final: Asking[BaseMessage], listener: Listener) -> Response[BaseMessage]:
+            kept = {spec.name for spec in final.tools}
+            tools = [tool for tool in request.tools if not isinstance(tool, BaseTool) or tool.name in kept]
+            changes: Any = {"tools": tools + [_as_function(spec) for spec in mounted if spec.name in kept]}
+            if final is not asking:
+                changes["messages"] = final.messages
+            if final.instructions != instructions:
+                changes["system_message"] = SystemMessage(final.instructions)
+            token = _listener.set(listener)
+            try:
+                response = await handler(request.override(**changes))
+            finally:
+                _listener.reset(token)
+            reply = next(message for message in response.result if isinstance(message, AIMessage))
+            stop = _STOPS.get(
+                reply.response_metadata.get("finish_reason") or reply.response_metadata.get("stop_reason", ""), "end"
+            )
+            output = to_jsonable_python(response.structured_response, fallback=str)
+            return Response(response.result, _amounts(reply), output, stop, response)
+
+        response = await run.ask(asking, send)
+        return response.live or ModelResponse(response.messages, _typed(response.more, request.response_format))
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        run, call, tool = Run.current(MESSAGES), call_of(request.tool_call), request.tool
+        if run and tool is None and not run.is_nested and any(spec.name == call.name for spec in run.mounted):
+            outcome = await run.call_mounted(call)
+            return result_of(outcome._replace(value=outcome.text), call)
+        if run is None or tool is None:
+            return await handler(request)
+
+        async def run_tool(args: dict[str, Any]) -> Outcome:
+            try:
+                return outcome_of(await handler(request.override(tool_call={**request.tool_call, "args": args})), call)
+            except GraphInterrupt:
+                problem = "to resume, it would run again from its start. Use HumanInTheLoopMiddleware or [permissions]"
+                raise Permanent(f'"{call.name}" calls interrupt(), which is not durable: {problem}') from None
+
+        def read(args: dict[str, Any]) -> Mapping[str, Any]:
+            model = tool.tool_call_schema
+            return (
+                dict(model.model_validate(args)) if isinstance(model, type) and issubclass(model, BaseModel) else args
+            )
+
+        return result_of(await run.call(call, run_tool, schema=self._spec_of(tool).input_schema, read=read), call)
+
+    def _spec_of(self, tool: BaseTool) -> ToolSpec:
+        if tool.name not in self._specs or self._specs[tool.name][0] is not tool:
+            function = convert_to_openai_tool(tool).get("function", {})
+            self._specs[tool.name] = tool, ToolSpec(tool.name, tool.description, function.get("parameters", {}))
+        return self._specs[tool.name][1]
+
+
+class ShowText(AsyncCallbackHandler):
+    """A chat model streams if it has a handler with these two methods."""
+
+    run_inline = True
+    ignore_chain = ignore_agent = True
+
+    def tap_output_aiter(self, run_id: Any, output: Any) -> Any:
+        return output
+
+    tap_output_iter = tap_output_aiter
+
+    async def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        pass  # or LangChain renders the whole conversation as text, for `on_llm_start`
+
+    async def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
+        if (listener := _listener.get(None)) and (message := getattr(chunk, "message", None)):
+            listener.output(outputs.THINKING, thinking_in(message))
+            listener.output(outputs.TEXT, str(message.text))
+
+
+class _AllBut:
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: object) -> bool:
+        return name not in self._names
+
+
+def _refuse_in_a_turn() -> None:
+    if Run.current(MESSAGES):
+        raise Permanent("in a turn, an agent that has Durability() must be run with ainvoke, and not with invoke")
+
+
+def _names(model: Any) -> tuple[str, str]:
+    """Its provider, as in `langchain_openai`, and its own name."""
+    name = getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
+    provider = type(model).__module__.partition(".")[0].removeprefix("langchain_").partition("_")[0]
+    return provider, name if isinstance(name, str) else type(model).__name__
+
+
+def _as_function(spec: ToolSpec) -> dict[str, Any]:
+    function = {"name": spec.name, "description": spec.description, "parameters": spec.input_schema}
+    return {"type": "function", "function": function}
+
+
+def _amounts(reply: AIMessage) -> dict[str, float]:
+    usage: Any = reply.usage_metadata or {}
+    details = usage.get("input_token_details", {})
+    cached = {
+        "cache_read_tokens": details.get("cache_read") or 0,
+        "cache_write_tokens": details.get("cache_creation") or 0,
+    }
+    uncached = usage.get("input_tokens", 0) - sum(cached.values())
+    return {"input_tokens": uncached, "output_tokens": usage.get("output_tokens", 0), **cached}
+
+
+def _typed(output: Any, response_format: Any) -> Any:
+    schema = getattr(response_format, "schema", None)
+    return output if output is None or isinstance(schema, dict | None) else TypeAdapter(schema).validate_python(output)

@@ -1,0 +1,151 @@
+"""A model whose requests are calls of the turn."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from functools import cached_property
+from typing import Any
+
+from agents import FunctionTool, ItemHelpers, Model, ModelBehaviorError, ModelProvider, ModelResponse, Usage
+from agents.items import TResponseOutputItem
+from agents.models.fake_id import FAKE_RESPONSES_ID
+from openai.types.responses import ResponseOutputMessage, ResponseOutputText
+from openai.types.responses.response_usage import ResponseUsage
+from pydantic import TypeAdapter
+
+from quiesce.adapters import Asking, Response, Run
+from quiesce.contracts import outputs
+from quiesce.contracts.model import Listener, ToolSpec
+
+from ._items import ITEMS, Item
+
+_OUTPUT: TypeAdapter[TResponseOutputItem] = TypeAdapter(TResponseOutputItem)
+_DELTAS = {
+    "response.output_text.delta": outputs.TEXT,
+    "response.refusal.delta": outputs.TEXT,
+    "response.reasoning_summary_text.delta": outputs.THINKING,
+    "response.reasoning_text.delta": outputs.THINKING,
+}
+
+
+@Model.register
+class JournalledModel:
+    """No subclass of `Model`, so that all else that the SDK asks of it reaches the real one."""
+
+    def __init__(self, make: Callable[[], Model]) -> None:
+        self._make = make
+
+    @cached_property
+    def real(self) -> Model:
+        return self._make()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.real, name)
+
+    async def get_response(
+        self,
+        system_instructions: str | None,
+        input: Any,
+        model_settings: Any,
+        tools: list[Any],
+        output_schema: Any,
+        handoffs: list[Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> ModelResponse:
+        if (run := Run.current(ITEMS)) is None:
+            given = system_instructions, input, model_settings, tools, output_schema, handoffs
+            return await self.real.get_response(*given, *args, **kwargs)
+        specs = [ToolSpec(t.name, t.description, t.params_json_schema) for t in tools if isinstance(t, FunctionTool)]
+        specs += [ToolSpec(each.tool_name, each.tool_description, each.input_json_schema) for each in handoffs]
+        items: list[Any] = ItemHelpers.input_to_new_input_list(input) if isinstance(input, str) else input
+        asking = Asking("openai", name_of(self.real), items, system_instructions or "", specs)
+        streams = run.streams
+
+        async def send(final: Asking[Item], listener: Listener) -> Response[Item]:
+            kept = {tool.name for tool in final.tools}
+            offered = [tool for tool in tools if not isinstance(tool, FunctionTool) or tool.name in kept]
+            given: Any = final.instructions or None, final.messages, model_settings, offered, output_schema, handoffs
+            response = await _streamed(self.real, listener, *given, *args, **kwargs) if streams else None
+            response = response or await self.real.get_response(*given, *args, **kwargs)
+            said = [item.model_dump(mode="json", exclude_unset=True) for item in response.output]
+            more = {"id": response.response_id, "tokens": [response.usage.input_tokens, response.usage.output_tokens]}
+            return Response(said, _amounts(response.usage), more, live=response)
+
+        response = await run.ask(asking, send)
+        return response.live or _as_recorded(response)
+
+
+class JournalledProvider(ModelProvider):
+    def __init__(self, provider: ModelProvider) -> None:
+        self._provider = provider
+
+    def get_model(self, model_name: str | None) -> Any:
+        return journalled_model(self._provider.get_model(model_name))
+
+
+def journalled_model(model: Any) -> Any:
+    return model if isinstance(model, JournalledModel) else JournalledModel(lambda: model)
+
+
+def name_of(model: Any) -> str:
+    name = model if isinstance(model, str) else getattr(model, "model", None)
+    return name if isinstance(name, str) else type(model).__name__
+
+
+async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any) -> ModelResponse | None:
+    """None if the model cannot stream."""
+    done, items, has_begun = None, [], False
+    async with AsyncExitStack() as stack:
+        try:
+            events: AsyncIterator[Any] = model.stream_response(*args, **kwargs)
+            if hasattr(events, "aclose"):
+                stack.push_async_callback(events.aclose)
+            async for event in events:
+                has_begun = True
+                if event.type in _DELTAS:
+                    listener.output(_DELTAS[event.type], event.delta)
+                elif event.type == "response.output_item.done":
+                    items.append(event.item)
+                elif event.type == "response.completed":
+                    done = event.response
+        except NotImplementedError:
+            if has_begun:
+                raise
+            return None
+    if done is None:
+        raise ModelBehaviorError("the model's stream ended before its response was complete")
+    return ModelResponse(done.output or items, _usage(done.usage), done.id)
+
+
+def _usage(usage: ResponseUsage | None) -> Usage:
+    if usage is None:
+        return Usage(requests=1)
+    names = "input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens"
+    return Usage(requests=1, **{name: getattr(usage, name) for name in names})
+
+
+def _amounts(usage: Usage) -> dict[str, float]:
+    cached = usage.input_tokens_details.cached_tokens or 0
+    return {
+        "input_tokens": usage.input_tokens - cached,
+        "output_tokens": usage.output_tokens,
+        "cache_read_tokens": cached,
+    }
+
+
+def _as_recorded(response: Response[Item]) -> ModelResponse:
+    more = response.more or {"id": None, "tokens": [0, 0]}
+    read, written = more["tokens"]
+    usage = Usage(requests=1, input_tokens=read, output_tokens=written, total_tokens=read + written)
+    return ModelResponse([*map(_output_item, response.messages)], usage, more["id"])
+
+
+def _output_item(item: Item) -> TResponseOutputItem:
+    if not isinstance(text := item.get("content"), str):
+        return _OUTPUT.validate_python(item)
+    content: list[Any] = [ResponseOutputText(type="output_text", text=text, annotations=[])]  # a hook wrote it
+    return ResponseOutputMessage(
+        id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=content
+    )

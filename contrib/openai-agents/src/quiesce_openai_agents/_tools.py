@@ -1,0 +1,91 @@
+"""Function tools whose calls are calls of the turn, and our mounted tools as function tools."""
+
+import copy
+import inspect
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText
+from agents.function_schema import function_schema
+from agents.tool_context import ToolContext
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from quiesce.adapters import Outcome, Run
+from quiesce.contracts.messages import ToolCall
+from quiesce.contracts.model import ToolSpec
+
+from ._items import ITEMS, call_of
+
+_STRUCTURED = ToolOutputText, ToolOutputImage, ToolOutputFileContent
+
+
+class JournalledTool:
+    def __init__(self, tool: FunctionTool) -> None:
+        self._tool = tool
+        self.in_a_turn = copy.copy(tool)
+        self.in_a_turn.on_invoke_tool = self._invoke
+        self.in_a_turn.needs_approval = False  # it is asked for below, where the turn can wait
+
+    async def _invoke(self, context: ToolContext[Any], arguments: str) -> Any:
+        tool, run = self._tool, Run.current(ITEMS)
+        call = call_of(context.tool_call_id, tool.name, arguments)
+        assert run
+        if call.error:
+            return f"The arguments are {call.error}."
+        if await self._needs_approval(context, call) and (denial := await run.approve(call)):
+            return denial
+
+        async def run_tool(args: dict[str, Any]) -> Outcome:
+            return _outcome(
+                await tool.on_invoke_tool(context, arguments if args == call.arguments else json.dumps(args))
+            )
+
+        read = self._read if hasattr(tool, "__wrapped__") else None
+        outcome = await run.call(
+            call, run_tool, schema=tool.params_json_schema, read=read, known_as=tool.qualified_name
+        )
+        return outcome.value if outcome.live is None else outcome.live
+
+    async def _needs_approval(self, context: ToolContext[Any], call: ToolCall) -> bool:
+        if isinstance(rule := self._tool.needs_approval, bool):
+            return rule
+        try:
+            args = (
+                to_jsonable_python(self._read(call.arguments)) if hasattr(self._tool, "__wrapped__") else call.arguments
+            )
+        except ValueError:
+            return False  # the tool will refuse them
+        answer = rule(context, args, call.id)
+        return bool(await answer if inspect.isawaitable(answer) else answer)
+
+    def _read(self, args: dict[str, Any]) -> Mapping[str, Any]:
+        return dict(self._parameters.model_validate(args))
+
+    @cached_property
+    def _parameters(self) -> type[BaseModel]:
+        function: Any = self._tool.__wrapped__
+        return function_schema(function, use_docstring_info=False, strict_json_schema=False).params_pydantic_model
+
+
+def _outcome(result: Any) -> Outcome:
+    """The SDK gives the model the `str` of anything but its own kinds of content. So must the journal."""
+    if isinstance(result, list | tuple) and result and all(isinstance(item, _STRUCTURED) for item in result):
+        return Outcome(to_jsonable_python(result, exclude_none=True), live=result)
+    if isinstance(result, _STRUCTURED):
+        return Outcome(result.model_dump(mode="json", exclude_none=True), live=result)
+    try:
+        plain = json.loads(json.dumps(result, allow_nan=False))
+    except (TypeError, ValueError):
+        plain = str(result)
+    return Outcome(plain if str(plain) == str(result) else str(result), live=result)
+
+
+def mounted_tool(run: Run[Any], spec: ToolSpec) -> FunctionTool:
+    async def invoke(context: ToolContext[Any], arguments: str) -> str:
+        call = call_of(context.tool_call_id, spec.name, arguments)
+        return f"The arguments are {call.error}." if call.error else (await run.call_mounted(call)).text
+
+    return FunctionTool(spec.name, spec.description, spec.input_schema, invoke, strict_json_schema=False)

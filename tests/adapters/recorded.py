@@ -1,0 +1,44 @@
+"""Replies that OpenAI's Responses API once streamed, served again on loopback."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import shared_data
+
+MODEL, DUMMY_KEY = "gpt-4o", "dummy-key-for-loopback"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write(self.server.body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _replies():
+    """The shortest that end in text and call no function, with that text."""
+    rows = map(json.loads, shared_data("recorded/streams.jsonl").read_text().splitlines())
+    for body in sorted((row["body"] for row in rows if row["api"] == "responses"), key=len):
+        events = [json.loads(line[5:]) for line in body.splitlines() if line.startswith("data: {")]
+        text = "".join(event["delta"] for event in events if event["type"] == "response.output_text.delta")
+        kinds = [item["type"] for item in events[-1].get("response", {}).get("output", ())]
+        if text and kinds.count("message") == 1 and set(kinds) <= {"message", "reasoning", "web_search_call"}:
+            yield body, text
+
+
+@contextmanager
+def serving_recorded_replies():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.url, server.requests, server.replies = f"http://127.0.0.1:{server.server_port}", [], [*_replies()][:3]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
