@@ -223,7 +223,11 @@ async def test_one_odd_corner_costs_at_most_its_own_operation(shop, caplog):
     document = copy.deepcopy(DOCUMENT)
     elsewhere = {"$ref": "../policies.yaml"}
     tree = fields(size={"maximum": "9", "required": True}, parts={"items": {"$recursiveRef": "#"}})
-    document["components"]["schemas"]["Tree"] = tree | {"$recursiveAnchor": True, "x-policy": elsewhere}
+    document["components"]["schemas"]["Tree"] = tree | {
+        "$recursiveAnchor": True,
+        "x-policy": elsewhere,
+        "additionalProperties": "true",
+    }
     odd = {
         "tree": operation("tree", body="application/json", schema={"$ref": "#/components/schemas/Tree"}),
         "untyped": operation("untyped") | {"responses": {"200": elsewhere}},

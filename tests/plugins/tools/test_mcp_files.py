@@ -47,7 +47,7 @@ def test_keys_and_variables_are_read_as_their_clients_mean_them(read, tmp_path):
     assert read(
         {
             "mcp": {"command": "${CLAUDE_PLUGIN_ROOT}/run", "args": ["${workspaceFolder}", 1], "env": env},
-            "old": {"type": "sse", "serverUrl": URL, "timeout": 120_000, "disabledTools": ["drop"]},
+            "old": {"type": "sse", "serverUrl": URL, "timeout": "120000", "disabledTools": ["drop"]},
             "nested": {"transport": {"type": "http", "url": URL}, "oauth": {"clientId": "c", "callbackPort": 3118}},
         }
     ) == {

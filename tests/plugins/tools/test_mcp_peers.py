@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+from quiesce.chat import Desk
 from tests.plugins.tools.rig import PEERS, call, failure, need_peers
 from tests.support import ROOT, kernel_with
 
@@ -33,6 +34,11 @@ async def test_their_tools_resources_and_prompts_are_usable(tmp_path, caplog):
         assert "args-prompt" in [prompt["name"] for prompt in await call(kernel, "all_list_prompts")]
         [message] = await call(kernel, "all_get_prompt", name="args-prompt", arguments={"city": "Oslo"})
         assert "Oslo" in message["content"]
+        asking = {"handler": "call", "data": {"tool": "all_trigger-elicitation-request"}, "id": "asking"}
+        await kernel.run(**asking)
+        [question] = await Desk(kernel).pending()
+        await Desk(kernel).answer(question.id, True, by="ada", answer="Ada Lovelace")
+        assert "Name: Ada Lovelace" in (await kernel.run(**asking, through_waits=True)).result
 
 
 def test_the_gateway_example_sends_a_smaller_list_and_still_finds_and_calls_a_tool():

@@ -31,8 +31,9 @@ async def test_a_question_parks_the_turn_and_outlasts_a_restart_of_both_sides(le
         assert kernel.mounts.tools["web_book"].effect == "once" and isinstance(await run(kernel, "web_book"), Waiting)
     async with hosted(done) as url, kernel_on(tmp_path, url=url, legacy=legacy) as kernel:
         first = await answer(kernel, "near the front")
-        assert (first.kind, first.tool, first.args["question"]) == ("question", "web_book", "Which seat?")
-        assert "does not fit" in (await answer(kernel, "4")).args["problem"]
+        assert (first.kind, first.tool) == ("question", "web_book")
+        assert first.args["question"] == "Which seat?\nFields: row (needed), window"
+        assert "does not fit" in (await answer(kernel, "4")).args["question"]
         assert (await run(kernel, "web_book", through_waits=True)).result == "row 4, window True" and done == [4]
 
 
@@ -45,6 +46,16 @@ async def test_a_request_that_is_still_open_gets_its_answer_and_is_not_sent_agai
         await answer(kernel, '{"row": 1, "window": "no"}', session="a")
         endings = [await run(kernel, "web_hold_then_ask", session, through_waits=True) for session in "ab"]
         assert [ending.result for ending in endings] == ["accept", "decline"] and done == ["held", "held"]
+
+
+async def test_a_call_that_the_server_has_forgotten_is_not_made_again_after_a_refusal(tmp_path):
+    async with hosted(done := []) as url:
+        async with kernel_on(tmp_path, url=url, legacy=True) as kernel:
+            await run(kernel, "web_hold_then_ask")
+        async with kernel_on(tmp_path, url=url, legacy=True) as kernel:
+            await answer(kernel, None, approved=False)
+            assert "did not give" in (await run(kernel, "web_hold_then_ask", through_waits=True)).error
+    assert done == ["held"]
 
 
 async def test_a_page_that_the_user_must_visit_is_an_approval(tmp_path):

@@ -103,7 +103,7 @@ class Translator:
 
     def _translate(self, node: Any, reached: list[str], within: str | None, hidden: set[str] | None = None) -> Any:
         if not isinstance(node, dict):
-            return {} if node is None else node
+            return {} if node is None else is_true(node) if node in ("true", "false") else node
         if is_file(node):
             return _described(FILE, node) if self._use == "upload" else _described({"type": "string"}, node)
         hidden = (hidden or set()) | self._hidden(node)

@@ -31,11 +31,12 @@ class Request:
     def data(self) -> Any:
         """JSON, a form's fields, or the JSON in a form's `payload`, which is how GitHub and Slack send some."""
         is_labelled_form = "x-www-form-urlencoded" in self.headers.get("content-type", "")
+        is_wrapped = self.body.startswith(b"payload=")
         try:
-            if not (self.body.startswith(b"payload=") or (is_labelled_form and re.match(rb"[\w%.+-]+=", self.body))):
+            if not (is_wrapped or (is_labelled_form and re.match(rb"[\w%.+-]+=", self.body))):
                 return msgspec.json.decode(self.body)
             form = dict(parse_qsl(self.body.decode(), keep_blank_values=True))
-            return msgspec.json.decode(form["payload"]) if form.keys() == {"payload"} else form
+            return msgspec.json.decode(form["payload"]) if is_wrapped else form
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"the body is not valid JSON: {error}") from None
 

@@ -32,6 +32,7 @@ async def mcp_servers(
         if wanted:
             await servers.connect(plugin, schemas)
         yield servers
+        await servers.release()
         tasks.cancel_scope.cancel()
 
 

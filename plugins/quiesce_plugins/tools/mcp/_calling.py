@@ -62,9 +62,7 @@ class Exchange:
         note = self._note
         answers = {key: self._answers[place] for key, place in note.open.items()}
         if note.by == "error":
-            if any(answer.action != "accept" for answer in answers.values()):
-                raise CallError(f'MCP server "{self._server}" needs a step that the user did not take', retry=False)
-            return await self._send()
+            return await self._send_anew(answers)
         if note.by == "result":
             try:
                 return await self._send(answers, note.state)
@@ -80,6 +78,12 @@ class Exchange:
             if isinstance(pending.outcome, types.CallToolResult) and not pending.outcome.is_error:
                 return pending.outcome
         note.spare = [*range(len(note.asked))]
+        return await self._send_anew(answers)
+
+    async def _send_anew(self, answers: dict[str, types.ElicitResult]) -> types.CallToolResult | None:
+        """Never after a refusal: the server might not ask a second time."""
+        if any(answer.action != "accept" for answer in answers.values()):
+            raise CallError(f'MCP server "{self._server}" asked for something that the user did not give', retry=False)
         return await self._send()
 
     async def _send(self, answers: Any = None, state: str | None = None) -> types.CallToolResult | None:

@@ -33,7 +33,8 @@ _IGNORED = re.compile(
 )
 _OAUTH = {"clientId": "client_id", "clientSecret": "client_secret", "redirectUri": "redirect_uri", "issuer": "issuer"}
 _VARIABLE = re.compile(r"\$\{([^{}]+)\}|\{(env:\w+)\}")
-_LONGEST_SECONDS = 3600  # some clients give a time-out in seconds, and most in milliseconds
+_EMPTY: tuple[Any, ...] = (None, "", [])
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 60, 3600  # some clients give a time-out in seconds, and most in milliseconds
 logger = logging.getLogger("quiesce")
 
 
@@ -103,7 +104,7 @@ def _server(entry: Any, folders: dict[str, str]) -> tuple[Server, list[str]]:
         raise ValueError("it is not an object")
     if isinstance(entry.get("transport"), dict):
         entry = entry | {"transport": None} | entry["transport"]
-    own = {ours: entry[key] for ours, keys in _SPELLINGS.items() for key in keys if entry.get(key) not in (None, "")}
+    own = {ours: entry[key] for ours, keys in _SPELLINGS.items() for key in keys if entry.get(key) not in _EMPTY}
     known = {key for keys in _SPELLINGS.values() for key in keys}
     unknown = [f'"{key}"' for key in entry if key not in known and not _IGNORED.fullmatch(key)]
     kind, timeout = str(own.pop("type", "")).strip().lower(), own.pop("timeout", None)
@@ -118,8 +119,14 @@ def _server(entry: Any, folders: dict[str, str]) -> tuple[Server, list[str]]:
     if isinstance(oauth, dict):
         own["oauth"] = _oauth(_as_text(oauth, folders))
         unknown += [f'"oauth.{key}"' for key in oauth if key not in (*_OAUTH, "scope", "scopes", "callbackPort")]
-    if isinstance(timeout, int | float):
-        own["timeout"] = max(timeout / 1000 if timeout > _LONGEST_SECONDS else timeout, 60)
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", str(timeout)):
+        seconds = float(timeout) / 1000 if float(timeout) > _LONGEST_SECONDS else float(timeout)
+        own["timeout"] = max(seconds, _SHORTEST_SECONDS)
+    elif timeout is not None:
+        unknown.append('"timeout"')
+    if "tools" in own and not (isinstance(own["tools"], list) and all(isinstance(each, str) for each in own["tools"])):
+        del own["tools"]  # it describes them, and chooses none
+        unknown.append('"tools"')
     is_sse = kind == "sse" or (not kind and str(own.get("url")).partition("?")[0].endswith("/sse"))
     return convert(own | {"sse": is_sse}, Server), unknown
 
@@ -161,9 +168,9 @@ def _as_text(value: Any, folders: dict[str, str]) -> Any:
     """With each number as text, and each variable as `Secrets.expand` takes it."""
 
     def reference(found: re.Match[str]) -> str:
-        kind, name = re.fullmatch(r"(env:|input:|user_config\.|)(.*)", found[1] or found[2], re.S).groups()  # type: ignore[union-attr]
-        if kind in ("input:", "user_config."):  # another client would ask its user
-            return "${" + re.sub(r"\W", "_", name).upper() + "}"
+        name = (found[1] or found[2]).removeprefix("env:")
+        if asked := re.fullmatch(r"(?:input:|user_config\.)(.*)", name):  # another client would ask its user
+            return "${" + re.sub(r"\W", "_", asked[1]).upper() + "}"
         return folders.get(name, f"${{{name}}}")
 
     if isinstance(value, dict):

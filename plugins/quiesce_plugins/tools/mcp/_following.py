@@ -96,8 +96,7 @@ class Follower:
         elif question.kind == "approval":
             message, form = f"Allow {question.tool} {msgspec.json.encode(question.args).decode()}?", _NOTHING
         else:
-            said = (str(question.args[key]) for key in ("question", "problem") if key in question.args)
-            message, form = "\n".join(said), question.args.get("form", _TEXT)
+            message, form = str(question.args.get("question")), question.args.get("form", _TEXT)
         return types.ElicitRequestFormParams(message=message, requested_schema=form)
 
     async def answer(self, ticket: Ticket, responses: Mapping[str, Any]) -> None:

@@ -25,12 +25,16 @@ async def ask(turn: Turn, server: str, tool: str, question: dict[str, Any]) -> t
             turn, "approval", name, shown | ({"url": question["url"]} if "url" in question else {})
         )
         return _unanswered(verdict) or types.ElicitResult(action="accept", content=None if "url" in question else {})
+    if len(fields := form["properties"]) > 1:  # for those who are shown only the text
+        named = (f"{name} (needed)" if name in form.get("required", ()) else name for name in fields)
+        shown["question"] += f"\nFields: {', '.join(named)}"
+    asked = shown["question"]
     while True:
         verdict = await desk.ask(turn, "question", name, shown | {"form": form})
         try:
             return _unanswered(verdict) or types.ElicitResult(action="accept", content=_filled(turn, form, verdict))
         except InvalidInput as error:
-            shown["problem"] = f"the last answer does not fit: {error}"
+            shown["question"] = f"{asked}\nThe last answer does not fit: {error}"
 
 
 def _mounted_name(turn: Turn, server: str, tool: str) -> str:

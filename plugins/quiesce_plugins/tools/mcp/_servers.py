@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _IDLE = 300.0  # seconds after which a scope's connection is closed
 _HELD = 1000
+_TO_SAY_SO = 0.05
 
 
 class Servers:
@@ -66,6 +67,13 @@ class Servers:
 
     def take(self, call: str) -> "Pending | None":
         return self._held.pop(call, None)
+
+    async def release(self) -> None:
+        """Withdraw the held requests while their servers can still be told."""
+        if self._held:
+            while self._held:
+                self._held.popitem()[1].cancel()
+            await anyio.sleep(_TO_SAY_SO)
 
     def _new(self, name: str, scope: str | None) -> "Connection":
         from ._connection import Connection

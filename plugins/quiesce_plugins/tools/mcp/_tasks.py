@@ -8,7 +8,7 @@ from mcp import MCPError, types
 from mcp.server.context import CallNext, ServerRequestContext
 from mcp.server.lowlevel import Server
 
-from quiesce import Committed, Failed
+from quiesce import Committed, Failed, InvalidInput
 
 from ._content import result_of
 from ._following import Follower, Ticket, waiting_for
@@ -92,7 +92,10 @@ class Tasks:
     async def _as_in_2025(self, ctx: _Context, call_next: CallNext) -> Any:
         """Then a server declared tasks, and a client asked for one. The SDK knows nothing of that."""
         if ctx.method == "tools/call" and ctx.protocol_version == _EARLIER and "task" in (ctx.params or {}):
-            ticket = await self._send(types.CallToolRequestParams.model_validate(ctx.params, by_name=False))
+            try:
+                ticket = await self._send(types.CallToolRequestParams.model_validate(ctx.params, by_name=False))
+            except InvalidInput as error:
+                raise MCPError(types.INVALID_PARAMS, str(error)) from None
             return {"task": as_task(ticket, "working", is_modern=False)}
         result: Any = await call_next(ctx)
         if ctx.method == "initialize" and result["protocolVersion"] == _EARLIER:
