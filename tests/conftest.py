@@ -14,3 +14,4 @@ def anyio_backend():
 def _no_outside_settings():
     for name in [name for name in os.environ if name.startswith((*PROVIDERS, "QUIESCE_URL"))]:
         del os.environ[name]
+    os.environ |= {"PYDANTIC_AI_NO_BANNER": "1", "PYDANTIC_AI_NO_VERSION_CHECK": "1"}

@@ -8,18 +8,20 @@ import logging
 import subprocess
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import anyio
+import httpx2
 import msgspec
 import pytest
 from pydantic import BaseModel
 
-from quiesce import CallError, Committed, Failed, InvalidInput, Kernel, Output, Waiting, admin, hookimpl, tool
+from quiesce import CallError, Committed, Failed, InvalidInput, Kernel, Output, Waiting, admin, hookimpl, provide, tool
 from quiesce.adapters import current_turn
-from quiesce.chat import Conversations, Desk
+from quiesce.chat import Caller, Conversations, Desk, asgi_app
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
+from quiesce.contracts.model import Backend
 from tests.adapters.recorded import serving_recorded_replies
 from tests.kernel.rig import new_store
 from tests.support import ROOT, plugin, shared_data, until
@@ -82,10 +84,10 @@ class Shop:
         return self.rig.agent(self.reply, [refund, find, *tools], **options)
 
     @asynccontextmanager
-    async def running(self, agent=None, *members, config=None, driver=None, **options):
+    async def running(self, agent=None, *members, config=None, driver=None, services=None, **options):
         config = {"url": "memory://", "worker": {"backoff": 0.001, "drain": 0}, **(config or {})}
         mounted = self.rig.durable(agent or self.agent(), name="shop", **options)
-        async with Kernel(config, plugins=[plugin(mounted, *members)], driver=driver) as self.kernel:
+        async with Kernel(config, plugins=[plugin(mounted, *members)], driver=driver, services=services) as self.kernel:
             yield self.kernel
 
     async def say(self, prompt, **options):
@@ -304,11 +306,40 @@ class AdapterSuite:
         @tool
         async def unlisted() -> None: ...
 
-        async with shop.running(None, double, unlisted, tools=["double", "compose"]):
+        @provide
+        def nothing() -> Backend:  # the models' plugin needs this plugin, which must then not need that one
+            return Backend("nothing", dict, nullcontext)
+
+        async with shop.running(None, double, unlisted, nothing, tools=["double", "compose"]):
             program = msgspec.json.encode({"code": "await double(n=await double(n=3))"}).decode()
             text = await shop.text(f'double {{"n": "2"}} & double {{"n": -1}} & compose {program}')
         assert text.startswith("Done: 4 | too small | ") and "12" in text
         assert sorted(shop.requests[0][1]) == ["compose", "double", "find", "refund"]
+
+    async def test_the_http_routes_reach_it(self, shop):
+        body = {"id": "c", "message": {"role": "user", "parts": [{"type": "text", "text": "find {}"}]}}
+        async with shop.running() as kernel:
+            transport = httpx2.ASGITransport(asgi_app(kernel, lambda request: Caller("acme")))
+            async with httpx2.AsyncClient(transport=transport, base_url="http://app", trust_env=False) as http:
+                told = (await http.post("/ai-sdk/shop", json=body)).text
+        assert '"output":"found"' in told and '"finishReason":"stop"' in told
+
+    async def test_a_cancel_stops_a_running_tool_and_asks_the_model_nothing_more(self, shop):
+        seen = []
+
+        async def hang() -> str:
+            seen.append("began")
+            try:
+                await anyio.sleep_forever()
+            finally:
+                seen.append("ended")
+
+        async with shop.running(shop.agent(hang)) as kernel:
+            await kernel.send("shop", "hang {}", session="s")
+            await until(lambda: seen)
+            assert await kernel.cancel("s")
+            await shop.text("hello")
+        assert (seen, len(shop.requests)) == (["began", "ended"], 2) and "cancelled" in str(shop.requests[-1][0])
 
     async def test_a_trigger_reaches_it_with_the_event_s_text_marked(self, shop):
         trigger = {"subject": "mail", "agent": "shop", "prompt": "Read {data.body}", "reply": "read"}

@@ -21,6 +21,7 @@ from quiesce_openai_agents import journalled
 
 from quiesce import PluginError
 from quiesce.chat import Conversations
+from quiesce.contracts.messages import ToolCall
 from tests.adapters import on_openai_agents as rig
 from tests.adapters.suite import ASK, AdapterSuite, Receipt, Shop
 
@@ -158,3 +159,12 @@ async def test_what_cannot_be_durable_is_refused_or_named_at_loading(shop, caplo
         async with shop.running(shop.agent(hooks=AgentHooks()), run_options={"max_turns": 1}):
             assert "MaxTurnsExceeded" in (await shop.say("find {}")).error
     assert 'the hooks of "shop" run again' in caplog.messages[0] and len(shop.requests) == 1
+
+
+async def test_a_call_s_id_that_comes_twice_costs_the_model_no_result(shop):
+    def with_one_id(*request):
+        reply = shop.reply(*request)
+        return reply if isinstance(reply, str) else [ToolCall("same", reply[1].name, reply[1].arguments)]
+
+    async with shop.running(rig.agent(with_one_id, shop.agent().tools)):
+        assert await shop.text('find {} ; refund {"euros": 5}') == "Done: found | paid 5"

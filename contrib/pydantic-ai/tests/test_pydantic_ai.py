@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, BinaryContent, ModelHTTPError, ModelRetry, RunContext, Tool, ToolDefinition, ToolReturn
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory
-from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import CombinedToolset, ExternalToolset, FunctionToolset
 from pydantic_ai.usage import UsageLimits
@@ -16,8 +16,10 @@ from quiesce_pydantic_ai import Durability, durable
 
 from quiesce import InvalidInput, Kernel, Output, PluginError, admin
 from quiesce.contracts.messages import Image
+from quiesce.contracts.search import Embedder
 from tests.adapters import on_pydantic_ai as rig
 from tests.adapters.suite import ASK, AdapterSuite, Shop, results_in
+from tests.plugins.context.rig import WordEmbedder
 
 
 class TestSuite(AdapterSuite):
@@ -227,3 +229,20 @@ async def test_it_mounts_where_it_is_assigned_and_may_be_the_default_agent(tmp_p
             assert "success" in (await kernel.run(handler, "hi")).result["text"]
         await kernel.reload("made")
         assert "success" in (await kernel.run("default", "hi")).result["text"]
+
+
+async def test_arguments_that_are_no_json_are_left_to_the_framework(shop):
+    def broken_then_done(messages, info):
+        return ModelResponse([ToolCallPart("refund", '{"euros": ') if len(messages) == 1 else TextPart("sorry")])
+
+    async with shop.running(Agent(FunctionModel(broken_then_done), toolsets=shop.agent().toolsets)) as kernel:
+        assert (await shop.text("go"), shop.done) == ("sorry", [])
+        assert "Invalid JSON" in str((await kernel.history("s"))[0].log)
+
+
+async def test_it_finds_a_skill_by_contextual_search(shop, tmp_path):
+    (tmp_path / "returns").mkdir()
+    (tmp_path / "returns/SKILL.md").write_text("---\nname: returns\ndescription: Taking a parcel back\n---\nBe kind.")
+    config = {"skills": {"paths": [str(tmp_path)]}, "plugin": {"search": {"folder": str(tmp_path / "index")}}}
+    async with shop.running(config=config, services={Embedder: WordEmbedder()}, tools=["contextual_search"]):
+        assert "Be kind." in await shop.text('contextual_search {"query": "taking a parcel back"}')

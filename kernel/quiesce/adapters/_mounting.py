@@ -11,17 +11,15 @@ import msgspec
 from .. import Event, Handler, InvalidInput, Plugin, Turn, convert, provide, suggest
 from ..contracts.agent import Answer, Hosted
 from ..contracts.context import AGENT, HANDED, LINEAGE, TOOLS
-from ..contracts.control import Approvals
-from ..contracts.model import Meters
 from ..contracts.names import agent_handler, agent_of
 from ..contracts.prompts import prompt_of
-from ..contracts.tools import Catalogue, Curator, Lenience, Offer, Pager
+from ..contracts.tools import Catalogue, Curator, Offer
 from . import _dependencies
 from ._dialect import Dialect, M
 from ._failures import Failures
 from ._history import History
 from ._run import Run
-from ._services import Effect, Services
+from ._setup import Effect, Setup, service
 from ._transcript import Transcript
 
 
@@ -58,23 +56,12 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
     agent = agent_of(name) or name
 
     @provide
-    def mount(
-        plugin: Plugin,
-        meters: Meters | None,
-        approvals: Approvals | None,
-        catalogue: Catalogue | None,
-        curator: Curator | None,
-        lenience: Lenience | None,
-        pager: Pager | None,
-    ) -> Hosted:
+    def mount(plugin: Plugin) -> Hosted:
         hosted, effects, tools = adapter.survey(), options.get("effects", {}), [*options.get("tools", ())]
-        if tools and catalogue is None:
-            raise InvalidInput(f'agent "{agent}" is given tools=, which needs the plugin "catalogue"')
         for problem in (*hosted.not_durable, *_unused(effects, hosted)):
             logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)
-        own = agent, options.get("stream", True), effects, tools, hosted.tools, options.get("price")
-        services = Services(*own, meters, approvals, catalogue, curator, lenience, pager)
-        run = partial(_run_turn, adapter, services, dependencies[1])
+        setup = Setup(agent, options.get("stream", True), effects, tools, hosted.tools, options.get("price"))
+        run = partial(_run_turn, adapter, setup, dependencies[1])
         for handler in {name, agent_handler(agent)}:
             plugin.mount(Handler(handler, run, deadline=options.get("deadline"), retries=options.get("retries")))
         return msgspec.structs.replace(hosted, name=agent)
@@ -121,7 +108,7 @@ def _unused(effects: Collection[str], hosted: Hosted) -> list[str]:
     ]
 
 
-async def _run_turn(adapter: Adapter[M], services: Services, source: Any, turn: Turn, event: Event) -> Answer:
+async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, event: Event) -> Answer:
     prompt, revision = prompt_of(turn, event)
     transcript, failures, history = Transcript(turn), Failures(), History(adapter.dialect, turn)
     await history.load(revision)
@@ -131,12 +118,12 @@ async def _run_turn(adapter: Adapter[M], services: Services, source: Any, turn: 
         transcript.say(message)
     if not asks:
         return Answer(prompt[-1].text)
-    lineage = list(dict.fromkeys([*turn.context.get(LINEAGE, ()), services.name]))
-    turn = turn.with_context(**{AGENT: services.name, LINEAGE: lineage, TOOLS: services.tools})
+    lineage = list(dict.fromkeys([*turn.context.get(LINEAGE, ()), setup.name]))
+    turn = turn.with_context(**{AGENT: setup.name, LINEAGE: lineage, TOOLS: setup.tools})
     if not agent_of(turn.handler):  # so that budgets charge the agent, which this handler's name does not give
         turn = turn.with_context(**{HANDED: turn.id})
-    offers = await _offers(services, turn)
-    run = Run(services, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
+    offers = await _offers(setup, turn)
+    run = Run(setup, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
     try:
         with run.entered(turn):
             answer = await adapter.run(run)
@@ -151,9 +138,11 @@ async def _run_turn(adapter: Adapter[M], services: Services, source: Any, turn: 
     raise failure  # the call's own error says whether the turn is worth another attempt
 
 
-async def _offers(services: Services, turn: Turn) -> dict[str, Offer]:
-    if not (services.tools and services.catalogue):
+async def _offers(setup: Setup, turn: Turn) -> dict[str, Offer]:
+    if not setup.tools:
         return {}
-    offers = services.catalogue.offers(turn)
-    shown = await services.curator.curate(turn, offers) if services.curator else offers
-    return {name: offer for name, offer in shown.items() if name not in services.own_tools}
+    if (catalogue := service(turn, Catalogue)) is None:
+        raise InvalidInput(f'agent "{setup.name}" is given tools=, which needs the plugin "catalogue"')
+    offers, curator = catalogue.offers(turn), service(turn, Curator)
+    shown = await curator.curate(turn, offers) if curator else offers
+    return {name: offer for name, offer in shown.items() if name not in setup.own_tools}

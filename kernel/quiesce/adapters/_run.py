@@ -11,16 +11,17 @@ import msgspec
 from .. import CallError, Denied, QuiesceError, Tool, Turn, convert
 from ..contracts import outputs
 from ..contracts.context import ORIGIN, TOOL_CALL
+from ..contracts.control import Approvals
 from ..contracts.messages import Message, Text, ToolCall
-from ..contracts.model import Listener, Reply, Request, Stop, ToolSpec
+from ..contracts.model import Listener, Meters, Reply, Request, Stop, ToolSpec
 from ..contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
-from ..contracts.tools import Offer
+from ..contracts.tools import Lenience, Offer, Pager
 from ._dependencies import Dependencies
 from ._dialect import Dialect, M, Translator, from_ours
 from ._failures import REFUSED, Failures, of_model
 from ._history import History
 from ._outcome import Outcome, pack, unpack
-from ._services import Services
+from ._setup import Setup, service
 from ._transcript import Transcript
 
 _current: ContextVar[tuple["Run[Any]", Turn] | None] = ContextVar("quiesce.adapters", default=None)
@@ -72,7 +73,7 @@ class Run(Generic[M]):
 
     def __init__(
         self,
-        services: Services,
+        setup: Setup,
         dialect: Dialect[M],
         turn: Turn,
         prompt: list[Message],
@@ -86,7 +87,7 @@ class Run(Generic[M]):
         self.history, self.state = [*history.messages], dict(history.state)
         self.dependencies = dependencies.value
         self.mounted = [offer.spec for offer in offers.values()]
-        self._services, self._root, self._offers = services, turn, offers
+        self._setup, self._root, self._offers = setup, turn, offers
         self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
         self._translator = Translator(dialect)
 
@@ -111,7 +112,7 @@ class Run(Generic[M]):
 
     @property
     def streams(self) -> bool:
-        return self._services.streams and not self.is_nested
+        return self._setup.streams and not self.is_nested
 
     # Models
 
@@ -149,7 +150,7 @@ class Run(Generic[M]):
             return sent[-1][1]
 
         meta = {"backend": asking.provider, "model": asking.model}
-        tool = Tool(model_call(self._services.name), run, "", "none", validate=_request, kind=MODEL_KIND, meta=meta)
+        tool = Tool(model_call(self._setup.name), run, "", "none", validate=_request, kind=MODEL_KIND, meta=meta)
         try:
             # By its place, so that a reply which led to an effect stands even if the prompt has changed since.
             replied: _Replied = await turn.invoke(tool, {"request": request}, key="step", type=_Replied)
@@ -166,10 +167,9 @@ class Run(Generic[M]):
         raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
 
     def _metered(self, turn: Turn, request: Request, asking: Asking[M]) -> Any:
-        services = self._services
-        if services.meters is None:
+        if (meters := service(turn, Meters)) is None:
             return nullcontext(turn)
-        return services.meters.meter(turn, request, services.name, asking.provider, asking.model, services.price)
+        return meters.meter(turn, request, self._setup.name, asking.provider, asking.model, self._setup.price)
 
     def _reply_in(self, messages: list[M]) -> Message:
         ours = [message for message in map(self.dialect.to_ours, messages) if message and message.role == "assistant"]
@@ -177,10 +177,9 @@ class Run(Generic[M]):
 
     def _response_of(self, replied: _Replied) -> Response[M]:
         messages = self.dialect.load(replied.native or [])
-        if replied.native is None or msgspec.to_builtins(self._reply_in(messages)) != msgspec.to_builtins(
-            replied.message
-        ):
-            return Response(self.dialect.from_ours(replied.message, {}), stop=replied.stop)  # a hook has changed it
+        native, ours = msgspec.to_builtins([self._reply_in(messages), replied.message])
+        if replied.native is None or native != ours:  # a hook has changed it
+            return Response(self.dialect.from_ours(replied.message, {}), stop=replied.stop)
         return Response(messages, more=replied.more, stop=replied.stop)
 
     def _show(self, message: Message, output_tools: Container[str], *, streamed: bool) -> None:
@@ -214,7 +213,7 @@ class Run(Generic[M]):
 
         names = call.name, known_as or call.name
         options = {"input_schema": schema, "validate": validate, "meta": {"name": names[1]}}
-        outcome = await self._journalled(call, run, self._services.effect_of(*names), options)
+        outcome = await self._journalled(call, run, self._setup.effect_of(*names), options)
         return self._shown(call, outcome)
 
     async def step(
@@ -259,20 +258,21 @@ class Run(Generic[M]):
 
     async def call_mounted(self, call: ToolCall) -> Outcome:
         """Call one of the `mounted` tools. Its failure is a result, as it is for our own agents."""
-        services, tool, turn = self._services, self._offers[call.name].tool, self._turn_for(call)
-        args = services.lenience.read(tool.input_schema, call.arguments) if services.lenience else call.arguments
+        tool, turn = self._offers[call.name].tool, self._turn_for(call)
+        lenience, pager = service(turn, Lenience), service(turn, Pager)
+        args = lenience.read(tool.input_schema, call.arguments) if lenience else call.arguments
         try:
             with self.entered(None):
                 outcome = Outcome(await turn.call(tool.name, args))
         except CallError as error:
             outcome = Outcome(str(error), failed=True)
-        if services.pager and READ_RESULT in self._offers:
-            outcome = outcome._replace(value=await services.pager.page(turn, outcome.value, outcome.text))
+        if pager and READ_RESULT in self._offers:
+            outcome = outcome._replace(value=await pager.page(turn, outcome.value, outcome.text))
         return self._shown(call, outcome)
 
     async def approve(self, call: ToolCall) -> str | None:
         """Have a person approve a call, as the agent's own code demands. Returns a denial's text, or None."""
-        if (approvals := self._services.approvals) is None:
+        if (approvals := service(self._root, Approvals)) is None:
             return f'"{call.name}" needs approval, and the plugin "approvals" is not active'
 
         async def ask(turn: Turn, args: dict[str, Any]) -> str | None:

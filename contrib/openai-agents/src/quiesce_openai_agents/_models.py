@@ -69,6 +69,7 @@ class JournalledModel:
             given: Any = final.instructions or None, final.messages, model_settings, offered, output_schema, handoffs
             response = await _streamed(self.real, listener, *given, *args, **kwargs) if streams else None
             response = response or await self.real.get_response(*given, *args, **kwargs)
+            _make_ids_unique(response.output, items)
             said = [item.model_dump(mode="json", exclude_unset=True) for item in response.output]
             more = {"id": response.response_id, "tokens": [response.usage.input_tokens, response.usage.output_tokens]}
             return Response(said, _amounts(response.usage), more, live=response)
@@ -117,6 +118,14 @@ async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any)
     if done is None:
         raise ModelBehaviorError("the model's stream ended before its response was complete")
     return ModelResponse(done.output or items, _usage(done.usage), done.id)
+
+
+def _make_ids_unique(output: list[TResponseOutputItem], earlier: list[Item]) -> None:
+    """A model may use a call's id again. The SDK would then drop the earlier call and its result from requests."""
+    taken = {item.get("call_id") for item in earlier}
+    for at, item in enumerate(output):
+        if item.type == "function_call" and item.call_id in taken:
+            output[at] = item.model_copy(update={"call_id": f"{item.call_id[:30]}_{len(earlier) + at}"})
 
 
 def _usage(usage: ResponseUsage | None) -> Usage:

@@ -170,7 +170,10 @@ async def _call_tool(run: Run[Any], operation: Operation, params: ToolsetCallToo
         return params.tool_args if args == call.arguments else tool.args_validator.validate_python(args)
 
     async def run_tool(args: dict[str, Any]) -> Outcome:
-        result = await _as_unit(operation, replace(params, tool_args=validated(args)))
+        final = params if args == call.arguments else replace(params, tool_args=validated(args))
+        result = await _as_unit(operation, final)
+        if result.kind == "tool_return" and type(result.result) in (str, int, bool) and not result.side_effects:
+            return Outcome(result.result, live=result)  # as most are, so the codec is spared
         return _outcome(operation.result_codec.dump(result))._replace(live=result)
 
     schema = tool.tool_def.parameters_json_schema

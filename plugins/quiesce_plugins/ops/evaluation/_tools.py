@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from quiesce import Generation
+from quiesce.contracts.agent import Hosted
 from quiesce.contracts.evaluation import Made
 from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
 from quiesce.contracts.tools import Catalogue, View
@@ -21,6 +22,8 @@ class Tools:
     def __init__(self, mounts: Generation, scope: str | None) -> None:
         self._shown = {name: name for name in mounts.tools}
         self._schemas: dict[str, Mapping[str, Any]] = {}
+        for name in (name for agent in mounts.services(Hosted).values() for name in agent.tools):
+            self._shown[name], self._schemas[name] = name, {}
         for catalogue in mounts.services(Catalogue).values():
             for name, offer in catalogue.offers(View(mounts, scope)).items():
                 self._shown |= dict.fromkeys((offer.alias, offer.tool.name, name), name)
