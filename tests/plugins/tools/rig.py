@@ -38,7 +38,9 @@ def web_server(respond, host="127.0.0.1"):
         def answer(self):
             self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
             self.json = json.loads(self.body) if self.body else None
-            status, headers, body = respond(self)
+            if (response := respond(self)) is None:  # it hangs up
+                return
+            status, headers, body = response
             if not isinstance(body, (str, bytes)):
                 headers, body = {"content-type": "application/json", **headers}, json.dumps(body)
             body = body.encode() if isinstance(body, str) else body

@@ -91,8 +91,7 @@ async def test_a_model_gets_both_parts_by_any_route_and_a_program_the_typed_one(
 
 async def test_a_call_that_may_have_happened_is_not_said_to_have_failed():
     def hang_up(request):
-        request.connection.shutdown(2)
-        return 200, {}, ""
+        return None
 
     def refuse(request):
         return 200, {}, {"jsonrpc": "2.0", "id": request.json["id"], "error": {"code": -32602, "message": "no"}}
