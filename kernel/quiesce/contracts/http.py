@@ -30,6 +30,8 @@ def listening(host: str, port: int, *, holder: Hashable = None, shared: bool = F
             bound = socket.create_server((host, port), family=family, reuse_port=shared)
         except OSError as error:
             raise InvalidInput(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        # Connections inherit it. asyncio would not set it for these, and each answer would wait 40 ms for an ACK.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _held.setdefault(key, []).append(bound)
     try:
         with bound:
