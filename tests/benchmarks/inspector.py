@@ -150,9 +150,9 @@ def main():
         browser = stack.enter_context(chromium())
         consoles = [Console(stack, browser, *each) for each in ledgers]
         print(f"Reading every session at the start: {consoles[0].start:.1f} s and {consoles[1].start:.1f} s.\n")
-        print("| Page | In the browser, ms | Ratio | Its requests alone, ms | Ratio |\n|---|---|---|---|---|")
+        print("| Page | First visit, ms | Later, ms | Ratio | Its requests alone, ms | Ratio |\n" + "|---" * 6 + "|")
         for name in consoles[0].pages:
-            cells = []
+            cells = [" to ".join(f"{1000 * each.browser(name):.0f}" for each in consoles)]
             for measure in (Console.browser, Console.server):
                 rounds = [[measure(each, name) for each in consoles] for _ in range(ROUNDS)]
                 small, large = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))

@@ -1,7 +1,7 @@
 """A route is a method that takes one struct, which is read from a GET's query or a POST's body."""
 
 from collections.abc import AsyncIterator, Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -11,6 +11,7 @@ from quiesce import InvalidInput, QuiesceError
 
 F = TypeVar("F")
 PAGE = 50  # rows in one answer
+Position = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # in a log
 _LARGEST_BODY = 8 * 2**20
 
 

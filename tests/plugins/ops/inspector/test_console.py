@@ -1,12 +1,16 @@
 """The console in a real browser. Models are scripted, but for the streams that are named as recorded."""
 
+import os
 import re
 import threading
+from contextlib import suppress
 
-from playwright.sync_api import expect
+import pytest
+from playwright.sync_api import Error, expect
 
 from quiesce import admin
 from quiesce.contracts.names import COMPACT
+from quiesce_plugins.ops.inspector.views import _system
 from tests.nats_servers import frozen
 from tests.plugins.models import anthropic_server
 from tests.plugins.ops.inspector.office import BIG
@@ -14,6 +18,7 @@ from tests.plugins.ops.inspector.stage import recorded
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><script>document.title='broken'</script><b>bold</b>"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+long = pytest.mark.skipif(not os.environ.get("QUIESCE_LONG"), reason="part of `make test-long`")
 
 
 def first_on_nats(test):
@@ -32,6 +37,8 @@ def follow(within, name):
 
 def says(within, *texts):
     for text in texts:
+        with suppress(Error):  # it only looks more often than `expect` does
+            within.filter(has_text=text).first.wait_for(state="attached", timeout=500)
         expect(within).to_contain_text(text)
 
 
@@ -278,7 +285,7 @@ def test_sessions_are_found_newest_first_and_the_overview_counts_them(page, stag
 
 
 @first_on_nats
-def test_the_workers_own_plugins_and_each_outage_are_shown_until_it_is_over(page, stage):
+def test_the_workers_own_plugins_and_each_outage_are_shown_until_it_is_over(page, stage, monkeypatch):
     page.visit("page=system")
     office, status, count = page.locator(".plugins tr", has_text="office"), page.locator("footer"), len(stage.workers)
     expect(office.locator(".state")).to_have_text(["active"] * count)
@@ -304,11 +311,14 @@ def test_the_workers_own_plugins_and_each_outage_are_shown_until_it_is_over(page
     says(page.locator(".log"), "You said: 1.0")
     says(status, "Live")
     if stage.server:
+        monkeypatch.setattr(_system, "_PATIENCE", 0.1)
         with frozen(stage.server.process):
             says(status, "The ledger does not answer")
+        monkeypatch.undo()
         says(status, "Live")
 
 
+@long
 def test_a_question_is_text_and_an_unknown_outcome_is_settled_exactly(page, stage):
     page.visit("page=sessions")
     follow(page, "New session")
@@ -346,6 +356,8 @@ def test_a_message_after_a_compaction_goes_to_the_agent_and_a_request_says_what_
     page.locator(".frame summary").click()
     says(request, "41 messages, newest first", "Since the last request: 2 new messages.")
     says(request.locator("li").first, "Echo 20")
+    request.locator("summary", has_text=" tools").click()
+    says(request, "Refund an order.")
     press(request, "Earlier messages")
     expect(request.locator("li")).to_have_count(40)
     press(log, "Earlier turns")
@@ -368,6 +380,8 @@ def test_a_wait_is_timed_and_is_no_failed_attempt(page, stage):
     page.visit("page=overview")
     page.locator(".stuck tr", has_text="the key signed").get_by_role("link").click()
     says(page.locator(".log"), "It waits for the key signed")
+    press(page, "Search the whole log")
+    says(page.locator(".detail"), "no longer in the log")
     page.locator(".detail").get_by_role("link", name="parent").click()
     says(page.locator(".log"), "It waits for the child")
     stage.put("signed", BIG)
@@ -447,6 +461,7 @@ SPILLS = """() => {
 }"""
 
 
+@long
 def test_the_layout_holds_from_400_to_1600_pixels(page, stage):
     name = "a_long_name_" * 9
     stage.run([3], "wide", "stock")
@@ -471,6 +486,7 @@ def test_the_layout_holds_from_400_to_1600_pixels(page, stage):
     stage.call(stage.kernel.cancel, name)
 
 
+@long
 def test_a_link_opens_in_a_new_tab_and_a_restart_says_what_to_do(page, stage):
     page.visit("session=restart")
     page.get_by_label("Message").fill("Echo once")
@@ -489,3 +505,15 @@ def test_a_link_opens_in_a_new_tab_and_a_restart_says_what_to_do(page, stage):
     expect(page.locator(".composer .error")).to_have_count(0)
     page.get_by_label("Message").press("Enter")
     expect(page.locator(".log .assistant")).to_have_text("once")
+
+
+@long
+def test_a_long_list_of_approvals_is_shown_in_parts(page, stage):
+    for number in range(51):
+        stage.run("first", f"crowd-{number}", "settle")
+    page.visit("page=approvals&q=crowd-")
+    says(page.locator("main"), "1 more")
+    press(page, "Show more")
+    expect(page.locator(".card")).to_have_count(51)
+    for number in range(51):
+        stage.call(stage.kernel.cancel, f"crowd-{number}")

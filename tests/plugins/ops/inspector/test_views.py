@@ -138,6 +138,17 @@ async def test_charts_count_each_turn_once_whenever_the_console_starts_and_whate
     assert (totals[""]["failed"], chart["all"]["total"]["turns"]) == (1, 6)
 
 
+async def test_a_search_pages_through_old_names_newest_first():
+    async with bare.running(work) as kernel, console(kernel) as get:
+        for number in range(620):
+            await kernel.run("work", 0.1, session=f"Straße-{number}" if number < 60 else f"new-{number}")
+        await admin.delete_session(kernel, "Straße-2")
+        first = await get("/page/sessions", q="STRASSE")
+        rest = await names(get, q="STRASSE", **dict(zip(("time", "name"), first["next"], strict=True)))
+    expected = [f"Straße-{number}" for number in range(59, -1, -1) if number != 2]
+    assert [each["name"] for each in first["sessions"]] + rest == expected
+
+
 async def test_the_overview_says_what_holds_each_session_and_counts_unrouted_events():
     async with running(work, store=(store := new_store())) as worker:
         for key in ("set", "unset"):

@@ -35,15 +35,19 @@ function readRoute() {
 }
 
 function trouble(error, pulse) {
-  if (error?.outage === "token") return "This link is out of date, since quiesce ui has been restarted. Open the link that it printed.";
-  if (error?.outage === "console") return "quiesce ui does not answer. Start it again, and open the link that it prints.";
+  if (error?.outage === "token")
+    return "This link is out of date, since quiesce ui has been restarted. Open the link that it printed.";
+  if (error?.outage === "console")
+    return "quiesce ui does not answer. Start it again, and open the link that it prints.";
   if (error) return `The ledger does not answer: ${error.message}. What you see may be out of date.`;
   return pulse?.workers === 0 && "No worker is running. Start one with: quiesce serve";
 }
 
 function Page({ component, route }) {
   const [error] = useErrorBoundary(console.error);
-  return error ? html`<section class="page"><${Problem} error=${error} /></section>` : html`<${component} route=${route} />`;
+  return error
+    ? html`<section class="page"><${Problem} error=${error} /></section>`
+    : html`<${component} route=${route} />`;
 }
 
 function App() {
@@ -58,13 +62,17 @@ function App() {
     <header>
       <strong>quiesce</strong>
       <nav aria-label="Pages">
-        ${Object.entries(PAGES).map(([page, [title]]) => html`<${Link} to=${{ page }} aria-current=${page === tab ? "page" : null}>
-          ${title}${["approvals", "dead"].includes(page) && html`<span class="count" id=${page}>${pulse?.[page] ? count(pulse[page]) : ""}</span>`}
-        <//>`)}
+        ${Object.entries(PAGES).map(
+          ([page, [title]]) => html`<${Link} to=${{ page }} aria-current=${page === tab ? "page" : null}>
+          ${title}${["approvals", "dead"].includes(page) &&
+            html`<span class="count" id=${page}>${pulse?.[page] ? count(pulse[page]) : ""}</span>`}
+        <//>`,
+        )}
       </nav>
     </header>
     <main class=${error && "stale"}>
-      <${Page} key=${isSession ? `session ${route.session}` : tab} component=${isSession ? Session : PAGES[tab][1]} route=${route} />
+      <${Page} key=${isSession ? `session ${route.session}` : tab} component=${isSession ? Session : PAGES[tab][1]}
+        route=${route} />
     </main>
     <footer role="status" class=${problem && "trouble"}>
       ${problem || (pulse && html`<span class="state good">Live</span> · ${plural(pulse.workers, "worker")}`)}
@@ -78,4 +86,7 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   document.querySelector("input[type=search]")?.focus();
 });
-render(keepsDigits ? html`<${App} />` : html`<p class="empty">This browser would round long numbers. Use a newer one.</p>`, document.body);
+render(
+  keepsDigits ? html`<${App} />` : html`<p class="empty">This browser would round long numbers. Use a newer one.</p>`,
+  document.body,
+);

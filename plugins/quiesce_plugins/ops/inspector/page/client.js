@@ -13,7 +13,9 @@ class Exact {
 export const keepsDigits = "rawJSON" in JSON;
 export const isNumber = (value) => typeof value === "number" || value instanceof Exact;
 export const parse = (text) =>
-  JSON.parse(text, (_, value, { source }) => (typeof value === "number" && String(value) !== source ? new Exact(source) : value));
+  JSON.parse(text, (_, value, { source }) =>
+    typeof value === "number" && String(value) !== source ? new Exact(source) : value,
+  );
 
 // `outage` says which link of the chain has failed. Without one, the request itself was refused.
 function failure(message, outage) {
@@ -26,19 +28,24 @@ async function request(path, options) {
     throw failure("quiesce ui does not answer", "console");
   });
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({ error: `quiesce ui failed with ${response.status}: see its log` }));
+  const { error } = await response
+    .json()
+    .catch(() => ({ error: `quiesce ui failed with ${response.status}: see its log` }));
   throw failure(error, { 401: "token", 503: "ledger" }[response.status]);
 }
 
-export const withoutBlanks = (query) => new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
-export const get = async (route, query, signal) => parse(await (await request(`${route}?${withoutBlanks(query)}`, { signal })).text());
-export const post = async (route, body) => parse(await (await request(route, { method: "POST", body: JSON.stringify(body) })).text());
+export const withoutBlanks = (query) =>
+  new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
+export const get = async (route, query, signal) =>
+  parse(await (await request(`${route}?${withoutBlanks(query)}`, { signal })).text());
+export const post = async (route, body) =>
+  parse(await (await request(route, { method: "POST", body: JSON.stringify(body) })).text());
 
 // Server-sent events. EventSource cannot send a header, so they are read through fetch.
 export async function listen(route, query, signal, receive) {
   const response = await request(`${route}?${withoutBlanks(query)}`, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  for (let rest = "", read; !(read = await reader.read()).done;) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
     for (const event of events) receive(parse(event.slice("data: ".length)));

@@ -16,10 +16,19 @@ export function brief(value, most = 160) {
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 export const count = (number) => Math.round(number).toLocaleString();
 export const plural = (number, noun) => `${count(number)} ${noun}${+number === 1 ? "" : "s"}`;
-export const dollars = (amount) => `$${(+amount).toLocaleString([], +amount < 1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 })}`;
+
+export function dollars(amount) {
+  const digits = amount < 1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 };
+  return `$${(+amount).toLocaleString([], digits)}`;
+}
 
 export function duration(seconds) {
-  const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, size]) => seconds >= 2 * size) ?? (seconds < 1 ? ["ms", 0.001] : ["s", 1]);
+  const [unit, size] =
+    [
+      ["d", 86400],
+      ["h", 3600],
+      ["min", 60],
+    ].find(([, size]) => seconds >= 2 * size) ?? (seconds < 1 ? ["ms", 0.001] : ["s", 1]);
   return `${(seconds / size).toFixed(seconds / size < 10 ? 1 : 0)} ${unit}`;
 }
 

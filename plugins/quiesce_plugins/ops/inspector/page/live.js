@@ -27,7 +27,10 @@ export function useLoaded(load, inputs, { repeats = true, longestRest = 10_000 }
     let timer;
     async function look() {
       const began = performance.now();
-      const outcome = await load(stop.signal).then((data) => ({ data, asked, error: null }), (error) => ({ error }));
+      const outcome = await load(stop.signal).then(
+        (data) => ({ data, asked, error: null }),
+        (error) => ({ error }),
+      );
       if (stop.signal.aborted) return;
       setLoaded((before) => ({ ...before, ...outcome }));
       const rest = Math.min(Math.max(1000, 5 * (performance.now() - began)), longestRest);
@@ -36,10 +39,11 @@ export function useLoaded(load, inputs, { repeats = true, longestRest = 10_000 }
     look();
     return () => (stop.abort(), clearTimeout(timer));
   }, [asked, round, repeats]);
-  return loaded;
+  return { ...loaded, isBehind: loaded.asked !== asked };
 }
 
-export const useRoute = (route, query = {}, options = {}) => useLoaded((signal) => get(route, query, signal), [route, query], options);
+export const useRoute = (route, query = {}, options = {}) =>
+  useLoaded((signal) => get(route, query, signal), [route, query], options);
 
 export const isInUse = (element) => Boolean(element?.matches(":hover") || element?.contains(document.activeElement));
 

@@ -14,7 +14,8 @@ function Outside({ href, children }) {
 
 export function Picture({ source, label }) {
   if (EMBEDDED.test(source)) return html`<img src=${source} alt=${label || "an image"} />`;
-  return html`<span class="unloaded">Image not loaded: <${Outside} href=${source}>${label || source.slice(0, 200)}<//></span>`;
+  return html`<span class="unloaded">Image not loaded: <${Outside} href=${source}>
+    ${label || source.slice(0, 200)}<//></span>`;
 }
 
 function leaf(token) {
@@ -29,7 +30,11 @@ function branch(token, children) {
   if (token.hidden) return children;
   if (token.tag === "a") return html`<${Outside} href=${token.attrGet("href")}>${children}<//>`;
   if (token.tag === "table") return html`<div class="table" tabindex="0"><table>${children}</table></div>`;
-  return h(token.tag, { start: token.attrGet("start"), class: token.attrGet("style")?.replace("text-align:", "") }, children);
+  return h(
+    token.tag,
+    { start: token.attrGet("start"), class: token.attrGet("style")?.replace("text-align:", "") },
+    children,
+  );
 }
 
 function elements(tokens) {
@@ -42,4 +47,5 @@ function elements(tokens) {
   return open[0].children;
 }
 
-export const Markdown = ({ text }) => useMemo(() => html`<div class="markdown">${elements(parser.parse(text, {}))}</div>`, [text]);
+export const Markdown = ({ text }) =>
+  useMemo(() => html`<div class="markdown">${elements(parser.parse(text, {}))}</div>`, [text]);

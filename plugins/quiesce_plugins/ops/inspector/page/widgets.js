@@ -46,7 +46,8 @@ export function Wait({ wait: { kind, about, key } }) {
     key: html`the key <code>${key}</code>`,
     time: about || "a time",
     limit: `the limit “${about}”`,
-    approval: html`<${Link} to=${{ page: "approvals", q: about?.split(",")[0] }}>an answer${about?.replace(/^[^,]*, of/, " about")}<//>`,
+    approval: html`<${Link}
+      to=${{ page: "approvals", q: about?.split(",")[0] }}>an answer${about?.replace(/^[^,]*, of/, " about")}<//>`,
     child: html`the child ${session}`,
     children: `its children (${about})`,
     retry: html`a retry, after <span class="error">${about}</span>`,
@@ -71,20 +72,24 @@ export const Value = ({ label, value, whole = value }) =>
   html`<${Fold} summary=${html`<b>${label}</b> ${brief(value)}`}><${Code} value=${whole} /><//>`;
 
 // A column is its title, or [title, class]. The table scrolls sideways before it splits a word.
-export function Table({ columns, rows, keyOf, cells }) {
+export function Table({ columns, rows, keyOf, cells, empty }) {
+  if (!rows.length) return empty && html`<${Empty}>${empty}<//>`;
   const kinds = columns.map((column) => [column].flat());
   return html`<div class="table" tabindex="0"><table>
     <thead><tr>${kinds.map(([title, kind]) => html`<th class=${kind}>${title}</th>`)}</tr></thead>
     <tbody>
-      ${rows.map((row) => html`<tr key=${keyOf(row)} class=${row.gone && "gone"}>
+      ${rows.map(
+        (row) => html`<tr key=${keyOf(row)} class=${row.gone && "gone"}>
         ${cells(row).map((cell, at) => html`<td class=${kinds[at][1]}>${cell}</td>`)}
-      </tr>`)}
+      </tr>`,
+      )}
     </tbody>
   </table></div>`;
 }
 
 // An outage is the status bar's to report.
-export const Problem = ({ error }) => error && !error.outage && html`<p class="error" role="alert">${error.message}</p>`;
+export const Problem = ({ error }) =>
+  error && !error.outage && html`<p class="error" role="alert">${error.message}</p>`;
 
 const DOUBLE_CLICK = 700;
 let lastPress = { time: -Infinity };
@@ -93,7 +98,8 @@ let lastPress = { time: -Infinity };
 function isStray(event) {
   const [before, { timeStamp: time, clientX: x, clientY: y, currentTarget: button }] = [lastPress, event];
   const byPointer = event.detail > 0;
-  if (byPointer && time - before.time < DOUBLE_CLICK && Math.hypot(x - before.x, y - before.y) < 8) return button !== before.button;
+  if (byPointer && time - before.time < DOUBLE_CLICK && Math.hypot(x - before.x, y - before.y) < 8)
+    return button !== before.button;
   lastPress = { time, x, y, button };
   return false;
 }
@@ -108,14 +114,21 @@ export function Action({ label, target, run, warning, disabled, primary, buttonR
     if (isRunning.current || isStray(event) || (warning && !confirm(warning))) return;
     isRunning.current = true;
     setState({ busy: true });
-    setState(await run().then(() => ({}), (error) => ({ error })));
+    setState(
+      await run().then(
+        () => ({}),
+        (error) => ({ error }),
+      ),
+    );
     isRunning.current = false;
     refresh();
   }
   const name = target && `${label}: ${target}`;
   return html`
-    <button type="button" ref=${buttonRef} class=${primary && "primary"} aria-label=${name} title=${name} disabled=${disabled || busy} onClick=${press}>${label}</button>
-    ${error && html`<span class="error refusal" role="alert">${error.message}${error.outage && ". It is safe to press again."}</span>`}
+    <button type="button" ref=${buttonRef} class=${primary && "primary"} aria-label=${name} title=${name}
+      disabled=${disabled || busy} onClick=${press}>${label}</button>
+    ${error && html`<span class="error refusal" role="alert">${error.message}
+      ${error.outage && ". It is safe to press again."}</span>`}
   `;
 }
 
@@ -130,11 +143,13 @@ export function onEnter(action) {
 // An input that is a parameter of the address. A change goes back to the first page, by dropping the `paging` ones.
 export function Filter({ route, name, label, options, paging = [] }) {
   const input = useRef();
-  const change = ({ target }) => replaceRoute({ ...route, ...Object.fromEntries(paging.map((key) => [key, ""])), [name]: target.value });
+  const change = ({ target }) =>
+    replaceRoute({ ...route, ...Object.fromEntries(paging.map((key) => [key, ""])), [name]: target.value });
   useEffect(() => {
     if (options || document.activeElement !== input.current) input.current.value = route[name] ?? options?.[0][0] ?? "";
   }, [route[name]]);
-  if (!options) return html`<input ref=${input} type="search" placeholder=${label} aria-label=${label} onInput=${change} />`;
+  if (!options)
+    return html`<input ref=${input} type="search" placeholder=${label} aria-label=${label} onInput=${change} />`;
   return html`<select ref=${input} aria-label=${label} onChange=${change}>
     ${options.map(([value, words]) => html`<option value=${value}>${words ?? value}</option>`)}
   </select>`;

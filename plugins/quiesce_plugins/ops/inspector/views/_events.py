@@ -11,7 +11,7 @@ from quiesce import Event, InvalidInput, Kernel, Trigger, admin, suggest
 from quiesce.admin import DeadLetter, LoggedEvent
 from quiesce.contracts.agent import FILTERED_OPTION
 
-from .._routes import route
+from .._routes import Position, route
 from ..watching import Deployment, target_of
 
 _SHOWN = 25
@@ -23,7 +23,7 @@ _SKEW = 5.0
 
 class _Search(msgspec.Struct, forbid_unknown_fields=True):
     q: str = ""
-    before: int | None = None
+    before: Position | None = None
 
 
 class _Outcome(msgspec.Struct, omit_defaults=True):

@@ -1,7 +1,6 @@
 """The list of sessions, one session's turns, and the output of the one that runs."""
 
 from collections.abc import AsyncIterator, Callable
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ from quiesce import Committed, Failed, InvalidInput, admin
 from quiesce.admin import SessionStatus, UnfinishedTurn
 from quiesce.contracts.messages import MESSAGE, UNFINISHED
 
-from .._routes import PAGE, event_stream, route
+from .._routes import PAGE, Position, event_stream, route
 from ..watching import Deployment
 from ._attention import with_prompt
 
@@ -29,11 +28,9 @@ class _Search(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Turns(msgspec.Struct, forbid_unknown_fields=True):
-    """Positions in the session's log."""
-
     session: str
-    after: int | None = None
-    before: int | None = None
+    after: Position | None = None
+    before: Position | None = None
 
 
 class _Turn(msgspec.Struct, forbid_unknown_fields=True):
@@ -50,7 +47,7 @@ class Sessions:
         catalogue, before = self._deployment.catalogue, None if query.time is None else (query.time, query.name)
         await self._deployment.census.get()  # which tells the catalogue of the unfinished ones
         await catalogue.keep_up()
-        places = list(islice(catalogue.newest(query.state, query.scope, query.q, before), PAGE + 1))
+        places = catalogue.newest(PAGE + 1, query.state, query.scope, query.q, before)
         found = await catalogue.read([name for _, name in places[:PAGE]])
         fitting = [each for each in found if query.state in ("", each.state, *(wait.kind for wait in each.waits))]
         return {

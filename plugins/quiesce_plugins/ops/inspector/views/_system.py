@@ -21,7 +21,7 @@ class System:
         with anyio.move_on_after(_PATIENCE) as waited:
             workers, handlers = await admin.workers(self._kernel), await admin.handlers(self._kernel, running=True)
         if waited.cancelled_caught:
-            raise LedgerError(f"it has been silent for {_PATIENCE:g} s")
+            raise LedgerError(f"no reply came within {_PATIENCE:g} s")
         found: dict[str, Any] = {"workers": len(workers), "handlers": handlers}
         with anyio.move_on_after(_PATIENCE):  # the first count of many may take longer
             found["approvals"] = len(await self._deployment.questions.get())

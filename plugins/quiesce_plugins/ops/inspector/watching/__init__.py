@@ -1,4 +1,4 @@
-"""What the console keeps in memory, so that a page costs what it shows. None of it is stored, or costs a worker."""
+"""What the console keeps in memory, so that a page costs what it shows. None of it is stored."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,11 +8,11 @@ import anyio
 from quiesce import Kernel, admin
 from quiesce.contracts.control import Approvals, Question
 
-from ._activity import RANGES, Activity, target_of
-from ._catalogue import Catalogue, Place
+from ._activity import Activity, target_of
+from ._catalogue import Catalogue
 from ._recent import Recent
 
-__all__ = ["RANGES", "Deployment", "Place", "target_of", "watching"]
+__all__ = ["Deployment", "target_of", "watching"]
 
 
 class Deployment:

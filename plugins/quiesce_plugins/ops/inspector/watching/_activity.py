@@ -1,4 +1,4 @@
-"""The last day's turns as figures for each minute, and when each trigger last fired."""
+"""The last day's turns as figures for each step of a chart, and when each trigger last fired."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,8 +14,8 @@ from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.names import agent_handler
 from quiesce.contracts.usage import COST, TOKENS
 
-RANGES = {"1h": (60, 1), "6h": (72, 5), "24h": (48, 30)}  # how many steps, and the minutes in each
-_KEPT = 24 * 60
+_RANGES = {"1h": (60, 60), "6h": (72, 300), "24h": (48, 1800)}  # how many steps, and the seconds in each
+_KEPT = 86400
 _GROUPS = 6  # the rest are summed
 _FINENESS = 1.02  # of the histogram of latencies
 
@@ -52,6 +52,28 @@ class _Tally:
         return sums | {"p50": self.latency(0.5), "p95": self.latency(0.95)}
 
 
+class _Range:
+    """The last steps of one size, each with a tally for every handler and scope."""
+
+    def __init__(self, clock: Callable[[], float], length: int, seconds: int) -> None:
+        self.length, self.seconds = length, seconds
+        self.steps: dict[int, defaultdict[tuple[str, str], _Tally]] = {}
+        self._clock = clock
+
+    @property
+    def first(self) -> int:
+        return int(self._clock() // self.seconds) - self.length + 1
+
+    def count(self, turn: TurnRecord) -> None:
+        step, first = int(turn.time // self.seconds), self.first
+        if step < first:
+            return
+        if step not in self.steps:
+            self.steps = {kept: tallies for kept, tallies in self.steps.items() if kept >= first}
+            self.steps[step] = defaultdict(_Tally)
+        self.steps[step][turn.handler, turn.scope or ""].count(turn)
+
+
 class Firing(msgspec.Struct):
     time: float
     session: str
@@ -71,12 +93,12 @@ class Activity:
         self.firings: dict[str, Firing] = {}
         self._clock = clock
         self._targets: dict[str, list[Trigger]] = {}  # by handler
-        self._minutes = defaultdict[int, defaultdict[tuple[str, str], _Tally]](lambda: defaultdict(_Tally))
+        self._ranges = {name: _Range(clock, *shape) for name, shape in _RANGES.items()}
         self._charts: dict[tuple[str, ...], tuple[float, dict[str, Any]]] = {}  # each, and until when it will do
 
     @property
     def since(self) -> float:
-        return self._clock() - 60 * _KEPT
+        return self._clock() - _KEPT
 
     def expect(self, triggers: Iterable[Trigger]) -> None:
         self._targets = {}
@@ -87,20 +109,13 @@ class Activity:
         return handler in self._targets
 
     def add(self, session: str, turns: Iterable[TurnRecord]) -> None:
-        since = self.since
         for turn in turns:
-            if turn.time >= since:
-                self._minute(int(turn.time // 60))[turn.handler, turn.scope or ""].count(turn)
+            for each in self._ranges.values():
+                each.count(turn)
             for trigger in self._targets.get(turn.handler, ()) if turn.event.subject != "message" else ():
                 last = self.firings.get(trigger.name)
                 if trigger.matches(turn.event.subject) and not (last and last.time > turn.event.time):
                     self.firings[trigger.name] = Firing(turn.event.time, session, turn.number)
-
-    def _minute(self, minute: int) -> defaultdict[tuple[str, str], _Tally]:
-        if minute not in self._minutes:
-            for old in [each for each in self._minutes if each < self.since // 60]:
-                del self._minutes[old]
-        return self._minutes[minute]
 
     def chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
         """With very many scopes this takes a while, so then it is kept for ten times as long."""
@@ -112,12 +127,12 @@ class Activity:
         return self._charts[key][1]
 
     def _chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
-        steps, size = RANGES[span]
-        first = (int(self._clock() // 60) // size - steps + 1) * size
+        over = self._ranges[span]
+        first, steps = over.first, over.length
         chosen = [
-            ((minute - first) // size, names[by == "scope"], tally)
-            for minute in range(first, first + steps * size)
-            for names, tally in self._minutes.get(minute, {}).items()
+            (step, names[by == "scope"], tally)
+            for step in range(steps)
+            for names, tally in over.steps.get(first + step, {}).items()
             if handler in ("", names[0]) and scope in ("", names[1])
         ]
         turns = Counter[str]()
@@ -129,8 +144,8 @@ class Activity:
             series[name if name in shown else None][step].merge(tally)
         names = [*sorted(shown), *([None] if None in series else [])]
         return {
-            "start": first * 60,
-            "step": size * 60,
+            "start": first * over.seconds,
+            "step": over.seconds,
             "groups": [{"name": name} | _summed(series[name]) for name in names],
             "all": _summed([_sum(each[step] for each in series.values()) for step in range(steps)]),
         }

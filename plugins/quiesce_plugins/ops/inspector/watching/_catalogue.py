@@ -8,8 +8,10 @@ import asyncio
 import logging
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import islice
 
 import anyio
 
@@ -17,11 +19,13 @@ from quiesce import Kernel, LedgerError, admin
 from quiesce.admin import SessionStatus
 
 from ._activity import Activity
+from ._names import Names
 
 logger = logging.getLogger("quiesce")
 Place = tuple[float, str]  # a session's time, and its name
 _AT_ONCE = 32
 _FEW_TURNS = 64
+_LOOKED_AT = 500  # of the newest, before a search goes by the names
 _REST = 19  # times as long as the last sweep took
 _SHORTEST_REST = 2.0
 _PATIENCE = 0.3
@@ -29,7 +33,6 @@ _PATIENCE = 0.3
 
 @dataclass(slots=True)
 class _Row:
-    folded: str  # its name, for a search in any case
     place: Place = (0.0, "")
     lists: tuple[str, ...] = ()
     version: int = 0
@@ -42,6 +45,7 @@ class Catalogue:
         self._kernel, self._activity = kernel, activity
         self._rows: dict[str, _Row] = {}
         self._lists = defaultdict[str, list[Place]](list)  # all sessions, and those of each state and each scope
+        self._names = Names()  # and some that have gone, until the next sweep
         self._stirred: set[str] = set()
         self._work, self._round = anyio.Event(), anyio.Event()
         self._next_sweep = 0.0
@@ -49,14 +53,21 @@ class Catalogue:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def newest(self, state: str = "", scope: str = "", part: str = "", before: Place | None = None) -> Iterator[Place]:
-        """Use it up before the next await. A `state` may be a kind of wait."""
-        wanted = ["", *([f"state {state}"] if state else []), *([f"scope {scope}"] if scope else [])]
-        shortest, part = min((self._lists.get(name, []) for name in wanted), key=len), part.casefold()
-        for at in reversed(range(bisect_left(shortest, before) if before else len(shortest))):
-            row = self._rows[shortest[at][1]]
-            if part in row.folded and all(name in row.lists for name in wanted):
-                yield shortest[at]
+    def newest(self, limit: int, state: str, scope: str, part: str, before: Place | None) -> list[Place]:
+        """A `state` may be a kind of wait, and `part` is of the name."""
+        wanted = {"", *([f"state {state}"] if state else []), *([f"scope {scope}"] if scope else [])}
+        places, part = min((self._lists.get(name, []) for name in wanted), key=len), part.casefold()
+
+        def fits(place: Place) -> bool:
+            return part in place[1].casefold() and wanted.issubset(self._rows[place[1]].lists)
+
+        end = bisect_left(places, before) if before else len(places)
+        start = max(end - _LOOKED_AT, 0) if part else 0
+        found = list(islice(filter(fits, (places[at] for at in reversed(range(start, end)))), limit))
+        if len(found) == limit or not start:
+            return found
+        named = {self._rows[name].place for name in self._names.holding(part) if name in self._rows}
+        return nlargest(limit, (place for place in named if fits(place) and (not before or place < before)))
 
     def oldest(self, state: str, limit: int) -> list[str]:
         return [name for _, name in self._lists.get(f"state {state}", [])[:limit]]
@@ -73,7 +84,9 @@ class Catalogue:
             self._file(status)
 
     def _file(self, status: SessionStatus) -> None:
-        row = self._rows.setdefault(status.name, _Row(status.name.casefold()))
+        if status.name not in self._rows and status.state != "empty":
+            self._names.add(status.name)
+        row = self._rows.setdefault(status.name, _Row())
         states = {status.state, *(wait.kind for wait in status.waits)}
         lists = (
             "",
@@ -135,6 +148,7 @@ class Catalogue:
                 batch = []
         self._stirred |= {*batch, *unseen}
         await self._read_stirred()
+        self._names = Names(self._rows)
         now, self.is_whole = anyio.current_time(), True
         self._next_sweep = now + max(_REST * (now - began), _SHORTEST_REST)
 

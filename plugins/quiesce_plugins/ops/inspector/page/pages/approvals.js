@@ -21,7 +21,8 @@ function answerOf(kind, approved, typed) {
 }
 
 const Arguments = ({ args }) =>
-  html`<dl class="arguments">${Object.entries(args).map(([name, value]) => html`<dt>${json(name).slice(1, -1)}</dt><dd>${json(value, 2)}</dd>`)}</dl>`;
+  html`<dl class="arguments">${Object.entries(args).map(([name, value]) =>
+    html`<dt>${json(name).slice(1, -1)}</dt><dd>${json(value, 2)}</dd>`)}</dl>`;
 
 export function Question({ question: { id, kind, tool, args, session, origin, scope, asked, expires, prompt, gone } }) {
   const { yes, no, label, done } = WORDING[kind];
@@ -35,8 +36,9 @@ export function Question({ question: { id, kind, tool, args, session, origin, sc
   const isText = kind === "question" && typeof args.question === "string";
   const isClosed = Boolean(outcome || gone);
   const target = isText ? brief(args.question, 80) : `${tool} ${brief(args, 80)}`;
+  const title = { question: "A question", unknown: `Did ${tool} happen? It was interrupted.` }[kind] ?? tool;
   return html`<article class="card ${isClosed ? "gone" : "asking"}">
-    <h3>${isText ? "A question" : kind === "unknown" ? `Did ${tool} happen? It was interrupted.` : tool} <${State} is=${outcome ?? (gone ? "no longer open" : "waiting")} /></h3>
+    <h3>${title} <${State} is=${outcome ?? (gone ? "no longer open" : "waiting")} /></h3>
     <p class="quiet">
       ${scope ? html`Scope <b>${scope}</b>` : "No scope"} · in <${SessionLink} session=${origin} />
       ${session !== origin && html`, by <${SessionLink} session=${session} />`}
@@ -45,9 +47,11 @@ export function Question({ question: { id, kind, tool, args, session, origin, sc
     ${prompt && html`<blockquote>${prompt}</blockquote>`}
     ${isText ? html`<p class="asked">${args.question}</p>` : html`<${Arguments} args=${args} />`}
     <div class="row">
-      <input placeholder=${label} aria-label=${label} value=${typed} readonly=${isClosed} onInput=${(event) => setTyped(event.target.value)}
+      <input placeholder=${label} aria-label=${label} value=${typed} readonly=${isClosed}
+        onInput=${(event) => setTyped(event.target.value)}
         onKeyDown=${onEnter(() => kind === "question" && yesButton.current.click())} />
-      <${Action} label=${yes} target=${target} run=${answer(true)} disabled=${isClosed || (kind === "question" && !typed.trim())} buttonRef=${yesButton} primary />
+      <${Action} label=${yes} target=${target} run=${answer(true)}
+        disabled=${isClosed || (kind === "question" && !typed.trim())} buttonRef=${yesButton} primary />
       <${Action} label=${no} target=${target} run=${answer(false)} disabled=${isClosed} />
     </div>
   </article>`;
@@ -62,11 +66,14 @@ export function Approvals({ route }) {
     <h1>Approvals</h1>
     <div class="row filters">
       <${Filter} route=${route} name="q" label="A tool, session, scope or argument" />
-      <button disabled=${!questions.some((each) => each.gone)} onClick=${() => setCleared(cleared + 1)}>Clear finished</button>
+      <button disabled=${!questions.some((each) => each.gone)}
+        onClick=${() => setCleared(cleared + 1)}>Clear finished</button>
     </div>
     <${Problem} error=${error} />
     ${questions.map((each) => html`<${Question} key=${each.id} question=${each} />`)}
-    ${data?.count === 0 && html`<${Empty}>${route.q ? "Nothing that waits fits this search." : "Nothing is waiting for an answer."}<//>`}
-    ${data?.count > limit && html`<p class="row">${count(data.count - limit)} more are waiting. ${limit < 1000 && html`<button onClick=${() => setLimit(limit + 50)}>Show more</button>`}</p>`}
+    ${data?.count === 0 &&
+      html`<${Empty}>${route.q ? "Nothing that waits fits this search." : "Nothing is waiting for an answer."}<//>`}
+    ${data?.count > limit && html`<p class="row">${count(data.count - limit)} more. ${limit < 1000 &&
+      html`<button onClick=${() => setLimit(limit + 50)}>Show more</button>`}</p>`}
   </section>`;
 }

@@ -19,16 +19,22 @@ function bars(series, colours, y) {
     let below = 0;
     return series.map((values, at) => {
       const [bottom, top] = [y(below), y((below += values[step] ?? 0))];
-      return values[step] > 0 && html`<rect class=${colours[at]} x=${step + 0.1} width="0.8" y=${top} height=${bottom - top} />`;
+      return (
+        values[step] > 0 &&
+        html`<rect class=${colours[at]} x=${step + 0.1} width="0.8" y=${top} height=${bottom - top} />`
+      );
     });
   });
 }
 
 function lines(series, colours, y) {
   return series.map((values, at) => {
-    const moves = values.map((value, step) => (value == null ? "" : `${values[step - 1] == null ? "M" : "L"}${step + 0.5},${y(value)}h0`));
+    const moves = values.map((value, step) =>
+      value == null ? "" : `${values[step - 1] == null ? "M" : "L"}${step + 0.5},${y(value)}h0`,
+    );
     const dots = values.map((value, step) => (value == null ? "" : `M${step + 0.5},${y(value)}h0`));
-    return html`<path class=${colours[at]} d=${moves.join("")} /><path class="dots ${colours[at]}" d=${dots.join("")} />`;
+    return html`<path class=${colours[at]} d=${moves.join("")} />
+      <path class="dots ${colours[at]}" d=${dots.join("")} />`;
   });
 }
 
@@ -36,7 +42,9 @@ export function Chart({ title, chart: { start, step, groups, all }, figure, form
   const [pointed, setPointed] = useState(null);
   const series = groups.map((group) => group.steps.map((each) => (each ? +each[figure] : null)));
   const steps = all.steps.length;
-  const heights = all.steps.map((_, at) => series.map((values) => values[at] ?? 0)).map(adds ? sum : (values) => Math.max(0, ...values));
+  const heights = all.steps
+    .map((_, at) => series.map((values) => values[at] ?? 0))
+    .map(adds ? sum : (values) => Math.max(0, ...values));
   const top = ceiling(Math.max(...heights), isWhole);
   const y = (value) => HEIGHT * (1 - value / top);
   const point = ({ clientX, currentTarget }) => {
@@ -47,16 +55,19 @@ export function Chart({ title, chart: { start, step, groups, all }, figure, form
   return html`<figure>
     <figcaption>
       <b>${title}</b>
-      <span>${pointed !== null && html`<small>${clock(start + pointed * step)}</small> `}${shown === null ? "none" : format(shown)}</span>
+      <span>${pointed !== null && html`<small>${clock(start + pointed * step)}</small> `}
+        ${shown === null ? "none" : format(shown)}</span>
     </figcaption>
     <div class="plot">
       <div class="scale"><small>${format(top)}</small><small>${format(top / 2)}</small><small>0</small></div>
-      <svg role="img" aria-label="${title} over time" viewBox="0 0 ${steps} ${HEIGHT}" preserveAspectRatio="none" onPointerMove=${point} onPointerLeave=${() => setPointed(null)}>
+      <svg role="img" aria-label="${title} over time" viewBox="0 0 ${steps} ${HEIGHT}" preserveAspectRatio="none"
+        onPointerMove=${point} onPointerLeave=${() => setPointed(null)}>
         <path class="grid" d="M0,0H${steps}M0,${HEIGHT / 2}H${steps}M0,${HEIGHT}H${steps}" />
         ${pointed !== null && html`<rect class="pointed" x=${pointed} width="1" height=${HEIGHT} />`}
         ${(adds ? bars : lines)(series, groups.map(colourOf), y)}
       </svg>
-      <div class="times">${[0, 0.5, 1].map((share) => html`<small>${clock(start + share * steps * step)}</small>`)}</div>
+      <div class="times">
+        ${[0, 0.5, 1].map((share) => html`<small>${clock(start + share * steps * step)}</small>`)}</div>
     </div>
   </figure>`;
 }

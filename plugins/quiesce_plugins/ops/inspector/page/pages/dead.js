@@ -7,6 +7,23 @@ import { Action, Empty, Filter, Fold, Problem, SessionLink, State, Time, Value, 
 
 const names = (calls) => [...new Set(calls)].join(", ");
 
+function Consequences({ effects, calls, undone }) {
+  if (undone) return html`<p class="quiet">Its effects have been undone, so it can only start over.</p>`;
+  return [
+    effects.length > 0 && html`<p class="quiet">A retry does not repeat: ${names(effects)}</p>`,
+    calls.length > 0 && html`<p class="quiet">A plain retry gets the recorded failure of ${names(calls)} again.</p>`,
+  ];
+}
+
+const Report = ({ words, done, left, reasons }) =>
+  html`<span role="status">${words} ${count(done)}.${left > 0 && ` Left ${count(left)}: ${reasons.join("; ")}`}</span>`;
+
+function stateOf({ gone, successor, isCut }) {
+  if (!gone) return "failed";
+  if (successor) return "failed again";
+  return isCut ? "no longer listed" : "none left";
+}
+
 function Letter({ letter: { id, session, event, error, time, effects, failed_calls, undone, gone }, latest }) {
   const [outcome, setOutcome] = useState(null);
   const act = (route, more, words) => async () => {
@@ -19,43 +36,57 @@ function Letter({ letter: { id, session, event, error, time, effects, failed_cal
     <div class="row">
       ${session ? html`<${SessionLink} session=${session} />` : "It reached no session"}
       <small><code>${id}</code> · <${Time} at=${time} /></small>
-      ${shared.disabled && html`<${State} is=${failedAgain ? "failed again" : (outcome ?? "no longer a dead letter")} />`}
+      ${shared.disabled &&
+        html`<${State} is=${failedAgain ? "failed again" : (outcome ?? "no longer a dead letter")} />`}
     </div>
     <p class="error">${failedAgain ? latest.error : error}</p>
-    ${undone ? html`<p class="quiet">Its effects have been undone, so it can only start over.</p>` : effects.length > 0 && html`<p class="quiet">A retry does not repeat: ${names(effects)}</p>`}
-    ${failed_calls.length > 0 && !undone && html`<p class="quiet">A plain retry gets the recorded failure of ${names(failed_calls)} again.</p>`}
+    <${Consequences} effects=${effects} calls=${failed_calls} undone=${undone} />
     <${Value} label=${event.subject} value=${event.data} whole=${event} />
     <div class="row">
       ${!undone && html`<${Action} label="Retry" run=${act("/api/retry", {}, "retried")} ...${shared} />`}
-      ${failed_calls.length > 0 && !undone && html`<${Action} label="Call again" run=${act("/api/retry", { again: true }, "retried")} warning="This makes the call to ${names(failed_calls)} again. Go on?" ...${shared} />`}
-      <${Action} label="Start over" run=${act("/api/retry", { fresh: true }, "retried")} warning=${effects.length > 0 && `This repeats: ${names(effects)}. Go on?`} ...${shared} />
-      <${Action} label="Discard" run=${act("/api/discard", {}, "discarded")} warning="Discard dead letter ${shared.target} for good?" ...${shared} />
+      ${failed_calls.length > 0 && !undone &&
+        html`<${Action} label="Call again" run=${act("/api/retry", { again: true }, "retried")}
+        warning="This makes the call to ${names(failed_calls)} again. Go on?" ...${shared} />`}
+      <${Action} label="Start over" run=${act("/api/retry", { fresh: true }, "retried")}
+        warning=${effects.length > 0 && `This repeats: ${names(effects)}. Go on?`} ...${shared} />
+      <${Action} label="Discard" run=${act("/api/discard", {}, "discarded")}
+        warning="Discard dead letter ${shared.target} for good?" ...${shared} />
     </div>
   </li>`;
 }
 
-function Group({ group: { handler, cause, error, count: number, time, letters, gone }, q, era, latest }) {
+function Group({ group: { handler, cause, error, count: number, time, letters, gone }, q, era, latest, isCut }) {
   const [outcome, setOutcome] = useState(null);
   const shown = useSteady(gone ? [] : letters, (each) => `${each.id} ${each.time}`, true, era);
-  const all = (action, words) => async () => setOutcome({ words, time, ...(await post("/page/dead", { action, handler, cause, through: time, q })) });
+  const all = (action, words) => async () =>
+    setOutcome({ words, time, ...(await post("/page/dead", { action, handler, cause, through: time, q })) });
   const [many, isSpent] = [plural(number, "dead letter"), gone || (outcome && outcome.time >= time && !outcome.left)];
   const shared = { target: `${many} of ${handler}`, disabled: Boolean(isSpent) };
   const calls = names(letters.flatMap((each) => each.failed_calls));
   const successor = gone && letters.map((each) => latest.get(each.id)).find(Boolean);
   const list = html`<ul>
-    ${shown.map((each) => html`<${Letter} key="${each.id} ${each.time}" letter=${each} latest=${latest.get(each.id)} />`)}
-    ${number > letters.length && !gone && html`<li class="quiet">and ${count(number - letters.length)} newer ones. Search to find one.</li>`}
+    ${shown.map((each) =>
+      html`<${Letter} key="${each.id} ${each.time}" letter=${each} latest=${latest.get(each.id)} />`)}
+    ${number > letters.length && !gone &&
+      html`<li class="quiet">and ${count(number - letters.length)} newer ones. Search to find one.</li>`}
   </ul>`;
+  const bulk = html`<div class="row">
+    <${Action} label="Retry all" run=${all("retry", "Retried")} primary ...${shared} />
+    ${calls && html`<${Action} label="Call all again" run=${all("again", "Retried")} ...${shared}
+      warning="This makes the failed call to ${calls} again, for ${many}. Go on?" />`}
+    <${Action} label="Discard all" run=${all("discard", "Discarded")} ...${shared}
+      warning="Discard ${shared.target} for good?" />
+    ${outcome && html`<${Report} ...${outcome} />`}
+  </div>`;
   const [beganAlone] = useState(number === 1);
   return html`<article class="card ${gone ? "gone" : ""}">
-    <h3>${handler || "the router"} <${State} is=${successor ? "failed again" : gone ? "none left" : "failed"} /> <small>${!gone && html`${many} · last <${Time} at=${time} />`}</small></h3>
+    <h3>
+      ${handler || "the router"}
+      <${State} is=${stateOf({ gone, successor, isCut })} />
+      ${!gone && html`<small>${many} · last <${Time} at=${time} /></small>`}
+    </h3>
     ${beganAlone ? list : html`<p class="error">${successor?.error ?? error}</p>`}
-    ${(number > 1 || !beganAlone) && html`<div class="row">
-      <${Action} label="Retry all" run=${all("retry", "Retried")} primary ...${shared} />
-      ${calls && html`<${Action} label="Call all again" run=${all("again", "Retried")} warning="This makes the failed call to ${calls} again, for ${many}. Go on?" ...${shared} />`}
-      <${Action} label="Discard all" run=${all("discard", "Discarded")} warning="Discard ${shared.target} for good?" ...${shared} />
-      ${outcome && html`<span role="status">${outcome.words} ${count(outcome.done)}.${outcome.left > 0 && ` Left ${count(outcome.left)}: ${outcome.reasons.join("; ")}`}</span>`}
-    </div>`}
+    ${(number > 1 || !beganAlone) && bulk}
     ${!beganAlone && html`<${Fold} class="letters" summary="Each one">${list}<//>`}
   </article>`;
 }
@@ -73,8 +104,11 @@ export function DeadLetters({ route }) {
       <button onClick=${() => setCleared(cleared + 1)}>Clear finished</button>
     </div>
     <${Problem} error=${error} />
-    ${groups.map((group) => html`<${Group} key=${keyOf(group)} group=${group} q=${data.q} era=${era} latest=${latest} />`)}
-    ${data?.count === 0 && html`<${Empty}>${route.q ? "No dead letter fits this search." : "There are no dead letters."}<//>`}
-    ${data?.count > data?.groups.length && html`<p>${plural(data.count - data.groups.length, "rarer cause")} left out. Search to find one.</p>`}
+    ${groups.map((group) => html`<${Group} key=${keyOf(group)} group=${group} q=${data.q} era=${era} latest=${latest}
+      isCut=${data.count > data.groups.length} />`)}
+    ${data?.count === 0 &&
+      html`<${Empty}>${route.q ? "No dead letter fits this search." : "There are no dead letters."}<//>`}
+    ${data?.count > data?.groups.length &&
+      html`<p>${plural(data.count - data.groups.length, "rarer cause")} left out. Search to find one.</p>`}
   </section>`;
 }

@@ -1,24 +1,34 @@
 // What the deployment is doing.
 import { useRef } from "preact/hooks";
-import { count, dollars, duration, plural } from "../format.js";
+import { count, dollars, duration, plural, sum } from "../format.js";
 import { isInUse, useRoute, useSteady } from "../live.js";
 import { Empty, Filter, Link, Problem, SessionLink, Table, Time, Wait, html } from "../widgets.js";
 import { Chart, colourOf } from "./chart.js";
 
-const RANGES = [["1h", "Last hour"], ["6h", "Last 6 hours"], ["24h", "Last 24 hours"]];
-const GROUPINGS = [["agent", "By agent or handler"], ["scope", "By scope"]];
+const RANGES = [
+  ["1h", "Last hour"],
+  ["6h", "Last 6 hours"],
+  ["24h", "Last 24 hours"],
+];
+const GROUPINGS = [
+  ["agent", "By agent or handler"],
+  ["scope", "By scope"],
+];
 
 const Tile = ({ title, value, note, to, alarms }) =>
-  html`<${Link} class="tile ${alarms ? "alarm" : ""}" to=${to}><small>${title}</small><b>${count(value)}</b><small>${note}</small><//>`;
+  html`<${Link} class="tile ${alarms ? "alarm" : ""}" to=${to}><small>${title}</small><b>${count(value)}</b><small>
+    ${note}</small><//>`;
 
 function Tiles({ data: { time, workers, unrouted, backlog, busy, waits, oldest_turn, oldest_busy, dead_letters } }) {
   const age = (since) => (since == null ? "" : `oldest ${duration(Math.max(time - since, 0))}`);
   const kinds = Object.entries(waits).map(([kind, number]) => `${count(number)} ${kind}`);
   return html`<div class="tiles">
-    <${Tile} title="Workers" value=${workers} alarms=${!workers} note=${workers ? "" : "none is running"} to=${{ page: "system" }} />
+    <${Tile} title="Workers" value=${workers} alarms=${!workers} note=${workers ? "" : "none is running"}
+      to=${{ page: "system" }} />
     <${Tile} title="Unfinished turns" value=${backlog} note=${age(oldest_turn)} to=${{ page: "sessions" }} />
     <${Tile} title="Busy sessions" value=${busy} note=${age(oldest_busy)} to=${{ page: "sessions", state: "busy" }} />
-    <${Tile} title="Waits" value=${Object.values(waits).reduce((all, each) => all + each, 0)} note=${kinds.join(", ")} to=${{ page: "sessions", state: "waiting" }} />
+    <${Tile} title="Waits" value=${sum(Object.values(waits))} note=${kinds.join(", ")}
+      to=${{ page: "sessions", state: "waiting" }} />
     <${Tile} title="Unrouted events" value=${unrouted} to=${{ page: "events" }} />
     <${Tile} title="Dead letters" value=${dead_letters} alarms=${dead_letters > 0} to=${{ page: "dead" }} />
   </div>`;
@@ -34,7 +44,8 @@ function Stuck({ stuck }) {
   ];
   return html`<section ref=${element} class="stuck">
     <h2>Held up <small>the oldest of each kind</small></h2>
-    ${rows.length ? html`<${Table} columns=${["Session", "Waits for", ["Since", "right"]]} rows=${rows} keyOf=${(each) => each.name} cells=${cells} />` : html`<${Empty}>Nothing is held up.<//>`}
+    <${Table} columns=${["Session", "Waits for", ["Since", "right"]]} rows=${rows} keyOf=${(each) => each.name}
+      cells=${cells} empty="Nothing is held up." />
   </section>`;
 }
 
@@ -47,40 +58,50 @@ function Failures({ failures }) {
   const columns = ["Cause", ["Turns", "right"], ["Last", "right"]];
   return html`<section class="failures">
     <h2>Failures <small>dead letters, by cause</small></h2>
-    ${failures.length ? html`<${Table} columns=${columns} rows=${failures} keyOf=${(each) => each.handler + each.cause} cells=${cells} />` : html`<${Empty}>There are no dead letters.<//>`}
+    <${Table} columns=${columns} rows=${failures} keyOf=${(each) => each.handler + each.cause} cells=${cells}
+      empty="There are no dead letters." />
   </section>`;
 }
 
 function Groups({ groups, route }) {
   const [filter, other] = route.by === "scope" ? ["scope", "agent"] : ["handler", "scope"];
   const cells = ({ name, total }) => [
-    html`<i class=${colourOf({ name }, groups.findIndex((each) => each.name === name))} />
-      ${name ? html`<${Link} to=${{ ...route, [filter]: name, by: other }}>${name}<//>` : name === null ? "all others" : "no scope"}`,
+    html`<i class=${colourOf(
+      { name },
+      groups.findIndex((each) => each.name === name),
+    )} />
+      ${name ? html`<${Link} to=${{ ...route, [filter]: name, by: other }}>
+        ${name}<//>` : name === null ? "all others" : "no scope"}`,
     ...[total.turns, total.failed].map(count),
     ...[total.p50, total.p95].map(duration),
     count(total.tokens),
     dollars(total.cost),
   ];
   const figures = ["Turns", "Failed", "Median", "95th percentile", "Tokens", "Cost"].map((title) => [title, "right"]);
-  return html`<div class="groups"><${Table} columns=${[[route.by === "scope" ? "Scope" : "Handler", "whole"], ...figures]} rows=${groups} keyOf=${(each) => String(each.name)} cells=${cells} /></div>`;
+  return html`<div class="groups">
+    <${Table} columns=${[[route.by === "scope" ? "Scope" : "Handler", "whole"], ...figures]} rows=${groups}
+    keyOf=${(each) => String(each.name)} cells=${cells} /></div>`;
 }
 
 function Activity({ data: { chart, whole, sessions }, route }) {
   return html`<section>
     <div class="row heading">
       <h2>Turns that ended</h2>
-      ${["handler", "scope"].map((name) => route[name] && html`<${Link} class="chip" to=${{ ...route, [name]: "" }} title="Remove this filter">${route[name]} ×<//>`)}
+      ${["handler", "scope"].map((name) => route[name] &&
+        html`<${Link} class="chip" to=${{ ...route, [name]: "" }} title="Remove this filter">${route[name]} ×<//>`)}
       <${Filter} route=${route} name="by" label="Group" options=${GROUPINGS} />
       <${Filter} route=${route} name="range" label="Range" options=${RANGES} />
     </div>
-    ${!whole && html`<p class="notice">These figures are not complete yet: ${plural(sessions, "session")} read so far.</p>`}
+    ${!whole &&
+      html`<p class="notice">These figures are not complete yet: ${plural(sessions, "session")} read so far.</p>`}
     <div class="charts">
       <${Chart} title="Turns" chart=${chart} figure="turns" format=${count} isWhole />
       <${Chart} title="Event to end, 95th percentile" chart=${chart} figure="p95" format=${duration} adds=${false} />
       <${Chart} title="Tokens" chart=${chart} figure="tokens" format=${count} isWhole />
       <${Chart} title="Cost" chart=${chart} figure="cost" format=${dollars} />
     </div>
-    ${chart.groups.length ? html`<${Groups} groups=${chart.groups} route=${route} />` : html`<${Empty}>No turn ended in this time.<//>`}
+    ${chart.groups.length ? html`<${Groups} groups=${chart.groups} route=${route} />`
+      : html`<${Empty}>No turn ended in this time.<//>`}
   </section>`;
 }
 
@@ -90,10 +111,13 @@ export function Overview({ route }) {
   return html`<section class="page">
     <h1>Overview</h1>
     <${Problem} error=${error} />
-    ${data && html`
+    ${
+      data &&
+      html`
       <${Tiles} data=${data} />
       <div class="pair"><${Stuck} stuck=${data.stuck} /><${Failures} failures=${data.failures} /></div>
       <${Activity} data=${data} route=${route} />
-    `}
+    `
+    }
   </section>`;
 }

@@ -2,16 +2,39 @@
 import { useRef } from "preact/hooks";
 import { count, plural } from "../format.js";
 import { isInUse, useRoute, useSteady } from "../live.js";
-import { Empty, Filter, Link, Problem, SessionLink, Table, Time, TurnState, Wait, html } from "../widgets.js";
+import { Filter, Link, Problem, SessionLink, Table, Time, TurnState, Wait, html } from "../widgets.js";
 
-const WAITS = [["approval", "an answer"], ["limit", "a limit"], ["key", "a key"], ["time", "a time"], ["child", "a child"], ["retry", "a retry"]];
-const STATES = [["", "Any state"], ["busy"], ["waiting"], ["committed"], ["failed"], ["cancelled"], ...WAITS.map(([kind, words]) => [kind, `waits for ${words}`])];
-const COLUMNS = ["Session", "State", "Scope", ["Handler", "whole"], ["Turns", "right"], ["Last active", "right"]];
+const WAITS = [
+  ["approval", "an answer"],
+  ["limit", "a limit"],
+  ["key", "a key"],
+  ["time", "a time"],
+  ["child", "a child"],
+  ["retry", "a retry"],
+];
+const STATES = [
+  ["", "Any state"],
+  ["busy"],
+  ["waiting"],
+  ["committed"],
+  ["failed"],
+  ["cancelled"],
+  ...WAITS.map(([kind, words]) => [kind, `waits for ${words}`]),
+];
+const COLUMNS = [
+  "Session",
+  ["State", "roomy"],
+  "Scope",
+  ["Handler", "whole"],
+  ["Turns", "right"],
+  ["Last active", "right"],
+];
 const PAGING = ["time", "name"];
 
 const cells = ({ name, state, waits, scope, handler, turns, time }) => [
   html`<${SessionLink} session=${name} />`,
-  html`<${TurnState} is=${state} handler=${handler} />${waits[0] && html` <small>for <${Wait} wait=${waits[0]} /></small>`}`,
+  html`<${TurnState} is=${state} handler=${handler} />
+    ${waits[0] && html` <small>for <${Wait} wait=${waits[0]} /></small>`}`,
   scope && html`<${Link} to=${{ page: "sessions", scope }}>${scope}<//>`,
   handler,
   count(turns),
@@ -27,7 +50,8 @@ export function Sessions({ route }) {
   const from = ([time, name]) => ({ ...route, time, name });
   return html`<section class="page">
     <div class="row heading">
-      <h1>Sessions ${data && html`<small>${count(data.known)}${isHeld && " · the order is held while you point at the list"}</small>`}</h1>
+      <h1>Sessions ${data &&
+        html`<small>${count(data.known)}${isHeld && " · the order is held while you point at the list"}</small>`}</h1>
       <${Link} class="button primary" to=${{ page: "new" }}>New session<//>
     </div>
     <div class="row filters">
@@ -36,8 +60,12 @@ export function Sessions({ route }) {
       <${Filter} route=${route} name="state" label="State" options=${STATES} paging=${PAGING} />
     </div>
     <${Problem} error=${error} />
-    ${data && !data.whole && html`<p class="notice">This list is not complete yet: ${plural(data.known, "session")} read so far. A whole name opens at once.${q && html` <${SessionLink} session=${q} />`}</p>`}
-    <div ref=${list}>${rows.length ? html`<${Table} columns=${COLUMNS} rows=${rows} keyOf=${(each) => each.name} cells=${cells} />` : data && html`<${Empty}>No session fits.<//>`}</div>
-    <p class="row">${time && html`<${Link} to=${from([])}>Newest<//>`}${data?.next && html`<${Link} to=${from(data.next)}>Older<//>`}</p>
+    ${data && !data.whole &&
+      html`<p class="notice">This list is not complete yet: ${plural(data.known, "session")} read so far.
+        ${q && html` A whole name opens at once: <${SessionLink} session=${q} />`}</p>`}
+    <div ref=${list}><${Table} columns=${COLUMNS} rows=${rows} keyOf=${(each) => each.name} cells=${cells}
+      empty=${data && "No session fits."} /></div>
+    <p class="row">${time && html`<${Link} to=${from([])}>Newest<//>`}
+      ${data?.next && html`<${Link} to=${from(data.next)}>Older<//>`}</p>
   </section>`;
 }

@@ -2,29 +2,37 @@
 import { useRef } from "preact/hooks";
 import { plural } from "../format.js";
 import { useRoute } from "../live.js";
-import { Empty, Fold, Problem, State, Table, html } from "../widgets.js";
+import { Fold, Problem, State, Table, html } from "../widgets.js";
 
 const label = (worker) => `${worker.host} ${worker.id.slice(0, 6)}`;
 
 function Plugins({ workers, own }) {
   // A plugin keeps its row once it has been seen, so that an unload shows as one.
   const seen = useRef(new Set()).current;
-  for (const name of [...own.map((each) => each.name), ...workers.flatMap((each) => Object.keys(each.plugins))]) seen.add(name);
+  for (const name of [...own.map((each) => each.name), ...workers.flatMap((each) => Object.keys(each.plugins))])
+    seen.add(name);
   const sources = new Map(own.map((each) => [each.name, each.source]));
   const isBundled = (name) => sources.get(name)?.startsWith("quiesce_plugins.");
   const isWell = (name) => workers.every(({ plugins, errors }) => plugins[name] === "active" && !errors[name]);
   function state({ plugins, errors }, name) {
     if (!Object.keys(plugins).length) return html`<${State} is="not reported" />`;
     return html`<${State} is=${plugins[name] ?? "not loaded"} />
-      ${errors[name] && html`<div class="error">${plugins[name] === "active" && "It runs on, but a reload or one of its tasks failed: "}${errors[name]}</div>`}`;
+      ${errors[name] &&
+        html`<div class="error">${plugins[name] === "active" && "It runs on, but a reload or one of its tasks failed: "}
+        ${errors[name]}</div>`}`;
   }
   const table = (names) =>
-    html`<${Table} columns=${[["Plugin", "whole"], ...workers.map(label)]} rows=${names} keyOf=${String} cells=${(name) => [name, ...workers.map((each) => state(each, name))]} />`;
-  const { true: quiet = [], false: notable = [] } = Object.groupBy([...seen].sort(), (name) => Boolean(isBundled(name)) && isWell(name));
+    html`<${Table} columns=${[["Plugin", "whole"], ...workers.map(label)]} rows=${names} keyOf=${String}
+      cells=${(name) => [name, ...workers.map((each) => state(each, name))]} />`;
+  const { true: quiet = [], false: notable = [] } = Object.groupBy(
+    [...seen].sort(),
+    (name) => Boolean(isBundled(name)) && isWell(name),
+  );
   return html`<section class="plugins">
     <h2>Plugins <small>as each worker reports them</small></h2>
     ${notable.length > 0 && table(notable)}
-    <${Fold} class="more" summary="${plural(quiet.length, "bundled plugin")}, active on every worker">${table(quiet)}<//>
+    <${Fold} class="more" summary="${plural(quiet.length, "bundled plugin")}, active on every worker">
+      ${table(quiet)}<//>
   </section>`;
 }
 
@@ -32,19 +40,27 @@ export function System() {
   const { data, error } = useRoute("/page/system");
   if (!data) return html`<section class="page"><h1>System</h1><${Problem} error=${error} /></section>`;
   const workers = data.workers.toSorted((one, other) => label(one).localeCompare(label(other)));
-  const workerCells = ({ id, host, pid, handlers }) => [html`<code>${id}</code>`, host, pid, html`<${Fold} class="more" summary=${plural(handlers.length, "handler")}>${handlers.join(", ")}<//>`];
-  const having = (plugin) => `${workers.filter((each) => each.plugins[plugin] === "active").length} of ${workers.length}`;
+  const workerCells = ({ id, host, pid, handlers }) => [
+    html`<code>${id}</code>`,
+    host,
+    pid,
+    html`<${Fold} class="more" summary=${plural(handlers.length, "handler")}>${handlers.join(", ")}<//>`,
+  ];
+  const having = (plugin) =>
+    `${workers.filter((each) => each.plugins[plugin] === "active").length} of ${workers.length}`;
   const mountCells = ({ name, contract, plugin }) => [name, contract, plugin, having(plugin)];
   return html`<section class="page">
     <h1>System</h1>
     <section class="workers">
       <h2>Workers</h2>
-      ${workers.length ? html`<${Table} columns=${[["Id", "whole"], "Host", "Process", ["Handlers", "half"]]} rows=${workers} keyOf=${(each) => each.id} cells=${workerCells} />` : html`<${Empty}>No worker is running. Start one with: quiesce serve<//>`}
+      <${Table} columns=${[["Id", "whole"], "Host", "Process", ["Handlers", "half"]]} rows=${workers}
+        keyOf=${(each) => each.id} cells=${workerCells} empty="No worker is running. Start one with: quiesce serve" />
     </section>
     ${workers.length > 0 && html`<${Plugins} workers=${workers} own=${data.plugins} />`}
     <h2>Mounts <small>as this console's own copy of the plugins makes them</small></h2>
     <${Fold} class="more" summary=${plural(data.mounts.length, "mount")}>
-      <${Table} columns=${["Name", "Contract", "Plugin", ["Workers with the plugin", "right"]]} rows=${data.mounts} keyOf=${(each) => `${each.contract} ${each.name}`} cells=${mountCells} />
+      <${Table} columns=${["Name", "Contract", "Plugin", ["Workers with the plugin", "right"]]} rows=${data.mounts}
+        keyOf=${(each) => `${each.contract} ${each.name}`} cells=${mountCells} />
     <//>
   </section>`;
 }

@@ -16,7 +16,8 @@ function useOutput(session, turn) {
     const stop = new AbortController();
     let timer;
     async function follow() {
-      let parts = [], hasEnded = false;
+      let parts = [],
+        hasEnded = false;
       const receive = (updates) => {
         for (const update of [updates].flat()) {
           if (update.type === "started") parts = [];
@@ -44,10 +45,14 @@ function partsOf(turn, output) {
 
 function Holdups({ details: { waits, errors } }) {
   return html`
-    ${errors.map(({ time, error }) => html`<p class="aside bad">An attempt failed <${Time} at=${time} />: ${error}</p>`)}
-    ${waits.slice(0, 5).map((wait) => html`<p class="aside">
-      It waits for <${Wait} wait=${wait} />${wait.since && html` · began <${Time} at=${wait.since} />`}${wait.until && html` · ends <${Time} at=${wait.until} />`}
-    </p>`)}
+    ${errors.map(({ time, error }) =>
+      html`<p class="aside bad">An attempt failed <${Time} at=${time} />: ${error}</p>`)}
+    ${waits.slice(0, 5).map(
+      (wait) => html`<p class="aside">
+      It waits for <${Wait} wait=${wait} />${wait.since && html` · began <${Time} at=${wait.since} />`}
+        ${wait.until && html` · ends <${Time} at=${wait.until} />`}
+    </p>`,
+    )}
   `;
 }
 
@@ -67,9 +72,11 @@ export function Exchange({ session, turn, details, isChosen, onGrowth }) {
   const heading = html`Turn ${turn.number} <${TurnState} is=${turn.status ?? turn.state} handler=${turn.handler} />`;
   return html`<article class="exchange">
     <div class="turn">
-      ${turn.state === "queued" ? html`<span>${heading}</span>` : html`<${Link} to=${{ session, turn: turn.number }} aria-current=${isChosen ? "true" : null}>${heading}<//>`}
+      ${turn.state === "queued" ? html`<span>${heading}</span>`
+        : html`<${Link} to=${{ session, turn: turn.number }} aria-current=${isChosen ? "true" : null}>${heading}<//>`}
       <small>${turn.handler} · <${Time} at=${turn.time ?? turn.event.time} /></small>
-      ${turn.state === "queued" && html`<${CancelTurn} key=${turn.id} session=${session} turn=${turn.id} label="Cancel turn ${turn.number}" />`}
+      ${turn.state === "queued" &&
+        html`<${CancelTurn} key=${turn.id} session=${session} turn=${turn.id} label="Cancel turn ${turn.number}" />`}
     </div>
     <${Parts} parts=${parts} />
     ${result != null && html`<${Code} value=${result} />`}

@@ -1,4 +1,4 @@
-// A turn's log, and its live output, as one list of parts. So a turn looks the same, and keeps what is open, as it ends.
+// A turn's log and its live output, as one list of parts. So a turn looks the same and stays open as it ends.
 
 const isSpeech = (part) => part?.kind === "text" || part?.kind === "thinking";
 
@@ -15,8 +15,10 @@ function addBlock(parts, role, block) {
     else parts.push({ kind: "call", result: block });
   } else if (block.type === "tool_call") parts.push({ kind: "call", call: block });
   else if (block.type === "image") parts.push({ kind: "image", role, block });
-  else if (block.type === "text" && role === "assistant" && parts.at(-1)?.kind === "text" && !parts.at(-1).isOver) parts.at(-1).text += block.text;
-  else if (["text", "thinking"].includes(block.type)) parts.push({ kind: role === "user" ? "user" : block.type, text: block.text });
+  else if (block.type === "text" && role === "assistant" && parts.at(-1)?.kind === "text" && !parts.at(-1).isOver)
+    parts.at(-1).text += block.text;
+  else if (["text", "thinking"].includes(block.type))
+    parts.push({ kind: role === "user" ? "user" : block.type, text: block.text });
   else parts.push({ kind: "data", label: block.block?.type ?? block.type, value: block.block ?? block });
 }
 
@@ -32,7 +34,8 @@ export function partsOfLog(log) {
   const parts = [];
   for (const { kind, data } of log) {
     if (kind === "message" && Array.isArray(data?.content)) addMessage(parts, data);
-    else if (kind === "failover") parts.push(note(`The model “${data.model}” failed, and “${data.next}” took over: ${data.error}`, "bad"));
+    else if (kind === "failover")
+      parts.push(note(`The model “${data.model}” failed, and “${data.next}” took over: ${data.error}`, "bad"));
     else if (kind === "handoff") parts.push(note(`Handed to ${data}`));
     else if (kind === "compaction") parts.push({ kind: "data", label: "compacted", value: data });
   }

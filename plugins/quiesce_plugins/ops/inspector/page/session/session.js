@@ -31,14 +31,21 @@ function useSession(session) {
   const { data, error } = useLoaded(load, [session], { longestRest: 3000 });
   const unfinished = (data?.unfinished ?? []).map((turn, at) => ({ ...turn, number: data.status.turns + at + 1 }));
   const ended = finished.current.at(-1)?.number ?? 0;
-  return { data, error, loadEarlier, turns: [...finished.current, ...unfinished.filter((turn) => turn.number > ended)] };
+  return {
+    data,
+    error,
+    loadEarlier,
+    turns: [...finished.current, ...unfinished.filter((turn) => turn.number > ended)],
+  };
 }
 
 // The log follows its end, until the user scrolls away, opens something or selects text.
 function useEnd() {
   const [log, follows] = [useRef(), useRef(true)];
-  const keep = () => follows.current && getSelection().isCollapsed && log.current?.scrollTo(0, log.current.scrollHeight);
-  const onScroll = ({ currentTarget: { scrollHeight, scrollTop, clientHeight } }) => (follows.current = scrollHeight - scrollTop - clientHeight < 40);
+  const keep = () =>
+    follows.current && getSelection().isCollapsed && log.current?.scrollTo(0, log.current.scrollHeight);
+  const onScroll = ({ currentTarget: { scrollHeight, scrollTop, clientHeight } }) =>
+    (follows.current = scrollHeight - scrollTop - clientHeight < 40);
   const onClick = ({ target }) => target.closest("summary, button") && (follows.current = false);
   return { watch: { ref: log, onScroll, onClick }, keep, resume: () => ((follows.current = true), keep()) };
 }
@@ -47,13 +54,18 @@ function Cancel({ session, turns }) {
   const current = turns.find((turn) => turn.state);
   const target = useLagging(current && `${current.number} ${current.id}`, RETARGET);
   const [number, id] = target?.split(" ") ?? [];
-  return id && html`<${CancelTurn} key=${id} session=${session} turn=${id} label="Cancel turn ${number}" disabled=${id !== current?.id} />`;
+  return (
+    id &&
+    html`<${CancelTurn} key=${id} session=${session} turn=${id} label="Cancel turn ${number}"
+      disabled=${id !== current?.id} />`
+  );
 }
 
 function Questions({ questions }) {
   const element = useRef();
   const shown = useSteady(questions, (each) => each.id, isInUse(element.current));
-  return html`<div ref=${element} class="questions">${shown.map((each) => html`<${Question} key=${each.id} question=${each} />`)}</div>`;
+  return html`<div ref=${element} class="questions">
+    ${shown.map((each) => html`<${Question} key=${each.id} question=${each} />`)}</div>`;
 }
 
 export function Session({ route: { session, turn: wanted } }) {
@@ -74,15 +86,19 @@ export function Session({ route: { session, turn: wanted } }) {
       <div class="log" ...${end.watch}>
         <${Problem} error=${error} />
         ${turns[0]?.number > 1 && html`<p class="row"><${Action} label="Earlier turns" run=${loadEarlier} /></p>`}
-        ${turns.map((turn) => html`<${Exchange} key="${turn.number} ${turn.id}" session=${session} turn=${turn} details=${data.details} isChosen=${turn.number === chosen} onGrowth=${end.keep} />`)}
+        ${turns.map((turn) => html`<${Exchange} key="${turn.number} ${turn.id}" session=${session} turn=${turn}
+          details=${data.details} isChosen=${turn.number === chosen} onGrowth=${end.keep} />`)}
         ${unlisted > 0 && html`<p class="aside">and ${count(unlisted)} more in the queue</p>`}
-        ${!turns.length && (data || !session) && html`<${Empty}>${session ? "There is no such session. A message will start it." : "Send a message to start a session."}<//>`}
+        ${!turns.length && (data || !session) && html`<${Empty}>
+          ${session ? "There is no such session. A message will start it." : "Send a message to start a session."}<//>`}
       </div>
       <${Questions} questions=${data?.questions ?? []} />
       <${Composer} session=${session} turns=${turns} onSent=${() => (end.resume(), setPinned(null))} />
     </section>
     <section class="detail" onClick=${() => setPinned(chosen || null)}>
-      ${chosen ? html`<${Turn} key=${chosen} session=${session} number=${chosen} listed=${turns.find((turn) => turn.number === chosen)} isLoaded=${Boolean(data)} />` : html`<${Empty}>A turn's calls, context and commit appear here.<//>`}
+      ${chosen ? html`<${Turn} key=${chosen} session=${session} number=${chosen}
+        listed=${turns.find((turn) => turn.number === chosen)} isLoaded=${Boolean(data)} />`
+        : html`<${Empty}>A turn's calls, context and commit appear here.<//>`}
     </section>
   </div>`;
 }
