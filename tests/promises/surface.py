@@ -44,7 +44,7 @@ MODULES = [
     *(f"quiesce.drivers.{name}" for name in ("memory", "nats", "sqlite")),
     *(module.name for module in pkgutil.iter_modules(quiesce.contracts.__path__, "quiesce.contracts.")),
 ]
-MADE_BY_THE_KERNEL = {"Generation", "Plugin", "State", "Stream", "Transaction", "Turn", "World"}
+MADE_BY_THE_KERNEL = {"Generation", "Plugin", "Run", "State", "Stream", "Transaction", "Turn", "World"}
 INTERNAL_FIELDS = {
     *(f"Driver.{name}" for name in ("applies_updates", "outside", "quiet_for")),
     *(f"Batch.{name}" for name in ("lanes", "updates", "versions")),

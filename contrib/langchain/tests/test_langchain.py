@@ -109,3 +109,17 @@ async def test_what_cannot_be_durable_is_refused(shop):
             pass
     async with shop.running(shop.agent(confirm)):
         assert '"confirm" calls interrupt()' in (await shop.say("confirm {}")).error
+
+
+async def test_an_agent_inside_a_tool_is_journalled_and_not_shown(shop):
+    inner = Shop(rig)
+    expert = inner.agent()
+
+    async def ask_expert() -> str:
+        return await rig.run_plainly(expert, 'find {} ; refund {"euros": 9}')
+
+    async with shop.running(shop.agent(ask_expert), config=ASK, effects={"ask_expert": "none"}) as kernel:
+        await shop.say("ask_expert {}")
+        assert (await shop.answer(True)).result["text"] == "Done: Done: found | paid 9"
+        assert "refund" not in str((await kernel.history("s"))[0].log)
+    assert (inner.done, len(inner.requests)) == (["find", 9], 3)

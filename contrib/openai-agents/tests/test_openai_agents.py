@@ -168,3 +168,18 @@ async def test_a_call_s_id_that_comes_twice_costs_the_model_no_result(shop):
 
     async with shop.running(rig.agent(with_one_id, shop.agent().tools)):
         assert await shop.text('find {} ; refund {"euros": 5}') == "Done: found | paid 5"
+
+
+async def test_an_agent_that_is_a_tool_can_wait_for_an_approval(shop):
+    inner = Shop(rig)
+    expert = journalled(inner.agent(approval="refund")).as_tool("expert", "Knows more.")
+    async with shop.running(shop.agent(expert), effects={"expert": "none"}):
+        await shop.say(r'expert {"input": "find {}\u0020; refund {\"euros\": 9}"}')
+        assert (await shop.answer(True)).result["text"] == "Done: Done: found | paid 9"
+    assert (inner.done, len(inner.requests)) == (["find", 9], 3)
+
+
+async def test_a_hand_off_that_is_denied_fails_the_turn(shop):
+    first = rig.agent(shop.reply, [], handoffs=[handoff(shop.agent(name="billing"))])
+    async with shop.running(first, config={"permissions": {"deny": ["transfer_to_billing"]}}):
+        assert "denied" in (await shop.say("transfer_to_billing {}")).error and len(shop.requests) == 1

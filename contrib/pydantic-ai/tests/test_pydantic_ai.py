@@ -6,7 +6,19 @@ from sqlite3 import Connection
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, BinaryContent, ModelHTTPError, ModelRetry, RunContext, Tool, ToolDefinition, ToolReturn
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    CallDeferred,
+    DeferredToolRequests,
+    ModelHTTPError,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolDefinition,
+    ToolReturn,
+)
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
@@ -246,3 +258,19 @@ async def test_it_finds_a_skill_by_contextual_search(shop, tmp_path):
     config = {"skills": {"paths": [str(tmp_path)]}, "plugin": {"search": {"folder": str(tmp_path / "index")}}}
     async with shop.running(config=config, services={Embedder: WordEmbedder()}, tools=["contextual_search"]):
         assert "Be kind." in await shop.text('contextual_search {"query": "taking a parcel back"}')
+
+
+async def test_a_tool_may_ask_for_approval_itself_and_one_that_defers_fails_the_turn(shop):
+    async def wire(ctx: RunContext, euros: int) -> str:
+        if euros > 100 and not ctx.tool_call_approved:
+            raise ApprovalRequired
+        if euros < 0:
+            raise CallDeferred
+        shop.done.append(euros)
+        return "wired"
+
+    async with shop.running(shop.agent(wire, output=[str, DeferredToolRequests])):
+        await shop.say('wire {"euros": 1} ; wire {"euros": 500}')
+        assert (await shop.answer(True)).result["text"] == "Done: wired | wired"
+        assert "wire raised CallDeferred" in (await shop.say('wire {"euros": -1}')).error
+    assert shop.done == [1, 500]

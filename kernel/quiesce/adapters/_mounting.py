@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypedDict, get_args
 
 import msgspec
 
-from .. import Event, Handler, InvalidInput, Plugin, Turn, convert, provide, suggest
+from .. import Event, Handler, InvalidInput, Permanent, Plugin, Turn, convert, provide, suggest
 from ..contracts.agent import Answer, Hosted
 from ..contracts.context import AGENT, HANDED, LINEAGE, TOOLS
 from ..contracts.names import agent_handler, agent_of
@@ -132,6 +132,8 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
         return answer
     except Exception as error:
         if not (failure := failures.behind(error)):
+            if isinstance(error, Permanent):  # the framework's own words say it all, as of a key that is missing
+                raise error from None
             raise
     finally:
         transcript.close()
