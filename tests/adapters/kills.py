@@ -61,10 +61,13 @@ class Episode:
 
         return run
 
+    def numbers_of(self, name, args):
+        return [n for n, (_, call, _) in enumerate(self.calls) if (call.name, call.arguments) == (name, args)]
+
     def number_of(self, name, args):
         """A conversation may make one call twice. It is the last one that the model has been asked for."""
         asked = [int(use.split()[1]) for use in self.uses() if use.startswith("model")][-1]
-        same = [n for n, (at, call, _) in enumerate(self.calls) if (call.name, call.arguments) == (name, args)]
+        same = self.numbers_of(name, args)
         return max((n for n in same if self.calls[n][0] <= asked), default=same[0])
 
     def uses(self):
@@ -117,8 +120,8 @@ class OnQuiesce:
         @hookimpl
         def settle_call(call):
             """Asks the airline what became of a call, so that the model hears what was recorded."""
-            number = episode.number_of(call.name, call.args)
-            return episode.calls[number][2] if f"tool {number}" in episode.uses() else None
+            made = [n for n in episode.numbers_of(call.name, call.args) if f"tool {n}" in episode.uses()]
+            return episode.calls[made[-1]][2] if made else None
 
         tools = [self.rig.any_arguments(name, episode.tool(name)) for name in episode.tools]
         reads = {name: "none" for name in episode.tools if not name.startswith(CHANGES_THE_DATABASE)}
