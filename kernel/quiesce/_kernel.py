@@ -166,9 +166,8 @@ class Kernel:
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
         session = self._session_for(session, scope, id)
-        return session, (
-            await self._send(handler, data, session, scope, id, context, priority, self._runtime.new_id())
-        )[0]
+        turn, _ = await self._send(handler, data, session, scope, id, context, priority, self._runtime.new_id())
+        return session, turn
 
     @asynccontextmanager
     async def stream(
