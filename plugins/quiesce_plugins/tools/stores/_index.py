@@ -16,6 +16,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from quiesce import InvalidInput, Kernel, Permanent, Turn, admin
@@ -133,13 +134,21 @@ class Keeper:
         if not (promise and _serves(promise, collection)):
             promise = Promise(collection.version, tuple(collection.indexes), secrets.token_hex(8))
             await kernel.put(index.promise, promise)
-        rows = [(row.key, read_row(collection, row)) for row in (await kernel.scan(index.rows, type=Row)).values()]
-        for field in collection.indexes:
-            present = await kernel.scan(index.of(field))
-            entries = ((index.entry(field, key, row), key) for key, row in rows)
-            await each_of(lambda pair: kernel.put(*pair), (pair for pair in entries if pair[0] not in present))
+        await self._add_missing_entries(index)
         await kernel.put(index.built, promise.build)
         return promise
+
+    async def _add_missing_entries(self, index: Index[Any]) -> None:
+        kernel, present = self._kernel, set[str]()
+        stored = list((await kernel.scan(index.rows, type=Row)).values())
+        for field in index.collection.indexes:
+            await anyio.lowlevel.checkpoint()
+            present.update(await kernel.scan(index.of(field)))
+        for start in range(0, len(stored), _AT_ONCE):
+            await anyio.lowlevel.checkpoint()  # other turns and the leases must not wait for a large collection
+            rows = {row.key: read_row(index.collection, row) for row in stored[start : start + _AT_ONCE]}
+            entries = {index.entry(field, key, rows[key]): key for key in rows for field in index.collection.indexes}
+            await asyncio.gather(*(kernel.put(entry, key) for entry, key in entries.items() if entry not in present))
 
 
 def _serves(promise: Promise, collection: Collection[Any]) -> bool:
