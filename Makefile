@@ -12,7 +12,7 @@ install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version
 	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
 	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
 
-.PHONY: demo nats-server test test-long lint bench bench-scale soak simulate
+.PHONY: demo nats-server test test-core test-long lint bench bench-scale soak simulate
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -21,10 +21,13 @@ demo: $(INSTALLED)
 nats-server: $(INSTALLED)
 	@$(GET_NATS_SERVER)
 
+test: test-core
+
 # Without a server the other tests still run. Those on NATS then skip, or in CI fail.
-test: $(READY)
+# Many tests wait for leases and processes, so there are more runners than cores.
+test-core: $(READY)
 	-@$(GET_NATS_SERVER)
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist worksteal
 
 test-long: $(READY) nats-server
 	QUIESCE_LONG=1 $(BIN)/pytest -n auto --dist worksteal --timeout 3600

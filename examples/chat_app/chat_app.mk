@@ -5,7 +5,7 @@ CLIENTS := tests/kernel/chat/clients/node_modules/installed
 chat-app: $(READY)
 	$(BIN)/uvicorn app:app --app-dir examples/chat_app --timeout-graceful-shutdown 2
 
-test test-long: chat-clients
+test-core test-long: chat-clients
 
 # Without npm, the tests that need these clients say so.
 chat-clients: $(if $(shell command -v npm),$(CLIENTS))

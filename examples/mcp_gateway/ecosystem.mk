@@ -2,7 +2,7 @@
 
 PEERS := examples/mcp_gateway/node_modules/installed
 
-test: mcp-peers
+test-core test-long: mcp-peers
 
 # Without npm, the tests that need these servers say so.
 mcp-peers: $(if $(shell command -v npm),$(PEERS))

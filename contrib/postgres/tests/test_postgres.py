@@ -60,15 +60,17 @@ def url_of(folder):
     return f"host={folder} user=test dbname=postgres"
 
 
-@pytest.fixture(scope="module", params=["direct", *(["pgbouncer"] if os.environ.get("QUIESCE_LONG") else [])])
+@pytest.fixture(scope="module", params=["direct", "pgbouncer"])
 def url(server, request):
     if request.param == "direct":
         yield url_of(server)
         return
+    if not (program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
     with tempfile.TemporaryDirectory() as folder:
         shutil.chown(folder, USER or os.geteuid())
         (config := Path(folder, "pooler.ini")).write_text(POOLER.format(server=server, folder=folder))
-        with subprocess.Popen([shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", "-q", config], user=USER) as pooler:
+        with subprocess.Popen([program, "-q", config], user=USER) as pooler:
             while not Path(folder, ".s.PGSQL.5432").exists():
                 assert pooler.poll() is None
                 time.sleep(0.01)
