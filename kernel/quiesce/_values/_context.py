@@ -8,7 +8,7 @@ from ._errors import InvalidInput
 
 # A turn sets these for its calls and children, and guards trust them. They are refused here, and not by the plugins
 # that use them, since a sender may have loaded none.
-RESERVED = ("agent", "handed", "lineage", "origin", "program_depth", "tool_call", "tools")
+RESERVED = ("agent", "for_model", "handed", "lineage", "origin", "program_depth", "tool_call", "tools")
 _LARGEST = 64 << 10  # every child and every remote call carries a copy
 
 
