@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from .._storage._journal import Journal
+from .._storage._journal import Journal, arguments_changed
 from .._storage._paging import span_named
 from .._storage._state import Reads, replaces
 from .._values import _json
@@ -52,7 +52,7 @@ class Replay:
             changed.update(parent.inserted(changed, entry.seen))
         writes = entry.writes
         if not entry.binding:
-            if changed or (entry.arguments is not None and entry.arguments != _json.digest(_json.canonical(args))):
+            if changed or arguments_changed(entry, args):
                 self._journal.reopen(entry)
                 self._match(entry, with_children=False)
                 return None

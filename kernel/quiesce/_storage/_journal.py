@@ -14,6 +14,18 @@ _ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
 _ENTRY = "_quiesce_entry"  # on an error, the id of the entry that holds it
 
 
+def _digest(args: Any) -> str | None:
+    try:
+        return _json.digest(_json.canonical(args))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+
+
+def arguments_changed(entry: Entry, args: Any) -> bool:
+    """Of a keyed call. Arguments with no JSON form cannot be compared, so they count as changed."""
+    return entry.arguments is not None and entry.arguments != _digest(args)
+
+
 def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     """Return a finished call's result, or raise its error."""
     if problem := entry.error:
@@ -92,7 +104,7 @@ class Journal:
     def digest_arguments(self) -> None:
         for entry, args in self._keyed:
             if not entry.binding:
-                entry.arguments = _json.digest(_json.canonical(args))
+                entry.arguments = _digest(args) or ""
         self._keyed.clear()
 
     def forget_errors(self, escaped: BaseException) -> None:

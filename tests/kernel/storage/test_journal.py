@@ -6,6 +6,7 @@ from quiesce import (
     Committed,
     Failed,
     OutcomeUnknown,
+    Tool,
     admin,
     handler,
     hookimpl,
@@ -162,6 +163,22 @@ async def test_before_any_effect_a_keyed_call_runs_again_only_if_its_arguments_c
     async with running(ask, work) as kernel:
         await change_during(kernel, "k", "new")
     assert ran == ["fixed", "old", "new"]
+
+
+async def test_a_keyed_call_whose_arguments_have_no_json_form_runs_again_and_lets_its_turn_fail(ran):
+    async def answer(turn, args):
+        ran.append(len(ran))
+
+    @handler(retries=1)
+    async def work(turn):
+        await turn.invoke(Tool("ask", answer, effect="none", kind="model"), {"odd": object()}, key="1")
+        raise ValueError("the real cause")
+
+    async with running(work) as kernel:
+        with anyio.fail_after(60):
+            ending = await kernel.run("test.work", session="s")
+    assert isinstance(ending, Failed) and "the real cause" in ending.error
+    assert ran == [0, 1]
 
 
 async def test_no_effect_starts_on_stale_reads(mail, ran):
