@@ -18,7 +18,7 @@ from .._edge._frame import Frame
 from .._edge._turn import Turn
 from .._mounts._mount import contract_of
 from .._mounts._tool import Handler, Tool
-from .._storage._waking import task_owner, thread_limiter
+from .._storage._waking import awaited_threads, task_owner
 from .._values import _json, _types
 from .._values._errors import PluginError
 from .._values._event import Event
@@ -76,7 +76,9 @@ class Signature:
                 with frame.running_in_thread() if isinstance(frame, Frame) else nullcontext():
                     return function(**arguments)
 
-            result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=thread_limiter())
+            async with awaited_threads():
+                # With a limiter of its own it never waits here. A call queues before its effect is journalled.
+                result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
             return await result if inspect.isawaitable(result) else result
 
         return in_thread

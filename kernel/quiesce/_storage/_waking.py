@@ -15,8 +15,8 @@ task_owner: ContextVar[object] = ContextVar("task_owner")  # the frame that a ta
 _threads: RunVar[anyio.CapacityLimiter] = RunVar("threads")
 
 
-def thread_limiter() -> anyio.CapacityLimiter:
-    """It never makes a plain `def` wait. A call queues earlier, before its effect is journalled and its time runs."""
+def awaited_threads() -> anyio.CapacityLimiter:
+    """Counts the plain `def`s that a task still waits for. anyio's own count includes those that were abandoned."""
     if _threads.get(None) is None:
         _threads.set(anyio.CapacityLimiter(math.inf))
     return _threads.get()

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from .._storage._waking import thread_limiter
+from .._storage._waking import awaited_threads
 
 
 class _JumpingSelector(selectors.DefaultSelector):
@@ -36,7 +36,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         self._watching = self.create_task(self._watch_threads())
 
     async def _watch_threads(self) -> None:
-        self._jumping.threads = anyio.to_thread.current_default_thread_limiter(), thread_limiter()
+        self._jumping.threads = anyio.to_thread.current_default_thread_limiter(), awaited_threads()
 
     def time(self) -> float:
         return self._jumping.now
