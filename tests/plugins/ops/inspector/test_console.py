@@ -206,6 +206,20 @@ def test_dead_letters_are_grouped_and_a_retry_shows_its_new_error(page, stage):
 
 
 @first_on_nats
+def test_a_group_of_dead_letters_keeps_its_buttons_as_it_shrinks(page, stage):
+    stage.put("jam", "no paper")
+    page.visit("page=dead")
+    group = page.locator(".card")
+    for session, count in [("label-1", "1 dead letter"), ("label-2", "2 dead letters")]:
+        stage.run(None, session, "label")
+        says(group, count)
+    press(group.locator(".letter").first, "Discard")
+    says(group.locator("h3"), "1 dead letter")
+    press(group, "Discard all")
+    says(group, "Discarded 1.", "none left")
+
+
+@first_on_nats
 def test_events_say_where_they_went_or_why_nowhere(page, stage):
     for subject, data in (
         *(("noise", number) for number in range(22)),

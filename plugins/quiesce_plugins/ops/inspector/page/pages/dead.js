@@ -1,5 +1,5 @@
 // Turns that failed for good, by cause. Each action names the failures that were on the page when it was pressed.
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import { post } from "../client.js";
 import { count, plural } from "../format.js";
 import { useRoute, useSteady } from "../live.js";
@@ -79,6 +79,8 @@ function Group({ group: { handler, cause, error, count: number, time, letters, g
     ${outcome && html`<${Report} ...${outcome} />`}
   </div>`;
   const [beganAlone] = useState(number === 1);
+  const wasMany = useRef(false);
+  wasMany.current ||= number > 1; // the row stays as the group shrinks, with its report
   return html`<article class="card ${gone ? "gone" : ""}">
     <h3>
       ${handler || "the router"}
@@ -86,7 +88,7 @@ function Group({ group: { handler, cause, error, count: number, time, letters, g
       ${!gone && html`<small>${many} · last <${Time} at=${time} /></small>`}
     </h3>
     ${beganAlone ? list : html`<p class="error">${successor?.error ?? error}</p>`}
-    ${(number > 1 || !beganAlone) && bulk}
+    ${wasMany.current && bulk}
     ${!beganAlone && html`<${Fold} class="letters" summary="Each one">${list}<//>`}
   </article>`;
 }
