@@ -26,6 +26,7 @@ _NO_MESSAGE = 10037
 _WRONG_SEQUENCE = 10071
 _NAME_IN_USE = 10058
 _NEEDS_MAX_BYTES = 10113
+_NO_PEERS = 10005  # also while a cluster's servers are still joining
 _NO_JETSTREAM = (10039, 10076)
 # No leader; a rival commit in flight; a batch that lost a message; too many batches; a stream that is offline.
 _PASSING = (10008, 10164, 10176, 10210, 10118)
@@ -154,13 +155,17 @@ class Stream:
         return info
 
     async def _create(self, config: dict[str, Any], size: Size) -> Any:
-        try:
-            return await api(self.connection, f"STREAM.CREATE.{self.name}", config | size.config())
-        except Refused as error:
-            if error.code == _NAME_IN_USE:
-                return await self.info()
-            fix = ". Set max_bytes in [nats]." if error.code == _NEEDS_MAX_BYTES else ""
-            raise LedgerError(f"cannot create {self.name} with {size}: {error}{fix}") from None
+        deadline = anyio.current_time() + self.connection.timeout
+        while True:
+            try:
+                return await api(self.connection, f"STREAM.CREATE.{self.name}", config | size.config())
+            except Refused as error:
+                if error.code == _NAME_IN_USE:
+                    return await self.info()
+                if error.code != _NO_PEERS or anyio.current_time() > deadline:
+                    fix = ". Set max_bytes in [nats]." if error.code == _NEEDS_MAX_BYTES else ""
+                    raise LedgerError(f"cannot create {self.name} with {size}: {error}{fix}") from None
+            await anyio.sleep(0.25)
 
     async def update(self, config: dict[str, Any]) -> Any:
         return await api(self.connection, f"STREAM.UPDATE.{self.name}", config)

@@ -2,12 +2,13 @@
 
 import json
 
+import anyio
 import pytest
 
 from quiesce import Config, Event, Kernel, LedgerError, on
 from quiesce.drivers import Batch, Wake
 from quiesce.drivers.nats import _queue, connect
-from tests.nats_servers import Server, bare_client, config_for
+from tests.nats_servers import Server, bare_client, cluster, config_for
 from tests.support import kernel_with, until
 
 MANAGED = """
@@ -103,3 +104,23 @@ async def test_a_limit_that_would_delete_state_is_neither_set_nor_accepted(on_na
     with pytest.raises(LedgerError, match="max_bytes, which would delete state"):
         async with connect(Config(on_nats)):
             pass
+
+
+async def test_a_worker_waits_for_a_cluster_that_is_still_forming(tmp_path):
+    async def start_late(server):
+        await anyio.sleep(0.5)
+        server.start()
+
+    with cluster(tmp_path) as servers:
+        *early, late = servers.values()
+        late.kill()
+        async with connect(Config(config_for(*early))):  # the two have chosen a leader
+            pass
+        with pytest.raises(LedgerError, match="replicas = 3.*no suitable peers"):
+            async with connect(Config(config_for(*early, replicas=3, timeout=2))):
+                pass
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(start_late, late)
+            async with connect(Config(config_for(*early, replicas=3))) as driver:
+                await driver.ledger.commit(Batch(puts={"k": b"1"}))
+                assert (await driver.ledger.get("k")).value == b"1"
