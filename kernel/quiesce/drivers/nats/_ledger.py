@@ -18,7 +18,7 @@ from ._queue import Queue
 from ._stream import ROLLUP, Message, Outgoing, Size, Stream
 from ._sweeper import Sweeper
 from ._table import lane_headers
-from ._values import last_value, read_values, read_values_back
+from ._values import current_values, last_value, read_values, read_values_back
 from ._writer import Writer
 
 FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
@@ -79,7 +79,8 @@ class NatsLedger:
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         keys = self._names.keys
         await self.gate.wait()
-        found = {keys.name(each.subject): _stored(each) for each in await read_values(self._stream, keys.under(prefix))}
+        values = await current_values(self._stream, keys.under(prefix))
+        found = {keys.name(each.subject): _stored(each) for each in values}
         return [(key, found[key]) for key in sorted(found) if key.startswith(prefix) and found[key].value is not None]
 
     async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:

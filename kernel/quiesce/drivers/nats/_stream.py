@@ -234,7 +234,8 @@ class Stream:
         while (limit is None or len(found) < limit) and size < max_bytes:
             wanted = _PAGE if limit is None else min(_PAGE, limit - len(found))
             doubted = len(found) < _SHORT_READ and anyio.current_time() < self._doubted_until
-            page = await self._page(filter, after, wanted) if self._direct and not doubted else []
+            request = {"seq": after + 1, "next_by_subj": filter, "batch": wanted}
+            page = await self._page(request) if self._direct and not doubted else []
             if page:
                 found += page
                 after, size = page[-1].sequence, size + (weight := weigh(page))
@@ -248,11 +249,27 @@ class Stream:
                 break
         return found
 
-    async def _page(self, filter: str, after: int, count: int) -> list[Message]:
+    async def last_of_each(self, filter: str) -> list[Message] | None:
+        """The last message of each subject, or None if one page does not hold them all.
+
+        The server finds these in its index of subjects, whereas a `read` with a wildcard walks the stream.
+        """
+        if not self._direct or anyio.current_time() < self._doubted_until:
+            return None
+        newest = await self.last(filter) if self._may_lag else None
+        if self._may_lag and newest is None:
+            return []
+        page = await self._page({"multi_last": [filter]})
+        if not page:
+            return None if newest or await self.last(filter) else []
+        is_stale = newest is not None and page[-1].sequence < newest.sequence
+        return None if is_stale or weigh(page) >= _PAGE_BYTES else page
+
+    async def _page(self, request: dict[str, Any]) -> list[Message]:
         """Empty unless one of the stream's own replicas gave a sound answer."""
-        request = _encode({"seq": after + 1, "next_by_subj": filter, "batch": count, "max_bytes": _PAGE_BYTES})
+        data = _encode(request | {"max_bytes": _PAGE_BYTES})
         try:
-            *answers, end = await self.connection.request(self._direct_get, request, share=0.1, is_last=_ends_page)
+            *answers, end = await self.connection.request(self._direct_get, data, share=0.1, is_last=_ends_page)
         except Unavailable:
             return []
         except Unanswered:

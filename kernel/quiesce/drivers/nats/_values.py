@@ -21,6 +21,14 @@ async def last_value(stream: Stream, subject: str) -> Message | None:
     return message
 
 
+async def current_values(stream: Stream, filter: str) -> list[Message]:
+    """Where a subject comes twice, the later value stands."""
+    messages = await stream.last_of_each(filter)
+    if messages is None or any(PART in message.headers for message in messages):
+        return await read_values(stream, filter)
+    return messages
+
+
 async def read_values(
     stream: Stream, filter: str, after: int = 0, limit: int | None = None, max_bytes: float = math.inf
 ) -> list[Message]:

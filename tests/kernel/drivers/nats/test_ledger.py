@@ -80,6 +80,32 @@ async def test_a_turn_that_reads_and_writes_more_keys_than_a_batch_holds(on_nats
         assert await stored(on_nats, "gate.>") == 0
 
 
+async def test_a_small_scan_does_not_walk_the_stream_and_misses_no_key_that_is_being_rewritten(on_nats, monkeypatch):
+    keys = [f"k/{number}" for number in range(10)]
+
+    async def rewrite(key):
+        while True:
+            await writer.ledger.commit(Batch(puts={key: b"2"}))
+
+    async with connect(Config(on_nats)) as reader, connect(Config(on_nats)) as writer:
+        await writer.ledger.commit(Batch(puts=dict.fromkeys(keys, b"1")))
+        monkeypatch.setattr(reader.ledger._stream, "read", None)
+        assert await reader.ledger.scan("none/") == []
+        async with anyio.create_task_group() as tasks:
+            for key in keys[::3]:
+                tasks.start_soon(rewrite, key)
+            for _ in range(100):
+                assert [key for key, _ in await reader.ledger.scan("k/")] == keys
+            tasks.cancel_scope.cancel()
+
+
+async def test_a_scan_of_more_bytes_than_a_page_holds(on_nats):
+    values = {f"k/{number}": bytes([number]) * 500_000 for number in range(10)}
+    async with connect(Config(on_nats)) as driver:
+        await driver.ledger.commit(Batch(puts=values))
+        assert {key: stored.value for key, stored in await driver.ledger.scan("k/")} == values
+
+
 def large_batch(**guards):
     return Batch(puts={f"k/{number}": b"1" for number in range(1200)}, appends=[("log", b"1"), ("out", b"1")], **guards)
 
