@@ -116,7 +116,7 @@ async def test_a_worker_waits_for_a_cluster_that_is_still_forming(tmp_path):
         late.kill()
         async with connect(Config(config_for(*early))):  # the two have chosen a leader
             pass
-        with pytest.raises(LedgerError, match="replicas = 3.*no suitable peers"):
+        with pytest.raises(LedgerError, match=r"replicas = 3.*no suitable peers"):
             async with connect(Config(config_for(*early, replicas=3, timeout=2))):
                 pass
         async with anyio.create_task_group() as tasks:
