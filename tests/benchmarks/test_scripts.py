@@ -1,5 +1,6 @@
 """Our side of each benchmark still runs, at a tiny size. Nothing here depends on how fast it is."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests.nats_servers import server_program
 from tests.support import ROOT
 
 HERE = Path(__file__).parent
+long = pytest.mark.skipif(not os.environ.get("QUIESCE_LONG"), reason="part of `make test-long`")
 
 
 def run(script, arguments):
@@ -22,10 +24,10 @@ def run(script, arguments):
         ("bench.py", "--quick --peers --only w1", "| floor, with a sync before each tool |"),
         ("bench.py", "--quick --peers --only history crowd", "| 10 sessions at once, peak MiB |"),
         ("bench.py", "--quick --peers --only startup", "| a scripted `quiesce run` |"),
-        ("bench.py", "--quick --peers --only sdk", "| floor: the bare SDK"),
+        pytest.param("bench.py", "--quick --peers --only sdk", "| floor: the bare SDK", marks=long),
         ("contention.py", "--quick", "12 sessions increment on one key"),
         ("streams.py", "--streams 5 --seconds 0.3 --only ai-sdk", "| streams open |"),
-        ("scale.py", "--quick --only crowd idle", "| Idle: waking one, ms |"),
+        pytest.param("scale.py", "--quick --only crowd idle", "| Idle: waking one, ms |", marks=long),
         ("scale.py", "--quick --only waiting", "| Waiting: waking one, ms |"),
     ],
 )
@@ -39,8 +41,8 @@ def test_a_script_prints_its_table(script, arguments, expected):
     ("arguments", "expected"),
     [
         ("fairness --events 100 --seconds 0.01 --drivers sqlite", "| sqlite |"),
-        ("nats_costs --size 2 --only distance", "32 sessions add"),
-        ("race --peers --share 0.01 --samples 2", "| quiesce |"),
+        pytest.param("nats_costs --size 2 --only distance", "32 sessions add", marks=long),
+        pytest.param("race --peers --share 0.01 --samples 2", "| quiesce |", marks=long),
     ],
 )
 def test_a_module_that_needs_nats_prints_its_figures(arguments, expected):
