@@ -17,6 +17,7 @@ from quiesce import Kernel
 
 ROOT = Path(__file__).parent.parent
 QUIESCE = [sys.executable, "-m", "quiesce"]
+long = pytest.mark.skipif(not os.environ.get("QUIESCE_LONG"), reason="part of `make test-long`")
 
 
 def plugin(*members, name="test"):

@@ -1,6 +1,5 @@
 """Our side of each benchmark still runs, at a tiny size. Nothing here depends on how fast it is."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.nats_servers import server_program
-from tests.support import ROOT
+from tests.support import ROOT, long
 
 HERE = Path(__file__).parent
-long = pytest.mark.skipif(not os.environ.get("QUIESCE_LONG"), reason="part of `make test-long`")
 
 
 def run(script, arguments):

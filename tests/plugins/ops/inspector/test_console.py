@@ -1,11 +1,9 @@
 """The console in a real browser. Models are scripted, but for the streams that are named as recorded."""
 
-import os
 import re
 import threading
 from contextlib import suppress
 
-import pytest
 from playwright.sync_api import Error, expect
 
 from quiesce import admin
@@ -15,10 +13,10 @@ from tests.nats_servers import frozen
 from tests.plugins.models import anthropic_server
 from tests.plugins.ops.inspector.office import BIG
 from tests.plugins.ops.inspector.stage import recorded
+from tests.support import long
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><script>document.title='broken'</script><b>bold</b>"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-long = pytest.mark.skipif(not os.environ.get("QUIESCE_LONG"), reason="part of `make test-long`")
 
 
 def first_on_nats(test):
