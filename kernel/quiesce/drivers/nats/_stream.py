@@ -155,6 +155,7 @@ class Stream:
         return info
 
     async def _create(self, config: dict[str, Any], size: Size) -> Any:
+        """Waits for peers here, since `persist` would take the refusal for a cut-off server and leave it."""
         deadline = anyio.current_time() + self.connection.timeout
         while True:
             try:
