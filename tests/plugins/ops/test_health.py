@@ -60,7 +60,11 @@ async def test_metrics_give_the_backlog_the_waits_and_what_was_spent():
             await kernel.run('odd "name"\\', data, session="s")
         response = await client.get(f"http://127.0.0.1:{port}/metrics")
     families = list(text_string_to_metric_families(response.text))
-    found = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    found = {
+        (each.name, *map(each.labels.get, sorted(each.labels))): each.value
+        for family in families
+        for each in family.samples
+    }
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
     assert 0 < found["quiesce_oldest_turn_age_seconds",] < 60 and all(family.type != "unknown" for family in families)
     assert found.items() >= {
@@ -70,6 +74,6 @@ async def test_metrics_give_the_backlog_the_waits_and_what_was_spent():
         (("quiesce_dead_letters",), 1),
         (("quiesce_conflicts_total",), 0),
         (("quiesce_turns_total", 'odd "name"\\', "failed"), 1),
-        (("quiesce_tokens_total", "default", "input"), usage["input_tokens"]),
+        (("quiesce_tokens_total", "input", "default"), usage["input_tokens"]),
         (("quiesce_cost_dollars_total", "model:default"), usage["cost"]),
     }

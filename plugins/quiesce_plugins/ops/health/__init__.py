@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import anyio
 import msgspec
@@ -11,7 +11,8 @@ import msgspec
 from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, TurnRecord, hookimpl, lifespan, settings
 from quiesce.contracts.http import listening, serving
 
-from ._metrics import CONTENT_TYPE, Metrics
+if TYPE_CHECKING:
+    from ._metrics import Metrics
 
 ROUTE, METRICS_ROUTE = "GET /health", "GET /metrics"
 _PATIENCE = 3.0
@@ -39,7 +40,9 @@ async def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) 
         yield
 
 
-def _start_metrics(plugin: Plugin, kernel: Kernel) -> Metrics:
+def _start_metrics(plugin: Plugin, kernel: Kernel) -> "Metrics":
+    from ._metrics import Metrics
+
     metrics = Metrics(kernel)
 
     @hookimpl
@@ -51,12 +54,12 @@ def _start_metrics(plugin: Plugin, kernel: Kernel) -> Metrics:
     return metrics
 
 
-async def _answer(kernel: Kernel, metrics: Metrics | None, scope: dict[str, Any], receive: Any, send: Any) -> None:
+async def _answer(kernel: Kernel, metrics: "Metrics | None", scope: dict[str, Any], receive: Any, send: Any) -> None:
     from starlette.responses import JSONResponse, Response
 
     route = f"{scope['method']} {scope['path']}"
     if metrics and route == METRICS_ROUTE:
-        return await Response(await metrics.page(), media_type=CONTENT_TYPE)(scope, receive, send)
+        return await Response(await metrics.page(), media_type=metrics.content_type)(scope, receive, send)
     if route == ROUTE:
         state = await _state(kernel)
         status = 200 if state == "ok" else 503

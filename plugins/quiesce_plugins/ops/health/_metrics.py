@@ -1,48 +1,51 @@
-"""The page that Prometheus scrapes."""
+"""The page that Prometheus scrapes. Only a worker that serves it imports this."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import anyio
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from quiesce import Kernel, LedgerError, TurnRecord
+from quiesce import Kernel, LedgerError, TurnRecord, admin
 from quiesce.contracts.names import model_of
 from quiesce.contracts.usage import COST, TOKENS
 
-if TYPE_CHECKING:
-    from quiesce.admin import Census
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PATIENCE = 3.0
 _REST = 9  # after a census, as many times its length go by before the next, so a large backlog cannot occupy a worker
 _USUAL_WAITS = ("approval", "child", "key", "limit", "retry", "time")
-Series = Mapping[tuple[str, ...], float]
 
 
 class Metrics:
     """Counters are this worker's. Gauges are the deployment's, counted in the background when they are wanted."""
 
+    content_type = CONTENT_TYPE_PLAIN_0_0_4
+
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._turns, self._tokens, self._cost = (defaultdict[tuple[str, ...], float](int) for _ in range(3))
-        self._census: Census | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._turns = self._counter("turns", "Turns that ended on this worker.", "handler", "status")
+        self._tokens = self._counter("tokens", "Tokens of the turns that ended here.", "model", "kind")
+        self._cost = self._counter("cost_dollars", "Cost of the turns that ended here.", "call")
+        self._census: admin.Census | None = None
         self._wanted, self._counted = anyio.Event(), anyio.Event()
         self._rests_until = 0.0
 
+    def _counter(self, name: str, about: str, *labels: str) -> Counter:
+        return Counter(f"quiesce_{name}", about, labels, registry=self._registry)
+
     def count(self, record: TurnRecord) -> None:
-        self._turns[record.handler, record.status] += 1
+        self._turns.labels(record.handler, record.status).inc()
         for usage in record.usage:
+            model = model_of(usage.call) or usage.call
             for kind in TOKENS:
-                if tokens := usage.amounts.get(kind):
-                    self._tokens[model_of(usage.call) or usage.call, kind.removesuffix("_tokens")] += tokens
-            if usage.amounts.get(COST):
-                self._cost[(usage.call,)] += usage.amounts[COST]
+                if usage.amounts.get(kind, 0) > 0:
+                    self._tokens.labels(model, kind.removesuffix("_tokens")).inc(usage.amounts[kind])
+            if usage.amounts.get(COST, 0) > 0:
+                self._cost.labels(usage.call).inc(usage.amounts[COST])
 
     async def keep_counting(self) -> None:
-        from quiesce import admin
-
         while True:
             await self._wanted.wait()
             began = anyio.current_time()
@@ -56,24 +59,22 @@ class Metrics:
             took = anyio.current_time() - began
             self._rests_until = anyio.current_time() + _REST * took if took > 0.1 else 0.0
 
-    async def page(self) -> str:
-        from quiesce import admin
-
+    async def page(self) -> bytes:
         if anyio.current_time() >= self._rests_until:
             self._wanted.set()
             with anyio.move_on_after(_PATIENCE):
                 await self._counted.wait()
-        lines = [
-            *_family("turns_total", "Turns that ended on this worker.", self._turns, "handler", "status"),
-            *_family("conflicts_total", "Attempts run again for a stale read.", {(): admin.conflicts(self._kernel)}),
-            *_family("tokens_total", "Tokens of the turns that ended here.", self._tokens, "model", "kind"),
-            *_family("cost_dollars_total", "Cost of the turns that ended here.", self._cost, "call"),
-            *(_gauges(self._census, self._kernel.clock()) if self._census else ()),
-        ]
-        return "".join(f"{line}\n" for line in lines)
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """The registry calls it for each page."""
+        conflicts = admin.conflicts(self._kernel)
+        yield CounterMetricFamily("quiesce_conflicts", "Attempts run again for a stale read.", conflicts)
+        if self._census:
+            yield from _gauges(self._census, self._kernel.clock())
 
 
-def _gauges(census: "Census", now: float) -> Iterator[str]:
+def _gauges(census: admin.Census, now: float) -> Iterator[Metric]:
     def age(time: float | None) -> float:
         return 0.0 if time is None else round(max(now - time, 0.0), 3)
 
@@ -87,18 +88,8 @@ def _gauges(census: "Census", now: float) -> Iterator[str]:
         ("dead_letters", "Turns that failed for good.", census.dead_letters),
         ("census_age_seconds", "Time since these gauges were counted.", age(census.time)),
     ):
-        yield from _family(name, about, {(): value})
-    waits: Series = {(kind,): count for kind, count in (dict.fromkeys(_USUAL_WAITS, 0) | census.waits).items()}
-    yield from _family("waiting_sessions", "Sessions that wait, by what for.", waits, "kind")
-
-
-def _family(name: str, about: str, series: Series, *labels: str) -> Iterator[str]:
-    yield f"# HELP quiesce_{name} {about}"
-    yield f"# TYPE quiesce_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-    for values, amount in sorted(series.items()):
-        pairs = ",".join(f'{label}="{_escaped(value)}"' for label, value in zip(labels, values, strict=True))
-        yield f"quiesce_{name}{pairs and f'{{{pairs}}}'} {amount}"
-
-
-def _escaped(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        yield GaugeMetricFamily(f"quiesce_{name}", about, value)
+    waits = GaugeMetricFamily("quiesce_waiting_sessions", "Sessions that wait, by what for.", labels=["kind"])
+    for kind in sorted({*_USUAL_WAITS, *census.waits}):
+        waits.add_metric([kind], census.waits.get(kind, 0))
+    yield waits
