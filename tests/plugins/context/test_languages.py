@@ -1,8 +1,13 @@
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-from quiesce_plugins.context.search._embedder import DEFAULT_MODEL, OnnxEmbedder
+import pytest
+
+from quiesce import InvalidInput
+from quiesce_plugins.context.search._embedder import OnnxEmbedder
 from tests.plugins.context.rig import call, need_the_model
-from tests.support import kernel_with, missing
+from tests.support import kernel_with
 
 # Each memory, and what it is recalled by
 MEMORIES = {
@@ -41,16 +46,16 @@ async def test_an_exact_word_is_found_first_in_any_language():
                 assert text in (await call(kernel, "recall", query=query))[0], query
 
 
-def test_a_model_with_no_onnx_file_gives_the_same_vectors_from_its_own_weights():
-    need_the_model()
-    texts = ["Will it rain tomorrow?", "Gives a customer their money back, in whole euros."]
-    try:
-        from huggingface_hub import hf_hub_download
+def test_a_model_with_no_onnx_file_names_the_extra_that_runs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(InvalidInput, match=r"quiesce\[transformers\]"):
+        OnnxEmbedder(str(tmp_path), tmp_path).embed(["rain"])
 
-        files = ["config.json", "tokenizer.json", "model.safetensors"]
-        [folder] = {Path(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name)).parent for name in files}
-        own = OnnxEmbedder(str(folder), Path.cwd()).embed(texts)
-    except OSError as error:
-        missing(str(error))
-    usual = OnnxEmbedder(DEFAULT_MODEL, Path.cwd()).embed(texts)
-    assert own[0] @ usual[0] > 0.98 and own[1] @ usual[1] > 0.98 and own[0] @ usual[1] < 0.3
+
+@pytest.mark.skipif(not find_spec("torch"), reason="needs quiesce[transformers], which is too large for CI")
+def test_the_multilingual_model_finds_a_meaning_in_another_language():
+    embedder = OnnxEmbedder("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", Path.cwd())
+    english, german, other = embedder.embed(["Will it rain tomorrow?", "Regnet es morgen?", "Refund my order."])
+    assert english @ german > 0.9 and english @ other < 0.3

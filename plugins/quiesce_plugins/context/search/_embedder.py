@@ -1,10 +1,11 @@
-"""The default embedder: a sentence model with mean pooling, in ONNX or as BERT's own weights."""
+"""The default embedder: a sentence model with mean pooling, in ONNX or, through Transformers, as its own weights."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -53,17 +54,22 @@ class OnnxEmbedder:
 
         vocabulary = self._file("tokenizer.json")
         weights = self._file(*([_QUANTISED] if self._model == DEFAULT_MODEL else []), *_WEIGHTS)
-        config = None if weights.endswith(".onnx") else self._file("config.json")
+        is_onnx = weights.endswith(".onnx")
+        if not is_onnx:
+            self._need_transformers()
+            self._file("config.json")  # so that it is beside the weights
         try:
             tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-            tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_TOKENS)
-            if config is None:
-                return tokenizer.compile(), _onnx(weights)
-            from ._bert import Bert
-
-            return tokenizer.compile(), Bert(config, weights)
+            tokenizer.no_padding()
+            tokenizer.enable_truncation(_TOKENS)
+            return tokenizer, _onnx(weights) if is_onnx else _transformers(weights)
         except Exception as error:
             raise InvalidInput(f'the embedding model "{self._model}" cannot be loaded ({error}): {_FIX}') from None
+
+    def _need_transformers(self) -> None:
+        if not (find_spec("torch") and find_spec("transformers")):
+            fix = "pip install 'quiesce[transformers]', or choose a model that has one"
+            raise InvalidInput(f'the embedding model "{self._model}" has no model.onnx: {fix}')
 
     def _file(self, *names: str) -> str:
         """The first of these that the model has. One that is here already goes before a download."""
@@ -104,5 +110,20 @@ def _onnx(weights: str) -> _Network:
         ids = numpy.array([tokens], numpy.int64)
         inputs = {"input_ids": ids, "attention_mask": numpy.ones_like(ids), "token_type_ids": numpy.zeros_like(ids)}
         return session.run(None, {name: inputs[name] for name in wanted})[0][0]
+
+    return run
+
+
+def _transformers(weights: str) -> _Network:
+    import torch
+    from transformers import AutoModel
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    model = AutoModel.from_pretrained(Path(weights).parent, use_safetensors=True, dtype=torch.float32)
+
+    def run(tokens: list[int]) -> Any:
+        with torch.inference_mode():
+            return model(torch.tensor([tokens])).last_hidden_state[0].numpy()
 
     return run
