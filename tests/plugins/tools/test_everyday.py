@@ -43,6 +43,8 @@ async def test_files_are_written_edited_read_and_found(root):
         assert await call(kernel, "read_file", path="a/b.txt", start=2, lines=1) == "2\r\n"
         assert (root / "a/b.txt").stat().st_mode & 0o777 == 0o700
         assert await call(kernel, "glob", pattern="**/*.txt") == {"paths": ["a/b.txt"], "more": False}
+        assert (await call(kernel, "glob", pattern="./a/*.{md,txt}"))["paths"] == ["a/b.txt"]
+        assert "cannot be used" in await failure(kernel, "glob", pattern="{1..99999}")
         assert await call(kernel, "glob", pattern="*", limit=1) == {"paths": ["image"], "more": True}
         assert (await call(kernel, "grep", pattern="tw.$"))["matches"] == [
             {"path": "a/b.txt", "line": 3, "text": "two"}

@@ -69,7 +69,7 @@ def file_tools(settings: Files, config: Config) -> list[Any]:
 
     @tool(effect="none", meta=_LOCAL)
     def glob(pattern: str = "**", limit: Count = 500) -> Paths:
-        """List the workspace's files that match a pattern, such as src/**/*.py."""
+        """List the workspace's files that match a pattern, such as src/**/*.{py,md}."""
         found = list(islice(workspace.find(pattern), limit + 1))
         return Paths(found[:limit], len(found) > limit)
 

@@ -4,9 +4,8 @@ import fcntl
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quiesce import CallError
@@ -83,10 +82,11 @@ class Workspace:
         parts = Path(pattern.removeprefix(f"{self.root}/")).parts
         if ".." in parts or parts[:1] == ("/",):
             raise refusal(f'"{pattern}" is outside the workspace', "denied")
+        matches = _matcher("/".join(parts))
         for folder, folders, files in os.walk(self.root):
             folders[:] = sorted(name for name in folders if name not in _NOT_WALKED or name in parts)
             for path in (Path(folder, name).relative_to(self.root) for name in sorted(files)):
-                if _matches(path.parts, parts):
+                if matches(path.as_posix()):
                     try:
                         self.resolve(str(path).encode().decode())
                     except (CallError, UnicodeError):
@@ -94,14 +94,13 @@ class Workspace:
                     yield str(path)
 
 
-def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    reached = {0}
-    for part in pattern:
-        if part == "**":
-            reached = set(range(min(reached, default=len(path) + 1), len(path) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(path) and fnmatchcase(path[at], part)}
-    return len(path) in reached
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    from wcmatch import glob
+
+    try:
+        return glob.compile(pattern, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE).match
+    except Exception as error:  # its error for too many alternatives is not public
+        raise refusal(f'"{pattern}" cannot be used as a pattern: {error}') from None
 
 
 @contextmanager
