@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from .messages import Message
-from .references import resolve
+from .schemas import resolve
 
 __all__ = ["Made", "Run", "Score", "Scorer", "placeholder"]
 

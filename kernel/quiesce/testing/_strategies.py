@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from .. import Event, InvalidInput, Tool, json_schema
 from .._values import _json
-from ..contracts.references import resolve
+from ..contracts.schemas import map_inner, resolve
 
 _TOKEN = st.text("abcxyz019-_", min_size=1, max_size=6)
 _RECURSION = 2
@@ -50,12 +50,11 @@ def _values(schema: Mapping[str, Any]) -> st.SearchStrategy[Any]:
 
 def _unroll(node: Any, root: Mapping[str, Any], entered: tuple[str, ...]) -> Any:
     """Write references out, since the generator takes no recursion and would fetch those that are not local."""
-    if isinstance(node, list):
-        return [_unroll(item, root, entered) for item in node]
     if not isinstance(node, Mapping):
         return node
     if not isinstance(reference := node.get("$ref"), str):
-        return {key: _unroll(value, root, entered) for key, value in node.items() if key not in ("$defs", "$schema")}
+        kept = {key: value for key, value in node.items() if key not in ("$defs", "$schema")}
+        return map_inner(kept, lambda inner: _unroll(inner, root, entered))
     if not reference.startswith("#"):
         raise InvalidInput(f'the reference "{reference}" is not local')
     return entered.count(reference) < _RECURSION and _unroll(resolve(root, reference), root, (*entered, reference))

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import msgspec
 
 from quiesce import InvalidInput
+from quiesce.contracts.schemas import Schema, look_up, parts
 from quiesce.contracts.text_files import read_text
 
 _METHODS = ("get", "head", "options", "put", "delete", "post", "patch")
@@ -68,13 +68,14 @@ class Document:
         raise InvalidInput("its references go round in a circle")
 
     def resolve(self, reference: str) -> Any:
-        node = self._root if reference.startswith("#/") else None
         try:
-            for step in unquote(reference).split("/")[1:] or [reference]:
-                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]  # type: ignore[index]
-        except (LookupError, TypeError, ValueError):
+            return look_up(self._root, reference)
+        except LookupError:
             raise InvalidInput(f'the reference "{reference}" is not in the document, and none is fetched') from None
-        return node
+
+    def parts(self, schema: Any, keywords: tuple[str, ...] = ("allOf",)) -> Iterator[Schema]:
+        """A schema, and those that it is made of."""
+        return parts(self._root, schema, keywords)
 
 
 def _from_yaml(text: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from quiesce import InvalidInput
 
 from ._document import Document, Listed
-from ._schemas import Translator, is_file, is_true, marked, parts
+from ._schemas import Translator, is_file, is_true, marked
 
 FORM, MULTIPART, JSON = "application/x-www-form-urlencoded", "multipart/form-data", "application/json"
 _EFFECTS = {"get": "none", "head": "none", "options": "none", "put": "idempotent", "delete": "idempotent"}
@@ -121,14 +121,14 @@ class Operations:
         schema = media.get("schema") or {}
         if schema.get("properties") == {} and schema.get("additionalProperties") is False and essence(declared) == FORM:
             return None  # as Stripe writes that there is none
-        is_bytes = any(map(is_file, parts(self._document, schema)))
+        is_bytes = any(map(is_file, self._document.parts(schema)))
         media_type = declared if "*" not in declared else "application/octet-stream" if is_bytes else JSON
         fields = self._fields(schema) if essence(media_type) == MULTIPART else {}
-        files = {name for name, inner in fields.items() if any(map(is_file, parts(self._document, inner, _IN_A_FIELD)))}
+        files = {name for name, inner in fields.items() if any(map(is_file, self._document.parts(inner, _IN_A_FIELD)))}
         return Body(media_type, schema, media.get("encoding") or {}, files)
 
     def _fields(self, schema: Any) -> dict[str, Any]:
-        branches = parts(self._document, schema, _ANY_BRANCH)
+        branches = self._document.parts(schema, _ANY_BRANCH)
         return {name: inner for part in branches for name, inner in (part.get("properties") or {}).items()}
 
     def _key(self, declared: dict[tuple[str, str], dict[str, Any]], body: Body | None) -> Key | None:
@@ -142,7 +142,7 @@ class Operations:
         return next((Key("body", name, self._is_uuid(own[name])) for name in own if _IDEMPOTENCY.fullmatch(name)), None)
 
     def _is_uuid(self, schema: Any) -> bool:
-        return any(part.get("format") == "uuid" for part in parts(self._document, schema))
+        return any(part.get("format") == "uuid" for part in self._document.parts(schema))
 
     def _needed(self, body: Body, key: Key | None) -> Any:
         """The body's schema, without the need for a key that is filled in."""
@@ -172,12 +172,12 @@ class Operations:
 
     def _writable(self, value: Any, schema: Any) -> Any:
         if isinstance(value, list):
-            items = {"allOf": [part["items"] for part in parts(self._document, schema) if "items" in part]}
+            items = {"allOf": [part["items"] for part in self._document.parts(schema) if "items" in part]}
             return [self._writable(item, items) for item in value]
         if not isinstance(value, dict):
             return value
         hidden, inner = marked(self._document, schema, "readOnly"), dict[str, Any]()
-        for part in parts(self._document, schema):
+        for part in self._document.parts(schema):
             inner |= part.get("properties") or {}
         return {name: self._writable(each, inner.get(name)) for name, each in value.items() if name not in hidden}
 

@@ -1,11 +1,9 @@
 """From OpenAPI's schemas, and the ways in which real documents bend them, to plain JSON Schema."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
-
-from quiesce import InvalidInput
 
 from ._document import Document
 
@@ -38,29 +36,17 @@ def is_true(flag: Any) -> bool:
     return str(flag).lower() == "true"
 
 
-def is_file(schema: dict[str, Any]) -> bool:
+def is_file(schema: Mapping[str, Any]) -> bool:
     is_raw = "contentMediaType" in schema and "contentEncoding" not in schema
     return schema.get("type") == "file" or (
         schema.get("type") == "string" and (is_raw or schema.get("format") == "binary")
     )
 
 
-def parts(document: Document, schema: Any, keywords: tuple[str, ...] = ("allOf",)) -> Iterator[dict[str, Any]]:
-    """A schema, and those that it is made of."""
-    queue, seen = [schema], set[int]()
-    while queue:
-        if isinstance(node := queue.pop(0), dict) and id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            queue += [each for key in keywords for each in _listed(node.get(key))]
-            with suppress(InvalidInput):
-                queue += [document.resolve(node["$ref"])] if isinstance(node.get("$ref"), str) else []
-
-
 def marked(document: Document, schema: Any, flag: str) -> set[str]:
     """The names of an object's properties that have a flag, such as `readOnly`."""
-    fields = (field for part in parts(document, schema) for field in (part.get("properties") or {}).items())
-    return {name for name, inner in fields if any(is_true(each.get(flag)) for each in parts(document, inner))}
+    fields = (field for part in document.parts(schema) for field in (part.get("properties") or {}).items())
+    return {name for name, inner in fields if any(is_true(each.get(flag)) for each in document.parts(inner))}
 
 
 def _listed(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import msgspec
 from ..messages import Block, Message, ToolCall
 from ..model import ToolSpec
 from ._names import wire_name
-from ._schemas import plain_object, with_aliases
+from ._schemas import with_aliases, with_plain_root
 
 _DEEPEST_ARGUMENTS = 48  # leaves room for the reply around them, within the kernel's limit
 
@@ -21,7 +21,7 @@ class WireTools:
         self._names: dict[str, str] = {}
         self._aliases: dict[str, dict[str, str]] = {}  # of the few tools that need any
         for tool in tools:
-            name, schema, aliases = wire_name(tool.name), plain_object(tool.input_schema), dict[str, str]()
+            name, schema, aliases = wire_name(tool.name), with_plain_root(tool.input_schema), dict[str, str]()
             if alias_keys:
                 schema = with_aliases(schema, aliases)
             if aliases:

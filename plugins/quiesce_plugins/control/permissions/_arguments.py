@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, InvalidInput
-from quiesce.contracts.references import resolve
+from quiesce.contracts.schemas import parts, types_of
 
 
 def readings(call: Call) -> list[dict[str, Any]]:
@@ -26,7 +26,7 @@ def readings(call: Call) -> list[dict[str, Any]]:
 
 def _with_numbers(root: Mapping[str, Any], schemas: list[Any], value: Any) -> Any:
     """With a number for each numeral that stands where the schema allows a number or a decimal."""
-    shapes = _alternatives(root, schemas)
+    shapes = {id(part): part for schema in schemas for part in parts(root, schema)}.values()
     if isinstance(value, dict):
         return {key: _with_numbers(root, [_member(each, key) for each in shapes], item) for key, item in value.items()}
     if isinstance(value, list):
@@ -37,23 +37,12 @@ def _with_numbers(root: Mapping[str, Any], schemas: list[Any], value: Any) -> An
     return value
 
 
-def _alternatives(root: Mapping[str, Any], schemas: list[Any]) -> list[Mapping[str, Any]]:
-    """These schemas, and all that they combine or refer to."""
-    found: dict[int, Mapping[str, Any]] = {}
-    while schemas:
-        if isinstance(schema := schemas.pop(), Mapping) and id(schema) not in found:
-            found[id(schema)] = schema
-            schemas += [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
-            schemas += [resolve(root, schema["$ref"])] if "$ref" in schema else []
-    return list(found.values())
-
-
 def _member(schema: Mapping[str, Any], key: str) -> Any:
     return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
 
 
 def _is_numeric(schema: Mapping[str, Any]) -> bool:
-    kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    kinds = types_of(schema)
     return "number" in kinds or "integer" in kinds or schema.get("format") == "decimal"
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from quiesce.contracts.references import resolve
+from quiesce.contracts.schemas import COMBINATORS, resolve, types_of
 
 from ._messages import Json
 
-_COMBINATORS = ("oneOf", "anyOf", "allOf")
 _MOST_OPTIONAL, _MOST_UNIONS = 24, 16
 
 
@@ -29,7 +28,7 @@ def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
             and bool(defined := resolve(root, reference))
             and _is_closed(defined, root, (*within, reference))
         )
-    types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    types = types_of(schema)
     branches = _branches(schema)
     is_open = "properties" not in schema or schema.get("additionalProperties") or "patternProperties" in schema
     if ("object" in types and is_open) or ("array" in types and ("items" not in schema or "prefixItems" in schema)):
@@ -40,7 +39,7 @@ def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
 
 
 def _branches(schema: Json) -> list[Json]:
-    return [each for key in _COMBINATORS for each in schema.get(key, ())]
+    return [each for key in COMBINATORS for each in schema.get(key, ())]
 
 
 def _inner(schema: Json) -> list[Json]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ._shape import Schema, always, members
+from quiesce.contracts.schemas import Schema, always, members, types_of
 
 _NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _ALL = frozenset([*_NAMES.values(), "null"])
@@ -83,7 +83,7 @@ def _allowed(root: Schema, schema: Any, entered: tuple[int, ...]) -> frozenset[s
         return _ALL
     entered, allowed = (*entered, id(schema)), _ALL
     if "type" in schema:
-        named = set(schema["type"] if isinstance(schema["type"], list) else [schema["type"]])
+        named = set(types_of(schema))
         allowed &= named | ({"integer"} if "number" in named else set())
     if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
         allowed &= {_name(choice) for choice in choices}

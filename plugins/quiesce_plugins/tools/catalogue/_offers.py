@@ -10,12 +10,12 @@ from quiesce import Generation, Tool
 from quiesce.contracts.context import AGENT, TOOLS
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import COMPOSE
+from quiesce.contracts.schemas import plain_object
 from quiesce.contracts.tools import Viewer
 
 from . import _stubs
 from ._docstrings import move_descriptions
 from ._names import FOR_PROVIDERS, aliases
-from ._shape import plain_object
 
 # A program needs these names for itself, and so do the stubs.
 _RESERVED = {*dir(builtins), "Any", "Literal", "NotRequired", "TypedDict", "asyncio", "json"} - {"help", "exit", "quit"}

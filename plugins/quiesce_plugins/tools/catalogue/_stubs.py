@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from quiesce import Tool
-from quiesce.contracts.references import resolve
+from quiesce.contracts.schemas import Schema, members, resolve, types_of
 
 from ._names import aliases
-from ._shape import Schema, members
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST = 24
@@ -44,8 +43,7 @@ class _Types:
             return self.of(parts[0], depth) if len(parts) == 1 else self._one(schema, "object", depth, otherwise="Any")
         if "type" not in schema:
             return _union([self.of(branch, depth) for branch in schema.get("anyOf") or schema.get("oneOf") or ()])
-        kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-        return _union([self._one(schema, kind, depth) for kind in kinds])
+        return _union([self._one(schema, kind, depth) for kind in types_of(schema)])
 
     def _one(self, schema: Schema, kind: str, depth: int, otherwise: str | None = None) -> str:
         if kind == "array":
