@@ -1,10 +1,6 @@
 import json
-import logging
-import sqlite3
 
-import pytest
-
-from quiesce_plugins.ops.doctor._command import doctor
+from tests.nats_servers import free_port
 from tests.support import quiesce
 
 
@@ -81,15 +77,9 @@ def test_a_server_that_does_not_start_is_a_warning(tmp_path):
     assert 'MCP server "files" did not start' in quiesce("doctor", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize(
-    ("version", "warned"), [("3.44.6", False), ("3.45.9", True), ("3.50.7", False), ("3.51.2", True), ("3.51.3", False)]
-)
-async def test_a_sqlite_with_the_wal_reset_bug_is_warned_of(tmp_path, monkeypatch, capsys, version, warned):
-    monkeypatch.setattr(sqlite3, "sqlite_version_info", tuple(map(int, version.split("."))))
-    monkeypatch.setattr(logging.getLogger("quiesce"), "handlers", [])
-    (tmp_path / "quiesce.toml").write_text('[models.default]\nbackend = "scripted"')
-    await doctor.__wrapped__(config=tmp_path / "quiesce.toml")
-    assert ("WAL-reset" in capsys.readouterr().out) == warned
+def test_the_server_that_it_advises_syncs_each_write(tmp_path):
+    (tmp_path / "quiesce.toml").write_text(f'url = "nats://127.0.0.1:{free_port()}"')
+    assert "sync_interval: always" in quiesce("doctor", cwd=tmp_path, status=1).stdout
 
 
 def test_a_turn_whose_handler_is_gone_is_a_problem_unless_its_trigger_leads_to_the_new_name(tmp_path):

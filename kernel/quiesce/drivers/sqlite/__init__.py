@@ -24,7 +24,7 @@ async def connect(config: Config, *, clock: Callable[[], float] = time.time) -> 
     path = config.root / Path(name).expanduser()
     async with aclosing(Database(path)) as database, background() as tasks:
         await database.open(SCHEMA)
-        bus = SqliteBus(path.with_name(path.name + "-bus"))
+        bus = SqliteBus(path)
         await tasks.start(bus.run)
         ledger = SqliteLedger(database, clock)
         await ledger.prepare()

@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from ..memory import MemoryBus
+from ._files import create_beside
 
 _TICK = 0.02
 _QUIET_TICK = 0.1  # while no other process is there
@@ -25,9 +26,10 @@ _SETUP = """
 class SqliteBus(MemoryBus):
     """Subscribers in this process hear at once. Nothing is written unless another process is listening."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, ledger: Path) -> None:
         super().__init__()
-        self._path = path
+        self._ledger = ledger
+        self._path = ledger.with_name(ledger.name + "-bus")
         self._id = secrets.randbits(62)
         self._db: sqlite3.Connection | None = None
         self._outgoing: list[tuple[str, bytes]] = []
@@ -64,6 +66,8 @@ class SqliteBus(MemoryBus):
             return True
 
     def _connect(self) -> sqlite3.Connection:
+        with suppress(OSError):  # SQLite then says what is wrong
+            create_beside(self._path, self._ledger)
         db = sqlite3.connect(self._path, timeout=0.01)
         try:
             db.executescript(_SETUP)

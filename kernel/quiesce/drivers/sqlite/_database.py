@@ -14,6 +14,8 @@ import anyio.to_thread
 
 from ..._storage._runtime import logger
 from ..._values._errors import Conflict, LedgerError
+from ._files import create_private, refuse_network_file_system
+from ._log import WriteAheadLog, connect
 
 T = TypeVar("T")
 
@@ -64,6 +66,7 @@ class Database:
         self._disk = ThreadPoolExecutor(1, "quiesce-sqlite")
 
     async def open(self, schema: Sequence[str]) -> None:
+        refuse_network_file_system(self.path)
         give_up_at = time.monotonic() + LOCK_PATIENCE
         while True:
             try:
@@ -76,7 +79,7 @@ class Database:
             await anyio.sleep(0.01)
 
     def _open(self, schema: Sequence[str]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        create_private(self.path)
         self._writer = writer = self._connect(timeout=0)
         if self._is_new():
             writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -92,13 +95,11 @@ class Database:
             writer.execute("COMMIT")
         writer.execute("PRAGMA journal_mode = WAL")
         writer.execute("PRAGMA synchronous = FULL")
-        writer.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        self._log = WriteAheadLog(self.path, writer, self._connect(timeout=0))
         self._reader = self._connect(timeout=1)  # in WAL mode it waits only while a crashed writer is cleaned up
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
-        self._connections.append(
-            sqlite3.connect(self.path, timeout=timeout, isolation_level=None, check_same_thread=False)
-        )
+        self._connections.append(connect(self.path, timeout))
         return self._connections[-1]
 
     def _is_new(self) -> bool:
@@ -165,7 +166,8 @@ class Database:
             results = [self._run(job) for job in jobs]
             if self._counter is not None:
                 self._writer.execute("UPDATE counter SET value = ?", (self._counter,))
-            if not durable or self._sync_time < SLOW_SYNC:
+            is_quick = not durable or self._sync_time < SLOW_SYNC
+            if is_quick and not self._log.must_empty:
                 self._commit(loop.time)
                 return self._finish(jobs, results)
         except Exception as error:
@@ -181,6 +183,7 @@ class Database:
     def _commit(self, clock: Callable[[], float]) -> None:
         began = clock()
         self._writer.execute("COMMIT")
+        self._log.tend()
         if self._synced:
             self._sync_time += (clock() - began - self._sync_time) / 16
 
@@ -206,7 +209,8 @@ class Database:
             self._idle.set()
 
     async def scrub(self) -> None:
-        if (await self._aside("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", patience=LOCK_PATIENCE))[0]:
+        await self._aside("VACUUM")
+        if not await self._empty_log(LOCK_PATIENCE):
             raise LedgerError(f"another process is reading {self.path}, so its log keeps old data: erase again")
 
     async def shrink(self, thorough: bool) -> int:
@@ -218,14 +222,14 @@ class Database:
             for _ in range(0, free, _PAGES_A_STEP):  # other writers go between the steps
                 await self.write(_free_some_pages, durable=False)
         elif thorough or (pages - free) * size <= QUICK_REWRITE:  # an older file needs it once, to shrink in steps
-            await self._aside("PRAGMA auto_vacuum = INCREMENTAL", "VACUUM", patience=LOCK_PATIENCE)
+            await self._aside("PRAGMA auto_vacuum = INCREMENTAL", "VACUUM")
         else:
             if not self._told_to_rewrite:
                 message = "%s has %d MiB free. To give them back, run `quiesce prune --vacuum` once, at a quiet time."
                 logger.warning(message, self.path, free * size >> 20)
             self._told_to_rewrite = True
             return 0
-        await self._aside("PRAGMA wal_checkpoint(TRUNCATE)", patience=0.2)  # or else a later checkpoint cuts the file
+        await self._empty_log(0.2)  # or else a later checkpoint cuts the file
         return max(pages - self._pages()[0], 0) * size
 
     def _pages(self) -> tuple[int, int, int, int]:
@@ -233,15 +237,26 @@ class Database:
         found: tuple[int, int, int, int] = self.query(sql)[0]
         return found
 
-    async def _aside(self, *statements: str, patience: float) -> Any:
-        """Run statements on a thread, outside any transaction, and return the last one's row."""
+    async def _empty_log(self, patience: float) -> bool:
+        give_up_at = time.monotonic() + patience
+        while True:
+            before = await self.write(lambda _: self._log.ask_to_empty(), durable=False)
+            if self._log.times_emptied > before:
+                return True
+            if time.monotonic() > give_up_at:
+                return False
+            await anyio.sleep(0.01)
 
-        def run() -> Any:
-            with closing(sqlite3.connect(self.path, timeout=patience, isolation_level=None)) as db:
-                return [db.execute(statement).fetchone() for statement in statements][-1]
+    async def _aside(self, *statements: str) -> None:
+        """Run statements on a thread, outside any transaction."""
+
+        def run() -> None:
+            with closing(connect(self.path, LOCK_PATIENCE)) as db:
+                for statement in statements:
+                    db.execute(statement).fetchone()
 
         try:
-            return await anyio.to_thread.run_sync(run)
+            await anyio.to_thread.run_sync(run)
         except sqlite3.Error as error:
             raise self._explain(error) from None
 

@@ -46,7 +46,7 @@ class DiskCache:
     @contextmanager
     def held(self) -> Iterator[None]:
         try:
-            self._folder.parent.mkdir(parents=True, exist_ok=True)
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with filelock.FileLock(self._folder.with_suffix(".lock")):
                 for outdated in self._folder.parent.glob("v1-" + "[0-9a-f]" * 12):  # it holds the texts themselves
                     shutil.rmtree(outdated, ignore_errors=True)

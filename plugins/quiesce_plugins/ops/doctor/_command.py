@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from importlib.util import find_spec
 from typing import Annotated
@@ -20,6 +19,10 @@ from ._live import live_findings
 from ._stranded import stranded_sessions
 
 _PATIENCE = 20.0
+_START_A_SERVER = (
+    'Start `nats-server -c FILE`, with `jetstream { store_dir: "FOLDER", sync_interval: always }` in that file. '
+    "Or correct url, QUIESCE_URL or the credentials in [nats]."
+)
 
 
 class _Logged(logging.Handler):
@@ -99,17 +102,13 @@ async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[
     except (QuiesceError, OSError) as error:
         fix = "Correct url or QUIESCE_URL. A SQLite file must be a quiesce ledger, in a folder that you can write to."
         if remote:
-            fix = "Start `nats-server --jetstream`, or correct url, QUIESCE_URL or the credentials in [nats]."
+            fix = _START_A_SERVER
         yield Finding("server" if remote else "ledger", "problem", str(error) or f"{config.url} does not answer", fix)
         config = Config({**config.data, "url": "memory://"}, path=config.path)  # plugins can still be checked
     else:
         if remote:
             yield Finding("server", "ok", f"{config.url} answers, with JetStream")
         yield Finding("ledger", "ok", config.url)
-        if config.url.startswith("sqlite:") and _has_wal_reset_bug(sqlite3.sqlite_version_info):
-            bug = "has the WAL-reset bug: processes that write the file at once can, rarely, lose commits"
-            fix = "Use a Python whose SQLite is 3.51.3 or later (or 3.50.7, or 3.44.6), or write from one process only."
-            yield Finding("ledger", "warning", f"SQLite {sqlite3.sqlite_version} {bug}", fix)
         if dead:
             fix = "See `quiesce dead list`, then `quiesce dead retry ID` or `quiesce dead discard ID`."
             yield Finding("ledger", "warning", f"dead letters: {len(dead)}", fix)
@@ -119,11 +118,6 @@ async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[
             yield Finding("workers", "warning", "none is running, so events wait", "Start one with `quiesce serve`.")
     for finding in await _plugins(config, logged):
         yield finding
-
-
-def _has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
-    """See sqlite.org/wal.html. The fix was backported to two older series."""
-    return version < {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
 
 
 async def _plugins(config: Config, logged: _Logged) -> list[Finding]:

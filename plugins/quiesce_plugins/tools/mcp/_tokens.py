@@ -87,7 +87,7 @@ class TokenStore:
 
     def _cipher(self) -> AESGCM:
         if not self._key and not self._key_file.exists():
-            self._key_file.parent.mkdir(parents=True, exist_ok=True)
+            self._key_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Only its owner can read such a file. Of several processes, the first to link its own wins.
             with tempfile.NamedTemporaryFile(dir=self._key_file.parent) as new, suppress(FileExistsError):
                 new.write(base64.b64encode(os.urandom(_SHORTEST_KEY)))
