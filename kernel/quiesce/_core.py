@@ -21,6 +21,7 @@ from ._storage._waking import POLL, background
 from ._triggers._registry import Registry
 from ._triggers._retention import keep_expiring
 from ._triggers._router import Router
+from ._triggers._service import service_of
 from ._values._config import Config, kernel_keys
 from ._values._errors import Conflict, LedgerError, QuiesceError
 from ._values._records import CHANGED, FORMAT, FORMAT_KEY, IMPORTING, INSISTING
@@ -76,16 +77,29 @@ class Core:
 
     async def _start_routing(self, tasks: TaskGroup) -> None:
         runtime, host = self.runtime, self.host
-        group = runtime.settings.group or str(host.config.path or host.config.root)
-        registry = self.registry = Registry(runtime, lambda: host.table.generation, self._plugins, group, self._renamed)
+        service = service_of(host.config)
+        registry = Registry(runtime, lambda: host.table.generation, self._plugins, service, self._renamed)
+        await registry.vet(host.table.generation.all)
+        self.registry = registry
         self._router = Router(runtime, registry)
         await tasks.start(obey, runtime, registry.heartbeat.id, self._obey)
-        await registry.record(host.plugins)
+        await registry.record(self._plugins_in_charge())
         await tasks.start(self._router.run)
         tasks.start_soon(registry.run)
         tasks.start_soon(keep_expiring, runtime)
         if registry.bridge:
             tasks.start_soon(registry.bridge.run)
+
+    def _plugins_in_charge(self) -> list[str]:
+        """Those whose recorded triggers are gone if they lack them now.
+
+        A config that is given in code, such as a script's `{"url": ...}`, may be only a part of the service's. So it
+        says nothing of the installed plugins that it does not mention.
+        """
+        config = self.host.config
+        if config.path or self.runtime.settings.group:
+            return list(self.host.plugins)
+        return [name for name, plugin in self.host.plugins.items() if plugin.definition.is_configured(config)]
 
     def _plugins(self) -> tuple[dict[str, str], dict[str, str]]:
         found = sorted(self.host.status(), key=lambda each: each.state == "active")  # it outranks an older version
@@ -124,7 +138,7 @@ class Core:
     async def change(
         self, load: list[_source.Source], unload: Iterable[str] = (), config: Config | None = None
     ) -> None:
-        await self.host.change(load, list(unload), config)
+        await self.host.change(load, list(unload), config, vet=self.registry.vet if self.registry else None)
         if self.registry:
             await self.registry.record([source.name for source in load])
 

@@ -2,7 +2,7 @@
 
 import graphlib
 import importlib
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Protocol
 
@@ -117,10 +117,11 @@ class Host:
         config: Config | None = None,
         excusable: Excusable = lambda source, definition: False,
         only: Callable[[Definition], bool] = lambda definition: True,
+        vet: Callable[[list[Mount]], Awaitable[None]] | None = None,
     ) -> None:
         """Load or reload, unload and reconfigure, all or nothing. Plugins whose inputs change start again.
 
-        Those start that `only` accepts, and those that they need.
+        Those start that `only` accepts, and those that they need. `vet` may refuse their mounts, by raising.
         """
         async with self._lock:
             definitions = {name: plugin.definition for name, plugin in self.plugins.items() if name not in unload}
@@ -135,6 +136,8 @@ class Host:
                 if config and all(source.installed for source, _ in self.failures.values()):
                     self._check_claimed(config, definitions)
                 await self._start_all(definitions, config or self.config, excusable, only)
+                if vet:
+                    await vet([mount for plugin in self._next.values() for mount in plugin.mounts.values()])
             except BaseException:
                 for plugin in [p for p in reversed(self._open) if not p.published.is_set]:
                     await self._close(plugin)

@@ -104,12 +104,13 @@ def on(
     name: str | None = None,
     options: Mapping[str, Any] | None = None,
     priority: int | None = None,
+    internal: bool = False,
 ) -> Callable[[F], F]:
     """Make a function a handler, with a `Trigger` that sends it the events on a subject pattern."""
     if not isinstance(subject, str):
         raise TypeError('@on needs a subject, as in @on("orders.*")')
     fields = {"subject": subject, "session": session, "scope": scope, "reply": reply, "options": dict(options or {})}
-    return cast(Callable[[F], F], _mark(None, "trigger", name=name, priority=priority, **fields))
+    return cast(Callable[[F], F], _mark(None, "trigger", name=name, priority=priority, internal=internal, **fields))
 
 
 def provide(function: F, /) -> F:

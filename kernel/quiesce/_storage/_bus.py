@@ -41,6 +41,9 @@ class Feed(msgspec.Struct, frozen=True):
 class Outside(Protocol):
     """The other clients of a broker. Each method raises `LedgerError` if the broker fails."""
 
+    async def unheard(self, patterns: Collection[str]) -> dict[str, str]:
+        """Those of the patterns on which `listen` could not keep every letter, each with the reason."""
+
     async def listen(self, patterns: Collection[str]) -> list[Feed]:
         """From now on keep the letters on these subject patterns, even while no kernel runs."""
 

@@ -1,28 +1,35 @@
 """The triggers that the ledger keeps, and how a worker brings them into line with its own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import anyio
 import msgspec
 
-from .._mounts._mount import Generation
+from .._mounts._mount import Generation, Mount
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Reminder, Runtime, logger
 from .._values import _json
-from .._values._errors import Conflict, LedgerError
+from .._values._errors import Conflict, LedgerError, PluginError
 from .._values._records import TRIGGERS
 from .._values._trigger import Trigger
 from ._bridge import Bridge
+from ._service import Service
 from ._workers import Heartbeat, Plugins
+
+_PERHAPS_GONE = (
+    'trigger "%s" is not in this worker, and stays: it came from another copy of %s, which may be another service. '
+    "If it is gone for good, run `quiesce triggers forget '%s'`. Give one service's releases the same worker.group."
+)
 
 
 class Recorded(msgspec.Struct, omit_defaults=True):
-    """A trigger in the ledger. Only a worker of the same group, with the same plugin, takes it for removed."""
+    """A trigger in the ledger. Only a worker of the same service, with the same plugin, takes it for removed."""
 
     trigger: Trigger
     group: str
     plugin: str
     former: list[str] = []  # the names that its function has had, which inboxes and waits may still hold
+    copy: str = ""  # with `group`, its `Service`
 
 
 Table = dict[str, Recorded]
@@ -47,14 +54,19 @@ async def edit_triggers(ledger: Ledger, edit: Callable[[Table], Table]) -> Table
 
 class Registry:
     def __init__(
-        self, runtime: Runtime, mounts: Callable[[], Generation], plugins: Plugins, group: str, renamed: dict[str, str]
+        self,
+        runtime: Runtime,
+        mounts: Callable[[], Generation],
+        plugins: Plugins,
+        service: Service,
+        renamed: dict[str, str],
     ) -> None:
         self._renamed = renamed  # kept up to date for the scheduler: each former handler's present name
         self.heartbeat = Heartbeat(runtime, plugins)
         self.bridge = Bridge(runtime, runtime.outside, self._patterns) if runtime.outside else None
         self._runtime = runtime
         self._mounts = mounts
-        self._group = group
+        self._service = service
         self._recorded: Generation | None = None
         self._own: Table = {}
         self._removed: set[str] = set()  # gone from this worker, but perhaps not yet from every other
@@ -77,20 +89,41 @@ class Registry:
             except LedgerError as error:
                 logger.warning("cannot say that this worker is alive: %s", error)
 
+    async def vet(self, mounts: Iterable[Mount]) -> None:
+        """Refuse a trigger that would miss messages from the broker's other clients."""
+        own = {mount.name: mount.service for mount in mounts if isinstance(mount.service, Trigger)}
+        if not self._runtime.outside or not own:
+            return
+        table, _ = await read_triggers(self._runtime.ledger)
+        triggers = {name: recorded.trigger for name, recorded in table.items()} | own
+        unheard = await self._runtime.outside.unheard(_patterns_of(triggers.values()))
+        for trigger in own.values():
+            if trigger.subject in unheard and not trigger.internal:
+                raise PluginError(
+                    f'trigger "{trigger.name}" would miss what other clients publish on "{trigger.subject}": '
+                    f"{unheard[trigger.subject]} If it is only for this deployment's own events, mark it with "
+                    "internal=True in @on, or internal = true in [[triggers]]."
+                )
+
     async def record(self, plugins: Collection[str] = ()) -> None:
         """Record this worker's triggers. Those that it had, or that one of `plugins` had, and lacks now are removed."""
         async with self._lock:
             mounts, ledger = self._mounts(), self._runtime.ledger
             triggers = [mount for mount in mounts.all if isinstance(mount.service, Trigger)]
-            own = {mount.name: Recorded(mount.service, self._group, mount.plugin) for mount in triggers}
+            group, copy = self._service
+            own = {mount.name: Recorded(mount.service, group, mount.plugin, copy=copy) for mount in triggers}
             changed = {name: new for name, new in own.items() if self._own.get(name) != new}
             table, _ = await read_triggers(ledger)
-            had = {name for name, old in table.items() if old.group == self._group and old.plugin in plugins}
+            alike = {name for name, old in table.items() if old.group == group and old.plugin in plugins}
+            had = {name for name in alike if table[name].copy == copy}
             self._removed = (self._removed | had | self._own.keys()) - own.keys()
             if self.bridge and changed:  # first, so that whoever sees this worker listed can publish to it
-                await self.bridge.listen([recorded.trigger.subject for recorded in changed.values()])
+                await self.bridge.listen(_patterns_of(recorded.trigger for recorded in changed.values()))
             others = await self.heartbeat.beat(mounts)
-            gone = self._removed - {name for worker in others for name in worker.triggers}
+            in_use = {name for worker in others for name in worker.triggers}
+            gone = self._removed - in_use
+            for name in sorted(alike - had - in_use - own.keys()):
+                logger.warning(_PERHAPS_GONE, name, group, name)
             merged = await edit_triggers(ledger, lambda stored: _merge(stored, own, changed, gone))
             for old in (table[name].trigger for name in gone & had):
                 message = 'trigger "%s" is gone from its plugin, so its events on "%s" no longer reach the handler "%s"'
@@ -101,7 +134,13 @@ class Registry:
                 await self.bridge.listen()
 
     async def _patterns(self) -> set[str]:
-        return {recorded.trigger.subject for recorded in (await read_triggers(self._runtime.ledger))[0].values()}
+        table, _ = await read_triggers(self._runtime.ledger)
+        return _patterns_of(recorded.trigger for recorded in table.values())
+
+
+def _patterns_of(triggers: Iterable[Trigger]) -> set[str]:
+    """The subjects on which they want other clients' messages."""
+    return {trigger.subject for trigger in triggers if not trigger.internal}
 
 
 def _merge(stored: Table, own: Table, changed: Table, gone: set[str]) -> Table:

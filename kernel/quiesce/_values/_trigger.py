@@ -22,6 +22,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
     `reply` is a subject that gets each turn's ending. `options` reach the handler as `turn.options`;
     its "prompt", if any, is a template too, and its "reply" is the one that a handler passes its events on with.
     Without a `priority`, an event has 0, or that of the turn which delivers it.
+    One that is `internal` does not ask a broker for its other clients' messages.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
     reply: str | None = None
     options: dict[str, Any] = {}
     priority: int | None = None
+    internal: bool = False
 
     def __post_init__(self) -> None:
         check_subject(self.subject, wildcards=True)

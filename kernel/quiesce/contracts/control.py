@@ -5,11 +5,11 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from quiesce import Turn
+from quiesce import InvalidInput, Turn
 
 __all__ = [
     "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "JUDGE", "Approvals", "Children", "Expressions", "Joining",
-    "OnBehalf", "Question", "Steering", "Timers", "Verdict",
+    "MissingField", "OnBehalf", "Question", "Steering", "Timers", "Verdict",
 ]  # fmt: skip
 
 APPROVAL_REQUESTED = "approvals.requested"  # the subject of an event that holds a `Question`
@@ -125,6 +125,10 @@ class Steering(Protocol):
 
         A message that joins a turn is answered in that turn's context, and not in its own.
         """
+
+
+class MissingField(InvalidInput):
+    """A predicate reads a field that its variables lack, and nothing else is wrong with it."""
 
 
 class Expressions(Protocol):

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
+from ..._storage._runtime import logger
 from ..._storage._waking import background
 from ..._values._config import Config
 from ...contracts.network import Network
@@ -33,7 +34,14 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
         async with background() as tasks:
             tasks.start_soon(connection.run)
             stream = Stream(connection, names.ledger_stream)
-            check_stream(await stream.ensure(stream_config(names, size), size))
+            info = await stream.ensure(stream_config(names, size), size)
+            check_stream(info)
+            size = size._replace(new_replicas=info["config"]["num_replicas"])  # the other streams follow the ledger
+            if info.get("cluster", {}).get("name") and size.new_replicas < 3 and not size.replicas:
+                message = (
+                    "the stream %s is on %d of the cluster's servers. Set replicas in [nats], to 3 if it has three."
+                )
+                logger.warning(message, stream.name, size.new_replicas)
             sweeper, bus = Sweeper(stream), NatsBus(connection, names)
             notices = Notices(tasks, stream, names, bus)
             ledger = NatsLedger(stream, names, sweeper, notices)

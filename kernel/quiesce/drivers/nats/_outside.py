@@ -4,7 +4,7 @@ import itertools
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -61,6 +61,12 @@ def _is_reserved(subject: str) -> bool:
     return subject.startswith("$") or subject.partition(".")[0] in (ROOT, "*", ">")
 
 
+class _Assignment(NamedTuple):
+    own: list[str]  # the subjects for our stream
+    borrowed: dict[str, list[str]]  # those to read from each of the user's streams
+    unheard: dict[str, str]  # by trigger's pattern, why some of its messages would be missed
+
+
 class NatsOutside:
     def __init__(self, connection: Connection, names: Names, size: Size, tasks: TaskGroup, bus: NatsBus) -> None:
         self._tasks = tasks
@@ -76,9 +82,16 @@ class NatsOutside:
         self._listed_at: float | None = None
         self._warned: set[str] = set()
 
+    async def unheard(self, patterns: Collection[str]) -> dict[str, str]:
+        await self._list_streams()
+        return self._assign(patterns).unheard
+
     async def listen(self, patterns: Collection[str]) -> list[Feed]:
         await self._list_streams()
-        own, borrowed = self._assign([self._names.outside + pattern for pattern in patterns])
+        own, borrowed, unheard = self._assign(patterns)
+        for pattern in unheard.keys() - self._warned:  # its worker started while it could be heard
+            self._warned.add(pattern)
+            logger.warning('the trigger on "%s" misses messages from other NATS clients: %s', pattern, unheard[pattern])
         placeholder = f"{self._names.root}.inbound"  # a stream needs a subject
         config = {"subjects": [placeholder], "metadata": {"quiesce_id": secrets.token_hex(4)}}
         info = await self._own.ensure(config, self._size)
@@ -97,33 +110,30 @@ class NatsOutside:
         self._bells = {feed: bell for feed, bell in self._bells.items() if feed in streams}
         return feeds
 
-    def _assign(self, patterns: list[str]) -> tuple[list[str], dict[str, list[str]]]:
-        """Only one stream can hold a subject. Returns those for ours, and those that each of the user's has."""
+    def _assign(self, patterns: Collection[str]) -> _Assignment:
+        """Only one stream can hold a subject."""
         own: list[str] = []
         borrowed: dict[str, list[str]] = {}
-        for pattern in sorted(patterns):
+        unheard: dict[str, str] = {}
+        for given in sorted(patterns):
+            pattern = self._names.outside + given
             if _is_reserved(pattern) or pattern.startswith("_INBOX."):
-                self._warn(pattern, "it would take in the server's own subjects. Start it with a plain token.")
+                unheard[given] = "it would take in the server's own subjects. Start it with a plain token."
             elif holders := self._holders(pattern):
+                if not any(widen(held, pattern) == held for config in holders for held in config["subjects"]):
+                    unheard[given] = f"the stream {holders[0]['name']} has only part of it."
                 for config in holders:
                     if config["name"].startswith(STREAMS):
-                        self._warn(pattern, f"it overlaps another namespace's stream, {config['name']}.")
+                        unheard[given] = f"it overlaps another namespace's stream, {config['name']}."
                     elif config["retention"] != "limits":
-                        self._warn(pattern, f'the stream {config["name"]} has it, and its retention is not "limits".')
+                        unheard[given] = f'the stream {config["name"]} has it, and its retention is not "limits".'
                     else:
                         borrowed.setdefault(config["name"], []).append(pattern)
-                if not any(widen(held, pattern) == held for config in holders for held in config["subjects"]):
-                    self._warn(pattern, f"the stream {holders[0]['name']} has part of it, so only that part is read.")
             elif any(self._holders(merged) for merged in disjoint([*own, pattern])):
-                self._warn(pattern, "together with the triggers that it overlaps, it overlaps another stream.")
+                unheard[given] = "together with the triggers that it overlaps, it overlaps another stream."
             else:
                 own = disjoint([*own, pattern])
-        return own, borrowed
-
-    def _warn(self, pattern: str, why: str) -> None:
-        if pattern not in self._warned:
-            self._warned.add(pattern)
-            logger.warning('the trigger on "%s" misses messages from other NATS clients: %s', pattern, why)
+        return _Assignment(own, borrowed, unheard)
 
     def _holders(self, pattern: str) -> list[Any]:
         configs = (info["config"] for info in self._others)

@@ -27,6 +27,7 @@ _WRONG_SEQUENCE = 10071
 _NAME_IN_USE = 10058
 _NEEDS_MAX_BYTES = 10113
 _NO_PEERS = 10005  # also while a cluster's servers are still joining
+_NOT_CLUSTERED = 10074
 _NO_JETSTREAM = (10039, 10076)
 # No leader; a rival commit in flight; a batch that lost a message; too many batches; a stream that is offline.
 _PASSING = (10008, 10164, 10176, 10210, 10118)
@@ -94,7 +95,8 @@ async def api(connection: Connection, operation: str, request: Any = None) -> An
         except (NoResponders, Refused) as error:
             if error.code in _NO_JETSTREAM if isinstance(error, Refused) else not connection.has_jetstream:
                 raise LedgerError(
-                    f"the NATS server at {connection.where} has no JetStream for this account: start it with -js"
+                    f"the NATS server at {connection.where} has no JetStream for this account: start it with "
+                    "`jetstream { sync_interval: always }` in its config"
                 ) from None
             raise
 
@@ -106,13 +108,11 @@ class Size(NamedTuple):
 
     replicas: int | None = None
     max_bytes: int | None = None
+    new_replicas: int = 3  # for a new stream, if `replicas` is None and there are that many servers
 
     def config(self) -> dict[str, Any]:
         replicas = {"num_replicas": self.replicas} if self.replicas else {}
         return replicas | ({"max_bytes": self.max_bytes, "discard": "new"} if self.max_bytes else {})
-
-    def __str__(self) -> str:
-        return f"replicas = {self.replicas or 1}" + (f" and max_bytes = {self.max_bytes}" if self.max_bytes else "")
 
 
 class Stream:
@@ -143,7 +143,7 @@ class Stream:
         except Refused as error:
             if error.code != NO_STREAM:
                 raise
-            info = await self._create({**config, "name": self.name, "num_replicas": 1, "allow_direct": True}, size)
+            info = await self._create({**config, "name": self.name, "allow_direct": True}, size)
         if size.max_bytes and info["config"].get("allow_msg_schedules"):
             raise LedgerError(
                 f"the stream {self.name} was made without max_bytes, and NATS cannot add it safely: remove "
@@ -157,16 +157,25 @@ class Stream:
     async def _create(self, config: dict[str, Any], size: Size) -> Any:
         """Waits for peers here, since `persist` would take the refusal for a cut-off server and leave it."""
         deadline = anyio.current_time() + self.connection.timeout
+        replicas = size.replicas or size.new_replicas
         while True:
+            request = config | size.config() | {"num_replicas": replicas}
             try:
-                return await api(self.connection, f"STREAM.CREATE.{self.name}", config | size.config())
+                return await api(self.connection, f"STREAM.CREATE.{self.name}", request)
             except Refused as error:
                 if error.code == _NAME_IN_USE:
                     return await self.info()
-                if error.code != _NO_PEERS or anyio.current_time() > deadline:
-                    fix = ". Set max_bytes in [nats]." if error.code == _NEEDS_MAX_BYTES else ""
-                    raise LedgerError(f"cannot create {self.name} with {size}: {error}{fix}") from None
-            await anyio.sleep(0.25)
+                if error.code == _NO_PEERS and anyio.current_time() < deadline:
+                    await anyio.sleep(0.25)
+                elif error.code == _NOT_CLUSTERED and not size.replicas:
+                    replicas = 1
+                elif error.code == _NO_PEERS and not size.replicas and replicas > 2:
+                    replicas = 2  # which still outlasts a dead disk
+                else:
+                    fix = "Check replicas and max_bytes in [nats]."
+                    if error.code == _NEEDS_MAX_BYTES:
+                        fix = "Set max_bytes in [nats]."
+                    raise LedgerError(f"cannot create {self.name} with replicas = {replicas}: {error}. {fix}") from None
 
     async def update(self, config: dict[str, Any]) -> Any:
         return await api(self.connection, f"STREAM.UPDATE.{self.name}", config)

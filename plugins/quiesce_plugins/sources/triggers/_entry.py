@@ -38,6 +38,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     debounce: _Seconds = 0.0
     batch: Batch | None = None
     priority: Annotated[int, msgspec.Meta(ge=-100, le=100)] | None = None
+    internal: bool = False
 
     def __post_init__(self) -> None:
         if self.agent and self.handler:
@@ -69,6 +70,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
             self.reply,
             options,
             self.priority,
+            self.internal,
         )
 
 

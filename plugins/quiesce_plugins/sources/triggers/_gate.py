@@ -9,7 +9,7 @@ import msgspec
 
 from quiesce import Event, Handler, InvalidInput, Kernel, Tool, Trigger, Turn, convert
 from quiesce.contracts.agent import FILTERED_OPTION
-from quiesce.contracts.control import JUDGE, Expressions, Timers
+from quiesce.contracts.control import JUDGE, Expressions, MissingField, Timers
 from quiesce.contracts.keys import Cleanup
 
 from ._batches import Batches
@@ -50,12 +50,11 @@ class Gate:
         options: dict[str, Any] = {FILTERED_OPTION: msgspec.to_builtins(entry)}
         if entry.reply and not entry.filters:
             options["reply"] = entry.reply  # for `Kernel.ask`
-        return Trigger(
-            trigger.name, entry.subject, GATE, JUDGED if entry.rule or meets_rules else FILTERS, options=options
-        )
+        session = JUDGED if entry.rule or meets_rules else FILTERS
+        return Trigger(trigger.name, entry.subject, GATE, session, options=options, internal=entry.internal)
 
     def settled_trigger(self) -> Trigger:
-        return Trigger(SETTLED, SETTLED, SETTLED, FILTERS)
+        return Trigger(SETTLED, SETTLED, SETTLED, FILTERS, internal=True)
 
     def mounts(self) -> list[Handler | Tool]:
         return [
@@ -172,7 +171,7 @@ class Gate:
         try:
             if entry.when and not self._predicate(entry.when)(variables):
                 return f"`{entry.when}` is false"
-        except InvalidInput as error:  # an event of another shape is one that the trigger is not for
+        except MissingField as error:  # an event of another shape is one that the trigger is not for
             return str(error)
         return f"it fired less than {entry.cooldown:g} s before" if await self._cooling(turn, entry, event) else None
 

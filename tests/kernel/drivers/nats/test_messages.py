@@ -5,10 +5,10 @@ import json
 import anyio
 import pytest
 
-from quiesce import Committed, Event, Failed, InvalidInput, Kernel, Permanent, Turn, on
+from quiesce import Committed, Event, Failed, InvalidInput, Kernel, Permanent, PluginError, Turn, on
 from quiesce.drivers.nats._outside import disjoint
 from tests.nats_servers import Server, bare_client, config_for
-from tests.support import kernel_with, until
+from tests.support import kernel_with, plugin, until
 
 
 @pytest.fixture
@@ -117,12 +117,34 @@ async def test_a_users_stream_that_is_made_again_is_read_from_its_start(on_nats,
     assert handled == [1, 2, 3]
 
 
-async def test_a_trigger_that_cannot_hear_other_clients_says_so(on_nats, prefix, client, caplog):
-    await client.jetstream().add_stream(name="JOBS" + prefix[:-1], subjects=[prefix + "jobs"], retention="workqueue")
-    async with kernel_with(recorder("jobs"), config=on_nats) as kernel:
-        await kernel.emit("jobs", 1)
-        assert await results(kernel, "jobs") == [1]
-    assert 'retention is not "limits"' in caplog.text
+@pytest.mark.parametrize(
+    ("stream", "why"),
+    [({"subjects": ["jobs.*"], "retention": "workqueue"}, 'not "limits"'), ({"subjects": ["jobs.a"]}, "only part")],
+)
+async def test_a_trigger_that_cannot_hear_other_clients_is_refused_until_it_is_internal(
+    on_nats, prefix, client, stream, why
+):
+    subjects = [prefix + subject for subject in stream["subjects"]]
+    await client.jetstream().add_stream(**{**stream, "name": "JOBS" + prefix[:-1], "subjects": subjects})
+    with pytest.raises(PluginError, match=f"{why}.*internal=True"):
+        async with kernel_with(recorder("jobs.*"), config=on_nats):
+            pass
+    async with kernel_with(recorder("jobs.*", internal=True), config=on_nats) as kernel:
+        with pytest.raises(PluginError, match=why):
+            await kernel.load(plugin(recorder("jobs.*")))
+        assert kernel.mounts.triggers["jobs.*"].internal
+        await kernel.emit("jobs.a", 1)
+        assert await results(kernel, "jobs.*") == [1]
+
+
+async def test_a_leading_wildcard_is_refused_in_the_default_namespace(tmp_path):
+    trigger = {"subject": "*.created", "when": "true"}
+    with Server(tmp_path) as server:
+        with pytest.raises(PluginError, match=r'"\*\.created".*plain token'):
+            async with Kernel({"url": server.url, "triggers": [trigger]}):
+                pass
+        async with Kernel({"url": server.url, "triggers": [trigger | {"internal": True}]}):
+            pass
 
 
 async def test_overlapping_triggers_each_get_a_message_once(on_nats, prefix, client):
@@ -215,8 +237,7 @@ async def test_a_reply_subject_from_a_header_cannot_reach_the_servers_api(tmp_pa
             await kernel.emit("in", 1, headers={"To": "$JS.API.STREAM.DELETE.QUIESCE_default"})
             assert await results(kernel, "in") == [1]
     assert "is not published" in caplog.text
-    assert 'the trigger on "*" misses' in caplog.text
 
 
-@on("*")
+@on("*", internal=True)
 async def recorder_of_all(): ...

@@ -106,7 +106,21 @@ async def test_a_limit_that_would_delete_state_is_neither_set_nor_accepted(on_na
             pass
 
 
-async def test_a_worker_waits_for_a_cluster_that_is_still_forming(tmp_path):
+async def replicas_of(config):
+    streams = [info["config"] for info in (await api(config, "STREAM.LIST"))["streams"]]
+    return {each["name"]: each["num_replicas"] for each in streams if config["nats"]["namespace"] in each["name"]}
+
+
+async def test_each_stream_has_three_replicas_in_a_cluster_and_one_on_a_lone_server(tmp_path, on_nats, caplog):
+    with cluster(tmp_path) as servers:
+        async with Kernel(config := config_for(*servers.values())):
+            assert list((await replicas_of(config)).values()) == [3, 3, 3]
+    async with Kernel(on_nats):
+        assert list((await replicas_of(on_nats)).values()) == [1, 1, 1]
+    assert "Set replicas" not in caplog.text
+
+
+async def test_a_worker_waits_for_a_cluster_that_is_still_forming(tmp_path, caplog):
     async def start_late(server):
         await anyio.sleep(0.5)
         server.start()
@@ -114,8 +128,11 @@ async def test_a_worker_waits_for_a_cluster_that_is_still_forming(tmp_path):
     with cluster(tmp_path) as servers:
         *early, late = servers.values()
         late.kill()
-        async with connect(Config(config_for(*early))):  # the two have chosen a leader
+        async with connect(Config(config_for(*early, replicas=1))):  # the two have chosen a leader
             pass
+        async with connect(Config(config := config_for(*early, timeout=2))):
+            assert await replicas_of(config) == {f"QUIESCE_{config['nats']['namespace']}": 2}
+        assert "is on 2 of the cluster's servers" in caplog.text
         with pytest.raises(LedgerError, match=r"replicas = 3.*no suitable peers"):
             async with connect(Config(config_for(*early, replicas=3, timeout=2))):
                 pass
