@@ -1,13 +1,16 @@
 """What stands behind a generation: the hooks that go with its mounts, and the way through them to a tool."""
 
+import json
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
 
 from .._values import _json
-from .._values._errors import CallError, describe, leaves, storable, worth_retrying
+from .._values._errors import CallError, InvalidInput, describe, leaves, storable, worth_retrying
 from .._values._fault import own_fault
+from .._values._text import well_formed
+from .._values._types import to_plain
 from ._hooks import Call, Hooks
 from ._mount import Generation, Mount
 from ._tool import Tool
@@ -32,7 +35,7 @@ async def through_hooks(
         checked = _validate(call.tool, call.args)
     what = f'the result of "{call.name}"'
     try:
-        result = _json.encode(await invoke(call, checked), what)
+        result = _encode_result(await invoke(call, checked), what)
     except BaseException as error:
         if hooks.after_call:
             await hooks.run_after_failure(turn, call, as_call_error(own_fault(error), may_retry()))
@@ -40,6 +43,17 @@ async def through_hooks(
     if hooks.after_call:
         result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result)), what)
     return msgspec.Raw(result)
+
+
+def _encode_result(result: Any, what: str) -> bytes:
+    """The tool has acted by now, so half of a character in its result must not cost the caller the rest."""
+    try:
+        return _json.encode(result, what)
+    except InvalidInput as error:
+        if not isinstance(error.__context__, UnicodeEncodeError):
+            raise
+    plain = msgspec.to_builtins(result, enc_hook=to_plain, str_keys=True)
+    return _json.encode(json.loads(well_formed(json.dumps(plain, ensure_ascii=False))), what)
 
 
 def as_call_error(error: BaseException, may_retry: bool) -> CallError:

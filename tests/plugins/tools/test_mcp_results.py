@@ -1,13 +1,17 @@
 """What comes back from a server over HTTP, however odd."""
 
 import json
+import sys
 from contextlib import asynccontextmanager
 
+import httpx2
 import msgspec
 import pytest
 from mcp import types
 
+from quiesce import tool
 from quiesce.contracts.messages import ToolCall
+from quiesce_plugins.tools.mcp._halves import mend_halves
 from quiesce_plugins.tools.mcp._results import for_a_model
 from tests.plugins.tools.rig import call, failure, web_server
 from tests.support import kernel_with, scripted
@@ -102,3 +106,59 @@ async def test_a_call_that_may_have_happened_is_not_said_to_have_failed():
         errors = [await failure(kernel, "web_pay") for _ in (*in_doubt, *refused)]
         assert ["outcome unknown" in error for error in errors] == [True] * 5 + [False] * 5, errors
         assert (await failure(kernel, "web_read")).endswith("(HTTP 504)")
+
+
+HALF = "Posted as 4711 \ud83d, \\ud83d and \U0001f600"
+MENDED = HALF.replace("\ud83d", "\ufffd")
+
+
+class Posted(msgspec.Struct):
+    said: list[str]
+
+
+async def test_half_of_a_character_from_a_local_tool_costs_nothing_else():
+    @tool
+    def plain() -> str:
+        return HALF
+
+    @tool
+    def typed() -> Posted:
+        return Posted([HALF])
+
+    async with kernel_with(plain, typed) as kernel:
+        assert await call(kernel, "plain") == MENDED
+        assert await call(kernel, "typed") == {"said": [MENDED]}
+
+
+async def test_half_of_a_character_over_http_costs_nothing_else():
+    def streamed(request):
+        message = {"jsonrpc": "2.0", "id": request.json["id"], "result": {"content": [text(HALF)]}}
+        return 200, {"content-type": "text/event-stream"}, f"data: {json.dumps(message)}\n\n"
+
+    async with serving([{"content": [text(HALF)]}, streamed], timeout=5) as kernel:
+        assert await call(kernel, "web_pay") == await call(kernel, "web_pay") == MENDED
+
+
+async def test_half_of_a_character_is_found_wherever_a_chunk_ends():
+    async def one_by_one():
+        for byte in json.dumps(HALF).encode():
+            yield bytes([byte])
+
+    response = httpx2.Response(200, content=one_by_one())
+    await mend_halves(response)
+    assert msgspec.json.decode(await response.aread()) == MENDED
+
+
+async def test_half_of_a_character_over_stdio_costs_nothing_else(tmp_path):
+    about = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": ""}}
+    results = {"initialize": about, "tools/list": {"tools": TOOLS[:1]}, "tools/call": {"content": [text(HALF)]}}
+    (tmp_path / "server.py").write_text(
+        "import json, sys\n"
+        "for asked in map(json.loads, sys.stdin):\n"
+        "    if 'id' in asked:\n"
+        f"        result = {results!a}[asked['method']]\n"
+        "        print(json.dumps({'jsonrpc': '2.0', 'id': asked['id'], 'result': result}), flush=True)\n"
+    )
+    server = {"command": sys.executable, "args": [str(tmp_path / "server.py")], "legacy": True, "timeout": 5}
+    async with kernel_with(config={"mcp": {"servers": {"up": server}}}) as kernel:
+        assert await call(kernel, "up_pay") == MENDED

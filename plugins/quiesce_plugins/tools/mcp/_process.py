@@ -15,6 +15,8 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
+from ._halves import without_halves
+
 _LONGEST_MESSAGE = 64 * 2**20
 _KEPT_STDERR = 8192
 _GRACE = 1.0
@@ -53,7 +55,7 @@ class Child:
             while True:
                 line = await lines.receive_until(b"\n", _LONGEST_MESSAGE)
                 with suppress(ValueError):  # many servers print a banner
-                    await received.send(SessionMessage(jsonrpc_message_adapter.validate_json(line)))
+                    await received.send(SessionMessage(jsonrpc_message_adapter.validate_json(without_halves(line))))
         except anyio.DelimiterNotFound:
             self.ending = f"it sent a message of more than {_LONGEST_MESSAGE // 2**20} MB"
         except _CLOSED:

@@ -17,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from quiesce import InvalidInput, LedgerError
 from quiesce.contracts.secrets import Secrets
 
+from ._halves import mend_halves
 from ._logins import ServerLogins
 from ._pending import note_response
 from ._process import Child
@@ -65,7 +66,7 @@ class Line:
         headers = {name: text for name, value in server.headers.items() if (text := expand(value).strip())}
         has_own_login = "authorization" in map(str.lower, headers) or httpx2.URL(url).userinfo
         self._auth = None if has_own_login else self._logins.auth(self._name, self._scope)
-        hooks: Any = {"request": [self._note_token], "response": [note_response]}
+        hooks: Any = {"request": [self._note_token], "response": [note_response, mend_halves]}
         http = httpx2.AsyncClient(headers=headers, auth=self._auth, timeout=None, event_hooks=hooks)
         if server.sse:
             return sse_client(url, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=_LONGEST_EVENT)
