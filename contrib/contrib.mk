@@ -22,7 +22,7 @@ lint-contrib: $(READY)
 # The tests play one episode for each framework. This plays all, or some, as in: make kill-adapters ARGS="--every 10"
 kill-adapters: $(VENV)/dbos
 	set -e; for engine in pydantic_ai openai_agents langchain dbos; do \
-		$(ADAPTERS) $(BIN)/python -m tests.adapters.kills $$engine $(EPISODES) $(ARGS); \
+		$(ADAPTERS) $(BIN)/python -m tests.plugins.adapters.kills $$engine $(EPISODES) $(ARGS); \
 	done
 
 bench-adapters: $(VENV)/dbos

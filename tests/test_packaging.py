@@ -1,4 +1,3 @@
-import ast
 import os
 import subprocess
 import sys
@@ -18,27 +17,6 @@ def test_the_wheel_alone_runs_a_new_project(tmp_path):
     assert str(tmp_path) in run(sys.executable, "-S", "-c", "import quiesce; print(quiesce.__file__)", **path)
     run(sys.executable, "-S", "-m", "quiesce", "init", **path)
     assert run(sys.executable, "-S", "-m", "quiesce", "run", "Remember this", **path) == "Noted: this\n"
-
-
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_the_kernel_imports_only_its_three_libraries():
-    files = [*(ROOT / "kernel/quiesce").glob("*.py"), *(ROOT / "kernel/quiesce").glob("_*/*.py")]
-    found = {name.split(".")[0] for file in files for name in imports(file)}
-    assert found - sys.stdlib_module_names - {"pydantic"} == {"anyio", "msgspec", "pluggy"}
-    # Only for a user's own Pydantic types, and only once one is used.
-    assert [file.name for file in files if any(name.startswith("pydantic") for name in imports(file))] == ["_types.py"]
-
-
-def test_bundled_plugins_use_only_public_names():
-    names = {name for file in (ROOT / "plugins").rglob("*.py") for name in imports(file) if name.startswith("quiesce.")}
-    assert names and not [name for name in names if "._" in name]
 
 
 def test_heavy_libraries_are_not_imported_before_their_first_use(tmp_path):

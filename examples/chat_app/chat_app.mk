@@ -1,6 +1,6 @@
 .PHONY: chat-app chat-clients bench-streams
 
-CLIENTS := tests/kernel/chat/clients/node_modules/installed
+CLIENTS := tests/plugins/chat/clients/node_modules/installed
 
 chat-app: $(READY)
 	$(BIN)/uvicorn app:app --app-dir examples/chat_app --timeout-graceful-shutdown 2
@@ -10,8 +10,8 @@ test-core test-long: chat-clients
 # Without npm, the tests that need these clients say so.
 chat-clients: $(if $(shell command -v npm),$(CLIENTS))
 
-$(CLIENTS): tests/kernel/chat/clients/package.json
-	cd tests/kernel/chat/clients && npm install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error
+$(CLIENTS): tests/plugins/chat/clients/package.json
+	cd tests/plugins/chat/clients && npm install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error
 	@touch $@
 
 bench-streams: $(INSTALLED)

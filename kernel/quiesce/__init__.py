@@ -1,4 +1,6 @@
-"""An event-driven plugin microkernel for LLM agents."""
+"""An event-driven plugin microkernel."""
+
+import pkgutil as _pkgutil
 
 from ._edge._turn import State, Turn
 from ._fixed_names import fix_names as _fix_names
@@ -39,5 +41,8 @@ __all__ = [
     "Transaction", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert", "handler",
     "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
 ]  # fmt: skip
+
+# In a checkout, some subpackages are beside the bundled plugins, in a second folder. A wheel has them all in one.
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 _fix_names()

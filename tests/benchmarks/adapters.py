@@ -41,7 +41,10 @@ async def on_quiesce(mounted, database):
 
 
 async def runners_of(framework, stack, folder, with_dbos):
-    rig, flags = importlib.import_module(f"tests.adapters.on_{framework}"), SimpleNamespace(loopback=0, latency_ms=0)
+    rig, flags = (
+        importlib.import_module(f"tests.plugins.adapters.on_{framework}"),
+        SimpleNamespace(loopback=0, latency_ms=0),
+    )
     agent = bare = streaming = rig.agent(reply, [workload.add])
     if framework == "pydantic_ai":  # with the model that the peers' benchmark gives it, and DBOS
         from w1_pydantic_model import make_model

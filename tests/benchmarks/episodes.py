@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from quiesce import Plugin, Tool, lifespan
-from quiesce.contracts.transcripts import read_transcripts
+from quiesce.shared.transcripts import read_transcripts
 
 CHANGES_THE_DATABASE = ("book_", "cancel_", "update_", "send_")
 CONFIG = """

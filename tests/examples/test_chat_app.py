@@ -12,9 +12,9 @@ from contextlib import ExitStack, closing
 import httpx2
 import pytest
 
-from tests.kernel.chat.real_clients import KINDS
-from tests.kernel.chat.real_clients import node as node
 from tests.nats_servers import Server
+from tests.plugins.chat.real_clients import KINDS
+from tests.plugins.chat.real_clients import node as node
 from tests.support import ROOT, missing
 
 

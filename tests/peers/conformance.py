@@ -15,8 +15,8 @@ from anyio.abc import SocketAttribute
 
 from quiesce import CallError, Turn, tool
 from quiesce.contracts.control import Approvals
-from quiesce.contracts.documents import document
 from quiesce.contracts.messages import Image, Text
+from quiesce.shared.documents import document
 from tests.plugins.tools.rig import PEERS, serving_http
 from tests.support import ROOT
 

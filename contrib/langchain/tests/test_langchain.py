@@ -19,8 +19,8 @@ from langgraph.types import Command, interrupt
 from quiesce_langchain import durable
 
 from quiesce import InvalidInput, PluginError
-from tests.adapters import on_langchain as rig
-from tests.adapters.suite import ASK, AdapterSuite, Down, Receipt, Shop
+from tests.plugins.adapters import on_langchain as rig
+from tests.plugins.adapters.suite import ASK, AdapterSuite, Down, Receipt, Shop
 
 
 class TestSuite(AdapterSuite):

@@ -22,8 +22,8 @@ from quiesce_openai_agents import journalled
 from quiesce import PluginError
 from quiesce.chat import Conversations
 from quiesce.contracts.messages import ToolCall
-from tests.adapters import on_openai_agents as rig
-from tests.adapters.suite import ASK, AdapterSuite, Receipt, Shop
+from tests.plugins.adapters import on_openai_agents as rig
+from tests.plugins.adapters.suite import ASK, AdapterSuite, Receipt, Shop
 
 
 class TestSuite(AdapterSuite):

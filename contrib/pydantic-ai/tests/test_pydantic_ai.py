@@ -29,8 +29,8 @@ from quiesce_pydantic_ai import Durability, durable
 from quiesce import InvalidInput, Kernel, Output, PluginError, admin
 from quiesce.contracts.messages import Image
 from quiesce.contracts.search import Embedder
-from tests.adapters import on_pydantic_ai as rig
-from tests.adapters.suite import ASK, AdapterSuite, Shop, results_in
+from tests.plugins.adapters import on_pydantic_ai as rig
+from tests.plugins.adapters.suite import ASK, AdapterSuite, Shop, results_in
 from tests.plugins.context.rig import WordEmbedder
 
 

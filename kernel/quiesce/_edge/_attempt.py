@@ -5,6 +5,7 @@ import math
 import anyio.lowlevel
 import msgspec
 
+from .._mounts._tool import Tool
 from .._storage._journal import Journal
 from .._storage._ledger import Batch
 from .._storage._session import Session
@@ -36,7 +37,7 @@ class Attempt:
         self.replay = Replay(journal, self.reads, self.flight)
         self.tape = Tape(self.runtime, session.name)
 
-    async def go_live(self, frame: Frame, given: object) -> None:
+    async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
         """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
         if self.cancelled:
             await self.stop_when_quiet(frame, Cancelled())

@@ -112,7 +112,7 @@ class Calls:
                 traced = self.traced[frame.id] = TracedCall(frame.id, parent.id, name, kind, effect, *fingerprint(args))
             if frame.id in attempt.journal.entries and (entry := await attempt.replay.answer(frame, args)):
                 return outcome_of(entry)
-            await attempt.go_live(frame, args)
+            await attempt.go_live(frame, args, tool)
             if traced:
                 traced.start = attempt.runtime.clock()
             try:
@@ -226,7 +226,7 @@ class _LiveCall:
 
     async def _invoke(self, call: Call, args: Any) -> Any:
         tool = call.tool
-        if self.calls.traced and tool.kind == "model":  # not a tool's: its final arguments may hold secrets
+        if self.calls.traced and tool.unpredictable:  # another tool's final arguments may hold secrets
             self.calls.traced[call.id].args = fingerprint(call.args)[0]
         if not self.calls.hooks.around_call:
             return await self._run_in_slot(tool, args)

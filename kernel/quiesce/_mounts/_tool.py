@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 class Tool:
     """Something that a turn can call. `@tool` builds one from a function; build it yourself to mount one at run time.
 
-    `validate` turns the arguments into what `run` receives, or raises `ValueError`. Only those of `kind` "tool" are
-    offered to models. `meta` is for plugins; the kernel does not read it.
+    `validate` turns the arguments into what `run` receives, or raises `ValueError`. A `kind` other than "tool" marks
+    one that a plugin calls for its own purposes. `meta` is for plugins; the kernel does not read it.
+
+    An `unpredictable` tool may answer the same arguments differently each time. So `deploy check` never runs it, and
+    a trace holds its arguments as the hooks left them, which therefore must hold no secret.
     """
 
     name: str
@@ -32,6 +35,7 @@ class Tool:
     timeout: float | None = None
     kind: str = "tool"
     meta: Mapping[str, Any] = field(default_factory=dict)
+    unpredictable: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name, "a tool's name")

@@ -18,9 +18,9 @@ from .._values import _json
 from .._values._decoding import decode_delivery, decode_event
 from .._values._errors import InvalidInput
 from .._values._event import Event
+from .._values._keys import scope_prefix
 from .._values._records import EVENTS, INBOX, SESSION
 from .._values._updates import Committed, Failed
-from ..contracts.keys import scope_prefix
 from ._cleanup import Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
 from ._sessions import Trim, drop_keys, drop_turns, empty, remains, until_gone

@@ -1,7 +1,7 @@
 """Running each unfinished turn against this kernel's code, as far as its journal goes, with no effect."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -27,7 +27,6 @@ from .._triggers._registry import read_triggers
 from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, locate
 from .._values._fault import own_fault
 from .._values._records import ENDING, INBOX, Delivery, Entry
-from ..contracts.names import MODEL_KIND, TOKENS_KIND, model_of
 from ._census import logs_under
 
 Verdict = Literal["follows", "diverges", "fails", "no handler", "unknown"]
@@ -36,7 +35,7 @@ _PATIENCE = 30.0
 
 
 class Rehearsal(msgspec.Struct, frozen=True):
-    """What would become of an unfinished turn. It is "unknown" if only a model or a new wait could tell."""
+    """What would become of an unfinished turn. It is "unknown" if only a new answer or a new wait could tell."""
 
     session: str
     turn: str
@@ -52,21 +51,19 @@ class _Unknown(QuiesceError):
 class _DryRun(Attempt):
     """It goes past its journal only to reach an effect that the journal holds, and never starts one."""
 
-    def __init__(self, session: Session, delivery: Delivery, journal: Journal, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, session: Session, delivery: Delivery, journal: Journal) -> None:
         super().__init__(session, delivery, journal)
         self.is_live = False
         self.recorded = set(journal.entries)
-        self._tools = tools
 
-    async def go_live(self, frame: Frame, given: object) -> None:
+    async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
         entry, unmatched = self.journal.entries.get(frame.id), self.replay.unmatched.values()
         if entry and entry.effect != "none":  # it is running now, or was interrupted
             self.replay.pass_over(entry)
             await self.stop_when_quiet(frame, Parked())
         if not (entry or self.replay.missing_effects() or any(frame.id in each.path for each in unmatched)):
             await self.stop_when_quiet(frame, Parked())
-        tool = None if isinstance(given, str) else self._tools.get(frame.name)
-        if model_of(frame.name) or (tool and tool.kind in (MODEL_KIND, TOKENS_KIND)):  # one may not be mounted
+        if tool and tool.unpredictable:
             await self.flight.hold(frame, lambda: not self.replay.missing_effects())
             asks = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
             await self.stop_when_quiet(frame, asks if self.replay.missing_effects() else Parked())
@@ -153,7 +150,7 @@ async def _judge(core: Core, session: Session, delivery: Delivery, handler: Hand
     table = core.host.table
     hooks = table.hooks.without_call_hooks(())
     while True:
-        attempt = _DryRun(session, delivery, journal, table.generation.tools)
+        attempt = _DryRun(session, delivery, journal)
         outcome = await _run(Calls(attempt, table.generation, hooks, traced=False), handler)
         verdict, error = _verdict(attempt, outcome)
         if not isinstance(error, Diverged) or journal.divergence:

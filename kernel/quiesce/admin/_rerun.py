@@ -59,7 +59,7 @@ class _Rerun(Attempt):
             span = span_named(name)
             self.reads.listings[name] = Listing(span, {key: values[key] for key in span.cut(sorted(values))}, 0)
 
-    async def go_live(self, frame: Frame, given: object) -> None:
+    async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
         if frame.id in self.entered:
             return
         if isinstance(given, str):

@@ -2,15 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
 from .. import admin
 from .._scheduler._control import Action
-from ..contracts.agent import FILTERED_OPTION
-from ..contracts.names import agent_handler
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
 _Name = Annotated[str, typer.Argument(help="The plugin's name.")]
@@ -76,22 +74,6 @@ async def _command(action: Action, name: str, chosen: list[str] | None, as_json:
         print(harmless(f"{worker}: {error or f'{action}ed {name}'}"), file=sys.stderr if error else sys.stdout)
     if any(outcomes.values()):
         raise typer.Exit(1)
-
-
-@synchronous
-async def triggers_list(as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Show the triggers of this config, and those that other workers have recorded."""
-    async with open_kernel(config, role="inspector") as kernel:
-        recorded = {trigger.name: trigger for trigger in await admin.triggers(kernel)}
-        triggers = recorded | dict(kernel.mounts.triggers)
-    rows: list[dict[str, Any]] = [
-        msgspec.structs.asdict(trigger) | {"recorded": name in recorded} for name, trigger in triggers.items()
-    ]
-    for row in rows:  # a filtered trigger is mounted as its gate, which carries what the config said
-        if entry := row["options"].get(FILTERED_OPTION):
-            row |= {"session": None, "handler": agent_handler(entry.get("agent", "default")), **entry, "options": {}}
-    filters = [name for name in ("when", "cooldown", "rule", "debounce", "batch") if any(name in row for row in rows)]
-    show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json=as_json)
 
 
 @synchronous

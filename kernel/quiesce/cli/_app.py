@@ -20,24 +20,18 @@ from ._command import ConfigOption, given_first, harmless
 
 # Named as in the entry-point group, and like those imported only when they are needed.
 _COMMANDS = {
-    "init": "_init:init",
-    "run": "_turns:run",
-    "call": "_turns:call",
     "emit": "_operate:emit",
     "serve": "_serve:serve",
     "cancel": "_operate:cancel",
-    "log": "_log:log",
     "mounts": "_inspect:mounts",
     "workers": "_admin:workers",
     "export": "_admin:export",
     "import": "_admin:import_",
-    "check": "_kit:check",
-    "simulate": "_kit:simulate",
+    "simulate": "_simulate:simulate",
     "plugins.": "_inspect:plugins",
     "plugins.load": "_admin:plugins_load",
     "plugins.reload": "_admin:plugins_reload",
     "plugins.unload": "_admin:plugins_unload",
-    "new.plugin": "_kit:new_plugin",
     "state.get": "_inspect:state_get",
     "state.list": "_inspect:state_list",
     "state.set": "_operate:state_set",
@@ -46,7 +40,6 @@ _COMMANDS = {
     "dead.retry": "_dead:retry",
     "dead.discard": "_dead:discard",
     "deploy.check": "_deploy:check",
-    "triggers.list": "_admin:triggers_list",
     "triggers.forget": "_admin:triggers_forget",
 }
 _GROUPS = {

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from .. import InvalidInput, Kernel, admin
-from ..contracts.retention import seconds_in
+from .._values._ages import seconds_in
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
 _Ids = Annotated[

@@ -4,5 +4,9 @@ from .._storage._bus import Bus, Driver
 from .._storage._ledger import Batch, Lease, Ledger, Record, Stored, Wake
 from .._storage._paging import Paged, Span
 from .._values._errors import Conflict
+from ._network import EXPIRY, Network
 
-__all__ = ["Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Paged", "Record", "Span", "Stored", "Wake"]
+__all__ = [
+    "EXPIRY", "Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Network", "Paged", "Record", "Span", "Stored",
+    "Wake",
+]  # fmt: skip

@@ -1,4 +1,4 @@
-"""What can be found out about a plugin with no test code. No tool with an effect runs, and no model is called."""
+"""What can be found out about a plugin with no test code. No tool with an effect runs."""
 
 import asyncio
 import dataclasses
@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from random import Random
@@ -24,11 +24,10 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
-from ..contracts.sections import model_sections
-from ..contracts.tools import Catalogue, Schemas, View
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
 _PATIENCE = 5.0
+_ToolCheck = Callable[[Kernel, list[Tool]], list[str]]  # gives the problems that it finds
 _MISSING = re.compile(r"KeyError: '(\w+)'|missing required field `(\w+)`")
 
 
@@ -38,7 +37,7 @@ class Finding(NamedTuple):
     detail: str = ""
 
 
-async def check_up(config: Config, target: str, events: Sequence[Event] = ()) -> list[Finding]:
+async def check_up(config: Config, target: str, events: Sequence[Event], check_tools: _ToolCheck) -> list[Finding]:
     sources = list(_source.resolve(target, Path.cwd()))
     if len(sources) != 1:
         raise InvalidInput(f"{target} holds {len(sources)} plugins: name one")
@@ -46,7 +45,7 @@ async def check_up(config: Config, target: str, events: Sequence[Event] = ()) ->
     before = asyncio.all_tasks(), set(threading.enumerate())
     try:
         async with _watching_for_blocks(checkup) as blocks:
-            findings = [Finding("load", "ok"), *await checkup.run(events)]
+            findings = [Finding("load", "ok"), *await checkup.run(events, check_tools)]
     except PluginError as error:
         return [Finding("load", "problem", str(error))]
     await anyio.sleep(0.05)
@@ -71,12 +70,10 @@ class _Checkup:
     def __init__(self, config: Config, source: _source.Source) -> None:
         self.files: tuple[str, ...] = ()
         self._source = source
-        models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
         listed = [str(source.path or source.module)]
         others = [entry for entry in kernel_keys(config).plugins if source not in _source.resolve(entry, config.root)]
         changes = {
             "url": "memory://",
-            "models": models,
             "worker": {"retries": 0, "drain": 0},
             "plugins": others + listed,
         }
@@ -86,16 +83,14 @@ class _Checkup:
         """Each has the same ids and the same time, as the attempts at one turn do."""
         return Kernel(self._config, role="caller", clock=lambda: 1e9, random=Random(0))
 
-    async def run(self, events: Sequence[Event]) -> list[Finding]:
+    async def run(self, events: Sequence[Event], check_tools: _ToolCheck) -> list[Finding]:
         name = self._source.name
         self.files = (str(self._source.path),) if self._source.path else ()
         async with self._kernel() as kernel:
             file = Path(getattr(sys.modules.get(self._source.module), "__file__", None) or self._source.path or "")
             self.files = (str(file.parent if file.name == "__init__.py" else file),)
             own = [mount.service for mount in kernel.mounts.all if mount.plugin == name]
-            findings = [
-                _finding("schemas and stubs", _schema_problems(kernel, [t for t in own if isinstance(t, Tool)]))
-            ]
+            findings = [_finding("schemas and stubs", check_tools(kernel, [t for t in own if isinstance(t, Tool)]))]
             await kernel.reload(name)
             try:
                 await kernel.unload(name)
@@ -182,21 +177,6 @@ def _guess(trigger: Trigger) -> Event:
             inner = inner.setdefault(step, {})
         inner[last] = "1"
     return Event(re.sub(r"[*>]", "x", trigger.subject), data, "event", 1e9)
-
-
-def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:
-    contracts: list[Any] = [Schemas, Catalogue]
-    problems, found = [], {contract: [*kernel.mounts.services(contract).values()] for contract in contracts}
-    offers = {o.tool.name: o for each in found[Catalogue] for o in each.offers(View(kernel.mounts)).values()}
-    for tool in tools:
-        try:
-            for schemas in found[Schemas]:
-                schemas.validator(tool.input_schema), schemas.validator(tool.output_schema)
-            if tool.name in offers:
-                compile(offers[tool.name].stub, "its stub", "exec")
-        except (InvalidInput, SyntaxError) as error:
-            problems.append(f'"{tool.name}": {error}')
-    return problems
 
 
 @asynccontextmanager

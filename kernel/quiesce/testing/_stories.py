@@ -23,8 +23,6 @@ from .._storage._runtime import logger
 from .._storage._waking import background
 from .._values import _json
 from .._values._records import SESSION
-from ..contracts.messages import ToolCall
-from ..contracts.model import Request
 from ..drivers import Batch, Driver
 from ..drivers.memory import MemoryBus, MemoryLedger
 from ._checkup import end_sleeps
@@ -216,22 +214,17 @@ def _saving(record: dict[str, Any]) -> str:
     return "its journal"
 
 
-def check_plugin(
+def search_stories(
     plugin: Any,
     events: Sequence[Event] | st.SearchStrategy[Event],
     invariant: Callable[[World], Any],
     *,
-    fakes: Mapping[type, Callable[[], Any]] | None = None,
-    model: Callable[[Request, Random], Any] | None = None,
-    upgrade: Any = None,
-    config: Mapping[str, Any] | None = None,
-    examples: int = 100,
+    fakes: Mapping[type, Callable[[], Any]],
+    upgrade: Any,
+    make_config: Callable[[], Mapping[str, Any]],
+    examples: int,
 ) -> None:
-    """Search for a story that breaks an invariant, and raise `Violation` with the shortest. Call it from a plain `def`.
-
-    `invariant(world)` asserts, and may be async. `fakes` make the services of each run. `model(request, random)` is the
-    default model, and should vary its words by chance. `upgrade` is the plugin's next version.
-    """
+    """Raise `Violation` with the shortest story that breaks the invariant. Each story gets a config of its own."""
     arriving = st.tuples(st.just("emit"), events if isinstance(events, st.SearchStrategy) else st.sampled_from(events))
     crash = st.tuples(
         st.just("crash"),
@@ -255,7 +248,7 @@ def check_plugin(
             runner.run(play(steps))
 
     async def play(steps: list[_Step]) -> None:
-        async with _running(plugin, upgrade, _config(config or {}, model), fakes or {}) as (run, world):
+        async with _running(plugin, upgrade, _with_short_waits(make_config()), fakes) as (run, world):
             try:
                 for step in [*steps, None]:
                     await (run.take(*step) if step else run.finish())
@@ -274,16 +267,8 @@ def check_plugin(
         logger.setLevel(level)
 
 
-def _config(given: Mapping[str, Any], model: Callable[[Request, Random], Any] | None) -> dict[str, Any]:
-    chance, ids = Random(0), count()
-
-    def reply(request: Request) -> Any:
-        said = model(request, chance) if model else "ok"
-        fresh = (msgspec.structs.replace(b, id=f"call_{next(ids)}") if isinstance(b, ToolCall) else b for b in said)
-        return list(fresh) if isinstance(said, list) else said
-
-    models = {name: {"backend": "scripted", "function": reply} for name in ["default", *given.get("models", ())]}
-    return {**given, "models": models, "worker": {"backoff": 0.1, **given.get("worker", {}), "lease": _LEASE}}
+def _with_short_waits(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, "worker": {"backoff": 0.1, **config.get("worker", {}), "lease": _LEASE}}
 
 
 @asynccontextmanager

@@ -12,7 +12,7 @@ import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
 from quiesce.contracts.agent import warn_of_unknown_agents
-from quiesce.contracts.http import listening, serving
+from quiesce.shared.http import listening, serving
 
 
 class _Section(msgspec.Struct):

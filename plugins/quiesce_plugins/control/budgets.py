@@ -29,8 +29,8 @@ from quiesce.contracts.control import DELIVER, JUDGE, Joining, OnBehalf
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import MODEL_KIND, agents_among, model_of
-from quiesce.contracts.sections import agent_sections
 from quiesce.contracts.usage import COST, INPUT_TOKENS
+from quiesce.shared.sections import agent_sections
 
 _Limit = Annotated[float, msgspec.Meta(ge=0)] | None
 _MEASURES = ("tokens", "money", "calls", "seconds")

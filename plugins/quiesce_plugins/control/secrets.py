@@ -12,7 +12,7 @@ import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
 from quiesce.contracts.secrets import Secrets
-from quiesce.contracts.sections import model_sections, refers_to_secrets
+from quiesce.shared.sections import model_sections, refers_to_secrets
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)

@@ -39,7 +39,9 @@ async def test_a_rehearsal_does_not_ask_a_model_that_is_not_mounted():
 
         @handler(name="go")
         async def go(turn):
-            await turn.invoke(Tool("model:own", note, effect="none", kind="model"), {"prompt": prompt})
+            await turn.invoke(
+                Tool("model:own", note, effect="none", kind="model", unpredictable=True), {"prompt": prompt}
+            )
             await turn.invoke(Tool("pay", note), {})
             await turn.wait("never")
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from quiesce import Config, Event, InvalidInput, Kernel, PluginError, Turn, admin, on, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.testing import Recording, ScriptedModel, Violation, arguments, check_plugin, events, virtual_time
-from quiesce.testing._checkup import check_up
+from quiesce.testing._offline_checkup import check_offline
 from quiesce.testing._seeded import run_seed
 from tests.benchmarks import reloads
 from tests.kernel.loader.test_tool_types import Folder
@@ -187,7 +187,7 @@ FAULTS = {
 async def test_the_check_finds_each_kind_of_fault_and_runs_no_effect(check, tmp_path):
     boom = f"@tool\ndef boom(n: str):\n    open({str(tmp_path / 'ran')!r}, 'w').close()\n"
     (file := tmp_path / "faulty.py").write_text(f"import asyncio, time\nfrom quiesce import *\n{boom}{FAULTS[check]}")
-    findings = await check_up(Config(), str(file))
+    findings = await check_offline(Config(), str(file))
     assert [finding.check for finding in findings if finding.status == "problem"] == [check]
     assert not (tmp_path / "ran").exists()
 
@@ -197,9 +197,9 @@ def test_every_bundled_plugin_passes_the_check(tmp_path):
     code = """
 import asyncio, sys
 from quiesce import Config
-from quiesce.testing._checkup import check_up
+from quiesce.testing._offline_checkup import check_offline
 for module in sys.argv[1:]:
-    print(module, [finding for finding in asyncio.run(check_up(Config(), module)) if finding.status != "ok"])
+    print(module, [finding for finding in asyncio.run(check_offline(Config(), module)) if finding.status != "ok"])
 """
     modules = [point.module for point in entry_points(group="quiesce") if point.module.startswith("quiesce_plugins.")]
     done = subprocess.run([sys.executable, "-c", code, *modules], cwd=tmp_path, capture_output=True, text=True)

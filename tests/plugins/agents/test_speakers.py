@@ -6,8 +6,8 @@ from quiesce import Committed, Failed, Output, admin, provide, tool
 from quiesce.chat import Conversations, Desk
 from quiesce.contracts.agent import Agent, Briefing
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
-from tests.kernel.chat.rig import followed, say
 from tests.kernel.rig import anyio_backend as anyio_backend
+from tests.plugins.chat.rig import followed, say
 from tests.plugins.rig import running
 from tests.support import quiesce
 

@@ -28,9 +28,9 @@ from quiesce import (
     json_schema,
     tool,
 )
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
 from quiesce.contracts.model import Request, ToolSpec
+from quiesce.shared.backends import WireTools
 from quiesce_plugins.models.anthropic import anthropic
 from quiesce_plugins.models.anthropic._messages import new_conversations
 from quiesce_plugins.models.anthropic._request import build

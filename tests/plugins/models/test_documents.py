@@ -8,8 +8,8 @@ import pytest
 from mcp import Client, types
 
 from quiesce import InvalidInput, tool
-from quiesce.contracts.documents import LARGEST_DOCUMENT, document, read_attachment
 from quiesce.contracts.messages import Image, ToolCall, ToolResult
+from quiesce.shared.documents import LARGEST_DOCUMENT, document, read_attachment
 from quiesce_plugins.tools.mcp._server import Offering
 from tests.plugins.tools.rig import UPSTREAM, failure, web_server
 from tests.support import kernel_with, quiesce, scripted

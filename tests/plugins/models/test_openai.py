@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from quiesce import CallError, tool
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Request, ToolSpec
+from quiesce.shared.backends import WireTools
 from quiesce.testing import ModelContract
 from quiesce_plugins.models.openai import openai
 from quiesce_plugins.models.openai._chat_request import build

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from quiesce import Config, InvalidInput, Kernel
-from quiesce.cli._init import init
 from quiesce.contracts.messages import Text, ToolCall
 from quiesce_plugins.ops.doctor._live import live_findings
+from quiesce_plugins.ops.scaffold._init import init
 from tests.plugins.models.dialects import DIALECTS, KEY_VARIABLE
 from tests.support import quiesce
 

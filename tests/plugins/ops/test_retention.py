@@ -5,7 +5,7 @@ import pytest
 
 from quiesce import Event, InvalidInput, Permanent, PluginError, Turn, admin, handler, tool
 from quiesce.contracts.control import Children, Timers
-from quiesce.contracts.retention import seconds_in
+from quiesce.lowlevel import seconds_in
 from quiesce_plugins.ops.inspector._recorded import read_traces
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import distant, new_store

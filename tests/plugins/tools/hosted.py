@@ -14,7 +14,7 @@ from mcp.shared.exceptions import UrlElicitationRequiredError
 from mcp.types import ElicitRequestURLParams
 from pydantic import BaseModel
 
-from quiesce.contracts.http import listening, serving
+from quiesce.shared.http import listening, serving
 
 
 class Accounts:

@@ -12,8 +12,8 @@ from pydantic import ConfigDict, TypeAdapter
 
 from quiesce import Kernel, Turn, tool
 from quiesce.chat import Desk
-from quiesce.contracts.http import listening
-from quiesce.contracts.http import serving as http_serving
+from quiesce.shared.http import listening
+from quiesce.shared.http import serving as http_serving
 from quiesce_plugins.context.search import _finder
 from quiesce_plugins.tools.mcp import _answering
 from quiesce_plugins.tools.mcp._server import Offering

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from quiesce import InvalidInput
-from quiesce.contracts.schemas import Schema, look_up, parts
-from quiesce.contracts.text_files import read_text
+from quiesce.shared.schemas import Schema, look_up, parts
+from quiesce.shared.text_files import read_text
 
 _METHODS = ("get", "head", "options", "put", "delete", "post", "patch")
 _LARGEST = 128 << 20

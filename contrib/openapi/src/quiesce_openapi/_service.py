@@ -13,8 +13,8 @@ import httpx2
 import msgspec
 
 from quiesce import CallError, OutcomeUnknown, Turn
-from quiesce.contracts.documents import LARGEST_DOCUMENT, document, document_type
 from quiesce.contracts.effects import failure, leaves_doubt, was_sent
+from quiesce.shared.documents import LARGEST_DOCUMENT, document, document_type
 
 from ._encoding import request_of
 from ._operations import Operation, essence, is_json

@@ -7,8 +7,8 @@ from typing import Any
 from ..._storage._runtime import logger
 from ..._storage._waking import background
 from ..._values._config import Config
-from ...contracts.network import Network
 from .. import Driver
+from .._network import Network
 from ._bus import NatsBus
 from ._connection import Connection
 from ._ledger import NatsLedger, check_stream, stream_config

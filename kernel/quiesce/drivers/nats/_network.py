@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from nats.aio.msg import Msg
 
-from ...contracts.network import EXPIRY
+from .._network import EXPIRY
 from . import _parts
 from ._connection import Connection, nobody_listens
 from ._names import Names

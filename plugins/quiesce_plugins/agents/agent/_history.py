@@ -8,7 +8,7 @@ import msgspec
 from quiesce import Turn, TurnRecord, convert
 from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import MESSAGE, Message
-from quiesce.contracts.prompts import is_revision
+from quiesce.shared.prompts import is_revision
 
 _CACHED_BYTES = 32 << 20  # as JSON
 _FIRST_PAGE = 16

@@ -8,7 +8,7 @@ from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Answer
 from quiesce.contracts.messages import MESSAGE, Aside, Message, ToolCall
 from quiesce.contracts.model import Reply, Request
-from quiesce.contracts.prompts import prompt_of
+from quiesce.shared.prompts import prompt_of
 
 from ._fitting import ask
 from ._replies import spoken

@@ -5,7 +5,7 @@ import msgspec
 from quiesce import InvalidInput, Turn
 from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import Message
-from quiesce.contracts.prompts import Revision
+from quiesce.shared.prompts import Revision
 
 from ._history import messages_before
 

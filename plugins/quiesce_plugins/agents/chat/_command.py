@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from quiesce import InvalidInput, Kernel, admin
-from quiesce.cli import ConfigOption, ContextOption, Screen, follow_turn, open_kernel, synchronous
-from quiesce.contracts.documents import read_attachment
+from quiesce.cli import ConfigOption, ContextOption, open_kernel, synchronous
 from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.names import agent_handler, agents_among
+from quiesce.shared.documents import read_attachment
+from quiesce.shared.terminal import Screen, follow_turn
 
 from ._conversation import Conversation
 

@@ -1,11 +1,11 @@
 """What a session has said and spent."""
 
 from quiesce import InvalidInput, Kernel, TurnRecord, Update, convert
-from quiesce.cli import Screen
 from quiesce.contracts.marking import unmark
 from quiesce.contracts.messages import MESSAGE, Message
 from quiesce.contracts.names import agent_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
+from quiesce.shared.terminal import Screen
 
 _SHOWN = 20  # turns, on attaching
 

@@ -9,7 +9,7 @@ import typer
 from quiesce import Committed, InvalidInput, Waiting, admin, suggest
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 from quiesce.contracts.names import COMPACT
-from quiesce.contracts.retention import seconds_in
+from quiesce.lowlevel import seconds_in
 
 from ._describe import awaited, describe, stamp
 

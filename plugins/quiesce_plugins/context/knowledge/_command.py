@@ -11,9 +11,9 @@ import typer
 
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
-from quiesce.contracts.progress import progress_bar
 from quiesce.contracts.search import Search, Source
 from quiesce.contracts.tools import View
+from quiesce.shared.progress import progress_bar
 
 from ._formats import KINDS
 from ._library import Library

@@ -15,7 +15,7 @@ import msgspec
 from quiesce import InvalidInput, Kernel, Plugin
 from quiesce.contracts.keys import scope_prefix
 from quiesce.contracts.search import Entry, Shelf
-from quiesce.contracts.text_files import walk
+from quiesce.shared.text_files import walk
 
 from ._formats import Passage, can_convert, is_converted, passages, why_skipped
 

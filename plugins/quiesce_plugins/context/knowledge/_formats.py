@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from quiesce import InvalidInput
-from quiesce.contracts.text_files import read_text
+from quiesce.shared.text_files import read_text
 
 _MARKDOWN = (".md", ".markdown", ".mdx")
 _PLAIN = (*_MARKDOWN, ".txt", ".text", ".rst")

@@ -10,9 +10,9 @@ import typer
 
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, read_lines, show, show_table, synchronous
-from quiesce.contracts.progress import progress_bar
 from quiesce.contracts.search import Search
 from quiesce.contracts.tools import View
+from quiesce.shared.progress import progress_bar
 
 
 @synchronous

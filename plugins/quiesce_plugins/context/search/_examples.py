@@ -13,10 +13,10 @@ import msgspec
 
 from quiesce import Kernel, Turn, TurnRecord
 from quiesce.contracts.keys import Cleanup, scope_prefix, segment
-from quiesce.contracts.mirror import Mirror
 from quiesce.contracts.names import CONTEXTUAL_SEARCH
 from quiesce.contracts.search import Entry, Hit, Shelf
 from quiesce.contracts.tools import Catalogue, View, Viewer
+from quiesce.shared.mirror import Mirror
 
 _FORMAT = 1
 _NOTES, _USED, WRITTEN = "search/notes", "search/used", "search/written"

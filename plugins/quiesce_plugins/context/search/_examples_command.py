@@ -9,9 +9,9 @@ import typer
 from quiesce import Committed, InvalidInput, Kernel, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
 from quiesce.contracts.names import model_call
-from quiesce.contracts.progress import progress_bar
 from quiesce.contracts.tools import Catalogue, Offer, View
 from quiesce.contracts.usage import TOKENS
+from quiesce.shared.progress import progress_bar
 
 from ._examples import WRITTEN, Examples, changed
 from ._writing import WRITE, Order, digest

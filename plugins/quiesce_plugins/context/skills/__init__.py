@@ -12,8 +12,8 @@ import msgspec
 from quiesce import CallError, Config, InvalidInput, provide, settings, tool
 from quiesce.contracts.search import Entry, Shelf, Source
 from quiesce.contracts.skills import Skill, Skills
-from quiesce.contracts.text_files import read_text, walk
 from quiesce.contracts.tools import Catalogue, Offer, Viewer
+from quiesce.shared.text_files import read_text, walk
 
 from ._folders import LARGEST, Folders
 

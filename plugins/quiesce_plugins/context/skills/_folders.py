@@ -12,7 +12,7 @@ import msgspec
 
 from quiesce import InvalidInput
 from quiesce.contracts.skills import Skill
-from quiesce.contracts.text_files import read_text, walk
+from quiesce.shared.text_files import read_text, walk
 
 LARGEST = 4 << 20
 _REST = 30  # times as long as a look took, before the next: a large tree costs a thirtieth of the time at most

@@ -11,7 +11,7 @@ import msgspec
 from quiesce import Call, Config, Kernel, Plugin, Turn, hookimpl, provide, settings, suggest
 from quiesce.contracts.agent import Hosted
 from quiesce.contracts.limits import Limits, ModelLimits, Spending
-from quiesce.contracts.sections import model_sections
+from quiesce.shared.sections import model_sections
 
 from ._limit import Limit
 from ._permits import Permits, open_permits

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, InvalidInput
-from quiesce.contracts.schemas import parts, types_of
+from quiesce.shared.schemas import parts, types_of
 
 
 def readings(call: Call) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from quiesce import CallError
-from quiesce.contracts.backends import refusal
+from quiesce.shared.backends import refusal
 
 from ._settings import Settings
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from quiesce import CallError
-from quiesce.contracts.backends import Answered, Conversations
 from quiesce.contracts.messages import Block, Image, Message, Opaque, Text, Thinking, ToolCall, ToolResult
+from quiesce.shared.backends import Answered, Conversations
 
 from ._settings import PROVIDER
 

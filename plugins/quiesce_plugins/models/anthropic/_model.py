@@ -11,8 +11,8 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import WireTools, read_key
 from quiesce.contracts.model import Listener, Reply, Request
+from quiesce.shared.backends import WireTools, read_key
 
 from ._errors import explain
 from ._messages import Json, new_conversations

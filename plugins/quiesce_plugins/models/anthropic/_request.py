@@ -3,8 +3,8 @@
 import copy
 import re
 
-from quiesce.contracts.backends import Conversations, WireTools
 from quiesce.contracts.model import Request
+from quiesce.shared.backends import Conversations, WireTools
 
 from ._messages import Json, ending_in, is_thinking, text, to_wire
 from ._schemas import output_schema

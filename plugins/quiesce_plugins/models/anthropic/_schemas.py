@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quiesce.contracts.schemas import COMBINATORS, resolve, types_of
+from quiesce.shared.schemas import COMBINATORS, resolve, types_of
 
 from ._messages import Json
 

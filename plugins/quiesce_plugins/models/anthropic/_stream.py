@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking, ToolCall
 from quiesce.contracts.model import Reply, Stop
+from quiesce.shared.backends import WireTools
 
 from ._messages import Json
 from ._settings import PROVIDER

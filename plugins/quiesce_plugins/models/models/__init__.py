@@ -101,9 +101,24 @@ def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
 
     meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
     yield Tool(
-        model_call(name), reply, "Asks the model for a reply.", "none", validate=_request, kind=MODEL_KIND, meta=meta
+        model_call(name),
+        reply,
+        "Asks the model for a reply.",
+        "none",
+        validate=_request,
+        kind=MODEL_KIND,
+        unpredictable=True,
+        meta=meta,
     )
-    yield Tool(f"tokens:{name}", count, "Counts the tokens of a request.", "none", validate=_request, kind=TOKENS_KIND)
+    yield Tool(
+        f"tokens:{name}",
+        count,
+        "Counts the tokens of a request.",
+        "none",
+        validate=_request,
+        kind=TOKENS_KIND,
+        unpredictable=True,
+    )
 
 
 def _request(args: dict[str, Any]) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Block, Opaque
+from quiesce.shared.backends import WireTools
 
 from ._wire import as_json, malformed
 

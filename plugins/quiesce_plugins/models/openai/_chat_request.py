@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from quiesce.contracts.backends import Answered, Conversations, WireTools
 from quiesce.contracts.messages import Block, Image, Message, Opaque, Text, Thinking, ToolCall
 from quiesce.contracts.model import Request
+from quiesce.shared.backends import Answered, Conversations, WireTools
 
 from ._settings import Settings
 from ._wire import LONGEST_ID, Json, address, as_json, file_name, result_text

@@ -5,9 +5,9 @@ import logging
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking
 from quiesce.contracts.model import Reply, Stop
+from quiesce.shared.backends import WireTools
 
 from ._chat_calls import CallDelta, Calls
 from ._wire import Json, Show, StreamFailed, amounts, malformed

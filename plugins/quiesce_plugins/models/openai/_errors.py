@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from quiesce import CallError
-from quiesce.contracts.backends import refusal
+from quiesce.shared.backends import refusal
 
 from ._settings import Settings
 from ._wire import as_json

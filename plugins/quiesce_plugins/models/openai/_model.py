@@ -11,8 +11,8 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import Conversations, WireTools, read_key
 from quiesce.contracts.model import Listener, Reply, Request
+from quiesce.shared.backends import Conversations, WireTools, read_key
 
 from . import _chat_request, _responses_request
 from ._chat_stream import ChatAssembler

@@ -5,9 +5,9 @@ import secrets
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import WireTools
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking
 from quiesce.contracts.model import Reply, Stop
+from quiesce.shared.backends import WireTools
 
 from ._wire import Json, Show, StreamFailed, amounts, malformed
 

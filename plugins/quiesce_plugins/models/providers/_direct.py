@@ -14,9 +14,9 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from quiesce import CallError
-from quiesce.contracts.backends import Conversations, WireTools
 from quiesce.contracts.messages import Message
 from quiesce.contracts.model import Listener, Reply, Request, Stop
+from quiesce.shared.backends import Conversations, WireTools
 
 from ._errors import explain
 from ._model import estimate

@@ -7,9 +7,9 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.backends import read_key
 from quiesce.contracts.messages import Image, ToolResult
 from quiesce.contracts.model import Listener, Reply, Request
+from quiesce.shared.backends import read_key
 
 from ._settings import Settings
 

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_ai import messages as theirs
 
-from quiesce.contracts.backends import Answered, WireTools
 from quiesce.contracts.messages import Block, Image, Opaque, Text, Thinking, ToolCall, ToolResult
+from quiesce.shared.backends import Answered, WireTools
 
 _PART: TypeAdapter[theirs.ModelResponsePart] = TypeAdapter(theirs.ModelResponsePart)
 _EXTRAS = ("id", "signature", "provider_details")

@@ -12,7 +12,7 @@ import typer
 
 from quiesce import Config, Kernel, QuiesceError, admin
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
-from quiesce.contracts.sections import model_sections
+from quiesce.shared.sections import model_sections
 
 from ._finding import Finding
 from ._live import live_findings

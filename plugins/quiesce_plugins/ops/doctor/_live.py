@@ -10,7 +10,7 @@ from quiesce import CallError, Committed, Config, Event, Kernel, QuiesceError, T
 from quiesce.contracts.messages import Message, Text, ToolResult
 from quiesce.contracts.model import Reply, Request, ToolSpec
 from quiesce.contracts.names import model_call
-from quiesce.contracts.sections import model_sections
+from quiesce.shared.sections import model_sections
 
 from ._finding import Finding
 

@@ -14,8 +14,8 @@ from quiesce.contracts.control import Approvals
 from quiesce.contracts.evaluation import Made, Run, Score, Scorer
 from quiesce.contracts.messages import Message
 from quiesce.contracts.names import agent_handler, agents_among, model_call
-from quiesce.contracts.transcripts import messages_of, performed
 from quiesce.contracts.usage import COST, TOKENS
+from quiesce.shared.transcripts import messages_of, performed
 
 from ._cases import Case, Checks
 from ._checks import failures, scored

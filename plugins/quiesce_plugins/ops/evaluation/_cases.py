@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET
 
 from quiesce import InvalidInput, convert, suggest
-from quiesce.contracts.records import read_records, refuse_lines
+from quiesce.shared.records import read_records, refuse_lines
 
 from ._matching import patterns
 

@@ -12,7 +12,7 @@ import typer
 
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
-from quiesce.contracts.progress import progress_bar
+from quiesce.shared.progress import progress_bar
 
 if TYPE_CHECKING:
     from ._report import Outcome
@@ -105,7 +105,7 @@ async def cases(
     config: ConfigOption = None,
 ) -> None:
     """Print sessions, or conversations in OpenAI's or Anthropic's form, as cases for `quiesce eval`."""
-    from quiesce.contracts.transcripts import read_transcripts
+    from quiesce.shared.transcripts import read_transcripts
 
     from ._recorded import from_session, from_transcript
     from ._tools import Tools

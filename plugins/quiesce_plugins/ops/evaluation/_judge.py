@@ -10,7 +10,7 @@ from quiesce.contracts.marking import NOTICE, mark
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import model_call
-from quiesce.contracts.transcripts import performed
+from quiesce.shared.transcripts import performed
 
 JUDGE = "evaluation.judge"
 _LONGEST_RESULT = 4000

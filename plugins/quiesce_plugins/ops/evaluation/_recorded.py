@@ -6,7 +6,7 @@ from typing import Any
 from quiesce import InvalidInput, TurnRecord
 from quiesce.contracts.messages import Image, Message, Text
 from quiesce.contracts.names import agent_of, is_program
-from quiesce.contracts.transcripts import Performed, Transcript, exchanges, messages_of, performed
+from quiesce.shared.transcripts import Performed, Transcript, exchanges, messages_of, performed
 
 from ._tools import CALL_TOOL, MEANS
 

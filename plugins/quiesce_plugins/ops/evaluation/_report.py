@@ -10,8 +10,8 @@ import msgspec
 from quiesce import InvalidInput, Usage, convert
 from quiesce.contracts.evaluation import Made
 from quiesce.contracts.names import model_of
-from quiesce.contracts.records import read_records
 from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
+from quiesce.shared.records import read_records
 
 from ._noise import chance_of_amounts, chance_of_passes
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from quiesce import Call, CallError, Denied, InvalidInput, Tool, Turn, hookimpl
 from quiesce.contracts.control import Question, Verdict
-from quiesce.contracts.evaluation import Made, placeholder
+from quiesce.contracts.evaluation import Made
+from quiesce.shared.placeholders import placeholder
 
 from ._cases import Case, Wanted
 from ._judge import judge

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, TurnRecord, hookimpl, lifespan, settings
-from quiesce.contracts.http import listening, serving
+from quiesce.shared.http import listening, serving
 
 if TYPE_CHECKING:
     from ._metrics import Metrics

@@ -8,7 +8,7 @@ import typer
 
 from quiesce import InvalidInput, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
-from quiesce.contracts.http import listening
+from quiesce.shared.http import listening
 
 from ._recorded import read_traces
 from ._recordings import HOW_TO_RECORD

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quiesce import InvalidInput, Kernel, QuiesceError
-from quiesce.contracts.http import serving
+from quiesce.shared.http import serving
 
 from ._api import Api
 from ._routes import Route, routes

@@ -7,7 +7,8 @@ import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, Transaction, provide, settings, suggest
-from quiesce.contracts.retention import Expiry, seconds_in
+from quiesce.contracts.retention import Expiry
+from quiesce.lowlevel import seconds_in
 
 from ._sweep import KINDS, Retention
 

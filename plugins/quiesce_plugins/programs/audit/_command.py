@@ -11,7 +11,7 @@ import typer
 from quiesce import InvalidInput, Kernel
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from quiesce.contracts.compiler import Mined, Miner, Recurrence, Replay
-from quiesce.contracts.transcripts import Transcript, read_transcripts, transcripts_of
+from quiesce.shared.transcripts import Transcript, read_transcripts, transcripts_of
 
 from ._figures import Audit, audit_transcripts, audit_turns
 

@@ -9,8 +9,8 @@ import msgspec
 from quiesce import Tool, TurnRecord
 from quiesce.contracts.messages import Message, ToolResult
 from quiesce.contracts.names import LOAD_HANDLE, SINGLE_TURN, is_program, model_of
-from quiesce.contracts.transcripts import BYTES_A_TOKEN, Transcript, exchanges, messages_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
+from quiesce.shared.transcripts import BYTES_A_TOKEN, Transcript, exchanges, messages_of
 
 _NOT_STEPS = (SINGLE_TURN, LOAD_HANDLE)  # the first is counted as the model call that it makes
 

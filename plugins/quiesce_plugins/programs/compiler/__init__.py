@@ -27,7 +27,7 @@ from quiesce.contracts.names import CHILD_KIND
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas, View
-from quiesce.contracts.transcripts import Transcript
+from quiesce.shared.transcripts import Transcript
 
 from ._installed import Installed
 from ._names import COMPILE, DEMONSTRATE, PERFORM, PROBE

@@ -7,10 +7,11 @@ import msgspec
 import typer
 
 from quiesce import InvalidInput, Kernel, convert
-from quiesce.cli import ConfigOption, JsonOption, follow_turn, open_kernel, read_json, show, show_table, synchronous
+from quiesce.cli import ConfigOption, JsonOption, open_kernel, read_json, show, show_table, synchronous
 from quiesce.contracts.compiler import Compiler
 from quiesce.contracts.names import model_call
 from quiesce.contracts.programs import Programs
+from quiesce.shared.terminal import follow_turn
 
 from . import _folder, _installed
 from ._compile import Order, Report, Savings

@@ -15,8 +15,8 @@ from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SAV
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Offer
-from quiesce.contracts.transcripts import transcripts_of
 from quiesce.contracts.usage import INPUT_TOKENS
+from quiesce.shared.transcripts import transcripts_of
 
 from ._branches import unreached
 from ._demonstrate import JUDGEMENT, Demonstration, Script, tokens

@@ -8,11 +8,11 @@ import msgspec
 from quiesce import CallError, Event, Kernel, Permanent, Turn, Usage, convert
 from quiesce.contracts.context import MODEL
 from quiesce.contracts.control import Approvals
-from quiesce.contracts.evaluation import placeholder
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
 from quiesce.contracts.names import SINGLE_TURN, model_call
 from quiesce.contracts.tools import Catalogue, Offer
+from quiesce.shared.placeholders import placeholder
 
 from ._folder import Case, Recorded
 from ._names import PERFORM, PROBE

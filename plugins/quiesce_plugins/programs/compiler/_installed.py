@@ -13,12 +13,12 @@ import msgspec
 from quiesce import CallError, Generation, Kernel, Plugin, Turn, TurnRecord
 from quiesce.contracts.compiler import Recurrence
 from quiesce.contracts.keys import segment
-from quiesce.contracts.mirror import Mirror, poll
 from quiesce.contracts.names import COMPILED
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.skills import Skills
 from quiesce.contracts.tools import Catalogue, Schemas, View
-from quiesce.contracts.transcripts import transcripts_of
+from quiesce.shared.mirror import Mirror, poll
+from quiesce.shared.transcripts import transcripts_of
 
 from . import _folder
 from ._folder import FORMAT, Compiled, contract

@@ -10,10 +10,10 @@ import msgspec
 
 from quiesce import CallError, Kernel, Plugin, Turn, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import PROGRAMS, PROGRAMS_CHANGED, scope_prefix, segment
-from quiesce.contracts.mirror import Mirror, poll
 from quiesce.contracts.names import SAVE_PROGRAM, SAVED
 from quiesce.contracts.programs import Programs, Signature
 from quiesce.contracts.tools import Schemas
+from quiesce.shared.mirror import Mirror, poll
 
 _FORMAT = 1
 

@@ -11,7 +11,7 @@ from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
-from quiesce.contracts.sections import agent_sections, model_sections
+from quiesce.shared.sections import agent_sections, model_sections
 
 from ._entry import Entry
 from ._gate import GATE, Gate, erase_filtered

@@ -8,7 +8,7 @@ import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
-from quiesce.contracts.http import listening, serving
+from quiesce.shared.http import listening, serving
 
 from ._settings import Section
 

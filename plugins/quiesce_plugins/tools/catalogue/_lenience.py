@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from quiesce.contracts.schemas import Schema, always, members, types_of
+from quiesce.shared.schemas import Schema, always, members, types_of
 
 _NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _ALL = frozenset([*_NAMES.values(), "null"])

@@ -10,8 +10,8 @@ from quiesce import Generation, Tool
 from quiesce.contracts.context import AGENT, TOOLS
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import COMPOSE
-from quiesce.contracts.schemas import plain_object
 from quiesce.contracts.tools import Viewer
+from quiesce.shared.schemas import plain_object
 
 from . import _stubs
 from ._docstrings import move_descriptions

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quiesce import Tool
-from quiesce.contracts.schemas import Schema, members, resolve, types_of
+from quiesce.shared.schemas import Schema, members, resolve, types_of
 
 from ._names import aliases
 

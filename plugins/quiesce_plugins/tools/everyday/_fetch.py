@@ -13,8 +13,8 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Denied, PluginError, Turn, tool
-from quiesce.contracts.documents import document, document_type
 from quiesce.contracts.messages import Image
+from quiesce.shared.documents import document, document_type
 
 from ._addresses import is_allowed
 from ._documents import for_a_model

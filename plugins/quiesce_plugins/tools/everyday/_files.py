@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import msgspec
 
 from quiesce import CallError, Config, Turn, tool
-from quiesce.contracts.documents import document, document_type
+from quiesce.shared.documents import document, document_type
 
 from ._documents import for_a_model
 from ._settings import Files

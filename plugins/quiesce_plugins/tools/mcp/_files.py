@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quiesce import Config, InvalidInput, convert
-from quiesce.contracts.text_files import read_text
+from quiesce.shared.text_files import read_text
 
 from ._settings import Section, Server
 

@@ -8,7 +8,7 @@ import anyio
 from mcp.server.lowlevel import Server
 from starlette.responses import PlainTextResponse
 
-from quiesce.contracts.http import listening, serving
+from quiesce.shared.http import listening, serving
 
 
 async def serve_http(server: Server[Any], port: int, token: str) -> None:

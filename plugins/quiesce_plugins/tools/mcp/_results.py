@@ -11,8 +11,8 @@ from urllib.parse import unquote
 import msgspec
 from mcp import types
 
-from quiesce.contracts.documents import LARGEST_DOCUMENT, document, document_type
 from quiesce.contracts.messages import Image, Text
+from quiesce.shared.documents import LARGEST_DOCUMENT, document, document_type
 
 _TEXTUAL = re.compile(r"text/|.*[/+](json|xml|yaml)\b")
 _LONG = 80  # characters of a text that is worth not repeating

@@ -10,7 +10,7 @@ import anyio
 from quiesce.contracts.compiler import Mined, Recurrence, Replay, Saving
 from quiesce.contracts.programs import Programs
 from quiesce.contracts.tools import Offer
-from quiesce.contracts.transcripts import BYTES_A_TOKEN, Transcript
+from quiesce.shared.transcripts import BYTES_A_TOKEN, Transcript
 
 from .._folder import Case
 from .._replay import Differs, replay

@@ -12,7 +12,7 @@ import msgspec
 
 from quiesce.contracts.messages import Message
 from quiesce.contracts.tools import Offer
-from quiesce.contracts.transcripts import Performed, Transcript, exchanges, performed
+from quiesce.shared.transcripts import Performed, Transcript, exchanges, performed
 
 from .._demonstrate import as_written, defaults
 from .._folder import Recorded

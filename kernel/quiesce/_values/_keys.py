@@ -1,0 +1,23 @@
+"""Text as part of a key. All that belongs to one scope is under `scopes/SCOPE/`."""
+
+import hashlib
+import re
+
+_UNSAFE = r"[%/\x00-\x1f\x7f\ud800-\udfff]"
+_LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys
+
+
+def segment(text: str) -> str:
+    """Any text as one part of a key. Different texts give different parts, since escaping never writes "%-"."""
+    escaped = re.sub(_UNSAFE, lambda found: "".join(f"%{byte:02X}" for byte in _utf8(found[0])), text)
+    if 0 < len(escaped) <= _LONGEST:
+        return escaped
+    return f"%-{hashlib.sha256(_utf8(text)).hexdigest()}"
+
+
+def scope_prefix(scope: str | None) -> str:
+    return "" if scope is None else f"scopes/{segment(scope)}/"
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,0 +1,41 @@
+"""What a plugin needs only if it extends the machine itself: the kernel's own rules for values, keys and tasks."""
+
+from contextlib import AbstractContextManager
+
+from ._kernel import Kernel, core_of
+from ._storage._runtime import Reminder
+from ._storage._waking import background
+from ._values._ages import seconds_in
+from ._values._context import check_context
+from ._values._json import canonical as canonical_json
+from ._values._json import check_name, digest
+from ._values._json import copy as copy_json
+from ._values._json import copy_object as copy_json_object
+from ._values._json import decode as decode_json
+from ._values._json import dumps as dump_json
+from ._values._keys import scope_prefix, segment
+
+__all__ = [
+    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "copy_json", "copy_json_object",
+    "decode_json", "digest", "dump_json", "scope_prefix", "seconds_in", "segment",
+]  # fmt: skip
+
+
+class ChangeNotices:
+    """Says whether a key is worth reading again, so that an idle worker need not keep asking the ledger.
+
+    A driver may announce each write to a key named `NAME/changed`. Any other key is always worth reading.
+    """
+
+    def __init__(self, kernel: Kernel, key: str) -> None:
+        self._kernel = kernel
+        self._is_announced = key.partition("/")[2] == "changed"
+        self._reminder = Reminder()
+
+    def may_have_changed(self) -> bool:
+        """Whether the key may have been written since the last `reading` block began."""
+        return not self._is_announced or self._reminder.is_due(core_of(self._kernel).runtime)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Read the key inside this block. If the block raises, the read does not count."""
+        return self._reminder.reading(core_of(self._kernel).runtime)

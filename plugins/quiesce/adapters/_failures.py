@@ -1,0 +1,83 @@
+"""Exceptions on their way through a call. The framework gets its own kind, and the kernel the call's error."""
+
+import sys
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import msgspec
+
+from quiesce import CallError, QuiesceError, Tool, Turn
+from quiesce.contracts.names import STEP_KIND
+
+REFUSED = "refused"  # the code of an error that a tool wrote for the model, and gave no code
+_CODES = {401: "credentials", 403: "credentials", 429: "rate_limited", 503: "overloaded", 529: "overloaded"}
+
+
+class _Described(msgspec.Struct):
+    module: str
+    name: str
+    text: str
+    attributes: dict[str, Any]
+
+
+def of_model(error: Exception) -> CallError:
+    """The SDKs of providers all give their errors a `status_code`."""
+    status = getattr(error, "status_code", None)
+    if not isinstance(status, int):
+        return CallError(_as_told(error), retry=not isinstance(error, NotImplementedError))
+    return CallError(_as_told(error), code=_CODES.get(status), retry=status in (408, 409, 429) or status >= 500)
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._given: list[tuple[BaseException, CallError]] = []
+
+    async def for_framework(self, turn: Turn, error: CallError, raised: Exception | None) -> BaseException:
+        """`raised` is what the call raised in this attempt. The framework may catch it, and go on to an effect. So it
+        is described in the journal, and the next attempt gets one that is caught in the same way."""
+        is_whole = raised is not None and str(error) == _as_told(raised)  # a hook may have hidden it, or a secret in it
+
+        async def describe(turn: Turn, args: Any) -> _Described | None:
+            return None if raised is None or isinstance(raised, QuiesceError) else _describe(raised, error, is_whole)
+
+        tool = Tool("exception:describe", describe, effect="none", kind=STEP_KIND)
+        described = await turn.invoke(tool, {"error": str(error)})
+        given = raised if raised is not None and is_whole else _like(described) or error
+        self._given.append((given, error))
+        return given
+
+    def behind(self, escaped: BaseException) -> CallError | None:
+        """The failed call that an exception came from, however the framework has wrapped it."""
+        causes = [escaped]
+        for cause in causes:  # grows while it is read
+            inner = cause.exceptions if isinstance(cause, BaseExceptionGroup) else [cause.__cause__]
+            causes += [each for each in inner if each is not None and each not in causes]
+        return next((error for given, error in reversed(self._given) if any(given is each for each in causes)), None)
+
+
+def _as_told(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _describe(raised: Exception, error: CallError, is_whole: bool) -> _Described:
+    attributes = {}
+    for name, value in vars(raised).items() if is_whole else ():
+        with suppress(TypeError, ValueError):
+            if msgspec.json.decode(msgspec.json.encode(value)) == value:
+                attributes[name] = value
+    kind = type(raised)
+    return _Described(kind.__module__, kind.__qualname__, str(raised if is_whole else error), attributes)
+
+
+def _like(data: Any) -> Exception | None:
+    """Nothing is imported for it, and no constructor of the original is run."""
+    with suppress(AttributeError, KeyError, TypeError, msgspec.ValidationError):
+        old = msgspec.convert(data, _Described)
+        kind: Any = reduce(getattr, old.name.split("."), sys.modules[old.module])
+        if issubclass(kind, Exception):
+            members = {"__init__": Exception.__init__, "__str__": lambda _: old.text, "__repr__": Exception.__repr__}
+            made: Exception = type(kind.__name__, (kind,), members)(old.text)
+            vars(made).update(old.attributes)
+            return made
+    return None

@@ -1,0 +1,151 @@
+"""From an adapter to a plugin that mounts its agent."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Protocol, TypedDict, get_args
+
+import msgspec
+
+from quiesce import Event, Handler, InvalidInput, Permanent, Plugin, Turn, convert, provide, suggest
+from quiesce.contracts.agent import Answer, Hosted
+from quiesce.contracts.context import AGENT, HANDED, LINEAGE, TOOLS
+from quiesce.contracts.names import agent_handler, agent_of
+from quiesce.contracts.tools import Catalogue, Curator, Offer
+from quiesce.shared.prompts import prompt_of
+
+from . import _dependencies
+from ._dialect import Dialect, M
+from ._failures import Failures
+from ._history import History
+from ._run import Run
+from ._setup import Effect, Setup, service
+from ._transcript import Transcript
+
+
+class Options(TypedDict, total=False):
+    """What every `durable` takes."""
+
+    stream: bool
+    effects: Mapping[str, Effect]  # by a tool's name or a pattern. Any other tool is "once".
+    tools: Sequence[str]  # names or patterns of mounted tools, which the agent gets beside its own
+    price: Mapping[str, float]  # as in `[models.NAME]`, for a model that has no listed price
+    deadline: float
+    retries: int
+
+
+class Adapter(Protocol[M]):
+    @property
+    def dialect(self) -> Dialect[M]: ...
+
+    def survey(self) -> Hosted:
+        """What the agent has, as far as loading can tell. Raises `InvalidInput` for what cannot be run."""
+
+    async def run(self, run: Run[M]) -> Any:
+        """Run the agent on the prompt, `save` its conversation, and return text, or an `Answer` with JSON output."""
+
+
+def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple[str, Any]) -> Callable[..., Hosted]:
+    """A provider that mounts the handlers `NAME` and `agent:NAME`, in the plugin whose module it is assigned in.
+
+    `dependencies` are the name of the option that gives them, and its value: a type to build from the message's
+    context, a function of the turn, or the thing itself.
+    """
+    _check(name, options)
+    _dependencies.check(dependencies[1], dependencies[0])
+    agent = agent_of(name) or name
+
+    @provide
+    def mount(plugin: Plugin) -> Hosted:
+        hosted, effects, tools = adapter.survey(), options.get("effects", {}), [*options.get("tools", ())]
+        for problem in (*hosted.not_durable, *_unused(effects, hosted)):
+            logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)
+        setup = Setup(agent, options.get("stream", True), effects, tools, hosted.tools, options.get("price"))
+        run = partial(_run_turn, adapter, setup, dependencies[1])
+        for handler in {name, agent_handler(agent)}:
+            plugin.mount(Handler(handler, run, deadline=options.get("deadline"), retries=options.get("retries")))
+        return msgspec.structs.replace(hosted, name=agent)
+
+    made: Any = mount
+    made.__name__, made.__module__ = f"durable-{agent}", None
+    made.start = made  # so that it is a plugin by itself too, as in Kernel(plugins=[...])
+    return mount
+
+
+def _check(name: str, options: Options) -> None:
+    if not (isinstance(name, str) and name.strip()):
+        raise InvalidInput('durable() needs a name for the agent, as in durable(agent, name="support")')
+    for key in options.keys() - Options.__annotations__:
+        raise InvalidInput(f'durable() has no option "{key}".{suggest(key, Options.__annotations__)}')
+    if isinstance(tools := options.get("tools", ()), str) or not all(isinstance(each, str) for each in tools):
+        raise InvalidInput('tools= takes a list of the names of mounted tools, such as ["compose"]')
+    if not isinstance(effects := options.get("effects", {}), Mapping):
+        raise InvalidInput('effects= takes a mapping, such as {"find_*": "none"}')
+    for pattern, effect in effects.items():
+        if not isinstance(pattern, str) or effect not in get_args(Effect):
+            raise InvalidInput(f'effects= has {pattern!r}: {effect!r}. Give a name "none", "idempotent" or "once".')
+    if "price" in options:
+        try:
+            convert(options["price"], _Price)
+        except InvalidInput as error:
+            raise InvalidInput(f'price= takes dollars for a million "input" and "output" tokens: {error}') from None
+
+
+class _Price(msgspec.Struct, forbid_unknown_fields=True):
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+
+def _unused(effects: Collection[str], hosted: Hosted) -> list[str]:
+    unused = [pattern for pattern in effects if not any(fnmatchcase(name, pattern) for name in hosted.tools)]
+    hints = {pattern: suggest(pattern, hosted.tools) for pattern in unused}
+    return [
+        f'effects= names "{pattern}", which is none of its tools.{hint}'
+        for pattern, hint in hints.items()
+        if hint or not hosted.has_more_tools
+    ]
+
+
+async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, event: Event) -> Answer:
+    prompt, revision = prompt_of(turn, event)
+    transcript, failures, history = Transcript(turn), Failures(), History(adapter.dialect, turn)
+    await history.load(revision)
+    asks = prompt[-1].role == "user"  # or else it is a history, which is only stored
+    dependencies = await _dependencies.build(source if asks else None, turn)
+    for message in prompt:
+        transcript.say(message)
+    if not asks:
+        return Answer(prompt[-1].text)
+    lineage = list(dict.fromkeys([*turn.context.get(LINEAGE, ()), setup.name]))
+    turn = turn.with_context(**{AGENT: setup.name, LINEAGE: lineage, TOOLS: setup.tools})
+    if not agent_of(turn.handler):  # so that budgets charge the agent, which this handler's name does not give
+        turn = turn.with_context(**{HANDED: turn.id})
+    offers = await _offers(setup, turn)
+    run = Run(setup, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
+    try:
+        with run.entered(turn):
+            answer = await adapter.run(run)
+        answer = answer if isinstance(answer, Answer) else Answer(answer)
+        run.conclude(answer.text)
+        return answer
+    except Exception as error:
+        if not (failure := failures.behind(error)):
+            if isinstance(error, Permanent):  # the framework's own words say it all, as of a key that is missing
+                raise error from None
+            raise
+    finally:
+        transcript.close()
+    raise failure  # the call's own error says whether the turn is worth another attempt
+
+
+async def _offers(setup: Setup, turn: Turn) -> dict[str, Offer]:
+    if not setup.tools:
+        return {}
+    if (catalogue := service(turn, Catalogue)) is None:
+        raise InvalidInput(f'agent "{setup.name}" is given tools=, which needs the plugin "catalogue"')
+    offers, curator = catalogue.offers(turn), service(turn, Curator)
+    shown = await curator.curate(turn, offers) if curator else offers
+    return {name: offer for name, offer in shown.items() if name not in setup.own_tools}

@@ -1,0 +1,366 @@
+"""One attempt at a turn of a hosted agent. Each of its model calls and tool calls becomes a call of that turn."""
+
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import msgspec
+
+from quiesce import CallError, Denied, QuiesceError, Tool, Turn, convert
+from quiesce.contracts import outputs
+from quiesce.contracts.context import ORIGIN, TOOL_CALL
+from quiesce.contracts.control import Approvals
+from quiesce.contracts.messages import Message, Text, ToolCall
+from quiesce.contracts.model import Listener, Meters, Reply, Request, Stop, ToolSpec
+from quiesce.contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
+from quiesce.contracts.tools import Lenience, Offer, Pager
+
+from ._dependencies import Dependencies
+from ._dialect import Dialect, M, Translator, from_ours
+from ._failures import REFUSED, Failures, of_model
+from ._history import History
+from ._outcome import Outcome, pack, unpack
+from ._setup import Setup, service
+from ._transcript import Transcript
+
+_current: ContextVar[tuple["Run[Any]", Turn] | None] = ContextVar("quiesce.adapters", default=None)
+
+
+def current_turn() -> Turn:
+    """In a hosted agent's tool, that call's turn, with its `idempotency_key`, `scope`, `context` and `state`."""
+    if (current := _current.get()) is None:
+        raise QuiesceError("there is no turn: this agent is not running through durable()")
+    return current[1]
+
+
+@dataclass
+class Asking(Generic[M]):
+    """A request to a model. A call to one of the `output_tools` is a typed answer, and is not shown as a call."""
+
+    provider: str
+    model: str
+    messages: list[M]
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    output_tools: Container[str] = ()
+
+
+@dataclass
+class Response(Generic[M]):
+    """`usage` is as `Listener.record_usage` takes it. `more` is JSON that the adapter needs back from the journal."""
+
+    messages: list[M]
+    usage: Mapping[str, float] = field(default_factory=dict)
+    more: Any = None
+    stop: Stop = "end"
+    live: Any = None  # the framework's own object, which is None when the journal or a hook answers
+
+
+class _Replied(Reply, frozen=True):
+    native: list[Any] | None = None
+    more: Any = None
+
+
+class _Read(dict[str, Any]):
+    """Arguments as the tool will get them, which is how a rule must see them."""
+
+    sent: dict[str, Any]
+
+
+class Run(Generic[M]):
+    """`history` and `state` are as the last turn left them. `mounted` are the tools of ours that go in the prompt."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        dialect: Dialect[M],
+        turn: Turn,
+        prompt: list[Message],
+        history: History[M],
+        dependencies: Dependencies,
+        offers: Mapping[str, Offer],
+        transcript: Transcript,
+        failures: Failures,
+    ) -> None:
+        self.dialect, self.prompt = dialect, prompt
+        self.history, self.state = [*history.messages], dict(history.state)
+        self.dependencies = dependencies.value
+        self.mounted = [offer.spec for offer in offers.values()]
+        self._setup, self._root, self._offers = setup, turn, offers
+        self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
+        self._translator = Translator(dialect)
+
+    @staticmethod
+    def current(dialect: Dialect[M]) -> "Run[M] | None":
+        """None where the agent is used in the framework's own way."""
+        current = _current.get()
+        return current[0] if current and current[0].dialect is dialect else None
+
+    @contextmanager
+    def entered(self, turn: Turn | None) -> Iterator[None]:
+        token = _current.set((self, turn) if turn else None)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether this is inside a call, as an agent that a tool runs is. That is no part of the conversation."""
+        return current_turn() is not self._root
+
+    @property
+    def streams(self) -> bool:
+        return self._setup.streams and not self.is_nested
+
+    # Models
+
+    async def ask(
+        self, asking: Asking[M], send: Callable[[Asking[M], Listener], Awaitable[Response[M]]]
+    ) -> Response[M]:
+        """`send` makes the request, as the hooks have left it, and gives its listener the text as it comes."""
+        turn, is_nested = current_turn(), self.is_nested
+        translator = Translator(self.dialect) if is_nested else self._translator
+        request = Request(translator.to_ours(asking.messages), asking.instructions, [*asking.tools], isolated=is_nested)
+        if not is_nested:
+            self._transcript.end_step(request.messages)
+        sent: list[tuple[Response[M], _Replied]] = []
+        raised: list[Exception] = []
+        listener = _Listener(turn, is_muted=is_nested)
+
+        async def run(turn: Turn, final: Request) -> _Replied:
+            asked = asking
+            if final is not request and final != request:
+                messages = translator.rewritten(asking.messages, final.messages)
+                asked = Asking(asking.provider, asking.model, messages, final.instructions, final.tools)
+            async with self._metered(turn, final, asking) as listener.meter:
+                try:
+                    with self.entered(turn):
+                        response = await send(asked, listener)
+                except QuiesceError:
+                    raise
+                except Exception as error:
+                    raised.append(error)
+                    raise of_model(error) from error
+                listener.record_usage(**{"input_tokens": 0, **response.usage})
+            message = self._reply_in(response.messages)
+            stop = "tool_calls" if message.calls and response.stop == "end" else response.stop
+            sent.append((response, _Replied(message, stop, self.dialect.dump(response.messages), response.more)))
+            return sent[-1][1]
+
+        meta = {"backend": asking.provider, "model": asking.model}
+        tool = Tool(
+            model_call(self._setup.name),
+            run,
+            "",
+            "none",
+            validate=_request,
+            kind=MODEL_KIND,
+            unpredictable=True,
+            meta=meta,
+        )
+        try:
+            # By its place, so that a reply which led to an effect stands even if the prompt has changed since.
+            replied: _Replied = await turn.invoke(tool, {"request": request}, key="step", type=_Replied)
+        except CallError as error:
+            if listener.has_shown:
+                turn.output(outputs.RETRACT, "the model failed")
+            failure = error
+        else:
+            if not is_nested:
+                self._show(replied.message, asking.output_tools, streamed=listener.has_shown)
+            return sent[-1][0] if sent and sent[-1][1] == replied else self._response_of(replied)
+        if isinstance(failure, Denied):  # a spent budget is no outage, for another model to stand in for
+            raise failure
+        raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
+
+    def _metered(self, turn: Turn, request: Request, asking: Asking[M]) -> Any:
+        if (meters := service(turn, Meters)) is None:
+            return nullcontext(turn)
+        return meters.meter(turn, request, self._setup.name, asking.provider, asking.model, self._setup.price)
+
+    def _reply_in(self, messages: list[M]) -> Message:
+        ours = [message for message in map(self.dialect.to_ours, messages) if message and message.role == "assistant"]
+        return Message("assistant", [block for message in ours for block in message.content])
+
+    def _response_of(self, replied: _Replied) -> Response[M]:
+        messages = self.dialect.load(replied.native or [])
+        native, ours = msgspec.to_builtins([self._reply_in(messages), replied.message])
+        if replied.native is None or native != ours:  # a hook has changed it
+            return Response(self.dialect.from_ours(replied.message, {}), stop=replied.stop)
+        return Response(messages, more=replied.more, stop=replied.stop)
+
+    def _show(self, message: Message, output_tools: Container[str], *, streamed: bool) -> None:
+        shown = [block for block in message.content if not (isinstance(block, ToolCall) and block.name in output_tools)]
+        self._transcript.reply(Message("assistant", shown), streamed=streamed)
+
+    # Tools
+
+    async def call(
+        self,
+        call: ToolCall,
+        run: Callable[[dict[str, Any]], Awaitable[Outcome]],
+        *,
+        schema: Mapping[str, Any],
+        read: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        known_as: str | None = None,
+    ) -> Outcome:
+        """Call one of the agent's own tools. `run` gets the arguments as the hooks have left them.
+
+        `read` gives the values that the tool will make of them. A denial, or an unknown outcome, is a `failed` outcome
+        for the model. Any other exception of the tool is raised, for the framework to deal with.
+        """
+
+        def validate(args: dict[str, Any]) -> dict[str, Any]:
+            with suppress(ValueError):  # the framework tells the model in its own words
+                if read:
+                    values = _Read(read(args))
+                    values.sent = args
+                    return values
+            return args
+
+        names = call.name, known_as or call.name
+        options = {"input_schema": schema, "validate": validate, "meta": {"name": names[1]}}
+        outcome = await self._journalled(call, run, self._setup.effect_of(*names), options)
+        return self._shown(call, outcome)
+
+    async def step(
+        self, name: str, run: Callable[[], Awaitable[Outcome]], args: dict[str, Any] | None = None
+    ) -> Outcome:
+        """Journal work that is no tool and has no effect, such as a guardrail. It binds when an effect follows."""
+        return await self._journalled(ToolCall("", name, args or {}), lambda _: run(), "none", {"kind": STEP_KIND})
+
+    async def _journalled(
+        self, call: ToolCall, run: Callable[[Any], Awaitable[Outcome]], effect: Any, options: dict[str, Any]
+    ) -> Outcome:
+        ran: list[tuple[Outcome, Any]] = []
+        raised: list[Exception] = []
+
+        async def run_tool(turn: Turn, args: dict[str, Any]) -> Any:
+            before = self._watched.snapshot()
+            try:
+                with self.entered(turn):
+                    outcome = await run(getattr(args, "sent", args))
+            except Exception as error:
+                if isinstance(error, CallError) and error.code == CallError.code:
+                    error.code = REFUSED
+                raised.append(error)
+                raise
+            ran.append((outcome, msgspec.to_builtins(pack(outcome, self._watched.changes_since(before)))))
+            return ran[-1][1]
+
+        try:
+            result = await self._turn_for(call).invoke(Tool(call.name, run_tool, "", effect, **options), call.arguments)
+        except CallError as error:
+            if error.code != CallError.code and call.id:
+                return Outcome(str(error), failed=True, code=error.code)
+            failure = error
+        else:
+            if ran and ran[-1][1] == result:
+                return ran[-1][0]
+            outcome, changes = unpack(result)
+            if changes and not ran:
+                self._watched.restore(*changes)
+            return outcome
+        raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
+
+    async def call_mounted(self, call: ToolCall) -> Outcome:
+        """Call one of the `mounted` tools. Its failure is a result, as it is for our own agents."""
+        tool, turn = self._offers[call.name].tool, self._turn_for(call)
+        lenience, pager = service(turn, Lenience), service(turn, Pager)
+        args = lenience.read(tool.input_schema, call.arguments) if lenience else call.arguments
+        try:
+            with self.entered(None):
+                outcome = Outcome(await turn.call(tool.name, args))
+        except CallError as error:
+            outcome = Outcome(str(error), failed=True)
+        if pager and READ_RESULT in self._offers:
+            outcome = outcome._replace(value=await pager.page(turn, outcome.value, outcome.text))
+        return self._shown(call, outcome)
+
+    async def approve(self, call: ToolCall) -> str | None:
+        """Have a person approve a call, as the agent's own code demands. Returns a denial's text, or None."""
+        if (approvals := service(self._root, Approvals)) is None:
+            return f'"{call.name}" needs approval, and the plugin "approvals" is not active'
+
+        async def ask(turn: Turn, args: dict[str, Any]) -> str | None:
+            verdict = await approvals.ask(turn, "approval", call.name, args)
+            if verdict.outcome == "expired":
+                return f'nobody approved "{call.name}" in time'
+            reason = f": {verdict.answer}" if verdict.answer else ""
+            return None if verdict.outcome == "approved" else f'"{call.name}" was denied by {verdict.by}{reason}'
+
+        tool = Tool(f"approve:{call.name}", ask, effect="none", kind=STEP_KIND)
+        denial: str | None = await self._turn_for(call).invoke(tool, call.arguments)
+        if denial:
+            self._shown(call, Outcome(denial, failed=True))
+        return denial
+
+    def _turn_for(self, call: ToolCall) -> Turn:
+        """A question from below this call is shown beside it."""
+        turn = current_turn()
+        is_child = (origin := turn.context.get(ORIGIN)) and origin["session"] != turn.session
+        return (
+            turn if is_child or self.is_nested or not call.id else turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
+        )
+
+    def _shown(self, call: ToolCall, outcome: Outcome) -> Outcome:
+        if outcome.is_final and not self.is_nested:
+            self._transcript.result(outcome.shown(call.id))
+        return outcome
+
+    # The conversation
+
+    def translated(self, messages: list[Message]) -> list[M]:
+        """Ours, such as the `prompt`, as the framework's."""
+        return from_ours(self.dialect, messages)
+
+    @property
+    def last_words(self) -> str | None:
+        """The text of the last reply, if it made no call."""
+        return self._transcript.last_words
+
+    def hand_off(self, agent: str) -> None:
+        """Show that another of the framework's agents answers from the next step on."""
+        self._transcript.hand_off(agent)
+
+    def retract(self, reason: str) -> None:
+        """Take back the last reply, if it made no call."""
+        if not self.is_nested:
+            self._transcript.retract(reason)
+
+    async def save(self, messages: list[M], state: dict[str, Any] | None = None) -> None:
+        """Store the whole conversation as it now stands, and JSON that the next turn needs.
+
+        A turn that ends without this is remembered by what it has shown.
+        """
+        await self._stored.save(messages, state or {})
+        if self._transcript.last_words is None:
+            self._transcript.end_step(self._translator.to_ours(messages))
+
+    def conclude(self, text: str) -> None:
+        """The framework's answer may not be the last reply: a tool, a validator or a middleware may have given it."""
+        if text != self._transcript.last_words:
+            self._transcript.retract("the agent gave another answer")
+            self._transcript.end_step([])
+            self._transcript.reply(Message("assistant", [Text(text)] if text else []), streamed=False)
+
+
+class _Listener:
+    def __init__(self, meter: Listener, *, is_muted: bool) -> None:
+        self.meter, self.has_shown = meter, False
+        self._is_muted = is_muted
+
+    def output(self, kind: str, data: Any) -> None:
+        if data and not self._is_muted:
+            self.has_shown = True
+            self.meter.output(kind, data)
+
+    def record_usage(self, **amounts: float) -> None:
+        self.meter.record_usage(**amounts)
+
+
+def _request(args: dict[str, Any]) -> Any:
+    return request if isinstance(request := args.get("request"), Request) else convert(request, Request)

@@ -1,0 +1,234 @@
+"""The AI SDK's UI message stream: what its clients ask for, and the stream of one answer."""
+
+from contextlib import suppress
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from quiesce import InvalidInput
+from quiesce.contracts.messages import Image, Text, ToolResult
+
+from .._index import NotFound
+from .._messages import AgentMessage, Step, ToolUse, growth
+from ._ai_sdk_parts import Chunks, metadata, ui_message
+from ._events import Emit, Event, EventStream
+from ._files import file_from_url
+from ._visit import Decision, Visit
+
+RETRACTED = "The answer has changed. Resume the stream to get it."
+_FINISH_REASONS = {"committed": "stop", "waiting": "tool-calls", "failed": "error"}
+
+
+class _Approval(msgspec.Struct):
+    id: str
+    approved: bool | None = None
+    reason: str | None = None
+
+
+class _Part(msgspec.Struct, rename="camel"):
+    type: str
+    text: str = ""
+    url: str = ""
+    media_type: str = ""
+    filename: str | None = None
+    tool_call_id: str | None = None
+    state: str = ""
+    approval: _Approval | None = None
+    output: Any = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    id: str | None = None
+    parts: list[_Part] = []
+
+
+class Body(msgspec.Struct, rename="camel"):
+    id: str
+    messages: list[_Message] = []
+    message: _Message | None = None  # in place of them all
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+
+
+async def post(visit: Visit, agent: str) -> Response:
+    body = await visit.body(Body)
+    sent = [*body.messages, *filter(None, [body.message])]
+    if body.trigger == "regenerate-message":
+        return _Telling(visit, body.id, await _regenerate(visit, agent, body, sent)).response()
+    if not sent:
+        raise InvalidInput("the body has no messages")
+    held = next((each for each in sent if each.id and each.id == body.message_id), sent[-1])
+    if held.role == "assistant":
+        return _Telling(visit, body.id, await _go_on(visit, body.id, held), held=held).response()
+    content = _content(sent[-1])
+    with suppress(InvalidInput, HTTPException):  # an answer that was refused before must not bar each later message
+        await visit.decide(await _decisions(visit, body.id, sent))
+    options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
+    if body.message_id and body.message_id == sent[-1].id:
+        with suppress(NotFound):  # it never arrived
+            answer = await visit.conversations.edit(body.id, body.message_id, content, **options)
+            return _Telling(visit, body.id, answer).response()
+    answer = await visit.conversations.send(body.id, content, message_id=sent[-1].id, **options)
+    return _Telling(visit, body.id, answer).response()
+
+
+async def resume(visit: Visit, chat: str) -> Response:
+    """The answer in progress, or else the last one, if the client that asked for it did not get all of it."""
+    answer = None
+    with suppress(NotFound):
+        if named := visit.request.query_params.get("message"):
+            answer = await _known(visit, chat, named)
+        else:
+            answer = await visit.conversations.in_progress(chat) or await _undelivered(visit, chat)
+    return _Telling(visit, chat, answer, resumed=True).response() if answer else Response(status_code=204)
+
+
+async def _known(visit: Visit, id: str, answer: str) -> str:
+    """Raises `NotFound` while there is still time for a status."""
+    async with visit.conversations.follow(id, answer):
+        return answer
+
+
+async def _undelivered(visit: Visit, id: str) -> str | None:
+    for last in await visit.conversations.messages(id, limit=1, live=False):
+        if isinstance(last, AgentMessage) and not last.imported and last.id != await visit.index.delivered(id):
+            return last.id
+    return None
+
+
+async def _regenerate(visit: Visit, agent: str, body: Body, sent: list[_Message]) -> str:
+    """The client has dropped the answer, so its last message is the one to answer."""
+    asking = sent[-1] if sent and sent[-1].role == "user" else None
+    options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
+    try:
+        return await visit.conversations.regenerate(body.id, (asking and asking.id) or body.message_id, **options)
+    except NotFound:
+        if asking is None:
+            raise
+    return await visit.conversations.send(body.id, _content(asking), message_id=asking.id, **options)  # a retry
+
+
+async def _go_on(visit: Visit, id: str, held: _Message) -> str:
+    decisions = await _decisions(visit, id, [held])
+    await visit.decide(decisions)
+    for question, _, _ in decisions:
+        return question.call[0] if question.call else question.turn
+    with suppress(NotFound):  # it was answered before, or by someone else
+        return await _known(visit, id, held.id or "")
+    raise NotFound("the last message is not the user's, and answers no question that is open in this conversation")
+
+
+async def _decisions(visit: Visit, id: str, sent: list[_Message]) -> list[Decision]:
+    """Only the id and the verdict are taken from the client. The call is the one that was stored."""
+    marked = [(part, part.approval) for message in sent for part in message.parts if part.approval]
+    still_open = {question.id: question for question in await visit.conversations.questions(id)} if marked else {}
+    decisions = []
+    for part, approval in marked:
+        if question := still_open.get(approval.id):
+            if part.state == "approval-responded" and approval.approved is not None:
+                decisions.append(Decision(question, approval.approved, approval.reason))
+            elif part.state == "output-available" and question.kind == "question":
+                decisions.append(Decision(question, True, part.output))
+    return decisions
+
+
+def _content(message: _Message) -> list[Text | Image]:
+    if message.role != "user":
+        raise InvalidInput(f'the last message must be the user\'s, and not of the role "{message.role:.40}"')
+    content: list[Text | Image] = []
+    for part in message.parts:
+        if part.type == "text" and part.text.strip():
+            content.append(Text(part.text))
+        elif part.type == "file":
+            content.append(file_from_url(part.url, part.media_type, part.filename or ""))
+    if not content:
+        raise InvalidInput('the message is empty: it needs a part of the type "text" or "file"')
+    return content
+
+
+class _Telling:
+    """The stream of one answer. A client that goes on after an approval already has the start of it: `held`."""
+
+    def __init__(self, visit: Visit, id: str, answer: str, *, held: _Message | None = None, resumed: bool = False):
+        self._conversations, self._index = visit.conversations, visit.index
+        self._id, self._answer = id, answer
+        self._parts = held.parts if held else []
+        self._resumed = resumed
+
+    def response(self) -> Response:
+        headers = {"x-vercel-ai-ui-message-stream": "v1"}
+        return EventStream(self._tell, _error, headers=headers, ending=b"data: [DONE]\n\n")
+
+    async def _tell(self, emit: Emit) -> None:
+        chunks = Chunks()
+        async with self._conversations.follow(self._id, self._answer) as values:
+            first = message = await anext(values)
+            told = replace(first, steps=_steps_held(first, self._parts))
+            await emit([{"type": "start", "messageId": first.id, "messageMetadata": metadata(first)}])
+            while (changes := growth(told.steps, _despite_thinking(told, message))) is not None:
+                events = [event for change in changes for event in chunks.of(change)]
+                if (message.agent, message.status) != (told.agent, told.status):
+                    events.append({"type": "message-metadata", "messageMetadata": metadata(message)})
+                await emit(events)
+                if (later := await anext(values, None)) is None:
+                    break
+                told, message = message, later
+        await emit(chunks.close())
+        if changes is None:
+            await emit([{"type": "data-retract", "transient": True, "data": {"message": ui_message(message)}}])
+        await emit([await self._ending(message, whole=changes is not None, news=not (self._resumed and first.ended))])
+
+    async def _ending(self, message: AgentMessage, *, whole: bool, news: bool) -> Event:
+        """An old failure is no error of this request, or a client that resumes after each error would never rest."""
+        if message.status == "cancelled" and news:
+            return {"type": "abort"}
+        if message.status == "failed" and news:
+            return _error(message.error or "the turn failed")
+        if not whole:  # the protocol cannot take text back, but a resumed stream starts the message afresh
+            return _error(RETRACTED)
+        if message.ended and not self._resumed:
+            await self._index.note_delivered(self._id, message.id)
+        reason = _FINISH_REASONS.get(message.status, "other")
+        return {"type": "finish", "finishReason": reason, "messageMetadata": metadata(message)}
+
+
+def _error(text: str) -> Event:
+    return {"type": "error", "errorText": text}
+
+
+def _despite_thinking(told: AgentMessage, message: AgentMessage) -> tuple[Step, ...]:
+    """A provider may store its reasoning in other words than it streamed. That is not worth an error."""
+    if not message.ended:
+        return message.steps
+    return tuple(
+        replace(step, thinking=told.steps[at].thinking)
+        if at < len(told.steps) and not step.thinking.startswith(told.steps[at].thinking)
+        else step
+        for at, step in enumerate(message.steps)
+    )
+
+
+def _steps_held(message: AgentMessage, parts: list[_Part]) -> tuple[Step, ...]:
+    """What a client has of an answer: our own steps up to its last call, and then whatever it was streamed."""
+    calls = {part.tool_call_id: part for part in parts if part.tool_call_id}
+    known = [at for at, step in enumerate(message.steps) if any(use.call.id in calls for use in step.tools)]
+
+    def held(use: ToolUse) -> ToolUse:
+        part = calls.get(use.call.id)
+        result: ToolResult | None = use.result if part is None or part.state.startswith("output-") else None
+        was_asked = part and part.approval and use.question and part.approval.id == use.question.id
+        return ToolUse(use.call, result, use.question if was_asked else None)
+
+    steps = [replace(step, tools=tuple(map(held, step.tools))) for step in message.steps[: max(known, default=-1) + 1]]
+    last_call = max((at for at, part in enumerate(parts) if part.tool_call_id), default=-1)
+    later: list[Step] = []
+    for part in parts[last_call + 1 :]:
+        if part.type == "step-start":
+            later.append(Step(message.agent))
+        elif later and part.type in ("text", "reasoning"):
+            later[-1] = replace(later[-1], **{"text" if part.type == "text" else "thinking": part.text})
+    return (*steps, *later)

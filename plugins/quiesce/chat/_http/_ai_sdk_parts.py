@@ -1,0 +1,144 @@
+"""Messages as the AI SDK's clients hold them, and the chunks that build one."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from quiesce.contracts.control import Question, Verdict
+from quiesce.contracts.messages import Image, Text, ToolResult
+
+from .._messages import AgentMessage, Change, Step, ToolUse, UserMessage
+from ._events import Event
+from ._files import url_of
+
+_OURS = {"providerExecuted": True}  # or the client would take the call for one of its own
+_PART_OF = {"thinking": "reasoning", "text": "text"}
+
+
+def ui_message(message: UserMessage | AgentMessage) -> dict[str, Any]:
+    if isinstance(message, UserMessage):
+        parts = [{"type": "text", "text": b.text} if isinstance(b, Text) else _attachment(b) for b in message.content]
+        return {"id": message.id, "role": "user", "parts": parts}
+    parts = [part for at, step in enumerate(message.steps) for part in _parts(at, step)]
+    return {"id": message.id, "role": "assistant", "metadata": metadata(message), "parts": parts}
+
+
+def metadata(message: AgentMessage) -> dict[str, Any]:
+    known = {"status": message.status, "agent": message.agent, "error": message.error, "output": message.output}
+    return {key: value for key, value in known.items() if value is not None}
+
+
+def _parts(at: int, step: Step) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = [{"type": "step-start"}, *map(_joined, step.joined)]
+    if step.thinking:
+        parts.append({"type": "reasoning", "id": f"reasoning-{at}", "text": step.thinking, "state": "done"})
+    if step.text:
+        parts.append({"type": "text", "text": step.text, "state": "done"})
+    return [*parts, *map(_tool_part, step.tools), *(file for use in step.tools for file in _files(use))]
+
+
+def _tool_part(use: ToolUse) -> dict[str, Any]:
+    part = {"type": f"tool-{use.call.name}", "toolCallId": use.call.id, "input": use.call.arguments, **_OURS}
+    if use.question:
+        part["approval"] = {"id": use.question.id, "descriptor": _descriptor(use.question), **_response(use.verdict)}
+    if not use.result:
+        state = "approval-responded" if use.verdict else "approval-requested" if use.question else "input-available"
+        return part | {"state": state}
+    if _was_denied(use):
+        return part | {"state": "output-denied"}
+    if use.verdict and use.verdict.outcome != "approved":  # further down, and the call went on without it
+        del part["approval"]
+    return part | _outcome(use.result)
+
+
+def _response(verdict: Verdict | None) -> dict[str, Any]:
+    if verdict is None:
+        return {}
+    reason = {} if verdict.answer is None else {"reason": str(verdict.answer)}
+    return {"approved": verdict.outcome == "approved", **reason}
+
+
+def _outcome(result: ToolResult) -> dict[str, Any]:
+    text = "\n".join(block.text for block in result.parts if isinstance(block, Text))
+    if result.is_error:
+        return {"state": "output-error", "errorText": text}
+    with suppress(ValueError, RecursionError):
+        if text.startswith(("{", "[")):
+            return {"state": "output-available", "output": msgspec.json.decode(text)}
+    return {"state": "output-available", "output": text}
+
+
+def _was_denied(use: ToolUse) -> bool:
+    return bool(use.verdict and use.verdict.outcome != "approved" and use.result and use.result.is_error)
+
+
+def _descriptor(question: Question) -> dict[str, Any]:
+    return {"kind": question.kind, "tool": question.tool, "args": question.args}
+
+
+def _joined(text: str) -> dict[str, Any]:
+    return {"type": "data-joined", "data": {"text": text}}
+
+
+def _file(file: Image) -> dict[str, Any]:
+    return {"type": "file", "mediaType": file.media_type, "url": url_of(file)}
+
+
+def _attachment(file: Image) -> dict[str, Any]:
+    return _file(file) | ({"filename": file.name} if file.name else {})
+
+
+def _files(use: ToolUse) -> list[dict[str, Any]]:
+    return [_file(block) for block in (use.result.parts if use.result else ()) if isinstance(block, Image)]
+
+
+class Chunks:
+    """Turns changes into chunks, and opens and closes the parts and steps around them."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, str] = {}  # the id of each kind of part that is streaming
+        self._in_step = False
+
+    def of(self, change: Change) -> list[Event]:
+        if change.kind in _PART_OF:
+            kind, opening = _PART_OF[change.kind], []
+            if kind not in self._open:
+                self._open[kind] = f"{kind}-{change.step}"
+                opening = [{"type": f"{kind}-start", "id": self._open[kind]}]
+            return [*opening, {"type": f"{kind}-delta", "id": self._open[kind], "delta": change.value}]
+        if change.kind == "step":
+            closing, self._in_step = self.close(), True
+            return [*closing, {"type": "start-step"}]
+        if change.kind == "joined":
+            return [_joined(change.value)]
+        return [*self._close_parts(), *_tool_chunks(change.kind, change.value)]
+
+    def close(self) -> list[Event]:
+        was_in_step, self._in_step = self._in_step, False
+        return [*self._close_parts(), *([{"type": "finish-step"}] if was_in_step else [])]
+
+    def _close_parts(self) -> list[Event]:
+        parts, self._open = self._open, {}
+        return [{"type": f"{kind}-end", "id": id} for kind, id in parts.items()]
+
+
+def _tool_chunks(kind: str, use: ToolUse) -> list[Event]:
+    call = {"toolCallId": use.call.id}
+    if kind == "call":
+        named = {**call, "toolName": use.call.name, **_OURS}
+        whole = {"type": "tool-input-available", **named, "input": use.call.arguments}
+        # A client draws a denial only on a call that it has seen ask.
+        return [{"type": "tool-input-start", **named}, whole, *(_request(use) if _was_denied(use) else [])]
+    if not use.result or kind == "question":
+        return _request(use)
+    if _was_denied(use):
+        return [{"type": "tool-output-denied", **call}]
+    outcome = _outcome(use.result)
+    return [{"type": f"tool-{outcome.pop('state')}", **call, **outcome, **_OURS}, *_files(use)]
+
+
+def _request(use: ToolUse) -> list[Event]:
+    assert use.question
+    about = {"toolCallId": use.call.id, "approvalDescriptor": _descriptor(use.question)}
+    return [{"type": "tool-approval-request", "approvalId": use.question.id, **about}]

@@ -1,0 +1,128 @@
+"""The routes, and what every request passes first: its caller, and the limit on its body."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive
+
+from quiesce import InvalidInput, Kernel, QuiesceError, admin, suggest
+from quiesce.contracts.names import agent_handler, agents_among
+from quiesce.lowlevel import check_context
+
+from .._index import NotFound
+from . import _ag_ui, _ai_sdk, _listing
+from ._caller import Caller
+from ._listing import json
+from ._visit import Visit
+
+Answering = Callable[..., Awaitable[Response]]
+
+# An id may hold a slash, so the longer paths come first.
+ROUTES: list[tuple[str, str, Answering]] = [
+    ("POST", "/ai-sdk/{agent}", _ai_sdk.post),
+    ("GET", "/ai-sdk/{agent}/{chat:path}/stream", _ai_sdk.resume),
+    ("POST", "/ag-ui/{agent}", _ag_ui.post),
+    ("GET", "/conversations", _listing.recent),
+    ("POST", "/conversations", _listing.create),
+    ("GET", "/conversations/{chat:path}/messages", _listing.messages),
+    ("POST", "/conversations/{chat:path}/cancel", _listing.cancel),
+    ("GET", "/conversations/{chat:path}", _listing.get),
+    ("PATCH", "/conversations/{chat:path}", _listing.update),
+    ("DELETE", "/conversations/{chat:path}", _listing.delete),
+    ("GET", "/approvals", _listing.questions),
+    ("POST", "/approvals/{id}", _listing.answer),
+]
+
+
+class Routes:
+    def __init__(
+        self, kernel: Kernel, identify: Callable[[Request], Any], agents: Collection[str] | None, max_bytes: int
+    ) -> None:
+        if isinstance(agents, str):
+            raise InvalidInput(f'agents must be a list of names, such as ["{agents}"]')
+        self._kernel = kernel
+        self._identify = identify
+        self._offered = None if agents is None else set(agents)
+        self._known = set[str]()  # agents that some worker has been seen to have
+        self._max_bytes = max_bytes
+
+    def app(self) -> Starlette:
+        routes = [Route(path, self._endpoint(path, answer), methods=[method]) for method, path, answer in ROUTES]
+        rest = Route("/{path:path}", self._endpoint("", _no_route), methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+        return Starlette(routes=[*routes, rest])
+
+    def _endpoint(self, path: str, answer: Answering) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(unlimited: Request) -> Response:
+            request = Request(unlimited.scope, self._limited(unlimited))
+            arguments = {name: request.path_params[name] for name in request.path_params.keys() & wanted}
+            try:
+                visit = Visit(self._kernel, await self._caller(request), request)
+                if "{agent}" in path:
+                    await self._check_agent(request.path_params["agent"], sending=request.method == "POST")
+                return await answer(visit, **arguments)
+            except HTTPException as error:
+                refusal = json({"error": error.detail}, error.status_code)
+                refusal.headers.update(error.headers or {})
+                return refusal
+            except InvalidInput as error:
+                return json({"error": str(error)}, 404 if isinstance(error, NotFound) else 400)
+            except QuiesceError as error:
+                logging.getLogger("quiesce").warning("cannot answer a request: %s", error)
+                return json({"error": "the service is not available: try again"}, 503)
+            except ClientDisconnect:
+                return Response(status_code=400)
+
+        wanted = inspect.signature(answer).parameters.keys()  # the host's own path may have parameters too
+        return endpoint
+
+    def _limited(self, request: Request) -> Receive:
+        declared, size = request.headers.get("content-length", ""), 0
+
+        async def receive() -> Message:
+            nonlocal size
+            if not (declared.isdecimal() and float(declared) > self._max_bytes):
+                message = await request.receive()
+                if (size := size + len(message.get("body", b""))) <= self._max_bytes:
+                    return message
+            raise HTTPException(413, f"the body may have at most {self._max_bytes:,} bytes")
+
+        return receive
+
+    async def _caller(self, request: Request) -> Caller:
+        is_async = inspect.iscoroutinefunction(self._identify)
+        caller = self._identify(request) if is_async else await run_in_threadpool(self._identify, request)
+        caller = await caller if inspect.isawaitable(caller) else caller
+        if caller is None:
+            raise HTTPException(401, "the caller is not known", {"www-authenticate": "Bearer"})
+        if not isinstance(caller, Caller):
+            raise TypeError(f"identify must return a Caller or None, not {type(caller).__name__}")
+        check_context(caller.context)
+        return caller
+
+    async def _check_agent(self, agent: str, *, sending: bool) -> None:
+        """A message to an agent that nobody has would hold up its conversation for ever."""
+        absent = NotFound(f'there is no agent "{agent:.80}"')
+        if self._offered is not None and agent not in self._offered:
+            raise absent
+        if not sending or agent in self._known or agent_handler(agent) in self._kernel.mounts.handlers:
+            return
+        running = agents_among(await admin.handlers(self._kernel))
+        self._known.update(running)
+        if agent in running:
+            return
+        if self._offered is None:
+            raise absent if running else HTTPException(503, "no worker is running: try again")
+        if running:  # with none, the app's own list is believed, and the message waits for a worker
+            raise HTTPException(503, f'no running worker has the agent "{agent}".{suggest(agent, running)}')
+
+
+async def _no_route(visit: Visit) -> Response:
+    raise NotFound(f"there is no route {visit.request.method} {visit.request.url.path:.200}")

@@ -1,0 +1,65 @@
+"""One request, once its caller is known."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from quiesce import InvalidInput, Kernel
+from quiesce.contracts.control import Question
+from quiesce.lowlevel import decode_json
+
+from .._conversations import Conversations, question_in
+from .._desk import Desk
+from .._index import Index
+from ._caller import Caller
+
+T = TypeVar("T")
+
+
+class Decision(NamedTuple):
+    question: Question
+    approved: bool
+    answer: Any = None
+
+
+class Visit:
+    def __init__(self, kernel: Kernel, caller: Caller, request: Request) -> None:
+        self._desk = Desk(kernel)
+        self.caller = caller
+        self.request = request
+        self.conversations = Conversations(kernel, caller.scope)
+        self.index = Index(kernel, caller.scope)
+
+    async def body(self, kind: type[T]) -> T:
+        """An empty one is read as `{}`."""
+        data, headers = await self.request.body(), self.request.headers
+        # A page of another site can send a form, plain text or nothing with the user's cookies, but not JSON.
+        may_be_forged = "origin" in headers and headers.get("sec-fetch-site") != "same-origin"
+        if may_be_forged and not headers.get("content-type", "").lower().startswith("application/json"):
+            raise HTTPException(415, "a page must send this request as application/json")
+        body: T = decode_json(data.removeprefix(b"\xef\xbb\xbf") or b"{}", kind, "the body")
+        return body
+
+    async def open_question(self, id: str) -> Question:
+        return await question_in(self._desk, self.caller.scope, id)
+
+    async def was_asked(self, chat: str, id: str) -> bool:
+        asked = await self._desk.asked((await self.conversations.get(chat)).session, self.caller.scope)
+        return any(question.id == id for question, _ in asked)
+
+    def check(self, decisions: Iterable[Decision]) -> None:
+        for question, approved, answer in decisions:
+            if question.kind == "approval" and not self.caller.may_approve:
+                raise HTTPException(403, "this caller may not approve or deny a call")
+            if question.kind == "question" and approved and answer is None:
+                raise InvalidInput(f'"{question.id}" is a question, so it needs an answer')
+
+    async def decide(self, decisions: list[Decision]) -> None:
+        """A client sends these again when it has missed the reply. The first to answer decides."""
+        self.check(decisions)
+        for question, approved, answer in decisions:
+            with suppress(InvalidInput):
+                await self.conversations.answer(question.id, approved, by=self.caller.name, answer=answer)

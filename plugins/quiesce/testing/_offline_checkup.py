@@ -1,0 +1,31 @@
+"""The check-up of a plugin, with every model scripted and with its tools as a model would be offered them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from quiesce import Config, Event, InvalidInput, Kernel, Tool
+from quiesce.contracts.tools import Catalogue, Schemas, View
+from quiesce.shared.sections import model_sections
+
+from ._checkup import Finding, check_up
+
+
+async def check_offline(config: Config, target: str, events: Sequence[Event] = ()) -> list[Finding]:
+    models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
+    offline = Config({**config.data, "models": models}, path=config.path)
+    return await check_up(offline, target, events, _schema_problems)
+
+
+def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:
+    contracts: list[Any] = [Schemas, Catalogue]
+    problems, found = [], {contract: [*kernel.mounts.services(contract).values()] for contract in contracts}
+    offers = {o.tool.name: o for each in found[Catalogue] for o in each.offers(View(kernel.mounts)).values()}
+    for tool in tools:
+        try:
+            for schemas in found[Schemas]:
+                schemas.validator(tool.input_schema), schemas.validator(tool.output_schema)
+            if tool.name in offers:
+                compile(offers[tool.name].stub, "its stub", "exec")
+        except (InvalidInput, SyntaxError) as error:
+            problems.append(f'"{tool.name}": {error}')
+    return problems

@@ -1,0 +1,1 @@
+"""The commands that write a new project or a new plugin."""

@@ -1,0 +1,62 @@
+"""The rules between `kernel/` and `plugins/`. The package `quiesce` lies in both, which import-linter cannot follow."""
+
+import ast
+import sys
+from importlib.util import resolve_name
+
+from tests.support import ROOT
+
+KERNEL = ROOT / "kernel"
+PLUGINS = ROOT / "plugins"
+
+
+def module_of(file, folder):
+    return ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports(file, folder):
+    """Each name that a file imports, in full."""
+    package = ".".join(file.parent.relative_to(folder).parts)
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def imports_under(folder, pattern="**/*.py"):
+    return [(module_of(file, folder), name) for file in folder.glob(pattern) for name in imports(file, folder)]
+
+
+def test_nothing_under_kernel_imports_what_is_under_plugins():
+    theirs = {module_of(file, PLUGINS) for file in PLUGINS.rglob("*.py")} - {"quiesce.testing"}  # it is in both
+    found = imports_under(KERNEL)
+    assert found and not [(module, name) for module, name in found if {name, name.rpartition(".")[0]} & theirs]
+
+
+def test_the_kernel_imports_only_its_three_libraries():
+    found = imports_under(KERNEL, "quiesce/*.py") + imports_under(KERNEL, "quiesce/_*/*.py")
+    libraries = {name.split(".")[0] for _, name in found} - sys.stdlib_module_names
+    assert libraries - {"pydantic", "quiesce"} == {"anyio", "msgspec", "pluggy"}
+    # Only for a user's own Pydantic types, and only once one is used.
+    assert {module for module, name in found if name.startswith("pydantic")} == {"quiesce._values._types"}
+
+
+def test_what_is_under_plugins_uses_only_public_names():
+    def is_own(module, name):
+        return name.split(".")[:2] == module.split(".")[:2]
+
+    found = [(module, name) for module, name in imports_under(PLUGINS) if name.startswith("quiesce.")]
+    assert found and not [(module, name) for module, name in found if "._" in name and not is_own(module, name)]
+
+
+def test_contracts_import_no_shared_code_but_for_the_two_that_only_name_some():
+    above = ("quiesce.shared", "quiesce.chat", "quiesce.adapters", "quiesce.cli", "quiesce.testing")
+    found = {module for module, name in imports_under(PLUGINS, "quiesce/contracts/*.py") if name.startswith(above)}
+    assert found == {"quiesce.contracts.backends", "quiesce.contracts.documents"}
+
+
+def test_nothing_in_quiesce_imports_a_plugin():
+    found = imports_under(PLUGINS, "quiesce/**/*.py")
+    assert found and not [(module, name) for module, name in found if name.startswith("quiesce_plugins")]
