@@ -24,6 +24,7 @@ from ._triggers._router import Router
 from ._triggers._service import service_of
 from ._values._config import Config, kernel_keys
 from ._values._errors import Conflict, LedgerError, QuiesceError
+from ._values._installed import entry_points
 from ._values._records import CHANGED, FORMAT, FORMAT_KEY, IMPORTING, INSISTING
 
 Role = Literal["worker", "caller", "inspector", "client"]
@@ -166,7 +167,7 @@ class Core:
 
 
 def connect(config: Config) -> AbstractAsyncContextManager[Driver]:
-    drivers, (scheme, found, _) = _source.entry_points("quiesce.drivers"), config.url.partition("://")
+    drivers, (scheme, found, _) = entry_points("quiesce.drivers"), config.url.partition("://")
     if not found or scheme not in drivers:
         raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
     opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._storage._runtime import logger
 from .._values._config import Config, kernel_keys
 from .._values._errors import InvalidInput, PluginError, suggest
+from .._values._installed import look_for_new_packages
 from . import _source
 from ._definition import Definition
 from ._host import Host
@@ -60,7 +61,7 @@ class Roster:
 
     def available(self, name: str, config: Config) -> Source:
         """A plugin that is installed or configured here, perhaps only since the start."""
-        _source.all_entry_points.cache_clear()
+        look_for_new_packages()
         found = {source.name: source for source in _source.installed()} | self.wanted(config)
         if name not in found:
             raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, found)}')

@@ -1,8 +1,6 @@
 """Where plugins come from: entry points, modules, files and folders."""
 
-import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -14,17 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from .._values._errors import InvalidInput
+from .._values._installed import entry_points
 
 _added_folders: dict[str, str] = {}  # what each plugin's module has put on sys.path
-
-
-@functools.cache
-def all_entry_points() -> importlib.metadata.EntryPoints:
-    return importlib.metadata.entry_points()  # type: ignore[return-value,unused-ignore]
-
-
-def entry_points(group: str) -> dict[str, importlib.metadata.EntryPoint]:
-    return {point.name: point for point in sorted(all_entry_points().select(group=group), key=lambda point: point.name)}
 
 
 @dataclass(frozen=True)

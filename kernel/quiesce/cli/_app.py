@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from .. import PluginError, QuiesceError
-from .._loader._source import entry_points
 from .._values._errors import leaves, locate, plugin_frames
+from .._values._installed import entry_points
 from ._command import ConfigOption, given_first, harmless
 
 # Named as in the entry-point group, and like those imported only when they are needed.

@@ -18,7 +18,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Every worker has a `Desk`, and need not import the rest to start."""
+    """A command that needs only a `Desk` starts without the rest."""
     for home in ("_index", "_messages", "_conversations", "_http") if name in __all__ else ():
         if found := getattr(import_module(f"{__name__}.{home}"), name, None):
             return found

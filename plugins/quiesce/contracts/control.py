@@ -9,7 +9,7 @@ from quiesce import InvalidInput, Turn
 
 __all__ = [
     "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "JUDGE", "Approvals", "Children", "Expressions", "Joining",
-    "MissingField", "OnBehalf", "Question", "Steering", "Timers", "Verdict",
+    "MissingField", "OnBehalf", "Question", "Questions", "Steering", "Timers", "Verdict",
 ]  # fmt: skip
 
 APPROVAL_REQUESTED = "approvals.requested"  # the subject of an event that holds a `Question`
@@ -53,6 +53,22 @@ class Approvals(Protocol):
 
     async def pending(self, origin: str | None = None) -> list[Question]:
         """The open questions, the first to expire first. With an `origin`, the cost is that of its questions alone."""
+
+    async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
+        """Raises `InvalidInput` if the question is unknown, answered or expired."""
+
+
+class Questions(Protocol):
+    """The side of approvals that an app sees, through `quiesce.chat.Desk`."""
+
+    async def pending(self, origin: str | None = None, *, scope: str | None = None) -> list[Question]:
+        """The open questions, the first to expire first: all, or those of one session's family, or of one scope."""
+
+    async def asked(self, origin: str, scope: str | None) -> list[tuple[Question, Verdict | None]]:
+        """Every question of one session's family, open or not, with its answer if it has one."""
+
+    async def find(self, id: str) -> Question | None:
+        """The question, if it is open."""
 
     async def answer(self, id: str, approved: bool, *, by: str, answer: Any = None) -> None:
         """Raises `InvalidInput` if the question is unknown, answered or expired."""

@@ -1,6 +1,6 @@
 """The routes around the streams: conversations, their messages, and approvals."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -9,8 +9,7 @@ from quiesce import InvalidInput
 from quiesce.contracts.control import Question
 
 from .._index import Conversation
-from ._ag_ui_messages import ag_ui_messages
-from ._ai_sdk_parts import ui_message
+from ._protocols import protocols_of
 from ._visit import Decision, Visit
 
 T = TypeVar("T")
@@ -22,7 +21,7 @@ class _Paging(msgspec.Struct):
 
 
 class _Reading(msgspec.Struct):
-    format: Literal["quiesce", "ai-sdk", "ag-ui"] = "quiesce"
+    format: str = "quiesce"
     limit: int | None = None
     before: str | None = None
 
@@ -73,10 +72,13 @@ async def cancel(visit: Visit, chat: str) -> Response:
 
 async def messages(visit: Visit, chat: str) -> Response:
     asked = _query(visit, _Reading)
+    protocols = {protocol.name: protocol for protocol in protocols_of(visit.kernel)}
+    if asked.format != "quiesce" and asked.format not in protocols:
+        raise InvalidInput(f"format must be one of: {', '.join(['quiesce', *protocols])}")
     found = await visit.conversations.messages(chat, limit=asked.limit, before=asked.before)
-    if asked.format == "ag-ui":
-        return json([each for message in found for each in ag_ui_messages(message)])
-    return json([*map(ui_message, found)] if asked.format == "ai-sdk" else found)
+    if asked.format == "quiesce":
+        return json(found)
+    return json([shown for message in found for shown in protocols[asked.format].show(message)])
 
 
 async def questions(visit: Visit) -> Response:

@@ -10,26 +10,25 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import Message, Receive
 
 from quiesce import InvalidInput, Kernel, QuiesceError, admin, suggest
+from quiesce.contracts.chat import ChatProtocol
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.lowlevel import check_context
 
 from .._index import NotFound
-from . import _ag_ui, _ai_sdk, _listing
+from . import _listing
 from ._caller import Caller
 from ._listing import json
+from ._protocols import protocols_of
 from ._visit import Visit
 
 Answering = Callable[..., Awaitable[Response]]
 
 # An id may hold a slash, so the longer paths come first.
 ROUTES: list[tuple[str, str, Answering]] = [
-    ("POST", "/ai-sdk/{agent}", _ai_sdk.post),
-    ("GET", "/ai-sdk/{agent}/{chat:path}/stream", _ai_sdk.resume),
-    ("POST", "/ag-ui/{agent}", _ag_ui.post),
     ("GET", "/conversations", _listing.recent),
     ("POST", "/conversations", _listing.create),
     ("GET", "/conversations/{chat:path}/messages", _listing.messages),
@@ -53,11 +52,32 @@ class Routes:
         self._offered = None if agents is None else set(agents)
         self._known = set[str]()  # agents that some worker has been seen to have
         self._max_bytes = max_bytes
+        self._protocols: list[ChatProtocol] = []  # those that `_protocol_routes` was made from
+        self._protocol_routes: list[Route] = []
 
     def app(self) -> Starlette:
-        routes = [Route(path, self._endpoint(path, answer), methods=[method]) for method, path, answer in ROUTES]
-        rest = Route("/{path:path}", self._endpoint("", _no_route), methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+        routes = [self._route(*each) for each in ROUTES]
+        rest = Route("/{path:path}", self._by_protocol, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
         return Starlette(routes=[*routes, rest])
+
+    def _route(self, method: str, path: str, answer: Answering) -> Route:
+        return Route(path, self._endpoint(path, answer), methods=[method])
+
+    async def _by_protocol(self, request: Request) -> Response:
+        """Protocols are plugins, which come and go while the app runs, so each request looks them up."""
+        try:
+            protocols = protocols_of(self._kernel)
+        except QuiesceError as error:  # the kernel has not started
+            return _unavailable(error)
+        if protocols != self._protocols:
+            self._protocol_routes = [self._route(*each) for protocol in protocols for each in protocol.routes()]
+            self._protocols = protocols
+        for route in self._protocol_routes:
+            match, found = route.matches(request.scope)
+            if match == Match.FULL:
+                response: Response = await route.endpoint(Request({**request.scope, **found}, request.receive))
+                return response
+        return await self._endpoint("", _no_route)(request)
 
     def _endpoint(self, path: str, answer: Answering) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(unlimited: Request) -> Response:
@@ -75,8 +95,7 @@ class Routes:
             except InvalidInput as error:
                 return json({"error": str(error)}, 404 if isinstance(error, NotFound) else 400)
             except QuiesceError as error:
-                logging.getLogger("quiesce").warning("cannot answer a request: %s", error)
-                return json({"error": "the service is not available: try again"}, 503)
+                return _unavailable(error)
             except ClientDisconnect:
                 return Response(status_code=400)
 
@@ -122,6 +141,11 @@ class Routes:
             raise absent if running else HTTPException(503, "no worker is running: try again")
         if running:  # with none, the app's own list is believed, and the message waits for a worker
             raise HTTPException(503, f'no running worker has the agent "{agent}".{suggest(agent, running)}')
+
+
+def _unavailable(error: QuiesceError) -> Response:
+    logging.getLogger("quiesce").warning("cannot answer a request: %s", error)
+    return json({"error": "the service is not available: try again"}, 503)
 
 
 async def _no_route(visit: Visit) -> Response:

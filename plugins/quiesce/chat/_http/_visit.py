@@ -28,6 +28,7 @@ class Decision(NamedTuple):
 class Visit:
     def __init__(self, kernel: Kernel, caller: Caller, request: Request) -> None:
         self._desk = Desk(kernel)
+        self.kernel = kernel
         self.caller = caller
         self.request = request
         self.conversations = Conversations(kernel, caller.scope)

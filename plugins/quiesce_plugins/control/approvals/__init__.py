@@ -5,9 +5,10 @@ from typing import Annotated
 import msgspec
 
 from quiesce import CallError, Kernel, Plugin, Turn, hookimpl, lifespan, provide, settings, tool
-from quiesce.chat import Desk
-from quiesce.contracts.control import Approvals
+from quiesce.contracts.control import Approvals, Questions
 from quiesce.contracts.keys import Cleanup
+
+from ._desk import LedgerDesk
 
 
 @settings
@@ -18,7 +19,12 @@ class Settings(msgspec.Struct):
 
 @provide
 def approvals(kernel: Kernel, own: Settings) -> Approvals:
-    return Desk(kernel, timeout=own.timeout)
+    return LedgerDesk(kernel, timeout=own.timeout)
+
+
+@provide
+def questions(kernel: Kernel) -> Questions:
+    return LedgerDesk(kernel)
 
 
 @lifespan
@@ -37,4 +43,4 @@ def mount_ask_user(plugin: Plugin, own: Settings, desk: Approvals) -> None:
 
 @hookimpl
 async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
-    await Desk(kernel).forget(session, scope, cleanup)
+    await LedgerDesk(kernel).forget(session, scope, cleanup)

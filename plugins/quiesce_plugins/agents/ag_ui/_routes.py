@@ -8,15 +8,12 @@ import msgspec
 from starlette.responses import Response
 
 from quiesce import InvalidInput, convert
+from quiesce.chat import AgentMessage, NotFound, UserMessage
+from quiesce.chat.protocols import Decision, Emit, Event, EventStream, Visit, file_from_data, file_from_url, growth
 from quiesce.contracts.control import Question
 from quiesce.contracts.messages import Image, Text
 
-from .._index import NotFound
-from .._messages import AgentMessage, UserMessage, growth
-from ._ag_ui_messages import Json, Thread, ag_ui_messages
-from ._events import Emit, Event, EventStream
-from ._files import file_from_data, file_from_url
-from ._visit import Decision, Visit
+from ._messages import Json, Thread, ag_ui_messages
 
 _APPROVAL = {
     "type": "object",

@@ -9,14 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from quiesce import InvalidInput
+from quiesce.chat import AgentMessage, NotFound, Step, ToolUse
+from quiesce.chat.protocols import Decision, Emit, Event, EventStream, Visit, file_from_url, growth
 from quiesce.contracts.messages import Image, Text, ToolResult
 
-from .._index import NotFound
-from .._messages import AgentMessage, Step, ToolUse, growth
-from ._ai_sdk_parts import Chunks, metadata, ui_message
-from ._events import Emit, Event, EventStream
-from ._files import file_from_url
-from ._visit import Decision, Visit
+from ._parts import Chunks, metadata, ui_message
 
 RETRACTED = "The answer has changed. Resume the stream to get it."
 _FINISH_REASONS = {"committed": "stop", "waiting": "tool-calls", "failed": "error"}

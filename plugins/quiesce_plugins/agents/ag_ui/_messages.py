@@ -4,10 +4,9 @@ from typing import Any
 
 import msgspec
 
+from quiesce.chat import AgentMessage, UserMessage
+from quiesce.chat.protocols import Change, Event
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
-
-from .._messages import AgentMessage, Change, UserMessage
-from ._events import Event
 
 Json = dict[str, Any]
 

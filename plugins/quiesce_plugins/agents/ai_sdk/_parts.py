@@ -5,12 +5,10 @@ from typing import Any
 
 import msgspec
 
+from quiesce.chat import AgentMessage, Step, ToolUse, UserMessage
+from quiesce.chat.protocols import Change, Event, url_of
 from quiesce.contracts.control import Question, Verdict
 from quiesce.contracts.messages import Image, Text, ToolResult
-
-from .._messages import AgentMessage, Change, Step, ToolUse, UserMessage
-from ._events import Event
-from ._files import url_of
 
 _OURS = {"providerExecuted": True}  # or the client would take the call for one of its own
 _PART_OF = {"thinking": "reasoning", "text": "text"}
