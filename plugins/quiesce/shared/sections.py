@@ -1,10 +1,12 @@
 """What a plugin may know of config sections that are not its own. Their owners check them, and report mistakes."""
 
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from quiesce import Config
 
-__all__ = ["agent_sections", "model_sections", "refers_to_secrets"]
+__all__ = ["agent_sections", "model_sections", "texts_of"]
 
 
 def agent_sections(config: Config) -> dict[str, dict[str, Any]]:
@@ -17,9 +19,23 @@ def model_sections(config: Config) -> dict[str, dict[str, Any]]:
     return _tables(config.data.get("models"))
 
 
-def refers_to_secrets(config: Config) -> bool:
-    """Whether there is a section whose text is given to `Secrets.expand`."""
-    return any(section in config.data for section in ("secrets", "mcp", "tools"))
+def texts_of(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each text or path in the config, with the keys that lead to it.
+
+    By convention a key that ends in "_env" names the variable that holds a secret, and one in "_file" its file.
+    """
+    return _texts(config.data, ())
+
+
+def _texts(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _texts(inner, (*keys, str(key)))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner, keys)
+    elif isinstance(value, str | PurePath):
+        yield keys, str(value)
 
 
 def _tables(section: Any) -> dict[str, dict[str, Any]]:

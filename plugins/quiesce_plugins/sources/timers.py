@@ -35,9 +35,10 @@ class _Timers:
         timer = _Timer(turn.new_id(), name, turn.now() + after, subject, data, turn.scope)
         turn.state.put(_current(turn, name), timer.id)
         scope = None if turn.scope is None else "{data.scope}"
-        turn.deliver(
-            Trigger("timer", ">", TIMER, "timer-{data.id}", scope), Event("timers.set", msgspec.to_builtins(timer))
-        )
+        event = Event("timers.set", msgspec.to_builtins(timer))
+        if after > 0:  # `max_depth` is for loops that never rest, so a real wait starts a new chain
+            event = Event(event.subject, event.data, timer.id, turn.now(), turn.event.id, scope=turn.scope)
+        turn.deliver(Trigger("timer", ">", TIMER, "timer-{data.id}", scope), event)
 
     async def cancel(self, turn: Turn, name: str) -> bool:
         if (id := await turn.state.get(_current(turn, name))) is not None:

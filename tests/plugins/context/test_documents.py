@@ -2,6 +2,8 @@ import json
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from quiesce import Config, Kernel, admin
 from quiesce.contracts.search import Embedder, Source
 from quiesce.drivers.memory import connect
@@ -102,9 +104,49 @@ async def test_a_scopes_documents_are_found_by_it_alone_embedded_once_and_erased
                 assert not (await index(kernel, tmp_path / f"{name}.md", scope)).problems
             assert sorted(await found(kernel, "prices", "acme")) == ["acme.md:1-1", "all.md:1-1"]
             assert await found(kernel, "prices") == await found(kernel, "prices", "third") == ["all.md:1-1"]
-            assert "every scope can find it" in (await index(kernel, tmp_path / "all.md", "rival")).problems[0]
         async with kernel_in(tmp_path, embedder := WordEmbedder(), driver=driver) as kernel:
             assert (await found(kernel, "acme", "acme"))[0] == "acme.md:1-1"
             assert not [text for text in embedder.embedded if "of acme" in text]
             await admin.erase(kernel, "acme")
             assert await found(kernel, "prices", "acme") == ["all.md:1-1"] and "acme" not in str(await kernel.scan())
+
+
+@pytest.fixture
+def docs(tmp_path):
+    (tmp_path / "docs/acme").mkdir(parents=True)
+    (tmp_path / "docs/all.md").write_text("Prices for all")
+    (tmp_path / "docs/acme/deal.md").write_text("Prices of the deal")
+    (tmp_path / "docs/a-link.md").symlink_to("acme/deal.md")
+    return tmp_path / "docs"
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the scope first", "the scope last"])
+async def test_the_shared_index_leaves_out_what_a_scope_owns(docs, order):
+    async with kernel_in(docs.parent) as kernel:
+        for path, scope in [(docs / "acme", "acme"), (docs, None)][::order]:
+            await index(kernel, path, scope)
+        assert await found(kernel, "prices", "rival") == ["docs/all.md:1-1"]
+        assert sorted(await found(kernel, "prices", "acme")) == ["docs/acme/deal.md:1-1", "docs/all.md:1-1"]
+        assert "--scope" in (await index(kernel, docs / "acme")).skipped["docs/acme/deal.md"]
+
+
+async def test_an_erased_scopes_files_are_shared_only_once_their_path_is_named(docs):
+    async with kernel_in(docs.parent) as kernel:
+        await index(kernel, docs / "acme", "acme")
+        await admin.erase(kernel, "acme")
+        await index(kernel, docs)
+        assert await found(kernel, "prices") == ["docs/all.md:1-1"]
+        await index(kernel, docs / "acme")
+        assert "docs/acme/deal.md:1-1" in await found(kernel, "prices")
+
+
+async def test_what_a_scope_indexed_with_an_earlier_release_is_left_out_too(docs):
+    async with connect(Config({"url": "memory://"})) as driver:
+        async with kernel_in(docs.parent, driver=driver) as kernel:
+            await kernel.put("scopes/aaa/other", 1)
+            await index(kernel, docs / "acme", "acme")
+            for key in [*await kernel.scan("knowledge/owned"), "knowledge/owned-gathered"]:
+                await kernel.delete(key)
+        async with kernel_in(docs.parent, driver=driver) as kernel:
+            await index(kernel, docs)
+            assert await found(kernel, "prices") == ["docs/all.md:1-1"]

@@ -127,3 +127,29 @@ async def test_two_workers_report_each_change_to_a_file_once(listen, seen, tmp_p
     assert [(subject, data["name"]) for subject, data in seen] == [
         (f"files.{c}", "a.md") for c in ("added", "modified", "deleted")
     ]
+
+
+async def test_changes_made_while_no_worker_runs_are_reported_once_at_the_start(listen, seen, tmp_path):
+    (folder := tmp_path / "inbox").mkdir()
+    for name in ("kept.md", "edited.md", "deleted.md", "old.txt"):
+        (folder / name).write_text("one")
+
+    async def start(*patterns):
+        watch = [{"path": str(folder), "subject": "files", "patterns": patterns}]
+        async with Kernel({"url": f"sqlite:///{tmp_path}/db", "watch": watch}, plugins=[plugin(listen)]) as kernel:
+            await kernel.idle()
+        return [(subject, data["name"]) for subject, data in seen]
+
+    assert await start("*.md") == []
+    (folder / "arrived.md").write_text("one")
+    (folder / "edited.md").write_text("longer")
+    (folder / "deleted.md").unlink()
+    changes = [("files.added", "arrived.md"), ("files.deleted", "deleted.md"), ("files.modified", "edited.md")]
+    assert await start("*.md", "*.txt") == changes
+    assert await start("*.md", "*.txt") == changes
+
+
+async def test_a_secret_that_was_saved_with_a_line_end_still_verifies(monkeypatch):
+    monkeypatch.setenv("HOOK_SECRET", SECRET + "\r")
+    async with kernel_with(config=(config := webhooks())), client_for(config) as client:
+        assert (await client.post("/github", **github(b"{}"))).status_code == 202

@@ -48,7 +48,7 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
     if own.token_env is None or kernel.role != "worker":
         yield
         return
-    if not (token := os.environ.get(own.token_env)):
+    if not (token := os.environ.get(own.token_env, "").strip()):
         raise InvalidInput(f"set {own.token_env} to the bot's token")
 
     async def send(turn: Turn, args: dict[str, Any]) -> None:

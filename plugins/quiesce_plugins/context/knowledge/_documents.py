@@ -18,9 +18,12 @@ from quiesce.contracts.search import Entry, Shelf
 from quiesce.shared.text_files import walk
 
 from ._formats import Passage, can_convert, is_converted, passages, why_skipped
+from ._owned import ROOTS, Owned
 
 _FORMAT = 1
-_FILES, _ROOTS, _CHANGED = "knowledge/files", "knowledge/roots", "knowledge/changed"
+_FILES = "knowledge/files"
+_CHANGED = "knowledge/changed"
+_IS_OWNED = "it was indexed with --scope, so it is not for everyone"
 _SCOPED = "knowledge/scoped"
 _FRESH = 1.0
 _REST = 30  # times as long as a look took, before the next
@@ -60,16 +63,13 @@ class Documents:
         self._version: str | None = None
         self._files: dict[str, _File] = {}
         self._roots: list[_Root] = []
+        self._owned = Owned(kernel)  # stays empty for a scope's own documents
         self._shelf = Shelf("documents", [], scope)
         self._unreadable: dict[str, tuple[_Stamp, str]] = {}
         self._converting = False
         self._fresh_until = 0.0
         self._told: set[str] = set()
         self._lock = anyio.Lock(fast_acquire=True)
-
-    @property
-    def names(self) -> set[str]:
-        return set(self._files)
 
     async def shelf(self) -> Shelf:
         # A scope may have been erased, so its documents are never served from memory alone.
@@ -85,18 +85,25 @@ class Documents:
                     logging.getLogger("quiesce").warning("%s", problem)
         return self._shelf
 
-    async def note_that_scopes_have_some(self) -> None:
+    async def leave_out(self, paths: Sequence[Path]) -> None:
+        """A scope is about to index these."""
+        _check_exist(paths)
         async with self._lock:
+            await self._owned.claim(map(self._name, paths))
             await self._kernel.put(_SCOPED, True)
+            await self._announce()
+            for name in filter(self._owned.covers, self._files):
+                await self._kernel.delete(self._key(_FILES, name))
             await self._announce()
 
     async def index(self, paths: Sequence[Path], progress: Callable[[int, int], None]) -> Report:
         """Add files and folders to those that are followed, and read what has changed in all of them."""
-        if missing := [path for path in paths if not path.exists()]:
-            raise InvalidInput(f"{missing[0]} does not exist")
+        _check_exist(paths)
         async with self._lock:
+            await self._load()
+            await self._owned.release(map(self._name, paths))
             for name in map(self._name, paths):
-                await self._kernel.put(self._key(_ROOTS, name), _Root(name, socket.gethostname()))
+                await self._kernel.put(self._key(ROOTS, name), _Root(name, socket.gethostname()))
             await self._announce()
             return await self._follow(progress)
 
@@ -107,7 +114,7 @@ class Documents:
             if unknown := [name for name in names if name not in known]:
                 raise InvalidInput(f"{unknown[0]} was not indexed. These were: {', '.join(known) or 'none'}")
             for name in names:
-                await self._kernel.delete(self._key(_ROOTS, name))
+                await self._kernel.delete(self._key(ROOTS, name))
             await self._announce()
             return await self._follow(lambda done, total: None)
 
@@ -123,13 +130,16 @@ class Documents:
     async def _load(self) -> None:
         if (version := await self._kernel.get(self._prefix + _CHANGED)) == self._version:
             return
-        self._roots = [*(await self._kernel.scan(self._prefix + _ROOTS, type=_Root)).values()]
+        self._roots = [*(await self._kernel.scan(self._prefix + ROOTS, type=_Root)).values()]
         files = (await self._kernel.scan(self._prefix + _FILES, type=_File)).values()
         if any(file.format > _FORMAT for file in files):
             raise InvalidInput("the documents were indexed by a newer quiesce: upgrade this one")
         self._files = {file.path: file for file in files}
-        self._shelf = Shelf("documents", [entry for file in files for entry in _entries(file)], self._scope, large=True)
         self.scopes_have_some = self._scope is None and await self._kernel.get(_SCOPED, False)
+        if self.scopes_have_some:
+            await self._owned.load()
+        entries = [entry for file in files if not self._owned.covers(file.path) for entry in _entries(file)]
+        self._shelf = Shelf("documents", entries, self._scope, large=True)
         self._version = version
 
     async def _follow(self, progress: Callable[[int, int], None] | None) -> Report:
@@ -152,7 +162,7 @@ class Documents:
         report.problems += [f"{name}: {why}" for name, why in unreadable.items()]
         unread = {name for name in report.skipped if is_converted(Path(name))}  # another process may have the extra
         kept = stamps.keys() | elsewhere | unread
-        gone = [name for name in self._files if name not in kept or name in unreadable]
+        gone = [name for name in self._files if name not in kept or name in unreadable or self._owned.covers(name)]
         for name in gone:
             await self._kernel.delete(self._key(_FILES, name))
         if gone or report.changed:
@@ -199,6 +209,8 @@ class Documents:
 
         began, stamps = time.thread_time(), {}
         for path, why in (each for root in roots for each in _files_in(self._kernel.config.root / root, failed)):
+            if self._owned.covers(self._name(path)):
+                why = _IS_OWNED
             if why:
                 report.skipped[self._name(path)] = why
                 continue
@@ -213,6 +225,11 @@ class Documents:
 
     def _key(self, collection: str, name: str) -> str:
         return f"{self._prefix}{collection}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
+
+
+def _check_exist(paths: Sequence[Path]) -> None:
+    if missing := [path for path in paths if not path.exists()]:
+        raise InvalidInput(f"{missing[0]} does not exist")
 
 
 def _files_in(root: Path, failed: Callable[[OSError], None]) -> Iterator[tuple[Path, str | None]]:

@@ -33,12 +33,9 @@ class Library:
         self, paths: Sequence[Path], progress: Callable[[int, int], None], scope: str | None = None
     ) -> Report:
         """Add files and folders to those that are followed, and read what has changed in all of them."""
-        report = await self._of(scope).index(paths, progress)
         if scope is not None:
-            await self._shared.note_that_scopes_have_some()
-            fix = "every scope can find it, since it is also indexed without --scope"
-            report.problems += [f"{name}: {fix}" for name in sorted(self._of(scope).names & self._shared.names)]
-        return report
+            await self._shared.leave_out(paths)
+        return await self._of(scope).index(paths, progress)
 
     async def remove(self, paths: Sequence[Path], scope: str | None = None) -> Report:
         return await self._of(scope).remove(paths)

@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Generation, Kernel, LedgerError, Tool
-from quiesce.contracts.names import ERRORS_PLUGIN
+from quiesce.contracts.names import ERRORS_PLUGIN, SECRETS_PLUGIN
 from quiesce.contracts.network import Network
 
 from . import _wire
@@ -124,7 +124,7 @@ class Provider:
         offered = self._offers().get(call.tool)
         if not offered or offered[1] != call.contract or not self._kernel.worker_id:
             return _wire.Unavailable()
-        hooked = [plugin for plugin in call.hooked if plugin != ERRORS_PLUGIN]
+        hooked = [plugin for plugin in call.hooked if plugin not in (ERRORS_PLUGIN, SECRETS_PLUGIN)]
         try:
             return _wire.Result(msgspec.Raw(await self._kernel.lend(offered[0], call.args, turn, hooked=hooked)))
         except CallError as error:

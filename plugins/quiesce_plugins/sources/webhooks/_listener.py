@@ -85,6 +85,6 @@ class Listener:
 
 
 def _scheme(route: Route) -> Scheme:
-    if not (secret := os.environ.get(route.secret_env)):
+    if not (secret := os.environ.get(route.secret_env, "").strip()):
         raise InvalidInput(f"set {route.secret_env} to the secret of {route.path}")
     return SCHEMES[route.scheme](route, secret)

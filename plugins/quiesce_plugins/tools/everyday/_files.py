@@ -37,7 +37,7 @@ class Matches(msgspec.Struct):
 
 
 def file_tools(settings: Files, config: Config) -> list[Any]:
-    workspace = Workspace(settings.root, config.path)
+    workspace = Workspace(settings.root, config)
 
     @tool(effect="none", meta=_LOCAL)
     def read_file(turn: Turn, path: str, start: Count = 1, lines: Count | None = None) -> str:

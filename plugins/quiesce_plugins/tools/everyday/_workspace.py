@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quiesce import CallError
+from quiesce import CallError, Config
+
+from ._protection import CLOSED_FOLDERS, Protection
 
 _LARGEST = 20_000_000
-_CLOSED = {".git", ".quiesce"}  # one holds hooks that run as code, the other every session's data
-_NOT_WALKED = {*_CLOSED, "node_modules", ".venv", "__pycache__"}
+_NOT_WALKED = {*CLOSED_FOLDERS, "node_modules", ".venv", "__pycache__"}
 
 
 def refusal(message: str, code: str | None = None) -> CallError:
@@ -20,9 +21,9 @@ def refusal(message: str, code: str | None = None) -> CallError:
 
 
 class Workspace:
-    def __init__(self, root: Path, config_file: Path | None) -> None:
+    def __init__(self, root: Path, config: Config) -> None:
         self.root = root.resolve()
-        self._config_file = config_file and config_file.resolve()
+        self._protection = Protection(self.root, config)
 
     def resolve(self, path: str) -> Path:
         if "\0" in path:
@@ -31,8 +32,8 @@ class Workspace:
         # At a loop of links realpath gives up, and leaves the rest of the path unresolved.
         if not real.is_relative_to(self.root) or real != Path(os.path.realpath(real)):
             raise refusal(f'"{path}" is outside the workspace', "denied")
-        if closed := _CLOSED & {part.lower() for part in real.relative_to(self.root).parts}:
-            raise refusal(f'"{path}" is in {min(closed)}, which is closed to these tools', "denied")
+        if why := self._protection.why_closed(real):
+            raise refusal(f'"{path}" {why}', "denied")
         return real
 
     def read(self, path: str) -> str:
@@ -51,8 +52,9 @@ class Workspace:
     def write(self, path: str, text: str) -> None:
         """All or nothing, keeping the file's mode."""
         with _explained(path):
-            if (real := self.resolve(path)) == self._config_file:
-                raise refusal(f'"{path}" is the config, which holds the permissions', "denied")
+            real = self.resolve(path)
+            if why := self._protection.why_read_only(real):
+                raise refusal(f'"{path}" {why}', "denied")
             if real.exists() and not real.is_file():
                 raise refusal(f'"{path}" is not a file')
             real.parent.mkdir(parents=True, exist_ok=True)
