@@ -22,7 +22,8 @@ from .._values._errors import (
     OutcomeUnknown,
     Parked,
     QuiesceError,
-    describe,
+    detail_of,
+    explain,
     locate,
     raised_at,
     suggest,
@@ -62,7 +63,7 @@ class Calls:
             async with self.hooks.around("around_turn", turn=turn, resumed=bool(attempt.journal.entries)):
                 return await self._handle(handler, turn)
         except Exception as error:
-            self._failure = _with_place(error) if self.traced is not None else None
+            self._failure = await self.hooks.run_redact_error(explain(error)) if self.traced is not None else None
             raise
         finally:
             attempt.replay.replace_undos()
@@ -138,11 +139,6 @@ class Calls:
             delivery.options, delivery.context, [*(self.traced or {}).values()], [*attempt.journal.entries.values()],
             values, list(attempt.reads.listings), writes, attempt.root.events, error, waits,
         )  # fmt: skip
-
-
-def _with_place(error: Exception) -> str:
-    place = raised_at(error)
-    return f"{place}: {describe(error)}" if place else describe(error)
 
 
 class _LiveCall:
@@ -274,7 +270,8 @@ class _LiveCall:
             entry.seen = {name: _json.digest(value) for name, value in frame.seen.items() if name not in changed}
         if error:
             failure = as_call_error(error, self._may_retry())
-            entry.error = Problem(await hooks.run_show_error(error, str(failure)), failure.code, failure.retry)
+            shown = await hooks.run_show_error(error, str(failure))
+            entry.error = Problem(shown, failure.code, failure.retry, await hooks.run_redact_error(detail_of(error)))
             if not isinstance(error, QuiesceError):
                 logger.info('"%s" raised %s', frame.name, locate(error))
         else:

@@ -9,7 +9,7 @@ from .._storage._runtime import derive_id, logger
 from .._storage._state import Reads, Writes, check_key, commit_state, fold, read_cell
 from .._triggers._router import deliver
 from .._values import _json
-from .._values._errors import Cancelled, InvalidInput, locate
+from .._values._errors import Cancelled, InvalidInput, explain, locate
 from .._values._event import Event
 from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord
 from .._values._updates import Failed, Waiting, ending_of
@@ -42,8 +42,8 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
         staged.puts[CANCEL + delivery.id] = None
     else:
-        whole = locate(error)
-        shown = _json.decode(ending.result) if ending else await hooks.run_show_error(error, whole)
+        whole = await hooks.run_redact_error(explain(error))
+        shown = _json.decode(ending.result) if ending else await hooks.run_show_error(error, locate(error))
         record = msgspec.structs.replace(_record(attempt), status="failed", error=shown)
         kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
         staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, whole, record.time))

@@ -15,7 +15,7 @@ from .._storage._ledger import Batch
 from .._storage._runtime import Runtime, derive_id, logger
 from .._storage._session import Session
 from .._values import _json
-from .._values._errors import Cancelled, locate
+from .._values._errors import Cancelled, explain, locate
 from .._values._event import Event
 from .._values._records import ENDING, INBOX, UNDO, Delivery, Entry, Problem, Wait
 from ._attempt import Attempt
@@ -33,9 +33,10 @@ UNDOER = Handler("undo", _run_undo)
 
 async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
     """From here on the handler does not run again. The entry holds what `fail` needs."""
-    whole, journal = locate(error), attempt.journal
+    journal = attempt.journal
+    whole = await hooks.run_redact_error(explain(error))
     problem = Problem(whole, "cancelled" if isinstance(error, Cancelled) else "failed", False)
-    shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, whole)))
+    shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, locate(error))))
     log, now = tuple(attempt.root.log), attempt.runtime.clock()
     journal.put(Entry(ENDING, ENDING, binding=True, result=shown, error=problem, log=log, time=now))
     journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None

@@ -91,6 +91,10 @@ class Specs:
         """Return other text for what a failed call's or turn's caller is told. Dead letters and logs keep the whole."""
 
     @_hookspec
+    def redact_error(self, text: str) -> str | None:
+        """Return other text for the whole error that is stored for operators, as in a dead letter."""
+
+    @_hookspec
     def count_turn(self, session: str, record: TurnRecord, context: Mapping[str, Any]) -> Mapping[str, float] | None:
         """Return amounts to add to keys in the edge's own commit, however the turn ends. It may be asked again."""
 
@@ -175,6 +179,11 @@ class Hooks:
     async def run_show_error(self, error: BaseException, text: str) -> str:
         for hook in self._found["show_error"]:
             text = storable(str(await _consult(hook, error=error, text=text) or text))
+        return text
+
+    async def run_redact_error(self, text: str) -> str:
+        for hook in self._found["redact_error"] if text else ():
+            text = storable(str(await _consult(hook, text=text) or text))
         return text
 
     async def run_settle_call(self, turn: "Turn", call: Call) -> Any:

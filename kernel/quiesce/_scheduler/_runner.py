@@ -259,7 +259,7 @@ class Runner:
         if isinstance(outcome, Cancelled) and attempt.unreturned and not attempt.cancelled:
             return None  # it runs to the end of its journal, where it may register the undo of that effect
         handler = self._handler(delivery, calls.mounts)
-        if not isinstance(outcome, Cancelled) and await self._back_off(attempt, handler, outcome):
+        if not isinstance(outcome, Cancelled) and await self._back_off(attempt, calls.hooks, handler, outcome):
             return None
         if journal.undos():
             await _undoing.begin(attempt, calls.hooks, outcome)
@@ -272,17 +272,18 @@ class Runner:
         except Cancelled as late:
             return await _commit.fail(attempt, hooks, late)
 
-    async def _back_off(self, attempt: Attempt, handler: Handler | None, error: BaseException) -> bool:
+    async def _back_off(self, attempt: Attempt, hooks: Hooks, handler: Handler | None, error: BaseException) -> bool:
         """Count a failure. If the turn has retries left, store when the next is due."""
         settings, status = self.runtime.settings, attempt.journal.status
         attempt.journal.forget_errors(error)
         status.failures += 1
+        whole = await hooks.run_redact_error(_errors.explain(error))
         retries = settings.retries if handler is None or handler.retries is None else handler.retries
         again = _errors.worth_retrying(error) and status.failures <= retries
         if again:
             delay = min(settings.backoff * 2 ** min(status.failures - 1, 20), _MAX_BACKOFF)
             status.noted_at = self.runtime.clock()
-            status.errors = [*status.errors, (status.noted_at, _errors.locate(error)[:500])][-_ERRORS_KEPT:]
+            status.errors = [*status.errors, (status.noted_at, whole[:500])][-_ERRORS_KEPT:]
             status.resume_at = status.noted_at + delay * self.runtime.random.uniform(0.75, 1.25)
             await attempt.save()
         fate = "will be retried" if again else f"is now dead letter {attempt.delivery.id}"
@@ -290,7 +291,7 @@ class Runner:
             'a turn of session "%s" failed and %s: %s%s',
             self.session.name,
             fate,
-            _errors.locate(error),
+            whole,
             "" if again else _frames(error),
         )
         return again

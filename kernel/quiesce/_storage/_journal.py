@@ -30,6 +30,7 @@ def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     """Return a finished call's result, or raise its error."""
     if problem := entry.error:
         error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
+        error.detail = problem.detail
         setattr(error, _ENTRY, entry.id)
         raise error from cause
     return entry.result

@@ -51,6 +51,7 @@ class CallError(QuiesceError):
 
     code = "error"
     retry = True
+    detail = ""  # the exception behind a call's failure, as the journal has it. Show it only to operators.
 
     def __init__(self, message: str, *, code: str | None = None, retry: bool | None = None) -> None:
         super().__init__(message)
@@ -138,6 +139,28 @@ def locate(error: BaseException) -> str:
         return storable(f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}")
     place = None if isinstance(error, QuiesceError) else raised_at(error)
     return storable(f"{place}: {describe(error)}") if place else describe(error)
+
+
+def explain(error: BaseException) -> str:
+    """As `locate`, with the exception behind it, which its caller may not have been told. For operators only."""
+    return with_detail(locate(error), detail_of(error))
+
+
+def detail_of(error: BaseException) -> str:
+    """The unplanned exception that an error is or comes from, with its place. Empty if there is none."""
+    details = []
+    for leaf in leaves(error):
+        if isinstance(leaf, CallError) and leaf.detail:
+            details.append(leaf.detail)
+        elif not isinstance(leaf, QuiesceError):
+            details.append(locate(leaf))
+        elif leaf.__cause__:
+            details.append(detail_of(leaf.__cause__))
+    return storable("; ".join(filter(None, details)))
+
+
+def with_detail(text: str, detail: str) -> str:
+    return text if detail in text else f"{text} ({detail})"
 
 
 def raised_at(error: BaseException) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from ._errors import with_detail
 from ._event import Event
 from ._trigger import Trigger
 
@@ -84,10 +85,15 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
     result_bytes: int
 
 
-class Problem(msgspec.Struct, frozen=True):
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     message: str
     code: str
     retry: bool
+    detail: str = ""  # the exception behind it, with its place. It is for operators, and never for the caller.
+
+    @property
+    def whole(self) -> str:
+        return with_detail(self.message, self.detail)
 
 
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):

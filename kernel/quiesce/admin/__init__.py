@@ -4,7 +4,15 @@ from .._triggers._workers import Worker
 from ._backup import export, restore
 from ._browsing import LoggedEvent, causes, events, seek_turn, session_names, watch_endings
 from ._census import Census, backlog, census, find_sessions
-from ._dead_letters import DeadLetter, dead_letter, dead_letters, discard_dead_letter, retry_dead_letter
+from ._dead_letters import (
+    DeadLetter,
+    dead_letter,
+    dead_letters,
+    discard_dead_letter,
+    retry_dead_letter,
+    whole_error,
+    with_whole_errors,
+)
 from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
 from ._expiry import expire_session, expire_turns, reclaim
@@ -21,5 +29,6 @@ __all__ = [
     "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "events",
     "expire_session", "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "handlers",
     "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names",
-    "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "workers",
+    "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "whole_error",
+    "with_whole_errors", "workers",
 ]  # fmt: skip

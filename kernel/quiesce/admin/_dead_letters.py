@@ -1,6 +1,6 @@
 """Listing, retrying and discarding the turns that failed for good."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from fnmatch import fnmatchcase
 
 import anyio.lowlevel
@@ -18,7 +18,8 @@ from .._values import _json
 from .._values._decoding import UNREADABLE, stand_in_event
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, ENDING, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry
+from .._values._records import CANCEL, DEAD, ENDING, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry, TurnRecord
+from .._values._updates import Failed
 
 _PAGE = 100
 _NO_CALLS = (ENDING, UNDO, SLEEP, "now()", "version()")
@@ -97,6 +98,25 @@ async def dead_letter(kernel: Kernel, id: str) -> DeadLetter:
     if (stored := await core_of(kernel).runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is None:
         raise InvalidInput(f'there is no dead letter "{id}"')
     return _letter(_decode_dead(DEAD + id, stored.value))
+
+
+async def with_whole_errors(kernel: Kernel, turns: Iterable[TurnRecord]) -> list[TurnRecord]:
+    """A record holds the error that its caller was told. These hold the whole one, while its dead letter is kept."""
+    ledger = core_of(kernel).runtime.ledger
+    found = []
+    for turn in turns:
+        if turn.status == "failed" and (stored := (await ledger.get(DEAD + turn.id)).value):
+            dead = _decode_dead(DEAD + turn.id, stored)
+            if dead.time == turn.time:  # or else it has been retried, and has failed again
+                turn = msgspec.structs.replace(turn, error=dead.error)
+        found.append(turn)
+    return found
+
+
+async def whole_error(kernel: Kernel, ending: Failed) -> str:
+    """The error of a turn that has just failed, as its dead letter has it."""
+    stored = (await core_of(kernel).runtime.ledger.get(DEAD + ending.turn)).value
+    return _decode_dead(DEAD + ending.turn, stored).error if stored else ending.error
 
 
 def _letter(dead: Dead) -> DeadLetter:

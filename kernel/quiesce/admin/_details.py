@@ -14,6 +14,7 @@ from .._values._decoding import decode_delivery
 from .._values._errors import Fenced
 from .._values._json import decode
 from .._values._records import ENDING, INBOX, UNDO, Entry
+from ._dead_letters import with_whole_errors
 from ._overview import SessionStatus, SessionWait, count_after, session_status
 from ._sessions import require_session
 from ._workers import handlers
@@ -71,7 +72,8 @@ async def session_details(kernel: Kernel, session: str) -> SessionDetails:
     await require_session(runtime.ledger, session)
     found = SessionDetails(await session_status(kernel, session))
     ended = await read_turns(runtime.ledger, session, limit=_LISTED, reverse=True)
-    found.errors = [PastError(turn.id, turn.time, turn.error or "") for turn in ended[::-1] if turn.status == "failed"]
+    failed = await with_whole_errors(kernel, [turn for turn in ended[::-1] if turn.status == "failed"])
+    found.errors = [PastError(turn.id, turn.time, turn.error or "") for turn in failed]
     children = ended[0].children if ended else []
     loaded = await Session(runtime, session).load()
     if delivery := await loaded.next_delivery():
@@ -110,7 +112,7 @@ def _call(entry: Entry) -> CallStatus:
     if not entry.done:
         return CallStatus(entry.id, entry.name, parent, entry.effect, "running", entry.time or None)
     if entry.error:
-        return CallStatus(entry.id, entry.name, parent, entry.effect, "failed", error=entry.error.message)
+        return CallStatus(entry.id, entry.name, parent, entry.effect, "failed", error=entry.error.whole)
     return CallStatus(entry.id, entry.name, parent, entry.effect, "done")
 
 

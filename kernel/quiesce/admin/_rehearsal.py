@@ -24,7 +24,7 @@ from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._storage._waking import task_owner
 from .._triggers._registry import read_triggers
-from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, locate
+from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, explain
 from .._values._fault import own_fault
 from .._values._records import ENDING, INBOX, Delivery, Entry
 from ._census import logs_under
@@ -154,7 +154,7 @@ async def _judge(core: Core, session: Session, delivery: Delivery, handler: Hand
         outcome = await _run(Calls(attempt, table.generation, hooks, traced=False), handler)
         verdict, error = _verdict(attempt, outcome)
         if not isinstance(error, Diverged) or journal.divergence:
-            return verdict, await hooks.run_show_error(error, locate(error)) if error else ""
+            return verdict, await hooks.run_redact_error(explain(error)) if error else ""
         journal = await session.journal(delivery)
         journal.divergence = error  # the handler gets one run in which to acknowledge it
 

@@ -24,6 +24,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
+from ..admin import with_whole_errors
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
 _PATIENCE = 5.0
@@ -138,7 +139,7 @@ class _Checkup:
                 while not await kernel.history(session):
                     await anyio.sleep(0.01)
                     await end_sleeps(kernel)
-            ended = (await kernel.history(session))[:1]
+            ended = await with_whole_errors(kernel, await kernel.history(session, limit=1))
             emitted = [
                 _json.decode(record.value, Event) for record in await core_of(kernel).runtime.ledger.read(EVENTS)
             ]

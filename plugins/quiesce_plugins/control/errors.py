@@ -11,7 +11,7 @@ from quiesce import Call, CallError, Denied, Plugin, QuiesceError, Turn, hookimp
 
 @settings
 class Settings(msgspec.Struct):
-    hide: bool = False
+    hide: bool = True
 
 
 @lifespan
@@ -21,7 +21,7 @@ def hide_exceptions(plugin: Plugin, own: Settings) -> None:
         if error is None or error.__cause__ is None or call.tool.kind != "tool":
             return
         if hidden := _hide(error.__cause__, f'session "{turn.session}": "{call.name}"'):
-            raise CallError(f'"{call.name}" {hidden}', code=error.code, retry=error.retry)
+            raise CallError(f'"{call.name}" {hidden}', code=error.code, retry=error.retry) from error.__cause__
 
     @hookimpl(trylast=True)
     def show_error(error: BaseException) -> str | None:

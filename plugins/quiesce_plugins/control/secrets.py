@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
 from quiesce.contracts.secrets import Secrets
-from quiesce.shared.sections import model_sections, refers_to_secrets
+from quiesce.shared.sections import model_sections, texts_of
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_A_TOKEN = re.compile(r"(?=.*[A-Za-z])(?=.*\d)(?=.*[A-Za-z0-9]{12})[\w+=-][\w+/=-]{15,}", re.ASCII)  # whatever its name
+_A_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")  # in a URL
 _SHORTEST = 6  # redacting less would damage ordinary text
 _A_PROVIDERS_KEY = re.compile(r"_API_KEY$|^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN|BEARER_TOKEN)|^HF_TOKEN$")
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
@@ -44,25 +46,31 @@ class _Vault:
         self._pattern: re.Pattern[str] | None = None
         self._in_json: list[bytes] = []
 
-    @property
-    def knows_any(self) -> bool:
-        return bool(self._names)
-
     def expand(self, text: str) -> str:
         return _REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
 
     def read(self, name: str, default: str | None = None) -> str:
         source = self._sources.get(name) or _Source(env=name if name.isidentifier() else "_" + name)
         try:
-            value = source.file.read_text("utf-8-sig").strip() if source.file else os.environ.get(source.env or "", "")
+            value = source.file.read_text("utf-8-sig") if source.file else os.environ.get(source.env or "", "")
         except (OSError, UnicodeDecodeError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise InvalidInput(f'cannot read the secret "{name}" from {source.file}: {why}') from None
+        value = value.strip()
         if not value and default is None:
             raise InvalidInput(f'"{name}" has no value: set {source.file or source.env}')
-        if name in self._sources or _SECRET_NAME.search(name):
+        if name in self._sources:
             self.learn(name, value)
+        self.learn_if_secret(name, value)
         return value or default or ""
+
+    def learn_if_secret(self, name: str, value: str) -> None:
+        """A variable may as well hold a region or a folder, and redacting those would damage results."""
+        if _SECRET_NAME.search(name) or _A_TOKEN.fullmatch(value.strip()):
+            self.learn(name, value)
+        for password in _A_PASSWORD.findall(value):
+            self.learn(name, password)
+            self.learn(name, unquote(password))
 
     def learn(self, name: str, value: str) -> None:
         if len(value := value.strip()) >= _SHORTEST and value not in self._names:
@@ -107,9 +115,13 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
     for variable in _key_variables(config):
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             vault.learn(variable, key)
-    # A reference may teach the vault a secret after this plugin has started. With neither, calls pay for no hook.
-    if vault.knows_any or refers_to_secrets(config):
-        _mount_hooks(plugin, vault)
+    for keys, variable in texts_of(config):
+        if keys[-1].endswith("_env") and keys[0] != "models":
+            if _SECRET_NAME.search(keys[-1]):
+                vault.learn(variable, os.environ.get(variable, ""))
+            vault.learn_if_secret(variable, os.environ.get(variable, ""))
+    vault.learn_if_secret("url", config.url)
+    _mount_hooks(plugin, vault)  # even with no secret yet, since a plugin may expand a reference at any time
     logging.getLogger("quiesce").addFilter(vault)
     yield vault
     logging.getLogger("quiesce").removeFilter(vault)
@@ -138,6 +150,11 @@ def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
     def show_error(text: str) -> str:
         return vault.redact(text)
 
+    @hookimpl
+    def redact_error(text: str) -> str:
+        return vault.redact(text)
+
     plugin.mount(show_error)
+    plugin.mount(redact_error)
     plugin.mount(before_call)
     plugin.mount(after_call)

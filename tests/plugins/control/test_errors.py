@@ -7,9 +7,9 @@ from pydantic import AfterValidator
 
 from quiesce import CallError, Config, Kernel, Turn, admin, handler, hookimpl, tool
 from tests.plugins.agents.test_agent import Replies, calling
-from tests.support import kernel_with, quiesce, scripted
+from tests.support import kernel_with, quiesce, scripted, stored_bytes
 
-HIDE = {"plugin": {"errors": {"hide": True}}}
+SHOW = {"plugin": {"errors": {"hide": False}}}
 
 
 @tool(effect="none")
@@ -48,23 +48,23 @@ async def run(call, config):
     "call", [calling("connect"), calling("nested"), calling("parallel"), calling("compose", code="await connect()")]
 )
 async def test_only_the_operator_sees_an_exceptions_text(call, caplog):
-    told, everything = await run(call, HIDE)
+    told, everything = await run(call, {})
     assert "failed with ConnectionError" in told and "hunter2" not in everything
     [logged] = caplog.messages
     assert "hunter2" in logged and 'test_errors.py", line 17' in logged
 
 
 async def test_an_error_that_is_written_for_the_model_reaches_it():
-    assert (await run(calling("refund"), HIDE))[0] == "Refunds are down. Try tomorrow."
+    assert (await run(calling("refund"), {}))[0] == "Refunds are down. Try tomorrow."
 
 
-async def test_an_exception_is_shown_whole_unless_the_project_hides_it():
-    assert "ConnectionError: postgres://" in (await run(calling("connect"), {}))[0]
+async def test_an_exception_is_shown_whole_if_the_project_asks_for_that():
+    assert "ConnectionError: postgres://" in (await run(calling("connect"), SHOW))[0]
 
 
 async def test_an_exception_with_a_known_secret_is_hidden_too_and_logged_without_it(caplog, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
-    _, everything = await run(calling("connect"), HIDE | {"secrets": {"shop": {"env": "SHOP_TOKEN"}}})
+    _, everything = await run(calling("connect"), {"secrets": {"shop": {"env": "SHOP_TOKEN"}}})
     assert "hunter2" not in everything and "[secret shop]" in caplog.text and "sesame-1234" not in caplog.text
 
 
@@ -92,7 +92,7 @@ def broken(hook):
 @pytest.mark.parametrize("hook", [None, "before_call", "after_call", "before_turn", "after_turn"])
 async def test_a_validators_or_a_hooks_exception_is_hidden_too(hook, caplog):
     model = Replies([calling("harmless") if hook else calling("find", order=1)], "done")
-    kernel = kernel_with(find, harmless, *([broken(hook)] if hook else []), config=scripted(model) | HIDE)
+    kernel = kernel_with(find, harmless, *([broken(hook)] if hook else []), config=scripted(model))
     async with kernel, kernel.stream("agent:default", "Go", session="s") as stream:
         everything = repr([[update async for update in stream], model.requests, await kernel.history("s")])
     assert "failed with ConnectionError" in everything and "hunter2" not in everything
@@ -105,7 +105,7 @@ async def job() -> None:
 
 
 async def test_a_handlers_exception_is_whole_only_in_its_dead_letter():
-    async with kernel_with(job, config=HIDE) as kernel:
+    async with kernel_with(job) as kernel:
         ending = await kernel.run("job", None)
         [dead] = await admin.dead_letters(kernel)
     assert ending.error == "a plugin failed with ConnectionError. The details are in the operator's log."
@@ -114,19 +114,19 @@ async def test_a_handlers_exception_is_whole_only_in_its_dead_letter():
 
 async def test_a_known_secret_is_redacted_from_a_turns_ending(monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
-    async with kernel_with(job, config={"secrets": {"shop": {"env": "SHOP_TOKEN"}}}) as kernel:
+    async with kernel_with(job, config=SHOW | {"secrets": {"shop": {"env": "SHOP_TOKEN"}}}) as kernel:
         assert (await kernel.run("job", None)).error.endswith("refused the token [secret shop]")
 
 
 async def test_a_validators_exception_is_hidden_from_a_turn_of_another_process():
-    async with kernel_with(find, config=HIDE) as kernel:
+    async with kernel_with(find) as kernel:
         with pytest.raises(CallError, match="failed with ConnectionError") as raised:
             await kernel.lend(kernel.mounts.tools["find"], {"order": 1}, SimpleNamespace(idempotency_key="k"))
     assert "hunter2" not in str(raised.value)
 
 
 async def test_a_turn_whose_error_was_hidden_replays_as_recorded(tmp_path):
-    config = 'plugins = ["job.py"]\nplugin.errors.hide = true\nplugin.inspector.record = true\n'
+    config = 'plugins = ["job.py"]\nplugin.inspector.record = true\n'
     source = "from quiesce import handler\n@handler(retries=0)\nasync def work():\n    raise KeyError('hunter2')\n"
     (tmp_path / "quiesce.toml").write_text(config)
     (tmp_path / "job.py").write_text(source)
@@ -135,3 +135,30 @@ async def test_a_turn_whose_error_was_hidden_replays_as_recorded(tmp_path):
     assert "follows the record" in quiesce("replay", "s", cwd=tmp_path).stdout
     (tmp_path / "job.py").write_text(source.replace("KeyError", "ValueError"))
     assert "departs from the record" in quiesce("replay", "s", cwd=tmp_path, status=1).stdout
+
+
+@handler(name="order", retries=0)
+async def order(turn: Turn) -> None:
+    try:
+        await turn.call("nested")
+    except CallError:
+        await turn.wait("go")  # so that the error comes from the journal next time
+        raise
+
+
+async def test_operators_get_a_tools_whole_error_with_its_own_line_and_no_known_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
+    whole = "test_errors.py:17: ConnectionError: postgres://app:hunter2@db refused the token [secret shop]"
+    config = {"url": f"sqlite:///{tmp_path}/.quiesce/state.db", "secrets": {"shop": {"env": "SHOP_TOKEN"}}}
+    async with kernel_with(connect, nested, order, config=config) as kernel:
+        await kernel.run("order", session="s", id="m")
+        calls = (await admin.session_details(kernel, "s")).calls
+        assert [whole in call.error for call in calls] == [True, True]
+        await kernel.put("go", True)
+        ending = await kernel.run("order", session="s", id="m", through_waits=True)
+        [dead] = await admin.dead_letters(kernel)
+    assert "hunter2" not in ending.error
+    assert whole in dead.error
+    assert whole in quiesce("sessions", "show", "s", cwd=tmp_path).stdout
+    assert whole in quiesce("log", "s", cwd=tmp_path).stdout
+    assert b"sesame-1234" not in stored_bytes(tmp_path / ".quiesce/state.db")

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from quiesce import QuiesceError, tool
+from quiesce.contracts.secrets import Secrets
 from tests.plugins.tools.rig import call, failure
 from tests.support import kernel_with, scripted, stored_bytes
 
@@ -26,6 +27,7 @@ async def test_a_secret_reaches_no_result_error_prompt_log_or_ledger(tmp_path, c
     (tmp_path / "key").write_bytes(saved.encode())
     config = {"url": f"sqlite:///{tmp_path}/state.db", "secrets": {"db": {"file": str(tmp_path / "key")}}}
     config |= scripted(lambda request: request.messages[-1].text)
+    config |= {"plugin": {"errors": {"hide": False}}}
     caplog.set_level(logging.INFO, "quiesce")
     async with kernel_with(leak, crash, config=config) as kernel:
         assert await call(kernel, "leak") == {"found": ["it is [secret db]", "at [secret db]"], "[secret db]": 1}
@@ -51,9 +53,43 @@ async def test_a_secret_that_cannot_be_read_stops_the_start(source, problem):
             pass
 
 
-async def test_calls_pass_no_hook_for_it_until_something_could_expose_a_secret():
-    async with kernel_with() as kernel:
-        assert "secrets" not in kernel.mounts.hooked
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("SHOP_TOKEN", "sesame\r", "[secret SHOP_TOKEN]"),
+        ("SHOP_PAT", "pat_4eC39HqLyjWDarjtT1zdp7dc", "[secret SHOP_PAT]"),
+        ("DATABASE_URL", "postgres://app:hunter%402@db/shop", "postgres://app:[secret DATABASE_URL]@db/shop"),
+        ("REGION", "ap-southeast-2", "ap-southeast-2"),
+        ("FOLDER", "/srv/releases/20270102120000", "/srv/releases/20270102120000"),
+    ],
+)
+async def test_a_secret_that_a_plugin_expands_is_redacted_with_no_config(monkeypatch, name, value, shown):
+    @tool
+    async def expand(secrets: Secrets) -> str:
+        return secrets.expand(f"${{{name}}}")
+
+    monkeypatch.setenv(name, value)
+    async with kernel_with(expand) as kernel:
+        assert await call(kernel, "expand") == shown
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"http": {"token_env": "DOOR"}},
+        {"webhooks": {"routes": [{"path": "/", "scheme": "github", "secret_env": "DOOR", "subject": "github"}]}},
+        {"nats": {"user": "app", "password_env": "DOOR"}},
+    ],
+    ids=lambda section: next(iter(section)),
+)
+async def test_the_variable_that_a_setting_names_is_redacted(monkeypatch, section):
+    @tool
+    async def environment() -> str:
+        return os.environ["DOOR"]
+
+    monkeypatch.setenv("DOOR", "sesame")
+    async with kernel_with(environment, config=section, role="caller") as kernel:
+        assert await call(kernel, "environment") == "[secret DOOR]"
 
 
 async def test_a_secret_is_found_in_json_that_a_tool_returns_as_text(monkeypatch):

@@ -290,7 +290,17 @@ async def test_an_exception_is_hidden_by_the_worker_that_ran_the_tool(config):
     async def connect() -> None:
         raise ConnectionError("postgres://app:hunter2@db")
 
-    config = config | {"plugin": {"errors": {"hide": True}}}
     async with providing(config, connect), calling(config, "connect") as caller:
         error = await call(caller, "connect")
     assert "ConnectionError" in error and "hunter2" not in error
+
+
+async def test_a_secret_that_only_the_provider_knows_is_redacted(config, monkeypatch):
+    @tool(effect="none")
+    async def settings() -> str:
+        return "the token is sesame-1234"
+
+    monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
+    provider = providing(config, settings, secrets={"shop": {"env": "SHOP_TOKEN"}})
+    async with provider, calling(config, "settings") as caller:
+        assert await call(caller, "settings") == "the token is [secret shop]"

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import typer
 
-from quiesce import Committed, Failed, Kernel, Stream, Update, Waiting
+from quiesce import Committed, Failed, Kernel, Stream, Update, Waiting, admin
 from quiesce.cli import harmless
 from quiesce.lowlevel import background
 
@@ -51,8 +51,9 @@ async def follow_turn(
         logging.getLogger("quiesce").removeFilter(remember)
     assert not isinstance(ending, Waiting)
     if isinstance(ending, Failed):
-        if not any(ending.error in line for line in logged):  # it ran in another process
-            print(harmless(ending.error), file=sys.stderr)
+        error = await admin.whole_error(kernel, ending)
+        if not any(error in line for line in logged):  # it ran in another process
+            print(harmless(error), file=sys.stderr)
         raise typer.Exit(1)
     return ending
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput, LogEntry, convert, suggest
+from quiesce import InvalidInput, LogEntry, admin, convert, suggest
 from quiesce.cli import ConfigOption, JsonOption, compact, harmless, open_kernel, show, synchronous
 from quiesce.contracts.messages import MESSAGE, Image, Message, Text, Thinking, ToolCall, ToolResult
 from quiesce.shared.terminal import Screen
@@ -22,7 +22,7 @@ async def log(
 ) -> None:
     """Print a session's history."""
     async with open_kernel(config) as kernel:
-        history = await kernel.history(session)
+        history = await admin.with_whole_errors(kernel, await kernel.history(session))
         if not history and session not in (known := await kernel.sessions()):
             raise InvalidInput(f'there is no session "{session}".{suggest(session, known)}')
     if as_json:

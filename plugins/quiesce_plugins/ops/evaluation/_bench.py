@@ -115,8 +115,10 @@ class Bench:
             ending = await kernel.run(
                 handler, step.input, session=session, scope=case.scope, context=case.context, through_waits=True
             )
+            if isinstance(ending, Failed):
+                raise InvalidInput(where + await admin.whole_error(kernel, ending))
             if not isinstance(ending, Committed):
-                raise InvalidInput(where + (ending.error if isinstance(ending, Failed) else "it is still waiting"))
+                raise InvalidInput(where + "it is still waiting")
             await self._background_work(session)
             said = messages_of((await kernel.history(session))[-1])
             _note_unusable_calls(scene, said, before)

@@ -89,7 +89,8 @@ class Api:
         before = status.turns + 1 if query.before is None else min(query.before, status.turns + 1)
         after = await admin.seek_turn(self._kernel, query.session, lambda turn: turn.number < before - PAGE)
         turns = await self._kernel.history(query.session, after=after, limit=PAGE)
-        return {"status": status, "turns": [turn for turn in turns if turn.number < before]}
+        earlier = [turn for turn in turns if turn.number < before]
+        return {"status": status, "turns": await admin.with_whole_errors(self._kernel, earlier)}
 
     @route("GET", "/api/attention", Nothing)
     async def attention(self, _: Nothing) -> Any:

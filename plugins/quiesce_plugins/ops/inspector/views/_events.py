@@ -120,7 +120,8 @@ class _Tracer:
             found[each.id] = found[each.event.id, each.event.time, each.handler] = _Outcome(each.state, session)
         after = await admin.seek_turn(self._kernel, session, lambda turn: turn.time < self._since)
         for _ in range(_SEARCHED // _PAGE):
-            for turn in (page := await self._kernel.history(session, after=after, limit=_PAGE)):
+            page = await self._kernel.history(session, after=after, limit=_PAGE)
+            for turn in await admin.with_whole_errors(self._kernel, page):
                 note = turn.error or (turn.result[:300] if isinstance(turn.result, str) else None)
                 outcome = _Outcome(turn.status, session, turn.number, note)
                 found[turn.id] = found[turn.event.id, turn.event.time, turn.handler] = outcome

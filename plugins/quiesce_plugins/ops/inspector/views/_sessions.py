@@ -61,7 +61,8 @@ class Sessions:
     async def session(self, query: _Turns) -> Any:
         kernel, name = self._kernel, query.session
         if query.before is not None:
-            return {"turns": (await kernel.history(name, before=query.before, limit=_TURNS, reverse=True))[::-1]}
+            turns = await kernel.history(name, before=query.before, limit=_TURNS, reverse=True)
+            return {"turns": await admin.with_whole_errors(kernel, turns[::-1])}
         status, unfinished = await self._unfinished(name)
         # Read second, so that a turn which ends meanwhile is in both lists, and not in neither.
         after = query.after or await admin.seek_turn(kernel, name, lambda turn: turn.number <= status.turns - _TURNS)
@@ -69,7 +70,7 @@ class Sessions:
         asked = [each for each in await self._deployment.questions.get() if name in (each.origin, each.session)]
         return {
             "status": msgspec.structs.replace(status, event=None),
-            "turns": turns,
+            "turns": await admin.with_whole_errors(kernel, turns),
             "unfinished": [*map(_with_open_calls, unfinished)],
             "details": await self._details(name) if unfinished else None,
             "questions": [await with_prompt(kernel, each) for each in asked[:PAGE]],

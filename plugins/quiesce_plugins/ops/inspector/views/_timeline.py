@@ -38,6 +38,7 @@ def frames(traces: list[Trace]) -> list[dict[str, Any]]:
                 frame.setdefault("start", trace.end)
             elif entry.name in _PARKING and "start" in frame:
                 frame.setdefault("end", trace.start)
-            frame.update(done=entry.done, result=entry.result, error=entry.error, child=entry.child)
+            error = entry.error and msgspec.structs.replace(entry.error, message=entry.error.whole)
+            frame.update(done=entry.done, result=entry.result, error=error, child=entry.child)
             frame.update(writes=entry.writes, log=entry.log)
     return list(found.values())

@@ -65,7 +65,8 @@ class Turns:
         if status.turn and status.event and number == status.turns + 1:
             return status.turn, status.event, status.scope, None
         after = await admin.seek_turn(self._kernel, session, lambda turn: turn.number < number)
-        for record in await self._kernel.history(session, after=after, limit=1):
+        turns = await self._kernel.history(session, after=after, limit=1)
+        for record in await admin.with_whole_errors(self._kernel, turns):
             if record.number == number:
                 return record.id, record.event, status.scope, record
         raise InvalidInput(f'session "{session}" has no turn {number}')
