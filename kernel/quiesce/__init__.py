@@ -3,7 +3,6 @@
 import pkgutil as _pkgutil
 
 from ._edge._turn import State, Turn
-from ._fixed_names import fix_names as _fix_names
 from ._kernel import Kernel
 from ._loader._host import PluginStatus
 from ._loader._marks import handler, lifespan, on, provide, settings, tool
@@ -44,5 +43,3 @@ __all__ = [
 
 # In a checkout, some subpackages are beside the bundled plugins, in a second folder. A wheel has them all in one.
 __path__ = _pkgutil.extend_path(__path__, __name__)
-
-_fix_names()

@@ -15,17 +15,17 @@ from ._scheduler._control import Action, obey
 from ._scheduler._lending import Lender
 from ._scheduler._scheduler import Scheduler
 from ._storage._bus import Driver
-from ._storage._ledger import Batch
 from ._storage._runtime import Runtime, logger
 from ._storage._waking import POLL, background
+from ._triggers._format import check_format
 from ._triggers._registry import Registry
 from ._triggers._retention import keep_expiring
 from ._triggers._router import Router
 from ._triggers._service import service_of
 from ._values._config import Config, kernel_keys
-from ._values._errors import Conflict, LedgerError, QuiesceError
+from ._values._errors import LedgerError, QuiesceError
 from ._values._installed import entry_points
-from ._values._records import CHANGED, FORMAT, FORMAT_KEY, IMPORTING, INSISTING
+from ._values._records import CHANGED, INSISTING
 
 Role = Literal["worker", "caller", "inspector", "client"]
 _LONGEST_ERROR = 1000  # in a heartbeat
@@ -54,7 +54,7 @@ class Core:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await _check_format(self.runtime)
+        await check_format(self.runtime, upgrade=self.scheduler is not None)
         try:
             if self.role != "client":
                 await self.roster.start(tolerant=self.role == "inspector")
@@ -172,17 +172,3 @@ def connect(config: Config) -> AbstractAsyncContextManager[Driver]:
         raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
     opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)
     return opened
-
-
-async def _check_format(runtime: Runtime) -> None:
-    while (stored := await runtime.ledger.get(FORMAT_KEY)).value is None:
-        with suppress(Conflict):
-            await runtime.ledger.commit(
-                Batch(expect_keys={FORMAT_KEY: stored.version}, puts={FORMAT_KEY: b"%d" % FORMAT})
-            )
-    if (await runtime.ledger.get(IMPORTING)).value:
-        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
-    if int(stored.value) > FORMAT:
-        raise LedgerError(
-            f"the ledger holds format {int(stored.value)}, and this quiesce reads up to {FORMAT}: upgrade quiesce"
-        )

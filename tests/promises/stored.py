@@ -1,4 +1,4 @@
-"""Writes the ledgers in `format_1`: `python -m tests.promises.stored`. It needs nats-server on PATH.
+"""Writes the ledgers of today's format, in `format_N`: `python -m tests.promises.stored`. It needs nats-server on PATH.
 
 They stand for what users have stored. Once a format is released its files never change: a new one gets a new folder.
 """
@@ -16,22 +16,27 @@ from contextlib import closing
 from pathlib import Path
 
 from quiesce import Committed, Config, Failed, Kernel, Waiting, admin
+from quiesce._values._records import FORMAT
 from quiesce.drivers import sqlite
 from tests.nats_servers import Server
 from tests.support import ROOT
 
-FOLDER = Path(__file__).parent / "format_1"
-DATABASE, EXPORT = FOLDER / "state.db", FOLDER / "nats.jsonl"
+RELEASED = 1  # the last format that is in a release. Raise it when releasing, and its files can no longer be written.
+DATABASE, EXPORT = "state.db", "nats.jsonl"
 WRITTEN_AT = 1_700_000_000.0
 PROGRAM = 'async def count_lamps() -> int:\n    """Count the lamps."""\n    return len(await catalogue())'
 
 
-def write_project(folder, url, namespace="shop"):
+def fixtures_of(format):
+    return Path(__file__).parent / f"format_{format}"
+
+
+def write_project(folder, url, namespace="shop", format=FORMAT):
     """A copy of the project that the ledgers belong to. Returns its config."""
     folder.mkdir(exist_ok=True)
-    shutil.copy(FOLDER / "shop.py", folder)
+    shutil.copy(fixtures_of(format) / "shop.py", folder)
     where = f"url = {json.dumps(url)}\nnats.namespace = {json.dumps(namespace)}\n"
-    (folder / "quiesce.toml").write_text(where + (FOLDER / "quiesce.toml").read_text())
+    (folder / "quiesce.toml").write_text(where + (fixtures_of(format) / "quiesce.toml").read_text())
     return Config.load(folder / "quiesce.toml")
 
 
@@ -85,17 +90,23 @@ def refuse_local_details(file, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--overwrite", action="store_true", help="replace the files; never after their release")
-    if not parser.parse_args().overwrite and (DATABASE.exists() or EXPORT.exists()):
-        sys.exit(
-            "the files of format 1 exist, and stand for users' data. Before its release, --overwrite replaces them."
-        )
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        for file, write in ((DATABASE, write_database), (EXPORT, write_export)):
-            asyncio.run(write(scratch / file.stem, scratch / file.name))
-            refuse_local_details(scratch / file.name, scratch)
-        for file in (DATABASE, EXPORT):
-            shutil.copyfile(scratch / file.name, file)
+    overwrite = parser.parse_args().overwrite
+    fixtures = fixtures_of(FORMAT)
+    if FORMAT <= RELEASED:
+        sys.exit(f"format {FORMAT} is released, so not even --overwrite replaces its files.")
+    if not overwrite and ((fixtures / DATABASE).exists() or (fixtures / EXPORT).exists()):
+        sys.exit(f"the files of format {FORMAT} exist. Until its release, --overwrite replaces them.")
+    fixtures.mkdir(exist_ok=True)
+    for name in ("shop.py", "quiesce.toml"):  # a new format starts from the project of the one before
+        if not (fixtures / name).exists():
+            shutil.copy(fixtures_of(FORMAT - 1) / name, fixtures)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        for name, write in ((DATABASE, write_database), (EXPORT, write_export)):
+            asyncio.run(write(scratch / Path(name).stem, scratch / name))
+            refuse_local_details(scratch / name, scratch)
+        for name in (DATABASE, EXPORT):
+            file = shutil.copyfile(scratch / name, fixtures / name)
             print(f"wrote {file.relative_to(ROOT)}, {file.stat().st_size:,} bytes")
 
 

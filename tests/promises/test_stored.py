@@ -1,4 +1,4 @@
-"""What the first release stored opens whole, and its unfinished work goes on."""
+"""What was stored in each format opens whole, and its unfinished work goes on."""
 
 import json
 import re
@@ -12,10 +12,16 @@ import msgspec
 import pytest
 
 from quiesce import Call, Kernel, admin, hookimpl
+from quiesce._values._records import FORMAT
 from quiesce.contracts.control import Approvals
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
-from tests.promises.stored import DATABASE, EXPORT, WRITTEN_AT, write_project
+from tests.promises.stored import DATABASE, EXPORT, WRITTEN_AT, fixtures_of, write_project
 from tests.support import ROOT, plugin, quiesce, until
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
+def format(request):
+    return request.param
 
 
 @pytest.fixture(params=["the file", "the export in SQLite", "the export in NATS"])
@@ -25,14 +31,14 @@ def place(request):
 
 
 @pytest.fixture
-async def config(place, tmp_path):
+async def config(format, place, tmp_path):
     source, where = place
-    config = write_project(tmp_path, *where)
+    config = write_project(tmp_path, *where, format=format)
     if source == "the file":
-        shutil.copyfile(DATABASE, tmp_path / "state.db")
+        shutil.copyfile(fixtures_of(format) / DATABASE, tmp_path / "state.db")
     else:
         async with Kernel(config, role="client") as kernel:
-            await admin.restore(kernel, EXPORT)
+            await admin.restore(kernel, fixtures_of(format) / EXPORT)
     return config
 
 
@@ -44,10 +50,11 @@ async def call(kernel, tool, scope=None, **args):
     return (await kernel.run("call", {"tool": tool, "args": args}, scope=scope)).result
 
 
-def test_both_say_their_format():
-    assert json.loads(EXPORT.read_text().partition("\n")[0])["format"] == 1
-    with closing(sqlite3.connect(f"{DATABASE.as_uri()}?immutable=1", uri=True)) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+def test_both_say_their_format(format):
+    fixtures = fixtures_of(format)
+    assert json.loads((fixtures / EXPORT).read_text().partition("\n")[0])["format"] == format
+    with closing(sqlite3.connect(f"{(fixtures / DATABASE).as_uri()}?immutable=1", uri=True)) as database:
+        assert database.execute("SELECT value FROM keys WHERE key = 'format'").fetchone() == (b"%d" % format,)
 
 
 async def test_what_was_committed_can_be_read(config):

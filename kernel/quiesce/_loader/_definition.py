@@ -7,8 +7,6 @@ from typing import Any
 from .._mounts._hooks import Specs
 from .._mounts._mount import contract_of
 from .._values._config import Config, fields_of, refuse_unknown, type_info
-from .._values._errors import PluginError
-from .._values._records import API_VERSION
 from ._inject import Signature, provided_by
 from ._marks import MARKED_HERE, Kind, marks_of
 from ._source import Source
@@ -20,7 +18,6 @@ class Definition:
         self.name = source.name
         module, self.imported = source.load(fresh=fresh)
         try:
-            _check_api(getattr(module, "QUIESCE_API", API_VERSION))
             members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
             self._members = list({id(member): member for member in members}.values())
             self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
@@ -67,13 +64,6 @@ class Definition:
 def hook_signature(function: Any, contracts: Collection[str]) -> Signature:
     spec = getattr(Specs, function.quiesce_impl.get("specname") or function.__name__, None)
     return Signature(function, contracts, {"turn", "event", *(inspect.signature(spec).parameters if spec else ())})
-
-
-def _check_api(needed: object) -> None:
-    if type(needed) is not int or needed < 1:
-        raise PluginError(f"QUIESCE_API must be a whole number, such as {API_VERSION}, and not {needed!r}")
-    if needed > API_VERSION:
-        raise PluginError(f"it needs API version {needed}, and this quiesce has {API_VERSION}: upgrade quiesce")
 
 
 def _names(module: Any) -> list[str]:

@@ -7,7 +7,7 @@ from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
 from ._ledger import Batch, Ledger, enqueue, read_page
-from ._paging import Span, logs_page
+from ._paging import Span
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside, read_turns
 from ._state import read_cell
@@ -119,7 +119,7 @@ async def list_sessions(
 
 async def _names_under(ledger: Ledger, prefix: str, after: str, limit: int | None) -> list[str]:
     span = Span(prefix, prefix + after, limit=limit)
-    logs = span.cut(await ledger.logs(prefix)) if limit is None else await logs_page(ledger, span)
+    logs = span.cut(await ledger.logs(prefix)) if limit is None else await ledger.logs_page(span)
     return [log.removeprefix(prefix) for log in logs]
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from .._values import _json
 from .._values._records import INBOX, Delivery
+from ._paging import Span
 
 
 class Stored(msgspec.Struct, frozen=True):
@@ -86,12 +87,25 @@ class Ledger(Protocol):
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         """The keys that exist under a prefix, in order."""
 
-    async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]: ...
+    async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
+        """The keys that exist in a span, in its order. Like each page, it should cost only what it returns."""
+
+    async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
+        """The records past a position, oldest first."""
+
+    async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
+        """As `read`, but it ends with the record that brings it to `max_bytes`."""
+
+    async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
+        """The last records below a position, newest first."""
 
     async def last(self, log: str) -> Record | None: ...
 
     async def logs(self, prefix: str) -> list[str]:
         """The names of the logs under a prefix that hold records, in order."""
+
+    async def logs_page(self, span: Span) -> list[str]:
+        """The names in a span of the logs that hold records, in its order."""
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Apply all of a batch and return the last position of each log appended to, or raise `Conflict`."""
@@ -113,14 +127,5 @@ class Ledger(Protocol):
 
 
 async def read_page(ledger: Ledger, log: str, after: int, limit: int = 200, max_bytes: int = 4 << 20) -> list[Record]:
-    """As `read`, but it ends once it has `max_bytes`. A ledger may have this as a method, which is then exact."""
-    if own := getattr(ledger, "read_page", None):
-        return list(await own(log, after, limit, max_bytes))
-    page: list[Record] = []
-    while len(page) < limit and max_bytes > 0:
-        wanted = min(limit - len(page), 8 if page else 2)
-        page += (more := await ledger.read(log, after, wanted))
-        if len(more) < wanted:
-            break
-        after, max_bytes = more[-1].position, max_bytes - sum(len(record.value) for record in more)
-    return page
+    """The next page of a log, of a size that is safe to hold."""
+    return await ledger.read_page(log, after, limit, max_bytes)

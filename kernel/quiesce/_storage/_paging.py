@@ -1,15 +1,13 @@
-"""Reading part of a collection or a log. Each function uses the ledger's own method if it has one."""
+"""Naming a part of a collection."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
 
 import msgspec
 
 from .._values import _json
 from .._values._errors import InvalidInput
-from ._ledger import Ledger, Record, Stored
 
 _HIGHEST = "\U0010ffff" * 2
 
@@ -59,17 +57,6 @@ def span_named(name: str) -> Span:
     return msgspec.json.decode(name[1:-1], type=Span) if name.startswith("\n") else Span(name)
 
 
-class Paged(Protocol):
-    """What a ledger may add, so that a page costs what it returns. Without it, the whole is read and cut."""
-
-    async def scan_page(self, span: Span) -> list[tuple[str, Stored]]: ...
-
-    async def logs_page(self, span: Span) -> list[str]: ...
-
-    async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
-        """The last records below a position, newest first."""
-
-
 def check_limit(limit: int | None) -> int | None:
     if limit is not None and not (isinstance(limit, int) and limit >= 0):
         raise InvalidInput(f"limit must be 0 or more, not {limit!r:.80}")
@@ -81,27 +68,3 @@ def check_span(prefix: str, after: str, before: str | None, limit: int | None, r
         if bound not in ("", None):
             _json.check_name(bound, "a bound")
     return Span(prefix, after or "", before, check_limit(limit), bool(reverse))
-
-
-async def scan_page(ledger: Ledger, span: Span) -> list[tuple[str, Stored]]:
-    if span != Span(span.prefix) and (own := getattr(ledger, "scan_page", None)):
-        return list(await own(span))
-    found = dict(await ledger.scan(span.prefix))
-    return [(key, found[key]) for key in span.cut(list(found))]
-
-
-async def logs_page(ledger: Ledger, span: Span) -> list[str]:
-    if own := getattr(ledger, "logs_page", None):
-        return list(await own(span))
-    return span.cut(await ledger.logs(span.prefix))
-
-
-async def read_back(ledger: Ledger, log: str, before: int | None, limit: int) -> list[Record]:
-    if own := getattr(ledger, "read_back", None):
-        return list(await own(log, before, limit))
-    return last_below(await ledger.read(log), before, limit)
-
-
-def last_below(records: Sequence[Record], before: int | None, limit: int) -> list[Record]:
-    end = len(records) if before is None else bisect_right(records, before - 1, key=lambda record: record.position)
-    return list(reversed(records[max(end - limit, 0) : end]))

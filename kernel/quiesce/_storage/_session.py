@@ -17,7 +17,7 @@ from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, He
 from ._contention import Place
 from ._journal import Journal
 from ._ledger import Batch, Ledger, Record, Stored, read_page
-from ._paging import check_limit, read_back
+from ._paging import check_limit
 from ._runtime import Runtime, logger
 
 T = TypeVar("T")
@@ -188,7 +188,7 @@ async def read_turns(
     found = []
     wanted = limit
     while len(found) < limit:
-        page = await (read_back(ledger, log, before, wanted) if reverse else ledger.read(log, after, wanted))
+        page = await (ledger.read_back(log, before, wanted) if reverse else ledger.read(log, after, wanted))
         found += _turns_in(within := [record for record in page if after < record.position < end])
         if len(within) < wanted:
             break

@@ -15,7 +15,7 @@ from .._values._errors import Conflict, InvalidInput, Stale
 from .._values._records import STATE, Write, version_key, version_keys_above
 from ._contention import Place
 from ._ledger import Batch, Ledger, Stored
-from ._paging import Span, scan_page, span_named
+from ._paging import Span, span_named
 from ._runtime import Runtime
 
 Writes = dict[str, list[Write]]
@@ -124,7 +124,10 @@ async def read_span(ledger: Ledger, span: Span) -> dict[str, Cell]:
     before = None if span.before is None else STATE + span.before
     rest = Span(STATE + span.prefix, span.after and STATE + span.after, before, span.limit, span.reverse)
     while rest.limit != 0:
-        page = await scan_page(ledger, rest)
+        if rest == Span(rest.prefix):
+            page = await ledger.scan(rest.prefix)
+        else:
+            page = await ledger.scan_page(rest)
         found = {key.removeprefix(STATE): Cell(stored, checked=False) for key, stored in page}
         cells |= found
         if len(page) != rest.limit:

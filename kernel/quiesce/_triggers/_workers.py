@@ -10,7 +10,7 @@ from .._mounts._mount import Generation
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
 from .._values import _json
-from .._values._records import API_VERSION, WORKER
+from .._values._records import WORKER
 
 _FORGOTTEN_AFTER = 60.0
 _GREATEST_SKEW = 600.0  # a record from further ahead was written before the clock was set back
@@ -25,8 +25,7 @@ class Worker(msgspec.Struct, frozen=True):
     handlers: list[str]
     triggers: list[str]
     until: float
-    api: int = 1  # its `QUIESCE_API`
-    plugins: dict[str, str] = {}  # the state of each. A worker of an earlier release says nothing of them.
+    plugins: dict[str, str] = {}  # the state of each
     errors: dict[str, str] = {}  # by plugin
 
 
@@ -57,7 +56,7 @@ class Heartbeat:
     async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
         names = [*mounts.handlers], [*mounts.triggers]
-        me = Worker(self.id, socket.gethostname(), os.getpid(), *names, until, API_VERSION, *self._plugins())
+        me = Worker(self.id, socket.gethostname(), os.getpid(), *names, until, *self._plugins())
         gone = {WORKER + id: None for id in forgotten}
         await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
 

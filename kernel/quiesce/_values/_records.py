@@ -9,8 +9,7 @@ from ._errors import with_detail
 from ._event import Event
 from ._trigger import Trigger
 
-FORMAT = 1
-API_VERSION = 2  # rises when the API gains something; nothing is ever taken away
+FORMAT = 2  # `_triggers/_format.py` says how the formats differ
 
 # Logs
 EVENTS = "events"

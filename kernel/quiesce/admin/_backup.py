@@ -96,8 +96,8 @@ async def _refuse_workers(kernel: Kernel) -> None:
 
 
 async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
-    yield _Start(FORMAT)
     keys = {key: stored.value or b"" for key, stored in await ledger.scan("")}
+    yield _Start(int(keys[FORMAT_KEY]))  # so that the backup from before an upgrade serves to go back
     routed = int(keys.pop(CURSOR, 0))
     cursors = {CURSOR: routed, PUBLISHED: int(keys.pop(PUBLISHED, routed))}  # the past is not published after a move
     for key, value in keys.items():
@@ -156,6 +156,7 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     except Conflict:
         raise InvalidInput("another import into this ledger has begun") from None
     writer = _Writer(ledger)
+    writer.batch.puts[FORMAT_KEY] = b"%d" % FORMAT  # an earlier release may have made the empty ledger
     for line in _read(path):
         await writer.add(line)
     writer.batch.puts[IMPORTING] = None

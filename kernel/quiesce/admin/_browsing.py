@@ -9,7 +9,6 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Ledger, Record
-from .._storage._paging import read_back
 from .._triggers._router import routed_id
 from .._values._decoding import decode_event
 from .._values._event import Event
@@ -33,7 +32,7 @@ class LoggedEvent(msgspec.Struct, frozen=True):
 async def events(kernel: Kernel, *, before: int | None = None, limit: int = 50) -> list[LoggedEvent]:
     """The event log, newest first. Give the last one's position as `before` to read on."""
     ledger = core_of(kernel).runtime.ledger
-    page, cursor = await read_back(ledger, EVENTS, before, limit), int((await ledger.get(CURSOR)).value or 0)
+    page, cursor = await ledger.read_back(EVENTS, before, limit), int((await ledger.get(CURSOR)).value or 0)
     return [LoggedEvent(each.position, decode_event(each.value), each.position <= cursor) for each in page]
 
 
@@ -43,7 +42,7 @@ async def causes(kernel: Kernel, event: Event, *, within: int | None = None) -> 
     if within and event.cause:
         before = 1 + await _last_event_by(ledger, event.time)
     while event.cause and not (within and passed >= within):
-        if not (page := await read_back(ledger, EVENTS, before, _PAGE)):
+        if not (page := await ledger.read_back(EVENTS, before, _PAGE)):
             break
         before, passed = page[-1].position, passed + len(page)
         for earlier in (decode_event(record.value) for record in page):

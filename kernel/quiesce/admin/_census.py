@@ -10,7 +10,7 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._storage._inbox import list_sessions
 from .._storage._ledger import Ledger
-from .._storage._paging import Span, check_limit, logs_page
+from .._storage._paging import Span, check_limit
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values._records import CURSOR, EVENTS, INBOX
@@ -112,7 +112,7 @@ async def _all(ledger: Ledger, after: str, size: int) -> AsyncIterator[str]:
 
 async def logs_under(ledger: Ledger, prefix: str, after: str = "") -> AsyncIterator[str]:
     """Their names, without the prefix."""
-    while page := await logs_page(ledger, Span(prefix, prefix + after, limit=_PAGE)):
+    while page := await ledger.logs_page(Span(prefix, prefix + after, limit=_PAGE)):
         for log in page:
             yield (after := log.removeprefix(prefix))
         await anyio.lowlevel.checkpoint()

@@ -8,7 +8,7 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._storage._ledger import Batch, Ledger, Stored, enqueue
-from .._storage._paging import Span, check_limit, scan_page
+from .._storage._paging import Span, check_limit
 from .._storage._runtime import Runtime
 from .._storage._state import write_key
 from .._triggers._bridge import PUBLISH, letter_of
@@ -59,7 +59,7 @@ async def each_dead(ledger: Ledger) -> AsyncIterator[tuple[str, Dead]]:
 
 
 async def pages_of_dead(ledger: Ledger, after: str = "", size: int = _PAGE) -> AsyncIterator[list[tuple[str, Stored]]]:
-    while page := await scan_page(ledger, Span(DEAD, DEAD + after, limit=size)):
+    while page := await ledger.scan_page(Span(DEAD, DEAD + after, limit=size)):
         yield page
         after = page[-1][0].removeprefix(DEAD)
         await anyio.lowlevel.checkpoint()

@@ -2,11 +2,11 @@
 
 from .._storage._bus import Bus, Driver
 from .._storage._ledger import Batch, Lease, Ledger, Record, Stored, Wake
-from .._storage._paging import Paged, Span
+from .._storage._paging import Span
 from .._values._errors import Conflict
 from ._network import EXPIRY, Network
 
 __all__ = [
-    "EXPIRY", "Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Network", "Paged", "Record", "Span", "Stored",
+    "EXPIRY", "Batch", "Bus", "Conflict", "Driver", "Lease", "Ledger", "Network", "Record", "Span", "Stored",
     "Wake",
 ]  # fmt: skip

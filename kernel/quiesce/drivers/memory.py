@@ -9,7 +9,7 @@ import anyio
 import anyio.lowlevel
 
 from .._storage._ledger import PLAIN, Lane
-from .._storage._paging import last_below
+from .._storage._paging import Span
 from .._values._config import Config
 from . import Batch, Conflict, Driver, Lease, Record, Stored, Wake
 from ._fairness import Woken
@@ -45,19 +45,37 @@ class MemoryLedger:
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         return [(key, self._keys[key]) for key in sorted(key for key in self._keys if key.startswith(prefix))]
 
+    async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
+        keys = sorted(key for key in self._keys if key.startswith(span.prefix))
+        return [(key, self._keys[key]) for key in span.cut(keys)]
+
     async def read(self, log: str, after: int = 0, limit: int | None = None) -> list[Record]:
         records = self._logs.get(log, [])
         start = _index(records, after)
         return records[start : None if limit is None else start + limit]
 
     async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
-        return last_below(self._logs.get(log, []), before, limit)
+        records = self._logs.get(log, [])
+        end = len(records) if before is None else _index(records, before - 1)
+        return records[max(end - limit, 0) : end][::-1]
+
+    async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
+        page = []
+        for record in await self.read(log, after, limit):
+            page.append(record)
+            max_bytes -= len(record.value)
+            if max_bytes <= 0:
+                break
+        return page
 
     async def last(self, log: str) -> Record | None:
         return records[-1] if (records := self._logs.get(log)) else None
 
     async def logs(self, prefix: str) -> list[str]:
         return sorted(log for log in self._logs if log.startswith(prefix))
+
+    async def logs_page(self, span: Span) -> list[str]:
+        return span.cut(await self.logs(span.prefix))
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         await anyio.lowlevel.checkpoint()

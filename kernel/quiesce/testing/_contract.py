@@ -7,7 +7,6 @@ from typing import TypeVar
 import anyio
 import pytest
 
-from .._storage._paging import logs_page, read_back, scan_page
 from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Span, Stored, Wake
 from ._simulation import OpenDriver
 
@@ -178,13 +177,11 @@ class DriverContract:
             keys, logs = await ledger.scan("n/"), await ledger.logs("n/")
             for span in spans:
                 step = -1 if span.reverse else 1
-                assert (
-                    await scan_page(ledger, span) == [row for row in keys if span.holds(row[0])][::step][: span.limit]
-                )
-                assert await logs_page(ledger, span) == [log for log in logs if span.holds(log)][::step][: span.limit]
+                assert await ledger.scan_page(span) == [row for row in keys if span.holds(row[0])][::step][: span.limit]
+                assert await ledger.logs_page(span) == [log for log in logs if span.holds(log)][::step][: span.limit]
 
     async def test_a_log_reads_back_from_any_position(self, ledger: Ledger) -> None:
-        assert await read_back(ledger, "log", None, 5) == []
+        assert await ledger.read_back("log", None, 5) == []
         for own, others in ((60, 1), (1, 300), (40, 40), (2, 0)):
             await _append(ledger, "log", *[b"%d" % number for number in range(own)])
             await ledger.commit(Batch(appends=[("other", b"1")] * others))
@@ -192,7 +189,15 @@ class DriverContract:
         for end in (0, 1, 30, 61, 100, len(records)):
             before = records[end].position if end < len(records) else None
             for limit in (1, 7, 200):
-                assert await read_back(ledger, "log", before, limit) == records[:end][::-1][:limit]
+                assert await ledger.read_back("log", before, limit) == records[:end][::-1][:limit]
+
+    async def test_a_page_of_a_log_ends_at_its_limit_or_once_it_has_its_bytes(self, ledger: Ledger) -> None:
+        await _append(ledger, "log", *[b"%010d" % number for number in range(6)])
+        records = await ledger.read("log")
+        assert await ledger.read_page("log", 0, 2, 1000) == records[:2]
+        assert await ledger.read_page("log", 0, 200, 21) == records[:3]
+        assert await ledger.read_page("log", records[3].position, 200, 1) == records[4:5]
+        assert await ledger.read_page("log", records[5].position, 200, 1000) == []
 
     # Commits
 

@@ -152,7 +152,6 @@ async def test_erasure_takes_a_message_that_follows_a_refused_one():
 
 
 async def test_cancelling_a_queued_turn_leaves_the_version_that_the_turn_ahead_relies_on():
-    """A worker of an earlier release takes any record but its own for another worker's, and drops its turn."""
     async with running(work) as kernel:
         await kernel.run("test.work", "wait", session="s")
         before = await admin.session_status(kernel, "s")

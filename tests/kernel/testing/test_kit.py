@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from quiesce import Config, Event, InvalidInput, Kernel, PluginError, Turn, admin, on, tool
+from quiesce import Config, Event, InvalidInput, Kernel, Turn, admin, on, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.testing import Recording, ScriptedModel, Violation, arguments, check_plugin, events, virtual_time
 from quiesce.testing._offline_checkup import check_offline
@@ -54,13 +54,6 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_the_check(tmp_path):
     assert {
         row["status"] for row in json.loads(quiesce("check", "acme-crm", "--json", cwd=tmp_path, env=installed).stdout)
     } == {"ok"}
-
-
-async def test_a_plugin_that_needs_a_later_api_is_refused():
-    (future := plugin()).QUIESCE_API = 99
-    with pytest.raises(PluginError, match="needs API version 99, and this quiesce has 2"):
-        async with Kernel({"url": "memory://"}, plugins=[future]):
-            pass
 
 
 @virtual_time

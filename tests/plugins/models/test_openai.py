@@ -274,7 +274,8 @@ async def test_the_limit_of_a_reply_takes_its_new_name_once_a_server_asks_for_th
     [
         ({}, "responses", "max_completion_tokens", True),
         ({"base_url": "https://eu.api.openai.com/v1"}, "responses", "max_completion_tokens", True),
-        ({"extra": {"seed": 1}}, "chat", "max_completion_tokens", True),
+        ({"extra": {"seed": 1}}, "responses", "max_completion_tokens", True),
+        ({"api": "chat"}, "chat", "max_completion_tokens", True),
         ({"base_url": "https://x.openai.azure.com/openai/v1"}, "chat", "max_completion_tokens", True),
         ({"base_url": "http://127.0.0.1:11434/v1"}, "chat", "max_tokens", False),
         ({"base_url": "https://api.openai.com.example/v1"}, "chat", "max_tokens", False),

@@ -13,7 +13,7 @@ from pydantic import BaseModel, HttpUrl
 
 from quiesce import Committed, InvalidInput, Turn, handler
 from quiesce.contracts.stores import Collection, Filter, Stores
-from quiesce.drivers import Batch, Driver
+from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus, MemoryLedger
 from quiesce_plugins.tools.stores._query import Query
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
@@ -224,16 +224,6 @@ async def test_rows_of_code_that_lacks_the_index_are_found(rig):
             await rig.run(old, PLAIN, lambda rows, count=count: rows.put(str(count), item))
             for _ in range(2):
                 assert len(await rig.run(new, INDEXED, find)) == count
-
-
-async def test_no_index_is_trusted_while_a_worker_of_the_first_release_runs(rig):
-    store = Driver(MemoryLedger(), MemoryBus())
-    async with kernel_with(rig.handler, driver=store) as kernel:
-        old = {"id": "old", "host": "", "pid": 1, "handlers": [], "triggers": [], "until": kernel.clock() + 60}
-        await store.ledger.commit(Batch(puts={"worker/old": msgspec.json.encode(old)}))
-        for count in (1, 2):
-            await kernel.put(f"stores/items/{count}", {"version": 1, "key": str(count), "value": {"text": "t"}})
-            assert len(await rig.run(kernel, INDEXED, lambda rows: keys(rows, Filter("text", "==", "t")))) == count
 
 
 async def test_mistakes_are_named(rig):

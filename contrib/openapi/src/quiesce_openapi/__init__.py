@@ -20,7 +20,6 @@ from ._settings import Api
 if TYPE_CHECKING:
     from ._service import Service
 
-QUIESCE_API = 1
 _NAMED = 20
 logger = logging.getLogger("quiesce")
 

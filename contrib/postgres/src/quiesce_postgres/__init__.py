@@ -11,7 +11,6 @@ import msgspec
 from quiesce import InvalidInput, Plugin, lifespan, settings, tool
 from quiesce.contracts.effects import failure
 
-QUIESCE_API = 1
 _GRACE = 2.0  # seconds past the time-out, in which the server would have said so
 _TABLES = """SELECT table_schema || '.' || table_name,
 string_agg(column_name || ' ' || data_type, ', ' ORDER BY ordinal_position)

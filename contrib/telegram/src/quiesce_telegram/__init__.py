@@ -30,7 +30,6 @@ from quiesce.contracts.control import Approvals, Question
 
 from ._bot import Bot, pieces
 
-QUIESCE_API = 1
 _SEND = "telegram:send"
 
 

@@ -1,6 +1,6 @@
 """Sharing a worker's slots, once some wake has a scope or a priority.
 
-The lanes are a table beside the wakes, which an earlier release neither reads nor minds. A worker keeps the due wakes
+The lanes are a table beside the wakes. A worker keeps the due wakes
 in memory, and reads only those that have come due since. What that misses, such as a lease that has run out, it finds
 by reading them all now and then.
 """

@@ -9,11 +9,6 @@ import msgspec
 from quiesce.contracts.model import Request
 
 _AZURE = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
-_CHAT_ONLY = {
-    *("audio", "frequency_penalty", "logit_bias", "logprobs", "max_completion_tokens", "max_tokens", "modalities"),
-    *("n", "prediction", "presence_penalty", "reasoning_effort", "response_format", "seed", "stop"),
-    *("stream_options", "verbosity", "web_search_options"),
-}
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -56,12 +51,7 @@ class Settings(msgspec.Struct, frozen=True):
         return bool(self.api_key_env) or self._is_openai()
 
     def spoken_api(self) -> str:
-        """A config whose `extra` only Chat Completions knows was written for that, and goes on working."""
-        written_for_chat = _CHAT_ONLY & self.extra.keys() or "function" in self._tool_choice()
-        return self.api or ("responses" if self._is_openai() and not written_for_chat else "chat")
-
-    def _tool_choice(self) -> dict[str, Any]:
-        return choice if isinstance(choice := self.extra.get("tool_choice"), dict) else {}
+        return self.api or ("responses" if self._is_openai() else "chat")
 
     def provider(self) -> str:
         """Marks the blocks that only this model understands. One protocol serves many providers."""

@@ -10,7 +10,6 @@ import anyio
 import msgspec
 
 from quiesce import CallError, Event, Generation, Kernel, convert
-from quiesce.drivers import Span
 
 from . import _wire
 from ._wire import HEARTBEAT, Answer, Ask, Call, encode
@@ -125,8 +124,7 @@ class _RemoteState:
 
     async def scan(self, collection: str, *, type: Any = Any, **part: Any) -> dict[str, Any]:
         found = await self._line.ask("scan", collection, part)
-        keys = Span("", **part).cut(sorted(found))  # a caller of the first release sends the whole
-        return {key: convert(found[key], type) for key in keys}
+        return {key: convert(value, type) for key, value in found.items()}
 
     def put(self, key: str, *_: Any, **__: Any) -> NoReturn:
         self._line.refuse(f'write "{key}" or any other of the caller\'s state')

@@ -19,7 +19,7 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from quiesce import InvalidInput, Kernel, Permanent, Turn, admin
+from quiesce import InvalidInput, Kernel, Permanent, Turn
 from quiesce.contracts.stores import Collection
 
 from ._codes import code_of, key_code
@@ -111,7 +111,7 @@ class Keeper:
         if known is None or not _serves(known, index.collection):
             async with self._building:
                 known = await self._build(index)
-        if known and await turn.state.get(index.promise, type=Promise) == known:
+        if await turn.state.get(index.promise, type=Promise) == known:
             if len(self._whole) > _REMEMBERED:
                 self._whole.clear()
             self._whole[index.promise] = known
@@ -124,13 +124,11 @@ class Keeper:
         found = await self._kernel.scan(index.rows, type=Row, limit=1)
         return {row.key: read_row(index.collection, row) for row in found.values()}
 
-    async def _build(self, index: Index[Any]) -> Promise | None:
+    async def _build(self, index: Index[Any]) -> Promise:
         kernel, collection = self._kernel, index.collection
         promise: Promise | None = await kernel.get(index.promise, type=Promise)
         if promise and _serves(promise, collection) and await kernel.get(index.built) == promise.build:
             return promise
-        if any(worker.api < 2 for worker in await admin.workers(kernel)):  # it would write rows and say nothing
-            return None
         if not (promise and _serves(promise, collection)):
             promise = Promise(collection.version, tuple(collection.indexes), secrets.token_hex(8))
             await kernel.put(index.promise, promise)

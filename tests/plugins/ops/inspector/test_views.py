@@ -1,14 +1,12 @@
 """What the console's routes answer, without a server or a browser, in virtual time."""
 
 from contextlib import asynccontextmanager
-from functools import partial
 
 import anyio
 import msgspec
 import pytest
 
 from quiesce import Event, InvalidInput, Permanent, Turn, admin, handler, on
-from quiesce._storage._paging import logs_page, scan_page
 from quiesce.contracts.keys import recordings
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Request, ToolSpec
@@ -72,8 +70,7 @@ class Counted:
         self._ledger, self.count = ledger, 0
 
     def __getattr__(self, name):
-        paged = {"scan_page": partial(scan_page, self._ledger), "logs_page": partial(logs_page, self._ledger)}
-        method = paged.get(name) or getattr(self._ledger, name)
+        method = getattr(self._ledger, name)
 
         async def ask(*args):
             found = await method(*args)
