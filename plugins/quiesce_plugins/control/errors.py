@@ -3,10 +3,14 @@
 import logging
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
+import quiesce
 from quiesce import Call, CallError, Denied, Plugin, QuiesceError, Turn, hookimpl, lifespan, settings
+
+_KERNEL = Path(quiesce.__file__).parent
 
 
 @settings
@@ -39,9 +43,16 @@ def _hide(error: BaseException, culprit: str) -> str | None:
     if not (unplanned := dict.fromkeys(_unplanned(error))):
         return None
     # In the message, and not as exc_info, so that known secrets are redacted from it.
-    whole = "".join(traceback.format_exception(error)).rstrip()
+    whole = "".join(_without_the_kernel(traceback.TracebackException.from_exception(error)).format()).rstrip()
     logging.getLogger("quiesce").warning("%s raised:\n%s", culprit, whole)
     return f"failed with {', '.join(unplanned)}. The details are in the operator's log."
+
+
+def _without_the_kernel(trace: traceback.TracebackException) -> traceback.TracebackException:
+    trace.stack[:] = [frame for frame in trace.stack if not Path(frame.filename).is_relative_to(_KERNEL)]
+    for inner in filter(None, [trace.__cause__, trace.__context__, *(trace.exceptions or ())]):
+        _without_the_kernel(inner)
+    return trace
 
 
 def _unplanned(error: BaseException) -> Iterator[str]:

@@ -109,9 +109,7 @@ async def test_a_failed_unknown_or_forbidden_tool_is_a_result_and_stages_nothing
     async with agent_kernel(model, add, broken, tools=["add", "bro*"]) as kernel:
         assert isinstance(await kernel.run("agent:default", "go"), Committed) and await kernel.get("half") is None
     assert [spec.name for spec in model.requests[0].tools] == ["add", "broken"]
-    for result, text in zip(
-        model.results, ["no route", "Expected `int`", "no tool", "no tool", "cut off"], strict=True
-    ):
+    for result, text in zip(model.results, ["OSError", "Expected `int`", "no tool", "no tool", "cut off"], strict=True):
         assert result.is_error and text in result.content
 
 
