@@ -7,7 +7,7 @@ from ._kernel import Kernel
 from ._loader._host import PluginStatus
 from ._loader._marks import handler, lifespan, on, provide, settings, tool
 from ._loader._plugin import Plugin
-from ._mounts._hooks import Call, hookimpl
+from ._mounts._hook_specs import Call, hookimpl
 from ._mounts._mount import Generation, Mount
 from ._mounts._tool import Handler, Tool
 from ._scheduler._stream import Stream

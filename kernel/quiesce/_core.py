@@ -47,9 +47,10 @@ class Core:
         self.host = Host(owner, config, services)
         self.roster = Roster(self.host, given)
         self.lender = Lender(runtime, self.host)
-        self._renamed: dict[str, str] = {}
-        runs_turns = role in ("worker", "caller")
-        self.scheduler = Scheduler(runtime, self.host, self._renamed, role == "caller") if runs_turns else None
+        self._renamed: dict[str, str] = {}  # each handler's name, by the names that it had under a trigger
+        self.scheduler: Scheduler | None = None
+        if role in ("worker", "caller"):
+            self.scheduler = Scheduler(runtime, self.host, self._renamed, role == "caller")
         self.registry: Registry | None = None  # of a worker whose plugins have started
 
     @asynccontextmanager
@@ -77,7 +78,8 @@ class Core:
             await self.host.close()
 
     async def _start_routing(self, tasks: TaskGroup) -> None:
-        runtime, host = self.runtime, self.host
+        runtime = self.runtime
+        host = self.host
         service = service_of(host.config)
         registry = Registry(runtime, lambda: host.table.generation, self._plugins, service, self._renamed)
         await registry.vet(host.table.generation.all)
@@ -125,12 +127,19 @@ class Core:
         if not self.registry or not self.scheduler:
             raise QuiesceError("only a worker can wait until it is idle")
         while True:
-            released, before = self.scheduler.released.next, await self._router.caught_up()
-            if before is not None and not self.scheduler.busy:
-                pending = await self.runtime.ledger.pending(self.scheduler.handlers())
-                if not pending and not self.scheduler.busy and await self._router.caught_up() == before:
-                    return
+            released = self.scheduler.released.next
+            if await self._has_no_work(self.scheduler):
+                return
             await released.wait(POLL / 10)
+
+    async def _has_no_work(self, scheduler: Scheduler) -> bool:
+        """A turn can emit an event, and an event can start a turn, so both are checked twice."""
+        routed_before = await self._router.caught_up()
+        if routed_before is None or scheduler.busy:
+            return False
+        if await self.runtime.ledger.pending(scheduler.handlers()) or scheduler.busy:
+            return False
+        return await self._router.caught_up() == routed_before
 
     def follow(self, session: str) -> None:
         if self.scheduler:
@@ -139,12 +148,14 @@ class Core:
     async def change(
         self, load: list[_source.Source], unload: Iterable[str] = (), config: Config | None = None
     ) -> None:
-        await self.host.change(load, list(unload), config, vet=self.registry.vet if self.registry else None)
+        vet = self.registry.vet if self.registry else None
+        await self.host.change(load, list(unload), config, vet=vet)
         if self.registry:
             await self.registry.record([source.name for source in load])
 
     async def refresh(self, changed: Iterable[Path]) -> None:
-        old, config = self.host.config, self._config_now()
+        old = self.host.config
+        config = self._config_now()
         if (config.url, kernel_keys(config).worker) != (old.url, kernel_keys(old).worker):
             logger.warning("changes to url and [worker] take effect at the next start")
         change = self.roster.change_for(config, changed)
@@ -153,21 +164,28 @@ class Core:
 
     async def _obey(self, action: Action, name: str) -> None:
         if action == "unload":
-            return await self.change([], [self.roster.loaded(name).name])
+            await self.change([], [self.roster.loaded(name).name])
+            return
         config = self._config_now()
         source = self.roster.loaded(name) if action == "reload" else self.roster.available(name, config)
-        await self.change([source], config=None if config.data == self.host.config.data else config)
+        if config.data == self.host.config.data:
+            await self.change([source])
+        else:
+            await self.change([source], config=config)
 
     def _config_now(self) -> Config:
         old = self.host.config
-        if old.path and old.data and is_blank(old.path):
+        if not old.path:
+            return old
+        if old.data and is_blank(old.path):
             logger.warning("%s is empty, so its previous version stays", old.path.name)
             return old
-        return Config.load(old.path) if old.path else old
+        return Config.load(old.path)
 
 
 def connect(config: Config) -> AbstractAsyncContextManager[Driver]:
-    drivers, (scheme, found, _) = entry_points("quiesce.drivers"), config.url.partition("://")
+    drivers = entry_points("quiesce.drivers")
+    scheme, found, _ = config.url.partition("://")
     if not found or scheme not in drivers:
         raise config.error("", f"url must start with one of: {', '.join(f'{name}://' for name in drivers)}")
     opened: AbstractAsyncContextManager[Driver] = drivers[scheme].load()(config)

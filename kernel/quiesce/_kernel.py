@@ -91,7 +91,8 @@ class Kernel:
         async with opening as driver, background() as owner:
             runtime = Runtime(driver, kernel_keys(config).worker, self.clock, self._random)
             services = {**driver.services, **self._services, Kernel: self}
-            self._opened, self._running = Core(self.role, runtime, owner, config, self._given, services), True
+            self._opened = Core(self.role, runtime, owner, config, self._given, services)
+            self._running = True
             try:
                 async with self._opened.running():
                     yield
@@ -112,6 +113,7 @@ class Kernel:
 
     @property
     def config(self) -> Config:
+        """The config in force. `refresh` may replace it."""
         return self._opened.host.config if self._opened else self._config
 
     # Events and messages
@@ -120,38 +122,54 @@ class Kernel:
         self, subject: str, data: Any = None, *, id: str | None = None, headers: Mapping[str, str] | None = None
     ) -> str:
         """Store an event durably and return its id. An id that was seen within the retention time is ignored."""
-        runtime, checked = self._runtime, _json.convert(dict(headers or {}), dict[str, str])
-        _json.encode(checked, "the event's headers")
-        name = runtime.new_id() if id is None else _json.check_name(id, "an id")
-        event = Event(check_subject(subject), snapshot(data), name, self.clock(), headers=checked)
-        await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), id and f"event/{id}", name)
-        return name
+        runtime = self._runtime
+        checked_headers = _json.convert(dict(headers or {}), dict[str, str])
+        _json.encode(checked_headers, "the event's headers")
+        dedupe_key = None
+        if id is None:
+            id = runtime.new_id()
+        else:
+            dedupe_key = "event/" + _json.check_name(id, "an id")
+        event = Event(check_subject(subject), snapshot(data), id, self.clock(), headers=checked_headers)
+        await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), dedupe_key, id)
+        return id
 
     async def ask(self, subject: str, data: Any = None, *, headers: Mapping[str, str] | None = None) -> Ending:
         """Emit an event, and wait for the ending that a trigger sends to its `reply` subject."""
-        runtime, accepted = self._runtime, Signal()
+        runtime = self._runtime
         event = Event(
             check_subject(subject), _json.decode(snapshot(data)), runtime.new_id(), headers={**(headers or {})}
         )
-        replies = set()
-        for trigger in (each.trigger for each in (await read_triggers(runtime.ledger))[0].values()):
-            if isinstance(reply := trigger.reply or trigger.options.get("reply"), str) and trigger.matches(subject):
-                deliver(Batch(), trigger, event, event.id)  # an event that cannot be routed would never be answered
-                replies.add(event.render(reply))
-        if not replies:
-            raise InvalidInput(f'no trigger on "{subject}" has a reply subject, so there is nothing to wait for')
+        replies = await self._reply_subjects(event)
+        accepted = Signal()
         async with runtime.bus.subscribe(ACCEPTED, accepted.fire):
-            position = last.position if (last := await runtime.ledger.last(EVENTS)) else 0
+            last = await runtime.ledger.last(EVENTS)
+            position = last.position if last else 0
             await self.emit(subject, data, id=event.id, headers=headers)
             while True:
                 notice = accepted.next
-                for record in (page := await read_page(runtime.ledger, EVENTS, position)):
-                    position, found = record.position, decode_event(record.value)
+                page = await read_page(runtime.ledger, EVENTS, position)
+                for record in page:
+                    position = record.position
+                    found = decode_event(record.value)
                     if found.cause == event.id and found.subject in replies:
                         with suppress(InvalidInput):  # the turn may have emitted something else on that subject
                             ending: Ending = _json.convert(found.data, Ending)
                             return ending
                 await notice.wait(0 if page else POLL)
+
+    async def _reply_subjects(self, event: Event) -> set[str]:
+        recorded, _ = await read_triggers(self._runtime.ledger)
+        subjects = set()
+        for each in recorded.values():
+            trigger = each.trigger
+            reply = trigger.reply or trigger.options.get("reply")
+            if isinstance(reply, str) and trigger.matches(event.subject):
+                deliver(Batch(), trigger, event, event.id)  # an event that cannot be routed would never be answered
+                subjects.add(event.render(reply))
+        if not subjects:
+            raise InvalidInput(f'no trigger on "{event.subject}" has a reply subject, so there is nothing to wait for')
+        return subjects
 
     async def send(
         self,
@@ -183,7 +201,8 @@ class Kernel:
         through_waits: bool = False,
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
-        runtime, session = self._runtime, self._session_for(session, scope, id)
+        runtime = self._runtime
+        session = self._session_for(session, scope, id)
         follower = Follower(runtime, session, runtime.new_id(), scope, through_waits)
         if not (self._core.scheduler and handler in self.mounts.handlers):
             follower.foreign_handler = handler
@@ -197,7 +216,8 @@ class Kernel:
     @asynccontextmanager
     async def follow(self, session: str, turn: str, *, through_waits: bool = False) -> AsyncIterator[Stream]:
         """Follow a turn that has been sent. If it is running, its attempt's output comes from the start."""
-        runtime, session = self._runtime, _json.check_name(session, "a session")
+        runtime = self._runtime
+        session = _json.check_name(session, "a session")
         follower = Follower(runtime, session, turn, None, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             await follower.start(turn, None, await runtime.ledger.last(SESSION + session))
@@ -230,9 +250,11 @@ class Kernel:
             return await stream.ending()
 
     def _session_for(self, session: str | None, scope: str | None, id: str | None) -> str:
-        if session is None:
-            return self._runtime.new_id()[:12] if id is None else derive_id(scope, id)
-        return _json.check_name(session, "a session")
+        if session is not None:
+            return _json.check_name(session, "a session")
+        if id is not None:  # a repeat must come to the same session, or it would not be known for one
+            return derive_id(scope, id)
+        return self._runtime.new_id()[:12]
 
     async def _send(
         self,
@@ -249,7 +271,9 @@ class Kernel:
             if name is not None:
                 _json.check_name(name, what)
         event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
-        delivery = Delivery(turn, event, handler, scope, context={} if context is None else check_context(context))
+        delivery = Delivery(turn, event, handler, scope)
+        if context is not None:
+            delivery.context = check_context(context)
         delivery.priority = check_priority(priority)
         sent = await _inbox.send(self._runtime, session, delivery, id)
         self._core.follow(session)
@@ -268,13 +292,17 @@ class Kernel:
 
     async def drain(self, *, timeout: float | None = None) -> None:
         """Stop taking turns, and give those that run `timeout` seconds, by default `worker.drain`, to end."""
-        await self._core.drain(self._runtime.settings.drain if timeout is None else timeout)
+        if timeout is None:
+            timeout = self._runtime.settings.drain
+        await self._core.drain(timeout)
 
     @property
     def worker_id(self) -> str | None:
         """The id that `workers` lists this kernel by, while it is a worker that has started and is not draining."""
         core = self._opened
-        return core.registry.heartbeat.id if core and core.registry and not core.lender.draining else None
+        if core and core.registry and not core.lender.draining:
+            return core.registry.heartbeat.id
+        return None
 
     async def lend(self, tool: Tool, args: dict[str, Any], turn: Any, *, hooked: Collection[str] = ()) -> bytes:
         """Run a tool for a turn of another process, which `turn` stands in for. Returns JSON, or raises `CallError`.
@@ -286,8 +314,11 @@ class Kernel:
     # What is committed
 
     async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
+        """A key's committed value, checked against `type`, or `default` if the key is not set."""
         value = (await read_cell(self._runtime.ledger, check_key(key))).value
-        return default if value is None else _json.decode(value, type, f'"{key}"')
+        if value is None:
+            return default
+        return _json.decode(value, type, f'"{key}"')
 
     async def scan(
         self,
@@ -310,6 +341,7 @@ class Kernel:
         return await write_key(self._runtime, key, ("put", encoded), replace=replace)
 
     async def delete(self, key: str) -> None:
+        """Remove a key at once, outside any turn."""
         await write_key(self._runtime, key, ("delete", NULL))
 
     async def transact(self, change: Callable[[Transaction], Awaitable[T]]) -> T:
@@ -338,7 +370,8 @@ class Kernel:
     @asynccontextmanager
     async def watch(self, session: str, receive: Callable[[Update], None]) -> AsyncIterator[None]:
         """Pass on the live updates of a session's turns, whoever started them. Any of them may be lost."""
-        topic, decode = LIVE + _json.check_name(session, "a session"), msgspec.json.Decoder(Update).decode
+        topic = LIVE + _json.check_name(session, "a session")
+        decode = msgspec.json.Decoder(Update).decode
 
         def pass_on(payload: bytes) -> None:
             if not payload.startswith(RECAPPED):
@@ -351,10 +384,12 @@ class Kernel:
 
     @property
     def mounts(self) -> Generation:
+        """The mount table as it is now."""
         return self._core.host.table.generation
 
     @property
     def plugins(self) -> list[PluginStatus]:
+        """Each plugin's state, and why it failed if it did."""
         return self._core.host.status()
 
     async def load(self, plugin: Any) -> None:

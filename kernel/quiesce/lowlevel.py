@@ -7,6 +7,7 @@ from ._storage._runtime import Reminder
 from ._storage._waking import background
 from ._values._ages import seconds_in
 from ._values._context import check_context
+from ._values._event import check_template
 from ._values._installed import entry_points
 from ._values._json import canonical as canonical_json
 from ._values._json import check_name, digest
@@ -17,8 +18,8 @@ from ._values._json import dumps as dump_json
 from ._values._keys import scope_prefix, segment
 
 __all__ = [
-    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "copy_json", "copy_json_object",
-    "decode_json", "digest", "dump_json", "entry_points", "scope_prefix", "seconds_in", "segment",
+    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_template", "copy_json",
+    "copy_json_object", "decode_json", "digest", "dump_json", "entry_points", "scope_prefix", "seconds_in", "segment",
 ]  # fmt: skip
 
 

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-from .._mounts._hooks import Specs
+from .._mounts._hook_specs import Specs
 from .._mounts._mount import contract_of
 from .._values._config import Config, fields_of, refuse_unknown, type_info
 from ._inject import Signature, provided_by
-from ._marks import MARKED_HERE, Kind, marks_of
+from ._marks import MARKED_HERE, Kind, Mark, marks_of
 from ._source import Source
 
 
@@ -18,30 +18,40 @@ class Definition:
         self.name = source.name
         module, self.imported = source.load(fresh=fresh)
         try:
-            members = [member for name in _names(module) if _is_own(member := getattr(module, name, None), module)]
-            self._members = list({id(member): member for member in members}.values())
-            self._marks = [(member, mark.kind) for member in self._members for mark in marks_of(member)]
-            self.hooks: list[Any] = [m for m in self._members if isinstance(getattr(m, "quiesce_impl", None), dict)]
-            reached = {id(mark) for member in self._members for mark in marks_of(member)}
-            self.unreached = {id(m): name for m, name in getattr(module, MARKED_HERE, ()) if id(m) not in reached}
+            members = _own_members(module)
+            self._marks = [(member, mark) for member in members for mark in marks_of(member)]
+            self.hooks = [member for member in members if _is_hook(member)]
             self.provides = {function: provided_by(function) for function in self.marked("provide")}
-            self._structs = {s: m.options["top_level"] for s in self.marked("config") for m in marks_of(s)}
-            self._claims = {s: list(fields_of(type_info(s)) or ()) for s, top in self._structs.items() if top}
-            self.sections = [name for names in self._claims.values() for name in names]
+
+            # The name of each marked function that no member leads to, by the id of its mark.
+            reached = {id(mark) for _, mark in self._marks}
+            self.unreached = {
+                id(mark): name for mark, name in getattr(module, MARKED_HERE, ()) if id(mark) not in reached
+            }
+
+            # For each struct of settings, the sections that it claims, or None if it is read from `[plugin.NAME]`.
+            self._claims = {
+                struct: _claimed_sections(struct, mark) for struct, mark in self._marks if mark.kind == "config"
+            }
+            self.sections = [name for claimed in self._claims.values() for name in claimed or ()]
         except BaseException:
             self.imported.undo()
             raise
 
     def marked(self, *kinds: Kind) -> list[Any]:
-        return list(dict.fromkeys(member for member, kind in self._marks if kind in kinds))
+        return list(dict.fromkeys(member for member, mark in self._marks if mark.kind in kinds))
 
     def contracts(self) -> list[str]:
-        return [*self.provides.values(), *map(contract_of, self._structs)]
+        return [*self.provides.values(), *map(contract_of, self._claims)]
 
     def analyse(self, contracts: Collection[str]) -> dict[Any, Signature]:
         """The signature of each of the plugin's functions, given the contracts that can be injected."""
-        functions = self.marked("tool", "handler", "trigger", "provide", "lifespan")
-        return {f: Signature(f, contracts) for f in functions} | {f: hook_signature(f, contracts) for f in self.hooks}
+        signatures = {}
+        for function in self.marked("tool", "handler", "trigger", "provide", "lifespan"):
+            signatures[function] = Signature(function, contracts)
+        for hook in self.hooks:
+            signatures[hook] = hook_signature(hook, contracts)
+        return signatures
 
     def is_configured(self, config: Config) -> bool:
         if not self.source.installed or self.name in config.data.get("plugin", {}):
@@ -50,20 +60,46 @@ class Definition:
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The plugin's config structs, by contract."""
-        own, section = config.data.get("plugin", {}).get(self.name, {}), f"plugin.{self.name}"
-        if all(self._structs.values()):
+        section = f"plugin.{self.name}"
+        own = config.data.get("plugin", {}).get(self.name, {})
+        if None not in self._claims.values():  # nothing reads the plugin's own section
             refuse_unknown(config, own, [], section)
-        return {
-            contract_of(kind): config.parse({k: v for k, v in config.data.items() if k in self._claims[kind]}, kind)
-            if top_level
-            else config.parse(own, kind, section)
-            for kind, top_level in self._structs.items()
-        }
+        parsed = {}
+        for struct, claimed in self._claims.items():
+            if claimed is None:
+                parsed[contract_of(struct)] = config.parse(own, struct, section)
+            else:
+                sections = {name: value for name, value in config.data.items() if name in claimed}
+                parsed[contract_of(struct)] = config.parse(sections, struct)
+        return parsed
 
 
 def hook_signature(function: Any, contracts: Collection[str]) -> Signature:
+    given = {"turn", "event"}
     spec = getattr(Specs, function.quiesce_impl.get("specname") or function.__name__, None)
-    return Signature(function, contracts, {"turn", "event", *(inspect.signature(spec).parameters if spec else ())})
+    if spec:
+        given.update(inspect.signature(spec).parameters)
+    return Signature(function, contracts, given)
+
+
+def _is_hook(member: Any) -> bool:
+    return isinstance(getattr(member, "quiesce_impl", None), dict)
+
+
+def _claimed_sections(struct: type, mark: Mark) -> list[str] | None:
+    if not mark.options["top_level"]:
+        return None
+    return list(fields_of(type_info(struct)) or ())
+
+
+def _own_members(module: Any) -> list[Any]:
+    """In the order in which they are defined. One that has two names comes once."""
+    members = {}
+    for name in _names(module):
+        member = getattr(module, name, None)
+        if _is_own(member, module):
+            members[id(member)] = member
+    return list(members.values())
 
 
 def _names(module: Any) -> list[str]:

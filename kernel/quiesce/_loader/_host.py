@@ -55,7 +55,7 @@ class Host:
         self._number = 0
         self._hooks = Hooks([])
         self._open: list[Instance] = []  # in the order in which they started
-        self._next: dict[str, Instance] = {}
+        self._next: dict[str, Instance] = {}  # the generation that is being built
         self._pins: dict[Pinner, Mapping[str, Instance]] = {}
         self._released = Signal()
         self._listeners: list[Callable[[], None]] = []
@@ -64,9 +64,8 @@ class Host:
     @property
     def table(self) -> MountTable:
         if self._table is None:  # built on first use, so that a thousand mounts make one generation
-            mounts = [mount for plugin in self.plugins.values() for mount in plugin.mounts.values()]
             self._number += 1
-            self._table = MountTable(self._number, [*self._supplied, *mounts], self._hooks)
+            self._table = MountTable(self._number, [*self._supplied, *_mounts_of(self.plugins)], self._hooks)
         return self._table
 
     @contextmanager
@@ -87,28 +86,44 @@ class Host:
             self._listeners.remove(listener)
 
     def touch(self, plugin: Instance | None = None) -> None:
+        """Say that mounts have changed, so that the next turn gets a new generation."""
         if plugin is None or self.plugins.get(plugin.name) is plugin:
             self._table = None
             for listener in self._listeners:
                 listener()
 
     def check_free(self, plugin: Instance, mount: Mount) -> None:
-        for other in (self._next if plugin in self._next.values() else self.plugins).values():
-            rival = other.mounts.get((mount.contract, mount.name)) if other.name != plugin.name else None
-            if rival and not rival.fallback and not mount.fallback:
+        """Raise if another plugin of the same generation has mounted that name."""
+        if mount.fallback:
+            return
+        generation = self._next if plugin in self._next.values() else self.plugins
+        for other in generation.values():
+            rival = other.mounts.get((mount.contract, mount.name))
+            if rival and not rival.fallback and other.name != plugin.name:
                 raise PluginError(f'"{mount.name}" is already mounted by plugin "{other.name}"')
 
     def status(self) -> list[PluginStatus]:
-        failed = ((name, failure) for name, failure in self.failures.items() if name not in self.plugins)
-        never_started = (PluginStatus(name, "failed", str(source), error) for name, (source, error) in failed)
-        return [*map(self._status_of, self._open), *never_started]
+        found = [self._status_of(plugin) for plugin in self._open]
+        for name, (source, error) in self.failures.items():
+            if name not in self.plugins:  # it has never started
+                found.append(PluginStatus(name, "failed", str(source), error))
+        return found
 
     def _status_of(self, plugin: Instance) -> PluginStatus:
-        name, source = plugin.name, str(plugin.definition.source)
+        name = plugin.name
+        source = str(plugin.definition.source)
+        if not plugin.published.is_set and self.plugins.get(name) is not plugin:
+            return PluginStatus(name, "loading", source)
         if self.plugins.get(name) is not plugin:
-            return PluginStatus(name, "draining" if plugin.published.is_set else "loading", source)
-        error = locate(plugin.error) if plugin.error else self.failures.get(name, (None, None))[1]
-        return PluginStatus(name, "failed" if plugin.closed.is_set else "active", source, error)
+            return PluginStatus(name, "draining", source)
+        error = None
+        if plugin.error:
+            error = locate(plugin.error)
+        elif name in self.failures:
+            _, error = self.failures[name]
+        if plugin.closed.is_set:
+            return PluginStatus(name, "failed", source, error)
+        return PluginStatus(name, "active", source, error)
 
     async def change(
         self,
@@ -130,33 +145,42 @@ class Host:
             try:
                 for source in load:
                     with self._blaming(source, excusable(source, None)):
-                        imported.append(Definition(source, fresh=source.name in self.plugins))
-                        definitions[source.name] = imported[-1]
+                        definition = Definition(source, fresh=source.name in self.plugins)
+                        imported.append(definition)
+                        definitions[source.name] = definition
                         self.failures.pop(source.name, None)
                 if config and all(source.installed for source, _ in self.failures.values()):
                     self._check_claimed(config, definitions)
                 await self._start_all(definitions, config or self.config, excusable, only)
                 if vet:
-                    await vet([mount for plugin in self._next.values() for mount in plugin.mounts.values()])
+                    await vet(_mounts_of(self._next))
             except BaseException:
-                for plugin in [p for p in reversed(self._open) if not p.published.is_set]:
-                    await self._close(plugin)
-                for definition in reversed(imported):
-                    definition.imported.undo()
+                await self._abandon(imported)
                 raise
             finally:
-                started, self._next = self._next, {}
+                started = self._next
+                self._next = {}
             for name in unload:
                 self.failures.pop(name, None)
             for definition in imported:
                 if definition.name not in started:
                     definition.imported.undo()
-                elif old := self.plugins.get(definition.name):  # an unload goes back to before the first version
-                    definition.imported.replaced = old.definition.imported.replaced
-            await self._publish({name: started[name] for name in definitions if name in started}, config or self.config)
+                elif definition.name in self.plugins:  # an unload goes back to before the first version
+                    definition.imported.replaced = self.plugins[definition.name].definition.imported.replaced
+            in_load_order = {name: started[name] for name in definitions if name in started}
+            await self._publish(in_load_order, config or self.config)
+
+    async def _abandon(self, imported: list[Definition]) -> None:
+        """Undo a change that has failed: close what it started, and put back the modules that it replaced."""
+        unpublished = [plugin for plugin in self._open if not plugin.published.is_set]
+        for plugin in reversed(unpublished):
+            await self._close(plugin)
+        for definition in reversed(imported):
+            definition.imported.undo()
 
     def _check_claimed(self, config: Config, definitions: Mapping[str, Definition]) -> None:
-        keys, sections = kernel_keys(config), [name for each in definitions.values() for name in each.sections]
+        keys = kernel_keys(config)
+        sections = [name for each in definitions.values() for name in each.sections]
         try:
             refuse_unknown(config, config.data, [*KernelKeys.__struct_fields__, *sections], "")
             refuse_unknown(config, keys.plugin, [*definitions, *keys.disabled], "plugin")
@@ -185,33 +209,41 @@ class Host:
         excusable: Excusable,
         only: Callable[[Definition], bool],
     ) -> None:
+        """Fill `_next`. A running plugin is kept if its code, its settings and its providers are all the same."""
         supplied = [*self._supplied, Mount("config", contract_of(Config), "", config)]
-        contracts = {contract_of(Plugin), *(m.contract for m in supplied)}
-        contracts.update(contract for definition in definitions.values() for contract in definition.contracts())
+        supplied_contracts = {mount.contract for mount in supplied}
+        contracts = {contract_of(Plugin), *supplied_contracts}
+        for definition in definitions.values():
+            contracts.update(definition.contracts())
+
         needs: dict[str, set[str]] = {}
         signatures: dict[str, Signatures] = {}
         for name, definition in definitions.items():
             with self._blaming(definition.source, excusable(definition.source, definition)):
                 signatures[name] = definition.analyse(contracts)
                 needs[name] = {need.contract for signature in signatures[name].values() for need in signature.needs}
-        providers = {
-            name: [o for o in needs if o != name and not wanted.isdisjoint(definitions[o].provides.values())]
-            for name, wanted in needs.items()
-        }
+        providers = _providers(needs, definitions)
         order = _in_order(providers, [name for name in providers if only(definitions[name])])
+
         # A version that may well be kept holds its names from the start, so that the newcomer is the one refused.
-        self._next = {name: p for name, p in self.plugins.items() if definitions.get(name) is p.definition}
+        self._next = {
+            name: plugin for name, plugin in self.plugins.items() if definitions.get(name) is plugin.definition
+        }
         for name in order:
-            definition, running = definitions[name], self._next.pop(name, None)
+            definition = definitions[name]
+            running = self._next.pop(name, None)
             settings = definition.settings(config)
-            sources = [self._next[other] for other in providers[name] if other in self._next]
-            inputs = settings, sources, config.data if contract_of(Config) in needs[name] else None
+            its_providers = [self._next[other] for other in providers[name] if other in self._next]
+            inputs: list[Any] = [settings, its_providers]
+            if contract_of(Config) in needs[name]:
+                inputs.append(config.data)
             if running and running.inputs == inputs:
                 self._next[name] = running
                 continue
-            offered = [*supplied, *(Mount("settings", contract, name, value) for contract, value in settings.items())]
-            given = {mount.contract for mount in supplied}
-            offered += [m for source in sources for m in source.mounts.values() if m.contract not in given]
+            offered = list(supplied)
+            offered += [Mount("settings", contract, name, value) for contract, value in settings.items()]
+            for provider in its_providers:
+                offered += [mount for mount in provider.mounts.values() if mount.contract not in supplied_contracts]
             with self._blaming(definition.source, excusable(definition.source, definition)):
                 await self._start(Instance(definition, signatures[name], self, offered, contracts), inputs)
 
@@ -225,10 +257,12 @@ class Host:
             raise plugin.error or PluginError(f"it did not start within {_START_DEADLINE:g} s")
 
     async def _publish(self, plugins: dict[str, Instance], config: Config) -> None:
-        old = [plugin for plugin in reversed(self._open) if self.plugins.get(plugin.name) is plugin]
-        old = [plugin for plugin in old if plugins.get(plugin.name) is not plugin]
+        current = [plugin for plugin in reversed(self._open) if self.plugins.get(plugin.name) is plugin]
+        old = [plugin for plugin in current if plugins.get(plugin.name) is not plugin]
         hooks = Hooks([hook for plugin in plugins.values() for hook in plugin.hooks])
-        self.plugins, self._hooks, self.config = plugins, hooks, config
+        self.plugins = plugins
+        self._hooks = hooks
+        self.config = config
         self.touch()
         with anyio.move_on_after(_CLOSE_DEADLINE, shield=True):
             for plugin in old:
@@ -243,12 +277,18 @@ class Host:
             await self._drain(old)
 
     def _pinning(self, plugins: list[Instance]) -> list[Pinner]:
-        return [attempt for attempt, pinned in self._pins.items() if any(pinned.get(p.name) is p for p in plugins)]
+        """The attempts that still use one of these versions."""
+        return [
+            attempt
+            for attempt, pinned in self._pins.items()
+            if any(pinned.get(plugin.name) is plugin for plugin in plugins)
+        ]
 
     async def _drain(self, plugins: list[Instance]) -> None:
         """Close old versions once nothing pins them. After the deadline, wait only for other plugins' effects."""
         tools = {name for plugin in plugins for contract, name in plugin.mounts if contract == contract_of(Tool)}
-        reason, all_halted = Interrupted("a plugin that it uses was replaced"), False
+        reason = Interrupted("a plugin that it uses was replaced")
+        all_halted = False
         await self._unpinned(plugins, kernel_keys(self.config).worker.drain)
         while not all_halted:
             halted = [attempt.interrupt(reason, tools) for attempt in self._pinning(plugins)]
@@ -274,6 +314,18 @@ class Host:
         for plugin in self.plugins.values():
             if plugin.definition.source.path:  # an installed module may be in use elsewhere in the process
                 plugin.definition.imported.undo()
+
+
+def _mounts_of(plugins: Mapping[str, Instance]) -> list[Mount]:
+    return [mount for plugin in plugins.values() for mount in plugin.mounts.values()]
+
+
+def _providers(needs: Mapping[str, set[str]], definitions: Mapping[str, Definition]) -> dict[str, list[str]]:
+    """For each plugin, the others that provide a contract which it needs."""
+    provided = {name: set(definitions[name].provides.values()) for name in needs}
+    return {
+        name: [other for other in needs if other != name and needed & provided[other]] for name, needed in needs.items()
+    }
 
 
 def _in_order(providers: Mapping[str, list[str]], wanted: list[str]) -> list[str]:

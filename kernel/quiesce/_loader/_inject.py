@@ -48,11 +48,14 @@ class Signature:
                 raise PluginError(f"the parameter {parameter} of {function.__name__}() cannot be passed by name")
             hint = self.hints.get(name, {"turn": Turn, "event": Event}.get(name, Any))
             kind, many = _unwrap(hint)
+            is_injected = name in self.hints
+            if is_tool:
+                is_injected = contract_of(kind) in contracts or _is_opaque(kind)
             if name in given:
                 self.arguments[name] = parameter
             elif hint in (Turn, Event):
                 self.live[name] = hint
-            elif (contract_of(kind) in contracts or _is_opaque(kind)) if is_tool else name in self.hints:
+            elif is_injected:
                 self.needs.append(Need(name, contract_of(kind), many))
             else:
                 self.arguments[name] = parameter
@@ -92,53 +95,69 @@ class Signature:
         return Handler(name, lambda turn, event: function(**self._live(turn, event)), **options)
 
     def tool(self, services: Mapping[str, Any], name: str | None, **options: Any) -> Tool:
-        name, function = name or self.function.__name__, self.bind(services)
+        name = name or self.function.__name__
+        function = self.bind(services)
         returns = self.hints.get("return", Any)
         try:
             options["input_schema"], validate = self._read_arguments(f"{name}_arguments")
             options["output_schema"] = _types.json_schema(returns, mode="serialization")
         except (TypeError, RuntimeError) as error:  # the second is Pydantic's
             raise PluginError(f'tool "{name}" has a parameter or result whose type cannot be used: {error}') from None
-        pydantic = None if hasattr(returns, "model_fields") else _types.adapter(returns)  # a model dumps itself
+        pydantic = None
+        if not hasattr(returns, "model_fields"):  # a Pydantic model dumps itself
+            pydantic = _types.adapter(returns)
 
         async def run(turn: Turn, args: dict[str, Any]) -> Any:
             result = await function(**args, **self._live(turn, turn.event))
-            return pydantic.dump_python(result, **_AS_JSON) if pydantic else result
+            if pydantic:
+                return pydantic.dump_python(result, **_AS_JSON)
+            return result
 
         vars(run)["in_thread"] = not inspect.iscoroutinefunction(self.function)
         return Tool(name, run, inspect.getdoc(self.function) or "", validate=validate, **options)
 
     def _read_arguments(self, name: str) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]]]:
         """Their schema and their check. Those that need Pydantic go to it, and the rest to msgspec."""
-        plain, foreign = list[Any](), dict[str, Any]()
+        plain_fields: list[Any] = []
+        pydantic_fields: dict[str, Any] = {}
         for key, parameter in self.arguments.items():
             hint = self.hints.get(key, Any)
-            has_field = any(map(_types.is_field, [parameter.default, *getattr(hint, "__metadata__", ())]))
-            if has_field or (_types.adapter(hint) and not hasattr(hint, "model_fields")):
-                default = ... if parameter.default is parameter.empty else parameter.default
-                field = default if _types.is_field(default) else import_module("pydantic").Field(default)
-                foreign[key] = Annotated[hint, field]
+            if _needs_pydantic(hint, parameter):
+                pydantic_fields[key] = Annotated[hint, _pydantic_field(parameter)]
             else:
-                plain.append((key, hint, *_default(parameter)))
-        struct = msgspec.defstruct(name, plain, kw_only=True, forbid_unknown_fields=True)
-        schema, keys, table = _types.json_schema(struct), {}, None
-        if foreign:
-            table = import_module("typing_extensions").TypedDict(name, foreign)  # as Pydantic needs it
-            theirs = _types.json_schema(table)
-            keys = theirs["properties"]  # as the caller writes them, which an alias changes
-            schema["required"] += theirs.get("required", [])
-            schema |= {part: schema.get(part, {}) | theirs[part] for part in ("properties", "$defs") if part in theirs}
+                plain_fields.append((key, hint, *_default(parameter)))
+        struct = msgspec.defstruct(name, plain_fields, kw_only=True, forbid_unknown_fields=True)
+        schema = _types.json_schema(struct)
         del schema["title"]
-        for key, described in schema["properties"].items():  # as in `Annotated[int, "How many"]`
-            if texts := [note for note in getattr(self.hints.get(key), "__metadata__", ()) if isinstance(note, str)]:
-                described.setdefault("description", texts[0])
+
+        def validate_plain(args: dict[str, Any]) -> dict[str, Any]:
+            return msgspec.structs.asdict(_json.convert(args, struct))
+
+        if not pydantic_fields:
+            return self._with_descriptions(schema), validate_plain
+
+        typed_dict = import_module("typing_extensions").TypedDict(name, pydantic_fields)  # as Pydantic needs it
+        pydantic_schema = _types.json_schema(typed_dict)
+        pydantic_keys = pydantic_schema["properties"]  # as the caller writes them, which an alias changes
+        schema["required"] += pydantic_schema.get("required", [])
+        for part in ("properties", "$defs"):
+            if part in pydantic_schema:
+                schema[part] = schema.get(part, {}) | pydantic_schema[part]
 
         def validate(args: dict[str, Any]) -> dict[str, Any]:
-            own = {key: value for key, value in args.items() if key not in keys} if table else args
-            checked = msgspec.structs.asdict(_json.convert(own, struct))
-            return checked | _json.convert({k: args[k] for k in keys if k in args}, table) if table else checked
+            checked = validate_plain({key: value for key, value in args.items() if key not in pydantic_keys})
+            checked |= _json.convert({key: args[key] for key in pydantic_keys if key in args}, typed_dict)
+            return checked
 
-        return schema, validate
+        return self._with_descriptions(schema), validate
+
+    def _with_descriptions(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Add those that are written as in `Annotated[int, "How many"]`."""
+        for key, described in schema["properties"].items():
+            for note in getattr(self.hints.get(key), "__metadata__", ()):
+                if isinstance(note, str):
+                    described.setdefault("description", note)
+        return schema
 
 
 Signatures = dict[Any, Signature]  # by function
@@ -162,17 +181,40 @@ def provided_by(function: Callable[..., Any]) -> str:
 
 
 def _default(parameter: inspect.Parameter) -> tuple[Any, ...]:
+    """What follows the name and the type in a struct's field: its default, or nothing."""
     default = parameter.default
+    if default is parameter.empty:
+        return ()
     if (isinstance(default, (list, dict, set, PurePath)) and default) or _types.is_foreign(type(default)):
         return (msgspec.field(default_factory=lambda: copy.copy(default)),)
-    return () if default is parameter.empty else (default,)
+    return (default,)
+
+
+def _needs_pydantic(hint: Any, parameter: inspect.Parameter) -> bool:
+    notes = [parameter.default, *getattr(hint, "__metadata__", ())]
+    if any(map(_types.is_field, notes)):
+        return True
+    return bool(_types.adapter(hint)) and not hasattr(hint, "model_fields")
+
+
+def _pydantic_field(parameter: inspect.Parameter) -> Any:
+    if _types.is_field(parameter.default):
+        return parameter.default
+    make_field = import_module("pydantic").Field
+    if parameter.default is parameter.empty:
+        return make_field(...)
+    return make_field(parameter.default)
 
 
 def _unwrap(hint: Any) -> tuple[Any, Literal["one", "optional", "all"]]:
-    origin, inner = typing.get_origin(hint), [kind for kind in typing.get_args(hint) if kind is not type(None)]
+    """The contract in `X`, `X | None` or `list[X]`, and how many of its services are wanted."""
+    origin = typing.get_origin(hint)
+    inner = [kind for kind in typing.get_args(hint) if kind is not type(None)]
     if origin in (typing.Union, types.UnionType) and len(inner) == 1:
         return inner[0], "optional"
-    return (inner[0], "all") if origin is list and inner else (hint, "one")
+    if origin is list and inner:
+        return inner[0], "all"
+    return hint, "one"
 
 
 def _is_opaque(kind: Any) -> bool:

@@ -50,18 +50,21 @@ class Instance:
         self.mounts: dict[tuple[str, str], Mount] = {}
         self.hooks: list[Hook] = []
         self.error: BaseException | None = None
-        self.published, self.closed = Latch(), Latch()
+        self.published = Latch()
+        self.closed = Latch()
         self._signatures = signatures
         self._host = host
         handle = Plugin(self.name, self.mount, self.spawn)
         self._offered = [*offered, Mount("plugin", contract_of(Plugin), self.name, handle)]
         self._contracts = contracts
-        self._ready, self._drained = Latch(), Latch()
+        self._ready = Latch()
+        self._drained = Latch()
         self._cancel_scope = anyio.CancelScope(shield=True)
         self._tasks: TaskGroup | None = None
         self._spawned: list[anyio.CancelScope] = []
         self._task_ended = Signal()
-        self._started = self._retired = False
+        self._started = False
+        self._retired = False
 
     def mount(
         self, service: Any, name: str | None = None, contract: type | None = None, fallback: bool = False
@@ -69,7 +72,8 @@ class Instance:
         if hasattr(service, "quiesce_impl"):
             if self._started:
                 raise PluginError(f'the hook "{service.__name__}" must be mounted while its plugin starts')
-            Hooks([hook := self._hook(service)])
+            hook = self._hook(service)
+            Hooks([hook])  # raises if it is invalid
             self.hooks.append(hook)
             return lambda: None
         for mark in marks_of(service):
@@ -92,7 +96,8 @@ class Instance:
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
         if self._tasks and not self._retired:
-            self._spawned.append(task := anyio.CancelScope())
+            task = anyio.CancelScope()
+            self._spawned.append(task)
             self._tasks.start_soon(self._run_task, task, function, args)
 
     async def _run_task(self, task: anyio.CancelScope, function: Callable[..., Awaitable[object]], args: Any) -> None:
@@ -116,23 +121,32 @@ class Instance:
         self._host.touch(self)
 
     def _services(self, signature: Signature) -> dict[str, Any]:
-        return {
-            need.parameter: choose(need, {m.name: m.service for m in self._offered if m.contract == need.contract})
-            for need in signature.needs
-        }
+        """What to inject, by parameter."""
+        services = {}
+        for need in signature.needs:
+            offered = {mount.name: mount.service for mount in self._offered if mount.contract == need.contract}
+            services[need.parameter] = choose(need, offered)
+        return services
 
     def _from_marks(self, function: Any) -> list[Any]:
+        """The tools, the handler and the triggers that a function's decorators ask for."""
         signature = self._signatures.get(function) or Signature(function, self._contracts)
-        services, marks = self._services(signature), marks_of(function)
+        services = self._services(signature)
+        marks = marks_of(function)
         made: list[Any] = [signature.tool(services, **mark.options) for mark in marks if mark.kind == "tool"]
         triggers = [mark.options for mark in marks if mark.kind == "trigger"]
-        options = next((mark.options for mark in marks if mark.kind == "handler"), None)
-        if triggers or options:
-            name = (options or {}).get("name") or f"{self.name}.{function.__name__}"
-            made.append(signature.handler(services, **{**(options or {}), "name": name}))
-            for fields in triggers:
-                default = name if len(triggers) == 1 else f"{name}:{fields['subject']}"
-                made.append(Trigger(**{**fields, "name": fields["name"] or default, "handler": name}))
+        options = next((mark.options for mark in marks if mark.kind == "handler"), {})
+        if not triggers and not options:
+            return made
+        handler = options.get("name") or f"{self.name}.{function.__name__}"
+        made.append(signature.handler(services, **{**options, "name": handler}))
+        for fields in triggers:
+            name = handler
+            if fields["name"]:
+                name = fields["name"]
+            elif len(triggers) > 1:
+                name = f"{handler}:{fields['subject']}"
+            made.append(Trigger(**{**fields, "name": name, "handler": handler}))
         return made
 
     def _hook(self, function: Any) -> Hook:
@@ -152,15 +166,7 @@ class Instance:
         return await result if inspect.isawaitable(result) else result
 
     async def _open(self, stack: AsyncExitStack) -> None:
-        supplied = {mount.contract for mount in self._offered if not mount.plugin}  # the application's win
-        waiting = {f: contract for f, contract in self.definition.provides.items() if contract not in supplied}
-        while waiting:
-            function = next((each for each in waiting if not self._needs_another(each, waiting)), None)
-            if function is None:
-                raise PluginError(f"these providers need each other: {', '.join(f.__name__ for f in waiting)}")
-            mount = Mount(function.__name__, waiting.pop(function), self.name, await self._enter(stack, function))
-            self._add(mount)
-            self._offered.append(mount)
+        await self._start_providers(stack)
         for function in self.definition.marked("tool", "handler", "trigger"):
             self.mount(function)
         self.hooks += map(self._hook, self.definition.hooks)
@@ -170,6 +176,22 @@ class Instance:
         for name in self.definition.unreached.values():
             hint = "bind a method (`f = Shop().f`), list an import in __all__, and use functools.wraps in a decorator"
             logger.warning('plugin "%s" marks %s, which is not mounted: %s', self.name, name, hint)
+
+    async def _start_providers(self, stack: AsyncExitStack) -> None:
+        """Each starts after those that it needs. One whose contract the application supplies does not start."""
+        supplied = {mount.contract for mount in self._offered if not mount.plugin}
+        waiting = {
+            provider: contract for provider, contract in self.definition.provides.items() if contract not in supplied
+        }
+        while waiting:
+            provider = next((each for each in waiting if not self._needs_another(each, waiting)), None)
+            if provider is None:
+                raise PluginError(f"these providers need each other: {', '.join(each.__name__ for each in waiting)}")
+            contract = waiting.pop(provider)
+            service = await self._enter(stack, provider)
+            mount = Mount(provider.__name__, contract, self.name, service)
+            self._add(mount)
+            self._offered.append(mount)
 
     def _needs_another(self, provider: Any, waiting: Mapping[Any, str]) -> bool:
         to_come = {contract for other, contract in waiting.items() if other is not provider}
@@ -207,7 +229,10 @@ class Instance:
         with anyio.move_on_after(patience):
             await self.retire()
             self._drained.set()
-            await (self.closed.wait() if self._ready.is_set else anyio.lowlevel.checkpoint())
+            if self._ready.is_set:
+                await self.closed.wait()
+            else:  # it is stuck in starting, and the cancel below ends that
+                await anyio.lowlevel.checkpoint()
         self._cancel_scope.cancel()
 
     async def retire(self) -> None:

@@ -26,13 +26,20 @@ def marks_of(target: Any) -> tuple[Mark, ...]:
 
 def _as_function(target: Any) -> Any:
     """A stand-in for a bound method, a partial or a callable object, which has a name and can hold marks."""
-    inner, fixed = (target.func, target.keywords) if isinstance(target, functools.partial) else (target, {})
+    inner = target
+    fixed: Mapping[str, Any] = {}
+    if isinstance(target, functools.partial):
+        inner = target.func
+        fixed = target.keywords
     function: Any = functools.partial(target)
     function.__annotations__ = {}  # a builtin has none to copy
-    functools.update_wrapper(function, inner if hasattr(inner, "__name__") else type(inner).__call__, updated=())
-    if not hasattr(inner, "__name__"):
-        function.__name__, function.__doc__ = type(inner).__name__, function.__doc__ or inner.__doc__
-    # What a partial has fixed is not for a model to see or to replace.
+    if hasattr(inner, "__name__"):
+        functools.update_wrapper(function, inner, updated=())
+    else:  # a callable object
+        functools.update_wrapper(function, type(inner).__call__, updated=())
+        function.__name__ = type(inner).__name__
+        function.__doc__ = function.__doc__ or inner.__doc__
+    # What a partial has fixed is not for a caller to see or to replace.
     free = [each for each in inspect.signature(target).parameters.values() if each.name not in fixed]
     function.__signature__ = inspect.Signature(free)
     return function
@@ -49,7 +56,8 @@ def _mark(target: Any, kind: Kind, /, **options: Any) -> Any:
             caller = caller.f_back
         if inspect.ismethod(marked) or not (hasattr(marked, "__dict__") and hasattr(marked, "__name__")):
             marked = _as_function(marked)
-        setattr(marked, _MARKS, (mark := Mark(kind, options), *marks_of(marked)))
+        mark = Mark(kind, options)
+        setattr(marked, _MARKS, (mark, *marks_of(marked)))
         if not caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is not in a function
             caller.f_globals.setdefault(MARKED_HERE, []).append((mark, getattr(marked, "__qualname__", "")))
             if isinstance(marked, functools.partial):
@@ -128,5 +136,8 @@ def settings(struct: C, /) -> C: ...
 @overload
 def settings(*, top_level: bool = False) -> Callable[[C], C]: ...
 def settings(struct: Any = None, /, *, top_level: bool = False) -> Any:
-    """Read a struct, dataclass or model from `[plugin.NAME]`. With `top_level`, its fields are the file's sections."""
+    """Read a struct, dataclass or Pydantic model from `[plugin.NAME]`.
+
+    With `top_level`, its fields are the file's sections.
+    """
     return _mark(struct, "config", top_level=top_level)

@@ -9,7 +9,8 @@ class Plugin:
 
     def __init__(self, name: str, mount: Callable[..., Callable[[], None]], spawn: Callable[..., None]) -> None:
         self.name = name
-        self._mount, self._spawn = mount, spawn
+        self._mount = mount
+        self._spawn = spawn
 
     def mount(
         self, service: Any, *, name: str | None = None, contract: type | None = None, fallback: bool = False

@@ -31,8 +31,11 @@ class Roster:
         config = self._host.config
 
         def excusable(source: Source, definition: Definition | None) -> bool:
-            named = definition.is_configured(config) if definition else source.name in kernel_keys(config).plugin
-            return tolerant or (source.installed and not named)
+            if tolerant:
+                return True
+            if definition:
+                return not definition.is_configured(config)
+            return source.installed and source.name not in kernel_keys(config).plugin
 
         self.configured = self.wanted(config)
         await self._host.change(self.configured.values(), config=config, excusable=excusable)
@@ -55,7 +58,8 @@ class Roster:
         return failed | {name: plugin.definition.source for name, plugin in self._host.plugins.items()}
 
     def loaded(self, name: str) -> Source:
-        if name not in (known := self.known()):
+        known = self.known()
+        if name not in known:
             raise PluginError(f'no plugin "{name}" is loaded.{suggest(name, known)}')
         return known[name]
 
@@ -68,25 +72,36 @@ class Roster:
         return found[name]
 
     def change_for(self, config: Config, changed: Iterable[Path]) -> Change:
-        paths, wanted, known = [path.resolve() for path in changed], self.wanted(config), self.known()
-        unload = [name for name in known if name in self.configured and name not in wanted]
-        edited = {
-            name: source
-            for name, source in known.items()
-            if name not in unload
-            and any(path.is_relative_to(file.resolve()) for file in source.files() for path in paths)
-        }
-        for name in [name for name, source in edited.items() if any(map(is_blank, source.files()))]:
-            logger.warning('plugin "%s" is empty, so its previous version stays: delete the file to unload it', name)
-            del edited[name]
-        new = {name: source for name, source in wanted.items() if self.configured.get(name) != source}
-        return Change(list((edited | new).values()), unload, wanted)
+        """What to load and unload, given the config as it is now and the files that have changed."""
+        paths = [path.resolve() for path in changed]
+        wanted = self.wanted(config)
+        load = {}
+        unload = []
+        for name, source in self.known().items():
+            if name in self.configured and name not in wanted:
+                unload.append(name)
+            elif not _owns_any(source, paths):
+                continue
+            elif any(map(is_blank, source.files())):
+                logger.warning(
+                    'plugin "%s" is empty, so its previous version stays: delete the file to unload it', name
+                )
+            else:
+                load[name] = source
+        for name, source in wanted.items():
+            if self.configured.get(name) != source:
+                load[name] = source
+        return Change(list(load.values()), unload, wanted)
 
     def watched_paths(self) -> list[Path]:
         config = self._host.config
         named = [config.root / entry for entry in kernel_keys(config).plugins]
         files = [file for source in self.known().values() for file in source.files()]
         return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})
+
+
+def _owns_any(source: Source, paths: list[Path]) -> bool:
+    return any(path.is_relative_to(file.resolve()) for file in source.files() for path in paths)
 
 
 def is_blank(path: Path) -> bool:

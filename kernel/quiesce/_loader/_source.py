@@ -40,11 +40,14 @@ class Source:
         if self.given is not None:
             return self.given, Imported("", {})
         name = self._module_name()
-        imported = Imported(name, _take_modules(name) if fresh or self.path else {})
+        imported = Imported(name, {})
+        if fresh or self.path:
+            imported.replaced = _take_modules(name)
         for old in imported.replaced.values():  # bytecode is keyed by the second, and would hide a quick edit
             with suppress(OSError, TypeError):
                 os.unlink(getattr(old.__spec__, "cached", None))  # type: ignore[arg-type]
-        shared, bytecode = name in sys.modules, sys.dont_write_bytecode
+        shared = name in sys.modules
+        bytecode = sys.dont_write_bytecode
         sys.dont_write_bytecode = bytecode or self.path is not None
         try:
             module = self._execute(name, self.path) if self.path else importlib.import_module(name)
@@ -53,12 +56,15 @@ class Source:
             raise
         finally:
             sys.dont_write_bytecode = bytecode
-        return module, Imported("", {}) if shared else imported
+        if shared:  # something else had imported it, so an unload must leave it
+            return module, Imported("", {})
+        return module, imported
 
     def _module_name(self) -> str:
         if self.path is None:
             return self.module
-        folder, name = str(self.path.parent), self.path.name.removesuffix(".py")
+        folder = str(self.path.parent)
+        name = self.path.name.removesuffix(".py")
         ours = folder not in sys.path or folder in _added_folders.values()
         if folder not in sys.path:
             sys.path.append(folder)  # last, so that it finds its neighbours and hides nothing
@@ -107,9 +113,11 @@ def _is_plugin(path: Path) -> bool:
     return (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file()
 
 
-def _at(path: Path) -> Source:
-    name = path.name.removesuffix(".py")  # agent.py and models.py are likely names, and must not displace anything
-    return Source(f"local-{name}" if name in entry_points("quiesce") else name, path=path)
+def _source_at(path: Path) -> Source:
+    name = path.name.removesuffix(".py")
+    if name in entry_points("quiesce"):  # memory.py is a likely name, and must not displace an installed plugin
+        name = f"local-{name}"
+    return Source(name, path=path)
 
 
 def installed() -> list[Source]:
@@ -121,15 +129,19 @@ def resolve(target: Any, root: Path) -> Iterator[Source]:
     if not isinstance(target, (str, os.PathLike)):
         yield Source(getattr(target, "__name__", type(target).__name__).rpartition(".")[2], given=target)
         return
-    text, path = os.fspath(target), (root / Path(target).expanduser()).resolve()
+    text = os.fspath(target)
+    path = (root / Path(target).expanduser()).resolve()
     if _is_plugin(path):
-        yield _at(path)
+        yield _source_at(path)
     elif path.is_dir():
         for child in sorted(path.iterdir()):
             if _is_plugin(child) and not child.name.startswith(("_", ".", "test_", "conftest")):
-                yield _at(child)
+                yield _source_at(child)
     elif isinstance(target, str) and not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):
         known = [source for source in installed() if text in (source.name, source.module)]
-        yield Source(known[0].name, known[0].module) if known else Source(text.rpartition(".")[2], text)
+        if known:
+            yield Source(known[0].name, known[0].module)
+        else:
+            yield Source(text.rpartition(".")[2], text)
     else:
         raise InvalidInput(f'there is no plugin "{text}": {path} is not a Python file or a folder')

@@ -27,7 +27,9 @@ class Mount(msgspec.Struct, frozen=True):
 
 def contract_of(kind: Any) -> str:
     """Contracts match by name, so that one outlives a reload of the module that defines it."""
-    return f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else repr(kind)
+    if isinstance(kind, type):
+        return f"{kind.__module__}.{kind.__qualname__}"
+    return repr(kind)
 
 
 class Generation:

@@ -19,7 +19,8 @@ from ._tool import Tool
 class MountTable:
     def __init__(self, number: int, mounts: Iterable[Mount], hooks: Hooks) -> None:
         self.hooks = hooks
-        self.generation = Generation(number, mounts, (hook.plugin for hook in (*hooks.before_call, *hooks.after_call)))
+        hooked = [hook.plugin for hook in (*hooks.before_call, *hooks.after_call)]
+        self.generation = Generation(number, mounts, hooked)
 
 
 async def through_hooks(

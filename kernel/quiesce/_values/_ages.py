@@ -10,8 +10,11 @@ _SHORT = {"": "seconds", "secs": "seconds", "mins": "minutes", "hr": "hours", "h
 
 def seconds_in(age: float | str) -> float:
     """An age in seconds, or as text such as "90s", "15m", "12h", "30d" or "2 weeks"."""
-    if found := re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", f"{age:f}" if isinstance(age, float) else str(age).strip()):
+    text = f"{age:f}" if isinstance(age, float) else str(age).strip()
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", text)
+    if found:
+        number, written_unit = found.groups()
         for unit, seconds in _UNITS.items():
-            if unit.startswith(_SHORT.get(found[2], found[2])):
-                return float(found[1]) * seconds
+            if unit.startswith(_SHORT.get(written_unit, written_unit)):
+                return float(number) * seconds
     raise InvalidInput(f'{age!r:.80} is not an age: write seconds, or such as "90s", "15m", "12h", "30d" or "2w"')

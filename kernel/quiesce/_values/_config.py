@@ -56,7 +56,8 @@ class Config:
         """Read a file, or else `quiesce.toml` if the working folder has one. `QUIESCE_URL` overrides `url`."""
         file = Path(path or "quiesce.toml").absolute()
         data: dict[str, Any] = {}
-        if found := path is not None or file.exists():
+        found = path is not None or file.exists()
+        if found:
             try:
                 data = tomllib.loads(file.read_text(encoding="utf-8-sig"))
             except OSError as error:
@@ -65,7 +66,8 @@ class Config:
                 raise InvalidInput(f"{file.name}: the file is not UTF-8 text. Save it as UTF-8.") from None
             except (tomllib.TOMLDecodeError, RecursionError) as error:
                 raise InvalidInput(f"{file.name}: not valid TOML: {error}") from None
-        if url := os.environ.get("QUIESCE_URL"):
+        url = os.environ.get("QUIESCE_URL")
+        if url:
             data["url"] = url
         return cls(data, path=file if found else None)
 
@@ -86,20 +88,25 @@ class Config:
         return InvalidInput(f"{self._source}: [{section}] {problem}" if section else f"{self._source}: {problem}")
 
     def _resolve(self, kind: type, value: Any) -> Any:
-        if pydantic := adapter(kind):
+        pydantic = adapter(kind)
+        if pydantic:
             extra = getattr(kind, "model_config", {}).get("extra", "forbid")
             return validated(functools.partial(pydantic.validate_python, extra=extra), value)
-        return self.root / Path(value).expanduser() if kind is Path and not isinstance(value, Path) else value
+        if kind is Path and not isinstance(value, Path):
+            return self.root / Path(value).expanduser()
+        return value
 
     def _pinpoint(self, value: Any, kind: Any, where: str, section: str) -> str:
         """msgspec writes `[...]` for a table's key, so find the first entry that fails alone."""
         found = re.fullmatch(r"\.?(\w+)\[\.\.\.\](.*)", where.removeprefix(section))
-        for name, entry in value.get(found[1], {}).items() if found else ():
-            assert found
+        if not found:
+            return where
+        table, rest = found.groups()
+        for name, entry in value.get(table, {}).items():
             try:
-                msgspec.convert({**value, found[1]: {name: entry}}, kind, dec_hook=self._resolve)
+                msgspec.convert({**value, table: {name: entry}}, kind, dec_hook=self._resolve)
             except msgspec.ValidationError:
-                return f"{section}.{found[1]}.{name}{found[2]}".lstrip(".")
+                return f"{section}.{table}.{name}{rest}".lstrip(".")
         return where
 
     def _prepare(self, value: Any, kind: types.Type, section: str) -> Any:
@@ -109,24 +116,38 @@ class Config:
         if isinstance(kind, types.UnionType):
             for option in kind.types:
                 value = self._prepare(value, option, section)
-        elif isinstance(kind, types.CollectionType) and isinstance(value, list):
+            return value
+        if isinstance(kind, types.CollectionType) and isinstance(value, list):
             return [self._prepare(item, kind.item_type, f"{section}[{index}]") for index, item in enumerate(value)]
-        elif isinstance(kind, types.DictType) and isinstance(value, dict):
+        if isinstance(kind, types.DictType) and isinstance(value, dict):
             return {name: self._prepare(item, kind.value_type, f"{section}.{name}") for name, item in value.items()}
-        elif getattr(kind, "cls", None) is Path and isinstance(value, (str, Path)):
+        if getattr(kind, "cls", None) is Path and isinstance(value, (str, Path)):
             return self.root / Path(value).expanduser()
-        elif isinstance(value, dict) and (fields := fields_of(kind)) is not None:
-            if (tag := getattr(kind, "tag_field", None)) and value.get(tag) != getattr(kind, "tag", None):
-                return value
-            if not hasattr(getattr(kind, "cls", None), "__pydantic_validator__"):  # Pydantic knows its own aliases
-                refuse_unknown(self, value, [*fields, *filter(None, [tag])], section)
-            value = dict(value)
-            for name in fields.keys() & value.keys():
-                inner, field = f"{section}.{name}".lstrip("."), fields[name]
-                if isinstance(value[name], dict) and isinstance(getattr(field, "item_type", None), types.StructType):
-                    raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
-                value[name] = self._prepare(value[name], field, inner)
+        if isinstance(value, dict):
+            return self._prepare_table(value, kind, section)
         return value
+
+    def _prepare_table(self, table: dict[str, Any], kind: types.Type, section: str) -> dict[str, Any]:
+        fields = fields_of(kind)
+        if fields is None:
+            return table
+        known = list(fields)
+        tag_field = getattr(kind, "tag_field", None)
+        if tag_field:
+            if table.get(tag_field) != getattr(kind, "tag", None):  # it is another member of a union
+                return table
+            known.append(tag_field)
+        is_pydantic = hasattr(getattr(kind, "cls", None), "__pydantic_validator__")
+        if not is_pydantic:  # Pydantic knows its own aliases
+            refuse_unknown(self, table, known, section)
+        prepared = dict(table)
+        for name in fields.keys() & table.keys():
+            inner = f"{section}.{name}".lstrip(".")
+            is_list_of_tables = isinstance(getattr(fields[name], "item_type", None), types.StructType)
+            if is_list_of_tables and isinstance(table[name], dict):
+                raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
+            prepared[name] = self._prepare(table[name], fields[name], inner)
+        return prepared
 
 
 @functools.lru_cache(256)
@@ -138,17 +159,18 @@ def type_info(kind: Any) -> types.Type:
 
 
 def fields_of(kind: types.Type) -> dict[str, types.Type] | None:
-    """The keys that a table of this type takes, or None if it is no struct, dataclass or model."""
+    """The keys that a table of this type takes, or None if it is no struct, dataclass or Pydantic model."""
     if isinstance(kind, (types.StructType, types.DataclassType)):
         return {field.encode_name: field.type for field in kind.fields}
-    model = getattr(getattr(kind, "cls", None), "model_fields", {})
-    return {field.alias or name: type_info(field.annotation) for name, field in model.items()} or None
+    fields = getattr(getattr(kind, "cls", None), "model_fields", None)
+    if not fields:
+        return None
+    return {field.alias or name: type_info(field.annotation) for name, field in fields.items()}
 
 
 def kernel_keys(config: Config) -> KernelKeys:
-    return config.parse(
-        {key: config.data[key] for key in KernelKeys.__struct_fields__ if key in config.data}, KernelKeys
-    )
+    own = {key: config.data[key] for key in KernelKeys.__struct_fields__ if key in config.data}
+    return config.parse(own, KernelKeys)
 
 
 def refuse_unknown(config: Config, keys: Iterable[str], known: list[str], section: str) -> None:

@@ -12,7 +12,11 @@ from ._event import Event
 from ._records import ANY_WORKER, Delivery, Edge, EdgeHead, Head, Progress, Status, TurnRecord
 
 UNREADABLE = "it was stored in a form that cannot be read back"
-_START = re.compile(rb'\{"type":"\w+","head":(\[\d+,\d+,(?:null|"(?:[^"\\]|\\.)*")\])(?:,"since":(\d+),"turn":"(\w*))?')
+# How a session's record begins. Only a `Progress` has the second part.
+_START = re.compile(
+    rb'\{"type":"\w+","head":(?P<head>\[\d+,\d+,(?:null|"(?:[^"\\]|\\.)*")\])'
+    rb'(?:,"since":(?P<since>\d+),"turn":"(?P<turn>\w*))?'
+)
 
 
 class Unreadable(Event, frozen=True):
@@ -20,31 +24,46 @@ class Unreadable(Event, frozen=True):
 
 
 def stand_in_event(record: bytes) -> Event:
-    known, text = _readable(record, "id", "subject", "scope"), record.decode(errors="backslashreplace")
-    return Unreadable(**{"id": _json.digest(record), "subject": "unreadable", **known, "data": text})
+    fields: dict[str, Any] = {"id": _json.digest(record), "subject": "unreadable"}
+    fields |= _readable(record, "id", "subject", "scope")
+    return Unreadable(**fields, data=record.decode(errors="backslashreplace"))
 
 
 def stand_in_delivery(record: bytes) -> Delivery:
-    event, known = stand_in_event(record), _readable(record, "handler", "scope", "trigger", "reply", "reply_key")
+    event = stand_in_event(record)
+    known = _readable(record, "handler", "scope", "trigger", "reply", "reply_key")
     return Delivery(**{"id": event.id, "event": event, "handler": ANY_WORKER, **known})
 
 
 def _stand_in_session(record: bytes) -> Progress | Edge:
-    if not (start := _START.match(record)):
+    start = _START.match(record)
+    if not start:
         raise msgspec.DecodeError(f"a record of this session is damaged: {record[:80]!r}")
-    head = _json.decode(start[1], Head)
-    if start[2]:
-        return Progress(head, int(start[2]), start[3].decode(), Status(), nonce=UNREADABLE)
+    head = _json.decode(start["head"], Head)
+    if start["since"]:
+        return Progress(head, int(start["since"]), start["turn"].decode(), Status(), nonce=UNREADABLE)
     event = stand_in_event(record)
-    return Edge(head, TurnRecord(event.id, head.turns, "", event, "failed", 0.0, head.scope, error=UNREADABLE))
+    turn = TurnRecord(
+        id=event.id,
+        number=head.turns,
+        handler="",
+        event=event,
+        status="failed",
+        time=0.0,
+        scope=head.scope,
+        error=UNREADABLE,
+    )
+    return Edge(head, turn)
 
 
 def with_positions(record: bytes, head: Head, since: int) -> bytes:
     """A session record for another ledger. The rest of it passes as it is, since it may not be readable."""
     start = _START.match(record)
     assert start
-    after_head = record[start.end(1) :] if start[2] is None else b',"since":%d%b' % (since, record[start.end(2) :])
-    return record[: start.start(1)] + _json.dumps(head) + after_head
+    through_head = record[: start.start("head")] + _json.dumps(head)
+    if start["since"] is None:
+        return through_head + record[start.end("head") :]
+    return through_head + b',"since":%d' % since + record[start.end("since") :]
 
 
 def _readable(record: bytes, *names: str) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+_KERNEL_FOLDER = f"{Path(__file__).parents[1]}/"
+
 
 class QuiesceError(Exception):
     """An error whose message is meant for a person, and needs no traceback."""
@@ -113,32 +115,41 @@ def _describe_one(error: BaseException) -> str:
         text = str(error)
     except Exception:
         text = "(its __str__ failed)"
-    return text if isinstance(error, QuiesceError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+    if isinstance(error, QuiesceError):
+        return text
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def worth_retrying(error: BaseException) -> bool:
-    return not any(isinstance(e, Permanent) or (isinstance(e, CallError) and not e.retry) for e in leaves(error))
+    for leaf in leaves(error):
+        if isinstance(leaf, Permanent):
+            return False
+        if isinstance(leaf, CallError) and not leaf.retry:
+            return False
+    return True
 
 
 def plugin_frames(error: BaseException) -> traceback.StackSummary:
     """The frames of a traceback that belong to neither the kernel nor Python itself."""
-    kernel, python = str(Path(__file__).parents[1]) + "/", sysconfig.get_path("stdlib")
-    return traceback.StackSummary.from_list(
-        [
-            frame
-            for frame in traceback.extract_tb(next(leaves(error)).__traceback__)
-            if not frame.filename.startswith((kernel, "<"))
-            and ("site-packages" in frame.filename or not frame.filename.startswith(python))
-        ]
-    )
+    frames = traceback.extract_tb(next(leaves(error)).__traceback__)
+    return traceback.StackSummary.from_list([frame for frame in frames if _is_plugin_code(frame.filename)])
+
+
+def _is_plugin_code(file: str) -> bool:
+    if file.startswith((_KERNEL_FOLDER, "<")):
+        return False
+    return "site-packages" in file or not file.startswith(sysconfig.get_path("stdlib"))
 
 
 def locate(error: BaseException) -> str:
     """Describe a plugin's bug with the line that raised it."""
     if isinstance(error, SyntaxError) and error.filename:
         return storable(f"{Path(error.filename).name}:{error.lineno}: {type(error).__name__}: {error.msg}")
-    place = None if isinstance(error, QuiesceError) else raised_at(error)
-    return storable(f"{place}: {describe(error)}") if place else describe(error)
+    if not isinstance(error, QuiesceError):
+        place = raised_at(error)
+        if place:
+            return storable(f"{place}: {describe(error)}")
+    return describe(error)
 
 
 def explain(error: BaseException) -> str:
@@ -169,9 +180,14 @@ def raised_at(error: BaseException) -> str | None:
         error = error.__cause__
     frames = plugin_frames(error)
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return storable(f"{Path(own[-1].filename).name}:{own[-1].lineno}") if own else None
+    if own:
+        return storable(f"{Path(own[-1].filename).name}:{own[-1].lineno}")
+    return None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no known word is close."""
-    return "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(word, list(known), 1))
+    close = difflib.get_close_matches(word, list(known), n=1)
+    if not close:
+        return ""
+    return f' Did you mean "{close[0]}"?'

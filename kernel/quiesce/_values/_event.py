@@ -41,7 +41,13 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
         `mark` is applied to each field of `data` or `headers` that can hold text.
         """
-        return _FIELD.sub(lambda match: self._field(match[1], mark) if match[1] else match[0][0], template)
+
+        def fill(match: re.Match[str]) -> str:
+            if match[1]:
+                return self._field(match[1], mark)
+            return match[0][0]  # one brace for two
+
+        return _FIELD.sub(fill, template)
 
     def _field(self, path: str, mark: Callable[[str], str] | None) -> str:
         value: Any = {**msgspec.structs.asdict(self), "tokens": self.subject.split(".")}
@@ -63,29 +69,37 @@ def _steps(path: str) -> list[str]:
 
 
 def check_template(template: str) -> None:
+    """Raise `InvalidInput` if a template for `Event.render` has a field that no event can have."""
     for path in filter(None, _FIELD.findall(template)):
-        if (root := _steps(path)[0]) not in _ROOTS:
-            raise InvalidInput(
-                f"the template field {{{path}}} must start with {', '.join(_ROOTS)}.{suggest(root, _ROOTS)}"
-            )
+        root = _steps(path)[0]
+        if root not in _ROOTS:
+            hint = suggest(root, _ROOTS)
+            raise InvalidInput(f"the template field {{{path}}} must start with {', '.join(_ROOTS)}.{hint}")
 
 
 def check_subject(subject: str, *, wildcards: bool = False) -> str:
     """Return a subject, or with `wildcards` a pattern, or raise `InvalidInput` if it is not one."""
     tokens = _json.check_name(subject, "a subject").split(".")
+    rule = 'no "*" or ">"'
     if wildcards:
-        tokens = [token for token in (tokens[:-1] if tokens[-1] == ">" else tokens) if token != "*"]
+        rule = '"*" for one token and ">" only last'
+        if tokens[-1] == ">":
+            tokens.pop()
+        tokens = [token for token in tokens if token != "*"]
     if not all(map(_TOKEN.fullmatch, tokens)):
-        rule = '"*" for one token and ">" only last' if wildcards else 'no "*" or ">"'
         raise InvalidInput(f'"{subject}" is not a subject: use tokens joined by dots, with no spaces, and {rule}')
     return subject
 
 
 def matches(pattern: str, subject: str) -> bool:
-    wanted, tokens = pattern.split("."), subject.split(".")
+    wanted = pattern.split(".")
+    tokens = subject.split(".")
     if wanted[-1] == ">" and len(tokens) >= len(wanted):
-        wanted, tokens = wanted[:-1], tokens[: len(wanted) - 1]
-    return len(wanted) == len(tokens) and all(want in ("*", token) for want, token in zip(wanted, tokens, strict=True))
+        wanted.pop()
+        del tokens[len(wanted) :]
+    if len(wanted) != len(tokens):
+        return False
+    return all(want in ("*", token) for want, token in zip(wanted, tokens, strict=True))
 
 
 def snapshot(data: Any) -> msgspec.Raw:

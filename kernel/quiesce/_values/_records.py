@@ -47,7 +47,9 @@ ANY_WORKER = ""  # a wake that needs no particular handler
 NULL = msgspec.Raw(b"null")
 
 # Names of the kernel's own entries in a journal
-WAIT, SLEEP, UNDO = "wait()", "sleep()", "undo()"
+WAIT = "wait()"
+SLEEP = "sleep()"
+UNDO = "undo()"
 ENDING = "ending()"  # its id too. The turn has failed or been cancelled, and is being undone.
 
 Effect = Literal["none", "idempotent", "once"]

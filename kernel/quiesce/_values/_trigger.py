@@ -20,7 +20,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `session`, `scope` and `reply` are templates; without `session`, all events share one named after the trigger.
     `reply` is a subject that gets each turn's ending. `options` reach the handler as `turn.options`;
-    its "prompt", if any, is a template too, and its "reply" is the one that a handler passes its events on with.
+    its "reply" is the one that a handler passes its events on with.
     Without a `priority`, an event has 0, or that of the turn which delivers it.
     One that is `internal` does not ask a broker for its other clients' messages.
     """
@@ -39,7 +39,7 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
         check_subject(self.subject, wildcards=True)
         check_priority(self.priority or 0)
         encode(self.options, "the trigger's options")
-        for template in (self.session, self.scope, self.reply, self.options.get("prompt")):
+        for template in (self.session, self.scope, self.reply):
             check_template(template or "")
 
     def matches(self, subject: str) -> bool:
@@ -47,7 +47,15 @@ class Trigger(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def route(self, event: Event) -> tuple[str, str | None, str | None]:
         """The session, the scope and the reply subject that it gives an event. Raises `InvalidInput` if it cannot."""
-        session = check_name(event.render(self.session) if self.session else self.name, "a session")
+        session = self.name
+        if self.session:
+            session = event.render(self.session)
+        check_name(session, "a session")
         check_name(self.handler, "a handler")
-        scope = self.scope and check_name(event.render(self.scope), "a scope")
-        return session, scope, self.reply and check_subject(event.render(self.reply))
+        scope = self.scope
+        if scope:
+            scope = check_name(event.render(scope), "a scope")
+        reply = self.reply
+        if reply:
+            reply = check_subject(event.render(reply))
+        return session, scope, reply

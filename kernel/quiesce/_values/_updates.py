@@ -6,7 +6,7 @@ import msgspec
 
 from ._records import TurnRecord, Usage
 
-# How a notice starts that holds all that an attempt has shown. As an output of no turn, an older follower skips it.
+# How a notice starts that holds all that an attempt has shown. It has the form of an output of no turn.
 RECAPPED = b'{"type":"output","turn":"","kind":"recap","data":'
 
 
@@ -18,7 +18,7 @@ class Started(msgspec.Struct, frozen=True, tag="started"):
 
 
 class Output(msgspec.Struct, frozen=True, tag="output"):
-    """Live output, such as tokens. It is not stored, and may belong to an attempt that never commits."""
+    """Live output, such as text. It is not stored, and may belong to an attempt that never commits."""
 
     turn: str
     kind: str
@@ -26,6 +26,8 @@ class Output(msgspec.Struct, frozen=True, tag="output"):
 
 
 class Committed(msgspec.Struct, frozen=True, tag="committed"):
+    """The turn has ended, and all that it staged is stored. `result` is what its handler returned."""
+
     turn: str
     session: str
     result: Any

@@ -60,8 +60,10 @@ class MemoryLedger:
         return records[max(end - limit, 0) : end][::-1]
 
     async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
+        records = self._logs.get(log, [])
+        start = _index(records, after)
         page = []
-        for record in await self.read(log, after, limit):
+        for record in records[start : start + limit]:
             page.append(record)
             max_bytes -= len(record.value)
             if max_bytes <= 0:

@@ -133,7 +133,7 @@ async def test_a_backlog_of_large_events_is_read_and_routed_a_few_at_a_time():
     async with running(store=store, role="client") as client:
         for _ in range(40):
             await client.emit("x", "a" * 1_000_000)
-    read, commit = store.ledger.read, store.ledger.commit
+    read, commit = store.ledger.read_page, store.ledger.commit
 
     async def measured_read(log, *args):
         records = await read(log, *args)
@@ -147,7 +147,7 @@ async def test_a_backlog_of_large_events_is_read_and_routed_a_few_at_a_time():
     @on("x")
     async def take(): ...
 
-    store.ledger.read, store.ledger.commit = measured_read, measured_commit
+    store.ledger.read_page, store.ledger.commit = measured_read, measured_commit
     async with running(take, store=store) as kernel:
         await kernel.idle()
         assert max(sizes) < 9_000_000

@@ -9,6 +9,7 @@ from quiesce import Event, Trigger
 from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.names import agent_handler
+from quiesce.lowlevel import check_template
 
 FILTERS, JUDGED = "triggers.filters", "triggers.judged"  # the gate's sessions
 SETTLED = "triggers.settled"  # the subject of a timer for a debounce or a batch
@@ -58,6 +59,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return {name: value for name in names if (value := getattr(self, name))}
 
     def trigger(self) -> Trigger:
+        check_template(self.prompt or "")
         options = {
             name: value for name, value in ((PROMPT_OPTION, self.prompt), (TRUSTED_OPTION, self.trusted)) if value
         }
