@@ -48,14 +48,15 @@ def _write_and_read(value: Any, what: str) -> tuple[bytes, Any]:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
-    if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(read_back):
+    if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
     return data, read_back
 
 
-def _too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    """Whether its lists and objects nest more than so many levels."""
     level = [value] if isinstance(value, (dict, list)) else []
-    for _ in range(MAX_NESTING):
+    for _ in range(levels):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return False

@@ -9,9 +9,9 @@ import msgspec
 
 from quiesce import CallError, QuiesceError, Tool, Turn
 from quiesce.contracts.names import STEP_KIND
+from quiesce.shared.backends import NO_STATUS, meaning_of, status_of
 
 REFUSED = "refused"  # the code of an error that a tool wrote for the model, and gave no code
-_CODES = {401: "credentials", 403: "credentials", 429: "rate_limited", 503: "overloaded", 529: "overloaded"}
 
 
 class _Described(msgspec.Struct):
@@ -22,11 +22,16 @@ class _Described(msgspec.Struct):
 
 
 def of_model(error: Exception) -> CallError:
-    """The SDKs of providers all give their errors a `status_code`."""
+    """The SDKs of providers give their errors a `status_code`, or in mid-stream a `code`."""
+    told = _as_told(error)
     status = getattr(error, "status_code", None)
-    if not isinstance(status, int):
-        return CallError(_as_told(error), retry=not isinstance(error, NotImplementedError))
-    return CallError(_as_told(error), code=_CODES.get(status), retry=status in (408, 409, 429) or status >= 500)
+    named = getattr(error, "code", None) or getattr(error, "provider_error_code", None) or ""
+    if isinstance(error, NotImplementedError):
+        status = NO_STATUS
+    elif not isinstance(status, int) or status == 200:
+        status = status_of(str(named or getattr(error, "type", None) or ""))
+    code, retry = meaning_of(status, f"{told} {named}")
+    return CallError(told, code=code, retry=retry)
 
 
 class Failures:
@@ -36,7 +41,7 @@ class Failures:
     async def for_framework(self, turn: Turn, error: CallError, raised: Exception | None) -> BaseException:
         """`raised` is what the call raised in this attempt. The framework may catch it, and go on to an effect. So it
         is described in the journal, and the next attempt gets one that is caught in the same way."""
-        is_whole = raised is not None and str(error) == _as_told(raised)  # a hook may have hidden it, or a secret in it
+        is_whole = raised is not None and is_told_by(raised, error)  # a hook may have hidden it, or a secret in it
 
         async def describe(turn: Turn, args: Any) -> _Described | None:
             return None if raised is None or isinstance(raised, QuiesceError) else _describe(raised, error, is_whole)
@@ -54,6 +59,10 @@ class Failures:
             inner = cause.exceptions if isinstance(cause, BaseExceptionGroup) else [cause.__cause__]
             causes += [each for each in inner if each is not None and each not in causes]
         return next((error for given, error in reversed(self._given) if any(given is each for each in causes)), None)
+
+
+def is_told_by(raised: BaseException, error: CallError) -> bool:
+    return str(error) == _as_told(raised)
 
 
 def _as_told(error: BaseException) -> str:

@@ -5,8 +5,9 @@ from typing import Any, Generic
 import msgspec
 
 from quiesce import Tool, Turn, TurnRecord, convert
-from quiesce.contracts.messages import MESSAGE, Aside, Message
+from quiesce.contracts.messages import Message
 from quiesce.contracts.names import STEP_KIND
+from quiesce.shared.conversation import Edits, extend, retellings
 from quiesce.shared.prompts import Revision, is_revision
 
 from ._dialect import Dialect, M, from_ours
@@ -34,10 +35,12 @@ class History(Generic[M]):
     async def load(self, revision: Revision | None) -> None:
         records = await self._turn.history() if self._turn.number > 1 else []
         stored: list[Any] = []
-        for record in self._without_retold(_standing(records, revision)):
+        for record in self._standing(records, revision):
             change = self._change_in(record)
             if change is None:  # it failed, was imported or is another agent's
-                stored += self._dialect.dump(from_ours(self._dialect, _said_in(record)))
+                said: list[Message] = []
+                extend(said, record.log, compactions=False, retracted=False)
+                stored += self._dialect.dump(from_ours(self._dialect, said))
                 continue
             if change.keep is not None:
                 del stored[change.keep :]
@@ -79,50 +82,21 @@ class History(Generic[M]):
         found = (entry.data for entry in record.log if entry.kind == self._dialect.name)
         return next((convert(data, Change) for data in found), None)
 
-    def _without_retold(self, records: list[TurnRecord]) -> list[TurnRecord]:
-        """A dead letter that is retried says the same again. Its first telling goes, unless a rewrite counts on it."""
-        standing: list[TurnRecord] = []
-        failed: dict[str, TurnRecord] = {}
-
-        def retell(id: str) -> None:
-            if id in failed:
-                standing.remove(failed.pop(id))
-
-        for record in records:
-            retell(record.id)
-            standing.append(record)
-            if (change := self._change_in(record)) and change.keep is not None:
-                failed.clear()
-            elif record.status == "failed":
-                failed[record.id] = record
-        retell(self._turn.id)
-        return standing
-
-
-def _standing(records: list[TurnRecord], revision: Revision | None) -> list[TurnRecord]:
-    """Without the turns that an edit has dropped."""
-    standing: list[TurnRecord] = []
-
-    def go_back(before: str) -> None:
-        position = next((record.position for record in records if record.id == before), None)
-        standing[:] = [record for record in standing if position is None or record.position < position]
-
-    for record in records:
-        if is_revision(record.event.data) and record.log:
-            go_back(record.event.data["replaces"])
-        standing.append(record)
-    if revision:
-        go_back(revision.replaces)
-    return standing
-
-
-def _said_in(record: TurnRecord) -> list[Message]:
-    said: list[Message] = []
-    for entry in record.log:
-        if entry.kind != MESSAGE:
-            continue
-        if "aside" in entry.data and convert(entry.data, Aside).aside == "retract":
-            said = said[:-1]
-        else:
-            said.append(convert(entry.data, Message))
-    return said
+    def _standing(self, records: list[TurnRecord], revision: Revision | None) -> list[TurnRecord]:
+        """Without the turns that an edit has dropped, or that are told again, unless a rewrite counts on that one."""
+        first_told = {record.id: record.position for record in reversed(records)}
+        edits = Edits()
+        edits.stands("", revision.replaces if revision and revision.replaces in first_told else None)
+        kept: list[TurnRecord] = []
+        for record in reversed(records):
+            replaces = record.event.data["replaces"] if is_revision(record.event.data) and record.log else None
+            is_earlier = replaces in first_told and first_told[replaces] < record.position
+            if edits.stands(record.id, replaces if is_earlier else None):
+                kept.append(record)
+        kept.reverse()
+        retold = retellings(records, self._turn.id)
+        if not retold:
+            return kept
+        rewrites = [each.position for each in kept if (change := self._change_in(each)) and change.keep is not None]
+        dropped = {first for first, again in retold.items() if not any(first <= at < again for at in rewrites)}
+        return [record for record in kept if record.position not in dropped]

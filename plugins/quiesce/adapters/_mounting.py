@@ -13,7 +13,7 @@ from quiesce.contracts.agent import Answer, Hosted
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, TOOLS
 from quiesce.contracts.names import agent_handler, agent_of
 from quiesce.contracts.tools import Catalogue, Curator, Offer
-from quiesce.shared.prompts import prompt_of
+from quiesce.shared.prompts import delivered, prompt_of
 
 from . import _dependencies
 from ._dialect import Dialect, M
@@ -125,20 +125,25 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
         turn = turn.with_context(**{HANDED: turn.id})
     offers = await _offers(setup, turn)
     run = Run(setup, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
+    failure = None
     try:
         with run.entered(turn):
             answer = await adapter.run(run)
         answer = answer if isinstance(answer, Answer) else Answer(answer)
         run.conclude(answer.text)
-        return answer
     except Exception as error:
         if not (failure := failures.behind(error)):
             if isinstance(error, Permanent):  # the framework's own words say it all, as of a key that is missing
                 raise error from None
+            if run.stop == "refusal":  # which is final, whatever the framework raises for it
+                raise Permanent(f"{type(error).__name__}: {error}") from error
             raise
     finally:
-        transcript.close()
-    raise failure  # the call's own error says whether the turn is worth another attempt
+        run.close()
+    if failure:
+        raise failure  # the call's own error says whether the turn is worth another attempt
+    stop = run.stop if run.stop in ("max_tokens", "refusal") else answer.stop
+    return delivered(msgspec.structs.replace(answer, stop=stop, left_out=run.notices), event)
 
 
 async def _offers(setup: Setup, turn: Turn) -> dict[str, Offer]:

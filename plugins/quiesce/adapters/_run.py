@@ -4,22 +4,25 @@ from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic
 
 import msgspec
 
 from quiesce import CallError, Denied, QuiesceError, Tool, Turn, convert
 from quiesce.contracts import outputs
-from quiesce.contracts.context import ORIGIN, TOOL_CALL
+from quiesce.contracts.compaction import Compaction
 from quiesce.contracts.control import Approvals
-from quiesce.contracts.messages import Message, Text, ToolCall
-from quiesce.contracts.model import Listener, Meters, Reply, Request, Stop, ToolSpec
+from quiesce.contracts.messages import Block, Message, Text, ToolCall
+from quiesce.contracts.model import SAFETY, Listener, Meters, Reply, Request, Stop, ToolSpec
 from quiesce.contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
 from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.shared.calling import beside, call_for_model
+from quiesce.shared.refusals import Conversation, LeftOut, Send, after_a_stop, log_left_out, reply_despite_refusals
 
 from ._dependencies import Dependencies
 from ._dialect import Dialect, M, Translator, from_ours
-from ._failures import REFUSED, Failures, of_model
+from ._failures import REFUSED, Failures, is_told_by, of_model
 from ._history import History
 from ._outcome import Outcome, pack, unpack
 from ._setup import Setup, service
@@ -91,6 +94,8 @@ class Run(Generic[M]):
         self._setup, self._root, self._offers = setup, turn, offers
         self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
         self._translator = Translator(dialect)
+        self._left_out: list[tuple[LeftOut, int]] = []  # in this turn, each with the number of messages at the time
+        self.stop: Stop = "end"  # why the last reply ended. A safety error counts as a refusal.
 
     @staticmethod
     def current(dialect: Dialect[M]) -> "Run[M] | None":
@@ -128,9 +133,10 @@ class Run(Generic[M]):
             self._transcript.end_step(request.messages)
         sent: list[tuple[Response[M], _Replied]] = []
         raised: list[Exception] = []
-        listener = _Listener(turn, is_muted=is_nested)
+        listener = _Listener(turn)
 
         async def run(turn: Turn, final: Request) -> _Replied:
+            listener.is_muted = final.isolated
             asked = asking
             if final is not request and final != request:
                 messages = translator.rewritten(asking.messages, final.messages)
@@ -161,9 +167,23 @@ class Run(Generic[M]):
             unpredictable=True,
             meta=meta,
         )
-        try:
+
+        async def send_ours(messages: list[Message], is_probe: bool) -> _Replied:
+            if listener.has_shown and not is_probe:
+                turn.output(outputs.RETRACT, "the model is asked again")
+                listener.has_shown = False
+            final = request
+            if messages is not request.messages:
+                final = msgspec.structs.replace(request, messages=messages, isolated=is_nested or is_probe)
             # By its place, so that a reply which led to an effect stands even if the prompt has changed since.
-            replied: _Replied = await turn.invoke(tool, {"request": request}, key="step", type=_Replied)
+            replied: _Replied = await turn.invoke(tool, {"request": final}, key="step", type=_Replied)
+            return replied
+
+        try:
+            if is_nested:
+                replied = await send_ours(request.messages, False)
+            else:
+                replied = await self._despite_refusals(send_ours, request.messages)
         except CallError as error:
             if listener.has_shown:
                 turn.output(outputs.RETRACT, "the model failed")
@@ -171,10 +191,56 @@ class Run(Generic[M]):
         else:
             if not is_nested:
                 self._show(replied.message, asking.output_tools, streamed=listener.has_shown)
-            return sent[-1][0] if sent and sent[-1][1] == replied else self._response_of(replied)
+            live = [response for response, ours in sent if ours == replied]
+            return live[-1] if live else self._response_of(replied)
         if isinstance(failure, Denied):  # a spent budget is no outage, for another model to stand in for
             raise failure
-        raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
+        cause = next((each for each in raised if is_told_by(each, failure)), raised[0] if raised else None)
+        raise await self._failures.for_framework(current_turn(), failure, cause)
+
+    async def _despite_refusals(self, send: Send, messages: list[Message]) -> _Replied:
+        """The prompt stays whole, since the framework may have another model for it."""
+        messages = self._without_left_out(messages)
+
+        def keep(change: LeftOut | Compaction) -> None:
+            assert isinstance(change, LeftOut)
+            log_left_out(self._root, change)
+            self._left_out.append((change, len(messages)))
+
+        try:
+            conversation = Conversation(
+                messages, self._prompt_as_sent, keep, needs_whole_prompt=True, names_the_cause=False
+            )
+            replied = await reply_despite_refusals(send, conversation)
+        except CallError as error:
+            self.stop = "refusal" if error.code == SAFETY else "end"
+            raise
+        assert isinstance(replied, _Replied)
+        self.stop = replied.stop
+        return replied
+
+    @cached_property
+    def _prompt_as_sent(self) -> list[Block]:
+        ours = Translator(self.dialect).to_ours(self.translated(self.prompt[-1:]))
+        return [block for message in ours for block in message.content]
+
+    def _without_left_out(self, messages: list[Message]) -> list[Message]:
+        for left_out, count in self._left_out:
+            messages = [*left_out.apply(messages[:count]), *messages[count:]]
+        return messages
+
+    @property
+    def notices(self) -> list[str]:
+        """For the user, of what this turn has left out."""
+        return [left_out.notice for left_out, _ in self._left_out]
+
+    def close(self) -> None:
+        """However the turn ends."""
+        self._transcript.close()
+        if self.stop == "refusal":
+            stopped = after_a_stop(self._transcript.since_prompt)
+            log_left_out(self._root, stopped)
+            self._left_out.append((stopped, 0))
 
     def _metered(self, turn: Turn, request: Request, asking: Asking[M]) -> Any:
         if (meters := service(turn, Meters)) is None:
@@ -267,18 +333,18 @@ class Run(Generic[M]):
         raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
 
     async def call_mounted(self, call: ToolCall) -> Outcome:
-        """Call one of the `mounted` tools. Its failure is a result, as it is for our own agents."""
-        tool, turn = self._offers[call.name].tool, self._turn_for(call)
-        lenience, pager = service(turn, Lenience), service(turn, Pager)
-        args = lenience.read(tool.input_schema, call.arguments) if lenience else call.arguments
-        try:
-            with self.entered(None):
-                outcome = Outcome(await turn.call(tool.name, args))
-        except CallError as error:
-            outcome = Outcome(str(error), failed=True)
-        if pager and READ_RESULT in self._offers:
-            outcome = outcome._replace(value=await pager.page(turn, outcome.value, outcome.text))
-        return self._shown(call, outcome)
+        """Call one of the `mounted` tools. Its failure is a result, as it is for our own agents.
+
+        The outcome's value is text. If the result holds pictures or documents, its blocks are `live`.
+        """
+        turn = current_turn()
+        pager = service(turn, Pager) if READ_RESULT in self._offers else None
+        with self.entered(None):
+            result = await call_for_model(turn, self._offers[call.name].tool, call, service(turn, Lenience), pager)
+        self._transcript.result(result)
+        if isinstance(result.content, str):
+            return Outcome(result.content, result.is_error)
+        return Outcome(msgspec.to_builtins(result.content), live=result.content)
 
     async def approve(self, call: ToolCall) -> str | None:
         """Have a person approve a call, as the agent's own code demands. Returns a denial's text, or None."""
@@ -301,10 +367,7 @@ class Run(Generic[M]):
     def _turn_for(self, call: ToolCall) -> Turn:
         """A question from below this call is shown beside it."""
         turn = current_turn()
-        is_child = (origin := turn.context.get(ORIGIN)) and origin["session"] != turn.session
-        return (
-            turn if is_child or self.is_nested or not call.id else turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
-        )
+        return turn if self.is_nested or not call.id else beside(turn, call)
 
     def _shown(self, call: ToolCall, outcome: Outcome) -> Outcome:
         if outcome.is_final and not self.is_nested:
@@ -336,7 +399,12 @@ class Run(Generic[M]):
 
         A turn that ends without this is remembered by what it has shown.
         """
-        await self._stored.save(messages, state or {})
+        if self.stop != "refusal":  # or it is remembered by what it has shown, and `close` leaves that out
+            kept = messages
+            if self._left_out:
+                ours = self._without_left_out(Translator(self.dialect).to_ours(messages))
+                kept = self._translator.rewritten(messages, ours)
+            await self._stored.save(kept, state or {})
         if self._transcript.last_words is None:
             self._transcript.end_step(self._translator.to_ours(messages))
 
@@ -349,12 +417,12 @@ class Run(Generic[M]):
 
 
 class _Listener:
-    def __init__(self, meter: Listener, *, is_muted: bool) -> None:
+    def __init__(self, meter: Listener) -> None:
         self.meter, self.has_shown = meter, False
-        self._is_muted = is_muted
+        self.is_muted = False
 
     def output(self, kind: str, data: Any) -> None:
-        if data and not self._is_muted:
+        if data and not self.is_muted:
             self.has_shown = True
             self.meter.output(kind, data)
 

@@ -12,10 +12,15 @@ class Transcript:
         self._results: list[ToolResult | None] = []
         self._successor: str | None = None
         self.last_words: str | None = None  # the last reply's, if it made no call
+        self.since_prompt = 1  # the messages that stand, from the prompt's last one on
 
     def say(self, message: Message) -> None:
         if message.content:
             self._turn.log(MESSAGE, message)
+
+    def _add(self, message: Message) -> None:
+        self.say(message)
+        self.since_prompt += bool(message.content)
 
     def reply(self, message: Message, *, streamed: bool) -> None:
         if not streamed:
@@ -23,7 +28,7 @@ class Transcript:
                 self._turn.output(outputs.THINKING, thinking)
             if message.text:
                 self._turn.output(outputs.TEXT, message.text)
-        self.say(message)
+        self._add(message)
         self._calls, self._results = message.calls, [None for _ in message.calls]
         self.last_words = None if self._calls else message.text
         for call in self._calls:
@@ -43,6 +48,7 @@ class Transcript:
         if self.last_words:
             self._turn.output(outputs.RETRACT, reason)
             self.say(Aside("user", [Text(reason)], "retract"))
+            self.since_prompt -= 1
         self.last_words = None
 
     def end_step(self, conversation: list[Message]) -> None:
@@ -64,5 +70,5 @@ class Transcript:
     def close(self) -> None:
         """Each call gets exactly one result, however the turn ends."""
         pairs = zip(self._calls, self._results, strict=True)
-        self.say(Message("user", [result or ToolResult(call.id, UNFINISHED, is_error=True) for call, result in pairs]))
+        self._add(Message("user", [result or ToolResult(call.id, UNFINISHED, is_error=True) for call, result in pairs]))
         self._calls, self._results = [], []

@@ -13,10 +13,12 @@ from quiesce.contracts.marking import unmark
 from quiesce.contracts.messages import MESSAGE, Image, Message, Text
 from quiesce.contracts.names import agent_of
 from quiesce.lowlevel import digest, dump_json
+from quiesce.shared.conversation import Edits, logged_message
 from quiesce.shared.prompts import Revision, read_prompt, revision_in
+from quiesce.shared.refusals import notices_in
 
 from ._index import Conversation
-from ._messages import AgentMessage, Draft, UserMessage, logged_message
+from ._messages import AgentMessage, Draft, Step, UserMessage
 
 _PAGE = 64
 HIDDEN = ""  # the id of a prompt that no person wrote
@@ -40,18 +42,18 @@ def event_id(conversation: Conversation, message_id: str, data: Any) -> str:
 
 
 async def exchanges(kernel: Kernel, conversation: Conversation) -> AsyncGenerator[Exchange, None]:
-    replaced: str | None = None
+    edits = Edits()
     seen = set[str]()
     async for turn in turns(kernel, conversation.session):
         if turn.id in seen:  # a dead letter that has been retried
             continue
         seen.add(turn.id)
-        if replaced in (None, turn.id) and (exchange := exchange_of(conversation, turn)):
-            if replaced is None:
-                yield exchange
-            replaced = exchange.since if exchange.since not in seen else None
-        elif replaced == turn.id:
-            replaced = None
+        if edits.has_dropped(turn.id):
+            continue
+        exchange = exchange_of(conversation, turn)
+        replaces = exchange.since if exchange and exchange.since not in seen else None
+        if edits.stands(turn.id, replaces) and exchange:
+            yield exchange
 
 
 async def turns(kernel: Kernel, session: str) -> AsyncGenerator[TurnRecord | UnfinishedTurn, None]:
@@ -110,9 +112,14 @@ def answer_of(turn: TurnRecord | UnfinishedTurn, agent: str, prompt: list[Messag
     draft.read(turn.log, skipped=imported, ended=isinstance(turn, TurnRecord))
     if isinstance(turn, UnfinishedTurn):
         return AgentMessage(turn.id, turn.state, draft.agent, draft.steps)
-    output = turn.result.get("output") if isinstance(turn.result, dict) else None
+    result = turn.result if isinstance(turn.result, dict) else {}
     error = turn.error if turn.status == "failed" else None
-    return AgentMessage(turn.id, turn.status, draft.agent, draft.steps, error, output)
+    steps = draft.steps
+    if notices := notices_in(turn.log):  # as text, which every client shows
+        steps = (*steps, Step(draft.agent, text="\n\n".join(notices)))
+    return AgentMessage(
+        turn.id, turn.status, draft.agent, steps, error, result.get("output"), stop=result.get("stop", "end")
+    )
 
 
 def _prompt_of(

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from quiesce import InvalidInput, LogEntry, convert
 from quiesce.contracts import outputs
 from quiesce.contracts.control import Question, Verdict
-from quiesce.contracts.messages import MESSAGE, UNFINISHED, Aside, Image, Message, Text, Thinking, ToolCall, ToolResult
+from quiesce.contracts.messages import UNFINISHED, Aside, Image, Message, Text, Thinking, ToolCall, ToolResult
+from quiesce.contracts.model import Stop
+from quiesce.shared.conversation import logged_message
 
 Asked = list[tuple[Question, Verdict | None]]
 
@@ -56,6 +58,7 @@ class AgentMessage(msgspec.Struct, frozen=True, tag_field="role", tag="assistant
     error: str | None = None
     output: Any = None
     imported: bool = False  # it came with a history or an edit, so it is no turn's answer
+    stop: Stop = "end"  # "max_tokens" if it was cut short, and "refusal" if the model refused
 
     @property
     def text(self) -> str:
@@ -152,13 +155,6 @@ class Draft:
                 tools[at] = ToolUse(use.call, result)
                 self._step = replace(self._step, tools=tuple(tools))
                 return
-
-
-def logged_message(entry: LogEntry) -> Message | None:
-    if entry.kind != MESSAGE or not isinstance(entry.data, dict):
-        return None
-    message: Message | None = _read(entry.data, Aside if "aside" in entry.data else Message)
-    return message
 
 
 def _read(data: Any, kind: type) -> Any:

@@ -40,6 +40,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     `briefing` follows the instructions. It and `tools` may hold fields such as `{context.user}`.
     `prepare` is a function, or "module:function", from the turn to a `Briefing` or its text.
     `handoffs` are the agents that it may pass the conversation to, which it knows by their `description`.
+    An empty answer fails the turn, unless the agent `may_stay_silent`.
     """
 
     name: str = ""
@@ -53,6 +54,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     prepare: Any = None
     handoffs: list[str] = []
     description: str = ""
+    may_stay_silent: bool = False
 
 
 class Briefing(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -68,6 +70,20 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     output: Any = None
     stop: Stop = "end"
     agent: str = ""  # that answered, if the one that was asked has handed the conversation on
+    left_out: list[str] = []  # for the user, a sentence on each thing that the provider refused in this turn
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why it is no whole answer, if it is not."""
+        if self.stop == "max_tokens":
+            return "the answer was cut short by the model's limit on tokens"
+        if self.stop == "refusal":
+            return "the model refused to answer"
+        return None
+
+    def as_failure(self) -> str:
+        """The `shortfall`, with what the model did say."""
+        return f"{self.shortfall}: {self.text[:2000]}".removesuffix(": ")
 
 
 class Hosted(msgspec.Struct, frozen=True):

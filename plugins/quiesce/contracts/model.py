@@ -2,7 +2,7 @@
 
 Each `[models.NAME]` is mounted as the call `model:NAME`, which takes `{"request": Request}` and returns a `Reply`, and
 as `tokens:NAME`, which takes the same and returns a count. A failure is a `CallError`; its `code` is "rate_limited",
-"overloaded", "context_overflow", "credentials" or "timeout" where one of those applies. The `meta` of
+"overloaded", "context_overflow", "credentials", "safety" or "timeout" where one of those applies. The `meta` of
 `model:NAME` has its "backend" and "model".
 """
 
@@ -20,6 +20,8 @@ from .messages import Message
 
 __all__ = [
     "FAILOVER",
+    "OVERFLOW",
+    "SAFETY",
     "Backend",
     "Busy",
     "Failover",
@@ -35,6 +37,8 @@ __all__ = [
 
 Stop = Literal["end", "tool_calls", "max_tokens", "refusal", "pause"]
 FAILOVER = "failover"  # the kind of log entry that holds a Failover
+OVERFLOW = "context_overflow"  # the code of a request that is too large
+SAFETY = "safety"  # the code of a request that a provider's policy stops. It is neither retried nor failed over.
 
 
 class Failover(msgspec.Struct, frozen=True):

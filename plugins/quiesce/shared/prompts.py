@@ -1,21 +1,21 @@
 """What a message to an agent may hold: text, blocks, whole messages, or a revision of the conversation."""
 
 import base64
-import json
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
-from quiesce import Event, InvalidInput, Turn, convert
-from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION
+from quiesce import Event, InvalidInput, Permanent, Turn, convert
+from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION, Answer
 from quiesce.contracts.marking import NOTICE, mark, unmark
 from quiesce.contracts.messages import Block, Image, Message, Text, ToolResult
+from quiesce.lowlevel import decode_text
 
 from .documents import document_type
 
-__all__ = ["Revision", "is_revision", "prompt_of", "read_prompt", "revision_in", "with_files_as_text"]
+__all__ = ["Revision", "delivered", "is_revision", "prompt_of", "read_prompt", "revision_in", "with_files_as_text"]
 
 _ROLES = ("user", "assistant", "system", "developer", "tool")
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
@@ -59,6 +59,13 @@ def prompt_of(turn: Turn, event: Event) -> tuple[list[Message], Revision | None]
     if not unmark(text).strip():
         raise InvalidInput("the prompt is empty")
     return [Message("user", [Text(text), Text(NOTICE)] if marked else [Text(text)])], None
+
+
+def delivered(answer: Answer, event: Event) -> Answer:
+    """The sender of a message is shown that an answer is not whole. Nobody is for an event, so its turn fails."""
+    if answer.shortfall and event.subject != "message":
+        raise Permanent(answer.as_failure())
+    return answer
 
 
 def read_prompt(data: Any) -> list[Message]:
@@ -144,6 +151,6 @@ def _as_text(file: Any) -> Text:
     name = f'The file "{file.name}"' if file.name else "An attached file"
     try:
         data = base64.b64decode(file.data)
-        return Text(f"\n\n{name}:\n{data.decode(json.detect_encoding(data)).encode().decode()}\n\n")
+        return Text(f"\n\n{name}:\n{decode_text(data).encode().decode()}\n\n")
     except ValueError:
         raise InvalidInput(f"{name} is not UTF-8 text: save it as UTF-8") from None

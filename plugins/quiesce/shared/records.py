@@ -1,13 +1,14 @@
 """Files of JSON records that people write or export, and errors that name their lines."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from quiesce import InvalidInput
+from quiesce.lowlevel import is_too_deep
 
 from .text_files import read_text
 
@@ -57,13 +58,6 @@ def decode(text: str) -> Any:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"it is not valid JSON: {error}") from None
-    level = [value]
-    for _ in range(_DEEPEST + 1):
-        level = [inner for each in level for inner in _members(each)]
-    if level:
+    if is_too_deep(value, _DEEPEST):
         raise InvalidInput(f"it is nested more than {_DEEPEST} deep")
     return value
-
-
-def _members(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

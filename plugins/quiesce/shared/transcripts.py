@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from quiesce import InvalidInput, TurnRecord, convert
-from quiesce.contracts.messages import MESSAGE, Block, Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.messages import Block, Image, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.names import model_of
 from quiesce.contracts.transcripts import Transcript
 from quiesce.contracts.usage import PROMPT_TOKENS
 
+from .conversation import messages_in
 from .records import decode, read_records, refuse_lines
 
 __all__ = [
@@ -56,11 +57,7 @@ class Performed(NamedTuple):
 
 
 def messages_of(turn: TurnRecord) -> list[Message]:
-    found = []
-    for entry in turn.log:
-        with suppress(InvalidInput):  # a plugin's own entry of the same kind
-            found += [convert(entry.data, Message)] if entry.kind == MESSAGE else []
-    return found
+    return messages_in(turn.log)
 
 
 def transcripts_of(turns: Sequence[TurnRecord], session: str | None = None) -> list[Transcript]:

@@ -73,6 +73,13 @@ def on_loopback(url):
     return create_agent(model, middleware=[Durability()])
 
 
+def on_chat(url):
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(model="gpt-4o", base_url=url, api_key=DUMMY_KEY, max_retries=0)
+    return create_agent(model, middleware=[Durability()])
+
+
 def any_arguments(name, run):
     async def call(**args):
         return await run(args)

@@ -8,6 +8,7 @@ from agents import (
     FunctionTool,
     Model,
     ModelResponse,
+    OpenAIChatCompletionsModel,
     OpenAIResponsesModel,
     RunContextWrapper,
     Runner,
@@ -65,6 +66,11 @@ def agent(
 
 def on_loopback(url):
     return Agent("shop", model=OpenAIResponsesModel(MODEL, AsyncOpenAI(base_url=url, api_key=DUMMY_KEY)))
+
+
+def on_chat(url):
+    client = AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0)
+    return Agent("shop", model=OpenAIChatCompletionsModel("gpt-4o", client))
 
 
 def any_arguments(name, run):

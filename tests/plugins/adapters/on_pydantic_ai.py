@@ -63,6 +63,15 @@ def on_loopback(url):
     return Agent(OpenAIResponsesModel(MODEL, provider=OpenAIProvider(base_url=url, api_key=DUMMY_KEY)))
 
 
+def on_chat(url):
+    from openai import AsyncOpenAI
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    client = AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0)
+    return Agent(OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client)))
+
+
 def any_arguments(name, run):
     async def call(**args):
         return await run(args)

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.plugins.tools.rig import web_server
 from tests.support import shared_data
 
 MODEL, DUMMY_KEY = "gpt-4o", "dummy-key-for-loopback"
@@ -42,3 +43,25 @@ def serving_recorded_replies():
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def serving_chat(respond):
+    """Chat Completions. `respond(body)` always gives a stream, which is joined for a request that wants none."""
+
+    def serve(request):
+        status, headers, body = respond(request.json)
+        return (status, headers, body) if status != 200 or request.json.get("stream") else (200, {}, _joined(body))
+
+    with web_server(serve) as url:
+        yield url
+
+
+def _joined(stream):
+    chunks = [json.loads(line[5:]) for line in stream.splitlines() if line.startswith("data: {")]
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    message = {"role": "assistant", "content": "".join(each["delta"].get("content", "") for each in choices)}
+    if calls := [call for each in choices for call in each["delta"].get("tool_calls", ())]:
+        message["tool_calls"] = calls
+    choice = {"index": 0, "message": message, "finish_reason": choices[-1]["finish_reason"]}
+    return chunks[-1] | {"object": "chat.completion", "choices": [choice]}

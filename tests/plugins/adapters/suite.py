@@ -23,7 +23,9 @@ from quiesce.chat import Caller, Conversations, Desk, asgi_app
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Backend
 from tests.kernel.rig import new_store
-from tests.plugins.adapters.recorded import serving_recorded_replies
+from tests.plugins.adapters.recorded import serving_chat, serving_recorded_replies
+from tests.plugins.models.dialects import chat_answer
+from tests.plugins.models.refusing import Provider, converse, picture
 from tests.support import ROOT, plugin, shared_data, until
 
 
@@ -441,6 +443,36 @@ class AdapterSuite:
                 await kernel.run("shop", "again", session=waiting.session)
                 assert json.dumps(text)[1:30] in json.dumps(recorded.requests[-1])
         assert len(recorded.requests) == 2 * len(recorded.replies) == 6
+
+    async def test_in_200_messages_of_which_a_tenth_are_refused_every_other_is_answered(self, shop):
+        provider = Provider(chat_answer)
+        with serving_chat(provider) as url:
+            async with shop.running(self.rig.on_chat(url)) as kernel:
+                await converse(kernel, "shop", provider, 200, seed=self.rig.__name__)
+
+    async def test_a_refused_picture_is_told_of_once_and_then_costs_no_request(self, shop):
+        provider = Provider(chat_answer)
+        with serving_chat(provider) as url:
+            async with shop.running(self.rig.on_chat(url)):
+                await shop.say([Text("first"), good := picture("good")])
+                assert "unsupported image" in (await shop.say([Text("second"), picture("heic")])).error
+                assert "a picture" in (await shop.say("third")).result["left_out"][0]
+                asked = len(provider.bodies)
+                assert (await shop.say("fourth")).result == {"text": "Noted."}
+        assert len(provider.bodies) == asked + 1 and good.data in provider.bodies[-1]
+
+    async def test_a_mounted_tool_s_picture_reaches_the_model_as_one(self, shop):
+        @tool(effect="none")
+        async def look() -> Image:
+            return picture("seen")
+
+        def reply(messages, *_):
+            shop.requests.append(messages)
+            return "Seen." if results_in(messages[-1]) else [ToolCall("c", "look")]
+
+        async with shop.running(self.rig.agent(reply, []), look, tools=["look"]):
+            await shop.text("look")
+        assert picture("seen") in results_in(shop.requests[-1][-1])[0].parts
 
     def test_a_recorded_conversation_killed_in_every_call_ends_as_recorded(self):
         framework, episodes = self.rig.__name__.rpartition(".on_")[2], shared_data("recorded/episodes.jsonl")

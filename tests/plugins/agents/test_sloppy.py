@@ -194,10 +194,21 @@ async def test_an_answer_may_discuss_calls(caplog):
 
 
 @pytest.mark.parametrize("reply", ["", "<think>Nothing to say.</think>"])
-async def test_an_empty_answer_is_warned_of(caplog, reply):
-    async with agent_kernel(Replies(reply)) as kernel:
-        assert isinstance(await kernel.run("agent:default", "Hello"), Committed)
-    assert "its answer is empty" in caplog.text
+async def test_an_empty_answer_is_asked_for_again_and_then_fails(reply):
+    async with agent_kernel(model := Replies(reply)) as kernel:
+        assert "may_stay_silent" in (await kernel.run("agent:default", "Hello")).error
+    assert len(model.requests) == 2
+    async with agent_kernel(model := Replies([calling("note", text="milk")], reply, "Noted."), note) as kernel:
+        assert (await kernel.run("agent:default", "Hello", session="s")).result == {"text": "Noted."}
+        assert "was empty" in model.requests[-1].messages[-1].text
+        assert "was empty" not in str(await kernel.history("s"))
+
+
+async def test_an_agent_may_stay_silent():
+    async with kernel_with(
+        config=scripted(lambda request: "") | {"agents": {"a": {"may_stay_silent": True}}}
+    ) as kernel:
+        assert (await kernel.run("agent:a", "Hello")).result == {"text": ""}
 
 
 async def test_an_answer_that_is_cut_short_says_so_and_names_the_limit(caplog):

@@ -448,18 +448,6 @@ async def test_images_are_sent_by_what_they_are_or_left_out_with_a_note(server, 
     assert last[0]["content"] == [PNG_BLOCK] * 3
 
 
-async def test_an_image_that_the_api_refuses_does_not_end_the_conversation(server, ask):
-    image = Image("image/png", PNG)
-    request = Request([user("see", image, image), assistant(ToolCall("c", "f")), user(ToolResult("c", [image]))])
-    listed = error(400, "invalid_request_error", error_code="media_processing_failed", paths=["messages.0.content.1"])
-    named = error(400, "invalid_request_error", "messages.2.content.0.tool_result.content.0.image: too large")
-    assert (await ask(listed, named, reply("ok"), request=request)).message.text == "ok"
-    first, _, last = (message["content"] for message in server.requests[-1]["messages"])
-    assert "left out" in first[1]["text"] and first[2] == PNG_BLOCK and "left out" in last[0]["content"][0]["text"]
-    for path in ("messages.0.content.0", "messages.9.content.0", "messages.0.content.0.content.0"):
-        assert not (await ask.failure(error(400, "invalid_request_error", path), request=request)).retry
-
-
 async def test_thinking_whose_signature_no_longer_holds_is_dropped(server, ask):
     messages = [
         user("hi"),
@@ -662,12 +650,10 @@ async def test_a_session_goes_on_after_every_kind_of_short_reply(server):
     server.queue(reply("Searching ", stop="pause_turn"), reply("Found."))
     server.queue(reply(thinking("hm"), tool_use("f", '{"a'), stop="max_tokens"), reply("Fine."))
     async with agent_kernel(server, thinking="adaptive") as kernel:
-        endings = [await kernel.run("agent:default", f"prompt {number}", session="s") for number in range(7)]
-    assert "max_tokens" in endings.pop(5).error
+        endings = [await kernel.run("agent:default", f"prompt {number}", session="s") for number in range(6)]
+    assert "max_tokens" in endings.pop(4).error and "empty answer twice" in endings.pop(1).error
     assert [(ending.result["text"], ending.result.get("stop", "end")) for ending in endings] == [
         ("", "max_tokens"),
-        ("", "end"),
-        (" \n", "end"),
         ("", "refusal"),
         ("Found.", "end"),
         ("Fine.", "end"),

@@ -18,6 +18,7 @@ from pydantic_core import to_jsonable_python
 from quiesce import Permanent
 from quiesce.adapters import Asking, Outcome, Response, Run
 from quiesce.contracts import outputs
+from quiesce.contracts.messages import Message, ToolResult
 from quiesce.contracts.model import Listener, Stop, ToolSpec
 
 from ._messages import MESSAGES, call_of, thinking_in
@@ -94,7 +95,8 @@ class Durability(AgentMiddleware[Any, Any, Any]):
         run, call, tool = Run.current(MESSAGES), call_of(request.tool_call), request.tool
         if run and tool is None and not run.is_nested and any(spec.name == call.name for spec in run.mounted):
             outcome = await run.call_mounted(call)
-            return result_of(outcome._replace(value=outcome.text), call)
+            result = ToolResult(call.id, outcome.live or outcome.text, outcome.failed)
+            return MESSAGES.from_ours(Message("user", [result]), {call.id: call.name})[0]
         if run is None or tool is None:
             return await handler(request)
 

@@ -84,10 +84,12 @@ def _block(part: Item) -> Text | Image | None:
 def _content(blocks: list[Text | Image]) -> str | list[Item]:
     if len(blocks) == 1 and isinstance(blocks[0], Text):
         return blocks[0].text
-    return [{"type": "input_text", "text": block.text} if isinstance(block, Text) else _file(block) for block in blocks]
+    return [
+        {"type": "input_text", "text": block.text} if isinstance(block, Text) else file_item(block) for block in blocks
+    ]
 
 
-def _file(file: Image) -> Item:
+def file_item(file: Image) -> Item:
     url = file.url or f"data:{file.media_type or 'image/png'};base64,{file.data}"
     if not file.is_document:
         return {"type": "input_image", "image_url": url, "detail": "auto"}

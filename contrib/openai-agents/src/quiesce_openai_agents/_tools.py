@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from quiesce.adapters import Outcome, Run
-from quiesce.contracts.messages import ToolCall
+from quiesce.contracts.messages import Image, Text, ToolCall
 from quiesce.contracts.model import ToolSpec
 
-from ._items import ITEMS, call_of
+from ._items import ITEMS, call_of, file_item
 
 _STRUCTURED = ToolOutputText, ToolOutputImage, ToolOutputFileContent
 
@@ -83,9 +83,19 @@ def _outcome(result: Any) -> Outcome:
     return Outcome(plain if str(plain) == str(result) else str(result), live=result)
 
 
+def _as_output(block: Text | Image) -> Any:
+    if isinstance(block, Text):
+        return ToolOutputText(text=block.text)
+    fields = {key: value for key, value in file_item(block).items() if key != "type"}
+    return ToolOutputFileContent(**fields) if block.is_document else ToolOutputImage(**fields)
+
+
 def mounted_tool(run: Run[Any], spec: ToolSpec) -> FunctionTool:
-    async def invoke(context: ToolContext[Any], arguments: str) -> str:
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         call = call_of(context.tool_call_id, spec.name, arguments)
-        return f"The arguments are {call.error}." if call.error else (await run.call_mounted(call)).text
+        if call.error:
+            return f"The arguments are {call.error}."
+        outcome = await run.call_mounted(call)
+        return [*map(_as_output, outcome.live)] if outcome.live else outcome.text
 
     return FunctionTool(spec.name, spec.description, spec.input_schema, invoke, strict_json_schema=False)

@@ -16,7 +16,7 @@ from pydantic_core import SchemaValidator, core_schema
 from quiesce.adapters import Outcome, Run
 from quiesce.contracts.messages import ToolCall
 
-from ._messages import MESSAGES
+from ._messages import MESSAGES, user_content
 
 # The call as the model made it. By the time that a toolset gets it, a wrapper may have renamed it.
 model_s_call: ContextVar[ToolCall] = ContextVar("quiesce_pydantic_ai.call")
@@ -98,4 +98,4 @@ class Mounted(AbstractToolset[Any]):
         outcome = await self._run.call_mounted(ToolCall(ctx.tool_call_id or "", name, tool_args))
         if outcome.failed:
             raise ToolFailed(outcome.text)
-        return outcome.value
+        return user_content(outcome.live) if outcome.live else outcome.value

@@ -7,6 +7,7 @@ import msgspec
 
 from quiesce.contracts.messages import Block, Message, ToolCall
 from quiesce.contracts.model import ToolSpec
+from quiesce.lowlevel import is_too_deep
 
 from ._names import wire_name
 from ._schemas import with_aliases, with_plain_root
@@ -62,12 +63,9 @@ def _read(written: str) -> dict[str, Any]:
         arguments = msgspec.json.decode(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("they are another kind of value")
-    level: list[Any] = [arguments]
-    for _ in range(_DEEPEST_ARGUMENTS):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return arguments
-    raise ValueError(f"they are nested more than {_DEEPEST_ARGUMENTS} levels deep")
+    if is_too_deep(arguments, _DEEPEST_ARGUMENTS):
+        raise ValueError(f"they are nested more than {_DEEPEST_ARGUMENTS} levels deep")
+    return arguments
 
 
 def _renamed(value: Any, names: Mapping[str, str]) -> Any:

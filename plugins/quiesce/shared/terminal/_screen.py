@@ -54,6 +54,8 @@ class Screen:
                 answer = update.result if isinstance(update, Committed) else None
                 if isinstance(answer, dict) and not self._last.endswith(text := str(answer.get("text", ""))):
                     self.markdown(text)  # live output may be lost, and the ending is not
+                for notice in answer.get("left_out", ()) if isinstance(answer, dict) else ():
+                    self.line(notice, "yellow")
                 self._last, self._calls, self._before_calls, self._repeats = "", {}, [], []
 
     def line(self, text: str, style: str = "") -> None:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from quiesce import InvalidInput, convert
 from quiesce.chat import AgentMessage, NotFound, UserMessage
 from quiesce.chat.protocols import Decision, Emit, Event, EventStream, Visit, file_from_data, file_from_url, growth
+from quiesce.contracts.agent import Answer
 from quiesce.contracts.control import Question
 from quiesce.contracts.messages import Image, Text
 
@@ -178,6 +179,8 @@ class _Run:
     def _ending(self, last: AgentMessage | None) -> Event:
         if last and last.status == "failed":
             return _error(last.error or "the turn failed")
+        if last and (shortfall := Answer("", stop=last.stop).shortfall):  # the protocol has no outcome for it
+            return {**_error(shortfall), "code": last.stop}
         outcome: Json = {"type": "cancelled" if last and last.status == "cancelled" else "success"}
         if last and last.questions:
             uses = [use for step in last.steps for use in step.tools]

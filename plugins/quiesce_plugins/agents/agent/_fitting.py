@@ -1,47 +1,128 @@
-"""Asking the model with a conversation that fits its context."""
+"""Asking the model with a conversation that fits its context, and that its provider accepts."""
 
+import logging
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
 from quiesce import CallError, Event, Turn
 from quiesce.contracts import outputs
-from quiesce.contracts.compaction import COMPACTION, Compactor
-from quiesce.contracts.context import MODEL
+from quiesce.contracts.compaction import COMPACTION, Cause, Compaction, Compactor
+from quiesce.contracts.context import HANDLES_REFUSALS, MODEL
 from quiesce.contracts.messages import Message, Thinking
-from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.model import OVERFLOW, SAFETY, Reply, Request
 from quiesce.contracts.names import model_call
+from quiesce.shared.refusals import Conversation, LeftOut, after_a_stop, log_left_out, reply_despite_refusals, start_of
 
 from ._history import Histories
 
 _OVERFLOWS = 4  # each halves the conversation
+_SMALLEST_WINDOW = 8192  # bytes. No model finds a shorter request too long.
 
 
-async def ask(turn: Turn, compactor: Compactor | None, request: Request, messages: list[Message], step: int) -> Reply:
-    """One step's reply. `messages` is the turn's own list, which a compaction changes in place."""
-    # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
-    key, overflows = f"step {step}", 0
-    compaction = compactor and await compactor.compact(turn, request, "budget", key)
-    while True:
-        if compaction:
-            turn.log(COMPACTION, compaction)
-            messages[:] = compaction.apply(messages)
-            request = msgspec.structs.replace(request, messages=[*messages])
+class Asker:
+    """Asks for each step of one turn. `messages` is the turn's own list, which a compaction or a refusal changes."""
+
+    def __init__(self, turn: Turn, compactor: Compactor | None, messages: list[Message], prompt: Message) -> None:
+        self._turn = turn
+        self._compactor = compactor
+        self._messages = messages
+        self._prompt = prompt.content
+        self._summary_failure: CallError | None = None
+        self.notices: list[str] = []  # of what has been left out
+
+    async def ask(self, turn: Turn, request: Request, step: int) -> Reply:
+        """`turn` is in the speaker's context. What the request has after the turn's messages is for this step alone."""
+        added = request.messages[len(self._messages) :]
+        # Keyed by step, so that a reply which led to an effect stands even if the prompt has changed since.
+        key = f"step {step}"
+        overflows = 0
+        compaction = await self._compact(turn, request, "budget", key)
+        can_compact = self._compactor is not None
+        while True:
+            if compaction:
+                self._keep(compaction)
+                request = replace(request, messages=[*self._messages, *added])
+            try:
+                return await self._despite_refusals(turn, request, key, can_compact)
+            except CallError as error:
+                if error.code == SAFETY:
+                    self.note_stop()
+                overflows += 1
+                key = f"step {step}.{overflows}"
+                if error.code != OVERFLOW or overflows > _OVERFLOWS:
+                    raise
+                if not can_compact:
+                    raise self._summary_failure or error from None
+                compaction = await self._compact(turn, request, "overflow", key)
+                if not (compaction or self._summary_failure):
+                    raise
+                can_compact = compaction is not None
+
+    def note_stop(self) -> None:
+        """The provider has stopped this turn, so nothing of it may be sent again."""
+        self._keep(after_a_stop(len(self._messages) - start_of(self._messages, self._prompt).message))
+
+    async def _compact(self, turn: Turn, request: Request, cause: Cause, key: str) -> Compaction | None:
+        if self._compactor is None:
+            return None
+        if len(request.messages) > len(self._messages):
+            request = replace(request, messages=[*self._messages])
         try:
-            return await _reply(turn, request, key)
+            return await self._compactor.compact(turn, request, cause, key)
         except CallError as error:
-            overflows += 1
-            key = f"step {step}.{overflows}"
-            if error.code != "context_overflow" or overflows > _OVERFLOWS or compactor is None:
+            if error.code != CallError.code:
                 raise
-            if not (compaction := await compactor.compact(turn, request, "overflow", key)):
-                raise
+            # The summariser may have refused something in the conversation, which only the request itself can find.
+            logging.getLogger("quiesce").warning("the conversation is not compacted: %s", error)
+            self._summary_failure = error
+            return None
+
+    async def _despite_refusals(self, turn: Turn, request: Request, key: str, can_compact: bool) -> Reply:
+        asking = turn.with_context(**{HANDLES_REFUSALS: True})
+        trials = 0
+        shown = turn.shown
+
+        async def send(messages: list[Message], is_probe: bool) -> Reply:
+            nonlocal trials, shown
+            trials += 1
+            if trials == 1:
+                return await _reply(asking, request, key)
+            trial = replace(request, messages=messages, isolated=is_probe)
+            if turn.shown != shown and not is_probe:
+                turn.output(outputs.RETRACT, "the model is asked again")
+                shown = turn.shown
+            return await _reply(asking, trial, f"{key} trial {trials}")
+
+        async def shrink() -> Compaction | None:
+            is_long = len(msgspec.json.encode(request)) >= _SMALLEST_WINDOW
+            is_plain = len(request.messages) == len(self._messages)
+            return await self._compact(turn, request, "overflow", f"{key} refused") if is_long and is_plain else None
+
+        conversation = Conversation(
+            request.messages,
+            self._prompt,
+            self._keep,
+            needs_whole_prompt=request.output_schema is not None,
+            shrink=shrink if can_compact else None,
+        )
+        return await reply_despite_refusals(send, conversation)
+
+    def _keep(self, change: Compaction | LeftOut) -> None:
+        self._messages[:] = change.apply(self._messages)
+        if isinstance(change, Compaction):
+            self._turn.log(COMPACTION, change)
+        else:
+            log_left_out(self._turn, change)
+            self.notices.append(change.notice)
 
 
 async def _reply(turn: Turn, request: Request, key: str) -> Reply:
     shown = turn.shown
     reply = await turn.call(model_call(turn.context[MODEL]), {"request": request}, key=key, type=Reply)
-    if turn.shown == shown:  # the journal answered, and followers have dropped what an earlier attempt showed
+    if turn.shown == shown and not request.isolated:
+        # the journal answered, and followers have dropped what an earlier attempt showed
         if thinking := "".join(block.text for block in reply.message.content if isinstance(block, Thinking)):
             turn.output(outputs.THINKING, thinking)
         if text := reply.message.text:

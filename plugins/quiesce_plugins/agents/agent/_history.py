@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from quiesce import Turn, TurnRecord, convert
-from quiesce.contracts.compaction import COMPACTION, Compaction
-from quiesce.contracts.messages import MESSAGE, Message
+from quiesce import Turn, TurnRecord
+from quiesce.contracts.compaction import COMPACTION
+from quiesce.contracts.messages import Message
+from quiesce.shared.conversation import extend, retellings
 from quiesce.shared.prompts import is_revision
 
 _CACHED_BYTES = 32 << 20  # as JSON
@@ -26,14 +27,9 @@ class _History:
 
     def add(self, record: TurnRecord, *, compactions: bool = True) -> None:
         self.size += len(msgspec.json.encode(record.log))
-        for entry in record.log:
-            if entry.kind == MESSAGE:
-                self.messages.append(convert(entry.data, Message))
-            elif entry.kind == COMPACTION and compactions:
-                compaction = convert(entry.data, Compaction)
-                self.is_whole |= compaction.kept <= len(self.messages)
-                self.messages = compaction.apply(self.messages)
-                self.size = 1024 + len(msgspec.json.encode(self.messages))
+        self.is_whole |= extend(self.messages, record.log, compactions=compactions, retracted=True)
+        if compactions and any(entry.kind == COMPACTION for entry in record.log):
+            self.size = 1024 + len(msgspec.json.encode(self.messages))
         if record.status == "failed":
             self.failed.add(record.id)
         self.position, self.number = record.position, record.number
@@ -46,16 +42,16 @@ class _History:
 def _read(records: list[TurnRecord], turn: str) -> _History:
     """A dead letter that is retried says the same things again. So its earlier telling is left out, and so are the
     compactions that were made while that telling stood, but for those that carry out a user's edit."""
-    history, awaited = _History(), set[str]()
+    history = _History()
     if records and records[0].number > 1:
         history.is_whole, history.since = False, records[0].time
-    final = {record.id: record.position for record in records} | {turn: -1}
+    retold = retellings(records, turn)
+    stood_until = 0.0
     for record in records:
-        if final[record.id] != record.position and record.status == "failed":
-            awaited.add(record.id)
+        if record.position in retold:
+            stood_until = max(stood_until, retold[record.position])
         else:
-            awaited.discard(record.id)
-            history.add(record, compactions=not awaited or is_revision(record.event.data))
+            history.add(record, compactions=record.position >= stood_until or is_revision(record.event.data))
     return history
 
 

@@ -6,17 +6,20 @@ from itertools import count
 from quiesce import Event, Permanent, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Answer
-from quiesce.contracts.messages import MESSAGE, Aside, Message, ToolCall
+from quiesce.contracts.messages import MESSAGE, Aside, Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
-from quiesce.shared.prompts import prompt_of
+from quiesce.shared.prompts import delivered, prompt_of
 
-from ._fitting import ask
+from ._fitting import Asker
 from ._replies import spoken
 from ._revising import log_rewind, rewind
 from ._services import Services
 from ._speakers import Speaker, Speakers
 
 logger = logging.getLogger("quiesce")
+
+_GO_ON = Message("user", [Text("Your reply was empty. Go on, or give your answer.")])
+_NO_ANSWER = 'agent "{name}" gave an empty answer twice. If it need not answer, set may_stay_silent = true for it.'
 
 
 async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) -> Answer:
@@ -43,12 +46,24 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         say(message)
     if prompt[-1].role == "assistant":  # a history that asks nothing
         return Answer(prompt[-1].text)
+    asker = Asker(turn, services.compactor, messages, prompt[-1])
+    was_empty = False
     for step in count():
         if step >= speaker.agent.max_steps:
             break
         await interjected(step, False)
         request = Request([*messages], speaker.instructions, speaker.tools.specs, speaker.output.schema)
-        reply = await ask(speaker.turn, services.compactor, request, messages, step)
+        if was_empty and isinstance(messages[-1].content[-1], ToolResult):  # asked the same, it would stop the same
+            request.messages.append(_GO_ON)
+        reply = await asker.ask(speaker.turn, request, step)
+        if _is_empty(reply) and speaker.output.schema is None and not speaker.agent.may_stay_silent:
+            if was_empty:
+                raise Permanent(_NO_ANSWER.format(name=speaker.agent.name))
+            was_empty = True
+            if reply.message.content:
+                turn.output(outputs.RETRACT, "the reply is empty")
+            continue
+        was_empty = False
         if reply.stop == "tool_calls" and reply.message.calls:
             say(reply.message)
             if successor := await speaker.tools.run(reply.message.calls, say):
@@ -56,6 +71,11 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 say(speaker.news)
             continue
         say(Message("assistant", [block for block in reply.message.content if not isinstance(block, ToolCall)]))
+        if reply.stop == "refusal":
+            asker.note_stop()
+            if speaker.output.schema is not None:
+                raise Permanent(Answer(reply.message.text, stop="refusal").as_failure())
+            return delivered(_answer(agent, speaker, reply, asker.notices), event)
         if reply.stop == "max_tokens" and reply.message.calls:
             raise Permanent(
                 f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{speaker.model}]"
@@ -63,16 +83,20 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         if reply.stop != "pause" and not await interjected(step, True):
             correction = speaker.unparsed.check(request, reply.message.text, step) or speaker.output.check(reply)
             if not correction:
-                return _answer(agent, speaker, reply, step)
+                return delivered(_answer(agent, speaker, reply, asker.notices), event)
             say(correction)
         turn.output(outputs.STEP, None)
     raise Permanent(f'agent "{speaker.agent.name}" did not finish within max_steps ({speaker.agent.max_steps})')
 
 
-def _answer(asked: Agent, speaker: Speaker, reply: Reply, step: int) -> Answer:
+def _is_empty(reply: Reply) -> bool:
+    return reply.stop == "end" and not reply.message.calls and not spoken(reply.message.text)
+
+
+def _answer(asked: Agent, speaker: Speaker, reply: Reply, left_out: list[str]) -> Answer:
     name = speaker.agent.name
     if reply.stop == "max_tokens":
         logger.warning('the answer of agent "%s" is cut short: raise max_tokens in [models.%s]', name, speaker.model)
-    elif step == 0 and not spoken(reply.message.text) and speaker.output.schema is None:
-        logger.warning('agent "%s" made no call, and its answer is empty', name)
-    return Answer(reply.message.text, speaker.output.value, reply.stop, "" if speaker.agent is asked else name)
+    return Answer(
+        reply.message.text, speaker.output.value, reply.stop, "" if speaker.agent is asked else name, left_out
+    )

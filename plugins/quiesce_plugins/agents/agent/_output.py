@@ -33,8 +33,6 @@ class Output:
         """Keep the reply's value, or return a correction for the model. It gets only one."""
         if self.schema is None:
             return None
-        if reply.stop == "refusal":
-            raise Permanent("the model refused to answer")
         try:
             text, is_cut = reply.message.text, reply.stop == "max_tokens"  # a value inside a cut reply may be a draft
             value = msgspec.json.decode(text) if is_cut else json_in(choice_in(text, self.schema) or text)

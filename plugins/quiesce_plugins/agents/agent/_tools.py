@@ -7,14 +7,14 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, Permanent, Turn, convert, suggest
+from quiesce import Permanent, Turn, suggest
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent
-from quiesce.contracts.context import ORIGIN, TOOL_CALL
-from quiesce.contracts.messages import UNFINISHED, Image, Message, Text, ToolCall, ToolResult
+from quiesce.contracts.messages import UNFINISHED, Message, ToolCall, ToolResult
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import READ_RESULT
-from quiesce.contracts.tools import Lenience, Offer, Pager, for_model
+from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.shared.calling import call_for_model
 
 _WARNINGS = 2  # repeats that are refused before the turn fails
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -82,12 +82,6 @@ class Toolbox:
         self._successor = self._successors[call.name]
         return ToolResult(call.id, f'Agent "{self._successor.name}" has the conversation now, and goes on from here.')
 
-    def _turn_for(self, call: ToolCall) -> Turn:
-        """A question from below this call, or from a child's, is shown beside it."""
-        turn, origin = self._turn, self._turn.context.get(ORIGIN)
-        is_child = origin and origin["session"] != turn.session
-        return turn if is_child else turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
-
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
         if call.name in self._successors:
             return self._hand_off(call)
@@ -103,34 +97,10 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
-        tool, failed = self._offers[call.name].tool, False
-        arguments = self._lenience.read(tool.input_schema, call.arguments) if self._lenience else call.arguments
-        try:
-            value = await for_model(self._turn_for(call), tool).call(tool.name, arguments)
-        except CallError as error:
-            value, failed = str(error), True
-        content = _content(value)
-        if self._pager and isinstance(content, str):
-            content = await self._pager.page(self._turn, value, content)
-        return ToolResult(call.id, content, failed)
+        return await call_for_model(self._turn, self._offers[call.name].tool, call, self._lenience, self._pager)
 
 
 def _transfer(agent: Agent) -> ToolSpec:
     name = re.sub(r"[^\w-]", lambda odd: f"_{ord(odd[0]):x}", f"transfer_to_{agent.name}", flags=re.ASCII)[:64]
     purpose = f'Pass this conversation to agent "{agent.name}", which sees all of it and answers from then on.'
     return ToolSpec(name, f"{purpose} {agent.description}".strip(), {"type": "object", "properties": {}})
-
-
-def _content(value: Any) -> str | list[Text | Image]:
-    if isinstance(value, str):
-        return value
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, dict) and item.get("type") == "image" for item in items):
-        try:
-            blocks: list[Text | Image] = convert(items, list[Text | Image])
-            whole = msgspec.to_builtins(blocks) == items  # or it is the tool's own data, which only looks like an image
-            if whole and all(isinstance(block, Text) or block.url or block.data for block in blocks):
-                return blocks
-        except InvalidInput:
-            pass
-    return msgspec.json.encode(value).decode()

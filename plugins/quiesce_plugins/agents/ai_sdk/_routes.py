@@ -16,6 +16,7 @@ from quiesce.contracts.messages import Image, Text, ToolResult
 from ._parts import Chunks, metadata, ui_message
 
 RETRACTED = "The answer has changed. Resume the stream to get it."
+_STOPPED_EARLY = {"max_tokens": "length", "refusal": "content-filter"}
 _FINISH_REASONS = {"committed": "stop", "waiting": "tool-calls", "failed": "error"}
 
 
@@ -189,7 +190,7 @@ class _Telling:
             return _error(RETRACTED)
         if message.ended and not self._resumed:
             await self._index.note_delivered(self._id, message.id)
-        reason = _FINISH_REASONS.get(message.status, "other")
+        reason = _STOPPED_EARLY.get(message.stop) or _FINISH_REASONS.get(message.status, "other")
         return {"type": "finish", "finishReason": reason, "messageMetadata": metadata(message)}
 
 

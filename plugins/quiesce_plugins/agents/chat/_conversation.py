@@ -1,10 +1,10 @@
 """What a session has said and spent."""
 
-from quiesce import InvalidInput, Kernel, TurnRecord, Update, convert
+from quiesce import Kernel, TurnRecord, Update
 from quiesce.contracts.marking import unmark
-from quiesce.contracts.messages import MESSAGE, Message
 from quiesce.contracts.names import agent_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
+from quiesce.shared.conversation import logged_message
 from quiesce.shared.terminal import Screen
 
 _SHOWN = 20  # turns, on attaching
@@ -57,10 +57,7 @@ class Conversation:
 
     def _show(self, turn: TurnRecord) -> None:
         for entry in turn.log:
-            try:
-                message = convert(entry.data, Message) if entry.kind == MESSAGE else None
-            except InvalidInput:  # a plugin's own entry of the same kind
-                continue
+            message = logged_message(entry)
             if message and message.text and message.role == "user":
                 self._screen.line(f"> {unmark(message.text)}", "bold")
             elif message and message.text:

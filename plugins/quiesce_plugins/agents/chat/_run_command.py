@@ -8,18 +8,20 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput, Kernel, suggest
+from quiesce import InvalidInput, Kernel, convert, suggest
 from quiesce.cli import (
     ConfigOption,
     ContextOption,
     JsonOption,
     ScopeOption,
     SessionOption,
+    harmless,
     open_kernel,
     read_text,
     show,
     synchronous,
 )
+from quiesce.contracts.agent import Answer
 from quiesce.contracts.messages import Text
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.shared.documents import read_attachment
@@ -58,8 +60,12 @@ async def run(
         show({"session": ending.session, **answer, "usage": usage}, as_json=True)
     elif not live:
         show(answer["text"])
-    if "stop" in answer:
-        print(f"The model stopped early: {answer['stop']}.", file=sys.stderr)
+    if not live:  # a screen has shown them
+        for notice in answer.get("left_out", ()):
+            print(harmless(notice), file=sys.stderr)
+    if "stop" in answer and (shortfall := convert(answer, Answer).shortfall):
+        print(f"{shortfall.capitalize()}.", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 async def _find_on_a_worker(kernel: Kernel, agent: str) -> None:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from quiesce import CallError, Committed, Failed, Turn
+from quiesce import CallError, Committed, Failed, Turn, convert
+from quiesce.contracts.agent import Answer
 from quiesce.contracts.context import PROGRAM_DEPTH
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.names import agent_of, child_session
@@ -34,4 +35,8 @@ def outcome_of(handler: str, ending: ChildEnding) -> Any:
     if isinstance(ending, Failed):
         code = "cancelled" if ending.cancelled else None
         return CallError(f'the child "{handler}" failed: {ending.error}', code=code, retry=False)
-    return ending.result.get("output", ending.result["text"]) if agent_of(handler) else ending.result
+    if not agent_of(handler):
+        return ending.result
+    if "stop" in ending.result and (answer := convert(ending.result, Answer)).shortfall:
+        return CallError(f'the child "{handler}" gave no whole answer: {answer.as_failure()}', retry=False)
+    return ending.result.get("output", ending.result["text"])

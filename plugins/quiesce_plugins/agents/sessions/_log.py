@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput, LogEntry, admin, convert, suggest
+from quiesce import InvalidInput, LogEntry, admin, suggest
 from quiesce.cli import ConfigOption, JsonOption, compact, harmless, open_kernel, show, synchronous
-from quiesce.contracts.messages import MESSAGE, Image, Message, Text, Thinking, ToolCall, ToolResult
+from quiesce.contracts.messages import Image, Text, Thinking, ToolCall, ToolResult
+from quiesce.shared.conversation import logged_message
 from quiesce.shared.terminal import Screen
 
 _STYLES = {"user": "bold", "call": "cyan", "result": "dim", "thinking": "dim", "error": "red", "failed": "red"}
@@ -45,10 +46,7 @@ async def log(
 
 
 def _lines(entry: LogEntry) -> list[str]:
-    try:
-        message = convert(entry.data, Message) if entry.kind == MESSAGE else None
-    except InvalidInput:  # a plugin's own entry of the same kind
-        message = None
+    message = logged_message(entry)
     if message is None:
         return [f"{entry.kind}: {compact(entry.data)}"]
     return [line for block in message.content if (line := _block(message.role, block))]

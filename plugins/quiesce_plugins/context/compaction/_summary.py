@@ -4,7 +4,7 @@ import msgspec
 
 from quiesce import CallError, Turn
 from quiesce.contracts.messages import Block, Image, Message, Text, ToolCall, ToolResult
-from quiesce.contracts.model import Reply, Request
+from quiesce.contracts.model import OVERFLOW, SAFETY, Reply, Request
 from quiesce.contracts.names import model_call
 
 from ._size import clip
@@ -29,10 +29,12 @@ async def summarise(turn: Turn, model: str, messages: list[Message], size: int, 
         try:
             reply = await turn.call(model_call(model), arguments, key=f"{key} summary {asked}", type=Reply)
         except CallError as error:
-            if error.code != "context_overflow" or len(part) < _SMALLEST_PIECE:
+            if error.code == OVERFLOW and len(part) >= _SMALLEST_PIECE:
+                piece = len(part) // 2
+                continue
+            if error.code != SAFETY:
                 raise
-            piece = len(part) // 2
-            continue
+            reply = Reply(Message("assistant", []), "refusal")
         # A refusal would come again on every turn and so end the session. An excerpt lets it go on.
         said = "" if reply.stop == "refusal" else reply.message.text.strip()
         summary, rest = clip(said or f"{summary[: size // 2]}\n[...] {part[-size // 3 :]}", size), rest[len(part) :]

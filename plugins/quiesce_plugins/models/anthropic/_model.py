@@ -3,30 +3,22 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from json import JSONDecodeError
-from typing import TYPE_CHECKING, TypeVar
-
-import anyio
-import anyio.to_thread
-import msgspec
+from typing import TypeVar
 
 from quiesce import CallError
 from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import WireTools, read_key
+from quiesce.shared.backends import SdkClient, WireTools, read_key
 
-from ._errors import explain
+from ._errors import refused
 from ._messages import Json, new_conversations
-from ._request import build, mend
+from ._request import build
 from ._settings import Settings
-from ._stream import Assembler, malformed
-
-if TYPE_CHECKING:
-    from anthropic import APIError, AsyncAnthropic
+from ._stream import Assembler
+from ._thinking import StaleThinking
 
 T = TypeVar("T")
 
-_MOST_MENDS = 8
-_CONNECT_TIMEOUT = 10.0
+_MOST_MENDS = 4
 _SCHEMA_REFUSED = re.compile(
     r"status 400: .*(schema is too complex|grammar|schemas contains|output_config.format)", re.I
 )
@@ -35,21 +27,23 @@ _SCHEMA_REFUSED = re.compile(
 class Claude:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._client: AsyncAnthropic | None = None
-        self._making_client = anyio.Lock()
+        self._client = SdkClient("anthropic", "AsyncAnthropic", settings)
         self._conversations = new_conversations()
+        self._stale = StaleThinking(settings.model)
 
     async def aclose(self) -> None:
-        if self._client:
-            await self._client.close()
+        await self._client.aclose()
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         tools = WireTools(request.tools, alias_keys=True)
 
-        async def stream(client: "AsyncAnthropic", body: Json) -> Reply:
+        async def stream(body: Json, headers: dict[str, str]) -> Reply:
+            from anthropic import AsyncStream
+
             assembler = Assembler((lambda kind, piece: None) if request.isolated else listener.output, tools)
+            body = {**body, "max_tokens": self._settings.max_tokens, "stream": True}
             try:
-                await _read_stream(client, {**body, "max_tokens": self._settings.max_tokens}, assembler)
+                await self._client.stream("/v1/messages", body, headers, assembler, AsyncStream)
             finally:
                 listener.record_usage(**assembler.usage)
             return assembler.finish()
@@ -57,8 +51,8 @@ class Claude:
         return await self._send(request, tools, stream)
 
     async def count_tokens(self, request: Request) -> int:
-        async def count(client: "AsyncAnthropic", body: Json) -> int:
-            answer = await client.post("/v1/messages/count_tokens", cast_to=object, content=msgspec.json.encode(body))
+        async def count(body: Json, headers: dict[str, str]) -> int:
+            answer = await self._client.post("/v1/messages/count_tokens", body, headers)
             tokens = answer.get("input_tokens") if isinstance(answer, dict) else None
             if not isinstance(tokens, int):
                 raise CallError('the answer holds no count of tokens. Check "base_url".', retry=False)
@@ -67,73 +61,30 @@ class Claude:
         return await self._send(request, WireTools(request.tools, alias_keys=True), count)
 
     async def _send(
-        self, request: Request, tools: WireTools, send: Callable[["AsyncAnthropic", Json], Awaitable[T]]
+        self, request: Request, tools: WireTools, send: Callable[[Json, dict[str, str]], Awaitable[T]]
     ) -> T:
-        key = read_key(self._settings.api_key_env)
-        client = await self._connect(key)
-        from anthropic import APIError
+        await self._client.connect(read_key(self._settings.api_key_env))
+        from anthropic import APIError, APIStatusError
 
-        body, mends = build(request, tools, self._settings, self._conversations), 0
+        enforce = True
+        mends = 0
         while True:
+            body = build(request, tools, self._settings, self._conversations, enforce)
+            headers = self._stale.prepare(body)
+            mended = False
             try:
-                return await send(client, body)
+                return await send(body, headers)
+            except APIStatusError as error:
+                failure = refused(error, self._settings)
+                if error.status_code == 400 and failure.code == CallError.code:
+                    paths = [str(path) for path in getattr(error.details, "paths", None) or []]
+                    mended = self._stale.learn(body, str(error.api_message), paths)
             except APIError as error:
-                failure = explain(error, self._settings, key)
-                mended = mends < _MOST_MENDS and _mend(body, error)
+                failure = self._client.unreachable(error)
             if not mended and "format" in body.get("output_config", ()) and _SCHEMA_REFUSED.search(str(failure)):
-                body, mended = build(request, tools, self._settings, self._conversations, enforce=False), True
-            if not mended:
+                enforce = False
+                mended = True
+            if not mended or mends == _MOST_MENDS:
                 raise failure  # outside the handler, so that it does not carry the request and its headers
             mends += 1
             logging.getLogger("quiesce").warning("%s. Sending the request again without that part.", failure)
-
-    async def _connect(self, key: str) -> "AsyncAnthropic":
-        if self._client is None:
-            async with self._making_client:  # importing the SDK takes seconds, in which leases must still be renewed
-                self._client = self._client or await anyio.to_thread.run_sync(
-                    self._make_client, key, abandon_on_cancel=True
-                )
-        self._client.api_key = key
-        return self._client
-
-    def _make_client(self, key: str) -> "AsyncAnthropic":
-        from anthropic import AsyncAnthropic, Timeout
-
-        settings = self._settings
-        return AsyncAnthropic(
-            api_key=key,  # given one, the SDK looks for no other credential
-            base_url=settings.base_url,
-            max_retries=settings.retries,
-            timeout=Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT)),
-        )
-
-
-async def _read_stream(client: "AsyncAnthropic", body: Json, assembler: Assembler) -> None:
-    from anthropic import APIConnectionError, AsyncStream
-
-    # Bytes, since the SDK would walk the whole history in Python. And plain JSON back, not the SDK's models, so that
-    # a block which it does not know stays whole.
-    content = msgspec.json.encode({**body, "stream": True})
-    events = await client.post(
-        "/v1/messages", cast_to=object, content=content, stream=True, stream_cls=AsyncStream[object]
-    )
-    try:
-        async for event in events:
-            assembler.feed(event)
-    except (JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise malformed("an event is not JSON") from None
-    except APIConnectionError:
-        if assembler.stop is None:  # or else the reply is whole, and paid for
-            raise
-    finally:
-        with anyio.CancelScope(shield=True):
-            await events.close()
-
-
-def _mend(body: Json, error: "APIError") -> bool:
-    from anthropic import BadRequestError
-
-    if not isinstance(error, BadRequestError):
-        return False
-    paths = getattr(error.details, "paths", None) or []
-    return mend(body, str(error.api_message), [str(path) for path in paths])

@@ -1,17 +1,14 @@
-"""The body of a request, and what can be changed in one that the API refused."""
-
-import copy
-import re
+"""The body of a request."""
 
 from quiesce.contracts.model import Request
 from quiesce.shared.backends import Conversations, WireTools
 
-from ._messages import Json, ending_in, is_thinking, text, to_wire
+from ._messages import Json, ending_in, text, to_wire
 from ._schemas import output_schema
 from ._settings import Settings
+from ._thinking import began_without_thinking
 
 _LOOKBACK = 20  # how many blocks before a breakpoint the API looks for a cached prefix
-_BLOCK_PATH = re.compile(r"messages\.(\d+)\.content\.(\d+)(?:(?:\.tool_result)?\.content\.(\d+))?")
 
 
 def build(
@@ -42,18 +39,7 @@ def _thinking(settings: Settings, messages: list[Json]) -> Json | None:
     if not isinstance(settings.thinking, int):
         return {"type": settings.thinking} if settings.thinking else None
     budget = {"type": "enabled", "budget_tokens": settings.thinking, "display": "summarized"}
-    return None if _began_without_thinking(messages) else budget
-
-
-def _began_without_thinking(messages: list[Json]) -> bool:
-    """A thinking budget is refused in the middle of a run of tool calls that began without one."""
-    opening = None
-    for message in reversed(messages):
-        if message["role"] == "assistant":
-            opening = message["content"][0]
-        elif message["content"][0].get("type") != "tool_result":
-            break
-    return opening is not None and not is_thinking(opening)
+    return None if began_without_thinking(messages) else budget
 
 
 def _mark_for_caching(body: Json, marker: Json) -> None:
@@ -64,32 +50,3 @@ def _mark_for_caching(body: Json, marker: Json) -> None:
     messages = body["messages"]
     if len(messages) > 2 and sum(len(message["content"]) for message in messages[-2:]) >= _LOOKBACK:
         messages[-3] = ending_in(messages[-3], cache_control=marker)  # where the last request ended
-
-
-def mend(body: Json, complaint: str, paths: list[str]) -> bool:
-    """Take out what only the API could find fault with, and say whether there was any.
-
-    That is an image that it cannot read, or thinking whose signature does not hold for this model or conversation.
-    """
-    body["messages"], mended = copy.deepcopy(body["messages"]), False
-    for found in filter(None, map(_BLOCK_PATH.match, paths or [complaint])):
-        try:
-            blocks, at = body["messages"][int(found[1])]["content"], int(found[2])
-            if found[3]:
-                blocks, at = blocks[at]["content"], int(found[3])
-            block = blocks[at]
-        except LookupError:
-            continue
-        if block.get("type") == "image":
-            blocks[at], mended = text("[an image was left out: it is damaged, too large or out of reach]"), True
-        elif is_thinking(block):
-            _drop_thinking(body)
-            return True
-    return mended
-
-
-def _drop_thinking(body: Json) -> None:
-    for message in body["messages"]:
-        message["content"] = [block for block in message["content"] if not is_thinking(block)]
-    if body.get("thinking", {}).get("type") == "enabled" and _began_without_thinking(body["messages"]):
-        del body["thinking"]

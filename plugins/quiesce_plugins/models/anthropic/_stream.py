@@ -12,7 +12,8 @@ import msgspec
 from quiesce import CallError
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking, ToolCall
 from quiesce.contracts.model import Reply, Stop
-from quiesce.shared.backends import WireTools
+from quiesce.lowlevel import well_formed
+from quiesce.shared.backends import WireTools, malformed, reason_for_refusing, window_filled
 
 from ._messages import Json
 from ._settings import PROVIDER
@@ -56,14 +57,10 @@ class _Part:
     closed: bool = False
 
     def joined(self, name: str) -> str:
-        return _well_formed("".join(self.pieces.get(name, ())))
+        return well_formed("".join(self.pieces.get(name, ())))
 
     def input(self) -> str:
         return self.joined("partial_json").strip() or msgspec.json.encode(self.start.get("input") or {}).decode()
-
-
-def malformed(problem: object) -> CallError:
-    return CallError(f"the model's stream is malformed: {problem}")
 
 
 class Assembler:
@@ -75,6 +72,11 @@ class Assembler:
         self._started = False
         self._parts: dict[int, _Part] = {}
         self._latest = -1
+        self._stop_details: Any = None
+
+    @property
+    def ended(self) -> bool:
+        return self.stop is not None
 
     def feed(self, data: object) -> None:
         try:
@@ -96,6 +98,7 @@ class Assembler:
             self._count(event.usage)
             if stop := (event.delta or {}).get("stop_reason"):
                 self.stop = str(stop)
+                self._stop_details = (event.delta or {}).get("stop_details")
 
     def _count(self, usage: Any) -> None:
         for theirs, ours in _USAGE.items() if isinstance(usage, dict) else ():
@@ -134,13 +137,15 @@ class Assembler:
             part.pieces[name] = []
         part.pieces.setdefault(name, []).append(piece)
         if piece and name in ("text", "thinking"):
-            self._show(name, _well_formed(piece))
+            self._show(name, well_formed(piece))
 
     def finish(self) -> Reply:
         if self.stop is None:
             raise CallError("the model's stream ended before its reply did")
         if self.stop == "model_context_window_exceeded":
-            raise CallError("the conversation filled the model's context window", code="context_overflow", retry=False)
+            raise window_filled()
+        if self.stop == "server_timeout":
+            raise CallError("the provider ran out of time for this reply", code="timeout")
         if self.stop == "schema_enforcement_failed":
             raise CallError("the model's reply did not fit the output schema, and was discarded")
         if self.stop not in _STOPS:
@@ -159,8 +164,17 @@ class Assembler:
                 content += [Text(words)] if (words := part.joined("text")) else []
             elif block := self._opaque(part):
                 content.append(block)
+        if stop == "refusal" and (reason := self._reason_for_refusing()):
+            note = reason_for_refusing(reason, after_text=any(isinstance(block, Text) for block in content))
+            self._show("text", note.text)
+            content.append(note)
         message = Message("assistant", content)
         return Reply(message, "end" if stop == "tool_calls" and not message.calls else stop)
+
+    def _reason_for_refusing(self) -> str:
+        details = self._stop_details if isinstance(self._stop_details, dict) else {}
+        category = f"({details['category']})" if details.get("category") else ""
+        return well_formed(f"{details.get('explanation') or ''} {category}".strip())
 
     def _call(self, part: _Part, index: int, earlier: list[Block], whole: bool) -> ToolCall:
         id, name = str(part.start.get("id") or f"call_{index}"), part.start.get("name")
@@ -182,8 +196,3 @@ class Assembler:
             else:
                 block["input"] = call.arguments
         return Opaque(PROVIDER, block) if part.closed else None
-
-
-def _well_formed(words: str) -> str:
-    """Join the halves of a character that came in two events, and replace a half that is alone."""
-    return words if words.isascii() else words.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

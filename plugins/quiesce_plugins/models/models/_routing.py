@@ -10,10 +10,11 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Turn
+from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
 
-from ._documents import reply_despite_documents
+from ._attachments import reply_despite_attachments
 from ._estimate import Estimator, spending_of
 from ._prices import Cost, Price
 
@@ -83,18 +84,21 @@ class Lane:
 
     async def reply(self, request: Request, meter: Meter, turn: Turn) -> Reply:
         if self.shared is None:
-            return await self._reply(request, meter)
+            return await self._reply(request, meter, turn)
         async with self.shared.permit(turn, lambda: self._estimator.expect(request, self._cost)) as meter.spent:
-            reply = await self._reply(request, meter)
+            reply = await self._reply(request, meter, turn)
             self._estimator.learn(request, meter.spent)
             return reply
 
-    async def _reply(self, request: Request, meter: Meter) -> Reply:
+    async def _reply(self, request: Request, meter: Meter, turn: Turn) -> Reply:
         async with self._slots:
             if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()
             try:
-                reply = await reply_despite_documents(self.model, request, meter)
+                if turn.context.get(HANDLES_REFUSALS):
+                    reply = await self.model.reply(request, meter)
+                else:
+                    reply = await reply_despite_attachments(self.model, request, meter)
             except CallError as error:
                 if _is_outage(error):
                     self._back_off(error)

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from quiesce.contracts.messages import Block, Opaque
-from quiesce.shared.backends import WireTools
+from quiesce.shared.backends import WireTools, malformed
 
-from ._wire import as_json, malformed
+from ._wire import as_json
 
 
 class _Function(msgspec.Struct):

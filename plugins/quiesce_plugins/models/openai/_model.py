@@ -3,30 +3,23 @@
 import logging
 import re
 from collections.abc import Callable
-from json import JSONDecodeError
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import anyio
-import anyio.to_thread
 import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import Conversations, WireTools, read_key
+from quiesce.contracts.model import SAFETY, Listener, Reply, Request
+from quiesce.shared.backends import Conversations, SdkClient, WireTools, read_key
 
 from . import _chat_request, _responses_request
 from ._chat_stream import ChatAssembler
-from ._errors import explain, refused
+from ._errors import refused
 from ._quirks import Quirks
 from ._responses_stream import ResponsesAssembler
 from ._settings import Settings
-from ._wire import Assembler, Json, Show, StreamFailed, amounts, malformed
-
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
+from ._wire import Assembler, Json, Show, StreamFailed, amounts
 
 _NO_KEY = "no-key-is-set"  # the SDK wants one, and local servers do not
-_CONNECT_TIMEOUT = 10.0
 _MEDIA_TOKENS = 1000
 _MEDIA = re.compile(rb'"data:[^";]*;base64,[^"]*"')
 _SIGNED = re.compile(rb'"(encrypted_content|signature|data)":"[^"]{200,}"')
@@ -51,12 +44,10 @@ class OpenAIModel:
         self._api, self._provider = _APIS[settings.spoken_api()], settings.provider()
         self._conversations = self._api.new_conversations(self._provider)
         self._quirks = Quirks()
-        self._client: AsyncOpenAI | None = None
-        self._making_client = anyio.Lock()
+        self._client = SdkClient("openai", "AsyncOpenAI", settings)
 
     async def aclose(self) -> None:
-        if self._client:
-            await self._client.close()
+        await self._client.aclose()
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         tools = self._tools(request)
@@ -66,7 +57,7 @@ class OpenAIModel:
             try:
                 return await self._send(body, self._api.assembler(show, tools, self._provider), listener)
             except CallError as error:
-                if error.retry:
+                if error.retry or error.code == SAFETY:
                     raise
                 request = self._quirks.learn(request, str(error))
                 sent, body = body, self._body(request, tools)
@@ -87,55 +78,25 @@ class OpenAIModel:
     async def _send(self, body: Json, assembler: Assembler, listener: Listener) -> Reply:
         settings = self._settings
         key = read_key(settings.key_variable, required=settings.needs_key()) or _NO_KEY
-        client = await self._connect(key)
-        from openai import APIError
+        await self._client.connect(key)
+        from openai import APIConnectionError, APIError, APIStatusError
+
+        from ._events import Events
 
         try:
-            return assembler.finish(await _read_stream(client, self._api.path, body, assembler))
+            events = await self._client.stream(self._api.path, body, {}, assembler, Events)
+            return assembler.finish(events.done)
+        except APIConnectionError as error:
+            failure = self._client.unreachable(error)
+        except APIStatusError as error:
+            failure = refused(error.body or error.message, settings, error.status_code, error.response.headers)
         except APIError as error:
-            failure = explain(error, settings, key)
+            failure = refused(error.body, settings)
         except StreamFailed as error:
             failure = refused(error.args[0], settings)
         finally:
             listener.record_usage(**assembler.usage or _estimated_usage(body, assembler))
         raise failure  # outside the handler, so that it does not carry the request and its headers
-
-    async def _connect(self, key: str) -> "AsyncOpenAI":
-        async with self._making_client:
-            if self._client is None:  # importing the SDK takes seconds, in which leases must still be renewed
-                self._client = await anyio.to_thread.run_sync(self._make_client, key, abandon_on_cancel=True)
-        self._client.api_key = key
-        return self._client
-
-    def _make_client(self, key: str) -> "AsyncOpenAI":
-        from openai import AsyncOpenAI, Timeout
-
-        settings = self._settings
-        timeout = Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT))
-        return AsyncOpenAI(api_key=key, base_url=settings.base_url, max_retries=settings.retries, timeout=timeout)
-
-
-async def _read_stream(client: "AsyncOpenAI", path: str, body: Json, assembler: Assembler) -> bool:
-    """Returns whether the server closed the stream with `[DONE]`."""
-    from openai import APIConnectionError
-
-    from ._events import Events
-
-    # Plain JSON and not the SDK's models, which assume that a server keeps to OpenAI's own form.
-    content = msgspec.json.encode(body)
-    events = await client.post(path, cast_to=object, content=content, stream=True, stream_cls=Events[object])
-    try:
-        async for event in events:
-            assembler.feed(event)
-    except (JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise malformed("an event is not JSON") from None
-    except APIConnectionError:
-        if not assembler.ended:  # or else the reply is whole, and paid for
-            raise
-    finally:
-        with anyio.CancelScope(shield=True):
-            await events.close()
-    return events.done
 
 
 def _estimated_usage(body: Json, assembler: Assembler) -> dict[str, float]:

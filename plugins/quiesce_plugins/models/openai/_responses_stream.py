@@ -1,15 +1,16 @@
 """Puts a reply together from the events of the Responses API. Deltas are only shown: each item comes again, whole."""
 
 import secrets
+from typing import Any
 
 import msgspec
 
 from quiesce import CallError
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking
 from quiesce.contracts.model import Reply, Stop
-from quiesce.shared.backends import WireTools
+from quiesce.shared.backends import WireTools, malformed
 
-from ._wire import Json, Show, StreamFailed, amounts, malformed
+from ._wire import Json, Show, StreamFailed, amounts
 
 _SHOWN = {
     "response.output_text.delta": "text",
@@ -17,8 +18,14 @@ _SHOWN = {
     "response.reasoning_text.delta": "thinking",
     "response.reasoning_summary_text.delta": "thinking",
 }
+_NO_REASON = {"message": "the response failed"}
 _READ = ("message", "function_call", "reasoning")
-_INCOMPLETE: dict[str | None, Stop] = {"max_output_tokens": "max_tokens", "content_filter": "refusal"}
+_INCOMPLETE: dict[str | None, Stop] = {
+    "max_output_tokens": "max_tokens",
+    "max_messages": "max_tokens",
+    "reasoning_deadline_exceeded": "max_tokens",
+    "content_filter": "refusal",
+}
 
 
 class _Details(msgspec.Struct):
@@ -98,7 +105,7 @@ class ResponsesAssembler:
         elif read.type == "response.output_item.done" and read.item:
             self._items.append(read.item)
         elif read.type in ("error", "response.failed"):
-            raise StreamFailed(event if read.type == "error" else response.error or {"message": "the response failed"})
+            raise StreamFailed(_error_in(event) if read.type == "error" else response.error or _NO_REASON)
         elif read.type in ("response.completed", "response.incomplete"):
             self.ended = True
             if len(response.output or ()) > len(self._items):  # a server may give some only here
@@ -144,3 +151,8 @@ class ResponsesAssembler:
         if not item.name:
             raise malformed("a call has no name")
         return self._tools.call(item.call_id or f"call_{secrets.token_hex(8)}", item.name, item.arguments or "")
+
+
+def _error_in(event: Any) -> Json:
+    """Its `type` is the event's own, and says nothing of the error."""
+    return {key: value for key, value in event.items() if key != "type"}

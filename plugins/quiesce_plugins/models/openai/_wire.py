@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import msgspec
 
-from quiesce import CallError
 from quiesce.contracts.messages import Image, Text, ToolResult
 from quiesce.contracts.model import Reply
 
@@ -30,10 +29,6 @@ class Assembler(Protocol):
 
 class StreamFailed(Exception):
     """An error in mid-stream. Its one argument is the error's JSON."""
-
-
-def malformed(why: str) -> CallError:
-    return CallError(f"the model's stream is malformed: {why}")
 
 
 def amounts(input: float, output: float, total: float, cache_read: float, cache_write: float) -> dict[str, float]:

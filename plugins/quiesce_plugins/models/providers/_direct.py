@@ -15,8 +15,8 @@ from pydantic_ai.tools import ToolDefinition
 
 from quiesce import CallError
 from quiesce.contracts.messages import Message
-from quiesce.contracts.model import Listener, Reply, Request, Stop
-from quiesce.shared.backends import Conversations, WireTools
+from quiesce.contracts.model import Listener, Reply, Request
+from quiesce.shared.backends import Conversations, WireTools, reason_for_refusing, window_filled
 
 from ._errors import explain
 from ._model import estimate
@@ -24,7 +24,8 @@ from ._parts import to_blocks, to_request, to_response
 from ._settings import Settings
 
 _LONGEST_ID = 40  # the least that any provider allows, of those whose ids Pydantic AI does not shorten itself
-_STOPS: dict[str | None, Stop] = {"length": "max_tokens", "content_filter": "refusal"}
+_UNEXPLAINED = ("OTHER", "IMAGE_OTHER")  # Gemini's reasons for stopping early, which Pydantic AI takes for an end
+_DROP_STALE_THINKING = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 
 
 class Direct:
@@ -38,7 +39,14 @@ class Direct:
         self._conversations = Conversations(
             partial(to_response, settings.mark, self._model.system), to_request, _LONGEST_ID
         )
-        options = {"timeout": settings.timeout, "max_retries": settings.retries, "max_tokens": settings.max_tokens}
+        options: dict[str, Any] = {
+            "timeout": settings.timeout,
+            "max_retries": settings.retries,
+            "max_tokens": settings.max_tokens,
+        }
+        binds = self._model.system == "anthropic" and self._model.profile.get("anthropic_binds_thinking_blocks")
+        if binds and "thinking" not in settings.extra:  # or a changed prefix would cost each request a refusal first
+            options["anthropic_thinking"] = _DROP_STALE_THINKING
         self._options = cast(ModelSettings, {k: v for k, v in options.items() if v is not None} | settings.extra)
         self._stack = AsyncExitStack()
 
@@ -59,7 +67,7 @@ class Direct:
         except Exception as error:
             failure = explain(error, self._settings, self._key_variable())
         else:
-            return self._finish(stream.get(), tools)
+            return self._finish(stream.get(), tools, None if request.isolated else listener)
         finally:
             listener.record_usage(**_amounts(stream.get(), request) if stream else {"input_tokens": 0})
         raise failure  # outside the handler, so that it does not carry the request and its headers
@@ -95,18 +103,29 @@ class Direct:
         names = getattr(self._model.provider, "credential_env_vars", ())
         return self._settings.api_key_env or next(iter(names), "the provider's usual variable")
 
-    def _finish(self, response: theirs.ModelResponse, tools: WireTools) -> Reply:
+    def _finish(self, response: theirs.ModelResponse, tools: WireTools, listener: Listener | None) -> Reply:
         details = response.provider_details or {}
+        reason = str(details.get("finish_reason") or response.finish_reason)
+        if response.finish_reason == "content_filter":
+            blocks = to_blocks(response, tools, self._settings.mark)
+            why = details.get("refusal") or details.get("block_reason_message") or details.get("block_reason") or reason
+            note = reason_for_refusing(str(why), after_text=bool(response.text))
+            if listener:
+                listener.output("text", note.text)
+            return Reply(Message("assistant", [*blocks, note]), "refusal")
+        if reason == "model_context_window_exceeded":
+            raise window_filled()
         has_an_end = "finish_reason" in details or response.usage.input_tokens  # it takes a cut chat stream for a whole
         if response.state in ("incomplete", "interrupted") or not has_an_end:
             raise CallError("the model's stream ended before its reply did")
-        if response.finish_reason == "error":
-            reason = details.get("finish_reason", "error")
+        if response.finish_reason == "error" or reason in _UNEXPLAINED:
             raise CallError(f'the model stopped with the reason "{reason}"')
         message = Message("assistant", to_blocks(response, tools, self._settings.mark))
         if response.state == "suspended":
             return Reply(message, "pause")
-        return Reply(message, _STOPS.get(response.finish_reason, "tool_calls" if message.calls else "end"))
+        if response.finish_reason == "length":
+            return Reply(message, "max_tokens")
+        return Reply(message, "tool_calls" if message.calls else "end")
 
 
 def _provider(settings: Settings, key: str | None, name: str) -> Provider[Any]:

@@ -3,7 +3,8 @@
 from pydantic_ai import exceptions
 
 from quiesce import CallError
-from quiesce.shared.backends import refusal
+from quiesce.contracts.model import SAFETY
+from quiesce.shared.backends import refusal, status_of
 
 from ._settings import Settings
 
@@ -15,6 +16,7 @@ _STATUSES = {
     exceptions.ModelNotFoundError: 404,
     exceptions.ModelRateLimitError: 429,
     exceptions.ModelUnavailableError: 503,
+    exceptions.ModelServerError: 500,
     exceptions.ModelRequestRejectedError: 400,
 }
 
@@ -26,11 +28,16 @@ def explain(error: Exception, settings: Settings, key_variable: str) -> CallErro
         return CallError(f'the connection for "{settings.model}" failed: {error}')
     if isinstance(error, exceptions.ModelAPIError):
         status = next((each for kind, each in _STATUSES.items() if isinstance(error, kind)), 0)
-        if isinstance(error, exceptions.ModelHTTPError) and status in (0, 400):
+        if isinstance(error, exceptions.ModelHTTPError) and status in (0, 400, 401, 500):
             status = error.status_code
         headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
         said = str(error.body or error.message)
-        return refusal(settings.model, status or 500, said, key_variable=key_variable, headers=headers)
+        code = error.provider_error_code or error.provider_error_type or ""
+        if code not in said:
+            said += f" ({code})"
+        return refusal(settings.model, status or status_of(code), said, key_variable=key_variable, headers=headers)
+    if isinstance(error, exceptions.ContentFilterError):
+        return CallError(f'"{settings.model}" refused: {error.message}'[:600], code=SAFETY, retry=False)
     is_the_requests_fault = isinstance(error, (exceptions.UserError, NotImplementedError))
     return CallError(
         f'"{settings.model}" failed: {type(error).__name__}: {error}'[:600], retry=not is_the_requests_fault

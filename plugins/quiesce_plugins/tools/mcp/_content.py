@@ -7,12 +7,15 @@ import msgspec
 from mcp import types
 
 from quiesce import Committed, Failed, InvalidInput, convert
+from quiesce.contracts.agent import Answer
 from quiesce.contracts.messages import Image, Text
 
 
 def result_of(ending: Committed | Failed, is_agent: bool) -> types.CallToolResult:
     if isinstance(ending, Failed):
         return error_result(ending.error)
+    if is_agent and "stop" in ending.result and (answer := convert(ending.result, Answer)).shortfall:
+        return error_result(answer.as_failure())
     return _result(ending.result.get("output") or ending.result["text"] if is_agent else ending.result)
 
 

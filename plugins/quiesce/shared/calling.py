@@ -1,0 +1,52 @@
+"""Running a mounted tool for a model, whether its agent is ours or another framework's."""
+
+from typing import Any
+
+import msgspec
+
+from quiesce import CallError, InvalidInput, Tool, Turn, convert
+from quiesce.contracts.context import ORIGIN, TOOL_CALL
+from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
+from quiesce.contracts.tools import Lenience, Pager, for_model
+
+__all__ = ["beside", "call_for_model"]
+
+
+def beside(turn: Turn, call: ToolCall) -> Turn:
+    """A turn whose questions are shown beside the model's call. A child's stay beside the call that started it."""
+    origin = turn.context.get(ORIGIN)
+    if origin and origin["session"] != turn.session:
+        return turn
+    return turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
+
+
+async def call_for_model(
+    turn: Turn, tool: Tool, call: ToolCall, lenience: Lenience | None, pager: Pager | None
+) -> ToolResult:
+    """A failure is a result too. Give a `pager` only if the model can read a handle."""
+    arguments = lenience.read(tool.input_schema, call.arguments) if lenience else call.arguments
+    failed = False
+    try:
+        value = await for_model(beside(turn, call), tool).call(tool.name, arguments)
+    except CallError as error:
+        value = str(error)
+        failed = True
+    content = _content(value)
+    if pager and isinstance(content, str):
+        content = await pager.page(turn, value, content)
+    return ToolResult(call.id, content, failed)
+
+
+def _content(value: Any) -> str | list[Text | Image]:
+    if isinstance(value, str):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict) and item.get("type") == "image" for item in items):
+        try:
+            blocks: list[Text | Image] = convert(items, list[Text | Image])
+            whole = msgspec.to_builtins(blocks) == items  # or it is the tool's own data, which only looks like an image
+            if whole and all(isinstance(block, Text) or block.url or block.data for block in blocks):
+                return blocks
+        except InvalidInput:
+            pass
+    return msgspec.json.encode(value).decode()
