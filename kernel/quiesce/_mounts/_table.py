@@ -49,7 +49,7 @@ async def through_hooks(
 def _encode_result(result: Any, what: str) -> bytes:
     """The tool has acted by now, so half of a character in its result must not cost the caller the rest."""
     try:
-        return _json.encode(result, what)
+        return _json.encode(result, what, as_view=True)
     except InvalidInput as error:
         if not isinstance(error.__context__, UnicodeEncodeError):
             raise

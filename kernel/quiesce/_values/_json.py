@@ -2,12 +2,22 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from ._errors import InvalidInput
-from ._types import adapter, from_plain, to_plain, validated
+from ._round_trip import (
+    MASK,
+    as_input,
+    check_no_mask,
+    check_whole,
+    has_one_way_aliases,
+    is_pydantic_dataclass,
+    to_readable,
+)
+from ._types import adapter, from_plain, is_foreign, to_plain, validated
 
 MAX_BYTES = 8 << 20
 MAX_NESTING = 64
@@ -19,11 +29,15 @@ _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
 dumps = msgspec.json.Encoder(enc_hook=to_plain).encode
 canonical = msgspec.json.Encoder(enc_hook=to_plain, order="sorted").encode
+_dumps_readably = msgspec.json.Encoder(enc_hook=to_readable).encode
 
 
-def encode(value: Any, what: str = "the value") -> bytes:
-    """Turn a value into JSON, or refuse it if it has no JSON form or is past the limits of size and nesting."""
-    return _write_and_read(value, what)[0]
+def encode(value: Any, what: str = "the value", *, as_view: bool = False) -> bytes:
+    """Turn a value into JSON, or refuse it if it would not come back the same, or is past the limits.
+
+    `as_view` is for a tool's result, which shows what its type chooses to: no secret, and no excluded field.
+    """
+    return _write_and_read(value, what, as_view)[0]
 
 
 def copy(value: Any, what: str) -> Any:
@@ -31,9 +45,12 @@ def copy(value: Any, what: str) -> Any:
     return _write_and_read(value, what)[1]
 
 
-def _write_and_read(value: Any, what: str) -> tuple[bytes, Any]:
+def _write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes, Any]:
     try:
-        data = dumps(value)
+        if as_view:
+            data = dumps(value)
+        else:  # msgspec would take Pydantic's dataclass for a plain one
+            data = _dumps_readably(to_readable(value) if is_pydantic_dataclass(value) else value)
     except RecursionError:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (TypeError, ValueError, OverflowError) as error:
@@ -50,6 +67,10 @@ def _write_and_read(value: Any, what: str) -> tuple[bytes, Any]:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
     if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
+    try:
+        check_whole(value, data, read_back, as_view=as_view)
+    except ValueError as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
     return data, read_back
 
 
@@ -65,15 +86,34 @@ def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
 
 def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the value") -> Any:
     try:
-        if kind is not Any and (pydantic := adapter(kind)):
-            return validated(pydantic.validate_json, data if isinstance(data, str) else bytes(data))
-        return msgspec.json.decode(data, type=kind, dec_hook=from_plain)
+        if kind is Any:
+            return msgspec.json.decode(data)
+        if pydantic := adapter(kind):
+            return _decode_foreign(data, kind, pydantic.validate_json)
+        return msgspec.json.decode(data, type=kind, dec_hook=_build_foreign)
     except RecursionError:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (msgspec.ValidationError, InvalidInput) as error:
         raise InvalidInput(f"{what} does not fit its type: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} is not valid JSON: {error}") from None
+
+
+def _decode_foreign(data: bytes | str | msgspec.Raw, kind: Any, validate: Callable[[Any], Any]) -> Any:
+    """A tool's result, or what an earlier release stored, may have other aliases than the type reads, or asterisks."""
+    text = data.encode() if isinstance(data, str) else bytes(data)
+    if has_one_way_aliases(kind):
+        text = dumps(as_input(kind, msgspec.json.decode(text)))
+    value = validated(validate, text)
+    if MASK in text:
+        check_no_mask(value)
+    return value
+
+
+def _build_foreign(kind: Any, value: Any) -> Any:
+    if is_foreign(kind):
+        return _decode_foreign(dumps(value), kind, adapter(kind).validate_json)
+    return from_plain(kind, value)
 
 
 def copy_object(value: Any, what: str) -> dict[str, Any]:

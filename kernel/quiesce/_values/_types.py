@@ -48,6 +48,20 @@ def _parts(kind: Any, seen: set[int], *, in_models: bool = False) -> Iterator[An
         yield from _parts(each, seen, in_models=in_models)
 
 
+def models_in(kind: Any) -> tuple[Any, ...]:
+    """Each of Pydantic's models and dataclasses in a type."""
+    try:
+        return _models_in(kind)
+    except TypeError:  # a note of `Annotated` may have no hash
+        return _models_in.__wrapped__(kind)
+
+
+@functools.lru_cache(512)
+def _models_in(kind: Any) -> tuple[Any, ...]:
+    classes = (part for part in _parts(kind, set(), in_models=True) if isinstance(part, type))
+    return tuple(each for each in classes if hasattr(each, "__pydantic_fields__"))
+
+
 def is_field(default: Any) -> bool:
     return is_rule(default) and hasattr(default, "default_factory")
 
@@ -73,6 +87,9 @@ def _adapter(kind: Any) -> Any:
             return None
     from pydantic import TypeAdapter
 
+    if bytes in parts and not hasattr(kind, "__pydantic_validator__"):  # outside a model, msgspec writes them in base64
+        wrapped = typing.NewType("wrapped", kind)  # type: ignore[valid-newtype]  # a dataclass would refuse a config
+        return TypeAdapter(wrapped, config={"val_json_bytes": "base64", "ser_json_bytes": "base64"})
     return TypeAdapter(kind)
 
 

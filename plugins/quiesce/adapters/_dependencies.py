@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from quiesce import InvalidInput, Turn, convert, json_schema
+from quiesce.lowlevel import copy_json
 
 
 def check(source: Any, option: str) -> None:
@@ -54,7 +55,7 @@ class Dependencies:
         found: dict[str, bytes] = {}
         for name, field in self._fields().items():
             with suppress(TypeError, ValueError, RecursionError):
-                found[name] = msgspec.json.encode(field, enc_hook=_dump)
+                found[name] = msgspec.json.encode(copy_json(field, name))
         return found
 
     def changes_since(self, before: dict[str, bytes]) -> tuple[int, dict[str, Any]] | None:
@@ -88,9 +89,3 @@ class Dependencies:
         if dataclasses.is_dataclass(self.value):
             return {field.name: getattr(self.value, field.name) for field in dataclasses.fields(self.value)}
         return dict(getattr(self.value, "__dict__", {}))
-
-
-def _dump(value: Any) -> Any:
-    if not hasattr(value, "model_dump"):
-        raise TypeError("it has no JSON form")
-    return value.model_dump(mode="json", by_alias=True)

@@ -333,7 +333,7 @@ def nested(levels):
         (lambda turn: turn.state.put("k" * 513, 1), "1 to 512 characters"),
         (lambda turn: turn.state.put("k/", 1), "names a collection"),
         (lambda turn: turn.state.add("k", "1"), "a number"),
-        (lambda turn: turn.state.add("k", float("nan")), "a number"),
+        (lambda turn: turn.state.add("k", float("nan")), "JSON has no nan"),
         (lambda turn: turn.state.add("text", 1), "a number"),
         (lambda turn: turn.state.append("text", 1), "a list"),
         (lambda turn: turn.emit("a.*"), "not a subject"),

@@ -8,6 +8,7 @@ import msgspec
 from quiesce import InvalidInput, Turn
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.stores import Collection, Filter
+from quiesce.lowlevel import check_same
 
 from . import _codec
 from ._finding import IndexSearch, field_for, first_by_key
@@ -49,6 +50,7 @@ class Rows(Generic[T]):
             # Structs do not check their fields when built, and one unreadable row would fail every later scan.
             data = _codec.encode(value, kind)
             stored = _codec.decode(data, kind)
+            check_same(value, stored)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"{name_of(self.collection, key)} does not fit {kind.__name__}: {error}") from None
         entries = [self._index.entry(field, key, stored) for field in self.collection.indexes]
