@@ -27,7 +27,8 @@ class _Pace:
         self._turns -= 1
         if self._usual is not None and self._turns < _CROWD // 2:
             gc.set_threshold(self._usual)
-            self._room, self._usual = _CROWD, None
+            self._room = _CROWD
+            self._usual = None
 
 
 pace = _Pace()  # one, as the collector is the whole process's

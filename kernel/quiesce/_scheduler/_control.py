@@ -38,8 +38,10 @@ async def obey(
         try:
             await act(order.action, order.plugin)
         except QuiesceError as error:
-            logger.warning("%s", problem := str(error))
-        answer = answers[order.id] = _json.dumps((worker, problem))
+            problem = str(error)
+            logger.warning("%s", problem)
+        answer = _json.dumps((worker, problem))
+        answers[order.id] = answer
         runtime.bus.publish(f"{CONTROL}/{order.id}", answer)
 
     def receive(payload: bytes) -> None:
@@ -47,7 +49,8 @@ async def obey(
             order = _json.decode(payload, Order)
         except InvalidInput:
             return
-        if answer := answers.get(order.id):
+        answer = answers.get(order.id)
+        if answer:
             runtime.bus.publish(f"{CONTROL}/{order.id}", answer)
         elif worker in order.workers and order.id not in answers:
             answers[order.id] = None

@@ -1,7 +1,6 @@
 """Running this kernel's tools for turns that run in other processes."""
 
 from collections.abc import Collection, Container
-from contextlib import nullcontext
 from typing import Any
 
 import anyio
@@ -39,10 +38,13 @@ class Lender:
         call = Call(turn.idempotency_key, tool.name, args, tool, None)
 
         async def invoke(call: Call, checked: Any) -> Any:
-            async with self._runtime.thread_for(tool.name) if getattr(tool.run, "in_thread", False) else nullcontext():
+            if not getattr(tool.run, "in_thread", False):
+                return await tool.run(turn, checked)
+            async with self._runtime.thread_for(tool.name):
                 return await tool.run(turn, checked)
 
-        self._loans.add(loan := _Loan(tool))
+        loan = _Loan(tool)
+        self._loans.add(loan)
         try:
             with self._host.pin(loan), loan.cancel_scope:
                 return bytes(await through_hooks(hooks, turn, call, invoke, may_retry=lambda: True))

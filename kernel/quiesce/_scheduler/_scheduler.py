@@ -28,8 +28,8 @@ class Scheduler:
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False
-        self._taking = False
-        self._due: list[float] = []
+        self._taking = False  # it has asked the ledger for leases, and has no answer yet
+        self._due: list[float] = []  # when to look for work, sooner than the usual poll
         self._cancel_scope = anyio.CancelScope()
         self.released = Signal()
 
@@ -88,11 +88,12 @@ class Scheduler:
             if runner.lease.session == session and runner.attempt:
                 runner.attempt.tape.recap()
 
-    def _crowded(self) -> bool:
+    def _is_full(self) -> bool:
         return len(self._runners) >= self._runtime.settings.concurrency
 
     async def _fill_slots(self, tasks: TaskGroup) -> None:
-        ledger, settings = self._runtime.ledger, self._runtime.settings
+        ledger = self._runtime.ledger
+        settings = self._runtime.settings
         free = settings.concurrency - len(self._runners)
         if self._draining or not free:
             return
@@ -101,10 +102,8 @@ class Scheduler:
             if not self._only_followed:
                 for lease in await ledger.take(self.handlers(), free, settings.lease):
                     self._start(tasks, lease)
-            running = {runner.lease.session for runner in self._runners} if self._followed else ()
-            for session in [session for session in self._followed if session not in running]:
-                if not self._crowded() and (claimed := await ledger.claim(session, settings.lease)):
-                    self._start(tasks, claimed)
+            if self._followed:
+                await self._claim_followed(tasks)
         except LedgerError as error:
             logger.warning("cannot take sessions: %s", error)
             self._due.append(self._runtime.loop.time() + POLL)
@@ -112,19 +111,29 @@ class Scheduler:
         if self._draining:
             self.released.fire()
 
+    async def _claim_followed(self, tasks: TaskGroup) -> None:
+        running = {runner.lease.session for runner in self._runners}
+        for session in list(self._followed):
+            if session in running or self._is_full():
+                continue
+            lease = await self._runtime.ledger.claim(session, self._runtime.settings.lease)
+            if lease:
+                self._start(tasks, lease)
+
     def _start(self, tasks: TaskGroup, lease: Lease) -> None:
         runner = Runner(self._runtime, self._host, lease, self._renamed)
         runner.draining = self._draining
         self._runners[runner] = None
-        tasks.start_soon(self._hold, runner)
+        tasks.start_soon(self._run_session, runner)
 
-    async def _hold(self, runner: Runner) -> None:
-        session, wake = runner.lease.session, None
+    async def _run_session(self, runner: Runner) -> None:
+        session = runner.lease.session
+        wake = None
         self._followed.pop(session, None)
         try:
             try:
                 with pace:
-                    wake = await runner.run(self._crowded)
+                    wake = await runner.run(self._is_full)
             except Fenced:
                 logger.info('another worker has taken session "%s"', session)
                 wake = Wake(ANY_WORKER, POLL)
@@ -159,11 +168,13 @@ class Scheduler:
             self._work.fire()
 
     async def _renew_leases(self) -> None:
-        runtime, ttl = self._runtime, self._runtime.settings.lease
+        runtime = self._runtime
+        ttl = self._runtime.settings.lease
         while True:
             due = runtime.loop.time() + ttl / 4
             await anyio.sleep_until(due)
-            if (late := runtime.loop.time() - due) > ttl / 2:
+            late = runtime.loop.time() - due
+            if late > ttl / 2:
                 runtime.longest_stall = max(runtime.longest_stall, late + ttl / 4)
             runners = list(self._runners)
             try:

@@ -17,36 +17,51 @@ async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -
     """Commit a batch, and return the receipt and its positions. If its id has been seen, return the first's receipt."""
     if id is None:
         return receipt, await runtime.commit(batch)
-    key, now = SEEN + id, runtime.clock()
+    key = SEEN + id
+    now = runtime.clock()
     batch.puts[key] = _json.dumps((receipt, now))
     batch.appends.append((IDS, _json.dumps((now, key))))
-    while (seen := await runtime.ledger.get(key)).value is None:
+    while True:
+        seen = await runtime.ledger.get(key)
+        if seen.value is not None:
+            first_receipt, _ = _json.decode(seen.value)
+            return str(first_receipt), None
         batch.expect_keys[key] = seen.version
         with suppress(Conflict):
             return receipt, await runtime.commit(batch)
-    return str(_json.decode(seen.value)[0]), None
 
 
 async def send(runtime: Runtime, name: str, delivery: Delivery, id: str | None) -> tuple[str, int | None]:
     """Returns the turn, and its place in the inbox: 0 if it was refused, or None if it had been sent before."""
-    if error := await refusal(runtime, name, delivery.scope):
+    error = await refusal(runtime, name, delivery.scope)
+    if error:
         batch = Batch(puts={DEAD + delivery.id: _json.dumps(Dead(name, delivery, error, runtime.clock()))})
     else:
         batch = enqueue(Batch(), name, delivery)
-    turn, positions = await accept(runtime, batch, id and f"message/{derive_id(name, delivery.scope, id)}", delivery.id)
-    return turn, None if positions is None else positions.get(INBOX + name, 0)
+    dedupe_key = id and f"message/{derive_id(name, delivery.scope, id)}"
+    turn, positions = await accept(runtime, batch, dedupe_key, delivery.id)
+    if positions is None:
+        return turn, None
+    return turn, positions.get(INBOX + name, 0)
 
 
 async def refusal(runtime: Runtime, name: str, scope: str | None) -> str | None:
     """Why a session cannot take a message of some scope, if it cannot."""
-    while scope is not None:
+    if scope is None:
+        return None
+    while True:
         session = await Session(runtime, name).load()
-        first = None if session.head.turns else await session.next_delivery()
-        if session.head.scope_for(first.scope if first else scope) == scope:
-            break
-        if session.head.turns or (await Session(runtime, name).load()).version == session.version:
+        if session.head.turns:
+            if session.head.scope == scope:
+                return None
             return foreign(name, scope)
-    return None
+        # No turn has ended, so the first message in the inbox will fix the scope.
+        first = await session.next_delivery()
+        if not first or first.scope == scope:
+            return None
+        again = await Session(runtime, name).load()
+        if again.version == session.version:  # or that message may have been handled between the two reads
+            return foreign(name, scope)
 
 
 def foreign(name: str, scope: str | None) -> str:
@@ -56,8 +71,9 @@ def foreign(name: str, scope: str | None) -> str:
 async def place_of(ledger: Ledger, name: str, turn: str, after: int = 0) -> int:
     """Where a turn is in an inbox, or 0."""
     while page := await read_page(ledger, INBOX + name, after):
-        if found := [record.position for record in page if decode_delivery(record.value).id == turn]:
-            return found[0]
+        for record in page:
+            if decode_delivery(record.value).id == turn:
+                return record.position
         after = page[-1].position
     return 0
 
@@ -67,7 +83,9 @@ async def is_cancelled(ledger: Ledger, turn: str) -> bool:
 
 
 async def still_waiting(ledger: Ledger, status: Status, now: float) -> bool:
-    if not status.waiting or ((delay := status.due_in(now)) is not None and delay <= 0):
+    delay = status.due_in(now)
+    is_due = delay is not None and delay <= 0
+    if is_due or not status.waiting:
         return False
     return all([(await read_cell(ledger, key)).value is None for key in status.waiting])
 
@@ -87,14 +105,20 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
     if await change_from_outside(runtime, name, cancel_unfinished):
         runtime.bus.publish(_records.CANCELLED, b"")
         return True
-    ended = [record for record in await read_turns(runtime.ledger, name) if record.id == turn] if turn else []
-    return any([await cancel_turn(runtime, *child) for record in ended for child in record.children])
+    if not turn:
+        return False
+    ended = [record for record in await read_turns(runtime.ledger, name) if record.id == turn]
+    found = [await cancel_turn(runtime, *child) for record in ended for child in record.children]
+    return any(found)
 
 
 def _cancel(session: Session, current: str, turn: str) -> Batch:
     """A turn looks for its key before it begins. For one that may have begun, a record moves the fence."""
-    log, status = SESSION + session.name, session.latest.status if session.latest else Status()
-    batch = Batch({}, {log: session.version}, {CANCEL + turn: b"1"}, wakes=[(session.name, _records.ANY_WORKER)])
+    log = SESSION + session.name
+    status = session.latest.status if session.latest else Status()
+    batch = Batch(
+        expect_logs={log: session.version}, puts={CANCEL + turn: b"1"}, wakes=[(session.name, _records.ANY_WORKER)]
+    )
     if turn == current:
         batch.appends.append((log, _json.dumps(Progress(session.head, session.since, turn, status, CANCEL + turn))))
     return batch
@@ -106,8 +130,9 @@ async def list_sessions(
     found: list[str] = []
     wanted = limit if scope is None and not containing else None  # a search may have to pass any number of names
     while len(found) != limit:
-        pages = [await _names_under(ledger, prefix, after, wanted) for prefix in (SESSION, INBOX)]
-        names = sorted({*pages[0], *pages[1]})[:wanted]
+        with_log = await _names_under(ledger, SESSION, after, wanted)
+        with_inbox = await _names_under(ledger, INBOX, after, wanted)
+        names = sorted({*with_log, *with_inbox})[:wanted]
         for name in names:
             if len(found) != limit and containing in name and await session_exists(ledger, name, scope):
                 found.append(name)
@@ -119,7 +144,10 @@ async def list_sessions(
 
 async def _names_under(ledger: Ledger, prefix: str, after: str, limit: int | None) -> list[str]:
     span = Span(prefix, prefix + after, limit=limit)
-    logs = span.cut(await ledger.logs(prefix)) if limit is None else await ledger.logs_page(span)
+    if limit is None:
+        logs = span.cut(await ledger.logs(prefix))
+    else:
+        logs = await ledger.logs_page(span)
     return [log.removeprefix(prefix) for log in logs]
 
 

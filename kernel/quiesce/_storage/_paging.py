@@ -24,8 +24,13 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     @property
     def bounds(self) -> tuple[str, str]:
         """The lowest name that it can hold, and the lowest above those."""
-        end = self.prefix + _HIGHEST
-        return max(self.prefix, self.after and self.after + "\0"), end if self.before is None else min(self.before, end)
+        low = self.prefix
+        if self.after:
+            low = max(low, self.after + "\0")
+        high = self.prefix + _HIGHEST
+        if self.before is not None:
+            high = min(high, self.before)
+        return low, high
 
     def holds(self, name: str) -> bool:
         return name.startswith(self.prefix) and name > self.after and (self.before is None or name < self.before)
@@ -33,7 +38,8 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     def cut(self, names: Sequence[str]) -> list[str]:
         """Its part of some sorted names, in its order."""
         low, high = self.bounds
-        start, end = bisect_left(names, low), bisect_left(names, high)
+        start = bisect_left(names, low)
+        end = bisect_left(names, high)
         if self.limit is not None and self.reverse:
             start = max(start, end - self.limit)
         elif self.limit is not None:
@@ -49,12 +55,16 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     @property
     def name(self) -> str:
         """What a turn's reads call it. A whole collection goes by its prefix, and no key holds a line break."""
-        return self.prefix if self == Span(self.prefix) else f"\n{_json.dumps(self).decode()}/"
+        if self == Span(self.prefix):
+            return self.prefix
+        return f"\n{_json.dumps(self).decode()}/"
 
 
 @lru_cache(maxsize=1024)
 def span_named(name: str) -> Span:
-    return msgspec.json.decode(name[1:-1], type=Span) if name.startswith("\n") else Span(name)
+    if name.startswith("\n"):
+        return msgspec.json.decode(name[1:-1], type=Span)
+    return Span(name)
 
 
 def check_limit(limit: int | None) -> int | None:

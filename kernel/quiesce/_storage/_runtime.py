@@ -93,6 +93,8 @@ class Reminder:
 
     @contextmanager
     def reading(self, runtime: Runtime) -> Iterator[None]:
-        changes, at = runtime.changes, runtime.loop.time()
+        changes = runtime.changes
+        at = runtime.loop.time()
         yield
-        self._changes, self._at = changes, at
+        self._changes = changes
+        self._at = at

@@ -14,7 +14,7 @@ from .._values import _json
 from .._values._decoding import decode_delivery, decode_head, decode_session
 from .._values._errors import Cancelled, Conflict, Fenced, LedgerError
 from .._values._records import CANCEL, INBOX, SESSION, Delivery, Edge, Entry, Head, Progress, Status, TurnRecord
-from ._contention import Place
+from ._contention import PlaceInLine
 from ._journal import Journal
 from ._ledger import Batch, Ledger, Record, Stored, read_page
 from ._paging import check_limit
@@ -32,7 +32,7 @@ class Session:
         self.version = 0
         self.latest: Progress | None = None  # as loaded, if a turn was under way
         self.lock = asyncio.Lock()  # parallel calls flush one at a time
-        self.place = Place(runtime.lines, f'session "{name}"')
+        self.place = PlaceInLine(runtime.lines, f'session "{name}"')
         self.line = f"the log of session {name}"  # where those stand who write to it from outside
         self.since = 0  # the journal is the records after this position
         self._cancelled = False  # a cancel of the current turn has moved the version
@@ -118,7 +118,7 @@ class Session:
     def _move_on(self, head: Head) -> None:
         self._inbox.popleft()
         self.head, self.latest, self._cancelled = head, None, False
-        self.place = Place(self.runtime.lines, f'session "{self.name}"')
+        self.place = PlaceInLine(self.runtime.lines, f'session "{self.name}"')
 
     async def _append(self, record: Progress | Edge, batch: Batch, unless_cancelled: bool = False) -> None:
         log, value, trims = SESSION + self.name, _json.dumps(record), batch.trims
@@ -161,7 +161,7 @@ class Session:
 
 async def change_from_outside(runtime: Runtime, name: str, change: Callable[[Session], Awaitable[T]]) -> T:
     """Try a change until it meets no `Conflict`. The session's worker gives way, or a busy turn would always win."""
-    place = Place(runtime.lines, "a cancel or a removal")
+    place = PlaceInLine(runtime.lines, "a cancel or a removal")
     try:
         while True:
             session = await Session(runtime, name).load()

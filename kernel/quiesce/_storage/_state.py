@@ -13,7 +13,7 @@ from .._values import _json
 from .._values._decoding import decoder
 from .._values._errors import Conflict, InvalidInput, Stale
 from .._values._records import STATE, Write, version_key, version_keys_above
-from ._contention import Place
+from ._contention import PlaceInLine
 from ._ledger import Batch, Ledger, Stored
 from ._paging import Span, span_named
 from ._runtime import Runtime
@@ -81,8 +81,10 @@ def replaces(writes: Iterable[Write]) -> bool:
 def fold(key: str, value: bytes | None, writes: Iterable[Write]) -> bytes | None:
     for kind, run in groupby(writes, lambda write: write[0]):
         operands = [operand for _, operand in run]
-        if kind in ("put", "delete"):
-            value = bytes(operands[-1]) if kind == "put" else None
+        if kind == "put":
+            value = bytes(operands[-1])
+        elif kind == "delete":
+            value = None
         elif kind == "add":
             value = _add(key, value, operands)
         else:
@@ -228,19 +230,22 @@ async def commit_state(
     replaced: Collection[str] = (),
     waiter: Waiter | None = None,
     watch: Mapping[str, bool] = {},
-    place: Place | None = None,
+    place: PlaceInLine | None = None,
 ) -> None:
     """Pass `commit` a batch that guards the reads and applies the writes, until it lands or a read value changes.
 
     `replaced` are keys whose new value may rest on the old one. `watch` adds or removes the waiter on keys. A caller
     that gives its own `place` keeps it after a conflict.
     """
-    keys, line, unread = [*{**writes, **watch}], place or Place(runtime.lines, "a writer"), dict[str, Cell]()
+    line = place or PlaceInLine(runtime.lines, "a writer")
+    keys = [*{**writes, **watch}]
+    unread: dict[str, Cell] = {}  # the cells that are written, and that no guarded read has brought
     # A write that rests on no read is left to the ledger, which can fold it with others, until it has lost twice.
-    blind = [
-        key for key in writes if runtime.applies_updates and writes[key] and key not in watch and reads.misses(key)
-    ]
-    keys = sorted({*keys} - {*blind}) if blind else keys
+    blind = []
+    if runtime.applies_updates:
+        blind = [key for key in writes if writes[key] and key not in watch and reads.misses(key)]
+    if blind:
+        keys = sorted(set(keys) - set(blind))
     try:
         if blind and not line.losses:  # one that has lost stands in a line, and others wait for it
             await runtime.lines.give_way(*blind)
@@ -248,14 +253,16 @@ async def commit_state(
             await reads.refresh(replaced)  # what it read has likely changed, and a look costs less than a swap
         while True:
             if blind and line.losses > 1:
-                keys, blind = [*keys, *blind], []
+                keys += blind
+                blind = []
                 await line.lose(keys)
             batch = Batch()
             reads.guard(batch, replaced)
             missing = [key for key in keys if STATE + key not in batch.expect_keys and key not in unread]
             unread |= await _read_each(runtime.ledger, missing)
             for key in keys:
-                _write(batch, key, unread.get(key) or reads.cells[key], writes.get(key, []), waiter, watch.get(key))
+                cell = unread.get(key) or reads.cells[key]
+                _write(batch, key, cell, writes.get(key, []), waiter, watch.get(key))
             for key in blind:
                 batch.updates[STATE + key] = partial(_updated, key, writes[key])
                 batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))
@@ -275,7 +282,8 @@ async def commit_state(
 
 
 def _updated(key: str, writes: list[Write], old: bytes | None) -> tuple[bytes | None, list[Waiter]]:
-    _write(batch := Batch(), key, Cell(Stored(old, 0)), writes, None, None)
+    batch = Batch()
+    _write(batch, key, Cell(Stored(old, 0)), writes, None, None)
     return batch.puts[STATE + key], batch.wakes
 
 
@@ -301,6 +309,7 @@ async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool =
 
 
 def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Waiter | None, watch: bool | None) -> None:
+    """Add a key's new cell to a batch. `watch` is True to add the waiter, False to remove it, and None for neither."""
     value = fold(key, cell.value, writes)
     waiters = [other for other in cell.waiters if watch is None or other != waiter]
     if watch and waiter:
@@ -311,7 +320,9 @@ def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Wait
     # Waiters stay until their turns end: the key may be deleted again before they have looked.
     stored = _Cell(msgspec.Raw(value) if value else _UNSET, waiters)
     batch.puts[STATE + key] = _json.dumps(stored) if value or waiters else None
-    if value and (writes or watch):
-        batch.wakes += waiters if writes else waiters[-1:]
+    if value and writes:
+        batch.wakes += waiters
+    elif value and watch:  # it is set already, so only the new waiter needs waking
+        batch.wakes += waiters[-1:]
     if value != cell.value:
         batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))

@@ -8,7 +8,7 @@ import msgspec
 from .._values import _json
 from .._values._errors import Conflict
 from .._values._records import NULL
-from ._contention import Place
+from ._contention import PlaceInLine
 from ._runtime import Runtime
 from ._state import Reads, Writes, check_key, commit_state, fold
 
@@ -37,7 +37,7 @@ class Transaction:
 
 
 async def transact(runtime: Runtime, change: Callable[[Transaction], Awaitable[T]]) -> T:
-    place = Place(runtime.lines, "a transaction")
+    place = PlaceInLine(runtime.lines, "a transaction")
     try:
         while True:
             reads, writes = Reads(runtime.ledger), Writes()

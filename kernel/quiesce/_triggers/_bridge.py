@@ -7,7 +7,7 @@ from contextlib import suppress
 import anyio
 import msgspec
 
-from .._storage._bus import Letter, Outside
+from .._storage._bus import Feed, Letter, Outside
 from .._storage._ledger import Batch, Lease, read_page
 from .._storage._runtime import Runtime, derive_id, logger
 from .._storage._waking import POLL, Signal, background
@@ -18,20 +18,26 @@ from .._values._event import Event, matches
 from .._values._records import ACCEPTED, ANY_WORKER, ARRIVED, DEAD, EVENTS, FEEDS, PUBLISHED, Dead, Delivery
 
 # Leases under names that no session can have.
-_CARRYING, _LISTENING = "\0carrying", "\0listening"
-PUBLISH = "(publish)"  # in place of a handler, in the dead letter of an event that could not go out
+_CARRYING = "\0carrying"
+_LISTENING = "\0listening"
+PUBLISH = "(publish)"  # in progress of a handler, in the dead letter of an event that could not go out
 _BATCH = 200
 _FEED_POLL = 0.05
 _LISTEN_INTERVAL = 10.0
 _STALLED = "cannot exchange messages with other clients: %s"
 
 
-class _Place(msgspec.Struct):
+class _FeedProgress(msgspec.Struct):
     """How far a feed has been read, and from where each pattern applies, so that a new one skips the past."""
 
     position: int
     created: float
     since: dict[str, int] = {}
+
+    def wants(self, letter: Letter) -> bool:
+        return any(
+            letter.position > start and matches(pattern, letter.subject) for pattern, start in self.since.items()
+        )
 
 
 class Bridge:
@@ -41,52 +47,72 @@ class Bridge:
         self._outside = outside
         self._patterns = patterns
         self._listened: tuple[Collection[str], float] | None = None
-        self._accepted, self._arrived = Signal(), Signal()
+        self._accepted = Signal()
+        self._arrived = Signal()
 
     async def listen(self, coming: Collection[str] = ()) -> None:
         """Have the broker keep the messages that the recorded triggers want, and those on the `coming` patterns."""
-        if (
-            not coming
-            and self._listened
-            and self._listened[0] == await self._patterns()
-            and anyio.current_time() < self._listened[1]
-        ):
+        if not coming and await self._has_just_listened():
             return
-        while not (lease := await self._ledger.claim(_LISTENING, self._runtime.settings.lease)):
-            await anyio.sleep(_FEED_POLL)  # two at once could each drop the other's new subject
+        lease = await self._take_listening_lease()
         try:
             patterns = {*await self._patterns(), *coming}
             feeds = await self._outside.listen(patterns)
-            while True:
-                old, version = await self._places()
-                new = {}
-                for feed in feeds:
-                    place = old.get(feed.name, _Place(feed.start, feed.created))
-                    if place.created != feed.created and place.position > feed.end:  # it was deleted and made again
-                        place = _Place(0, feed.created, dict.fromkeys(place.since, 0))
-                    since = {pattern: place.since.get(pattern, feed.start) for pattern in patterns}
-                    new[feed.name] = _Place(place.position, place.created, since)
-                with suppress(Conflict):
-                    if new != old:
-                        await self._ledger.commit(Batch({FEEDS: version}, puts={FEEDS: _json.dumps(new)}))
-                    break
+            await self._record_feeds(feeds, patterns)
             self._arrived.fire()  # there may be a new feed
-            self._listened = None if coming else (patterns, anyio.current_time() + _LISTEN_INTERVAL)
+            self._listened = None
+            if not coming:
+                self._listened = patterns, anyio.current_time() + _LISTEN_INTERVAL
         finally:
             await self._release(lease)
 
+    async def _has_just_listened(self) -> bool:
+        if not self._listened:
+            return False
+        patterns, good_until = self._listened
+        return patterns == await self._patterns() and anyio.current_time() < good_until
+
+    async def _take_listening_lease(self) -> Lease:
+        """Two workers that changed the broker's subjects at once could each drop the other's new one."""
+        while True:
+            lease = await self._ledger.claim(_LISTENING, self._runtime.settings.lease)
+            if lease:
+                return lease
+            await anyio.sleep(_FEED_POLL)
+
+    async def _record_feeds(self, feeds: Collection[Feed], patterns: set[str]) -> None:
+        while True:
+            old, version = await self._read_progress()
+            new = {}
+            for feed in feeds:
+                progress = old.get(feed.name, _FeedProgress(feed.start, feed.created))
+                if progress.created != feed.created and progress.position > feed.end:  # it was deleted and made again
+                    progress = _FeedProgress(0, feed.created, dict.fromkeys(progress.since, 0))
+                since = {pattern: progress.since.get(pattern, feed.start) for pattern in patterns}
+                new[feed.name] = _FeedProgress(progress.position, progress.created, since)
+            with suppress(Conflict):
+                if new != old:
+                    await self._ledger.commit(Batch(expect_keys={FEEDS: version}, puts={FEEDS: _json.dumps(new)}))
+                return
+
     async def caught_up(self) -> bool:
-        places, _ = await self._places()
-        for name, place in places.items():
-            if (await self._outside.read(name, place.position, 1))[1] != place.position:
+        progress_by_feed, _ = await self._read_progress()
+        for name, progress in progress_by_feed.items():
+            _, through = await self._outside.read(name, progress.position, 1)
+            if through != progress.position:
                 return False
-        return not await self._ledger.read(EVENTS, int((await self._ledger.get(PUBLISHED)).value or 0), 1)
+        unpublished = await self._ledger.read(EVENTS, await self._published_through(), 1)
+        return not unpublished
+
+    async def _published_through(self) -> int:
+        stored = await self._ledger.get(PUBLISHED)
+        return int(stored.value or 0)
 
     async def finish(self) -> None:
         """Give the last turns' events a moment to go out. Otherwise they wait for the next worker."""
         with anyio.move_on_after(2 * POLL):
             last = await self._ledger.last(EVENTS)
-            while last and int((await self._ledger.get(PUBLISHED)).value or 0) < last.position:
+            while last and await self._published_through() < last.position:
                 await anyio.sleep(_FEED_POLL / 5)
 
     async def run(self) -> None:
@@ -97,7 +123,8 @@ class Bridge:
             while True:
                 notice = self._accepted.next
                 try:
-                    if lease := await self._ledger.claim(_CARRYING, ttl):
+                    lease = await self._ledger.claim(_CARRYING, ttl)
+                    if lease:
                         await self._carry(lease, ttl)
                 except LedgerError as error:
                     logger.warning(_STALLED, error)
@@ -116,7 +143,9 @@ class Bridge:
             self._runtime.bus.publish(ACCEPTED, b"")  # so that another worker takes over at once
 
     def _feed_poll(self) -> float:
-        return self._runtime.poll if self._outside.gives_notice else _FEED_POLL
+        if self._outside.gives_notice:
+            return self._runtime.poll
+        return _FEED_POLL
 
     async def _release(self, lease: Lease) -> None:
         with anyio.move_on_after(1, shield=True), suppress(LedgerError):
@@ -124,7 +153,8 @@ class Bridge:
 
     async def _repeat(self, step: Callable[[], Awaitable[bool]], interval: Callable[[], float], signal: Signal) -> None:
         while True:
-            notice, more = signal.next, False
+            notice = signal.next
+            more = False
             try:
                 more = await step()
             except Conflict:
@@ -133,30 +163,32 @@ class Bridge:
                 logger.warning(_STALLED, error)
                 await anyio.sleep(POLL)
                 more = True
-            await (anyio.sleep(0) if more else notice.wait(interval()))
+            if more:
+                await anyio.sleep(0)
+            else:
+                await notice.wait(interval())
 
-    async def _places(self) -> tuple[dict[str, _Place], int]:
+    async def _read_progress(self) -> tuple[dict[str, _FeedProgress], int]:
         stored = await self._ledger.get(FEEDS)
-        return _json.decode(stored.value or b"{}", dict[str, _Place]), stored.version
+        return _json.decode(stored.value or b"{}", dict[str, _FeedProgress]), stored.version
 
     async def _take_in(self) -> bool:
-        places, version = await self._places()
-        batch, moved = Batch(expect_keys={FEEDS: version}), []
-        for name, place in places.items():
-            letters, through = await self._outside.read(name, place.position, _BATCH)
+        progress_by_feed, version = await self._read_progress()
+        batch = Batch(expect_keys={FEEDS: version})
+        moved = []
+        for name, progress in progress_by_feed.items():
+            letters, through = await self._outside.read(name, progress.position, _BATCH)
             for letter in letters:
-                if any(
-                    letter.position > at and matches(pattern, letter.subject) for pattern, at in place.since.items()
-                ):
+                if progress.wants(letter):
                     self._admit(batch, _event_of(letter))
-            if through != place.position:
-                place.position = through
+            if through != progress.position:
+                progress.position = through
                 moved.append(name)
         if moved:
-            batch.puts[FEEDS] = _json.dumps(places)
+            batch.puts[FEEDS] = _json.dumps(progress_by_feed)
             await self._runtime.commit(batch)
             for name in moved:
-                await self._outside.discard(name, places[name].position)
+                await self._outside.discard(name, progress_by_feed[name].position)
         return bool(moved)
 
     def _admit(self, batch: Batch, event: Event) -> None:
@@ -165,17 +197,17 @@ class Bridge:
             _json.encode(event.data, "its data")
             batch.appends.append((EVENTS, _json.dumps(event)))
         except InvalidInput as error:
-            self._bury(batch, event, ANY_WORKER, f"a message from another client is past a limit: {error}")
+            self._add_dead_letter(batch, event, ANY_WORKER, f"a message from another client is past a limit: {error}")
 
-    def _bury(self, batch: Batch, event: Event, handler: str, error: str) -> None:
+    def _add_dead_letter(self, batch: Batch, event: Event, handler: str, error: str) -> None:
         id = derive_id(event.id, event.time, handler)
         dead = Dead(None, Delivery(id, event, handler, event.scope), error, self._runtime.clock())
         batch.puts[DEAD + id] = _json.dumps(dead)
         logger.warning('the event on "%.80s" becomes dead letter %s: %s', event.subject, id, error)
 
     async def _send_out(self) -> bool:
-        stored = await self._ledger.get(PUBLISHED)
-        if not (records := await read_page(self._ledger, EVENTS, int(stored.value or 0))):
+        records = await read_page(self._ledger, EVENTS, await self._published_through())
+        if not records:
             return False
         decoded = (decode_event(record.value) for record in records)
         events = {event.id: event for event in decoded if event.cause is not None}  # only a turn's has a cause
@@ -183,7 +215,7 @@ class Bridge:
         # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.
         batch = Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=bool(refused))
         for id, error in refused.items():
-            self._bury(batch, events[id], PUBLISH, error)
+            self._add_dead_letter(batch, events[id], PUBLISH, error)
         await self._ledger.commit(batch)
         return True
 
@@ -193,15 +225,19 @@ def _event_of(letter: Letter) -> Event:
     data: object = None
     headers = letter.headers
     try:
-        if text := letter.payload.decode():
+        text = letter.payload.decode()
+        if text:
             data = text
             with suppress(InvalidInput):
                 data = msgspec.Raw(_json.encode(_json.decode(text)))
     except UnicodeDecodeError:
-        data, headers = base64.b64encode(letter.payload).decode(), {**headers, "Quiesce-Encoding": "base64"}
+        data = base64.b64encode(letter.payload).decode()
+        headers = {**headers, "Quiesce-Encoding": "base64"}
     return Event(letter.subject, data, letter.id, letter.time, headers=headers)
 
 
 def letter_of(event: Event) -> Letter:
-    headers = {"Quiesce-Cause": event.cause or "", **({"Quiesce-Scope": event.scope} if event.scope else {})}
+    headers = {"Quiesce-Cause": event.cause or ""}
+    if event.scope:
+        headers["Quiesce-Scope"] = event.scope
     return Letter(event.subject, _json.dumps(event.data), event.id, event.time, headers)

@@ -16,6 +16,7 @@ from ._bridge import Bridge
 from ._service import Service
 from ._workers import Heartbeat, Plugins
 
+_GONE = 'trigger "%s" is gone from its plugin, so its events on "%s" no longer reach the handler "%s"'
 _PERHAPS_GONE = (
     'trigger "%s" is not in this worker, and stays: it came from another copy of %s, which may be another service. '
     "If it is gone for good, run `quiesce triggers forget '%s'`. Give one service's releases the same worker.group."
@@ -43,7 +44,8 @@ async def read_triggers(ledger: Ledger) -> tuple[Table, int]:
 async def edit_triggers(ledger: Ledger, edit: Callable[[Table], Table]) -> Table:
     while True:
         table, version = await read_triggers(ledger)
-        if _json.canonical(edited := edit(table)) == _json.canonical(table):
+        edited = edit(table)
+        if _json.canonical(edited) == _json.canonical(table):
             return edited
         try:
             await ledger.commit(Batch(expect_keys={TRIGGERS: version}, puts={TRIGGERS: _json.dumps(edited)}))
@@ -108,28 +110,36 @@ class Registry:
     async def record(self, plugins: Collection[str] = ()) -> None:
         """Record this worker's triggers. Those that it had, or that one of `plugins` had, and lacks now are removed."""
         async with self._lock:
-            mounts, ledger = self._mounts(), self._runtime.ledger
-            triggers = [mount for mount in mounts.all if isinstance(mount.service, Trigger)]
+            mounts = self._mounts()
+            ledger = self._runtime.ledger
             group, copy = self._service
+            triggers = [mount for mount in mounts.all if isinstance(mount.service, Trigger)]
             own = {mount.name: Recorded(mount.service, group, mount.plugin, copy=copy) for mount in triggers}
             changed = {name: new for name, new in own.items() if self._own.get(name) != new}
+
             table, _ = await read_triggers(ledger)
-            alike = {name for name, old in table.items() if old.group == group and old.plugin in plugins}
-            had = {name for name in alike if table[name].copy == copy}
-            self._removed = (self._removed | had | self._own.keys()) - own.keys()
+            of_this_group = {name for name, old in table.items() if old.group == group and old.plugin in plugins}
+            of_this_copy = {name for name in of_this_group if table[name].copy == copy}
+            self._removed = (self._removed | of_this_copy | self._own.keys()) - own.keys()
             if self.bridge and changed:  # first, so that whoever sees this worker listed can publish to it
                 await self.bridge.listen(_patterns_of(recorded.trigger for recorded in changed.values()))
+
+            # A trigger stays for as long as any live worker has it.
             others = await self.heartbeat.beat(mounts)
             in_use = {name for worker in others for name in worker.triggers}
             gone = self._removed - in_use
-            for name in sorted(alike - had - in_use - own.keys()):
+            for name in sorted(of_this_group - of_this_copy - in_use - own.keys()):
                 logger.warning(_PERHAPS_GONE, name, group, name)
             merged = await edit_triggers(ledger, lambda stored: _merge(stored, own, changed, gone))
-            for old in (table[name].trigger for name in gone & had):
-                message = 'trigger "%s" is gone from its plugin, so its events on "%s" no longer reach the handler "%s"'
-                logger.warning(message, old.name, old.subject, old.handler)
-            self._renamed.update({old: each.trigger.handler for each in merged.values() for old in each.former})
-            self._removed, self._own, self._recorded = self._removed - gone, own, mounts
+            for name in gone & of_this_copy:
+                old = table[name].trigger
+                logger.warning(_GONE, old.name, old.subject, old.handler)
+
+            for recorded in merged.values():
+                self._renamed.update(dict.fromkeys(recorded.former, recorded.trigger.handler))
+            self._removed -= gone
+            self._own = own
+            self._recorded = mounts
             if self.bridge:
                 await self.bridge.listen()
 
@@ -150,5 +160,6 @@ def _merge(stored: Table, own: Table, changed: Table, gone: set[str]) -> Table:
     for name, new in changed.items():  # unless this worker's has only just changed
         old = stored.get(name, new)
         names = {*old.former, old.trigger.handler} - {new.trigger.handler}
-        table[name] = msgspec.structs.replace(new, former=sorted(n for n in names if n.startswith(f"{new.plugin}.")))
+        former = sorted(handler for handler in names if handler.startswith(f"{new.plugin}."))
+        table[name] = msgspec.structs.replace(new, former=former)
     return {name: recorded for name, recorded in table.items() if name not in gone}

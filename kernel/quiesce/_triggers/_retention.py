@@ -19,7 +19,8 @@ async def keep_expiring(runtime: Runtime) -> None:
         await anyio.sleep(pause)
         try:
             pause = 0 if await _expire(runtime) else min(_INTERVAL, runtime.settings.retention)
-            if pause and (shrink := getattr(runtime.ledger, "shrink", None)):  # a driver that keeps a file
+            shrink = getattr(runtime.ledger, "shrink", None)  # a driver that keeps a file has it
+            if pause and shrink:
                 await shrink(False)
         except Conflict:  # another worker is at it
             pause = POLL
@@ -30,7 +31,9 @@ async def keep_expiring(runtime: Runtime) -> None:
 
 async def _expire(runtime: Runtime) -> bool:
     """Drop one batch. True if there was any."""
-    ledger, oldest, batch = runtime.ledger, runtime.clock() - runtime.settings.retention, Batch(durable=False)
+    ledger = runtime.ledger
+    oldest = runtime.clock() - runtime.settings.retention
+    batch = Batch(durable=False)
     readers = (CURSOR, PUBLISHED) if runtime.outside else (CURSOR,)
     passed_on = min([int((await ledger.get(key)).value or 0) for key in readers])
     through = {}
@@ -42,8 +45,10 @@ async def _expire(runtime: Runtime) -> bool:
         time, key = _json.decode(record.value)
         if time >= oldest:
             break
-        if (seen := await ledger.get(key)).value and _json.decode(seen.value)[1] == time:  # or it was seen again since
-            batch.expect_keys[key], batch.puts[key] = seen.version, None
+        seen = await ledger.get(key)
+        if seen.value and _json.decode(seen.value)[1] == time:  # or it was seen again since
+            batch.expect_keys[key] = seen.version
+            batch.puts[key] = None
         through[IDS] = record.position
     if through:
         batch.trims = [(log, 0, position) for log, position in through.items()]

@@ -1,5 +1,7 @@
 """From the event log to inboxes, by the triggers that the ledger keeps."""
 
+from typing import NamedTuple
+
 import anyio
 from anyio.abc import TaskStatus
 
@@ -14,7 +16,8 @@ from .._values._records import ACCEPTED, ANY_WORKER, CURSOR, DEAD, EVENTS, TRIGG
 from .._values._trigger import Trigger
 from ._registry import Registry, Table, read_triggers
 
-_BATCH, _BATCH_BYTES = 200, 4 << 20
+_BATCH = 200
+_BATCH_BYTES = 4 << 20
 
 
 def deliver(batch: Batch, trigger: Trigger, event: Event, id: str, priority: int = 0) -> None:
@@ -29,12 +32,21 @@ def routed_id(event: Event, trigger: str) -> str:
     return derive_id(event.id, event.time, trigger)
 
 
+class _LastCommit(NamedTuple):
+    """What the router's own last commit left. It saves two reads, and the next commit checks that it still holds."""
+
+    cursor: int
+    cursor_version: int
+    table: Table
+    table_version: int
+
+
 class Router:
     def __init__(self, runtime: Runtime, registry: Registry) -> None:
         self._runtime = runtime
         self._ledger = runtime.ledger
         self._registry = registry
-        self._known: tuple[int, int, Table, int] | None = None  # as its own last commit left them; the next checks them
+        self._last_commit: _LastCommit | None = None
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         accepted = Signal()
@@ -43,7 +55,10 @@ class Router:
             while True:
                 notice = accepted.next
                 try:
-                    await (anyio.sleep(0) if await self._route() else notice.wait(self._runtime.poll))
+                    if await self._route():
+                        await anyio.sleep(0)
+                    else:
+                        await notice.wait(self._runtime.poll)
                 except Conflict:  # another worker is routing
                     await anyio.sleep(self._runtime.random.uniform(0, 0.05))
                 except LedgerError as error:
@@ -56,47 +71,72 @@ class Router:
 
     async def caught_up(self) -> int | None:
         """The position routed up to, or None if events await routing."""
-        if (bridge := self._registry.bridge) and not await bridge.caught_up():
+        bridge = self._registry.bridge
+        if bridge and not await bridge.caught_up():
             return None
         cursor, _ = await self._cursor()
-        return None if await self._ledger.read(EVENTS, cursor, 1) else cursor
+        if await self._ledger.read(EVENTS, cursor, 1):
+            return None
+        return cursor
 
     async def _route(self) -> bool:
-        known, self._known = self._known, None
-        cursor, version = known[:2] if known else await self._cursor()
-        if not (records := await read_page(self._ledger, EVENTS, cursor)):
-            self._known = known
+        """Route one batch of events. False if there was none."""
+        last = self._last_commit
+        self._last_commit = None
+        if last:
+            cursor = last.cursor
+            cursor_version = last.cursor_version
+        else:
+            cursor, cursor_version = await self._cursor()
+        records = await read_page(self._ledger, EVENTS, cursor)
+        if not records:
+            self._last_commit = last
             return False
         if not self._registry.up_to_date:
             await self._registry.record()
-            known = None
-        table, table_version = known[2:] if known else await read_triggers(self._ledger)
-        batch = Batch(expect_keys={CURSOR: version, TRIGGERS: table_version})
-        problems, size = [], 0
+            last = None
+        if last:
+            table = last.table
+            table_version = last.table_version
+        else:
+            table, table_version = await read_triggers(self._ledger)
+
+        batch = Batch(expect_keys={CURSOR: cursor_version, TRIGGERS: table_version})
+        problems = []
+        size = 0
         for record in records:
-            event, before = decode_event(record.value), len(batch.appends)
-            if isinstance(event, Unreadable):
-                problems.append(self._bury(batch, Delivery(derive_id(event.id), event, ANY_WORKER), UNREADABLE))
-            else:
-                for trigger in (entry.trigger for entry in table.values() if entry.trigger.matches(event.subject)):
-                    id = routed_id(event, trigger.name)
-                    try:
-                        deliver(batch, trigger, event, id)
-                    except InvalidInput as error:
-                        delivery = Delivery(id, event, trigger.handler, trigger=trigger.name)
-                        problems.append(self._bury(batch, delivery, str(error)))
-            batch.puts[CURSOR] = b"%d" % record.position
-            size += len(record.value) * (len(batch.appends) - before)
+            deliveries_before = len(batch.appends)
+            problems += self._route_event(batch, decode_event(record.value), table)
+            cursor = record.position
+            batch.puts[CURSOR] = b"%d" % cursor
+            size += len(record.value) * (len(batch.appends) - deliveries_before)
             if len(batch.appends) + len(batch.puts) >= _BATCH or size >= _BATCH_BYTES:
                 break
         await self._runtime.commit(batch)
         if CURSOR in batch.versions:
-            self._known = int(batch.puts[CURSOR] or 0), batch.versions[CURSOR], table, table_version
+            self._last_commit = _LastCommit(cursor, batch.versions[CURSOR], table, table_version)
         for problem in problems:
             logger.warning("%s", problem)
         return True
 
-    def _bury(self, batch: Batch, delivery: Delivery, error: str) -> str:
+    def _route_event(self, batch: Batch, event: Event, table: Table) -> list[str]:
+        """Add an event's deliveries to a batch. Returns what to log of those that became dead letters."""
+        if isinstance(event, Unreadable):
+            return [self._add_dead_letter(batch, Delivery(derive_id(event.id), event, ANY_WORKER), UNREADABLE)]
+        problems = []
+        for recorded in table.values():
+            trigger = recorded.trigger
+            if not trigger.matches(event.subject):
+                continue
+            id = routed_id(event, trigger.name)
+            try:
+                deliver(batch, trigger, event, id)
+            except InvalidInput as error:
+                delivery = Delivery(id, event, trigger.handler, trigger=trigger.name)
+                problems.append(self._add_dead_letter(batch, delivery, str(error)))
+        return problems
+
+    def _add_dead_letter(self, batch: Batch, delivery: Delivery, error: str) -> str:
         batch.puts[DEAD + delivery.id] = _json.dumps(Dead(None, delivery, error, self._runtime.clock()))
         router = f'trigger "{delivery.trigger}"' if delivery.trigger else "the router"
         return f"{router} could not route an event, which is now dead letter {delivery.id}: {error}"

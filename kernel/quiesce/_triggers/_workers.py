@@ -55,8 +55,17 @@ class Heartbeat:
 
     async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
-        names = [*mounts.handlers], [*mounts.triggers]
-        me = Worker(self.id, socket.gethostname(), os.getpid(), *names, until, *self._plugins())
+        states, errors = self._plugins()
+        me = Worker(
+            id=self.id,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            handlers=list(mounts.handlers),
+            triggers=list(mounts.triggers),
+            until=until,
+            plugins=states,
+            errors=errors,
+        )
         gone = {WORKER + id: None for id in forgotten}
         await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))
 

@@ -170,8 +170,8 @@ PLANTED = [
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
     ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
     ("undone", _journal.Journal, "undos", undo_nothing, [job("a", "undo"), ("cancel", "a")]),
-    ("fair", _contention.Place, "_tell", tell_nobody, [("heat",)]),
-    ("frugal", _contention.Place, "take", stand_in_no_line, [ALONE, ("crowd",)]),
+    ("fair", _contention.PlaceInLine, "_tell", tell_nobody, [("heat",)]),
+    ("frugal", _contention.PlaceInLine, "take", stand_in_no_line, [ALONE, ("crowd",)]),
 ]  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 import asyncio
 
 
-class Lull:
+class TimedSignal:
     """For one waiting task. A timer for each token would cost more than the token, so one serves many waits."""
 
     def __init__(self) -> None:
@@ -18,7 +18,8 @@ class Lull:
 
     def wait(self, seconds: float) -> "asyncio.Future[bool]":
         """Whether a signal came in time. One from before the wait does not count."""
-        self._waiter, self._deadline = self._loop.create_future(), self._loop.time() + seconds
+        self._waiter = self._loop.create_future()
+        self._deadline = self._loop.time() + seconds
         if self._timer is None or self._timer.when() > self._deadline:
             if self._timer:
                 self._timer.cancel()
