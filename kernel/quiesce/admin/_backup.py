@@ -66,12 +66,17 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
     await _refuse_workers(kernel)
     # The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed.
-    ledger, path = core_of(kernel).runtime.ledger, Path(path)
-    partial, written, again, count = path.with_name(path.name + ".partial"), hashlib.sha256(), hashlib.sha256(), 0
+    ledger = core_of(kernel).runtime.ledger
+    path = Path(path)
+    partial = path.with_name(path.name + ".partial")
+    written = hashlib.sha256()
+    again = hashlib.sha256()
+    count = 0
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             async for line in _lines(ledger):
-                file.write(data := _json.dumps(line) + b"\n")
+                data = _json.dumps(line) + b"\n"
+                file.write(data)
                 written.update(data)
                 count += isinstance(line, (_Key, _Record))
             file.write(_json.dumps(_End(written.hexdigest())) + b"\n")
@@ -91,8 +96,10 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
 
 
 async def _refuse_workers(kernel: Kernel) -> None:
-    if running := await workers(kernel):
-        raise InvalidInput(f"stop the workers first: {', '.join(f'{w.host} pid {w.pid}' for w in running)}")
+    running = await workers(kernel)
+    if running:
+        names = ", ".join(f"{worker.host} pid {worker.pid}" for worker in running)
+        raise InvalidInput(f"stop the workers first: {names}")
 
 
 async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
@@ -105,8 +112,10 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
             yield _Key(key, _text(value))
     for log in await ledger.logs(""):
         handled = 0
-        if log.startswith(INBOX) and (last := await ledger.last(SESSION + log.removeprefix(INBOX))):
-            handled = decode_head(last.value).head.cursor
+        if log.startswith(INBOX):
+            last = await ledger.last(SESSION + log.removeprefix(INBOX))
+            if last:
+                handled = decode_head(last.value).head.cursor
         journal: list[_Record] = []
         async for record in _records(ledger, log, handled):
             for name in [name for name, at in cursors.items() if log == EVENTS and at < record.position]:
@@ -119,7 +128,8 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
             known = decode_head(record.value)
             line = _Record(log, _text(with_positions(record.value, msgspec.structs.replace(known.head, cursor=0), 0)))
             if isinstance(known, Progress):
-                journal += [line] if known.turn else []  # or it only marks a deleted session
+                if known.turn:  # or it only marks a deleted session
+                    journal.append(line)
             else:
                 journal.clear()
                 yield line
@@ -144,7 +154,8 @@ async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record
 async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Fill an empty ledger, of any driver, from a file that `export` wrote. Returns the number of keys and records."""
     await _refuse_workers(kernel)
-    ledger, path = core_of(kernel).runtime.ledger, Path(path)
+    ledger = core_of(kernel).runtime.ledger
+    path = Path(path)
     if path.exists() and not path.is_file():
         raise InvalidInput(f"{path} is not a regular file, and an import reads it twice: save the export to one first")
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
@@ -152,7 +163,9 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     if await ledger.logs("") or set(used) - {FEEDS}:
         raise InvalidInput("the ledger is not empty: import into a new SQLite file or a new NATS namespace")
     try:
-        await ledger.commit(Batch({IMPORTING: (await ledger.get(IMPORTING)).version}, puts={IMPORTING: b"1"}))
+        await ledger.commit(
+            Batch(expect_keys={IMPORTING: (await ledger.get(IMPORTING)).version}, puts={IMPORTING: b"1"})
+        )
     except Conflict:
         raise InvalidInput("another import into this ledger has begun") from None
     writer = _Writer(ledger)
@@ -168,7 +181,9 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
 
 
 def _read(path: Path) -> Iterator[_Line]:
-    digest, number, trusted = hashlib.sha256(), 0, False
+    digest = hashlib.sha256()
+    number = 0
+    trusted = False
     try:
         with path.open("rb") as file:
             for number, data in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
@@ -176,10 +191,12 @@ def _read(path: Path) -> Iterator[_Line]:
                 if len(data) == _PIECE and not data.endswith(b"\n"):
                     if not data.startswith(b'{"type":"'):
                         raise msgspec.DecodeError
-                    if not (trusted := trusted or _matches_digest(path)):
+                    trusted = trusted or _matches_digest(path)
+                    if not trusted:
                         break
                     data += file.readline()
-                if not (data := data.removeprefix(codecs.BOM_UTF8).rstrip()):
+                data = data.removeprefix(codecs.BOM_UTF8).rstrip()
+                if not data:
                     continue
                 line = _decode_line(data)
                 if isinstance(line, _Start) and line.format > FORMAT:
@@ -199,7 +216,8 @@ def _read(path: Path) -> Iterator[_Line]:
 
 def _matches_digest(path: Path) -> bool:
     """Whether a file is as `export` wrote it. This holds only a piece of it at a time."""
-    digest, at_line_start = hashlib.sha256(), True
+    digest = hashlib.sha256()
+    at_line_start = True
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         while piece := file.readline(_PIECE):
             if at_line_start and piece.startswith('{"type":"end"'):
@@ -233,10 +251,12 @@ class _Writer:
 
     async def _append(self, log: str, value: bytes) -> None:
         if log != self._log:
-            self._log, self._since = log, None
+            self._log = log
+            self._since = None
             if log.startswith(INBOX):  # a turn that was waiting looks at its keys, and parks again
                 self.batch.wakes.append((log.removeprefix(INBOX), decode_delivery(value).handler))
-        if log.startswith(SESSION) and isinstance(known := decode_head(value), Progress):
+        known = decode_head(value) if log.startswith(SESSION) else None
+        if isinstance(known, Progress):
             if self._since is None:
                 await self.flush()
                 self._since = self._positions.get(log, 0)
@@ -245,4 +265,5 @@ class _Writer:
 
     async def flush(self) -> None:
         self._positions.update(await self._ledger.commit(self.batch))
-        self.batch, self._size = Batch(), 0
+        self.batch = Batch()
+        self._size = 0

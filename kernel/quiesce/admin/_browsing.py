@@ -32,22 +32,29 @@ class LoggedEvent(msgspec.Struct, frozen=True):
 async def events(kernel: Kernel, *, before: int | None = None, limit: int = 50) -> list[LoggedEvent]:
     """The event log, newest first. Give the last one's position as `before` to read on."""
     ledger = core_of(kernel).runtime.ledger
-    page, cursor = await ledger.read_back(EVENTS, before, limit), int((await ledger.get(CURSOR)).value or 0)
+    page = await ledger.read_back(EVENTS, before, limit)
+    cursor = int((await ledger.get(CURSOR)).value or 0)
     return [LoggedEvent(each.position, decode_event(each.value), each.position <= cursor) for each in page]
 
 
 async def causes(kernel: Kernel, event: Event, *, within: int | None = None) -> list[Event]:
     """The events that led to one, oldest first, as far back as the log holds them, or `within` so many before it."""
-    ledger, chain, before, passed = core_of(kernel).runtime.ledger, list[Event](), None, 0
+    ledger = core_of(kernel).runtime.ledger
+    chain: list[Event] = []
+    before = None
+    passed = 0
     if within and event.cause:
         before = 1 + await _last_event_by(ledger, event.time)
     while event.cause and not (within and passed >= within):
-        if not (page := await ledger.read_back(EVENTS, before, _PAGE)):
+        page = await ledger.read_back(EVENTS, before, _PAGE)
+        if not page:
             break
-        before, passed = page[-1].position, passed + len(page)
+        before = page[-1].position
+        passed = passed + len(page)
         for earlier in (decode_event(record.value) for record in page):
             if earlier.id == event.cause and earlier.depth < event.depth:
-                chain.append(event := earlier)
+                chain.append(earlier)
+                event = earlier
         await anyio.lowlevel.checkpoint()
     return chain[::-1]
 
@@ -72,15 +79,20 @@ async def _bisect(
     is_earlier: Callable[[Placed], bool],
 ) -> int:
     """The position of the last that is earlier, or 0. Positions have wide gaps, so it also looks at the very next."""
-    low, high = 0, last.position if (last := await ledger.last(log)) else 0
-    while (following := await first_after(low)) and is_earlier(following[0]):
+    last = await ledger.last(log)
+    low = 0
+    high = last.position if last else 0
+    while True:
+        following = await first_after(low)
+        if not following or not is_earlier(following[0]):
+            return low
         low = following[0].position
         middle = (low + max(high, low)) // 2
-        if (found := await first_after(middle)) and is_earlier(found[0]):
+        found = await first_after(middle)
+        if found and is_earlier(found[0]):
             low = found[0].position
         else:
             high = middle
-    return low
 
 
 def session_names(kernel: Kernel) -> AsyncIterator[str]:

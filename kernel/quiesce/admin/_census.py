@@ -14,7 +14,7 @@ from .._storage._paging import Span, check_limit
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values._records import CURSOR, EVENTS, INBOX
-from ._dead_letters import pages_of_dead
+from ._dead_letters import is_within, pages_of_dead
 from ._overview import SessionStatus, SessionWait, count_after, session_status
 from ._workers import handlers, workers
 
@@ -37,18 +37,22 @@ class Census(msgspec.Struct):
 
 async def census(kernel: Kernel, *, observe: Callable[[SessionStatus], None] = lambda status: None) -> Census:
     """It reads what is unfinished or dead, a page at a time. `observe` is shown each unfinished session."""
-    runtime, waits = core_of(kernel).runtime, Counter[str]()
-    ledger, found = runtime.ledger, Census(runtime.clock(), len(await workers(kernel)))
+    runtime = core_of(kernel).runtime
+    waits = Counter[str]()
+    ledger = runtime.ledger
+    found = Census(runtime.clock(), len(await workers(kernel)))
     found.unrouted = await count_after(ledger, EVENTS, int((await ledger.get(CURSOR)).value or 0))
     async for name in logs_under(ledger, INBOX):
-        if (status := await session_status(kernel, name)).turn is None or status.time is None:
+        status = await session_status(kernel, name)
+        if status.turn is None or status.time is None:
             continue
         observe(status)
         found.backlog += await _in_inbox(runtime, name)
         found.oldest_turn = _earlier(status.time, found.oldest_turn)
         waits.update({wait.kind for wait in status.waits})
         if not status.waits:
-            found.busy, found.oldest_busy = found.busy + 1, _earlier(status.time, found.oldest_busy)
+            found.busy += 1
+            found.oldest_busy = _earlier(status.time, found.oldest_busy)
     async for page in pages_of_dead(ledger):
         found.dead_letters += len(page)
     found.waits = dict(waits)
@@ -62,7 +66,8 @@ async def backlog(kernel: Kernel) -> int:
 
 
 async def _in_inbox(runtime: Runtime, session: str) -> int:
-    return await count_after(runtime.ledger, INBOX + session, (await Session(runtime, session).load()).head.cursor)
+    loaded = await Session(runtime, session).load()
+    return await count_after(runtime.ledger, INBOX + session, loaded.head.cursor)
 
 
 def _earlier(time: float, other: float | None) -> float:
@@ -85,24 +90,34 @@ async def find_sessions(
     `states` are those of `SessionStatus`, or kinds of wait, such as "limit". `handler` may be a pattern. `before` and
     `since` bound the status's `time`.
     """
-    ledger, found = core_of(kernel).runtime.ledger, list[SessionStatus]()
-    unfinished = states and not {"committed", "failed", "cancelled"} & {*states}
+
+    def fits(status: SessionStatus) -> bool:
+        its_states = {status.state, *(wait.kind for wait in status.waits)}
+        if states and its_states.isdisjoint(states):
+            return False
+        if not is_within(status.time or 0.0, since, before):
+            return False
+        return scope in (None, status.scope) and fnmatchcase(status.handler or "", handler or "*")
+
+    ledger = core_of(kernel).runtime.ledger
     served = await handlers(kernel, running=True) if "handler" in states else None
-    size = min(check_limit(limit) or _PAGE, _PAGE)
-    names = logs_under(ledger, INBOX, after) if unfinished else _all(ledger, after, size)
-    while len(found) != limit and (name := await anext(names, None)) is not None:
+    page_size = min(check_limit(limit) or _PAGE, _PAGE)
+    only_unfinished = states and {"committed", "failed", "cancelled"}.isdisjoint(states)
+    names = logs_under(ledger, INBOX, after) if only_unfinished else _all_sessions(ledger, after, page_size)
+    found: list[SessionStatus] = []
+    while len(found) != limit:
+        name = await anext(names, None)
+        if name is None:
+            break
         status = await session_status(kernel, name)
         if served is not None and status.turn and status.handler not in served:
             status.waits.append(SessionWait("handler", status.handler or "", None, status.time))
-        in_state = not states or not {status.state, *(wait.kind for wait in status.waits)}.isdisjoint(states)
-        time = status.time or 0.0
-        in_time = (before is None or time < before) and (since is None or time >= since)
-        if in_state and in_time and scope in (None, status.scope) and fnmatchcase(status.handler or "", handler or "*"):
+        if fits(status):
             found.append(status)
     return found
 
 
-async def _all(ledger: Ledger, after: str, size: int) -> AsyncIterator[str]:
+async def _all_sessions(ledger: Ledger, after: str, size: int) -> AsyncIterator[str]:
     while page := await list_sessions(ledger, after=after, limit=size):
         for name in page:
             yield name
@@ -114,5 +129,6 @@ async def logs_under(ledger: Ledger, prefix: str, after: str = "") -> AsyncItera
     """Their names, without the prefix."""
     while page := await ledger.logs_page(Span(prefix, prefix + after, limit=_PAGE)):
         for log in page:
-            yield (after := log.removeprefix(prefix))
+            yield log.removeprefix(prefix)
+        after = page[-1].removeprefix(prefix)
         await anyio.lowlevel.checkpoint()

@@ -65,6 +65,10 @@ async def pages_of_dead(ledger: Ledger, after: str = "", size: int = _PAGE) -> A
         await anyio.lowlevel.checkpoint()
 
 
+def is_within(time: float, since: float | None, before: float | None) -> bool:
+    return (since is None or time >= since) and (before is None or time < before)
+
+
 async def dead_letters(
     kernel: Kernel,
     *,
@@ -83,19 +87,22 @@ async def dead_letters(
 
     def fits(letter: DeadLetter) -> bool:
         named = fnmatchcase(letter.handler, handler or "*") and fnmatchcase(letter.session or "", session or "*")
-        in_time = (before is None or letter.time < before) and (since is None or letter.time >= since)
-        return named and in_time and (error or "").lower() in letter.error.lower()
+        return named and is_within(letter.time, since, before) and (error or "").lower() in letter.error.lower()
 
     letters: list[DeadLetter] = []
     async for page in pages_of_dead(core_of(kernel).runtime.ledger, after, min(check_limit(limit) or _PAGE, _PAGE)):
         letters += filter(fits, (_letter(_decode_dead(key, stored.value or b"")) for key, stored in page))
         if limit is not None and len(letters) >= limit:
             break
-    return letters[:limit] if after or limit is not None else sorted(letters, key=lambda letter: letter.time)
+    if after or limit is not None:
+        return letters[:limit]
+    return sorted(letters, key=lambda letter: letter.time)
 
 
 async def dead_letter(kernel: Kernel, id: str) -> DeadLetter:
-    if (stored := await core_of(kernel).runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is None:
+    """Raises `InvalidInput` if there is none with that id."""
+    stored = await core_of(kernel).runtime.ledger.get(DEAD + _json.check_name(id, "an id"))
+    if stored.value is None:
         raise InvalidInput(f'there is no dead letter "{id}"')
     return _letter(_decode_dead(DEAD + id, stored.value))
 
@@ -105,7 +112,10 @@ async def with_whole_errors(kernel: Kernel, turns: Iterable[TurnRecord]) -> list
     ledger = core_of(kernel).runtime.ledger
     found = []
     for turn in turns:
-        if turn.status == "failed" and (stored := (await ledger.get(DEAD + turn.id)).value):
+        stored = None
+        if turn.status == "failed":
+            stored = (await ledger.get(DEAD + turn.id)).value
+        if stored:
             dead = _decode_dead(DEAD + turn.id, stored)
             if dead.time == turn.time:  # or else it has been retried, and has failed again
                 turn = msgspec.structs.replace(turn, error=dead.error)
@@ -116,15 +126,25 @@ async def with_whole_errors(kernel: Kernel, turns: Iterable[TurnRecord]) -> list
 async def whole_error(kernel: Kernel, ending: Failed) -> str:
     """The error of a turn that has just failed, as its dead letter has it."""
     stored = (await core_of(kernel).runtime.ledger.get(DEAD + ending.turn)).value
-    return _decode_dead(DEAD + ending.turn, stored).error if stored else ending.error
+    if stored:
+        return _decode_dead(DEAD + ending.turn, stored).error
+    return ending.error
 
 
 def _letter(dead: Dead) -> DeadLetter:
-    turn, effects = dead.delivery, [entry.name for entry in dead.delivery.journal if entry.effect != "none"]
+    turn = dead.delivery
     return DeadLetter(
-        turn.id, dead.session, turn.handler, turn.trigger, turn.event, dead.error, dead.time, effects,
-        [entry.name for entry in _recorded_failures(dead)], _is_undone(turn),
-    )  # fmt: skip
+        id=turn.id,
+        session=dead.session,
+        handler=turn.handler,
+        trigger=turn.trigger,
+        event=turn.event,
+        error=dead.error,
+        time=dead.time,
+        effects=[entry.name for entry in turn.journal if entry.effect != "none"],
+        failed_calls=[entry.name for entry in _recorded_failures(dead)],
+        undone=_is_undone(turn),
+    )
 
 
 def _is_undone(turn: Delivery) -> bool:
@@ -159,6 +179,7 @@ async def retry_dead_letter(
 
 
 async def discard_dead_letter(kernel: Kernel, id: str, *, time: float | None = None) -> None:
+    """Delete a dead letter. Given its `time`, it refuses one that has been retried and has failed again since."""
     await _remove(core_of(kernel).runtime, id, time, retry=False)
 
 
@@ -166,10 +187,15 @@ async def _remove(
     runtime: Runtime, id: str, time: float | None, *, retry: bool, fresh: bool = False, again: bool = False
 ) -> None:
     """Remove a dead letter, and perhaps put it back at the end of its inbox."""
-    while (stored := await runtime.ledger.get(DEAD + _json.check_name(id, "an id"))).value is not None:
-        batch = Batch(expect_keys={DEAD + id: stored.version}, puts={DEAD + id: None, CANCEL + id: None})
-        if time not in (None, (dead := _decode_dead(DEAD + id, stored.value)).time):
+    key = DEAD + _json.check_name(id, "an id")
+    while True:
+        stored = await runtime.ledger.get(key)
+        if stored.value is None:
+            raise InvalidInput(f'there is no dead letter "{id}"')
+        dead = _decode_dead(key, stored.value)
+        if time not in (None, dead.time):
             raise InvalidInput(f"dead letter {id} has been retried since, and has failed again: {dead.error}")
+        batch = Batch(expect_keys={key: stored.version}, puts={key: None, CANCEL + id: None})
         if retry:
             await _requeue(runtime, batch, dead, fresh, again)
         try:
@@ -177,7 +203,6 @@ async def _remove(
             return
         except Conflict:
             continue
-    raise InvalidInput(f'there is no dead letter "{id}"')
 
 
 async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, again: bool) -> None:
@@ -196,7 +221,8 @@ async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, agai
     # What no effect rests on runs again, or mending the cause would change nothing.
     delivery.journal = [entry for entry in delivery.journal if entry.binding or entry.effect != "none"]
     if fresh:
-        delivery.id, delivery.journal = runtime.new_id(), []
+        delivery.id = runtime.new_id()
+        delivery.journal = []
     recorded = (await read_triggers(runtime.ledger))[0].get(delivery.trigger or "")
     if dead.session is not None:
         delivery.options = recorded.trigger.options if recorded else delivery.options  # they may have been mended

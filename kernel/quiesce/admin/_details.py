@@ -76,7 +76,8 @@ async def session_details(kernel: Kernel, session: str) -> SessionDetails:
     found.errors = [PastError(turn.id, turn.time, turn.error or "") for turn in failed]
     children = ended[0].children if ended else []
     loaded = await Session(runtime, session).load()
-    if delivery := await loaded.next_delivery():
+    delivery = await loaded.next_delivery()
+    if delivery:
         try:
             journal = await loaded.journal(delivery)
         except Fenced:  # the turn has just ended
@@ -92,7 +93,8 @@ async def session_details(kernel: Kernel, session: str) -> SessionDetails:
 
 
 async def _add_queue(found: SessionDetails, session: Session) -> None:
-    ledger, inbox = session.runtime.ledger, INBOX + session.name
+    ledger = session.runtime.ledger
+    inbox = INBOX + session.name
     first = [decode_delivery(each.value) for each in await ledger.read(inbox, session.head.cursor, _LISTED + 1)]
     found.queue = [QueuedTurn(each.id, each.handler, each.event.subject, each.event.time) for each in first[1:]]
     found.queued = max(await count_after(ledger, inbox, session.head.cursor) - 1, 0)
@@ -103,7 +105,8 @@ def _add_journal(found: SessionDetails, journal: Journal) -> None:
     found.calls = [_call(entry) for entry in journal.entries.values() if not entry.name.endswith("()")]
     found.undos = [decode(entry.result)["tool"] for entry in journal.entries.values() if entry.name == UNDO][::-1]
     found.errors += [PastError(journal.turn, time, error) for time, error in journal.status.errors]
-    if (ending := journal.entries.get(ENDING)) and ending.error and ending.error.code == "failed":
+    ending = journal.entries.get(ENDING)
+    if ending and ending.error and ending.error.code == "failed":
         found.errors.append(PastError(journal.turn, ending.time, ending.error.message))
 
 

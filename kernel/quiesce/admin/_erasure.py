@@ -47,7 +47,9 @@ async def erase(kernel: Kernel, scope: str, *, collections: Collection[str] = ()
 
 async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str, ...]) -> Erased:
     """Sessions go last, since they say what else was the scope's. So if this is interrupted, it can be run again."""
-    ledger, erased, cleaner = runtime.ledger, Erased(), Cleaner(runtime)
+    ledger = runtime.ledger
+    erased = Erased()
+    cleaner = Cleaner(runtime)
     own, strayed, handled, wrote = await _survey(runtime, scope)
     emptied: set[str] = set()
     events: set[tuple[str, float]] = set()
@@ -60,14 +62,10 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         trims = await _drop_events(runtime, belongs, events)
         letters = [key for key, each in dead if each.session in own or belongs(each.delivery.event)]
         await drop_keys(runtime, letters)
-        erased.events, erased.dead_letters = erased.events + len(trims), erased.dead_letters + len(letters)
+        erased.events += len(trims)
+        erased.dead_letters += len(letters)
         emptied |= own
-        for name in strayed | (cleaner.shared_sessions & handled.keys()):
-            shared = name in cleaner.shared_sessions
-            if dropped := await _drop_strays(runtime, name, scope, belongs if shared else lambda event: False):
-                trims += dropped
-                if shared:  # a recording of it, say, would hold the same events
-                    await hooks.run_each("delete_session", session=name, scope=None, cleanup=cleaner)
+        trims += await _drop_from_other_sessions(runtime, hooks, cleaner, scope, belongs, strayed, handled.keys())
         for name in sorted(own or emptied):  # the last round is for what their turns wrote meanwhile
             await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
         left = await _drop_state(runtime, cleaner, prefixes, emptied)
@@ -81,12 +79,36 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
     await _finish_trims(runtime)
     if strayed or cleaner.shared_sessions & handled.keys():
         handled = (await _survey(runtime, scope)).handled
-    if scrub := getattr(ledger, "scrub", None):  # a driver that can overwrite what has been deleted
+    scrub = getattr(ledger, "scrub", None)
+    if scrub:  # a driver that can overwrite what has been deleted
         await scrub()
-    erased.sessions, erased.keys = len(emptied), cleaner.dropped
+    erased.sessions = len(emptied)
+    erased.keys = cleaner.dropped
     erased.kept_sessions = sorted(name for name, seen in handled.items() if seen & events)
     erased.kept_keys = sorted((wrote & left) - cleaner.rewritten)
     return erased
+
+
+async def _drop_from_other_sessions(
+    runtime: Runtime,
+    hooks: Hooks,
+    cleaner: Cleaner,
+    scope: str,
+    belongs: Callable[[Event], bool],
+    strayed: set[str],
+    existing: Collection[str],
+) -> list[Trim]:
+    """The scope's messages that strayed into them, and its events in the sessions that plugins say are shared."""
+    shared = cleaner.shared_sessions.intersection(existing)
+    trims = []
+    for name in strayed - shared:
+        trims += await _drop_strays(runtime, name, scope, lambda event: False)
+    for name in shared:
+        dropped = await _drop_strays(runtime, name, scope, belongs)
+        if dropped:  # a recording of the session, say, would hold the same events
+            await hooks.run_each("delete_session", session=name, scope=None, cleanup=cleaner)
+        trims += dropped
+    return trims
 
 
 async def _drop_state(runtime: Runtime, cleaner: Cleaner, prefixes: tuple[str, ...], sessions: set[str]) -> set[str]:
@@ -104,7 +126,8 @@ async def _finish_trims(runtime: Runtime) -> None:
         session = await Session(runtime, log.removeprefix(SESSION)).load()
         if session.latest and not session.latest.turn:
             trims += [(log, 0, session.latest.since), (INBOX + session.name, 0, session.head.cursor)]
-    if trims := [trim for trim in trims if await remains(runtime.ledger, trim)]:
+    trims = [trim for trim in trims if await remains(runtime.ledger, trim)]
+    if trims:
         await runtime.commit(Batch(trims=trims))
         await until_gone(runtime.ledger, trims)
 
@@ -135,7 +158,8 @@ async def _survey(runtime: Runtime, scope: str) -> _Survey:
         head = (await Session(runtime, name).load()).head
         pending = [decode_delivery(record.value) for record in await runtime.ledger.read(INBOX + name, head.cursor)]
         turns = await read_turns(runtime.ledger, name)
-        found.handled[name] = {_identity(event) for event in [*(t.event for t in turns), *(d.event for d in pending)]}
+        found.handled[name] = {_identity(turn.event) for turn in turns}
+        found.handled[name] |= {_identity(delivery.event) for delivery in pending}
         if head.scope_for(pending[0].scope if pending else None) == scope:
             found.own.add(name)
             found.wrote.update(key for turn in turns for key in turn.wrote)
@@ -176,7 +200,8 @@ async def _drop_events(runtime: Runtime, belongs: Callable[[Event], bool], known
     while page := await read_page(runtime.ledger, EVENTS, after):
         batch = Batch()
         for record in page:
-            if belongs(event := decode_event(record.value)):
+            event = decode_event(record.value)
+            if belongs(event):
                 known.add(_identity(event))
                 batch.trims.append((EVENTS, after, record.position))
             after = record.position

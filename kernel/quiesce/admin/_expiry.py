@@ -21,31 +21,38 @@ async def expire_session(kernel: Kernel, seen: SessionStatus) -> bool:
 
     Its dead letters stay. A message that arrives meanwhile begins the session afresh.
     """
-    core, log = core_of(kernel), SESSION + seen.name
+    core = core_of(kernel)
+    log = SESSION + seen.name
     session = await Session(core.runtime, seen.name).load()
     if session.version != seen.version or await session.next_delivery():
         return False
     async with cleanup_hooks(core) as hooks:
         await hooks.run_each("delete_session", session=seen.name, scope=seen.scope, cleanup=Cleaner(core.runtime))
     blank = _json.dumps(blank_record(session, session.head.cursor))
+    batch = Batch(expect_logs={log: session.version}, appends=[(log, blank)], trims=[(log, 0, session.version)])
     with suppress(Conflict):
-        await core.runtime.commit(Batch({}, {log: session.version}, {}, [(log, blank)], [(log, 0, session.version)]))
+        await core.runtime.commit(batch)
         return True
     return False
 
 
 async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
     """Remove the turns that ended before a time from a session's history, but for its last. Returns how many."""
-    runtime, log, removed, through = core_of(kernel).runtime, SESSION + session, 0, 0
+    runtime = core_of(kernel).runtime
+    log = SESSION + session
+    removed = 0
+    through = 0
     last = (await Session(runtime, session).load()).since  # what follows it is the journal
-    size = 1
+    size = 1  # in most sessions, the first record shows that nothing is old enough
     while page := await read_page(runtime.ledger, log, through, size):
         start = through
         for record in page:
             found = decode_session(record.value)
             if record.position >= last or (isinstance(found, Edge) and found.turn.time >= before):
                 break
-            removed, through = removed + isinstance(found, Edge), record.position
+            if isinstance(found, Edge):
+                removed += 1
+            through = record.position
         if through != start:
             await runtime.commit(Batch(trims=[(log, 0, through)], durable=False))
         if through != page[-1].position:
@@ -68,13 +75,16 @@ async def reclaim(kernel: Kernel, *, thorough: bool = False) -> int:
 
 async def _drop_mark(runtime: Runtime, name: str) -> None:
     """The mark fences a worker that stalled in the session's first turn, and so stays for as long as an event's id."""
-    session, log, inbox = await Session(runtime, name).load(), SESSION + name, INBOX + name
+    session = await Session(runtime, name).load()
+    log = SESSION + name
+    inbox = INBOX + name
     mark = session.latest
     if mark is None or mark.turn or mark.status.noted_at > runtime.clock() - runtime.settings.retention:
         return
-    if last := await runtime.ledger.last(inbox):
+    last = await runtime.ledger.last(inbox)
+    if last:
         if last.position <= session.head.cursor:  # a trim was lost, and without the mark these would run again
             await runtime.commit(Batch(trims=[(inbox, 0, last.position)]))
         return
     with suppress(Conflict):
-        await runtime.commit(Batch({}, {log: session.version, inbox: 0}, trims=[(log, 0, session.version)]))
+        await runtime.commit(Batch(expect_logs={log: session.version, inbox: 0}, trims=[(log, 0, session.version)]))

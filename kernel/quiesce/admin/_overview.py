@@ -10,7 +10,7 @@ from .._storage._ledger import Ledger, read_page
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_session
 from .._values._event import Event
-from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status
+from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status, Wait
 
 
 class SessionWait(msgspec.Struct, frozen=True):
@@ -40,41 +40,52 @@ class SessionStatus(msgspec.Struct):
 
 async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     """Where a session stands, without reading its log."""
-    runtime, name = core_of(kernel).runtime, _json.check_name(session, "a session")
+    runtime = core_of(kernel).runtime
+    name = _json.check_name(session, "a session")
     last = await runtime.ledger.last(SESSION + name)
     record = decode_session(last.value) if last else None
     head = record.head if record else Head()
     found = SessionStatus(name, head.scope, head.turns, last.position if last else 0)
-    if queued := await runtime.ledger.read(INBOX + name, head.cursor, 1):
+    queued = await runtime.ledger.read(INBOX + name, head.cursor, 1)
+    if queued:
         delivery = decode_delivery(queued[0].value)
         found.waits = _waits(record.status) if isinstance(record, Progress) else []
         found.state = "waiting" if any(wait.kind != "retry" for wait in found.waits) else "busy"
         found.scope = head.scope_for(delivery.scope)
-        found.handler, found.time = delivery.handler, delivery.event.time
-        found.turn, found.event = delivery.id, delivery.event
+        found.handler = delivery.handler
+        found.time = delivery.event.time
+        found.turn = delivery.id
+        found.event = delivery.event
         return found
     if isinstance(record, Progress) and head.turns:  # it only passed over a message
         before = await runtime.ledger.read(SESSION + name, record.since - 1, 1)
         record = decode_session(before[0].value) if before else None
     if isinstance(record, Edge):
-        found.state, found.handler, found.time = record.turn.status, record.turn.handler, record.turn.time
+        found.state = record.turn.status
+        found.handler = record.turn.handler
+        found.time = record.turn.time
     return found
 
 
 def _waits(status: Status) -> list[SessionWait]:
-    if status.waits:  # a held turn's time is only when it will look again
-        return [SessionWait(w.kind, w.about, w.key or None, w.since, None if w.held else w.until) for w in status.waits]
-    if status.waiting or status.resume_at is None:  # an earlier release stored only the keys
-        return [SessionWait("key", "", key, None, status.resume_at) for key in status.waiting]
-    return [
-        SessionWait("retry", status.errors[-1][1] if status.errors else "", None, status.noted_at, status.resume_at)
-    ]
+    if status.waits:
+        return [_shown(wait) for wait in status.waits]
+    if status.waiting or status.resume_at is None:  # a record of format 1 may hold only the keys
+        return [SessionWait("key", "", key, until=status.resume_at) for key in status.waiting]
+    last_error = status.errors[-1][1] if status.errors else ""
+    return [SessionWait("retry", last_error, since=status.noted_at, until=status.resume_at)]
+
+
+def _shown(wait: Wait) -> SessionWait:
+    until = None if wait.held else wait.until  # a held turn's time is only when it will look again
+    return SessionWait(wait.kind, wait.about, wait.key or None, wait.since, until)
 
 
 async def count_after(ledger: Ledger, log: str, after: int) -> int:
     total = 0
     while page := await read_page(ledger, log, after):
-        total, after = total + len(page), page[-1].position
+        total += len(page)
+        after = page[-1].position
         await anyio.sleep(0)
     return total
 

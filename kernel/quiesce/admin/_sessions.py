@@ -50,7 +50,8 @@ async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | No
     runtime = core_of(kernel).runtime
     await require_session(runtime.ledger, session)
     turns = await read_turns(runtime.ledger, session)
-    if not 1 <= (through := len(turns) if turn is None else turn) <= len(turns):
+    through = len(turns) if turn is None else turn
+    if not 1 <= through <= len(turns):
         raise InvalidInput(
             f'session "{session}" has {len(turns)} finished turns, so it cannot be cut at turn {through}'
         )
@@ -59,9 +60,8 @@ async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | No
     for record in turns[:through]:
         # What the turn spent and started stays the original's, or it would be counted, or deleted, twice.
         copy = msgspec.structs.replace(record, usage=[], calls=[], children=[], position=0)
-        batch.appends.append(
-            (SESSION + new, _json.dumps(Edge(Head(target.head.cursor, copy.number, copy.scope), copy)))
-        )
+        edge = Edge(Head(target.head.cursor, copy.number, copy.scope), copy)
+        batch.appends.append((SESSION + new, _json.dumps(edge)))
     with suppress(Conflict):
         if not await session_exists(runtime.ledger, new):
             await runtime.commit(batch)
@@ -84,9 +84,9 @@ async def delete_session(kernel: Kernel, session: str) -> None:
 
 def blank_record(session: Session, cursor: int) -> Progress:
     """What marks a session that has been removed, and when."""
-    return Progress(
-        Head(cursor), session.version, "", Status(noted_at=session.runtime.clock()), session.runtime.new_id()
-    )
+    runtime = session.runtime
+    status = Status(noted_at=runtime.clock())
+    return Progress(head=Head(cursor), since=session.version, turn="", status=status, nonce=runtime.new_id())
 
 
 async def empty(runtime: Runtime, name: str) -> list[Trim]:
@@ -97,11 +97,13 @@ async def empty(runtime: Runtime, name: str) -> list[Trim]:
         pending = [decode_delivery(record.value) for record in inbox]
         cursor = inbox[-1].position if inbox else session.head.cursor
         blank = blank_record(session, cursor)
-        trims = [(log + name, 0, at) for log, at in ((SESSION, session.version), (INBOX, cursor)) if at]
-        cancel: dict[str, bytes | None] = {CANCEL + delivery.id: b"1" for delivery in pending[:1]}
-        await runtime.commit(
-            Batch({}, {SESSION + name: session.version}, cancel, [(SESSION + name, _json.dumps(blank))], trims)
-        )
+        ends = {SESSION + name: session.version, INBOX + name: cursor}
+        trims = [(log, 0, end) for log, end in ends.items() if end]
+        batch = Batch(expect_logs={SESSION + name: session.version}, trims=trims)
+        batch.appends.append((SESSION + name, _json.dumps(blank)))
+        if pending:
+            batch.puts[CANCEL + pending[0].id] = b"1"
+        await runtime.commit(batch)
         return session, pending, trims
 
     session, pending, trims = await change_from_outside(runtime, name, replace)
@@ -116,7 +118,8 @@ async def drop_turns(
     """Remove some turns from a session that lives on."""
 
     async def drop(session: Session) -> list[Trim]:
-        log, batch = SESSION + name, Batch(expect_logs={SESSION + name: session.version})
+        log = SESSION + name
+        batch = Batch(expect_logs={SESSION + name: session.version})
         turns = [turn for turn in await read_turns(runtime.ledger, name) if ended(turn)]
         batch.trims += [(log, turn.position - 1, turn.position) for turn in turns]
         if turns and turns[-1].position == session.version:  # the last record says where the session stands
@@ -124,7 +127,8 @@ async def drop_turns(
             batch.appends.append((log, _json.dumps(stand)))
         begun = session.latest.turn if session.latest else None  # it owns the journal, and must end
         for record in await runtime.ledger.read(INBOX + name, session.head.cursor):
-            if (delivery := decode_delivery(record.value)).id != begun and queued(delivery):
+            delivery = decode_delivery(record.value)
+            if delivery.id != begun and queued(delivery):
                 batch.trims.append((INBOX + name, record.position - 1, record.position))
         if batch.trims:
             await runtime.commit(batch)
@@ -137,7 +141,10 @@ async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery
     """The fence keeps a running turn from committing. This waits until it has stopped, and tells who waits for it."""
     runtime.bus.publish(CANCELLED, b"")
     with anyio.move_on_after(runtime.settings.lease * 2):
-        while not (lease := await runtime.ledger.claim(session.name, runtime.settings.lease)):
+        while True:
+            lease = await runtime.ledger.claim(session.name, runtime.settings.lease)
+            if lease:
+                break
             await anyio.sleep(0.02)
         now = await Session(runtime, session.name).load()
         newer = await now.next_delivery()
@@ -147,7 +154,7 @@ async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery
     waiter = session.name, pending[0].handler
     await commit_state(runtime, runtime.commit, Reads(runtime.ledger), {}, waiter=waiter, watch=watched)
     for delivery in pending:
-        ending = _json.dumps(Failed(delivery.id, session.name, "the session was deleted", True, []))
+        ending = _json.dumps(Failed(delivery.id, session.name, "the session was deleted", cancelled=True, usage=[]))
         if delivery.reply_key:
             writes: Writes = {delivery.reply_key: [("put", msgspec.Raw(ending))]}
             await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)

@@ -29,7 +29,8 @@ class UnfinishedTurn(msgspec.Struct, frozen=True):
 
 async def unfinished_turns(kernel: Kernel, session: str, *, limit: int | None = None) -> list[UnfinishedTurn]:
     """The turn in progress, then those that are queued. The first is "running" even while it needs a worker."""
-    runtime, name = core_of(kernel).runtime, _json.check_name(session, "a session")
+    runtime = core_of(kernel).runtime
+    name = _json.check_name(session, "a session")
     while True:
         try:
             return await _read(runtime, await Session(runtime, name).load(), limit)
@@ -44,7 +45,9 @@ async def _read(runtime: Runtime, session: Session, limit: int | None) -> list[U
     if not inbox:
         return []
     scope = session.head.scope_for(inbox[0].scope)
-    turns = [UnfinishedTurn(d.id, d.handler, d.event, d.context) for d in inbox if d.scope in (None, scope)]
+    turns = [
+        UnfinishedTurn(each.id, each.handler, each.event, each.context) for each in inbox if each.scope in (None, scope)
+    ]
     if turns and turns[0].id == inbox[0].id:
         journal = await session.journal(inbox[0])
         parked = await still_waiting(ledger, journal.status, runtime.clock())

@@ -38,12 +38,14 @@ async def handlers(kernel: Kernel, *, running: bool = False) -> list[str]:
 
 async def triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
-    return [recorded.trigger for recorded in (await read_triggers(core_of(kernel).runtime.ledger))[0].values()]
+    table, _ = await read_triggers(core_of(kernel).runtime.ledger)
+    return [recorded.trigger for recorded in table.values()]
 
 
 async def forget_trigger(kernel: Kernel, name: str) -> None:
     """Stop routing for a trigger whose plugin has gone. A worker that still has it records it again."""
-    if name not in (known := [trigger.name for trigger in await triggers(kernel)]):
+    known = [trigger.name for trigger in await triggers(kernel)]
+    if name not in known:
         raise InvalidInput(f'there is no trigger "{name}".{suggest(name, known)}')
     await edit_triggers(core_of(kernel).runtime.ledger, lambda table: {key: table[key] for key in table if key != name})
 
@@ -55,7 +57,8 @@ async def tell_workers(
     runtime = core_of(kernel).runtime
     alive = [worker.id for worker in await _alive(runtime)]
     chosen = list(workers) or alive
-    if unknown := [id for id in chosen if id not in alive]:
+    unknown = [id for id in chosen if id not in alive]
+    if unknown:
         raise InvalidInput(f'no worker "{unknown[0]}" is running.{suggest(unknown[0], alive)}')
     if not alive:
         raise InvalidInput("no worker is running: start one with `quiesce serve`")
@@ -70,13 +73,15 @@ async def _repeat(runtime: Runtime, order: Order, timeout: float) -> dict[str, s
     answered = Signal()
 
     def receive(payload: bytes) -> None:
-        answers.update([_json.decode(payload, tuple[str, str | None])])
+        worker, error = _json.decode(payload, tuple[str, str | None])
+        answers[worker] = error
         answered.fire()
 
     async with runtime.bus.subscribe(f"{CONTROL}/{order.id}", receive):
         with anyio.move_on_after(timeout):
             while silent := [id for id in order.workers if id not in answers]:
-                order.workers, notice = silent, answered.next
+                order.workers = silent
+                notice = answered.next
                 runtime.bus.publish(CONTROL, _json.dumps(order))
                 await notice.wait(POLL)
     return answers

@@ -70,8 +70,12 @@ async def _command(action: Action, name: str, chosen: list[str] | None, as_json:
         outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or ())
     if as_json:
         show([{"name": worker, "error": error} for worker, error in outcomes.items()], as_json=True)
-    for worker, error in () if as_json else outcomes.items():
-        print(harmless(f"{worker}: {error or f'{action}ed {name}'}"), file=sys.stderr if error else sys.stdout)
+    else:
+        for worker, error in outcomes.items():
+            if error:
+                print(harmless(f"{worker}: {error}"), file=sys.stderr)
+            else:
+                print(harmless(f"{worker}: {action}ed {name}"))
     if any(outcomes.values()):
         raise typer.Exit(1)
 

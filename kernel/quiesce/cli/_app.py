@@ -75,9 +75,10 @@ def _build(arguments: list[str]) -> typer.Typer:
     targets = {name: f"{__package__}.{target}" for name, target in _COMMANDS.items()}
     targets |= {name: f"{point.module}:{point.attr}" for name, point in entry_points("quiesce.commands").items()}
     named = {name: target for name, target in targets.items() if name.partition(".")[0] in arguments[:1]}
-    app, groups = _group("An event-driven plugin microkernel for LLM agents."), dict[str, typer.Typer]()
+    app = _group("Run turns, serve events, and look into the ledger.")
+    groups: dict[str, typer.Typer] = {}
     app.callback(no_args_is_help=True)(_options)
-    for name, target in (named or targets).items():
+    for name, target in sorted((named or targets).items()):
         first, dot, verb = name.partition(".")
         if dot and first not in groups:
             app.add_typer(groups.setdefault(first, _group(_GROUPS.get(first, ""))), name=first)
@@ -89,8 +90,10 @@ def _build(arguments: list[str]) -> typer.Typer:
                 app.add_typer(groups.setdefault(name, command), name=name)
             elif dot and not verb:  # what the group does by itself
                 groups[first].callback(invoke_without_command=True)(command)
+            elif dot:
+                groups[first].command(verb)(command)
             else:
-                (groups[first] if dot else app).command(verb or name)(command)
+                app.command(name)(command)
         except Exception as error:
             logging.getLogger("quiesce").warning('the command "%s" failed to load: %s', name, locate(error))
     return app

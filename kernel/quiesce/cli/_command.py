@@ -39,11 +39,12 @@ def open_kernel(config: Path | None, *, role: Role = "client", plugins: Iterable
 
 
 def harmless(text: str) -> str:
-    """Text from an event or a model must not drive the terminal."""
-    return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+    """Text with its control codes escaped. Text from outside must not drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
 def compact(value: Any) -> str:
+    """A value as one line of JSON."""
     return _json.dumps(value).decode()
 
 
@@ -58,13 +59,21 @@ def show(value: Any, *, as_json: bool = False) -> None:
 def show_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:
     """Print some columns of the rows, or with `as_json` all of them."""
     if as_json:
-        return show(rows, as_json=True)
-    cells = [[name.upper() for name in columns], *([_cell(row.get(name)) for name in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells if rows else ():
+        show(rows, as_json=True)
+        return
+    if not rows:
+        return
+    lines = [[name.upper() for name in columns]]
+    lines += [[_cell(row.get(name)) for name in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def _cell(value: Any) -> str:
-    text = ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else "" if value is None else str(value)
-    return harmless(text.partition("\n")[0])
+    if value is None:
+        return ""
+    if isinstance(value, (list, tuple)):
+        value = ", ".join(map(str, value))
+    first_line, _, _ = str(value).partition("\n")
+    return harmless(first_line)

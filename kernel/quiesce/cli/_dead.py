@@ -25,7 +25,8 @@ def _filters(
 ) -> dict[str, Any]:
     before, since = (None if age is None else kernel.clock() - seconds_in(age) for age in (older, newer))
     given = {"handler": handler, "session": session, "error": error, "before": before, "since": since}
-    if empty := [name for name, value in given.items() if value == ""]:  # such as an unset variable of the shell
+    empty = [name for name, value in given.items() if value == ""]
+    if empty:  # such as an unset variable of the shell
         raise InvalidInput(f"--{empty[0]} is empty")
     return {name: value for name, value in given.items() if value is not None}
 

@@ -62,7 +62,8 @@ def _json_hint(text: str, error: str) -> str:
         return " It is empty."
     if text[:1].isalpha():
         return """ Text needs quotes, as in '"hello"', and a file needs "@" before its name."""
-    if not (byte := re.search(r"\(byte (\d+)\)", error)):
+    byte = re.search(r"\(byte (\d+)\)", error)
+    if not byte:
         return ""
     data = text.encode(errors="replace")
     before, after = (part.decode(errors="ignore") for part in (data[: int(byte[1])], data[int(byte[1]) :]))

@@ -35,7 +35,7 @@ async def state_list(
 
 @synchronous
 async def mounts(as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Show the mount table: tools, models, handlers, triggers and services."""
+    """Show the mount table: tools, handlers, triggers and services."""
     async with open_kernel(config, role="inspector") as kernel:
         rows = [_describe(mount) for mount in kernel.mounts.all if mount.plugin]
     remote = ["workers"] if any("workers" in row for row in rows) else []
@@ -47,13 +47,18 @@ def _describe(mount: Mount) -> dict[str, Any]:
     service = mount.service
     row: dict[str, Any] = {"name": mount.name, "kind": "service", "plugin": mount.plugin, "contract": mount.contract}
     if isinstance(service, Tool):
-        row |= {
-            name: getattr(service, name) for name in ("kind", "effect", "description", "input_schema", "output_schema")
-        }
-        return row | ({"workers": service.meta["workers"]} if "workers" in service.meta else {})
-    if isinstance(service, Trigger):
-        return row | {"kind": "trigger", "description": f"{service.subject} -> {service.handler}"}
-    return row | ({"kind": "handler"} if isinstance(service, Handler) else {"description": mount.contract})
+        for name in ("kind", "effect", "description", "input_schema", "output_schema"):
+            row[name] = getattr(service, name)
+        if "workers" in service.meta:
+            row["workers"] = service.meta["workers"]
+    elif isinstance(service, Trigger):
+        row["kind"] = "trigger"
+        row["description"] = f"{service.subject} -> {service.handler}"
+    elif isinstance(service, Handler):
+        row["kind"] = "handler"
+    else:
+        row["description"] = mount.contract
+    return row
 
 
 @synchronous

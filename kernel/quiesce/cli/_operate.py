@@ -40,7 +40,8 @@ async def emit(
         async with open_kernel(config) as kernel:
             for value, name in events:
                 if wait:
-                    show(ending := await kernel.ask(subject, value), as_json=True)
+                    ending = await kernel.ask(subject, value)
+                    show(ending, as_json=True)
                     raise typer.Exit(not isinstance(ending, Committed))
                 stored = await kernel.emit(subject, value, id=name)
                 show({"id": stored} if as_json else stored)

@@ -44,8 +44,9 @@ async def serve(
 ) -> None:
     """Run a worker. SIGINT or SIGTERM drains it; a second one leaves running turns to resume later."""
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
-    for handler in logger.handlers if as_json else ():
-        handler.setFormatter(_JsonLines())
+    if as_json:
+        for handler in logger.handlers:
+            handler.setFormatter(_JsonLines())
     reporter = [] if quiet else [SimpleNamespace(__name__="serve-log", after_edge=after_edge)]
     stop = anyio.Event()
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
@@ -83,8 +84,10 @@ async def _reload_on_change(kernel: Kernel, *, task_status: anyio.abc.TaskStatus
         # Folders, since editors save by replacing a file. Notices only say when to look; the timeout covers a gap.
         folders = _folders(kernel)
         async for _ in watchfiles.awatch(*folders, recursive=False, rust_timeout=1000, yield_on_timeout=True):
-            before, seen = seen, _modified(kernel)
-            if changed := {path for path in {*before, *seen} if before.get(path) != seen.get(path)}:
+            before = seen
+            seen = _modified(kernel)
+            changed = {path for path in {*before, *seen} if before.get(path) != seen.get(path)}
+            if changed:
                 try:
                     await kernel.refresh(changed | failed)
                     logger.info("reloaded %s", ", ".join(sorted(path.name for path in changed)))
@@ -110,7 +113,8 @@ def _modified(kernel: Kernel) -> dict[Path, tuple[int, int]]:
     found = {}
     for file in _files(kernel):
         try:
-            found[file] = (status := file.stat()).st_mtime_ns, status.st_size
+            status = file.stat()
         except OSError:  # removed just now
             continue
+        found[file] = status.st_mtime_ns, status.st_size
     return found

@@ -22,14 +22,19 @@ def simulate(
     from ..testing._seeded import run_seed
 
     logger.setLevel(logging.CRITICAL)  # the faults are meant
-    done, ended, trace, started = 0, 0, "", time.process_time()
+    done = 0
+    ended = 0
+    trace = ""
+    started = time.process_time()
     while done < runs or ended < turns:
         try:
             run = run_seed(seed + done)
         except Violation as violation:
             show(f"{violation}\nTo see it again: quiesce simulate --seed {seed + done} --runs 1")
             raise typer.Exit(1) from None
-        done, ended, trace = done + 1, ended + run.turns, digest((trace + run.digest).encode())
+        done += 1
+        ended += run.turns
+        trace = digest((trace + run.digest).encode())
     rate = round(ended * 60 / (time.process_time() - started))
     if as_json:
         return show({"seed": seed, "runs": done, "turns": ended, "digest": trace}, as_json=True)
