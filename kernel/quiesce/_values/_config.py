@@ -13,6 +13,7 @@ import msgspec
 import msgspec.inspect as types
 
 from ._errors import InvalidInput, suggest
+from ._text import decode_text
 from ._types import adapter, check_understood, validated
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Config:
         found = path is not None or file.exists()
         if found:
             try:
-                data = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+                data = tomllib.loads(decode_text(file.read_bytes()))
             except OSError as error:
                 raise InvalidInput(f"cannot read {file}: {error.strerror}") from None
             except UnicodeDecodeError:

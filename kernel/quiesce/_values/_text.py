@@ -3,9 +3,9 @@
 import json
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that Windows writes, without its byte-order mark. Raises `UnicodeDecodeError`."""
-    return data.decode(json.detect_encoding(data))
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that Windows writes, without its byte-order mark. `errors` is as for `bytes.decode`."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def well_formed(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import InvalidInput
 from .._values import _json
+from .._values._text import decode_text
 
 _LARGEST = 8 * _json.MAX_BYTES  # indents and escapes make a text longer than the value that it holds
 
@@ -38,7 +39,7 @@ def _text(data: bytes, name: str, errors: str = "strict") -> str:
             f"{name} is longer than {_LARGEST >> 20} MiB, and the limit on a value is {_json.MAX_BYTES >> 20} MiB"
         )
     try:
-        return data.decode("utf-8-sig", errors)
+        return decode_text(data, errors)
     except UnicodeDecodeError:
         raise InvalidInput(f"{name} is not UTF-8 text") from None
 

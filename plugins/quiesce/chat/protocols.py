@@ -3,7 +3,8 @@
 The plugin itself provides a `quiesce.contracts.chat.ChatProtocol`.
 """
 
-from ._http._events import Emit, Event, EventStream
+from quiesce.shared.responses import Emit, Event, EventStream
+
 from ._http._files import file_from_data, file_from_url, url_of
 from ._http._visit import Decision, Visit
 from ._messages import Change, growth

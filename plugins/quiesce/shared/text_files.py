@@ -1,11 +1,11 @@
 """Reading the text files that people write."""
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from quiesce import InvalidInput
+from quiesce.lowlevel import decode_text
 
 __all__ = ["read_text", "walk"]
 
@@ -20,7 +20,7 @@ def read_text(path: Path, largest: int) -> str:
         if not path.is_file():
             raise InvalidInput("it is not a regular file")
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(data)
     except OSError as error:
         raise InvalidInput(f"it cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

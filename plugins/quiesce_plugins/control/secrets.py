@@ -12,6 +12,7 @@ import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
 from quiesce.contracts.secrets import Secrets
+from quiesce.lowlevel import decode_text
 from quiesce.shared.sections import model_sections, texts_of
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -52,7 +53,7 @@ class _Vault:
     def read(self, name: str, default: str | None = None) -> str:
         source = self._sources.get(name) or _Source(env=name if name.isidentifier() else "_" + name)
         try:
-            value = source.file.read_text("utf-8-sig") if source.file else os.environ.get(source.env or "", "")
+            value = decode_text(source.file.read_bytes()) if source.file else os.environ.get(source.env or "", "")
         except (OSError, UnicodeDecodeError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise InvalidInput(f'cannot read the secret "{name}" from {source.file}: {why}') from None

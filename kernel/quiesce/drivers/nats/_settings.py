@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..._values._config import Config
+from ..._values._text import decode_text
 
 
 class Tls(msgspec.Struct, frozen=True):
@@ -86,7 +87,7 @@ def _secret(config: Config, name: str, file: Path | None, variable: str | None) 
             raise config.error("nats", f"{name}_env names an environment variable that is not set")
         return value
     try:
-        return file.read_text("utf-8-sig", errors="replace").strip() if file else None
+        return decode_text(file.read_bytes(), "replace").strip() if file else None
     except OSError as error:
         raise config.error("nats", f"cannot read {name}_file {file}: {error.strerror}") from None
 

@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from quiesce import InvalidInput
 from quiesce.contracts.control import Question
+from quiesce.shared.responses import json
 
 from .._index import Conversation
 from ._protocols import protocols_of
@@ -91,10 +92,6 @@ async def answer(visit: Visit, id: str) -> Response:
     visit.check([Decision(await visit.open_question(id), given.approved, given.answer)])
     await visit.conversations.answer(id, given.approved, by=visit.caller.name, answer=given.answer)
     return Response(status_code=204)
-
-
-def json(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, {"cache-control": "no-store"}, "application/json")
 
 
 def _query(visit: Visit, kind: type[T]) -> T:

@@ -1,27 +1,25 @@
 """The routes, and what every request passes first: its caller, and the limit on its body."""
 
 import inspect
-import logging
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
-from starlette.types import Message, Receive
 
 from quiesce import InvalidInput, Kernel, QuiesceError, admin, suggest
 from quiesce.contracts.chat import ChatProtocol
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.lowlevel import check_context
+from quiesce.shared.responses import FAILURES, json, limited, response_to
 
 from .._index import NotFound
 from . import _listing
 from ._caller import Caller
-from ._listing import json
 from ._protocols import protocols_of
 from ._visit import Visit
 
@@ -68,7 +66,7 @@ class Routes:
         try:
             protocols = protocols_of(self._kernel)
         except QuiesceError as error:  # the kernel has not started
-            return _unavailable(error)
+            return response_to(error)
         if protocols != self._protocols:
             self._protocol_routes = [self._route(*each) for protocol in protocols for each in protocol.routes()]
             self._protocols = protocols
@@ -81,39 +79,20 @@ class Routes:
 
     def _endpoint(self, path: str, answer: Answering) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(unlimited: Request) -> Response:
-            request = Request(unlimited.scope, self._limited(unlimited))
+            request = limited(unlimited, self._max_bytes)
             arguments = {name: request.path_params[name] for name in request.path_params.keys() & wanted}
             try:
                 visit = Visit(self._kernel, await self._caller(request), request)
                 if "{agent}" in path:
                     await self._check_agent(request.path_params["agent"], sending=request.method == "POST")
                 return await answer(visit, **arguments)
-            except HTTPException as error:
-                refusal = json({"error": error.detail}, error.status_code)
-                refusal.headers.update(error.headers or {})
-                return refusal
-            except InvalidInput as error:
-                return json({"error": str(error)}, 404 if isinstance(error, NotFound) else 400)
-            except QuiesceError as error:
-                return _unavailable(error)
-            except ClientDisconnect:
-                return Response(status_code=400)
+            except NotFound as error:
+                return json({"error": str(error)}, 404)
+            except FAILURES as error:
+                return response_to(error)
 
         wanted = inspect.signature(answer).parameters.keys()  # the host's own path may have parameters too
         return endpoint
-
-    def _limited(self, request: Request) -> Receive:
-        declared, size = request.headers.get("content-length", ""), 0
-
-        async def receive() -> Message:
-            nonlocal size
-            if not (declared.isdecimal() and float(declared) > self._max_bytes):
-                message = await request.receive()
-                if (size := size + len(message.get("body", b""))) <= self._max_bytes:
-                    return message
-            raise HTTPException(413, f"the body may have at most {self._max_bytes:,} bytes")
-
-        return receive
 
     async def _caller(self, request: Request) -> Caller:
         is_async = inspect.iscoroutinefunction(self._identify)
@@ -141,11 +120,6 @@ class Routes:
             raise absent if running else HTTPException(503, "no worker is running: try again")
         if running:  # with none, the app's own list is believed, and the message waits for a worker
             raise HTTPException(503, f'no running worker has the agent "{agent}".{suggest(agent, running)}')
-
-
-def _unavailable(error: QuiesceError) -> Response:
-    logging.getLogger("quiesce").warning("cannot answer a request: %s", error)
-    return json({"error": "the service is not available: try again"}, 503)
 
 
 async def _no_route(visit: Visit) -> Response:

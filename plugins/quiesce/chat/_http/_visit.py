@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from quiesce import InvalidInput, Kernel
 from quiesce.contracts.control import Question
-from quiesce.lowlevel import decode_json
+from quiesce.shared.responses import json_body
 
 from .._conversations import Conversations, question_in
 from .._desk import Desk
@@ -36,12 +36,12 @@ class Visit:
 
     async def body(self, kind: type[T]) -> T:
         """An empty one is read as `{}`."""
-        data, headers = await self.request.body(), self.request.headers
+        headers = self.request.headers
         # A page of another site can send a form, plain text or nothing with the user's cookies, but not JSON.
         may_be_forged = "origin" in headers and headers.get("sec-fetch-site") != "same-origin"
         if may_be_forged and not headers.get("content-type", "").lower().startswith("application/json"):
             raise HTTPException(415, "a page must send this request as application/json")
-        body: T = decode_json(data.removeprefix(b"\xef\xbb\xbf") or b"{}", kind, "the body")
+        body: T = await json_body(self.request, kind)
         return body
 
     async def open_question(self, id: str) -> Question:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quiesce import InvalidInput
 from quiesce.contracts.skills import Skill
+from quiesce.lowlevel import well_formed
 
 _OPENING = re.compile(r"(?:\s|<!--.*?-->)*-{3,}[^\S\n]*\n", re.DOTALL)
 _CLOSING = re.compile(r"^(?:-{3,}|\.\.\.)[^\S\n]*$", re.MULTILINE)
@@ -62,7 +63,7 @@ def _value(source: str, *, comments: bool) -> str:
         except (yaml.YAMLError, RecursionError):
             value = None
         if isinstance(value, str):
-            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()  # "\ud83d\ude00" is one
+            return well_formed(value).strip()  # "\ud83d\ude00" is one
         quoted = source[0] in "'\"" and source.endswith(source[0])
         source = source[1:-1] if quoted else re.sub(r"\A[|>][-+\d]*", "", source)
     elif comments:

@@ -1,13 +1,15 @@
 """A route is a method that takes one struct, which is read from a GET's query or a POST's body."""
 
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
-from quiesce import InvalidInput, QuiesceError
+from quiesce import InvalidInput
+from quiesce.shared.responses import Emit, EventStream, json_body, limited
 
 F = TypeVar("F")
 PAGE = 50  # rows in one answer
@@ -25,13 +27,12 @@ class Route(NamedTuple):
     takes: type
 
     async def read(self, request: Request) -> Any:
+        if self.method != "GET":
+            return await json_body(limited(request, _LARGEST_BODY), self.takes)
         try:
-            if self.method == "GET":
-                return msgspec.convert(dict(request.query_params), self.takes, strict=False)
-            return msgspec.json.decode(await _body(request), type=self.takes)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            part = "query" if self.method == "GET" else "body"
-            raise InvalidInput(f"the {part} does not fit this route: {error}") from None
+            return msgspec.convert(dict(request.query_params), self.takes, strict=False)
+        except ValueError as error:
+            raise InvalidInput(f"the query does not fit this route: {error}") from None
 
 
 def route(method: str, path: str, takes: type) -> Callable[[F], F]:
@@ -48,21 +49,10 @@ def routes(owner: object) -> dict[Route, Any]:
     return {member.route: member for member in members if hasattr(member, "route")}
 
 
-async def _body(request: Request) -> bytearray:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise InvalidInput("it is larger than 8 MiB")
-    return body
-
-
 def event_stream(items: AsyncIterator[Any]) -> Response:
-    async def lines() -> AsyncIterator[bytes]:
-        try:
+    async def tell(emit: Emit) -> None:
+        async with aclosing(cast(AsyncGenerator[Any, None], items)):
             async for item in items:
-                yield b"data: %b\n\n" % msgspec.json.encode(item)
-        except QuiesceError as error:
-            yield b"data: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
+                await emit([item])
 
-    return StreamingResponse(lines(), media_type="text/event-stream")
+    return EventStream(tell, lambda said: {"type": "error", "error": said}, is_operator=True)

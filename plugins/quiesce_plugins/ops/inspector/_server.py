@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from quiesce import InvalidInput, Kernel, QuiesceError
+from quiesce import Kernel
 from quiesce.shared.http import serving
+from quiesce.shared.responses import FAILURES, json, response_to
 
 from ._api import Api
 from ._routes import Route, routes
@@ -65,23 +65,19 @@ class _App:
     async def _respond(self, request: Request) -> Response:
         host, path = request.headers.get("host"), request.scope["path"]
         if host not in self._hosts or request.headers.get("origin") not in (None, f"http://{host}"):
-            return _json({"error": "the Host or Origin is foreign: use the link that `quiesce ui` printed"}, 403)
+            return json({"error": "the Host or Origin is foreign: use the link that `quiesce ui` printed"}, 403)
         if request.method == "GET" and path in self._assets:
             content, kind = self._assets[path]
             return Response(content, media_type=kind)
         if not secrets.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
-            return _json({"error": "the token is missing or wrong: use the link that `quiesce ui` printed"}, 401)
+            return json({"error": "the token is missing or wrong: use the link that `quiesce ui` printed"}, 401)
         if (route := self._routes.get((request.method, path))) is None:
-            return _json({"error": f"there is no route {request.method} {path}"}, 404)
+            return json({"error": f"there is no route {request.method} {path}"}, 404)
         try:
             answer = await self._answers[route](await route.read(request))
-        except QuiesceError as error:
-            return _json({"error": str(error)}, 400 if isinstance(error, InvalidInput) else 503)
-        return answer if isinstance(answer, Response) else _json(answer)
-
-
-def _json(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+        except FAILURES as error:
+            return response_to(error, is_operator=True)
+        return answer if isinstance(answer, Response) else json(answer)
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ import msgspec
 
 from quiesce import InvalidInput
 from quiesce.contracts.tools import Offer
+from quiesce.lowlevel import decode_text
 
 FORMAT = 1
 
@@ -93,7 +94,7 @@ def write(folder: Path, compiled: Compiled) -> None:
 def read(folder: Path) -> Compiled:
     def load(name: str, kind: Any) -> Any:
         try:
-            text = (folder / name).read_text(encoding="utf-8-sig")
+            text = decode_text((folder / name).read_bytes()).replace("\r\n", "\n")
             return text if kind is None else msgspec.json.decode(text, type=kind)
         except (OSError, ValueError, RecursionError) as error:
             raise InvalidInput(f"cannot read {folder / name}: {getattr(error, 'strerror', error)}") from None

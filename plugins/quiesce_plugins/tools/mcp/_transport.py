@@ -1,5 +1,6 @@
 """The way to one server, for one scope: a child process, or HTTP with its login."""
 
+import io
 import re
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from quiesce import InvalidInput, LedgerError
 from quiesce.contracts.secrets import Secrets
+from quiesce.shared.text_files import read_text
 
 from ._halves import mend_halves
 from ._logins import ServerLogins
@@ -23,6 +25,7 @@ from ._pending import note_response
 from ._process import Child
 from ._settings import Server
 
+_LARGEST_ENV_FILE = 1 << 20
 _LONGEST_EVENT = 64 * 2**20
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET = 6
@@ -80,7 +83,11 @@ class Line:
             return {}
         if not (path := self._root / self._secrets.expand(self._server.env_file)).is_file():
             raise InvalidInput(f"there is no file {path}")
-        env = {name: value or "" for name, value in dotenv_values(path, encoding="utf-8-sig").items()}
+        try:
+            text = io.StringIO(read_text(path, _LARGEST_ENV_FILE))
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {error}") from None
+        env = {name: value or "" for name, value in dotenv_values(stream=text).items()}
         self._from_file = [value for name, value in env.items() if _SECRET_NAME.search(name)]
         return env
 
