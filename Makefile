@@ -12,7 +12,7 @@ install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version
 	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
 	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
 
-.PHONY: demo nats-server test test-core test-long lint bench bench-scale soak simulate
+.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -37,6 +37,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: $(READY)
+	$(BIN)/python -m tests.api_reference
+
+# The versions that CI installs. Those that are pinned already stay, unless ARGS is --upgrade.
+pins: $(READY)
+	@$(call install,uv)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra all --group dev pyproject.toml --output-file .ci/constraints.txt $(ARGS)
 
 simulate: $(INSTALLED)
 	$(BIN)/quiesce simulate --turns 1000000

@@ -19,10 +19,11 @@ import pytest
 
 from quiesce import Config, Kernel, QuiesceError
 from quiesce.drivers.nats._settings import Settings as NatsSettings
+from tests import api_reference
 from tests.nats_servers import free_port, server_program
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 WALKS = [page for page in PAGES if page.parent.name == "guides" and "\n```console\n" in page.read_text()]
 NEXT_COMMAND = "--- next command ---"
 
@@ -145,3 +146,9 @@ async def test_a_misspelt_key_would_not_load(table, load_config):
 def test_links_in_the_docs_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def test_the_api_reference_is_current():
+    written = {file.name: file.read_text() for file in api_reference.FOLDER.iterdir()}
+    made = api_reference.pages()
+    assert not [name for name in written | made if written.get(name) != made.get(name)], "run `make api`"

@@ -1,8 +1,11 @@
 """The rules between `kernel/` and `plugins/`. The package `quiesce` lies in both, which import-linter cannot follow."""
 
 import ast
+import re
 import sys
 from importlib.util import resolve_name
+
+import pytest
 
 from tests.support import ROOT
 
@@ -60,3 +63,33 @@ def test_contracts_import_no_shared_code_but_for_the_two_that_only_name_some():
 def test_nothing_in_quiesce_imports_a_plugin():
     found = imports_under(PLUGINS, "quiesce/**/*.py")
     assert found and not [(module, name) for module, name in found if name.startswith("quiesce_plugins")]
+
+
+# Pydantic has models of its own.
+PYDANTIC = re.compile(r"Pydantic model|model_(fields|dump|config|validate)")
+ABOUT_PYDANTIC = {"quiesce/_values/_types.py", "quiesce/_values/_round_trip.py"}
+AGENT_WORDS = {"agent", "assistant", "chat", "conversation", "llm", "model", "prompt", "skill"}
+
+
+def agent_words_in(line):
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", PYDANTIC.sub("", line.replace("LLM", "llm ")))
+    return {word.lower().removesuffix("s") for word in words} & AGENT_WORDS
+
+
+@pytest.mark.parametrize(
+    "line", ['if tool.kind == "model":', 'RESERVED = ("for_model",)', "class ChatDesk:", "MODEL_KIND", "# LLMs, too"]
+)
+def test_the_search_for_agent_words_finds_them(line):
+    assert agent_words_in(line)
+
+
+def test_nothing_under_kernel_speaks_of_models_agents_or_chats():
+    found = []
+    files = [file for file in KERNEL.rglob("*") if file.is_file() and "__pycache__" not in file.parts]
+    for file in files:
+        name = str(file.relative_to(KERNEL))
+        allowed = {"model"} if name in ABOUT_PYDANTIC else set()
+        for number, line in enumerate([name, *file.read_text().splitlines()]):
+            if agent_words_in(line) - allowed:
+                found.append(f"{name}:{number}: {line.strip()}")
+    assert files and not found

@@ -2,6 +2,11 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from itertools import chain
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support import ROOT
 
@@ -28,3 +33,21 @@ asyncio.run(main())
 print(sorted({"anthropic", "hypothesis", "nats", "pytest", "pydantic_monty", "watchfiles"} & sys.modules.keys()))
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_ci_pins_every_dependency_to_a_version_that_fits_and_names_no_registry():
+    pins = [Requirement(line) for line in (ROOT / ".ci/constraints.txt").read_text().splitlines()]
+    assert all(pin.url is None and str(pin.specifier).startswith("==") for pin in pins)
+    pinned = {canonicalize_name(pin.name): str(pin.specifier).removeprefix("==") for pin in pins}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"]
+    [everything] = map(Requirement, extras["all"])
+    lists = [project["project"]["dependencies"], project["dependency-groups"]["dev"]]
+    lists += [extras[name] for name in everything.extras]
+    unpinned = []
+    for wanted in map(Requirement, chain(*lists)):
+        version = pinned.get(canonicalize_name(wanted.name))
+        if wanted.name != "quiesce" and not (version and wanted.specifier.contains(version, prereleases=True)):
+            unpinned.append(str(wanted))
+    assert not unpinned, "run `make pins`"

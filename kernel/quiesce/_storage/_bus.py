@@ -10,7 +10,7 @@ from ._ledger import Ledger
 
 
 class Bus(Protocol):
-    """Carries notices between kernels. Any may be lost: they make things prompt, and the ledger makes them true."""
+    """Carries notices between kernels. Any may be lost: they make things quick, and the ledger makes them true."""
 
     def publish(self, topic: str, payload: bytes) -> None:
         """Never blocks or raises. Subscribers get one publisher's notices in order."""

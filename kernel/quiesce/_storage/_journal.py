@@ -98,7 +98,7 @@ class Journal:
             self.put(Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True))
 
     def remember_arguments(self, entry: Entry, args: Any) -> None:
-        """A keyed call's arguments can be a whole conversation, so they are digested only if the turn reruns."""
+        """A keyed call's arguments can be very large, so they are digested only if the turn reruns."""
         entry.arguments = ""
         self._keyed.append((entry, args))
 

@@ -16,6 +16,7 @@ def segment(text: str) -> str:
 
 
 def scope_prefix(scope: str | None) -> str:
+    """What a scope's keys start with, so that an erasure finds them. It is empty if there is no scope."""
     return "" if scope is None else f"scopes/{segment(scope)}/"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import Kernel, TurnRecord
 from ..admin import DeadLetter
-from . import _model
+from . import _reference
 from ._workload import Job, Probe
 
 MAX_DEPTH = 3
@@ -80,10 +80,10 @@ def serializable(seen: Observation) -> Iterator[str]:
     results = {job.id: record.result for job, record in seen.turns() if record.status == "committed"}
     for count, id in enumerate([*seen.commits, ""]):
         state.update((key, value) for at, key, value in seen.outside_writes if at == count)
-        if id in results and (alone := _model.apply(state, seen.jobs[id], results[id])) != results[id]:
+        if id in results and (alone := _reference.apply(state, seen.jobs[id], results[id])) != results[id]:
             yield f"{id} read {results[id]}, and run alone it reads {alone}"
     if state != (real := {key: value for key, value in seen.state.items() if key.startswith("n/")}):
-        yield f"the ledger holds {real}, and the model {state}"
+        yield f"the ledger holds {real}, and the reference {state}"
 
 
 def exactly_once(seen: Observation) -> Iterator[str]:
@@ -164,7 +164,7 @@ def live(seen: Observation) -> Iterator[str]:
     """Once faults stop, every accepted event is handled. A slow session or a reload starves no other."""
     yield from (f"gave up waiting for {what}" for what in seen.overdue)
     for job, record in seen.turns():
-        if record.status == "failed" and not _model.may_fail(job, record.error or ""):
+        if record.status == "failed" and not _reference.may_fail(job, record.error or ""):
             yield f"{job.id} failed through no fault of its own: {record.error}"
         if record.status == "cancelled" and job.session not in seen.cancelled:
             yield f"{job.id} was cancelled by nobody"

@@ -160,7 +160,7 @@ async def work(turn: Turn, event: Event, probe: Probe) -> list[Any]:
 
 
 async def _perform(turn: Turn, probe: Probe, operation: Operation, key: str, label: str) -> Any:
-    """Returns what the operation read. `_model.apply` says what each should do."""
+    """Returns what the operation read. `_reference.apply` says what each should do."""
     match operation:
         case "increment" | "copy":
             seen = await turn.state.get(key, 0)

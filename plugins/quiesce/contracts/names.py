@@ -25,7 +25,8 @@ LOAD_HANDLE = "handle:load"  # takes {"handle": ...}, and gives the whole value
 READ_RESULT = "read_result"  # a handle is of no use to a model that is not offered this
 SAVE_PROGRAM = "save_program"
 SINGLE_TURN = "single_turn"
-SAVED, COMPILED = "saved:", "compiled:"  # begin the names of saved programs and of compiled skills
+SAVED = "saved:"  # begins the name of a saved program
+COMPILED = "compiled:"  # begins the name of a compiled skill
 
 # Values of `Tool.kind`, beside the default, "tool", which is the only kind that models are offered
 CHILD_KIND = "child"
@@ -33,7 +34,8 @@ MODEL_KIND = "model"
 STEP_KIND = "step"  # work of another framework's agent that is neither a tool nor a model
 TOKENS_KIND = "tokens"
 
-_AGENT, _MODEL = "agent:", "model:"
+_AGENT = "agent:"
+_MODEL = "model:"
 
 
 def agent_handler(agent: str) -> str:
@@ -42,7 +44,9 @@ def agent_handler(agent: str) -> str:
 
 def agent_of(handler: str) -> str | None:
     """The agent that a handler runs, if it is an agent's."""
-    return handler.removeprefix(_AGENT) if handler.startswith(_AGENT) else None
+    if handler.startswith(_AGENT):
+        return handler.removeprefix(_AGENT)
+    return None
 
 
 def agents_among(handlers: Iterable[str]) -> list[str]:
@@ -65,7 +69,9 @@ def model_call(model: str) -> str:
 
 def model_of(call: str) -> str | None:
     """The model that a call asks, if it is a model's."""
-    return call.removeprefix(_MODEL) if call.startswith(_MODEL) else None
+    if call.startswith(_MODEL):
+        return call.removeprefix(_MODEL)
+    return None
 
 
 def is_program(call: str) -> bool:

@@ -1,4 +1,4 @@
-"""The reference model: a dict, to which whole jobs are applied one after another."""
+"""What the ledger is compared with: a dict, to which whole jobs are applied one after another."""
 
 from typing import Any
 
