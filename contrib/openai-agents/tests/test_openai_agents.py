@@ -179,7 +179,8 @@ async def test_an_agent_that_is_a_tool_can_wait_for_an_approval(shop):
     assert (inner.done, len(inner.requests)) == (["find", 9], 3)
 
 
-async def test_a_hand_off_that_is_denied_fails_the_turn(shop):
-    first = rig.agent(shop.reply, [], handoffs=[handoff(shop.agent(name="billing"))])
+@pytest.mark.parametrize("wrap", [handoff, lambda agent: agent], ids=["handoff()", "an agent"])
+async def test_a_hand_off_that_is_denied_fails_the_turn(shop, wrap):
+    first = rig.agent(shop.reply, [], handoffs=[wrap(shop.agent(name="billing"))])
     async with shop.running(first, config={"permissions": {"deny": ["transfer_to_billing"]}}):
         assert "denied" in (await shop.say("transfer_to_billing {}")).error and len(shop.requests) == 1

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable
 
 __all__ = [
-    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN",
+    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN", "HAND_OFF",
     "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SECRETS_PLUGIN", "SINGLE_TURN", "STEP_KIND",
     "TIMER", "TOKENS_KIND", "agent_handler",
     "agent_of", "agents_among", "child_session", "is_child_session", "is_program", "model_call", "model_of",
 ]  # fmt: skip
 
+HAND_OFF = "hand_off"  # in the `meta` of the call that passes a conversation on: to which agent
 ERRORS_PLUGIN = "errors"  # its hook must run in a tool's own process, since an exception crosses to no other
 SECRETS_PLUGIN = "secrets"  # and so must its hooks, since that process may know secrets that the caller does not
 

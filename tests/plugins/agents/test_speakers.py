@@ -8,7 +8,7 @@ from quiesce.contracts.agent import Agent, Briefing
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.chat.rig import followed, say
-from tests.plugins.rig import running
+from tests.plugins.rig import desk, running
 from tests.support import quiesce
 
 
@@ -242,3 +242,23 @@ def test_the_command_line_gives_a_context(tmp_path):
     (tmp_path / "quiesce.toml").write_text(config)
     assert "You said" in quiesce("run", "hi", "--context", '{"user": "ann"}', cwd=tmp_path).stdout
     assert '"lineage"' in quiesce("send", "s", "hi", "--context", '{"lineage": []}', cwd=tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize("rules", [{"deny": ["transfer_to_billing"]}, {"agents": {"triage": {"deny": ["*"]}}}])
+async def test_a_hand_off_that_permissions_deny_is_not_made(models, rules, caplog):
+    async with running(look, models=models.config, agents=AGENTS, permissions=rules) as kernel:
+        ending = await kernel.run("agent:triage", "transfer_to_billing()", session="s")
+        assert ending.result == {"text": '"transfer_to_billing" is denied by [permissions]'}
+        await kernel.run("agent:triage", "hello", session="s")
+    assert {request.instructions for _, request in models.asked} == {"Sort."}
+    assert not caplog.text
+
+
+async def test_a_hand_off_waits_for_its_approval(models):
+    async with running(look, models=models.config, agents=AGENTS, permissions={"ask": ["transfer_*"]}) as kernel:
+        await kernel.run("agent:triage", "transfer_to_billing() look()", session="s", id="m")
+        [question] = await desk(kernel).pending()
+        assert question.tool == "transfer_to_billing"
+        await desk(kernel).answer(question.id, True, by="staff")
+        ending = await kernel.run("agent:triage", None, session="s", id="m", through_waits=True)
+        assert ending.result == {"text": "billing looked", "agent": "billing"}

@@ -53,7 +53,8 @@ async def test_schedules_filters_timers_children_approvals_budgets_and_programs_
             await one.emit("orders", {"amount": amount})
         [question] = await until(desk(two).pending, 60)
         await desk(one).answer(question.id, True, by="ann")
-        await until(lambda: one.get("budgets/sessions/test.rung/ever/calls"), 60)
+        await until(lambda: one.history("test.rung"), 60)
+        assert await one.get("budgets/sessions/test.rung/ever/calls") == 2  # before its approval, and after
         assert paid == [2]
 
         await until(lambda: len(set(ticks)) > 2, 60)

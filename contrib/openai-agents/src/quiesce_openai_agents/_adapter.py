@@ -45,7 +45,7 @@ class OpenAIAgents:
         models = [config.model or agent.model for agent in team.originals]
         hooks = ["the hooks in run_options run again after a crash or a wait"] if self._options.get("hooks") else []
         return Hosted(
-            tools=frozenset([*tools, *team.callbacks]),
+            tools=frozenset([*tools, *team.transfers]),
             models=frozenset(name_of(model) for model in models if model),
             has_more_tools=any(agent.mcp_servers for agent in team.originals),
             not_durable=(*team.not_durable(), *hooks),

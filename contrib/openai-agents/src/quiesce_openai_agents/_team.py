@@ -27,7 +27,7 @@ class Team:
     def __init__(self, agent: Agent[Any], *, resolves_models: bool = False) -> None:
         self.originals: list[Agent[Any]] = []
         self.by_name: dict[str, Agent[Any]] = {}
-        self.callbacks: list[str] = []  # the hand-offs that may have an `on_handoff`
+        self.transfers: list[str] = []  # the names of the hand-offs
         self._copies: dict[int, Agent[Any]] = {}
         self._resolves_models = resolves_models
         self.first = self._copy_of(agent)
@@ -62,16 +62,15 @@ class Team:
     def _handoff(self, given: Agent[Any] | Handoff[Any, Any]) -> Handoff[Any, Any]:
         original = handoff(given) if isinstance(given, Agent) else given
         target = _target_of(original)
-        has_callback = target is not None and original is given
         if target is not None:
             self._copy_of(target)
-        if has_callback:
-            self.callbacks.append(original.tool_name)
+        self.transfers.append(original.tool_name)
 
         async def invoke(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
             run = Run.current(ITEMS)
-            if run and target and has_callback:
-                await _call_back(run, original, context, arguments)
+            if run:
+                await _transfer(run, original, context, arguments)
+            if run and target:
                 successor = target
             else:
                 successor = await original.on_invoke_handoff(context, arguments)
@@ -101,11 +100,12 @@ def _target_of(given: Handoff[Any, Any]) -> Agent[Any] | None:
     return reference() if reference else None
 
 
-async def _call_back(run: Run[Any], given: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str) -> None:
-    """An `on_handoff` may do anything, so it is a call like a tool's. One that was interrupted still hands off."""
+async def _transfer(run: Run[Any], given: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str) -> None:
+    """It passes permissions, and its `on_handoff` may do anything, so it is a call. An interrupted one still counts."""
 
     async def call_back(args: dict[str, Any]) -> Outcome:
-        await given.on_invoke_handoff(context, arguments)
+        if _target_of(given):  # or else only running it tells the target, so each attempt does that
+            await given.on_invoke_handoff(context, arguments)
         return Outcome(None)
 
     outcome = await run.call(call_of("hand-off", given.tool_name, arguments), call_back, schema=given.input_json_schema)

@@ -7,14 +7,14 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import Permanent, Turn, suggest
+from quiesce import CallError, Permanent, Tool, Turn, suggest
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent
 from quiesce.contracts.messages import UNFINISHED, Message, ToolCall, ToolResult
 from quiesce.contracts.model import ToolSpec
-from quiesce.contracts.names import READ_RESULT
+from quiesce.contracts.names import HAND_OFF, READ_RESULT
 from quiesce.contracts.tools import Lenience, Offer, Pager
-from quiesce.shared.calling import call_for_model
+from quiesce.shared.calling import beside, call_for_model
 
 _WARNINGS = 2  # repeats that are refused before the turn fails
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -53,9 +53,13 @@ class Toolbox:
         results = [ToolResult(call.id, UNFINISHED, is_error=True) for call in calls]
         signatures = [_sorted_json((call.name, call.arguments)) for call in calls]
         counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
+        transfers = [call for call in calls if call.name in self._successors]
 
         async def run_one(index: int) -> None:
-            results[index] = await self._result(calls[index], counts[index])
+            if calls[index].name in self._successors:
+                results[index] = await self._hand_off(calls[index], transfers[0])
+            else:
+                results[index] = await self._result(calls[index], counts[index])
             self._turn.output(outputs.TOOL_RESULT, results[index])
 
         try:
@@ -76,15 +80,24 @@ class Toolbox:
             self._repeats[signature] = result.content, count + 1 if same else 1
         return self._successor
 
-    def _hand_off(self, call: ToolCall) -> ToolResult:
-        if self._successor:
-            return ToolResult(call.id, f'not done: "{self._successor.name}" already has the conversation', True)
-        self._successor = self._successors[call.name]
-        return ToolResult(call.id, f'Agent "{self._successor.name}" has the conversation now, and goes on from here.')
+    async def _hand_off(self, call: ToolCall, first: ToolCall) -> ToolResult:
+        """It is a call, so that permissions and hooks have their say. Of several in one reply, the `first` is made."""
+        if call is not first:
+            return ToolResult(call.id, f"not done: this reply already has a hand-off, {first.name}", True)
+        agent = self._successors[call.name]
+
+        async def transfer(turn: Turn, args: dict[str, Any]) -> str:
+            return f'Agent "{agent.name}" has the conversation now, and goes on from here.'
+
+        tool = Tool(call.name, transfer, effect="none", meta={HAND_OFF: agent.name})
+        try:
+            said = await beside(self._turn, call).invoke(tool, {})
+        except CallError as error:
+            return ToolResult(call.id, str(error), is_error=True)
+        self._successor = agent
+        return ToolResult(call.id, str(said))
 
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
-        if call.name in self._successors:
-            return self._hand_off(call)
         if call.name not in self._offers and call.name in self._listed:
             return ToolResult(call.id, f'"{call.name}" is no longer available to this user', is_error=True)
         if call.name not in self._offers:

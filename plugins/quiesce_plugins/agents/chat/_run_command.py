@@ -55,7 +55,7 @@ async def run(
             )
     answer, usage = ending.result, Counter[str]()
     for call in ending.usage:
-        usage.update(call.amounts)
+        usage.update({name: amount for name, amount in call.amounts.items() if ":" not in name})  # not plugins' marks
     if as_json:
         show({"session": ending.session, **answer, "usage": usage}, as_json=True)
     elif not live:

@@ -139,7 +139,7 @@ def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: 
         names = {name for tool in tools for name in (tool.name, tool.meta.get("name", tool.name))}
         names.update(*(agent.tools for agent in kernel.mounts.services(Hosted).values()))
         for pattern in sorted(policy.patterns):
-            if any(fnmatchcase(name, pattern) for name in names):
+            if pattern.startswith("transfer_to_") or any(fnmatchcase(name, pattern) for name in names):  # no mount
                 continue
             if close := get_close_matches(pattern, names - policy.patterns, 1, _TYPO):
                 problem = f'names "{pattern}", which is no tool here.{suggest(pattern, close)}'
