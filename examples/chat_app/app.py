@@ -19,12 +19,17 @@ from quiesce.chat import Caller, asgi_app
 
 HERE = Path(__file__).parent
 LOGINS = {"Bearer ann": ("acme", "ann"), "Bearer bob": ("globex", "bob")}  # stands in for the app's own sign-in
+STAFF = {"Bearer staff-for-ann": ("acme", "ann"), "Bearer staff-for-bob": ("globex", "bob")}  # they approve refunds
 
 kernel = Kernel(Config.load(HERE / "quiesce.toml"), services={Pool: Pool(HERE / ".quiesce/shop.db")})
 
 
 async def identify(request: Request) -> Caller | None:
-    if (login := LOGINS.get(request.headers.get("authorization", ""))) is None:
+    token = request.headers.get("authorization", "")
+    if token in STAFF:
+        tenant, customer = STAFF[token]
+        return Caller(f"{tenant}/{customer}", {"tenant": tenant, "user": customer}, name="staff", may_approve=True)
+    if (login := LOGINS.get(token)) is None:
         return None
     tenant, user = login
     return Caller(f"{tenant}/{user}", {"tenant": tenant, "user": user}, name=user)

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 
 import httpx2
@@ -39,6 +40,10 @@ class App:
 
     def get(self, path, user):
         return httpx2.get(self.address + path, headers={"authorization": f"Bearer {user}"}, timeout=60, trust_env=False)
+
+    def approve(self, id, user):
+        options = {"headers": {"authorization": f"Bearer {user}"}, "timeout": 60, "trust_env": False}
+        return httpx2.post(f"{self.address}/chat/approvals/{id}", json={"approved": True}, **options)
 
 
 def together(clients, *words):
@@ -82,7 +87,14 @@ def test_killed_in_mid_sentence_and_at_an_approval_the_clients_end_with_the_hist
         together(clients, "moveTo", f"{first.address}/chat")
         together(clients, "reload")
         assert all("Let me refund that." in client.agrees() for client in clients)
-        together(clients, "answer", True)
+        for user in users.values():
+            [waiting] = first.get("/chat/approvals", user).json()
+            assert first.approve(waiting["id"], user).status_code == 403
+            assert first.approve(waiting["id"], f"staff-for-{user}").status_code == 204
+            while "is refunded" not in first.get("/chat/conversations/c/messages", user).text:
+                time.sleep(0.05)
+        together(clients, "reload")
+        together(clients, "resume")
         assert all("is refunded" in client.agrees() and '"billing"' in client.agrees() for client in clients)
         with closing(sqlite3.connect(folder / ".quiesce/shop.db")) as db:
             assert sorted(db.execute("SELECT tenant, number FROM refunds")) == [("acme", 7), ("globex", 7)]

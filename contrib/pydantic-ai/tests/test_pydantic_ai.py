@@ -86,7 +86,7 @@ async def test_a_tool_s_exception_fails_the_turn_as_it_would_fail_the_run_and_is
         raise KeyError("boom")
 
     async with shop.running(shop.agent(explode)):
-        assert (await shop.say("explode {}")).error == "KeyError: 'boom'"
+        assert (await shop.say("explode {}")).error.startswith('"explode" failed with KeyError')
     assert shop.done == ["explode"]
 
 
@@ -96,7 +96,8 @@ class Declined(Exception):
         self.code = code
 
 
-async def test_an_exception_that_a_hook_caught_is_caught_again_with_its_attributes(shop):
+@pytest.mark.parametrize("hide", [True, False])
+async def test_an_exception_that_a_hook_caught_is_caught_again_with_its_attributes(shop, hide):
     async def charge() -> str:
         shop.done.append("charge")
         raise Declined(code=51)
@@ -106,7 +107,9 @@ async def test_an_exception_that_a_hook_caught_is_caught_again_with_its_attribut
         return f"{error} ({error.code})"
 
     agent = shop.agent(charge, capabilities=[Hooks(tool_execute_error=explain)])
-    assert await through_a_wait(shop, agent, "charge {}") == "Done: the card was declined (51) | paid 5"
+    config = ASK | {"plugin": {"errors": {"hide": hide}}}
+    text = await through_a_wait(shop, agent, "charge {}", config)
+    assert text.endswith(" (51) | paid 5") and ("the card was declined" in text) != hide
     assert shop.done == ["charge", 5]
 
 

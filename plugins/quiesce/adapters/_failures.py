@@ -49,6 +49,8 @@ class Failures:
         tool = Tool("exception:describe", describe, effect="none", kind=STEP_KIND)
         described = await turn.invoke(tool, {"error": str(error)})
         given = raised if raised is not None and is_whole else _like(described) or error
+        if raised is not None and given is not error:  # only its text is hidden, which a framework shows to its model
+            vars(given).update(vars(raised))
         self._given.append((given, error))
         return given
 
@@ -71,7 +73,7 @@ def _as_told(error: BaseException) -> str:
 
 def _describe(raised: Exception, error: CallError, is_whole: bool) -> _Described:
     attributes = {}
-    for name, value in vars(raised).items() if is_whole else ():
+    for name, value in vars(raised).items():
         with suppress(TypeError, ValueError):
             if msgspec.json.decode(msgspec.json.encode(value)) == value:
                 attributes[name] = value

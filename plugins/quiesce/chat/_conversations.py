@@ -205,15 +205,28 @@ class Conversations:
     # Questions
 
     async def questions(self, id: str | None = None) -> list[Question]:
-        """The open approvals and questions of one conversation and its children, or of the whole scope."""
+        """The open approvals and questions of one conversation and its children, or of all on the list."""
         origin = None if id is None else (await self.get(id)).session
         pending = await self._desk.pending(origin, scope=self._scope)
-        return [each for each in pending if each.scope == self._scope and each.kind != "unknown"]
+        return [each for each in pending if await self._is_ours(each)]
+
+    async def question(self, id: str) -> Question:
+        """An open approval or question of one of these conversations."""
+        found = await self._desk.find(id)
+        if not found or not await self._is_ours(found):
+            raise NotFound(f'"{id:.80}" is not open: it is unknown, answered or expired, or its turn has ended')
+        return found
 
     async def answer(self, question: str, approved: bool, *, by: str, answer: Any = None) -> None:
         """`answer` is the reply to a question, or the reason for a denial."""
-        await question_in(self._desk, self._scope, question)
+        await self.question(question)
         await self._desk.answer(question, approved, by=by, answer=answer)
+
+    async def _is_ours(self, question: Question) -> bool:
+        """One that a trigger's session asks, or one about a call's unknown outcome, is for an operator."""
+        if question.scope != self._scope or question.kind == "unknown":
+            return False
+        return await self._index.of_session(question.origin) is not None
 
     async def _new(self, id: str, agent: str) -> Conversation:
         name, now, nonce = segment(_check_id(id, "a conversation's id")), self._kernel.clock(), secrets.token_hex(6)
@@ -276,14 +289,6 @@ class Conversations:
             with anyio.move_on_after(_GLIMPSE):
                 message = await anext(values, message)
         return message
-
-
-async def question_in(desk: Desk, scope: str | None, id: str) -> Question:
-    """An open question of that scope. One about a call's unknown outcome is for an operator."""
-    found = await desk.find(id)
-    if not found or found.scope != scope or found.kind == "unknown":
-        raise NotFound(f'"{id:.80}" is not open: it is unknown, answered or expired, or its turn has ended')
-    return found
 
 
 def _checked(data: Any, context: Context) -> list[Message]:

@@ -22,6 +22,7 @@ class _Section(msgspec.Struct):
     agents: list[str] | None = None
     scope_header: str | None = None
     context_header: str | None = None
+    may_approve: bool = False
     origins: list[str] = []
     max_bytes: Annotated[int, msgspec.Meta(ge=1)] = 8 << 20
 
@@ -40,10 +41,11 @@ def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> Ite
         raise config.error("http", f"needs a token in the variable {section.token_env}, which is not set")
     with ExitStack() as stack:
         try:  # other workers on this machine may share the port
+            app = _app(kernel, section, token)
             port = stack.enter_context(listening(section.host, section.port, holder=(kernel, plugin.name), shared=True))
         except InvalidInput as error:
             raise config.error("http", str(error)) from None
-        plugin.spawn(_serve, _app(kernel, section, token), port)
+        plugin.spawn(_serve, app, port)
         plugin.spawn(warn_of_unknown_agents, kernel, config, "http", section.agents or ())
         yield
 
@@ -69,7 +71,7 @@ def _app(kernel: Kernel, section: _Section, token: str) -> Any:
             raise InvalidInput(f"the scope must be UTF-8 text, and the context a JSON object: {error}") from None
         if scope == "":
             raise InvalidInput(f"the header {section.scope_header} must name a scope")
-        return Caller(scope, context)
+        return Caller(scope, context, may_approve=section.may_approve)
 
     app = asgi_app(kernel, identify, agents=section.agents, max_bytes=section.max_bytes)
     return CORSMiddleware(app, section.origins, allow_methods=["*"], allow_headers=["*"]) if section.origins else app

@@ -9,7 +9,7 @@ from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.agents.test_agent import Replies, calling
 from tests.plugins.rig import running
 
-HELPER = {"agents": {"helper": {}}, "plugin": {"children": {"agents": {"helper": "Helps."}}}}
+HELPER = {"agents": {"default": {}, "helper": {}}, "plugin": {"children": {"agents": {"helper": "Helps."}}}}
 
 
 @handler(retries=0)

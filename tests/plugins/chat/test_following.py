@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from quiesce import Output, Started, hookimpl, tool
-from quiesce.chat import Conversations
+from quiesce.chat import Conversations, Desk
 from quiesce.contracts.control import Steering
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.chat.rig import WORDS, Shop, followed, say, texts
@@ -71,15 +71,15 @@ async def test_an_answer_goes_on_from_where_it_waited_one_approval_at_a_time():
 async def test_a_plain_stream_gets_again_what_it_was_told_to_discard():
     shop, text = Shop(), ""
     async with shop.worker() as kernel, kernel.stream("agent:default", "refund 7", through_waits=True) as stream:
-        chats = Conversations(kernel)
+        desk = Desk(kernel)
         async for update in stream:
             text = "" if isinstance(update, Started) else text
             if isinstance(update, Output) and update.kind == "text":
                 text += update.data
             elif isinstance(update, Output) and update.kind == "tool_call":
                 await anyio.sleep(1)
-                for question in await chats.questions():
-                    await chats.answer(question.id, True, by="ann")
+                for question in await desk.pending():
+                    await desk.answer(question.id, True, by="ann")
     assert text == "Let me refund that.Done: refunded 7"
 
 

@@ -74,9 +74,9 @@ def served():
     models["default"] = {"backend": "streaming", "name": "default"}
     config = shop.config | {
         "url": "memory://",
-        "http": {"port": port, "token_env": "CHAT_TOKEN"},
+        "http": {"port": port, "token_env": "CHAT_TOKEN", "agents": ["default", *flaky], "may_approve": True},
         "models": models,
-        "agents": {name: {"model": name} for name in flaky},
+        "agents": {name: {"model": name} for name in ["default", *flaky]},
         "plugin": {"approvals": {"ask_user": True}, "children": {"agents": {"default": "Helps."}}},
     }
 

@@ -52,7 +52,7 @@ async def test_the_strictest_rule_that_names_a_call_decides(pay, paid, permissio
 async def test_a_child_never_has_more_than_its_parent(pay, paid):
     model = Replies([calling("ask_clerk", prompt="pay")], [calling("pay")], "no", "no", [calling("pay")], "done")
     config = {
-        "agents": {"clerk": {}},
+        "agents": {"default": {}, "clerk": {}},
         "plugin": {"children": {"agents": {"clerk": "Pays."}}},
         "permissions": {"agents": {"default": {"deny": ["pay"]}, "clerk": {"allow": ["pay"]}}},
     }
@@ -69,7 +69,7 @@ async def test_a_child_asks_where_its_parent_would():
 
     model = Replies([calling("ask_clerk", prompt="wipe")], [calling("wipe")], [calling("wipe")], "done")
     config = {
-        "agents": {"clerk": {}},
+        "agents": {"default": {}, "clerk": {}},
         "plugin": {"children": {"agents": {"clerk": "Wipes."}}},
         "permissions": {"agents": {"clerk": {"allow": ["wipe"]}}},
     }

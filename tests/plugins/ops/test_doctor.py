@@ -66,7 +66,7 @@ def test_misspelt_names_are_warned_of_by_the_doctor_and_by_a_worker(tmp_path):
         '[budgets.agents] names the agent "interm", which is not defined here. Did you mean "intern"?',
         '[permissions.agents] names the agent "inturn", which is not defined here. Did you mean "intern"?',
         '[permissions] names "single_tunr", which is no tool here. Did you mean "single_turn"?',
-        '[plugin.children.agents] names the agent "nobody", which is not defined here. Use one of: intern, default.',
+        '[plugin.children.agents] names the agent "nobody", which is not defined here. Use one of: intern.',
         '[triggers[0]] names the handler "compcat", which is not defined here. Did you mean "compact"?',
     ]
     assert sorted(quiesce("serve", "--until-idle", "--quiet", cwd=tmp_path).stderr.splitlines()) == warned

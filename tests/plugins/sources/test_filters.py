@@ -75,7 +75,9 @@ async def test_event_text_enters_an_agents_prompt_marked_as_data():
 
 async def test_two_agents_that_trigger_each_other_stop():
     triggers = [{"subject": "ping", "reply": "pong"}, {"subject": "pong", "agent": "other", "reply": "ping"}]
-    async with running(model=(model := Replies("and you?")), triggers=triggers, agents={"other": {}}) as kernel:
+    async with running(
+        model=(model := Replies("and you?")), triggers=triggers, agents={"default": {}, "other": {}}
+    ) as kernel:
         await kernel.emit("ping", "hello")
         await kernel.idle()
         assert len(model.requests) == 33 and "max_depth" in (await admin.dead_letters(kernel))[0].error

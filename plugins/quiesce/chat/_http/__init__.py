@@ -20,7 +20,7 @@ def asgi_app(
     """An app to mount in FastAPI or Starlette. The kernel need not be running yet.
 
     `identify` takes a Starlette `Request`, and returns who makes it, or None for a 401.
-    `agents` are those that callers may talk to: by default, all.
+    `agents` are those that callers may talk to. They may be left out only if there is just one.
     """
     from ._routes import Routes
 

@@ -9,11 +9,11 @@ from typing import Any
 class Caller:
     """All callers of one `scope` share its conversations. The `context` goes with each of their messages.
 
-    An approval is recorded as given by `name`. A caller that may not approve can still answer the agent's questions.
+    Any caller can answer the agent's questions. Only one that `may_approve` can approve a call, as `name`.
     """
 
     scope: str | None
     context: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     name: str = "the user"
-    may_approve: bool = True
+    may_approve: bool = False

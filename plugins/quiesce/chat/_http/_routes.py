@@ -16,6 +16,7 @@ from quiesce.contracts.chat import ChatProtocol
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.lowlevel import check_context
 from quiesce.shared.responses import FAILURES, json, limited, response_to
+from quiesce.shared.sections import agent_sections
 
 from .._index import NotFound
 from . import _listing
@@ -45,6 +46,8 @@ class Routes:
     ) -> None:
         if isinstance(agents, str):
             raise InvalidInput(f'agents must be a list of names, such as ["{agents}"]')
+        if agents is None:
+            _require_one_agent(agent_sections(kernel.config))
         self._kernel = kernel
         self._identify = identify
         self._offered = None if agents is None else set(agents)
@@ -110,16 +113,28 @@ class Routes:
         absent = NotFound(f'there is no agent "{agent:.80}"')
         if self._offered is not None and agent not in self._offered:
             raise absent
-        if not sending or agent in self._known or agent_handler(agent) in self._kernel.mounts.handlers:
+        is_there = agent in self._known or agent_handler(agent) in self._kernel.mounts.handlers
+        if not sending or (is_there and self._offered is not None):
             return
         running = agents_among(await admin.handlers(self._kernel))
         self._known.update(running)
-        if agent in running:
+        if self._offered is None:
+            try:
+                _require_one_agent({*self._known, *agent_sections(self._kernel.config)})
+            except InvalidInput as error:  # the app's mistake, which its caller is not told
+                raise QuiesceError(str(error)) from None
+        if is_there or agent in running:
             return
         if self._offered is None:
             raise absent if running else HTTPException(503, "no worker is running: try again")
         if running:  # with none, the app's own list is believed, and the message waits for a worker
             raise HTTPException(503, f'no running worker has the agent "{agent}".{suggest(agent, running)}')
+
+
+def _require_one_agent(agents: Collection[str]) -> None:
+    if len(agents) > 1:
+        names = ", ".join(sorted(agents))
+        raise InvalidInput(f"there are several agents ({names}), so set `agents` to those that callers may talk to")
 
 
 async def _no_route(visit: Visit) -> Response:

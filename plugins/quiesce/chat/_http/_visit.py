@@ -11,7 +11,7 @@ from quiesce import InvalidInput, Kernel
 from quiesce.contracts.control import Question
 from quiesce.shared.responses import json_body
 
-from .._conversations import Conversations, question_in
+from .._conversations import Conversations
 from .._desk import Desk
 from .._index import Index
 from ._caller import Caller
@@ -45,7 +45,7 @@ class Visit:
         return body
 
     async def open_question(self, id: str) -> Question:
-        return await question_in(self._desk, self.caller.scope, id)
+        return await self.conversations.question(id)
 
     async def was_asked(self, chat: str, id: str) -> bool:
         asked = await self._desk.asked((await self.conversations.get(chat)).session, self.caller.scope)

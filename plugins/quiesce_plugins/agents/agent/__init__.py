@@ -5,7 +5,7 @@ from functools import partial
 import msgspec
 
 from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
-from quiesce.contracts.agent import Agent, Interjector, warn_of_unknown_agents
+from quiesce.contracts.agent import Agent, Hosted, Interjector, warn_of_unknown_agents
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
@@ -34,6 +34,7 @@ def mount_agents(
     config: Config,
     own: Settings,
     provided: list[Agent],
+    hosted: list[Hosted],
     catalogue: Catalogue,
     schemas: Schemas,
     lenience: Lenience | None,
@@ -43,8 +44,8 @@ def mount_agents(
     compactor: Compactor | None,
 ) -> None:
     declared = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
-    has_default = any(agent.name == "default" for agent in declared)
-    agents = declared if has_default else [*declared, Agent(name="default")]
+    # An implied agent has every tool, so beside a restricted one it would be a way round the restriction.
+    agents = declared if declared or hosted else [Agent(name="default")]
     by_name = {agent.name: agent for agent in agents}
     services = Services(catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, by_name)
     if compactor:

@@ -33,8 +33,10 @@ def rules(own: Settings, config: Config) -> Interjector:
 
 def _check_agents(config: Config, section: str, entries: Sequence[Entry | Rule], agents: list[str]) -> None:
     for index, entry in enumerate(entries):
+        known = ", ".join(agents) or "none"
+        if isinstance(entry, Entry) and not (entry.agent or entry.handler or "default" in agents):
+            raise config.error(f"{section}[{index}]", f'needs an "agent" or a "handler". The agents are: {known}.')
         if entry.agent and entry.agent not in agents:
-            known = ", ".join(agents)
             raise config.error(f"{section}[{index}]", f'names the agent "{entry.agent}". The agents are: {known}.')
 
 
@@ -49,7 +51,9 @@ def mount_triggers(
     expressions: Expressions,
     timers: Timers,
 ) -> None:
-    agents = list(dict.fromkeys(["default", *agent_sections(config), *(agent.name for agent in provided)]))
+    agents = list(dict.fromkeys([*agent_sections(config), *(agent.name for agent in provided)]))
+    if not agents and not hosted:
+        agents = ["default"]
     _check_agents(config, "triggers", own.triggers, [*agents, *(agent.name for agent in hosted)])
     _check_agents(config, "rules", own.rules, agents)  # a rule cannot speak into another framework's loop
     gate, names = Gate(kernel, expressions, timers, _classifier(config)), Counter[str]()
