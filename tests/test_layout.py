@@ -7,6 +7,9 @@ from importlib.util import resolve_name
 
 import pytest
 
+import quiesce.contracts
+import quiesce_plugins
+from quiesce.lowlevel import is_quiesce_file
 from tests.support import ROOT
 
 KERNEL = ROOT / "kernel"
@@ -93,3 +96,8 @@ def test_nothing_under_kernel_speaks_of_models_agents_or_chats():
             if agent_words_in(line) - allowed:
                 found.append(f"{name}:{number}: {line.strip()}")
     assert files and not found
+
+
+def test_both_folders_of_quiesce_are_left_out_of_a_plugins_traceback():
+    assert is_quiesce_file(quiesce.__file__) and is_quiesce_file(quiesce.contracts.__file__)
+    assert not is_quiesce_file(quiesce_plugins.__file__)

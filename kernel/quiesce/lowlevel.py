@@ -7,6 +7,7 @@ from ._storage._runtime import Reminder
 from ._storage._waking import background
 from ._values._ages import seconds_in
 from ._values._context import check_context
+from ._values._errors import is_quiesce_file
 from ._values._event import check_template
 from ._values._installed import entry_points
 from ._values._json import canonical as canonical_json
@@ -20,10 +21,9 @@ from ._values._round_trip import check_same
 from ._values._text import decode_text, well_formed
 
 __all__ = [
-    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_same",
-    "check_template", "copy_json",
-    "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "is_too_deep",
-    "scope_prefix", "seconds_in", "segment", "well_formed",
+    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_same", "check_template",
+    "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
+    "is_quiesce_file", "is_too_deep", "scope_prefix", "seconds_in", "segment", "well_formed",
 ]  # fmt: skip
 
 

@@ -1,12 +1,11 @@
 """Every error that the kernel raises."""
 
 import difflib
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-
-_KERNEL_FOLDER = f"{Path(__file__).parents[1]}/"
 
 
 class QuiesceError(Exception):
@@ -135,8 +134,13 @@ def plugin_frames(error: BaseException) -> traceback.StackSummary:
     return traceback.StackSummary.from_list([frame for frame in frames if _is_plugin_code(frame.filename)])
 
 
+def is_quiesce_file(file: str) -> bool:
+    """Whether a file is part of the package `quiesce`, whose frames are of no use to a plugin's author."""
+    return any(file.startswith(f"{folder}/") for folder in sys.modules["quiesce"].__path__)
+
+
 def _is_plugin_code(file: str) -> bool:
-    if file.startswith((_KERNEL_FOLDER, "<")):
+    if is_quiesce_file(file) or file.startswith("<"):
         return False
     return "site-packages" in file or not file.startswith(sysconfig.get_path("stdlib"))
 

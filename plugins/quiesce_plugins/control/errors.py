@@ -3,14 +3,11 @@
 import logging
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
-import quiesce
 from quiesce import Call, CallError, Denied, Plugin, QuiesceError, Turn, hookimpl, lifespan, settings
-
-_KERNEL = Path(quiesce.__file__).parent
+from quiesce.lowlevel import is_quiesce_file
 
 
 @settings
@@ -49,7 +46,7 @@ def _hide(error: BaseException, culprit: str) -> str | None:
 
 
 def _without_the_kernel(trace: traceback.TracebackException) -> traceback.TracebackException:
-    trace.stack[:] = [frame for frame in trace.stack if not Path(frame.filename).is_relative_to(_KERNEL)]
+    trace.stack[:] = [frame for frame in trace.stack if not is_quiesce_file(frame.filename)]
     for inner in filter(None, [trace.__cause__, trace.__context__, *(trace.exceptions or ())]):
         _without_the_kernel(inner)
     return trace

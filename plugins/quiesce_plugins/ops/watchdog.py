@@ -12,10 +12,9 @@ from typing import Annotated
 import anyio
 import msgspec
 
-import quiesce
 from quiesce import Kernel, Plugin, lifespan, settings
+from quiesce.lowlevel import is_quiesce_file
 
-_KERNEL = str(Path(quiesce.__file__).parent) + "/"
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
@@ -58,7 +57,7 @@ class _Watchdog:
         task = stack[steps[-1] :] if steps else []
         if any("importlib" in frame.filename for frame in task):  # a first use of a heavy library
             return []
-        frames = [frame for frame in task if not frame.filename.startswith(_KERNEL)]
+        frames = [frame for frame in task if not is_quiesce_file(frame.filename)]
         own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames[1:]
         return [f"{frame.name}() at {Path(frame.filename).name}:{frame.lineno}" for frame in own[-3:]]
 
