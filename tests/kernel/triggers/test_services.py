@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from quiesce import Config, Kernel, admin
+from quiesce import Config, Kernel, Plugin, Trigger, admin, lifespan
+from tests.support import plugin
 
 SERVICE = """
 url = "sqlite:///{ledger}"
@@ -37,8 +38,8 @@ async def test_a_script_in_its_folder_leaves_the_triggers_of_a_service_that_is_d
     config = install("orders").data if in_code else install("orders")
     await triggers_after_a_start(config)
     async with Kernel({"url": install("orders").url}) as script:
-        await script.drain()
         await script.emit("orders.placed")
+        await script.idle()
     async with Kernel(config) as service:
         await service.idle()
         assert [turn.status for turn in await service.history("orders")] == ["committed"]
@@ -65,3 +66,13 @@ async def test_a_release_of_the_same_group_removes_a_trigger_from_anywhere(insta
     await triggers_after_a_start(install("orders", 'worker.group = "shop"'))
     monkeypatch.setattr(socket, "gethostname", lambda: "another-container")
     assert await triggers_after_a_start(install("mail", 'worker.group = "shop"')) == ["mail"]
+
+
+async def test_a_program_whose_own_trigger_leads_to_the_implied_agent_keeps_it(install):
+    @lifespan
+    def start(plugin: Plugin):
+        plugin.mount(Trigger("own", "mail", "agent:default"))
+
+    for _ in range(2):
+        async with Kernel({"url": install("unused").url}, plugins=[plugin(start)]) as kernel:
+            assert "agent:default" in kernel.mounts.handlers

@@ -13,6 +13,7 @@ from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 from ._briefing import preparing, warn_of_unusable_briefings
 from ._fitting import compact_session
 from ._history import Histories
+from ._implied import triggers_of_a_service
 from ._loop import run_agent
 from ._names import warn_of_unknown_models
 from ._output import warn_of_unusable_outputs
@@ -28,7 +29,7 @@ class Settings(msgspec.Struct):
 
 
 @lifespan
-def mount_agents(
+async def mount_agents(
     plugin: Plugin,
     kernel: Kernel,
     config: Config,
@@ -55,7 +56,12 @@ def mount_agents(
         if not agent.name:
             raise PluginError("an Agent that a plugin provides needs a name")
         handler = Handler(agent_handler(agent.name), partial(run_agent, agent, services))
-        plugin.mount(handler, fallback=agent not in declared)  # the implied default gives way to another plugin's
+        if declared:
+            plugin.mount(handler)
+        elif recorded := await triggers_of_a_service(kernel, config):
+            plugin.spawn(_mount_if_they_are_ours, plugin, kernel, handler, recorded)
+        else:
+            plugin.mount(handler, fallback=True)  # the implied default gives way to another plugin's
         if agent.prepare:
             plugin.mount(preparing(agent))
         if agent.handoffs:
@@ -63,3 +69,9 @@ def mount_agents(
     plugin.spawn(warn_of_unusable_briefings, config, declared)
     plugin.spawn(warn_of_unusable_outputs, config, declared)
     plugin.spawn(warn_of_unknown_models, kernel, config, declared)  # a project need not use the implied default
+
+
+async def _mount_if_they_are_ours(plugin: Plugin, kernel: Kernel, implied: Handler, triggers: set[str]) -> None:
+    """This kernel's own triggers are known only once every plugin has started."""
+    if triggers <= kernel.mounts.triggers.keys():
+        plugin.mount(implied, fallback=True)
