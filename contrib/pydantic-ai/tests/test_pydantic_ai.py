@@ -141,7 +141,8 @@ async def test_a_rule_reads_the_fields_of_a_tool_s_one_model(shop):
     assert text == 'Done: "place" is denied by [permissions] | placed'
 
 
-async def test_a_reply_that_a_validator_rejects_is_retracted(shop):
+@pytest.mark.parametrize(("stream", "kinds"), [(True, ["text"]), ("always", ["text", "retract", "text"])])
+async def test_a_reply_that_a_validator_rejects_is_held_back_or_else_retracted(shop, stream, kinds):
     replies = iter(["rude", "kind"])
     agent = rig.agent(lambda *_: next(replies), [])
 
@@ -151,8 +152,8 @@ async def test_a_reply_that_a_validator_rejects_is_retracted(shop):
             raise ModelRetry("be polite")
         return text
 
-    async with shop.running(agent) as kernel, kernel.stream("shop", "hi") as updates:
-        assert [update.kind async for update in updates if isinstance(update, Output)] == ["text", "retract", "text"]
+    async with shop.running(agent, stream=stream) as kernel, kernel.stream("shop", "hi") as updates:
+        assert [update.kind async for update in updates if isinstance(update, Output)] == kinds
 
 
 async def test_what_a_history_processor_drops_stays_dropped_and_is_not_stored_again(shop):

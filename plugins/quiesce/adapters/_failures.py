@@ -11,6 +11,8 @@ from quiesce import CallError, QuiesceError, Tool, Turn
 from quiesce.contracts.names import STEP_KIND
 from quiesce.shared.backends import NO_STATUS, meaning_of, status_of
 
+from ._http_errors import StoredResponse, store
+
 REFUSED = "refused"  # the code of an error that a tool wrote for the model, and gave no code
 
 
@@ -19,6 +21,7 @@ class _Described(msgspec.Struct):
     name: str
     text: str
     attributes: dict[str, Any]
+    response: StoredResponse | None = None
 
 
 def of_model(error: Exception) -> CallError:
@@ -78,7 +81,7 @@ def _describe(raised: Exception, error: CallError, is_whole: bool) -> _Described
             if msgspec.json.decode(msgspec.json.encode(value)) == value:
                 attributes[name] = value
     kind = type(raised)
-    return _Described(kind.__module__, kind.__qualname__, str(raised if is_whole else error), attributes)
+    return _Described(kind.__module__, kind.__qualname__, str(raised if is_whole else error), attributes, store(raised))
 
 
 def _like(data: Any) -> Exception | None:
@@ -90,5 +93,7 @@ def _like(data: Any) -> Exception | None:
             members = {"__init__": Exception.__init__, "__str__": lambda _: old.text, "__repr__": Exception.__repr__}
             made: Exception = type(kind.__name__, (kind,), members)(old.text)
             vars(made).update(old.attributes)
+            if old.response:
+                old.response.restore(made)
             return made
     return None

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Protocol, TypedDict, get_args
+from typing import Any, Literal, Protocol, TypedDict, get_args
 
 import msgspec
 
@@ -21,13 +21,13 @@ from ._failures import Failures
 from ._history import History
 from ._run import Run
 from ._setup import Effect, Setup, service
-from ._transcript import Transcript
+from ._transcript import HeldTranscript, Transcript
 
 
 class Options(TypedDict, total=False):
     """What every `durable` takes."""
 
-    stream: bool
+    stream: bool | Literal["always"]
     effects: Mapping[str, Effect]  # by a tool's name or a pattern. Any other tool is "once".
     tools: Sequence[str]  # names or patterns of mounted tools, which the agent gets beside its own
     price: Mapping[str, float]  # as in `[models.NAME]`, for a model that has no listed price
@@ -61,7 +61,9 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
         hosted, effects, tools = adapter.survey(), options.get("effects", {}), [*options.get("tools", ())]
         for problem in (*hosted.not_durable, *_unused(effects, hosted)):
             logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)
-        setup = Setup(agent, options.get("stream", True), effects, tools, hosted.tools, options.get("price"))
+        stream = options.get("stream", True)
+        holds_back = hosted.checks_output and stream != "always"
+        setup = Setup(agent, bool(stream), effects, tools, hosted.tools, options.get("price"), holds_back)
         run = partial(_run_turn, adapter, setup, dependencies[1])
         for handler in {name, agent_handler(agent)}:
             plugin.mount(Handler(handler, run, deadline=options.get("deadline"), retries=options.get("retries")))
@@ -78,6 +80,8 @@ def _check(name: str, options: Options) -> None:
         raise InvalidInput('durable() needs a name for the agent, as in durable(agent, name="support")')
     for key in options.keys() - Options.__annotations__:
         raise InvalidInput(f'durable() has no option "{key}".{suggest(key, Options.__annotations__)}')
+    if options.get("stream", True) not in (True, False, "always"):
+        raise InvalidInput('stream= takes True, False or "always"')
     if isinstance(tools := options.get("tools", ()), str) or not all(isinstance(each, str) for each in tools):
         raise InvalidInput('tools= takes a list of the names of mounted tools, such as ["compose"]')
     if not isinstance(effects := options.get("effects", {}), Mapping):
@@ -111,12 +115,13 @@ def _unused(effects: Collection[str], hosted: Hosted) -> list[str]:
 
 async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, event: Event) -> Answer:
     prompt, revision = prompt_of(turn, event)
-    transcript, failures, history = Transcript(turn), Failures(), History(adapter.dialect, turn)
+    transcript = HeldTranscript(turn) if setup.holds_back else Transcript(turn)
+    failures = Failures()
+    history = History(adapter.dialect, turn)
     await history.load(revision)
     asks = prompt[-1].role == "user"  # or else it is a history, which is only stored
     dependencies = await _dependencies.build(source if asks else None, turn)
-    for message in prompt:
-        transcript.say(message)
+    transcript.open(prompt)
     if not asks:
         return Answer(prompt[-1].text)
     lineage = list(dict.fromkeys([*turn.context.get(LINEAGE, ()), setup.name]))

@@ -1,9 +1,8 @@
 """One attempt at a turn of a hosted agent. Each of its model calls and tool calls becomes a call of that turn."""
 
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic
 
@@ -13,13 +12,15 @@ from quiesce import CallError, Denied, QuiesceError, Tool, Turn, convert
 from quiesce.contracts import outputs
 from quiesce.contracts.compaction import Compaction
 from quiesce.contracts.control import Approvals
-from quiesce.contracts.messages import Block, Message, Text, ToolCall
-from quiesce.contracts.model import SAFETY, Listener, Meters, Reply, Request, Stop, ToolSpec
+from quiesce.contracts.messages import Block, Message, ToolCall
+from quiesce.contracts.model import SAFETY, Listener, Meters, Reply, Request, Stop
 from quiesce.contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
 from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.shared.backends import estimate_usage
 from quiesce.shared.calling import beside, call_for_model
 from quiesce.shared.refusals import Conversation, LeftOut, Send, after_a_stop, log_left_out, reply_despite_refusals
 
+from ._asking import Asking, Billed, CountingListener, Response, characters_in
 from ._dependencies import Dependencies
 from ._dialect import Dialect, M, Translator, from_ours
 from ._failures import REFUSED, Failures, is_told_by, of_model
@@ -36,29 +37,6 @@ def current_turn() -> Turn:
     if (current := _current.get()) is None:
         raise QuiesceError("there is no turn: this agent is not running through durable()")
     return current[1]
-
-
-@dataclass
-class Asking(Generic[M]):
-    """A request to a model. A call to one of the `output_tools` is a typed answer, and is not shown as a call."""
-
-    provider: str
-    model: str
-    messages: list[M]
-    instructions: str = ""
-    tools: Sequence[ToolSpec] = ()
-    output_tools: Container[str] = ()
-
-
-@dataclass
-class Response(Generic[M]):
-    """`usage` is as `Listener.record_usage` takes it. `more` is JSON that the adapter needs back from the journal."""
-
-    messages: list[M]
-    usage: Mapping[str, float] = field(default_factory=dict)
-    more: Any = None
-    stop: Stop = "end"
-    live: Any = None  # the framework's own object, which is None when the journal or a hook answers
 
 
 class _Replied(Reply, frozen=True):
@@ -118,7 +96,7 @@ class Run(Generic[M]):
 
     @property
     def streams(self) -> bool:
-        return self._setup.streams and not self.is_nested
+        return self._setup.streams and not (self.is_nested or self._setup.holds_back)
 
     # Models
 
@@ -133,25 +111,33 @@ class Run(Generic[M]):
             self._transcript.end_step(request.messages)
         sent: list[tuple[Response[M], _Replied]] = []
         raised: list[Exception] = []
-        listener = _Listener(turn)
+        listener = CountingListener(turn)
 
         async def run(turn: Turn, final: Request) -> _Replied:
-            listener.is_muted = final.isolated
+            listener.is_muted = final.isolated or self._setup.holds_back
             asked = asking
             if final is not request and final != request:
                 messages = translator.rewritten(asking.messages, final.messages)
                 asked = Asking(asking.provider, asking.model, messages, final.instructions, final.tools)
             async with self._metered(turn, final, asking) as listener.meter:
+                listener.written = 0
                 try:
                     with self.entered(turn):
                         response = await send(asked, listener)
-                except QuiesceError:
-                    raise
-                except Exception as error:
+                except BaseException as error:
+                    if listener.written:
+                        listener.record_usage(**estimate_usage(final, listener.written))
+                    await listener.record(asking.billed_in(error))
+                    if isinstance(error, QuiesceError) or not isinstance(error, Exception):
+                        raise
                     raised.append(error)
                     raise of_model(error) from error
-                listener.record_usage(**{"input_tokens": 0, **response.usage})
-            message = self._reply_in(response.messages)
+                message = self._reply_in(response.messages)
+                usage = response.usage
+                if not any(usage.values()):
+                    usage = estimate_usage(final, characters_in(message))
+                provider, model = response.answered_by or (asking.provider, asking.model)
+                await listener.record([*response.discarded, Billed(provider, model, {"input_tokens": 0, **usage})])
             stop = "tool_calls" if message.calls and response.stop == "end" else response.stop
             sent.append((response, _Replied(message, stop, self.dialect.dump(response.messages), response.more)))
             return sent[-1][1]
@@ -289,6 +275,7 @@ class Run(Generic[M]):
 
         names = call.name, known_as or call.name
         options = {"input_schema": schema, "validate": validate, "meta": {"name": names[1]}}
+        self._begin(call)
         outcome = await self._journalled(call, run, self._setup.effect_of(*names), options)
         return self._shown(call, outcome)
 
@@ -337,6 +324,7 @@ class Run(Generic[M]):
 
         The outcome's value is text. If the result holds pictures or documents, its blocks are `live`.
         """
+        self._begin(call)
         turn = current_turn()
         pager = service(turn, Pager) if READ_RESULT in self._offers else None
         with self.entered(None):
@@ -348,6 +336,7 @@ class Run(Generic[M]):
 
     async def approve(self, call: ToolCall) -> str | None:
         """Have a person approve a call, as the agent's own code demands. Returns a denial's text, or None."""
+        self._begin(call)
         if (approvals := service(self._root, Approvals)) is None:
             return f'"{call.name}" needs approval, and the plugin "approvals" is not active'
 
@@ -368,6 +357,10 @@ class Run(Generic[M]):
         """A question from below this call is shown beside it."""
         turn = current_turn()
         return turn if self.is_nested or not call.id else beside(turn, call)
+
+    def _begin(self, call: ToolCall) -> None:
+        if not self.is_nested:
+            self._transcript.begin(call)
 
     def _shown(self, call: ToolCall, outcome: Outcome) -> Outcome:
         if outcome.is_final and not self.is_nested:
@@ -409,25 +402,7 @@ class Run(Generic[M]):
             self._transcript.end_step(self._translator.to_ours(messages))
 
     def conclude(self, text: str) -> None:
-        """The framework's answer may not be the last reply: a tool, a validator or a middleware may have given it."""
-        if text != self._transcript.last_words:
-            self._transcript.retract("the agent gave another answer")
-            self._transcript.end_step([])
-            self._transcript.reply(Message("assistant", [Text(text)] if text else []), streamed=False)
-
-
-class _Listener:
-    def __init__(self, meter: Listener) -> None:
-        self.meter, self.has_shown = meter, False
-        self.is_muted = False
-
-    def output(self, kind: str, data: Any) -> None:
-        if data and not self.is_muted:
-            self.has_shown = True
-            self.meter.output(kind, data)
-
-    def record_usage(self, **amounts: float) -> None:
-        self.meter.record_usage(**amounts)
+        self._transcript.conclude(text)
 
 
 def _request(args: dict[str, Any]) -> Any:

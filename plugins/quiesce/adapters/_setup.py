@@ -17,6 +17,7 @@ class Setup(NamedTuple):
     tools: list[str]  # patterns of the mounted tools that it is given
     own_tools: Collection[str]
     price: Mapping[str, Any] | None
+    holds_back: bool  # nothing is shown until the framework has passed it on
 
     def effect_of(self, *names: str) -> Effect:
         """A whole name counts before a pattern, and an earlier pattern before a later."""

@@ -94,6 +94,7 @@ class Hosted(msgspec.Struct, frozen=True):
     models: frozenset[str] = frozenset()
     has_more_tools: bool = False  # which show only when it runs, as those of an MCP server do
     not_durable: tuple[str, ...] = ()  # a sentence for each part of it that the journal cannot cover
+    checks_output: bool = False  # it has a guardrail or the like, which may block or change a reply or a result
 
 
 class Interjector(Protocol):

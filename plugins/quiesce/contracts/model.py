@@ -26,6 +26,7 @@ __all__ = [
     "Busy",
     "Failover",
     "Listener",
+    "Metered",
     "Meters",
     "Model",
     "Prices",
@@ -126,9 +127,14 @@ class Prices(Protocol):
         """Raise an error in the config if that model, or one that it falls back on, has no price. None means all."""
 
 
+class Metered(Listener, Protocol):
+    async def record_reply(self, provider: str, model: str, amounts: Mapping[str, float]) -> None:
+        """As `record_usage`, at the price of the model that answered, which a fallback or a deployment's name hides."""
+
+
 class Meters(Protocol):
     def meter(
         self, turn: Turn, request: Request, name: str, provider: str, model: str, price: Mapping[str, Any] | None
-    ) -> AbstractAsyncContextManager[Listener]:
+    ) -> AbstractAsyncContextManager[Metered]:
         """Put it around a request to a model that is not in `[models]`. It waits for the `[[limits]]` on `name` and on
         `model`, and its listener adds the cost to the usage: by `price`, or else by the listed one."""

@@ -10,6 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import StructuredTool
+from langgraph.types import Command
 from quiesce_langchain import Durability
 from quiesce_langchain import durable as durable
 from quiesce_langchain._messages import MESSAGES
@@ -73,11 +74,24 @@ def on_loopback(url):
     return create_agent(model, middleware=[Durability()])
 
 
-def on_chat(url):
+def chat_model(url, name="gpt-4o"):
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(model="gpt-4o", base_url=url, api_key=DUMMY_KEY, max_retries=0)
-    return create_agent(model, middleware=[Durability()])
+    return ChatOpenAI(model=name, base_url=url, api_key=DUMMY_KEY, max_retries=0)
+
+
+def on_chat(url, name="gpt-4o"):
+    return create_agent(chat_model(url, name), middleware=[Durability()])
+
+
+async def run_alone(case, run):
+    given, config = {"messages": [case.prompt]}, {"configurable": {"thread_id": "s"}}
+    while interrupts := (state := await case.agent.ainvoke(given, config)).get("__interrupt__"):
+        asked = [action["name"] for action in interrupts[0].value["action_requests"]]
+        run.approvals += asked
+        given = Command(resume={"decisions": [{"type": "approve"}] * len(asked)})
+    run.stored = str(state["messages"])
+    return state["structured_response"].model_dump() if state.get("structured_response") else state["messages"][-1].text
 
 
 def any_arguments(name, run):

@@ -68,9 +68,23 @@ def on_loopback(url):
     return Agent("shop", model=OpenAIResponsesModel(MODEL, AsyncOpenAI(base_url=url, api_key=DUMMY_KEY)))
 
 
-def on_chat(url):
-    client = AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0)
-    return Agent("shop", model=OpenAIChatCompletionsModel("gpt-4o", client))
+def chat_model(url, name="gpt-4o"):
+    return OpenAIChatCompletionsModel(name, AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0))
+
+
+def on_chat(url, name="gpt-4o"):
+    return Agent("shop", model=chat_model(url, name))
+
+
+async def run_alone(case, run):
+    given = case.prompt
+    while (result := await Runner.run(case.agent, given, **case.options.get("run_options", {}))).interruptions:
+        given = result.to_state()
+        for asked in result.interruptions:
+            run.approvals.append(asked.name)
+            given.approve(asked)
+    run.stored = str(result.to_input_list())
+    return result.final_output if isinstance(result.final_output, str) else result.final_output.model_dump()
 
 
 def any_arguments(name, run):

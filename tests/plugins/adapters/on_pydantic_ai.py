@@ -3,7 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 
-from pydantic_ai import Agent, RunContext, Tool
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, RunContext, Tool
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.usage import RequestUsage, UsageLimits
@@ -63,13 +63,27 @@ def on_loopback(url):
     return Agent(OpenAIResponsesModel(MODEL, provider=OpenAIProvider(base_url=url, api_key=DUMMY_KEY)))
 
 
-def on_chat(url):
+def chat_model(url, name="gpt-4o"):
     from openai import AsyncOpenAI
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
     client = AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0)
-    return Agent(OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client)))
+    return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client))
+
+
+def on_chat(url, name="gpt-4o"):
+    return Agent(chat_model(url, name))
+
+
+async def run_alone(case, run):
+    result = await case.agent.run(case.prompt, **case.options.get("run_options", {}))
+    while isinstance(asked := result.output, DeferredToolRequests):
+        run.approvals += [call.tool_name for call in asked.approvals]
+        approved = DeferredToolResults(approvals={call.tool_call_id: True for call in asked.approvals})
+        result = await case.agent.run(message_history=result.all_messages(), deferred_tool_results=approved)
+    run.stored = str(result.all_messages())
+    return result.output if isinstance(result.output, str) else result.output.model_dump()
 
 
 def any_arguments(name, run):

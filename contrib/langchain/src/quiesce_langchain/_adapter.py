@@ -20,6 +20,7 @@ from quiesce.contracts.messages import ToolCall
 
 from ._messages import MESSAGES, call_of
 from ._middleware import MARK, ShowText
+from ._survey import asking_in_wrappers, may_change_text, middleware_of
 from ._values import dump, load
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
@@ -44,9 +45,12 @@ class LangChain:
         if any(step.startswith("ShellToolMiddleware") for step in self._steps):
             raise InvalidInput("the shell of ShellToolMiddleware does not outlive its process: use the mounted one")
         again = "are not journalled: they run again after a crash or a wait, and no budget counts a model that they ask"
+        middleware = middleware_of(graph)
+        unjournalled = [*(step for step in self._steps if not step.startswith(_PURE)), *asking_in_wrappers(middleware)]
         return Hosted(
             tools=frozenset(getattr(graph.nodes["tools"].bound, "tools_by_name", ())),
-            not_durable=tuple(f"the steps of {step} {again}" for step in self._steps if not step.startswith(_PURE)),
+            not_durable=tuple(f"the steps of {step} {again}" for step in dict.fromkeys(unjournalled)),
+            checks_output=may_change_text(middleware),
         )
 
     async def run(self, run: Run[BaseMessage]) -> Answer | str:

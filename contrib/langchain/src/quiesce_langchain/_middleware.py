@@ -68,6 +68,8 @@ class Durability(AgentMiddleware[Any, Any, Any]):
         answers = _AllBut({spec.name for spec in specs}) if request.response_format else ()
         asking: Asking[BaseMessage] = Asking(*_names(request.model), [*request.messages], instructions, specs, answers)
 
+        streams = run.streams
+
         async def send(final: Asking[BaseMessage], listener: Listener) -> Response[BaseMessage]:
             kept = {spec.name for spec in final.tools}
             tools = [tool for tool in request.tools if not isinstance(tool, BaseTool) or tool.name in kept]
@@ -76,6 +78,8 @@ class Durability(AgentMiddleware[Any, Any, Any]):
                 changes["messages"] = final.messages
             if final.instructions != instructions:
                 changes["system_message"] = SystemMessage(final.instructions)
+            if streams and _gives_no_usage_in_a_stream(request.model):
+                changes["model"] = request.model.model_copy(update={"stream_usage": True})
             token = _listener.set(listener)
             try:
                 response = await handler(request.override(**changes))
@@ -86,7 +90,8 @@ class Durability(AgentMiddleware[Any, Any, Any]):
                 reply.response_metadata.get("finish_reason") or reply.response_metadata.get("stop_reason", ""), "end"
             )
             output = to_jsonable_python(response.structured_response, fallback=str)
-            return Response(response.result, _amounts(reply), output, stop, response)
+            model = reply.response_metadata.get("model_name") or reply.response_metadata.get("model") or asking.model
+            return Response(response.result, _amounts(reply), output, stop, response, (asking.provider, model))
 
         response = await run.ask(asking, send)
         return response.live or ModelResponse(response.messages, _typed(response.more, request.response_format))
@@ -167,15 +172,31 @@ def _as_function(spec: ToolSpec) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def _gives_no_usage_in_a_stream(model: Any) -> bool:
+    """ChatOpenAI asks for it only from OpenAI's own host. One that was told not to ask is left so."""
+    return getattr(model, "stream_usage", False) is None
+
+
 def _amounts(reply: AIMessage) -> dict[str, float]:
     usage: Any = reply.usage_metadata or {}
     details = usage.get("input_token_details", {})
-    cached = {
-        "cache_read_tokens": details.get("cache_read") or 0,
-        "cache_write_tokens": details.get("cache_creation") or 0,
+
+    def total(ending: str) -> int:
+        """OpenAI's keys may start with the tier of service, as in "priority_cache_read"."""
+        return sum(count or 0 for key, count in details.items() if key.endswith(ending))
+
+    # Anthropic's writes come by how long they are kept, and then "cache_creation" is 0.
+    for_an_hour = total("ephemeral_1h_input_tokens")
+    written = max(total("cache_creation"), total("ephemeral_5m_input_tokens") + for_an_hour)
+    amounts: dict[str, float] = {
+        "input_tokens": max(usage.get("input_tokens", 0) - total("cache_read") - written, 0),
+        "output_tokens": usage.get("output_tokens", 0),
+        "cache_read_tokens": total("cache_read"),
+        "cache_write_tokens": written,
     }
-    uncached = usage.get("input_tokens", 0) - sum(cached.values())
-    return {"input_tokens": uncached, "output_tokens": usage.get("output_tokens", 0), **cached}
+    if for_an_hour:
+        amounts["cache_write_1h_tokens"] = for_an_hour
+    return amounts
 
 
 def _typed(output: Any, response_format: Any) -> Any:

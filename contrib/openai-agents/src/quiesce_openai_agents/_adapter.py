@@ -49,6 +49,7 @@ class OpenAIAgents:
             models=frozenset(name_of(model) for model in models if model),
             has_more_tools=any(agent.mcp_servers for agent in team.originals),
             not_durable=(*team.not_durable(), *hooks),
+            checks_output=bool(config.output_guardrails) or any(map(_checks_output, team.originals)),
         )
 
     async def run(self, run: Run[Item]) -> Answer:
@@ -82,3 +83,8 @@ class OpenAIAgents:
             return Answer(result.final_output, agent=successor)
         output = to_jsonable_python(result.final_output, fallback=str)
         return Answer(run.last_words or msgspec.json.encode(output).decode(), output, agent=successor)
+
+
+def _checks_output(agent: Agent[Any]) -> bool:
+    sources = [*agent.tools, *agent.mcp_servers]
+    return bool(agent.output_guardrails) or any(getattr(each, "tool_output_guardrails", None) for each in sources)

@@ -2,10 +2,20 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from agents import FunctionTool, ItemHelpers, Model, ModelBehaviorError, ModelProvider, ModelResponse, Usage
+from agents import (
+    FunctionTool,
+    ItemHelpers,
+    Model,
+    ModelBehaviorError,
+    ModelProvider,
+    ModelResponse,
+    ModelSettings,
+    Usage,
+)
 from agents.items import TResponseOutputItem
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseOutputMessage, ResponseOutputText
@@ -14,7 +24,7 @@ from pydantic import TypeAdapter
 
 from quiesce.adapters import Asking, Response, Run
 from quiesce.contracts import outputs
-from quiesce.contracts.model import Listener, ToolSpec
+from quiesce.contracts.model import Listener, Stop, ToolSpec
 
 from ._items import ITEMS, Item
 
@@ -67,12 +77,16 @@ class JournalledModel:
             kept = {tool.name for tool in final.tools}
             offered = [tool for tool in tools if not isinstance(tool, FunctionTool) or tool.name in kept]
             given: Any = final.instructions or None, final.messages, model_settings, offered, output_schema, handoffs
-            response = await _streamed(self.real, listener, *given, *args, **kwargs) if streams else None
+            response = None
+            model = asking.model
+            if streams:
+                with_usage = (*given[:2], _with_usage(model_settings), *given[3:])
+                response, model = await _streamed(self.real, listener, *with_usage, *args, **kwargs)
             response = response or await self.real.get_response(*given, *args, **kwargs)
             _make_ids_unique(response.output, items)
             said = [item.model_dump(mode="json", exclude_unset=True) for item in response.output]
             more = {"id": response.response_id, "tokens": [response.usage.input_tokens, response.usage.output_tokens]}
-            return Response(said, _amounts(response.usage), more, live=response)
+            return Response(said, _amounts(response.usage), more, _stop(said), response, (asking.provider, model))
 
         response = await run.ask(asking, send)
         return response.live or _as_recorded(response)
@@ -95,8 +109,8 @@ def name_of(model: Any) -> str:
     return name if isinstance(name, str) else type(model).__name__
 
 
-async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any) -> ModelResponse | None:
-    """None if the model cannot stream."""
+async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any) -> tuple[ModelResponse | None, str]:
+    """The response, or None if the model cannot stream, and the name of the model that gave it."""
     done, items, has_begun = None, [], False
     async with AsyncExitStack() as stack:
         try:
@@ -114,10 +128,22 @@ async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any)
         except NotImplementedError:
             if has_begun:
                 raise
-            return None
+            return None, name_of(model)
     if done is None:
         raise ModelBehaviorError("the model's stream ended before its response was complete")
-    return ModelResponse(done.output or items, _usage(done.usage), done.id)
+    return ModelResponse(done.output or items, _usage(done.usage), done.id), getattr(done, "model", name_of(model))
+
+
+def _with_usage(settings: ModelSettings) -> ModelSettings:
+    """In a stream, the SDK asks for it only from OpenAI's own host."""
+    return replace(settings, include_usage=True) if settings.include_usage is None else settings
+
+
+def _stop(said: list[Item]) -> Stop:
+    parts = [part for item in said if item.get("type") == "message" for part in item["content"]]
+    if any(part.get("type") == "refusal" for part in parts):
+        return "refusal"
+    return "max_tokens" if any(item.get("status") == "incomplete" for item in said) else "end"
 
 
 def _make_ids_unique(output: list[TResponseOutputItem], earlier: list[Item]) -> None:
@@ -137,10 +163,12 @@ def _usage(usage: ResponseUsage | None) -> Usage:
 
 def _amounts(usage: Usage) -> dict[str, float]:
     cached = usage.input_tokens_details.cached_tokens or 0
+    written = getattr(usage.input_tokens_details, "cache_write_tokens", 0) or 0
     return {
-        "input_tokens": usage.input_tokens - cached,
+        "input_tokens": max(usage.input_tokens - cached - written, 0),
         "output_tokens": usage.output_tokens,
         "cache_read_tokens": cached,
+        "cache_write_tokens": written,
     }
 
 

@@ -1,7 +1,6 @@
 """Function tools whose calls are calls of the turn, and our mounted tools as function tools."""
 
 import copy
-import inspect
 import json
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,12 +8,14 @@ from typing import Any
 
 from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText
 from agents.function_schema import function_schema
+from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from quiesce.adapters import Outcome, Run
-from quiesce.contracts.messages import Image, Text, ToolCall
+from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.model import ToolSpec
 
 from ._items import ITEMS, call_of, file_item
@@ -28,6 +29,7 @@ class JournalledTool:
         self.in_a_turn = copy.copy(tool)
         self.in_a_turn.on_invoke_tool = self._invoke
         self.in_a_turn.needs_approval = False  # it is asked for below, where the turn can wait
+        self.in_a_turn.timeout_seconds = None  # it is applied below, so that no wait is timed
 
     async def _invoke(self, context: ToolContext[Any], arguments: str) -> Any:
         tool, run = self._tool, Run.current(ITEMS)
@@ -35,13 +37,12 @@ class JournalledTool:
         assert run
         if call.error:
             return f"The arguments are {call.error}."
-        if await self._needs_approval(context, call) and (denial := await run.approve(call)):
+        if await self._needs_approval(context, arguments) and (denial := await run.approve(call)):
             return denial
 
         async def run_tool(args: dict[str, Any]) -> Outcome:
-            return _outcome(
-                await tool.on_invoke_tool(context, arguments if args == call.arguments else json.dumps(args))
-            )
+            final = arguments if args == call.arguments else json.dumps(args)
+            return _outcome(await invoke_function_tool(function_tool=tool, context=context, arguments=final))
 
         read = self._read if hasattr(tool, "__wrapped__") else None
         outcome = await run.call(
@@ -49,17 +50,12 @@ class JournalledTool:
         )
         return outcome.value if outcome.live is None else outcome.live
 
-    async def _needs_approval(self, context: ToolContext[Any], call: ToolCall) -> bool:
-        if isinstance(rule := self._tool.needs_approval, bool):
-            return rule
-        try:
-            args = (
-                to_jsonable_python(self._read(call.arguments)) if hasattr(self._tool, "__wrapped__") else call.arguments
-            )
-        except ValueError:
-            return False  # the tool will refuse them
-        answer = rule(context, args, call.id)
-        return bool(await answer if inspect.isawaitable(answer) else answer)
+    async def _needs_approval(self, context: ToolContext[Any], arguments: str) -> bool:
+        """By the SDK's own rule, which asks whenever the tool would get other values than the policy is shown."""
+        if isinstance(self._tool.needs_approval, bool):
+            return self._tool.needs_approval
+        verdict = await evaluate_function_tool_approval(self._tool, context, arguments, context.tool_call_id)
+        return verdict.outcome == "require_approval"
 
     def _read(self, args: dict[str, Any]) -> Mapping[str, Any]:
         return dict(self._parameters.model_validate(args))

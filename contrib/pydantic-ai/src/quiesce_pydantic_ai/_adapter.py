@@ -1,11 +1,13 @@
 """Starts the agent's run for a turn, and says at loading what the agent has."""
 
+import inspect
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
-from pydantic_ai import DeferredToolRequests, UserError
-from pydantic_ai.agent import AbstractAgent
+from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput, UserError
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.durable_exec import is_non_retryable
 from pydantic_ai.messages import ModelMessage, SystemPromptPart
@@ -23,6 +25,19 @@ from ._messages import MESSAGES, user_content
 from ._toolsets import Mounted
 
 _OURS = {"user_prompt", "message_history", "conversation", "conversation_id", "deps", "deferred_tool_results", "model"}
+# The hooks that see a reply, a result or the output before the caller does
+_CHECKS = [
+    f"{when}_{what}"
+    for when in ("after", "wrap")
+    for what in ("model_request", "tool_execute", "output_validate", "output_process", "node_run", "run")
+]
+_CHANGE_NO_TEXT = (
+    "Instrumentation",
+    "ModelFromCredentials",
+    "PendingMessageDrainCapability",
+    "ToolSearch",
+    "UseThreadExecutor",
+)
 
 
 class PydanticAI:
@@ -61,6 +76,7 @@ class PydanticAI:
             models=frozenset(name.partition(":")[2] or name for name in models),
             has_more_tools=not all(isinstance(each, FunctionToolset) for each in agent.toolsets),
             not_durable=(*again, *_added_by_wrappers(agent)),
+            checks_output=_checks_output(agent, self._options),
         )
 
     async def run(self, run: Run[ModelMessage]) -> Answer | str:
@@ -120,3 +136,32 @@ def _added_by_wrappers(agent: AbstractAgent[Any, Any]) -> Iterator[str]:
         if wrapped is not None and any(leaf is not empty for leaf in _leaves(wrapped)):
             name = type(capability).__name__
             yield f"the tools that {name} adds in get_wrapper_toolset pass no guard, and run again after a crash"
+
+
+def _checks_output(agent: AbstractAgent[Any, Any], options: Mapping[str, Any]) -> bool:
+    capabilities = _capabilities(agent)
+    for given in options.get("capabilities", ()):
+        given.apply(capabilities.append)
+    while isinstance(agent, WrapperAgent):
+        agent = agent.wrapped
+    has_validators = bool(getattr(agent, "_output_validators", True))  # there is no public way to them
+    outputs = options.get("output_type", agent.output_type)
+    return has_validators or _has_function(outputs) or any(map(_may_change_text, capabilities))
+
+
+def _has_function(output: Any) -> bool:
+    """An output function's result is the answer, and what the model wrote is only its input."""
+    if isinstance(output, list | tuple):
+        return any(map(_has_function, output))
+    if isinstance(output, ToolOutput):
+        return _has_function(output.output)
+    if isinstance(output, NativeOutput | PromptedOutput):
+        return _has_function(output.outputs)
+    return isinstance(output, TextOutput | partial) or inspect.isroutine(output)
+
+
+def _may_change_text(capability: AbstractCapability[Any]) -> bool:
+    kind = type(capability)
+    if kind is Durability or (kind.__module__.startswith("pydantic_ai.") and kind.__name__ in _CHANGE_NO_TEXT):
+        return False
+    return any(getattr(kind, hook) is not getattr(AbstractCapability, hook) for hook in _CHECKS)

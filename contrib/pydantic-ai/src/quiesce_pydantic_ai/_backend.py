@@ -20,13 +20,15 @@ from pydantic_ai.durable_exec import (
     ToolsetCallToolParams,
     durable_unit_scope,
 )
+from pydantic_ai.exceptions import FallbackExceptionGroup
 from pydantic_ai.messages import InstructionPart, ModelMessage, ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.usage import RequestUsage
 
-from quiesce.adapters import Asking, Outcome, Response, Run
+from quiesce.adapters import Asking, Billed, Outcome, Response, Run
 from quiesce.contracts import outputs
 from quiesce.contracts.model import Listener, Stop, ToolSpec
 
@@ -110,6 +112,7 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
         InstructionPart.join(given.instruction_parts or []) or "",
         [ToolSpec(tool.name, tool.description or "", tool.parameters_json_schema) for tool in tools],
         {tool.name for tool in given.output_tools},
+        _billed_in,
     )
 
     async def send(final: Asking[ModelMessage], listener: Listener) -> Response[ModelMessage]:
@@ -122,7 +125,10 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
         response = result if isinstance(result, ModelResponse) else result.response
         result = result if sending is operation else response
         more = None if response is result else operation.result_codec.dump(result)
-        return Response([response], _usage(response), more, _STOPS.get(response.finish_reason, "end"), result)
+        stop = _STOPS.get(response.finish_reason, "end")
+        answered_by = response.provider_name or asking.provider, response.model_name or asking.model
+        discarded = _billed(response.failed_attempts or ())
+        return Response([response], _usage(response.usage), more, stop, result, answered_by, discarded)
 
     if params.attempt > 1 or any(map(_is_correction, params.run_context.messages[-1:])):
         run.retract("the reply was rejected")
@@ -138,7 +144,7 @@ def _can_stream(model: object) -> bool:
     if isinstance(model, WrapperModel):
         return _can_stream(model.wrapped)
     if isinstance(model, FallbackModel):
-        return all(map(_can_stream, model.models))
+        return False  # in a stream it falls back only before the first event, and never on what a reply says
     if isinstance(model, FunctionModel):
         return model.stream_function is not None
     return not isinstance(model, Model) or type(model).request_stream is not Model.request_stream
@@ -156,8 +162,16 @@ def _as_changed(params: ModelRequestParams, first: Asking[Any], final: Asking[An
     return replace(params, messages=final.messages, model_request_parameters=given)
 
 
-def _usage(response: ModelResponse) -> dict[str, float]:
-    usage = response.usage
+def _billed(attempts: Sequence[theirs.ModelRequestAttempt]) -> list[Billed]:
+    return [Billed(each.provider_name or "", each.model_name, _usage(each.usage)) for each in attempts if each.usage]
+
+
+def _billed_in(error: BaseException) -> list[Billed]:
+    """A FallbackModel that fails may have paid for replies that it rejected."""
+    return _billed(error.attempts if isinstance(error, FallbackExceptionGroup) else ())
+
+
+def _usage(usage: RequestUsage) -> dict[str, float]:
     cached = {"cache_read_tokens": usage.cache_read_tokens, "cache_write_tokens": usage.cache_write_tokens}
     return {"input_tokens": usage.input_tokens - sum(cached.values()), "output_tokens": usage.output_tokens, **cached}
 

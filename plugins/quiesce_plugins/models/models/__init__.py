@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Config, Plugin, Tool, Turn, convert, provide, settings
+from quiesce import Config, InvalidInput, Plugin, Tool, Turn, convert, provide, settings
 from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
@@ -24,10 +24,15 @@ class Settings(msgspec.Struct):
 
 
 class _Prices:
-    def __init__(self, config: Config, routes: dict[str, list[Lane]]) -> None:
-        self._config, self._routes = config, routes
+    def __init__(self, config: Config, routes: dict[str, list[Lane]], hosted: Meters | None = None) -> None:
+        self._config = config
+        self._routes = routes
+        self._unpriced = hosted.unpriced if isinstance(hosted, UnlistedMeters) else {}
 
     async def require(self, model: str | None, needed_by: str) -> None:
+        if model in self._unpriced:  # a hosted agent's, whose model is known only from a reply
+            problem = f'"{self._unpriced[model]}" has no known price, and {needed_by} limits money'
+            raise InvalidInput(f'agent "{model}": {problem}. Give durable() a price=')
         for name in self._routes if model is None else [model]:
             for lane in self._routes.get(name, ()):
                 if await lane.lacks_a_price():
@@ -37,8 +42,13 @@ class _Prices:
 
 
 @provide
+def meters(limits: Limits | None) -> Meters:
+    return UnlistedMeters(limits)
+
+
+@provide
 async def models(
-    plugin: Plugin, config: Config, own: Settings, backends: list[Backend], limits: Limits | None
+    plugin: Plugin, config: Config, own: Settings, backends: list[Backend], limits: Limits | None, hosted: Meters
 ) -> AsyncIterator[Prices]:
     known = {backend.name: backend for backend in backends}
     sections = dict(own.models or ({"default": {"backend": "anthropic"}} if "anthropic" in known else {}))
@@ -68,12 +78,7 @@ async def models(
             each.shared = limits.on_model([name for name in sections if routes[name][0] is each]) if limits else None
             if each.shared and each.shared.counts_money:
                 await _Prices(config, {each.name: [each]}).require(each.name, "[[limits]]")
-        yield _Prices(config, routes)
-
-
-@provide
-def meters(limits: Limits | None) -> Meters:
-    return UnlistedMeters(limits)
+        yield _Prices(config, routes, hosted)
 
 
 async def _open(

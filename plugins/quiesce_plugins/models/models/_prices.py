@@ -51,4 +51,6 @@ def _cost(model: str, place: dict[str, Any], cached_for_an_hour: bool, amounts: 
     counts["input_tokens"] += counts["cache_read_tokens"] + counts["cache_write_tokens"]  # its convention
     if cached_for_an_hour:
         counts["cache_write_1h_tokens"] = counts["cache_write_tokens"]
+    elif "cache_write_1h_tokens" in amounts:  # those of the writes that are kept for an hour
+        counts["cache_write_1h_tokens"] = int(amounts["cache_write_1h_tokens"])
     return float(calc_price(Usage(**counts), model, **place).total_price)

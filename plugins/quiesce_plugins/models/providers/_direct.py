@@ -16,10 +16,9 @@ from pydantic_ai.tools import ToolDefinition
 from quiesce import CallError
 from quiesce.contracts.messages import Message
 from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import Conversations, WireTools, reason_for_refusing, window_filled
+from quiesce.shared.backends import Conversations, WireTools, estimate_usage, reason_for_refusing, window_filled
 
 from ._errors import explain
-from ._model import estimate
 from ._parts import to_blocks, to_request, to_response
 from ._settings import Settings
 
@@ -156,7 +155,7 @@ def _amounts(response: theirs.ModelResponse, request: Request) -> dict[str, floa
     if response.parts and not usage.input_tokens:  # estimated where the provider gave no count, so that budgets hold
         written = len(response.text or "") + len(response.thinking or "")
         written += sum(len(call.args_as_json_str()) for call in response.tool_calls)
-        return {"input_tokens": estimate(request), "output_tokens": -(-written // 4)}
+        return estimate_usage(request, written)
     return {
         "input_tokens": max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0),
         "output_tokens": usage.output_tokens,

@@ -4,19 +4,15 @@ from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
-import msgspec
 
 from quiesce import CallError
-from quiesce.contracts.messages import Image, ToolResult
 from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import read_key
+from quiesce.shared.backends import estimate_tokens, read_key
 
 from ._settings import Settings
 
 if TYPE_CHECKING:
     from ._direct import Direct
-
-_MEDIA_TOKENS = 1000
 
 
 class LazyModel:
@@ -38,7 +34,7 @@ class LazyModel:
         return await self._direct.reply(request, listener)
 
     async def count_tokens(self, request: Request) -> int:
-        return estimate(request)
+        return estimate_tokens(request)
 
     def _make(self) -> "Direct":
         key = read_key(self._settings.api_key_env) if self._settings.api_key_env else None
@@ -48,12 +44,3 @@ class LazyModel:
             problem = f"the backend \"pydantic-ai\" is an extra: pip install 'quiesce[pydantic-ai]' ({error})"
             raise CallError(problem, retry=False) from None
         return Direct(self._settings, key)
-
-
-def estimate(request: Request) -> int:
-    """Few providers can count tokens."""
-    blocks = [block for message in request.messages for block in message.content]
-    parts = [part for block in blocks for part in (block.parts if isinstance(block, ToolResult) else [block])]
-    words = [part for part in parts if not isinstance(part, Image)]
-    size = len(msgspec.json.encode([request.instructions_with_schema(), request.tools, words]))
-    return size // 4 + (len(parts) - len(words)) * _MEDIA_TOKENS

@@ -1,0 +1,75 @@
+"""A request to a hosted agent's model, its response, and the counting of what it used."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple
+
+import msgspec
+
+from quiesce import Turn
+from quiesce.contracts.messages import Message, Thinking
+from quiesce.contracts.model import Metered, Stop, ToolSpec
+
+from ._dialect import M
+
+
+class Billed(NamedTuple):
+    """What one model used."""
+
+    provider: str
+    model: str
+    usage: Mapping[str, float]
+
+
+@dataclass
+class Asking(Generic[M]):
+    """A request to a model. A call to one of the `output_tools` is a typed answer, and is not shown as a call."""
+
+    provider: str
+    model: str
+    messages: list[M]
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    output_tools: Container[str] = ()
+    billed_in: Callable[[BaseException], Sequence[Billed]] = lambda error: ()  # for a request that fails
+
+
+@dataclass
+class Response(Generic[M]):
+    """`usage` is as `Listener.record_usage` takes it. `more` is JSON that the adapter needs back from the journal."""
+
+    messages: list[M]
+    usage: Mapping[str, float] = field(default_factory=dict)
+    more: Any = None
+    stop: Stop = "end"
+    live: Any = None  # the framework's own object, which is None when the journal or a hook answers
+    answered_by: tuple[str, str] | None = None  # the provider and the model, if the reply names them
+    discarded: Sequence[Billed] = ()  # replies that were paid for on the way to this one
+
+
+class CountingListener:
+    def __init__(self, meter: Turn | Metered) -> None:
+        self.meter, self.has_shown = meter, False
+        self.is_muted = False
+        self.written = 0  # characters, for an estimate if the reply breaks off
+
+    def output(self, kind: str, data: Any) -> None:
+        self.written += len(data or "")
+        if data and not self.is_muted:
+            self.has_shown = True
+            self.meter.output(kind, data)
+
+    def record_usage(self, **amounts: float) -> None:
+        self.meter.record_usage(**amounts)
+
+    async def record(self, replies: Sequence[Billed]) -> None:
+        for provider, model, usage in replies:
+            if isinstance(self.meter, Turn):  # the plugin "models" is left out, so nothing has a price
+                self.meter.record_usage(**usage)
+            else:
+                await self.meter.record_reply(provider, model, usage)
+
+
+def characters_in(message: Message) -> int:
+    thinking = [block.text for block in message.content if isinstance(block, Thinking)]
+    return sum(map(len, [message.text, *thinking, *(msgspec.json.encode(call.arguments) for call in message.calls)]))

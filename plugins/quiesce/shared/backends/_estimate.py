@@ -1,0 +1,22 @@
+"""Counting tokens where a provider gives no count, so that budgets still hold."""
+
+import msgspec
+
+from quiesce.contracts.messages import Image, ToolResult
+from quiesce.contracts.model import Request
+
+_BYTES_A_TOKEN = 4
+_MEDIA_TOKENS = 1000
+
+
+def estimate_tokens(request: Request) -> int:
+    blocks = [block for message in request.messages for block in message.content]
+    parts = [part for block in blocks for part in (block.parts if isinstance(block, ToolResult) else [block])]
+    words = [part for part in parts if not isinstance(part, Image)]
+    size = len(msgspec.json.encode([request.instructions_with_schema(), request.tools, words]))
+    return size // _BYTES_A_TOKEN + (len(parts) - len(words)) * _MEDIA_TOKENS
+
+
+def estimate_usage(request: Request, written: int) -> dict[str, float]:
+    """For a reply of so many characters."""
+    return {"input_tokens": estimate_tokens(request), "output_tokens": -(-written // _BYTES_A_TOKEN)}
