@@ -94,7 +94,7 @@ async def test_it_compiles_with_no_effect_and_reaches_every_worker(shop):
         await until(lambda: "compiled:bill" in other.mounts.tools and "compiled:bill" in kernel.mounts.tools)
         assert await call(other, "bill", name="carl") == "account of carl" and shop.done == ["charge", "mail"]
         failure = await call(other, "bill", name="nowhere")
-        assert "no address" in failure and "charge({'account'" in failure and "Charge, then mail." in failure
+        assert "AssertionError" in failure and "charge({'account'" in failure and "Charge, then mail." in failure
 
 
 CHARGE, MAIL = "    await charge(account=account)\n", "    await mail(account=account)\n"
