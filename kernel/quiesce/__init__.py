@@ -2,7 +2,8 @@
 
 import pkgutil as _pkgutil
 
-from ._edge._turn import State, Turn
+from ._edge._state import State
+from ._edge._turn import Turn
 from ._kernel import Kernel
 from ._loader._host import PluginStatus
 from ._loader._marks import handler, lifespan, on, provide, settings, tool

@@ -1,6 +1,4 @@
-"""One run of a handler: what it is a run of, and the flush that comes before each of its effects."""
-
-import math
+"""One run of a handler: what it is a run of, and the flushes that come before its effects and waits."""
 
 import anyio.lowlevel
 import msgspec
@@ -13,10 +11,16 @@ from .._storage._state import Reads, commit_state
 from .._values._errors import Cancelled
 from .._values._event import Event
 from .._values._records import Delivery, Entry
+from ._claims import Claims
 from ._flight import Flight
 from ._frame import Frame
-from ._replay import SIBLINGS_CATCH_UP, Replay
+from ._order import Outcomes
+from ._replay import Replay
+from ._step import Step
 from ._tape import Tape
+from ._timers import store_deadlines
+
+_SIBLINGS_CATCH_UP = 0.02
 
 
 class Attempt:
@@ -32,20 +36,74 @@ class Attempt:
         self.unreturned = 0  # effects that have ended, and whose callers have not been told
         self.scope = session.head.scope_for(delivery.scope)
         self.reads = Reads(self.runtime.ledger, session.take_written())
-        self.root = Frame(delivery.id, delivery.handler, self.reads)
+        self.root = Frame(delivery.id, delivery.handler)
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)
+        self.claims = Claims(journal, self.reads)
         self.tape = Tape(self.runtime, session.name)
+        self.log_stored = 0  # how much of the log its last park stored
+
+    # The life of a step
+
+    def outcomes_of(self, frame: Frame) -> Outcomes:
+        if frame.outcomes is None:
+            frame.outcomes = Outcomes(frame, self.flight, self.replay, self.runtime.clock)
+        return frame.outcomes
+
+    def rename(self, step: Step, id: str) -> None:
+        if step.outcomes:
+            step.outcomes.rename(step, id)
+        step.id = id
+        step.parent.taken_ids.add(id)
+
+    async def begin(self, step: Step, frame: Frame, given: object, tool: Tool | None = None) -> None:
+        """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
+        if step.outcomes:
+            step.at_work = frame
+            if step.is_given_up:
+                frame.cancel_scope.cancel()
+            await step.outcomes.until_it_may_begin(step)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self.flight.admit(frame)
+        await self.go_live(frame, given, tool)
 
     async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
-        """Passed by each call, send and wait that the journal cannot answer, with its arguments, subject or key."""
+        """An attempt that may not go past its journal stops here."""
         if self.cancelled:
             await self.stop_when_quiet(frame, Cancelled())
 
+    async def take_turn(self, step: Step, came_about: float | None = None) -> None:
+        """Return when the step's outcome is the next that its caller's frame is to see."""
+        step.at_work = None
+        if step.outcomes:
+            await step.outcomes.until_its_turn(step, came_about)
+        recorded = self.journal.entries.get(step.id)
+        if recorded and recorded.binding and recorded.order and not recorded.abandoned:
+            step.order = recorded.order
+            step.before = recorded.before
+        else:
+            step.order = self.journal.next_order()
+
+    def pass_turn(self, step: Step) -> None:
+        step.order = 0
+        if step.outcomes:
+            step.outcomes.pass_turn(step)
+
+    def note_ended(self, frame: Frame) -> None:
+        if not self.flight.stop:  # a frame that is stopped will be entered again
+            self.replay.drop_observed(frame)
+            self.claims.drop(frame)
+
+    def note_awake(self) -> None:
+        self.journal.status.clear_waits()
+
+    def note_rerun_call(self) -> None:
+        """A call that an earlier attempt paid for must be made again, since what it rested on has changed."""
+        if self.journal.status.was_held:
+            self.journal.status.lost_while_held = True
+
     async def stop_when_quiet(self, frame: Frame, reason: Exception) -> None:
-        with self.flight.idle(frame):
-            while await self.flight.changed.next.wait(SIBLINGS_CATCH_UP if self.flight.may_park() else math.inf):
-                pass
+        await self.flight.until(frame, lambda: False, _SIBLINGS_CATCH_UP)
         await self.flight.abandon(frame, reason)
 
     def chained(self, event: Event, id: str) -> Event:
@@ -53,10 +111,12 @@ class Attempt:
         cause = self.delivery.event
         return Event(event.subject, event.data, id, self.runtime.clock(), cause.id, cause.depth + 1, self.scope)
 
+    # Flushes
+
     async def start_effect(self, frame: Frame, entry: Entry, batch: Batch | None = None) -> None:
         """Check the turn's reads, and store the journal with the entry, which makes both binding."""
         if self._is_new(frame, entry):
-            await self.flight.hold(frame, lambda: not self.replay.missing_effects())
+            await self.flight.until(frame, lambda: not self.replay.missing_effects)
         await self.flight.admit(frame)
         await anyio.lowlevel.checkpoint_if_cancelled()  # the flush is shielded, so this is a deadline's last chance
         frame.has_effect = True
@@ -68,27 +128,34 @@ class Attempt:
     async def _flush_effect(self, frame: Frame, entry: Entry, extra: Batch) -> None:
         async def flush(guards: Batch) -> None:
             batch = msgspec.structs.replace(extra, expect_keys=guards.expect_keys, appends=[*extra.appends])
-            tentative = [*self.replay.tentative]
-            await self.session.flush(self.journal, batch, [*tentative, entry])
-            self.replay.stored(len(tentative))
+            await self.flush_binding(batch, entry)
 
         if self._is_new(frame, entry):
             self.replay.check_effects(entry, frame.given)
         self.replay.replace_undos()
+        store_deadlines(self, frame)
+        self.note_awake()
         self.flight.effect_unsaved()
         try:
             async with self.session.lock:
                 if frame.in_once:  # too late to run again: the edge checks the reads
                     await flush(Batch())
                 else:
-                    replaced = self.replay.check_writes(frame)
-                    await commit_state(self.runtime, flush, self.reads, {}, replaced=replaced, place=self.session.place)
-            self.reads.bind()
+                    staked = await self.claims.check_latest(frame.lineage())
+                    await commit_state(self.runtime, flush, self.reads, {}, replaced=staked, place=self.session.place)
             if entry.effect == "once":
                 frame.in_once = True
                 self.flight.effect_unsaved()  # until its result is stored
         finally:
             self.flight.effect_saved()
+
+    async def flush_binding(self, batch: Batch, *started: Entry) -> None:
+        """Store the journal. From then on a rerun sees again all that this attempt has seen."""
+        unbound = self.replay.unbound()
+        checked = self.reads.guarded()
+        await self.session.flush(self.journal, batch, [*unbound.entries, *started])
+        self.replay.note_bound(unbound)
+        self.reads.bind(checked)
 
     async def save(self) -> None:
         async with self.session.lock:

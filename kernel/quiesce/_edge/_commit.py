@@ -1,5 +1,8 @@
 """The edge: the one commit that ends a turn, and the one that parks it."""
 
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
 import msgspec
 
 from .._mounts._hooks import Hooks
@@ -11,7 +14,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._errors import Cancelled, InvalidInput, explain, locate
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord
+from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord, Wait
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
 
@@ -19,7 +22,9 @@ from ._attempt import Attempt
 async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRecord:
     """Apply all that the turn staged, or raise `Conflict` or `Diverged` and apply nothing."""
     attempt.replay.check_effects()
-    root, replaced, staged = attempt.root, attempt.replay.check_writes(attempt.root), Batch()
+    root = attempt.root
+    replaced = await attempt.claims.check_all(root)
+    staged = Batch()
     events = [attempt.chained(event, _event_id(attempt, index)) for index, event in enumerate(root.events)]
     record = msgspec.structs.replace(
         _record(attempt), result=result, wrote=list(root.writes), emitted=[event.id for event in events]
@@ -50,33 +55,77 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
     return await _end(attempt, hooks, record, staged, Reads(runtime.ledger), {}, set())
 
 
-async def park(attempt: Attempt) -> None:
+async def park(attempt: Attempt, wake_at: float | None) -> None:
     """Store the journal, and have each awaited key wake the session. It binds unless the turn is only held."""
-    session, journal = attempt.session, attempt.journal
-    status = attempt.flight.note_waits(journal.status, journal.since)
-    held = (above for frame, wait in attempt.flight.waits.items() if wait.held for above in frame.lineage())
+    journal = attempt.journal
+    status = journal.status
+    waiters = attempt.flight.waiters
+    held = [above for frame, waiter in waiters.items() if waiter.wait.held for above in frame.lineage()]
     journal.take_back([usage for frame in held for usage in frame.usage])  # their hooks will record it again
-    keys = sorted({wait.key for wait in status.waits})
-    watch = dict.fromkeys(status.watched, False) | dict.fromkeys(keys, True)
-    before, status.watched = status.watched, keys
-    status.log = journal.log_change(attempt.root.log)
+    status.waits = [_with_first_start(wait, journal.since) for wait in attempt.flight.waits]
+    status.was_held = bool(held)
+    # A turn that is only held does not count as waiting: it needs nothing from outside, and goes on by itself.
+    if not all(wait.held for wait in status.waits):
+        status.waiting = sorted({wait.key for wait in status.waits})
+    ends = [end for end in (wake_at, *(wait.until for wait in status.waits)) if end is not None]
+    status.resume_at = min(ends, default=None)
+    status.noted_at = attempt.runtime.clock()
+    status.log = journal.log_change(attempt.root.log, attempt.log_stored)
+    try:
+        await _store_waiters(attempt, status.waits, binds=bool(status.waiting))
+    except BaseException:
+        status.clear_waits()
+        status.log = None
+        raise
+    journal.note_since()
+    journal.note_log_stored()
+    attempt.log_stored = len(attempt.root.log)
+    if status.waiting:
+        waiting = Waiting(attempt.delivery.id, attempt.session.name, status.waiting)
+        attempt.runtime.show(attempt.session.name, _json.dumps(waiting))
+
+
+async def store_waits(attempt: Attempt) -> None:
+    """The same, for a turn that waits and stays awake."""
+    async with attempt.session.lock:
+        await _store_waiters(attempt, [wait for wait in attempt.flight.waits if not wait.held], binds=True)
+    attempt.session.place.leave()
+
+
+def _with_first_start(wait: Wait, since: Mapping[str, float]) -> Wait:
+    return msgspec.structs.replace(wait, since=since.get(wait.key, wait.since))
+
+
+async def _store_waiters(attempt: Attempt, waits: list[Wait], *, binds: bool) -> None:
+    session = attempt.session
+    status = attempt.journal.status
+    waiters = [*attempt.flight.waiters.values()]
+    keys = sorted({wait.key for wait in waits})
+    before = status.watched
+    flush: Callable[[Batch], Awaitable[None]] = partial(session.flush, attempt.journal)
+    reads = Reads(attempt.runtime.ledger)
+    staked = set()
+    if binds:
+        flush = attempt.flush_binding
+        reads = attempt.reads
+        staked = await attempt.claims.check_latest([attempt.root])
+    status.watched = keys
     try:
         await commit_state(
             attempt.runtime,
-            lambda batch: session.flush(journal, batch, attempt.replay.tentative if status.waiting else ()),
-            attempt.reads if status.waiting else Reads(attempt.runtime.ledger),
+            flush,
+            reads,
             {},
-            replaced=attempt.replay.check_writes(attempt.root) if status.waiting else (),
+            replaced=staked,
             waiter=(session.name, attempt.delivery.handler),
-            watch=watch,
+            watch=dict.fromkeys(before, False) | dict.fromkeys(keys, True),
             place=session.place,
         )
     except BaseException:
-        status.watched, status.waits = before, []
+        status.watched = before
         raise
-    journal.note_since()
-    if status.waiting:
-        attempt.runtime.show(session.name, _json.dumps(Waiting(attempt.delivery.id, session.name, status.waiting)))
+    for waiter in waiters:
+        waiter.is_stored = True
 
 
 async def refuse(attempt: Attempt, error: str) -> None:
@@ -140,7 +189,7 @@ async def _end(
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
-    if delivery.undoes:
+    if delivery.undoes and not delivery.more_undos:
         staged.wakes.append((delivery.undoes, delivery.handler))
     if hooks.count_turn:
         writes = await _with_counts(attempt, hooks, record, writes)

@@ -1,63 +1,88 @@
-"""The calls that an attempt has in flight: so when the turn is quiescent, and how it is stopped."""
+"""The calls and waits that an attempt has in flight: so when the turn is quiescent, and how it is stopped."""
 
+import asyncio
 import math
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import anyio
-import msgspec
 
 from .._storage._waking import Signal, task_owner
-from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, QuiesceError
-from .._values._records import Status, Wait
+from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, Parked, QuiesceError
+from .._values._records import Wait
+from ._branches import Task
 from ._frame import Frame
 
 T = TypeVar("T")
 
-_BEFORE_DIVERGING = 1.0  # how long a rerun must be quiet to show that it leaves a call out
+PATIENCE = 30.0  # for a task that is at work outside the journal, when a rerun cannot go on without it
+
+
+class WaitEnd(NamedTuple):
+    value: bytes | None  # None if the time ran out
+    time: float
+
+
+class Waiter:
+    """A wait that is under way."""
+
+    def __init__(self, wait: Wait, *, is_stored: bool) -> None:
+        self.wait = wait
+        self.is_stored = is_stored  # it may end only then, since a rerun must see again what came before it
+        self.ended: asyncio.Future[WaitEnd] = asyncio.get_running_loop().create_future()
+
+
+class Straggler:
+    """A call that waits for the rest of a rerun to catch up with it."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.is_given_up = False
 
 
 class Flight:
     def __init__(self, root: Frame) -> None:
         self.stop: Exception | None = None  # why the handler is being stopped
-        self.changed = Signal()
         self.live: dict[Frame, None] = {root: None}
-        self.waits: dict[Frame, Wait] = {}
+        self.waiters: dict[Frame, Waiter] = {}
+        self.stragglers: list[Straggler] = []
+        self.resting: set[Task] = set()  # the tasks that wait for the kernel
         self.interruption: tuple[Exception, Container[str]] | None = None
+        self.changed = Signal()
+        self.needs_watching = Signal()
+        self.is_watched = False  # so each stir is a change
+        self.stirs = 0  # how often its code has been given something to do
+        self.is_frozen = False  # the turn is parked, and kept in memory
+        self.open_contexts = 0  # that hooks have put around it or its calls, and that may hold permits
         self._ended = False
         self._ledger_operations = 0
-        self._holds = 0
         self._unsaved_effects = 0
 
-    # Stopping
+    @property
+    def waits(self) -> list[Wait]:
+        return [waiter.wait for waiter in self.waiters.values()]
 
-    def halt(self, reason: Exception, *, now: bool = False) -> None:
-        """Stop the handler: at once, or else as soon as that would leave no effect's outcome unknown."""
-        final = isinstance(self.stop, (Fenced, Cancelled))
-        if self.stop is None or (now and not final):
-            self.stop = reason
-        if now or not self._unsaved_effects:
-            for frame in self.live:
-                frame.cancel_scope.cancel()
+    def stir(self) -> None:
+        self.stirs += 1
+        if self.is_watched:
+            self.changed.fire()
 
-    def interrupt(self, reason: Exception, replaced: Container[str]) -> bool:
-        """Halt as soon as the only effects in flight are those of `replaced` tools. True if that is now."""
-        spared = any(frame.has_effect and frame.name not in replaced for frame in self.live)
-        self.interruption = (reason, replaced) if spared else None
-        if not spared:
-            self.halt(reason, now=True)
-        return not spared
+    # Calls
 
-    async def abandon(self, frame: Frame, reason: Exception) -> NoReturn:
-        self.halt(reason, now=frame.in_once or isinstance(reason, Fenced))
-        with Running(self, frame.child("", b"")):
-            self.halt(reason)  # now that this frame is live, it reaches tasks that no task group owns
-            await anyio.sleep_forever()
-        raise AssertionError("only a cancel ends that sleep")
+    def enter(self, frame: Frame) -> None:
+        assert frame.parent
+        frame.parent.children += 1
+        self.live[frame] = None
+        self.changed.fire()
 
-    def end(self) -> None:
-        self._ended = True
+    def leave(self, frame: Frame) -> None:
+        assert frame.parent
+        frame.parent.children -= 1
+        del self.live[frame]
+        if self.interruption:
+            self.interrupt(*self.interruption)
+        self.changed.fire()
 
     def check_open(self, frame: Frame) -> None:
         if self._ended or frame not in self.live:
@@ -66,8 +91,60 @@ class Flight:
     async def admit(self, frame: Frame) -> None:
         """Let a frame start something new, unless the attempt is over."""
         self.check_open(frame)
+        if self.is_frozen:
+            self.halt(Parked())
         if self.stop and not frame.in_once:
             await self.abandon(frame, self.stop)
+
+    async def from_ledger(self, frame: Frame, operation: Awaitable[T]) -> T:
+        """Await the ledger. Its failures stop the attempt, and never look like the handler's own."""
+        self._ledger_operations += 1
+        owned = task_owner.set(None)  # a task or a timer that the driver starts is not the turn's
+        try:
+            return await operation
+        except (Cancelled, Conflict, Fenced, Diverged) as error:
+            reason: Exception = error
+        except LedgerError as error:
+            reason = Interrupted(str(error))
+        finally:
+            task_owner.reset(owned)
+            self._ledger_operations -= 1
+            self.changed.fire()
+        await self.abandon(frame, reason)
+
+    # Stopping
+
+    def halt(self, reason: Exception, *, now: bool = False) -> None:
+        """Stop the handler: at once, or else as soon as that would leave no effect's outcome unknown."""
+        is_final = isinstance(self.stop, (Fenced, Cancelled))
+        if self.stop is None or (now and not is_final):
+            self.stop = reason
+        self.is_frozen = False
+        if now or not self._unsaved_effects:
+            for frame in self.live:
+                frame.cancel_scope.cancel()
+        for frame in self.live:
+            if frame.outcomes:
+                frame.outcomes.stir()
+
+    def interrupt(self, reason: Exception, replaced: Container[str]) -> bool:
+        """Halt as soon as the only effects in flight are those of `replaced` tools. True if that is now."""
+        if any(frame.has_effect and frame.name not in replaced for frame in self.live):
+            self.interruption = reason, replaced
+            return False
+        self.interruption = None
+        self.halt(reason, now=True)
+        return True
+
+    async def abandon(self, frame: Frame, reason: Exception) -> NoReturn:
+        self.halt(reason, now=frame.in_once or isinstance(reason, Fenced))
+        with Running(self, Frame("", "", frame)):
+            self.halt(reason)  # now that this frame is live, it reaches tasks that no task group owns
+            await anyio.sleep_forever()
+        raise AssertionError("only a cancel ends that sleep")
+
+    def end(self) -> None:
+        self._ended = True
 
     def effect_unsaved(self) -> None:
         self._unsaved_effects += 1
@@ -81,101 +158,124 @@ class Flight:
 
     async def join(self, frame: Frame, *, failed: bool) -> None:
         """Wait for calls that a frame left running, as `asyncio.gather` does after an error."""
-        if failed:
-            leads_to_once = {above for each in self.live if each.in_once for above in each.lineage()}
-            for other in self.live:
-                if frame.id in other.path and other not in leads_to_once:
-                    other.cancel_scope.cancel()
-        while frame.children:
-            await self.changed.next.wait()
+        while True:
+            if frame.outcomes:
+                with self.rest():
+                    await frame.outcomes.until_quiet()  # a loose task may be about to make a call
+            if not frame.children:
+                return
+            if failed:
+                self._cancel_calls_of(frame)
+            while frame.children:
+                with self.rest():
+                    await self.changed.next.wait()
+            if failed:
+                return
 
-    async def from_ledger(self, frame: Frame, operation: Awaitable[T]) -> T:
-        """Await the ledger. Its failures stop the attempt, and never look like the handler's own."""
-        self._ledger_operations += 1
-        owned = task_owner.set(None)  # a task that the driver starts is not the turn's
-        try:
-            return await operation
-        except (Cancelled, Conflict, Fenced, Diverged) as error:
-            reason: Exception = error
-        except LedgerError as error:
-            reason = Interrupted(str(error))
-        finally:
-            task_owner.reset(owned)
-            self._ledger_operations -= 1
-            self.changed.fire()
-        await self.abandon(frame, reason)
+    def _cancel_calls_of(self, frame: Frame) -> None:
+        leads_to_once = {above for each in self.live if each.in_once for above in each.lineage()}
+        for other in self.live:
+            if frame.id in other.path and other not in leads_to_once:
+                other.cancel_scope.cancel()
 
-    async def read(self, frame: Frame, name: str, *, checked: bool = True) -> None:
-        self.check_open(frame)
-        if not any(above.shadows(name) for above in frame.lineage()):
-            await self.from_ledger(frame, frame.reads.load(name, checked))
-        frame.note_read(name)
-
-    async def hold(self, frame: Frame, ready: Callable[[], bool], patience: float = _BEFORE_DIVERGING) -> bool:
-        """Wait for the rest of the turn to make something true. False if it falls quiet first."""
-        if ready():
+    async def until(self, frame: Frame, is_ready: Callable[[], bool], patience: float = PATIENCE) -> bool:
+        """Wait for the rest of the turn to make something true. False if it comes to rest first."""
+        if is_ready():
             return True
-        self._holds += 1
+        straggler = Straggler(patience)
+        self.stragglers.append(straggler)
         try:
             with self.idle(frame):
-                while not ready():
-                    if not await self.changed.next.wait(patience if self._quiet() else math.inf):
+                while not is_ready():
+                    if straggler.is_given_up:
                         return False
+                    await self.changed.next.wait(math.inf)
             return True
         finally:
-            self._holds -= 1
+            self.stragglers.remove(straggler)
             self.changed.fire()
 
-    def may_park(self) -> bool:
-        return self._quiet() and not self._holds
+    def is_quiet(self) -> bool:
+        """Whether every frame waits for another. Their other tasks may still be at work."""
+        return not self._ledger_operations and all(frame.children for frame in reversed(self.live))
 
-    def note_waits(self, status: Status, since: Mapping[str, float]) -> Status:
-        """A turn that is only held does not count as waiting: it needs nothing from outside, and goes on by itself."""
-        waits = self.waits.values()
-        status.waits = [msgspec.structs.replace(wait, since=since.get(wait.key, wait.since)) for wait in waits]
-        status.waiting = [] if all(wait.held for wait in waits) else sorted({wait.key for wait in waits})
-        status.noted_at = max((wait.since for wait in waits if wait.until is not None), default=0.0)
-        status.resume_at = min((wait.until for wait in waits if wait.until is not None), default=None)
-        return status
+    def tasks(self) -> dict[Task, None]:
+        found: dict[Task, None] = {}
+        for frame in self.live:
+            if frame.outcomes:
+                found.update(dict.fromkeys(frame.outcomes.branches))
+            elif frame.task:
+                found[frame.task] = None
+        return found
 
-    def _quiet(self) -> bool:
-        return not self._ledger_operations and all(frame.children for frame in self.live)
+    @contextmanager
+    def inside_contexts(self, count: int) -> Iterator[None]:
+        self.open_contexts += count
+        try:
+            yield
+        finally:
+            self.open_contexts -= count
+
+    @contextmanager
+    def rest(self) -> Iterator[None]:
+        task = asyncio.current_task()
+        assert task
+        self.resting.add(task)
+        try:
+            yield
+        finally:
+            self.resting.discard(task)
 
     @contextmanager
     def idle(self, frame: Frame) -> Iterator[None]:
+        """The frame can go no further by itself."""
         frame.children += 1
         self.changed.fire()
+        self.needs_watching.fire()
         try:
-            yield
+            with self.rest():
+                yield
         finally:
             frame.children -= 1
 
 
-class Running:
-    """The time for which a call is in flight."""
+class Inside:
+    """The time for which the current task runs a frame's code."""
 
-    __slots__ = ("_flight", "_frame", "_owned")
+    __slots__ = ("_frame", "_owned")
 
-    def __init__(self, flight: Flight, frame: Frame) -> None:
-        self._flight, self._frame = flight, frame
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
 
     def __enter__(self) -> None:
-        flight, frame = self._flight, self._frame
-        assert frame.parent
+        frame = self._frame
         frame.cancel_scope.__enter__()
-        frame.parent.children += 1
-        flight.live[frame] = None
+        frame.task = asyncio.current_task()
         self._owned = task_owner.set(frame)
-        flight.changed.fire()
 
     def __exit__(self, *error: Any) -> None:
-        flight, frame = self._flight, self._frame
-        assert frame.parent
-        frame.parent.children -= 1
-        del flight.live[frame]
+        frame = self._frame
         task_owner.reset(self._owned)
-        if flight.interruption:
-            flight.interrupt(*flight.interruption)
-        flight.changed.fire()
+        frame.task = None
+        if frame.outcomes:
+            frame.outcomes.close()
         if frame.cancel_scope.__exit__(*error):
-            raise anyio.get_cancelled_exc_class()  # the caller is a loose task, which no outer cancel reaches
+            raise asyncio.CancelledError  # its caller may be a loose task, which no outer cancel reaches
+
+
+class Running(Inside):
+    """The time for which a call is in flight, in the task of its caller."""
+
+    __slots__ = ("_flight",)
+
+    def __init__(self, flight: Flight, frame: Frame) -> None:
+        self._flight = flight
+        self._frame = frame
+
+    def __enter__(self) -> None:
+        self._flight.enter(self._frame)
+        super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._flight.leave(self._frame)
+        super().__exit__(*error)

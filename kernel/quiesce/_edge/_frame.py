@@ -1,56 +1,67 @@
-"""A frame holds what one call has staged and seen, until it merges into its parent."""
+"""A frame holds what the handler, or one call, has staged and seen. A call's frame merges into its parent's."""
 
-from collections.abc import Container, Iterable, Iterator
+import asyncio
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from .._storage._state import Reads, Writes, fold, replaces
-from .._values import _json
+from .._storage._paging import span_named
+from .._storage._state import Writes, fold, replaces
 from .._values._event import Event
 from .._values._records import Entry, LogEntry, Usage
 from .._values._trigger import Trigger
+from ._sight import Sight, Values, differing_keys
+
+if TYPE_CHECKING:
+    from ._order import Outcomes
+
+
+class Mark(NamedTuple):
+    """How far a frame had come."""
+
+    step_counts: dict[bytes, int]
+    writes: Writes
+    log: int
+    events: int
+    deliveries: int
 
 
 class Frame:
-    __slots__ = ("cancel_scope", "children", "counts", "deliveries", "events", "given", "has_effect", "id", "in_once",
-                 "in_thread", "log", "name", "note", "parent", "path", "reads", "running", "seen", "usage",
-                 "writes")  # fmt: skip
+    # Most frames change few of these, and a turn makes many frames, so the class holds the defaults.
+    given: Any = None  # its arguments, or a send's data
+    note: bytes | None = None  # what it had paused with, if it is being entered again
+    task: "asyncio.Task[Any] | None" = None  # in which its code began. None before then, and once it has ended.
+    outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
+    branch = ""  # of its parent's code, that made the call
+    tool_entered = False
+    has_parallel_calls = False  # it has made a call from a second task
+    usage: tuple[Usage, ...] = ()  # what hooks recorded for it before its tool was entered
+    in_thread = False
+    has_effect = False  # it has started one
+    has_waited = False  # it, or a call below it, has come to the end of a wait
+    children = 0  # calls and waits in flight
 
-    def __init__(self, id: str, name: str, reads: Reads, parent: "Frame | None" = None) -> None:
+    def __init__(self, id: str, name: str, parent: "Frame | None" = None) -> None:
         self.id = id
         self.name = name
-        self.reads = reads
         self.parent = parent
-        self.path: tuple[str, ...] = (*parent.path, parent.id) if parent else ()
-        self.given: Any = None  # its arguments, or a send's data
-        self.note: bytes = b"null"  # what it had paused with, if it is being entered again
-        self.running = False  # its tool has been entered
-        self.usage: tuple[Usage, ...] = ()  # what hooks recorded for it before then
-        self.in_thread = False
-        self.has_effect = False  # it has started one
-        self.in_once: bool = parent.in_once if parent else False  # at or below a "once" call that has started
-        # The parent's class spares anyio a search for its backend, on every call.
-        self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)() if parent else anyio.CancelScope()
-        self.children = 0  # calls and holds in flight
-        self.counts: dict[bytes, int] = {}
-        self.seen: dict[str, bytes | None] = {}  # what the parent showed of each key and collection
-        self.writes: Writes = {}
-        self.log: list[LogEntry] = []
-        self.events: list[Event] = []
-        self.deliveries: list[tuple[Trigger, Event]] = []
-
-    def child(self, name: str, identity: bytes) -> "Frame":
-        """The frame of a new call. Its id comes from its parent, name, identity and count among equal siblings."""
-        sibling = _sibling(name, identity)
-        self.counts[sibling] = count = self.counts.get(sibling, 0) + 1
-        return Frame(_json.digest(b"%b %d %b" % (self.id.encode(), count, sibling)), name, self.reads, self)
-
-    def next_id(self, name: str, identity: bytes) -> str:
-        """The id that `child` would give."""
-        sibling = _sibling(name, identity)
-        return _json.digest(b"%b %d %b" % (self.id.encode(), self.counts.get(sibling, 0) + 1, sibling))
+        self.path: tuple[str, ...] = ()
+        self.in_once = False  # at or below a "once" call that has started
+        if parent:
+            self.path = (*parent.path, parent.id)
+            self.in_once = parent.in_once
+            # The parent's class spares anyio a search for its backend, on every call.
+            self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)()
+        else:
+            self.cancel_scope = anyio.CancelScope()
+        self.step_counts: dict[bytes, int] = {}  # of its calls, waits and ids, by their kind
+        self.observation_counts: dict[bytes, int] = {}  # of its reads and timers
+        self.taken_ids: set[str] = set()  # of those that were not given out by count
+        self.known: dict[str, Sight] = {}  # what it has read since its last wait, which a second read repeats
+        self.seen: dict[str, Sight] = {}  # what it, or a call below it, has read
+        self.drop_staged()
 
     @contextmanager
     def running_in_thread(self) -> Iterator[None]:
@@ -66,41 +77,15 @@ class Frame:
             yield frame
             frame = frame.parent
 
-    def shadows(self, key: str) -> bool:
-        return replaces(self.writes.get(key, ()))
+    def is_cancelled(self) -> bool:
+        return any(frame.cancel_scope.cancel_called for frame in self.lineage())
 
-    def view(self, name: str) -> bytes | None:
-        """A loaded key as this frame sees it. A collection is viewed as a digest of its keys and values."""
-        if name.endswith("/"):
-            return _json.digest(_json.dumps(self.listing(name))).encode()
-        if self.shadows(name):
-            below = None
-        elif self.parent:
-            below = self.parent.view(name)
-        else:
-            below = cell.value if (cell := self.reads.cells.get(name)) else None
-        return fold(name, below, self.writes.get(name, ()))
+    def note_wait_ended(self) -> None:
+        """Time has passed, so its next read of a key is a new one."""
+        self.has_waited = True
+        self.known = {}
 
-    def listing(self, name: str) -> dict[str, bytes]:
-        read = self.reads.listings[name]
-        staged = (key for frame in self.lineage() for key in frame.writes if read.covers(key))
-        keys = sorted({*read.value, *staged}, reverse=read.span.reverse)
-        return {key: value for key in keys if (value := self.view(key)) is not None}
-
-    def inserted(self, names: Iterable[str], seen: Container[str]) -> list[str]:
-        """The keys that a scan of one of these names found absent, and that now exist."""
-        return [key for name in names if name.endswith("/") for key in self.listing(name) if key not in seen]
-
-    def note_read(self, name: str) -> None:
-        for frame in self.lineage():
-            if frame.shadows(name) or not frame.parent:
-                return
-            if name not in frame.seen:
-                frame.seen[name] = frame.parent.view(name)
-
-    def changed_by_siblings(self) -> list[str]:
-        assert self.parent
-        return [name for name, value in self.seen.items() if self.parent.view(name) != value]
+    # Staging
 
     def merge(self, writes: Writes, call: "Entry | Frame") -> None:
         for key, staged in writes.items():
@@ -110,8 +95,79 @@ class Frame:
         self.deliveries += call.deliveries
 
     def drop_staged(self) -> None:
-        self.writes, self.log, self.events, self.deliveries = {}, [], [], []
+        self.writes: Writes = {}
+        self.log: list[LogEntry] = []
+        self.events: list[Event] = []
+        self.deliveries: list[tuple[Trigger, Event]] = []
 
+    def start_over(self) -> None:
+        self.drop_staged()
+        self.known = {}
+        self.seen = {}
 
-def _sibling(name: str, identity: bytes) -> bytes:
-    return b"%b %b" % (name.encode(), identity if len(identity) < 200 else _json.digest(identity).encode())
+    def mark(self) -> Mark:
+        writes = {key: [*staged] for key, staged in self.writes.items()}
+        return Mark({**self.step_counts}, writes, len(self.log), len(self.events), len(self.deliveries))
+
+    def go_back_to(self, mark: Mark) -> None:
+        """Drop what it has staged since. The steps that it makes again get the same ids."""
+        if self.outcomes:
+            self.outcomes.close()
+            self.outcomes = None
+        self.taken_ids = set()
+        self.step_counts = {**mark.step_counts}
+        self.writes = {key: [*staged] for key, staged in mark.writes.items()}
+        del self.log[mark.log :]
+        del self.events[mark.events :]
+        del self.deliveries[mark.deliveries :]
+
+    # Reading
+
+    def shadows(self, key: str) -> bool:
+        """Whether it has put or deleted a key, so that the value below no longer matters."""
+        return replaces(self.writes.get(key, ()))
+
+    def is_shadowed(self, key: str) -> bool:
+        return any(frame.shadows(key) for frame in self.lineage())
+
+    def with_own_writes(self, sight: Sight) -> Values:
+        if not self.writes:
+            return sight.shown
+        written = (
+            [key for key in self.writes if sight.covers(key)] if sight.is_span else self.writes.keys() & [sight.name]
+        )
+        if not written:
+            return sight.shown
+        values: dict[str, bytes | None] = dict(sight.shown)
+        for key in written:
+            below = None if self.shadows(key) else values.get(key)
+            values[key] = fold(key, below, self.writes[key])
+        keys = sorted(values, reverse=sight.is_span and span_named(sight.name).reverse)
+        return {key: value for key in keys if (value := values[key]) is not None}
+
+    def sight(self, name: str, stored: Values, last: str | None) -> Sight:
+        """What the frames above show it now, if the ledger holds `stored`."""
+        if self.parent is None:
+            return Sight(name, stored, last, stored)
+        return self.parent.sight_below(name, stored, last)
+
+    def sight_below(self, name: str, stored: Values, last: str | None) -> Sight:
+        """What it shows its calls now, if the ledger holds `stored`."""
+        return Sight(name, stored, last, self.with_own_writes(self.sight(name, stored, last)))
+
+    def note_read_below(self, sight: Sight) -> None:
+        """A call that it made has read something, so its own outcome rests on that too."""
+        for frame in self.lineage():
+            if frame.parent is None or frame.shadows(sight.name):
+                return
+            if sight.name not in frame.seen:
+                frame.seen[sight.name] = frame.sight(sight.name, sight.stored, sight.last)
+
+    def changed_by_siblings(self) -> list[str]:
+        """The keys, and the spans that hold them, which the frames above no longer show as it saw them."""
+        changed: list[str] = []
+        for name, before in self.seen.items():
+            now = self.sight(name, before.stored, before.last)
+            if now.shown != before.shown:
+                changed += {*differing_keys(before.shown, now.shown), name}
+        return sorted(changed)

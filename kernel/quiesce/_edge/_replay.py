@@ -1,187 +1,232 @@
-"""How an attempt follows its journal: which calls that answers, and whether the turn has diverged from it."""
+"""How an attempt follows its journal: which entries it has repeated, and whether it has diverged from them."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
-from .._storage._journal import Journal, arguments_changed
-from .._storage._paging import span_named
-from .._storage._state import Reads, replaces
+from .._storage._journal import Journal
+from .._storage._state import Reads
 from .._values import _json
-from .._values._records import SLEEP, WAIT, Entry
+from .._values._errors import Diverged
+from .._values._records import ID, NOW, READ, SLEEP, TIMER, UNDO, VERSION, WAIT, Entry
 from ._drift import explain, spellings
 from ._flight import Flight
 from ._frame import Frame
+from ._naming import next_id
+from ._step import Step
 
-SIBLINGS_CATCH_UP = 0.02
+Schema = Mapping[str, Any]
+_NOT_HANDED_OVER = (NOW, ID, VERSION, UNDO)  # the code gets these without awaiting them
+
+
+class Unbound(NamedTuple):
+    entries: list[Entry]
+    taken_from: list[tuple[list[Entry], int]]  # each list, and how many from its start
 
 
 class Replay:
     def __init__(self, journal: Journal, reads: Reads, flight: Flight) -> None:
-        self.unmatched = {id: entry for id, entry in journal.entries.items() if entry.binding or entry.effect != "none"}
-        self.tentative: list[Entry] = []  # used by this attempt; they bind with its next effect
-        self._below: dict[str, list[Entry]] = {}  # by each call above them
-        for entry in self.unmatched.values():
-            for above in entry.path[1:]:
-                self._below.setdefault(above, []).append(entry)
-        self._adopting = False
-        self._undos: set[str] = set()  # that this attempt has registered
+        self.unmatched: dict[str, Entry] = {}  # the entries that bind, and that this attempt has yet to repeat
+        self.missing_effects: dict[str, Entry] = {}  # those of them that are effects
+        self.aliases: dict[str, str] = {}
+        self.is_acknowledged = False
+        self._journal = journal
+        self._reads = reads
+        self._flight = flight
+        self._below: dict[str, list[Entry]] = {}  # by each frame above them
+        self._names: set[str] = set()
+        self._sleeps: dict[str, dict[str, Entry]] = {}  # that are unmatched, by their parent
+        self._tentative: list[Entry] = []  # used by this attempt; they bind with its next effect or wait
+        self._observed: dict[
+            Frame, list[Entry]
+        ] = {}  # the same, but they are worth nothing to a later attempt until then
+        self._old_undos: dict[
+            tuple[object, ...], dict[str, Entry]
+        ] = {}  # not registered again, by their parent and tool
         self._new_undos: list[Entry] = []
-        self._journal, self._reads, self._flight = journal, reads, flight
-        self._acknowledged = False
-        self._in_order = True  # False once a call has waited in vain for one that came before it
-        self._stale: set[str] = set()  # keys that have changed since a binding call read them
+        for entry in journal.entries.values():
+            self._index(entry)
 
-    async def answer(self, frame: Frame, args: Any = None) -> Entry | None:
-        """If the journal can answer this call, stage again what it staged and return its entry."""
-        entry, parent = self._journal.entries.get(frame.id), frame.parent
-        assert parent
-        if entry is None:
-            return None
-        if not entry.done:
-            self._match(entry, with_children=entry.effect == "once")
-            return None
-        if entry.writes or entry.seen:
-            await self.keep_order(frame, entry)
-        for name in entry.seen:
-            await self._flight.read(parent, name, checked=not entry.binding)
-        changed = {name for name, seen in entry.seen.items() if _json.digest(parent.view(name)) != seen}
-        if changed:
-            changed.update(parent.inserted(changed, entry.seen))
-        writes = entry.writes
-        if not entry.binding:
-            if changed or arguments_changed(entry, args):
-                self._journal.reopen(entry)
-                self._match(entry, with_children=False)
-                return None
-            self.tentative.append(entry)
-        elif self._acknowledged:
-            writes = {key: staged for key, staged in writes.items() if key not in changed}
-        else:
-            self._stale |= changed
-        parent.merge(writes, entry)
-        self._match(entry, with_children=True)
-        return entry
+    def _index(self, entry: Entry) -> None:
+        if entry.alias:
+            self.aliases[entry.alias] = entry.id
+        if entry.name == UNDO:
+            self._old_undos.setdefault(_undo_kind(entry), {})[entry.id] = entry
+        if not entry.binding and entry.effect == "none":
+            return
+        self.unmatched[entry.id] = entry
+        self._names.add(entry.name)
+        if entry.effect != "none":
+            self.missing_effects[entry.id] = entry
+        if entry.name == SLEEP:
+            self._sleeps.setdefault(entry.path[-1], {})[entry.id] = entry
+        for above in entry.path:
+            self._below.setdefault(above, []).append(entry)
 
-    def pass_over(self, entry: Entry) -> None:
-        """Count a call, and all that it made, as repeated."""
-        self._match(entry, with_children=True)
+    # What the journal holds
 
-    def _match(self, entry: Entry, *, with_children: bool) -> None:
-        self.unmatched.pop(entry.id, None)
-        below = [other for other in self._below.get(entry.id, ()) if with_children and other.id in self.unmatched]
-        for other in below:
-            del self.unmatched[other.id]
-        if any(matched.effect != "none" for matched in (entry, *below)):
-            self._reads.bind()
+    def holds(self, id: str) -> bool:
+        """Whether an earlier attempt began this step, and the journal has anything of it."""
+        return id in self._journal.entries or id in self._below
+
+    def unmatched_below(self, frame: Frame) -> Iterator[Entry]:
+        return (entry for entry in self._below.get(frame.id, ()) if entry.id in self.unmatched)
+
+    def history_of(self, frame: Frame) -> list[Entry]:
+        """The outcomes that the frame's code was handed, and has yet to be handed again, in their order."""
+        own = [entry for entry in self.unmatched_below(frame) if entry.path[-1] == frame.id]
+        handed = [entry for entry in own if entry.binding and entry.order and entry.name not in _NOT_HANDED_OVER]
+        return sorted(handed, key=lambda entry: (entry.before or entry.order, not entry.before, entry.order))
+
+    def unmatched_sleeps(self, parent: Frame) -> Iterable[Entry]:
+        return self._sleeps.get(parent.id, {}).values()
+
+    def identity_of(self, parent: Frame, name: str, spelt: list[bytes], args: Any, schema: Schema | None) -> bytes:
+        """The first of a call's spellings, unless the journal has it under another, or with other defaults written out."""
+        if name not in self._names or next_id(parent, name, spelt[0]) in self._journal.entries:
+            return spelt[0]
+        for others in (spelt[1:], spellings(args, schema) if schema else ()):
+            for identity in others:
+                if next_id(parent, name, identity) in self.unmatched:
+                    return identity
+        return spelt[0]
+
+    def match(self, id: str, *, with_children: bool = False) -> None:
+        """Count a step as repeated, and perhaps all that was done below it."""
+        if not self.unmatched:
+            return
+        below = self._below.get(id, ()) if with_children else ()
+        for each in (id, *(entry.id for entry in below)):
+            entry = self.unmatched.pop(each, None)
+            if entry and entry.name == SLEEP:
+                del self._sleeps[entry.path[-1]][each]
+            if self.missing_effects.pop(each, None):
+                self._reads.bind()
         self._flight.changed.fire()
 
-    def as_recorded(self, parent: Frame, name: str, args: Mapping[str, Any], schema: Mapping[str, Any]) -> bytes:
-        """A call's identity. One that has only written out a default since, or left one out, keeps the old one."""
-        identity = _json.canonical(args)
-        if parent.next_id(name, identity) in self._journal.entries:
-            return identity
-        if not any(entry.name == name for entry in self.unmatched.values()):
-            return identity
-        return next((old for old in spellings(args, schema) if parent.next_id(name, old) in self.unmatched), identity)
-
-    async def adopt(self, frame: Frame, name: str) -> None:
-        """Let a new call stand for the first of its name and parent that nothing else in this run claims."""
-
-        def unclaimed() -> Entry | None:
-            return next((e for e in self.unmatched.values() if (e.name, e.path) == (name, frame.path)), None)
-
-        if frame.id in self._journal.entries:
-            return
-        if not self._adopting:
-            await self._flight.hold(frame, lambda: not unclaimed(), SIBLINGS_CATCH_UP)
-        if entry := unclaimed():
-            frame.id, self._adopting = entry.id, True
-
-    def version(self, frame: Frame, change: str, latest: int) -> int:
-        entry = self._journal.entries.get(id := _json.digest(f"{frame.id} version {change}".encode()))
-        if entry is None:
-            ahead = (each for each in self.unmatched.values() if frame.id in each.path)
-            has_passed = any(each.effect != "none" or each.child or each.name in (WAIT, SLEEP) for each in ahead)
-            entry = Entry(id, "version()", frame.path, result=msgspec.Raw(b"%d" % (0 if has_passed else latest)))
-        if not entry.binding:
-            self.record(entry)
-        return int(bytes(entry.result))
-
-    def register(self, undo: Entry) -> bool:
-        """Note an undo call. False if the journal had it already."""
-        earlier = self._journal.entries.get(undo.id)
-        self._undos.add(undo.id)
-        self._new_undos += [] if earlier else [undo]
-        if not (earlier and earlier.binding):
-            self.record(earlier or undo)
-        return earlier is None
-
-    def replace_undos(self) -> None:
-        """An undo call whose arguments differ from the last attempt's takes that one's place, or both would run."""
-        if not self._new_undos or self.missing_effects():
-            return
-        left_out = [old for old in self._journal.undos()[::-1] if old.id not in self._undos]
-        while self._new_undos:
-            new = self._new_undos.pop(0)
-            if old := next((old for old in left_out if _undo_kind(old) == _undo_kind(new)), None):
-                left_out.remove(old)
-                new.order = old.order
-                self._journal.forget(old.id)
-
-    async def keep_order(self, frame: Frame, entry: Entry) -> None:
-        """Parallel calls that touch the same keys merge in the order in which they first did. A new one goes last."""
-        unmatched = self.unmatched
-        earlier = [
-            other.id
-            for other in unmatched.values()
-            if 0 < other.order < (entry.order or math.inf)
-            and (_overlap(other, entry) or _overlap(entry, other))
-            and entry.id not in other.path
-            and not any(unmatched[above].done for above in other.path if above in unmatched)  # it merges with that one
-        ]
-        if self._in_order and not await self._flight.hold(frame, lambda: unmatched.keys().isdisjoint(earlier)):
-            self._in_order = False
+    # What this attempt adds
 
     def record(self, entry: Entry) -> None:
         self._journal.put(entry)
         if entry.binding:
             self._reads.bind()
         else:
-            self.tentative.append(entry)
+            self._tentative.append(entry)
 
-    def stored(self, count: int) -> None:
-        """The first tentative entries have become binding."""
-        del self.tentative[:count]
+    def reuse(self, entry: Entry) -> None:
+        """An entry that does not bind has answered a step of this attempt."""
+        self._tentative.append(entry)
+
+    def observe(self, frame: Frame, entry: Entry) -> None:
+        if not frame.in_once:  # which is never entered again
+            self._observed.setdefault(frame, []).append(entry)
+
+    def note_given_up(self, step: Step, name: str) -> None:
+        earlier = self._journal.entries.get(step.id)
+        if earlier and earlier.binding and earlier.order:
+            return
+        entry = msgspec.structs.replace(earlier or step.entry(name, done=False), binding=False)
+        entry.abandoned = not entry.done
+        step.stamp(entry)
+        self.observe(step.parent, entry)
+
+    def drop_observed(self, frame: Frame) -> None:
+        self._observed.pop(frame, None)
+
+    def forget_observed(self, frame: Frame) -> None:
+        """The frame's code will be entered at another point, where its reads and timers count from one again."""
+        self.drop_observed(frame)
+        for entry in [*self._journal.entries.values()]:
+            if entry.name in (READ, TIMER) and entry.done and entry.path[-1] == frame.id:
+                self._journal.forget(entry.id)
+
+    def observed_by(self, frame: Frame) -> list[Entry]:
+        return self._observed.get(frame, [])
+
+    def unbound(self) -> Unbound:
+        """All that this attempt has seen and that does not bind yet."""
+        # A tool that has made no call of its own has nothing to repeat, and is better off seeing the present.
+        lists = [self._tentative, *(entries for frame, entries in self._observed.items() if frame.step_counts)]
+        return Unbound([entry for entries in lists for entry in entries], [(each, len(each)) for each in lists])
+
+    def note_bound(self, unbound: Unbound) -> None:
+        for entries, length in unbound.taken_from:
+            del entries[:length]
+
+    def bind_unsaved(self) -> None:
+        """Make all that has been seen bind with the next flush, whatever that is for."""
+        for entry in self.unbound().entries:
+            entry.binding = True
+            self._journal.put(entry)
+
+    def version(self, frame: Frame, change: str, latest: int) -> int:
+        id = _json.digest(f"{frame.id} version {change}".encode())
+        entry = self._journal.entries.get(id)
+        if entry is None:
+            answer = 0 if self._has_passed(frame) else latest
+            entry = Entry(id, VERSION, (*frame.path, frame.id), result=msgspec.Raw(b"%d" % answer))
+        if not entry.binding:
+            self.record(entry)
+        return int(bytes(entry.result))
+
+    def _has_passed(self, frame: Frame) -> bool:
+        """Whether an earlier attempt went on from here to an effect or a wait that this one has not asked for yet."""
+        asked = frame.outcomes.open if frame.outcomes else {}
+        depth = len(frame.path) + 1
+        for entry in self.unmatched_below(frame):
+            is_milestone = entry.effect != "none" or entry.child or entry.name in (WAIT, SLEEP)
+            if is_milestone and (*entry.path, entry.id)[depth] not in asked:
+                return True
+        return False
+
+    # Undo calls
+
+    def register(self, undo: Entry) -> bool:
+        """Note an undo call. False if the journal had it already."""
+        earlier = self._journal.entries.get(undo.id)
+        if earlier:
+            self._old_undos.get(_undo_kind(earlier), {}).pop(earlier.id, None)
+        elif self._old_undos:
+            self._new_undos.append(undo)
+        if not (earlier and earlier.binding):
+            self.record(earlier or undo)
+        return earlier is None
+
+    def replace_undos(self) -> None:
+        """An undo call whose arguments differ from the last attempt's takes that one's place, or both would run."""
+        if self.missing_effects:
+            return
+        for new in self._new_undos:
+            if left_out := self._old_undos.get(_undo_kind(new)):
+                old = left_out.pop(min(left_out, key=lambda id: left_out[id].order))
+                new.order = old.order
+                self._journal.forget(old.id)
+        self._new_undos.clear()
+
+    # Divergence
 
     def acknowledge(self) -> None:
-        self._acknowledged = True
-        for entry in list(self._journal.entries.values()):
-            if entry.effect == "none" and (entry.seen or entry.arguments is not None):
+        self.is_acknowledged = True
+        for entry in [*self._journal.entries.values()]:
+            rests_on_reads = entry.seen or entry.arguments is not None or entry.name == READ
+            if entry.effect == "none" and rests_on_reads:
                 self._journal.forget(entry.id)
         self.unmatched.clear()
-
-    def missing_effects(self) -> list[Entry]:
-        return [entry for entry in self.unmatched.values() if entry.effect != "none"]
+        self.missing_effects.clear()
+        self._sleeps.clear()
 
     def check_effects(self, instead: Entry | None = None, args: Any = None) -> None:
-        if missing := self.missing_effects():
-            raise self._journal.diverged(explain(missing, instead, args))
+        if self.missing_effects:
+            raise self._journal.diverged(explain([*self.missing_effects.values()], instead, args))
 
-    def check_writes(self, frame: Frame) -> set[str]:
-        """Raise if the turn replaces a key on the strength of an old read. Returns the keys that it replaces."""
-        replaced = {key for above in frame.lineage() for key, writes in above.writes.items() if replaces(writes)}
-        if changed := sorted(self._stale & replaced):
-            raise self._journal.diverged(f'"{changed[0]}" has changed since this turn read it, and the turn writes it')
-        return replaced
+    def out_of_order(self, late: Entry, early: Entry, line: str | None) -> Diverged:
+        where = f" at {line}" if line else ""
+        return self._journal.diverged(
+            f'this run of the turn asks for "{late.name}"{where} only after another task has had "{early.name}", '
+            "where the first run had them in the other order"
+        )
 
 
 def _undo_kind(undo: Entry) -> tuple[object, ...]:
     return undo.path, _json.decode(undo.result)["tool"]
-
-
-def _overlap(writer: Entry, other: Entry) -> bool:
-    collections = tuple(span_named(name).prefix for name in other.seen if name.endswith("/"))
-    return any(key in other.writes or key in other.seen or key.startswith(collections) for key in writer.writes)

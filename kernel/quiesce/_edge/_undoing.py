@@ -39,7 +39,7 @@ async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
     shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, locate(error))))
     log, now = tuple(attempt.root.log), attempt.runtime.clock()
     journal.put(Entry(ENDING, ENDING, binding=True, result=shown, error=problem, log=log, time=now))
-    journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None
+    journal.status.clear_waits()
     await attempt.save()
     logger.info('session "%s" undoes %d steps of its turn', attempt.session.name, len(journal.undos()))
 
@@ -55,7 +55,7 @@ async def advance(attempt: Attempt) -> bool:
                     await cancel_turn(runtime, session, turn)
             return await _note(attempt, "child", running[0][0])
         for at in range(0, len(unsent), _AT_ONCE):
-            await _send(attempt, unsent[at : at + _AT_ONCE])
+            await _send(attempt, unsent[at : at + _AT_ONCE], unsent[-1])
     last = journal.undos()[-1].child
     assert last
     return not await _is_unfinished(runtime, *last) or await _note(attempt, "undo", last[0])
@@ -73,7 +73,7 @@ async def _note(attempt: Attempt, kind: str, session: str) -> bool:
     return False
 
 
-async def _send(attempt: Attempt, undos: list[Entry]) -> None:
+async def _send(attempt: Attempt, undos: list[Entry], last: Entry) -> None:
     failed, number, batch = attempt.delivery, attempt.session.head.turns, Batch()
     session = f"undo-{derive_id(failed.id, number)}"
     # With no origin, the calls are not refused by a budget that the turn or its session has spent.
@@ -83,6 +83,7 @@ async def _send(attempt: Attempt, undos: list[Entry]) -> None:
         event = Event("undo", entry.result, id, attempt.runtime.clock(), failed.event.id, 0, attempt.scope)
         # Under the turn's own handler, so that it goes to a worker that has the tools.
         undo = Delivery(id, event, failed.handler, attempt.scope, context=context, undoes=attempt.session.name)
+        undo.more_undos = entry is not last
         batch.appends.append((INBOX + session, _json.dumps(undo)))
         attempt.journal.put(msgspec.structs.replace(entry, child=(session, id), binding=True))
     batch.wakes.append((session, failed.handler))

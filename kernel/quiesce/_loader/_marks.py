@@ -75,6 +75,7 @@ def tool(
     effect: Effect = "once",
     name: str | None = None,
     timeout: float | None = None,
+    retries: int | None = None,
     meta: Mapping[str, Any] | None = None,
 ) -> Callable[[F], F]: ...
 def tool(
@@ -84,10 +85,11 @@ def tool(
     effect: Effect = "once",
     name: str | None = None,
     timeout: float | None = None,
+    retries: int | None = None,
     meta: Mapping[str, Any] | None = None,
 ) -> Any:
     """Make a function a tool. Its signature gives the schema, and its docstring the description."""
-    return _mark(function, "tool", effect=effect, name=name, timeout=timeout, meta=meta or {})
+    return _mark(function, "tool", effect=effect, name=name, timeout=timeout, retries=retries, meta=meta or {})
 
 
 @overload

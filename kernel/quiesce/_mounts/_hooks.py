@@ -57,13 +57,16 @@ class Hooks:
         self.around_turn = found["around_turn"]
 
     @asynccontextmanager
-    async def around(self, name: str, **offered: Any) -> AsyncIterator[None]:
+    async def around(self, name: str, **offered: Any) -> AsyncIterator[int]:
+        """Enter the contexts that the hooks give, and say how many there are."""
+        entered = 0
         async with AsyncExitStack() as stack:
             for hook in self._by_name[name]:
                 context = await _run_or_deny(hook, **offered)
                 if context:
                     await stack.enter_async_context(context)
-            yield
+                    entered += 1
+            yield entered
 
     async def run_each(self, name: str, **offered: Any) -> None:
         for hook in self._by_name[name]:

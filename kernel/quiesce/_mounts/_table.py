@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 
 from .._values import _json
-from .._values._errors import CallError, InvalidInput, describe, leaves, storable, worth_retrying
+from .._values._errors import CallError, InvalidInput
 from .._values._fault import own_fault
 from .._values._text import well_formed
 from .._values._types import to_plain
+from ._failures import as_call_error
 from ._hooks import Call, Hooks
 from ._mount import Generation, Mount
 from ._tool import Tool
@@ -55,14 +56,6 @@ def _encode_result(result: Any, what: str) -> bytes:
             raise
     plain = msgspec.to_builtins(result, enc_hook=to_plain, str_keys=True)
     return _json.encode(json.loads(well_formed(json.dumps(plain, ensure_ascii=False))), what)
-
-
-def as_call_error(error: BaseException, may_retry: bool) -> CallError:
-    first = next(leaves(error))
-    code = storable(str(first.code)) if isinstance(first, CallError) else None
-    failure = CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
-    failure.__cause__ = error
-    return failure
 
 
 def _validate(tool: Tool, args: dict[str, Any]) -> Any:

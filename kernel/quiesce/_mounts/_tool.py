@@ -33,6 +33,7 @@ class Tool:
     output_schema: Mapping[str, Any] = field(default_factory=dict)
     validate: Callable[[dict[str, Any]], Any] = dict
     timeout: float | None = None
+    retries: int | None = None
     kind: str = "tool"
     meta: Mapping[str, Any] = field(default_factory=dict)
     unpredictable: bool = False
@@ -41,6 +42,10 @@ class Tool:
         check_name(self.name, "a tool's name")
         if self.effect not in ("none", "idempotent", "once"):
             raise InvalidInput(f'tool "{self.name}" has effect="{self.effect}": use "none", "idempotent" or "once"')
+        if self.retries is not None and not (type(self.retries) is int and self.retries >= 0):
+            raise InvalidInput(f'tool "{self.name}" has retries={self.retries!r:.80}: use a whole number, from 0')
+        if self.retries and self.effect == "once":
+            raise InvalidInput(f'tool "{self.name}" has retries, so it needs effect="idempotent" or effect="none"')
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,9 @@ from typing import Any
 import anyio
 
 from .._loader._host import Host
+from .._mounts._failures import as_call_error, in_doubt, is_certain
 from .._mounts._hooks import Call
-from .._mounts._table import as_call_error, through_hooks
+from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
 from .._storage._runtime import Runtime
 from .._storage._waking import Signal
@@ -37,11 +38,19 @@ class Lender:
         hooks = self._host.table.hooks.without_call_hooks(hooked)
         call = Call(turn.idempotency_key, tool.name, args, tool, None)
 
+        async def run_tool(checked: Any) -> Any:
+            try:
+                return await tool.run(turn, checked)
+            except Exception as error:
+                if tool.effect == "none" or is_certain(error):
+                    raise
+                raise await in_doubt(hooks, tool, error) from error
+
         async def invoke(call: Call, checked: Any) -> Any:
             if not getattr(tool.run, "in_thread", False):
-                return await tool.run(turn, checked)
+                return await run_tool(checked)
             async with self._runtime.thread_for(tool.name):
-                return await tool.run(turn, checked)
+                return await run_tool(checked)
 
         loan = _Loan(tool)
         self._loans.add(loan)

@@ -1,6 +1,5 @@
 """Runs the turns of one leased session: attempt after attempt, until each ends, waits or must be left."""
 
-import traceback
 from collections.abc import Callable, Mapping
 
 import anyio
@@ -10,6 +9,7 @@ import msgspec
 from .._edge import _commit, _undoing
 from .._edge._attempt import Attempt
 from .._edge._call import Calls
+from .._edge._run import LONG, Outcome, Run
 from .._loader._host import Host
 from .._mounts._hooks import Hooks
 from .._mounts._mount import Generation
@@ -17,14 +17,14 @@ from .._mounts._tool import Handler
 from .._storage._inbox import foreign, is_cancelled, still_waiting
 from .._storage._journal import Journal
 from .._storage._ledger import Batch, Lease, Wake
-from .._storage._runtime import Runtime, logger
+from .._storage._runtime import MAX_BACKOFF, Runtime, logger
 from .._storage._session import Session
-from .._storage._waking import task_owner
-from .._values import _errors
+from .._storage._waking import Signal
 from .._values._decoding import UNREADABLE, Unreadable
-from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, Parked, Permanent, QuiesceError
-from .._values._fault import own_fault
+from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, Parked, Permanent
 from .._values._records import ENDING, Delivery, TurnRecord
+from ._kept import KeptTurns
+from ._retrying import back_off
 
 # After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
 _SLICE = 1.0
@@ -32,8 +32,7 @@ _SHORT_SLICE = 0.1
 _TURNS_A_SHORT_SLICE = 32
 _REPLAY_DEADLINE = 2.0
 _MAX_TAKEOVERS = 20  # a turn that keeps killing its worker must not do so for ever
-_MAX_BACKOFF = 60.0
-_ERRORS_KEPT = 5
+_LONGEST_STAY = 1.0
 
 
 class _Leave(Exception):
@@ -42,17 +41,24 @@ class _Leave(Exception):
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, host: Host, lease: Lease, renamed: Mapping[str, str]) -> None:
-        self._renamed = renamed
-        self.lease_length = runtime.settings.lease
+    def __init__(
+        self, runtime: Runtime, host: Host, lease: Lease, renamed: Mapping[str, str], kept: KeptTurns, woken: Signal
+    ) -> None:
         self.runtime = runtime
         self.host = host
         self.lease = lease
+        self.lease_length = runtime.settings.lease
         self.session = Session(runtime, lease.session)
         self.attempt: Attempt | None = None
         self.draining = False
         self.progressed = False
         self.children: list[str] = []
+        self._renamed = renamed
+        self._kept = kept
+        self._woken = woken
+        self._is_crowded: Callable[[], bool] = lambda: False
+        self._parked: Run | None = None  # the current turn, if it is in memory
+        self._is_taken_over = lease.taken_over
 
     def halt(self, reason: Exception) -> None:
         if self.attempt:
@@ -63,54 +69,125 @@ class Runner:
         if attempt and not attempt.cancelled and await is_cancelled(self.runtime.ledger, attempt.delivery.id):
             attempt.flight.halt(Cancelled(), now=True)
 
-    async def run(self, crowded: Callable[[], bool]) -> Wake | None:
+    async def run(self, is_crowded: Callable[[], bool]) -> Wake | None:
         """Handle what is in the inbox, and say when the session next needs a worker."""
+        self._is_crowded = is_crowded
         await self.session.load()
-        taken_over, began, turns, slice_over = self.lease.taken_over, self.runtime.loop.time(), 0, False
+        self._parked = await self._kept.take(self.session)
+        if self._parked:
+            self.session = self._parked.attempt.session
+        try:
+            wake = await self._run_inbox()
+        except BaseException:
+            await self._drop_parked()
+            raise
+        if self._parked:
+            self._kept.keep(self._parked)
+        return wake
+
+    async def _run_inbox(self) -> Wake | None:
+        began = self.runtime.loop.time()
+        turns = 0
+        is_resumed = self._parked is not None
         while delivery := await self.session.next_delivery():
-            if self.draining or slice_over:
+            if self.draining or (turns and self._is_slice_over(began, turns)):
                 return Wake(delivery.handler)
-            journal = await self.session.journal(delivery)
+            journal = self._parked.attempt.journal if self._parked else await self.session.journal(delivery)
             try:
-                await self._run_turn(delivery, journal, taken_over)
+                await self._run_turn(delivery, journal)
             except _Leave as leave:
                 return leave.wake
             finally:
-                self.attempt, self.lease_length = None, self.runtime.settings.lease
+                self.attempt = None
+                self.lease_length = self.runtime.settings.lease
                 self.session.place.leave()
-                self.children += [session for session, _ in journal.children()]
-            if not turns and self.session.had_only_one:  # whatever has come since has a wake of its own
+                self.children += journal.take_new_children()
+            if not turns and self.session.had_only_one and not is_resumed:  # whatever has come since has its own wake
                 break
-            taken_over, turns, held = False, turns + 1, self.runtime.loop.time() - began
-            slice_over = held > _SLICE or (crowded() and (held > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE))
+            self._is_taken_over = False
+            turns += 1
         return None
 
-    async def _run_turn(self, delivery: Delivery, journal: Journal, taken_over: bool) -> None:
+    def _is_slice_over(self, began: float, turns: int) -> bool:
+        spent = self.runtime.loop.time() - began
+        if self._is_crowded():
+            return spent > _SHORT_SLICE or turns >= _TURNS_A_SHORT_SLICE
+        return spent > _SLICE
+
+    async def _run_turn(self, delivery: Delivery, journal: Journal) -> None:
         if isinstance(delivery.event, Unreadable):
             return await self._refuse(delivery, journal, UNREADABLE)
         if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):
             return await self._refuse(delivery, journal, foreign(self.session.name, delivery.scope))
-        if taken_over and any(wait.held for wait in journal.status.waits):  # the lost attempt may have used its key up
-            journal.status.waiting, journal.status.waits, journal.status.resume_at = [], [], None
+        if self._is_taken_over and any(wait.held for wait in journal.status.waits):
+            journal.status.clear_waits()  # the lost attempt may have used its key up
         while ENDING not in journal.entries:
             cancelled = await self.session.is_cancelled(delivery.id)
             if not cancelled:
                 await self._leave_unless_ready(delivery, journal)
-            attempt = self.attempt = Attempt(self.session, delivery, journal, cancelled=cancelled)
-            table, self.progressed = self.host.table, True
-            calls = Calls(attempt, table.generation, table.hooks, traced=bool(table.hooks.after_attempt))
-            with self.host.pin(attempt.flight):
-                if taken_over:
-                    await self._take_over(attempt)
-                    taken_over = False
-                began = self.runtime.clock()
-                outcome = await self._run_handler(calls)
-                if table.hooks.after_attempt and not isinstance(outcome, Fenced):
-                    await table.hooks.run_after_attempt(calls.trace(began))
-                if record := await self._end(calls, outcome):
-                    return await self._after_edge(table.hooks, record)
+            if self._parked and (cancelled or self._is_taken_over or not self._kept.is_current(self._parked)):
+                await self._drop_parked()
+            calls = self._parked.calls if self._parked else self._new_attempt(delivery, journal, cancelled)
+            self.attempt = calls.attempt
+            self.progressed = True
+            with self.host.pin(calls.attempt.flight):
+                if record := await self._run_attempt(calls):
+                    return await self._after_edge(calls.hooks, record)
             await anyio.lowlevel.checkpoint()
         await self._end_once_undone(Attempt(self.session, delivery, journal))
+
+    def _new_attempt(self, delivery: Delivery, journal: Journal, cancelled: bool) -> Calls:
+        table = self.host.table
+        attempt = Attempt(self.session, delivery, journal, cancelled=cancelled)
+        return Calls(attempt, table.generation, table.hooks, traced=bool(table.hooks.after_attempt))
+
+    async def _run_attempt(self, calls: Calls) -> TurnRecord | None:
+        """Returns the ended turn, or None if it should run again."""
+        if self._is_taken_over:
+            await self._take_over(calls.attempt)
+        run = self._parked or self._start(calls)
+        self._parked = None
+        if not isinstance(run, Run):
+            return await self._end(calls, run, None)
+        outcome = await run.until_stopped()
+        if run.is_kept:
+            self._parked = run
+        elif calls.hooks.after_attempt and not isinstance(outcome, Fenced):
+            await calls.hooks.run_after_attempt(calls.trace(run.began, is_parked=isinstance(outcome, Parked)))
+        return await self._end(calls, outcome, run.wake_at)
+
+    def _start(self, calls: Calls) -> Run | Exception:
+        """Start the handler, or say why it cannot run."""
+        attempt = calls.attempt
+        status = attempt.journal.status
+        handler = self._handler(attempt.delivery, calls.mounts)
+        if attempt.cancelled and not (handler and attempt.journal.entries):  # there is no log to rebuild
+            return Cancelled()
+        if handler is None:
+            return Interrupted("its handler was unloaded")
+        status.attempts += 1
+        attempt.tape.start(attempt.delivery.id, self.session.version, self.lease.token, status.attempts)
+        if refusal := self._refusal(attempt):
+            return Cancelled() if attempt.cancelled else Permanent(refusal)
+        if attempt.cancelled:
+            return Run(calls, handler, _REPLAY_DEADLINE)
+        return Run(calls, handler, handler.deadline or self.runtime.settings.deadline, may_keep=True)
+
+    def _refusal(self, attempt: Attempt) -> str | None:
+        limit = self.runtime.settings.max_depth
+        if attempt.delivery.event.depth > limit:
+            return f"the chain of events that led here is longer than max_depth ({limit})"
+        if attempt.journal.damaged:
+            return f"its journal is lost, since {UNREADABLE}. A retry may repeat its effects"
+        if attempt.journal.status.takeovers > _MAX_TAKEOVERS:
+            return f"{_MAX_TAKEOVERS} workers died or stalled while running this turn{_during(attempt)}"
+        return None
+
+    async def _drop_parked(self) -> None:
+        run = self._parked
+        self._parked = None
+        if run:
+            await run.stop(Parked())
 
     async def _after_edge(self, hooks: Hooks, record: TurnRecord) -> None:
         self.attempt = None
@@ -119,15 +196,19 @@ class Runner:
             await hooks.run_after_edge(self.session.name, stored)
 
     async def _end_once_undone(self, attempt: Attempt) -> None:
-        self.attempt, version, problem = None, self.session.version, attempt.journal.entries[ENDING].error
+        self.attempt = None
+        version = self.session.version
         undone = await _undoing.advance(attempt)
         self.progressed |= undone or version != self.session.version
-        if not undone:  # an undo call wakes it, and a child does not
+        if not undone:  # its last undo call wakes it, and a child does not
             waited = abs(self.runtime.clock() - attempt.journal.status.waits[0].since)
-            raise _Leave(Wake(attempt.delivery.handler, min(0.02 + waited / 4, _MAX_BACKOFF), idle=waited > 5))
+            raise _Leave(Wake(attempt.delivery.handler, min(0.02 + waited / 4, MAX_BACKOFF), idle=waited > 5))
+        problem = attempt.journal.entries[ENDING].error
         assert problem
-        cancelled = problem.code == "cancelled" or await is_cancelled(self.runtime.ledger, attempt.delivery.id)
-        hooks, error = self.host.table.hooks, Cancelled() if cancelled else Permanent(problem.message)
+        error: Exception = Permanent(problem.message)
+        if problem.code == "cancelled" or await is_cancelled(self.runtime.ledger, attempt.delivery.id):
+            error = Cancelled()
+        hooks = self.host.table.hooks
         with self.host.pin(attempt.flight):
             await self._after_edge(hooks, await self._fail(attempt, hooks, error))
 
@@ -136,7 +217,8 @@ class Runner:
         await _commit.refuse(Attempt(self.session, delivery, journal), error)
 
     async def _take_over(self, attempt: Attempt) -> None:
-        status, lease = attempt.journal.status, self.runtime.settings.lease
+        self._is_taken_over = False
+        status = attempt.journal.status
         status.takeovers += 1
         if not self.session.latest:  # the lost attempt left no record
             status.attempts += 1
@@ -145,7 +227,8 @@ class Runner:
             'session "%s" is taken over from a worker that died or stalled%s', self.session.name, _during(attempt)
         )
         if status.takeovers > 1:  # the turn itself may block the event loop, and so every worker's renewals
-            self.lease_length = max(lease * min(2 ** (status.takeovers - 1), 8), 2 * self.runtime.longest_stall)
+            longer = self.runtime.settings.lease * min(2 ** (status.takeovers - 1), 8)
+            self.lease_length = max(longer, 2 * self.runtime.longest_stall)
             await self.runtime.ledger.renew([self.lease], self.lease_length)
 
     def _handler(self, delivery: Delivery, mounts: Generation) -> Handler | None:
@@ -154,117 +237,106 @@ class Runner:
         return _undoing.UNDOER if found and delivery.undoes else found
 
     async def _leave_unless_ready(self, delivery: Delivery, journal: Journal) -> None:
-        status, now = journal.status, self.runtime.clock()
-        delay = status.due_in(now)
+        status = journal.status
         if status.waiting or status.waits:
-            if await still_waiting(self.runtime.ledger, status.with_holds(), now):
-                raise _Leave(None if delay is None else Wake(delivery.handler, delay, idle=bool(status.waiting)))
-        elif delay is not None and delay > 0:
+            if await self._is_still_waiting(journal):
+                delay = status.due_in(self.runtime.clock())
+                if delay is None:
+                    raise _Leave(None)
+                raise _Leave(Wake(delivery.handler, max(delay, 0), idle=bool(status.waiting)))
+        elif (delay := status.due_in(self.runtime.clock())) and delay > 0:
             raise _Leave(Wake(delivery.handler, delay))
         if not self._handler(delivery, self.host.table.generation):
             logger.warning('session "%s" waits for a worker with the handler "%s"', self.session.name, delivery.handler)
             raise _Leave(Wake(delivery.handler))
         if self.draining:
             await self._leave_now(delivery, journal)
-        status.waiting, status.waits, status.resume_at = [], [], None
+        status.clear_waits()
+
+    async def _is_still_waiting(self, journal: Journal) -> bool:
+        """A long turn keeps its lease through a short wait, or the next worker would have to run it from the top."""
+        loop = self.runtime.loop
+        status = journal.status.with_holds()
+        leave_at = loop.time() + _LONGEST_STAY
+        while True:
+            woken = self._woken.next
+            if not await still_waiting(self.runtime.ledger, status, self.runtime.clock()):
+                return False
+            left = leave_at - loop.time()
+            if not self._parked or self.draining or self._is_crowded() or left <= 0:
+                return True
+            due_in = status.due_in(self.runtime.clock())
+            if due_in is not None and due_in <= left:
+                await woken.wait(due_in)
+            elif self._parked.entries_at_start >= LONG:  # it has had to be run from the top already
+                await woken.wait(left)
+            else:
+                return True
 
     async def _leave_now(self, delivery: Delivery, journal: Journal, delay: float = 0.0) -> None:
+        await self._drop_parked()
         if journal.status.attempts:
             await self.session.flush(journal, Batch())
         raise _Leave(Wake(delivery.handler, delay))
 
-    async def _run_handler(self, calls: Calls) -> msgspec.Raw | BaseException:
-        """Returns the handler's result once no call is in flight, or else why there is none."""
-        attempt, flight, root = calls.attempt, calls.attempt.flight, calls.attempt.root
-        handler = self._handler(attempt.delivery, calls.mounts)
-        if attempt.cancelled and not (handler and attempt.journal.entries):  # there is no log to rebuild
-            return Cancelled()
-        if handler is None:
-            return Interrupted("its handler was unloaded")
-        attempt.journal.status.attempts += 1
-        attempt.tape.start(attempt.delivery.id, self.session.version, self.lease.token, attempt.journal.status.attempts)
-        deadline = _REPLAY_DEADLINE if attempt.cancelled else handler.deadline or self.runtime.settings.deadline
-        outcome: msgspec.Raw | BaseException = QuiesceError(f"the turn passed its deadline of {deadline:g} s")
-        root.cancel_scope.deadline = self.runtime.loop.time() + deadline
-        owned = task_owner.set(root)
-        try:
-            with root.cancel_scope:
-                try:
-                    self._check_allowed(attempt)
-                    outcome = await calls.handle(handler)
-                except BaseException as raised:
-                    error = own_fault(raised)
-                    await flight.join(root, failed=True)
-                    outcome = error
-        except anyio.get_cancelled_exc_class():
-            await anyio.lowlevel.checkpoint_if_cancelled()  # passes only if the plugin cancelled its own task
-            outcome = QuiesceError("the handler cancelled its own task")
-        finally:
-            task_owner.reset(owned)
-            stop = flight.stop
-            if in_loose_tasks := len(flight.live) > 1:
-                flight.halt(stop or Interrupted(), now=True)
-        if in_loose_tasks:
-            with anyio.move_on_after(_REPLAY_DEADLINE):
-                await flight.join(root, failed=False)
-        flight.end()
-        if isinstance(stop, Fenced):
-            return stop
-        if attempt.cancelled:
-            return Cancelled()
-        return stop or outcome
-
-    def _check_allowed(self, attempt: Attempt) -> None:
-        delivery, limit = attempt.delivery, self.runtime.settings.max_depth
-        if delivery.event.depth > limit:
-            raise Permanent(f"the chain of events that led here is longer than max_depth ({limit})")
-        if attempt.journal.damaged:
-            raise Permanent(f"its journal is lost, since {UNREADABLE}. A retry may repeat its effects")
-        if attempt.journal.status.takeovers > _MAX_TAKEOVERS:
-            raise Permanent(f"{_MAX_TAKEOVERS} workers died or stalled while running this turn{_during(attempt)}")
-
-    async def _end(self, calls: Calls, outcome: msgspec.Raw | BaseException) -> TurnRecord | None:
-        """Returns the ended turn, or None if it should run again."""
-        attempt, journal, delivery = calls.attempt, calls.attempt.journal, calls.attempt.delivery
+    async def _end(self, calls: Calls, outcome: Outcome, wake_at: float | None) -> TurnRecord | None:
+        attempt = calls.attempt
+        journal = attempt.journal
         try:
             if isinstance(outcome, msgspec.Raw):
                 return await _commit.commit(attempt, calls.hooks, outcome)
             journal.digest_arguments()
             if isinstance(outcome, Parked):
-                await _commit.park(attempt)
+                await _commit.park(attempt, wake_at)
+                self.session.place.leave()
                 return None
             if not isinstance(outcome, (Fenced, Cancelled, Interrupted, Conflict)):
                 await attempt.reads.refresh(())  # an error that came of stale reads is only a conflict
-        except _errors.LedgerError:
+        except LedgerError:
             raise
         except Exception as error:  # whatever it is, trying the same commit for ever would only hold the session
-            journal.status.waiting, journal.status.resume_at, outcome = [], None, error
+            outcome = error
+            await self._drop_parked()
+            journal.status.clear_waits()
             journal.digest_arguments()
-        if isinstance(outcome, Fenced):
-            raise outcome
-        if isinstance(outcome, Interrupted):
-            logger.info('session "%s" was interrupted, and will resume: %s', self.session.name, outcome)
-            await self._leave_now(delivery, journal, 0 if self.draining else self.runtime.settings.backoff)
-        if isinstance(outcome, Conflict):
-            self.runtime.conflicts += 1
-            journal.forget_stale_undos()
-            place = self.session.place
-            needed = [*attempt.root.writes, *(attempt.reads.guarded() if place.losses else ())]
-            await place.lose(getattr(outcome, "names", ()), needed)
+        return await self._end_without_result(calls, outcome)
+
+    async def _end_without_result(self, calls: Calls, error: BaseException) -> TurnRecord | None:
+        attempt = calls.attempt
+        journal = attempt.journal
+        if isinstance(error, Fenced):
+            raise error
+        if isinstance(error, Interrupted):
+            logger.info('session "%s" was interrupted, and will resume: %s', self.session.name, error)
+            await self._leave_now(attempt.delivery, journal, 0 if self.draining else self.runtime.settings.backoff)
+        if isinstance(error, Conflict):
+            await self._lose(attempt, getattr(error, "names", ()))
             return None
         self.session.place.leave()
-        if isinstance(outcome, Diverged) and journal.divergence is None:
-            journal.divergence = outcome  # the handler gets one run in which to acknowledge it
+        if isinstance(error, Diverged) and journal.divergence is None:
+            journal.divergence = error  # the handler gets one run in which to acknowledge it
             return None
-        if isinstance(outcome, Cancelled) and attempt.unreturned and not attempt.cancelled:
-            return None  # it runs to the end of its journal, where it may register the undo of that effect
-        handler = self._handler(delivery, calls.mounts)
-        if not isinstance(outcome, Cancelled) and await self._back_off(attempt, calls.hooks, handler, outcome):
+        if isinstance(error, Cancelled):
+            if attempt.unreturned and not attempt.cancelled:
+                return None  # it runs to the end of its journal, where it may register the undo of that effect
+        elif await back_off(attempt, calls.hooks, self._handler(attempt.delivery, calls.mounts), error):
             return None
         if journal.undos():
-            await _undoing.begin(attempt, calls.hooks, outcome)
+            await _undoing.begin(attempt, calls.hooks, error)
             return None
-        return await self._fail(attempt, calls.hooks, outcome)
+        return await self._fail(attempt, calls.hooks, error)
+
+    async def _lose(self, attempt: Attempt, changed: list[str]) -> None:
+        self.runtime.conflicts += 1
+        attempt.journal.forget_stale_undos()
+        attempt.claims.read_again(changed)
+        place = self.session.place
+        if attempt.journal.status.lost_while_held:
+            place.expect_slow_run()
+        needed = [*attempt.root.writes]
+        if place.losses:
+            needed += attempt.reads.guarded()
+        await place.lose(changed, needed)
 
     async def _fail(self, attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnRecord:
         try:
@@ -272,41 +344,7 @@ class Runner:
         except Cancelled as late:
             return await _commit.fail(attempt, hooks, late)
 
-    async def _back_off(self, attempt: Attempt, hooks: Hooks, handler: Handler | None, error: BaseException) -> bool:
-        """Count a failure. If the turn has retries left, store when the next is due."""
-        settings, status = self.runtime.settings, attempt.journal.status
-        attempt.journal.forget_errors(error)
-        status.failures += 1
-        whole = await hooks.run_redact_error(_errors.explain(error))
-        retries = settings.retries if handler is None or handler.retries is None else handler.retries
-        again = _errors.worth_retrying(error) and status.failures <= retries
-        if again:
-            delay = min(settings.backoff * 2 ** min(status.failures - 1, 20), _MAX_BACKOFF)
-            status.noted_at = self.runtime.clock()
-            status.errors = [*status.errors, (status.noted_at, whole[:500])][-_ERRORS_KEPT:]
-            status.resume_at = status.noted_at + delay * self.runtime.random.uniform(0.75, 1.25)
-            await attempt.save()
-        fate = "will be retried" if again else f"is now dead letter {attempt.delivery.id}"
-        logger.warning(
-            'a turn of session "%s" failed and %s: %s%s',
-            self.session.name,
-            fate,
-            whole,
-            "" if again else _frames(error),
-        )
-        return again
-
 
 def _during(attempt: Attempt) -> str:
-    started = [f'"{entry.name}"' for entry in attempt.journal.effects() if not entry.done]
+    started = [f'"{entry.name}"' for entry in attempt.journal.effects() if not (entry.done or entry.abandoned)]
     return f", in a call to {', '.join(started)}" if started else f', in "{attempt.delivery.handler}"'
-
-
-def _frames(error: BaseException) -> str:
-    """A plugin's own bug shows the plugin's frames."""
-    cause: BaseException | None = next(_errors.leaves(error))
-    while isinstance(cause, QuiesceError):
-        cause = cause.__cause__
-    if cause is None:
-        return ""
-    return "\n" + _errors.storable("".join(traceback.format_list(_errors.plugin_frames(cause))).rstrip())

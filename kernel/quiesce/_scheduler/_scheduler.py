@@ -12,6 +12,7 @@ from .._storage._waking import POLL, Signal, background
 from .._values._errors import Fenced, Interrupted, LedgerError
 from .._values._records import ANY_WORKER, CANCELLED, RECAP, WOKEN
 from ._collector import pace
+from ._kept import KeptTurns
 from ._runner import Runner
 
 _GRACE = 5.0  # for interrupted turns to store their journals
@@ -25,6 +26,7 @@ class Scheduler:
         self._only_followed = only_followed
         self._followed: dict[str, None] = {}
         self._runners: dict[Runner, None] = {}
+        self._kept = KeptTurns(runtime, host)
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False
@@ -49,8 +51,9 @@ class Scheduler:
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         bus = self._runtime.bus
-        with self._cancel_scope, self._host.on_change(self._work.fire):
+        with self._cancel_scope, self._host.on_change(self._work.fire), self._host.on_change(self._kept.drop_outdated):
             async with (
+                self._kept,
                 bus.subscribe(WOKEN, self._work.fire),
                 bus.subscribe(CANCELLED, self._cancels.fire),
                 bus.subscribe(RECAP, self._recap),
@@ -121,7 +124,7 @@ class Scheduler:
                 self._start(tasks, lease)
 
     def _start(self, tasks: TaskGroup, lease: Lease) -> None:
-        runner = Runner(self._runtime, self._host, lease, self._renamed)
+        runner = Runner(self._runtime, self._host, lease, self._renamed, self._kept, self._work)
         runner.draining = self._draining
         self._runners[runner] = None
         tasks.start_soon(self._run_session, runner)

@@ -20,6 +20,7 @@ from ._waking import POLL, Latch, Signal
 logger = logging.getLogger("quiesce")
 Ticket = tuple[int, str]  # a number above any that its kernel had heard, and that kernel. The lowest goes first.
 _FIRST_HOLD = 1.0  # it grows each time that it proves too short
+_SLOW_HOLD = 16.0
 _LOSSES_BEFORE_TELLING = 3
 _TOO_LONG = 5.0
 _HEEDED_FOR = 10 * POLL  # a notice is repeated for as long as it stands
@@ -141,6 +142,11 @@ class PlaceInLine:
         if self.losses > 1:  # time for commits that are on their way, and for the notice
             longest = min(0.002 * 2 ** min(self.losses, 10), 1)
             await asyncio.sleep(self._lines.random.uniform(0, longest))
+
+    def expect_slow_run(self) -> None:
+        """Each try costs this writer so much that it asks at once for all that repeated losses would give it."""
+        self._hold = max(self._hold, _SLOW_HOLD)
+        self.losses = max(self.losses, _LOSSES_BEFORE_TELLING)
 
     def leave(self) -> None:
         """Let the next in each line go, and withdraw any notice."""

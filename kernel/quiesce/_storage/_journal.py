@@ -1,6 +1,6 @@
 """The journal of one unfinished turn. It outlives each attempt, in memory and in the session's log."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from .._values import _json
 from .._values._decoding import UNREADABLE
 from .._values._errors import CallError, Denied, Diverged, OutcomeUnknown, leaves
-from .._values._records import UNDO, Entry, LogEntry, Progress, Status, Tally, Usage
+from .._values._records import TIMER, UNDO, Entry, LogEntry, Progress, Status, Tally, Usage
 
 _ERRORS = {error.code: error for error in (Denied, OutcomeUnknown)}
 _ENTRY = "_quiesce_entry"  # on an error, the id of the entry that holds it
@@ -52,14 +52,13 @@ class Journal:
             self.usage += record.usage
             self.status = record.status
             self.note_since()
-            if self.status.log:
-                self.log[self.status.log[0] :] = map(bytes, self.status.log[1])
-                self.status = msgspec.structs.replace(self.status, log=None)
+            self.note_log_stored()
             self.damaged |= record.nonce == UNREADABLE
-        self.finished = max((entry.order for entry in self.entries.values()), default=0)
+        self._last_order = max((entry.order for entry in self.entries.values()), default=0)
         self.divergence: Diverged | None = None
         self.unsaved: dict[str, Entry | None] = {}  # None for an entry to forget
         self.usage_saved = len(self.usage)
+        self._new_children = [session for session, _ in self.children()]
         self._keyed: list[tuple[Entry, Any]] = []
 
     def note_since(self) -> None:
@@ -68,8 +67,15 @@ class Journal:
 
     def put(self, entry: Entry) -> None:
         if entry.done and not entry.order:
-            entry.order = self.finished = self.finished + 1
-        self.entries[entry.id] = self.unsaved[entry.id] = entry
+            entry.order = self.next_order()
+        self.entries[entry.id] = entry
+        self.unsaved[entry.id] = entry
+        if entry.child:
+            self._new_children.append(entry.child[0])
+
+    def next_order(self) -> int:
+        self._last_order += 1
+        return self._last_order
 
     def forget(self, id: str) -> None:
         self.entries.pop(id, None)
@@ -84,18 +90,33 @@ class Journal:
             if self.unsaved.get(id) is stored:  # or it changed again during the flush
                 del self.unsaved[id]
 
-    def log_change(self, staged: Iterable[LogEntry]) -> tuple[int, list[msgspec.Raw]] | None:
-        """What a wait stores of the log, so that a turn which waits often does not store all of it each time."""
-        entries = [*map(_json.dumps, staged)]
-        kept = next((at for at, entry in enumerate(entries) if self.log[at : at + 1] != [entry]), len(entries))
-        return None if entries == self.log else (kept, [*map(msgspec.Raw, entries[kept:])])
+    def log_change(self, staged: Sequence[LogEntry], unchanged: int) -> tuple[int, list[msgspec.Raw]] | None:
+        """What a wait stores of the log, so that a turn which waits often does not store all of it each time.
+
+        The first `unchanged` entries are known to be stored.
+        """
+        entries = [*map(_json.dumps, staged[unchanged:])]
+        stored = self.log[unchanged:]
+        if entries == stored:
+            return None
+        same = 0
+        while same < min(len(entries), len(stored)) and entries[same] == stored[same]:
+            same += 1
+        return unchanged + same, [*map(msgspec.Raw, entries[same:])]
+
+    def note_log_stored(self) -> None:
+        if self.status.log:
+            kept, added = self.status.log
+            self.log[kept:] = map(bytes, added)
+            self.status.log = None
 
     def reopen(self, entry: Entry) -> None:
         """Let a call run again. That its effect once started is not forgotten."""
         if entry.effect == "none":
             self.forget(entry.id)
         else:
-            self.put(Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True))
+            started = Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True)
+            self.put(msgspec.structs.replace(started, branch=entry.branch, alias=entry.alias, line=entry.line))
 
     def remember_arguments(self, entry: Entry, args: Any) -> None:
         """A keyed call's arguments can be very large, so they are digested only if the turn reruns."""
@@ -118,6 +139,8 @@ class Journal:
         for entry in list(self.entries.values()):
             if entry.error and entry.effect != "once" and (entry.id in causes or not entry.binding):
                 self.reopen(entry)
+            elif entry.name == TIMER and not entry.binding:  # a time-out starts again with the retry
+                self.forget(entry.id)
 
     def take_back(self, usage: Iterable[Usage]) -> None:
         dropped = {*map(id, usage)}
@@ -141,10 +164,18 @@ class Journal:
     def children(self) -> list[tuple[str, str]]:
         return [entry.child for entry in self.entries.values() if entry.child]
 
+    def take_new_children(self) -> list[str]:
+        """The sessions of its children, but for those that this has returned before."""
+        taken = self._new_children
+        self._new_children = []
+        return taken
+
     def tallies(self) -> list[Tally]:
         totals: dict[tuple[str, str], tuple[int, int]] = {}
         for entry in self.entries.values():
-            if not entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
+            if not entry.name.endswith(")") and not (
+                entry.abandoned and entry.effect == "none"
+            ):  # now(), wait() and send(...) are the kernel's own
                 parent = self.entries.get(entry.path[-1])
                 pair = entry.name, parent.name if parent else "(unfinished)" if len(entry.path) > 1 else ""
                 count, size = totals.get(pair, (0, 0))

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import Context
 from random import Random
 
 from .._values import _json
@@ -16,6 +17,7 @@ from ._ledger import Batch
 from ._waking import POLL
 
 logger = logging.getLogger("quiesce")
+MAX_BACKOFF = 60.0
 
 
 class Runtime:
@@ -47,10 +49,15 @@ class Runtime:
     def new_id(self) -> str:
         return f"{self.random.getrandbits(80):020x}"
 
+    def backoff(self, failures: int) -> float:
+        """How long to wait before the next try."""
+        delay: float = min(self.settings.backoff * 2 ** min(failures - 1, 20), MAX_BACKOFF)
+        return delay * self.random.uniform(0.75, 1.25)
+
     @asynccontextmanager
     async def thread_for(self, tool: str) -> AsyncIterator[None]:
         message = 'a call to "%s" has waited 5 s for one of the %d threads: see worker.threads'
-        slow = self.loop.call_later(5, logger.warning, message, tool, self.settings.threads)
+        slow = self.loop.call_later(5, logger.warning, message, tool, self.settings.threads, context=Context())
         try:
             await self._threads.acquire()
         finally:

@@ -20,6 +20,7 @@ from ._runtime import Runtime
 
 Writes = dict[str, list[Write]]
 Waiter = tuple[str, str]  # a session, and the handler that it needs
+Clock = Callable[[], float]
 _UNSET = msgspec.Raw()
 _AT_ONCE = 256
 _FRESH_FOR = 0.1
@@ -28,22 +29,28 @@ _FRESH_FOR = 0.1
 class _Cell(msgspec.Struct, omit_defaults=True):
     value: msgspec.Raw = _UNSET
     waiters: list[Waiter] = []
+    set_at: float | None = None
 
 
-_decode_cell = decoder(_Cell, lambda stored: _Cell(msgspec.Raw(stored)))  # reading it fails, and replacing it does not
+class _DamagedCell(_Cell):
+    """Reading it fails, and replacing it does not."""
+
+
+_decode_cell = decoder(_Cell, lambda stored: _DamagedCell(msgspec.Raw(stored)))
 
 
 class Cell:
     """A key. It carries its own waiters, so that setting it and waking them is one compare-and-swap."""
 
-    __slots__ = ("checked", "value", "version", "waiters")
+    __slots__ = ("is_damaged", "set_at", "value", "version", "waiters")
 
-    def __init__(self, stored: Stored, checked: bool = True) -> None:
+    def __init__(self, stored: Stored) -> None:
         cell = _decode_cell(stored.value or b"{}")
         self.value = bytes(cell.value) or None
         self.waiters = cell.waiters
+        self.set_at: float | None = cell.set_at  # when it got a value, if turns were waiting for that
         self.version = stored.version
-        self.checked = checked  # False once only a write to this key depends on it
+        self.is_damaged = isinstance(cell, _DamagedCell)
 
 
 class Listing(msgspec.Struct):
@@ -52,7 +59,6 @@ class Listing(msgspec.Struct):
     span: Span
     value: dict[str, bytes]  # in the span's order
     version: int
-    checked: bool = True
 
     @property
     def last(self) -> str | None:
@@ -130,7 +136,7 @@ async def read_span(ledger: Ledger, span: Span) -> dict[str, Cell]:
             page = await ledger.scan(rest.prefix)
         else:
             page = await ledger.scan_page(rest)
-        found = {key.removeprefix(STATE): Cell(stored, checked=False) for key, stored in page}
+        found = {key.removeprefix(STATE): Cell(stored) for key, stored in page}
         cells |= found
         if len(page) != rest.limit:
             break
@@ -148,67 +154,117 @@ class Reads:
         self._written_until = asyncio.get_running_loop().time() + _FRESH_FOR if written else 0.0
         self.cells: dict[str, Cell] = {}
         self.listings: dict[str, Listing] = {}
+        self.damaged: set[str] = set()
+        self._checked: dict[str, None] = {}  # the names of which any change is a reason to run again
+        self._forgotten_values: dict[str, bytes | None] = {}  # for a trace
+        self._forgotten_scans: dict[str, None] = {}
 
-    async def load(self, name: str, checked: bool) -> None:
-        """Read a key, or a collection if the name ends with a slash."""
-        read: Cell | Listing | None = self.listings.get(name) or self.cells.get(name)
-        if read is None and name.endswith("/"):
-            listing, cells = await self._list(name, checked)
-            read = self.listings.setdefault(name, listing)
-            self.cells = cells | self.cells
-        elif read is None:
-            read = self.cells.setdefault(name, Cell(await self._get(STATE + name), checked))
-        read.checked |= checked
-        if checked and isinstance(read, Listing):
-            for key, cell in self.cells.items():  # read at another moment, so the listing does not vouch for it
-                cell.checked |= read.covers(key) and cell.value != read.value.get(key)
+    async def load(self, name: str, *, checked: bool) -> tuple[dict[str, bytes], str | None]:
+        """Read a key, or a span if the name ends with a slash. Returns the values, and where a limit ended the span."""
+        if name.endswith("/"):
+            return await self._load_span(name, checked)
+        if name not in self.cells:
+            self._keep(name, Cell(await self._get(STATE + name)))
+        if checked:
+            self._checked[name] = None
+        value = self.cells[name].value
+        return {} if value is None else {name: value}, None
+
+    async def _load_span(self, name: str, checked: bool) -> tuple[dict[str, bytes], str | None]:
+        if name not in self.listings:
+            listing, cells = await self._list(name)
+            self.listings.setdefault(name, listing)
+            for key, cell in cells.items():
+                self._keep(key, cell)
+        listing = self.listings[name]
+        values = dict(listing.value)
+        for key, cell in self.cells.items():
+            if cell.value != values.get(key) and listing.covers(key):  # it was read at another moment, and repeats
+                if checked:
+                    self._checked[key] = None
+                if cell.value is None:
+                    del values[key]
+                elif key in values:
+                    values[key] = cell.value
+        if checked:
+            self._checked[name] = None
+        return values, listing.last
+
+    def _keep(self, key: str, cell: Cell) -> None:
+        self.cells.setdefault(key, cell)
+        if cell.is_damaged:
+            self.damaged.add(key)
+
+    async def value_of(self, key: str) -> bytes | None:
+        """Read a key that a commit is to guard."""
+        if key not in self.cells and not self.misses(key):
+            covering = next(listing for listing in self.listings.values() if listing.covers(key))
+            if key not in covering.value:
+                self.cells[key] = Cell(Stored(None, 0))
+        values, _ = await self.load(key, checked=False)
+        return values.get(key)
 
     async def _get(self, key: str) -> Stored:
         if key in self._written and asyncio.get_running_loop().time() < self._written_until:
             return self._written[key]
         return await self._ledger.get(key)
 
-    async def _list(self, name: str, checked: bool) -> tuple[Listing, dict[str, Cell]]:
+    async def _list(self, name: str) -> tuple[Listing, dict[str, Cell]]:
         span = span_named(name)
         version = (await self._ledger.get(version_key(span.prefix))).version  # first, so that it is never newer
         cells = await read_span(self._ledger, span)
-        return Listing(span, {key: cell.value for key, cell in cells.items() if cell.value}, version, checked), cells
+        return Listing(span, {key: cell.value for key, cell in cells.items() if cell.value}, version), cells
 
     def misses(self, key: str) -> bool:
         """Whether nothing that was read says anything of a key."""
         return key not in self.cells and not any(listing.covers(key) for listing in self.listings.values())
 
-    def bind(self) -> None:
-        """An effect now rests on everything read so far, so a later change to it is no reason to run again."""
-        for cell in self.cells.values():
-            cell.checked = False
-        for listing in self.listings.values():
-            listing.checked = False
+    def values(self) -> dict[str, bytes | None]:
+        return self._forgotten_values | {key: cell.value for key, cell in self.cells.items()}
+
+    def scans(self) -> list[str]:
+        return [*(self._forgotten_scans | dict.fromkeys(self.listings))]
+
+    def bind(self, names: Iterable[str] | None = None) -> None:
+        """An effect now rests on these reads, by default all. So a later change to them is no reason to run again."""
+        if names is None:
+            self._checked = {}
+        for name in names or ():
+            self._checked.pop(name, None)
+
+    def forget_bound(self) -> None:
+        """The turn has waited, so what it reads from now on is new."""
+        self._written = {}
+        for key in self.cells.keys() - self._checked.keys():
+            self._forgotten_values[key] = self.cells.pop(key).value
+        for name in self.listings.keys() - self._checked.keys():
+            self._forgotten_scans[name] = None
+            del self.listings[name]
 
     def guard(self, batch: Batch, replaced: Collection[str]) -> None:
         self._written = {}  # what an effect reads is not checked before it acts
-        for key in replaced if self.listings else ():
-            if key not in self.cells and any(listing.covers(key) for listing in self.listings.values()):
-                self.cells[key] = Cell(Stored(None, 0), checked=False)  # a scan found it absent
-        for key, cell in self.cells.items():
-            if cell.checked or key in replaced:
-                batch.expect_keys[STATE + key] = cell.version
-        for listing in self.listings.values():
-            if listing.checked:
-                name = version_key(listing.span.prefix)
-                batch.expect_keys[name] = min(listing.version, batch.expect_keys.get(name, listing.version))
+        for name, read in self._guarded(replaced).items():
+            if isinstance(read, Cell):
+                batch.expect_keys[STATE + name] = read.version
+            else:
+                key = version_key(read.span.prefix)
+                batch.expect_keys[key] = min(read.version, batch.expect_keys.get(key, read.version))
 
-    def guarded(self, replaced: Collection[str] = ()) -> list[str]:
-        keys = [key for key, cell in self.cells.items() if cell.checked or key in replaced]
-        return keys + [prefix for prefix, listing in self.listings.items() if listing.checked]
+    def guarded(self) -> list[str]:
+        return [*self._checked]
+
+    def _guarded(self, replaced: Collection[str]) -> dict[str, Cell | Listing]:
+        names = (*self._checked, *(key for key in replaced if key in self.cells))
+        return {name: self.cells.get(name) or self.listings[name] for name in names}
 
     async def refresh(self, replaced: Collection[str]) -> list[str]:
         """Take up new versions of what is guarded, and return their names. Raises `Stale` if a value has changed."""
-        names, moved, changed = self.guarded(replaced), [], []
-        cells = await _read_each(self._ledger, [name for name in names if name in self.cells])
-        for name in names:
-            read: Cell | Listing = self.cells.get(name) or self.listings[name]
-            now = cells.get(name) or (await self._list(name, True))[0]
+        guarded = self._guarded(replaced)
+        cells = await _read_each(self._ledger, [name for name, read in guarded.items() if isinstance(read, Cell)])
+        moved = []
+        changed = []
+        for name, read in guarded.items():
+            now = cells.get(name) or (await self._list(name))[0]
             if now.value != read.value:
                 changed.append(name)
             elif now.version != read.version:
@@ -216,6 +272,7 @@ class Reads:
                 read.version = now.version
                 if isinstance(read, Cell):
                     read.waiters = cells[name].waiters
+                    read.set_at = cells[name].set_at
         if changed:
             raise Stale(changed)
         return moved
@@ -258,13 +315,14 @@ async def commit_state(
                 await line.lose(keys)
             batch = Batch()
             reads.guard(batch, replaced)
-            missing = [key for key in keys if STATE + key not in batch.expect_keys and key not in unread]
+            read = {key: reads.cells[key] for key in keys if STATE + key in batch.expect_keys}
+            missing = [key for key in keys if key not in read and key not in unread]
             unread |= await _read_each(runtime.ledger, missing)
             for key in keys:
-                cell = unread.get(key) or reads.cells[key]
-                _write(batch, key, cell, writes.get(key, []), waiter, watch.get(key))
+                cell = read.get(key) or unread[key]
+                _write(batch, key, cell, writes.get(key, []), runtime.clock, waiter, watch.get(key))
             for key in blind:
-                batch.updates[STATE + key] = partial(_updated, key, writes[key])
+                batch.updates[STATE + key] = partial(_updated, key, writes[key], runtime.clock)
                 batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))
             with suppress(Conflict):
                 await commit(batch)
@@ -281,9 +339,9 @@ async def commit_state(
             line.leave()
 
 
-def _updated(key: str, writes: list[Write], old: bytes | None) -> tuple[bytes | None, list[Waiter]]:
+def _updated(key: str, writes: list[Write], clock: Clock, old: bytes | None) -> tuple[bytes | None, list[Waiter]]:
     batch = Batch()
-    _write(batch, key, Cell(Stored(old, 0)), writes, None, None)
+    _write(batch, key, Cell(Stored(old, 0)), writes, clock, None, None)
     return batch.puts[STATE + key], batch.wakes
 
 
@@ -308,7 +366,9 @@ async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool =
             return True
 
 
-def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Waiter | None, watch: bool | None) -> None:
+def _write(
+    batch: Batch, key: str, cell: Cell, writes: list[Write], clock: Clock, waiter: Waiter | None, watch: bool | None
+) -> None:
     """Add a key's new cell to a batch. `watch` is True to add the waiter, False to remove it, and None for neither."""
     value = fold(key, cell.value, writes)
     waiters = [other for other in cell.waiters if watch is None or other != waiter]
@@ -319,6 +379,8 @@ def _write(batch: Batch, key: str, cell: Cell, writes: list[Write], waiter: Wait
     batch.expect_keys[STATE + key] = cell.version
     # Waiters stay until their turns end: the key may be deleted again before they have looked.
     stored = _Cell(msgspec.Raw(value) if value else _UNSET, waiters)
+    if value and waiters:  # so that a wait can tell whether this came before its deadline, however late it looks
+        stored.set_at = clock() if cell.value is None and cell.waiters else cell.set_at
     batch.puts[STATE + key] = _json.dumps(stored) if value or waiters else None
     if value and writes:
         batch.wakes += waiters

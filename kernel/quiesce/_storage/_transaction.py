@@ -25,7 +25,7 @@ class Transaction:
         if key in self._writes:
             value = fold(key, None, self._writes[key])
         else:
-            await self._reads.load(check_key(key), True)
+            await self._reads.load(check_key(key), checked=True)
             value = self._reads.cells[key].value
         return default if value is None else _json.decode(value, type, f'"{key}"')
 

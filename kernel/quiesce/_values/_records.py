@@ -50,6 +50,11 @@ NULL = msgspec.Raw(b"null")
 WAIT = "wait()"
 SLEEP = "sleep()"
 UNDO = "undo()"
+READ = "read()"
+TIMER = "timer()"
+NOW = "now()"
+ID = "id()"
+VERSION = "version()"
 ENDING = "ending()"  # its id too. The turn has failed or been cancelled, and is being undone.
 
 Effect = Literal["none", "idempotent", "once"]
@@ -97,8 +102,16 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
         return with_detail(self.message, self.detail)
 
 
+class Read(msgspec.Struct, omit_defaults=True):
+    """What a frame's own code was shown of a key or a collection."""
+
+    stored: dict[str, msgspec.Raw]  # in the ledger
+    last: str | None = None  # the key at which a scan's limit ended it
+    shown: dict[str, msgspec.Raw] | None = None  # if what the frames above had staged made that differ
+
+
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
-    """One call in a journal. It is in no cycle, and a busy worker holds thousands, so the collector skips it."""
+    """One step in a journal. It is in no cycle, and a busy worker holds thousands, so the collector skips it."""
 
     id: str
     name: str
@@ -106,7 +119,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     effect: Effect = "none"
     done: bool = True
     binding: bool = False
-    order: int = 0  # its place among the turn's finished calls
+    order: int = 0  # its place among the outcomes that the turn's code was handed
     arguments: str | None = None  # of a keyed call, a digest; it is compared until the entry is binding
     result: msgspec.Raw = NULL
     error: Problem | None = None
@@ -117,7 +130,15 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     deliveries: tuple[tuple[Trigger, Event], ...] = ()
     child: tuple[str, str] | None = None  # the session and turn that a send started
     sketch: Any = None  # of an effect's arguments, to say how those of a rerun differ
-    time: float = 0.0  # when an unfinished effect started
+    time: float = 0.0  # when an unfinished effect or wait started
+    line: str | None = None  # of the code that asked for an effect
+    branch: str = ""  # the task that asked, if its frame had several
+    alias: str = ""  # its id among the steps of that task alone
+    before: int = 0  # if a rerun put it in ahead of a recorded outcome, that one's order
+    abandoned: bool = False  # its caller was cancelled. `order` is then when the caller went on.
+    waited: bool = False  # it is a wait that has ended, or there was one below it
+    seconds: float | None = None  # the length of a sleep
+    read: Read | None = None
 
 
 class Delivery(msgspec.Struct, omit_defaults=True):
@@ -135,6 +156,7 @@ class Delivery(msgspec.Struct, omit_defaults=True):
     journal: list[Entry] = []  # of the dead letter that this retries
     undoes: str | None = None  # a session. The turn then makes one undo call for it, and the handler does not run.
     priority: int = 0
+    more_undos: bool = False  # other undo calls follow this one, so its end need not wake the session
 
 
 class Dead(msgspec.Struct):
@@ -202,6 +224,13 @@ class Status(msgspec.Struct, omit_defaults=True):
     log: tuple[int, list[msgspec.Raw]] | None = None  # at a wait: how much of the last wait's log stands, and the rest
     waits: list[Wait] = []
     errors: list[tuple[float, str]] = []  # of the last few attempts that failed, each with its time
+    was_held: bool = False
+    lost_while_held: bool = False  # it had to repeat a call after a hold, so it now stays awake for them
+
+    def clear_waits(self) -> None:
+        self.waiting = []
+        self.waits = []
+        self.resume_at = None
 
     def with_holds(self) -> "Status":
         """As if a turn that is held were waiting."""

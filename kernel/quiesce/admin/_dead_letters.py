@@ -18,11 +18,28 @@ from .._values import _json
 from .._values._decoding import UNREADABLE, stand_in_event
 from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
-from .._values._records import CANCEL, DEAD, ENDING, NULL, SLEEP, UNDO, WAIT, Dead, Delivery, Entry, TurnRecord
+from .._values._records import (
+    CANCEL,
+    DEAD,
+    ENDING,
+    ID,
+    NOW,
+    NULL,
+    READ,
+    SLEEP,
+    TIMER,
+    UNDO,
+    VERSION,
+    WAIT,
+    Dead,
+    Delivery,
+    Entry,
+    TurnRecord,
+)
 from .._values._updates import Failed
 
 _PAGE = 100
-_NO_CALLS = (ENDING, UNDO, SLEEP, "now()", "version()")
+_NO_CALLS = (ENDING, UNDO, SLEEP, NOW, VERSION, READ, TIMER, ID)
 
 
 class DeadLetter(msgspec.Struct, frozen=True):
@@ -159,6 +176,12 @@ def _recorded_failures(dead: Dead) -> list[Entry]:
     return [entry for entry, why in failures if why in dead.error] or [e for e, _ in failures if e.order == last]
 
 
+def _last_timers(journal: list[Entry]) -> list[Entry]:
+    """The timers that had yet to run out, or had done so since the turn last got any further."""
+    last = max((entry.order for entry in journal if entry.done and entry.name not in _NO_CALLS), default=0)
+    return [entry for entry in journal if entry.name == TIMER and not 0 < entry.order < last]
+
+
 def _failure(entry: Entry) -> str | None:
     if entry.error:
         return entry.error.message
@@ -213,7 +236,7 @@ async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, agai
         raise InvalidInput(
             f"the effects of dead letter {delivery.id} have been undone, so it can only be retried --fresh"
         )
-    dropped = {entry.id for entry in _recorded_failures(dead)} if again else set()
+    dropped = {entry.id for entry in (*_recorded_failures(dead), *_last_timers(delivery.journal))} if again else set()
     delivery.journal = [each for each in delivery.journal if each.id not in dropped and each.name != ENDING]
     delivery.journal = [each for each in delivery.journal if not (each.name == UNDO and each.child)]
     if again and delivery.reply_key:  # so that a parent which is retried too waits for the new ending

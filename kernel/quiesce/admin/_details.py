@@ -112,6 +112,8 @@ def _add_journal(found: SessionDetails, journal: Journal) -> None:
 
 def _call(entry: Entry) -> CallStatus:
     parent = entry.path[-1] if len(entry.path) > 1 else None
+    if entry.abandoned:
+        return CallStatus(entry.id, entry.name, parent, entry.effect, "failed", error="its caller gave it up")
     if not entry.done:
         return CallStatus(entry.id, entry.name, parent, entry.effect, "running", entry.time or None)
     if entry.error:

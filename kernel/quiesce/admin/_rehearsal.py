@@ -14,6 +14,7 @@ from .._core import Core
 from .._edge._attempt import Attempt
 from .._edge._call import Calls
 from .._edge._frame import Frame
+from .._edge._run import DeadlinePassed, Run
 from .._kernel import Kernel, core_of
 from .._mounts._tool import Handler, Tool
 from .._storage._bus import Bus
@@ -22,11 +23,9 @@ from .._storage._journal import Journal
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
 from .._storage._session import Session
-from .._storage._waking import task_owner
 from .._triggers._registry import read_triggers
 from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, explain
-from .._values._fault import own_fault
-from .._values._records import ENDING, INBOX, Delivery, Entry
+from .._values._records import ENDING, INBOX, Delivery, Entry, Wait
 from ._census import logs_under
 
 Verdict = Literal["follows", "diverges", "fails", "no handler", "unknown"]
@@ -57,19 +56,19 @@ class _DryRun(Attempt):
         self.recorded = set(journal.entries)
 
     async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
-        entry, unmatched = self.journal.entries.get(frame.id), self.replay.unmatched.values()
+        entry = self.journal.entries.get(frame.id)
         if entry and entry.effect != "none":  # it is running now, or was interrupted
-            self.replay.pass_over(entry)
+            self.replay.match(entry.id, with_children=True)
             await self.stop_when_quiet(frame, Parked())
-        if not (entry or self.replay.missing_effects() or any(frame.id in each.path for each in unmatched)):
+        if not (entry or self.replay.missing_effects or any(self.replay.unmatched_below(frame))):
             await self.stop_when_quiet(frame, Parked())
         if tool and tool.unpredictable:
-            await self.flight.hold(frame, lambda: not self.replay.missing_effects())
+            await self.flight.until(frame, lambda: not self.replay.missing_effects)
             asks = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
-            await self.stop_when_quiet(frame, asks if self.replay.missing_effects() else Parked())
+            await self.stop_when_quiet(frame, asks if self.replay.missing_effects else Parked())
 
     async def start_effect(self, frame: Frame, entry: Entry, batch: Batch | None = None) -> None:
-        await self.flight.hold(frame, lambda: not self.replay.missing_effects())
+        await self.flight.until(frame, lambda: not self.replay.missing_effects)
         try:
             self.replay.check_effects(entry, frame.given)
         except Diverged as diverged:
@@ -160,33 +159,27 @@ async def _judge(core: Core, session: Session, delivery: Delivery, handler: Hand
 
 
 async def _run(calls: Calls, handler: Handler) -> BaseException | None:
-    attempt, flight = calls.attempt, calls.attempt.flight
-    outcome: BaseException | None = _Unknown(f"it had not reached the end of its journal after {_PATIENCE:g} s")
-    attempt.root.cancel_scope.deadline = anyio.current_time() + _PATIENCE
-    task_owner.set(attempt.root)
-    with attempt.root.cancel_scope:
-        try:
-            await calls.handle(handler)
-            outcome = None
-        except BaseException as raised:
-            outcome = own_fault(raised)
-    stop = flight.stop
-    flight.halt(Parked(), now=True)
-    flight.end()
-    return stop or outcome
+    outcome = await Run(calls, handler, _PATIENCE).until_stopped()
+    if isinstance(outcome, DeadlinePassed):
+        return _Unknown(f"it had not reached the end of its journal after {_PATIENCE:g} s")
+    return outcome if isinstance(outcome, BaseException) else None
 
 
 def _verdict(attempt: _DryRun, outcome: BaseException | None) -> tuple[Verdict, BaseException | None]:
-    missing = attempt.replay.missing_effects()
+    missing = attempt.replay.missing_effects
     if isinstance(outcome, (Diverged, _Unknown)):
         return "diverges" if isinstance(outcome, Diverged) else "unknown", outcome
     if outcome and not isinstance(outcome, Parked):
         was_failing = attempt.journal.status.failures and not missing
         return ("follows", None) if was_failing else ("fails", outcome)
-    if missing and (new := [wait for frame, wait in attempt.flight.waits.items() if frame.id not in attempt.recorded]):
+    if missing and (new := _new_waits(attempt)):
         return "unknown", _Unknown(f'it has a new wait, for "{new[0].key}", before it has repeated its effects')
     try:
         attempt.replay.check_effects()
     except Diverged as diverged:
         return "diverges", diverged
     return "follows", None
+
+
+def _new_waits(attempt: _DryRun) -> list[Wait]:
+    return [waiter.wait for frame, waiter in attempt.flight.waiters.items() if frame.id not in attempt.recorded]

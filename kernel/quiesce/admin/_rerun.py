@@ -12,6 +12,7 @@ from .._edge._attempt import Attempt
 from .._edge._call import Calls
 from .._edge._drift import short
 from .._edge._frame import Frame
+from .._edge._run import Run
 from .._kernel import Kernel, core_of
 from .._mounts._tool import Tool
 from .._storage._bus import Bus
@@ -103,14 +104,13 @@ async def replay(kernel: Kernel, record: TurnRecord, trace: Trace, *, enter: Col
             raise InvalidInput(f'"{name}" cannot be entered: only a tool with effect="none" can')
     attempt, outcome = _Rerun(core.runtime, record, trace, enter), Replayed()
     calls = _RerunCalls(attempt, generation, hooks.without_call_hooks(generation.hooked), traced=True)
-    try:
-        outcome.result = _json.decode(await calls.handle(handler))
-    except Exception as error:
-        outcome.error = locate(error)
-        if await hooks.run_show_error(error, outcome.error) == record.error:  # the record holds what its caller saw
+    ended = await Run(calls, handler, handler.deadline or core.runtime.settings.deadline).until_stopped()
+    if isinstance(ended, BaseException):
+        outcome.error = locate(ended)
+        if await hooks.run_show_error(ended, outcome.error) == record.error:  # the record holds what its caller saw
             record = msgspec.structs.replace(record, error=outcome.error)
-    finally:
-        attempt.flight.end()
+    else:
+        outcome.result = _json.decode(ended)
     outcome.calls = [call.name for call in (calls.traced or {}).values()]
     outcome.departures = [*_changed_calls(attempt, calls, trace), *attempt.unanswered]
     if not attempt.unanswered:

@@ -1,0 +1,252 @@
+"""A call that the journal could not answer: its hooks, the flush before its effect, its tool, and its entry."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from .._mounts._failures import as_call_error, in_doubt, is_certain, outcome_unknown, retries_after
+from .._mounts._hooks import Call
+from .._mounts._table import through_hooks
+from .._mounts._tool import Tool
+from .._storage._runtime import logger
+from .._values import _json
+from .._values._errors import CallError, QuiesceError, detail_of, locate, suggest
+from .._values._fault import own_fault
+from .._values._records import NULL, Effect, Entry, Problem
+from .._values._trace import fingerprint
+from ._drift import sketch
+from ._flight import Running
+from ._frame import Frame
+from ._naming import name_step
+from ._step import Step
+from ._timers import awake_time, unrecorded_sleep
+from ._turn import Turn
+
+if TYPE_CHECKING:
+    from ._call import Calls
+
+MAX_CALL_DEPTH = 32
+
+
+class _TooLong(CallError):
+    code = "timeout"
+
+
+class LiveCall:
+    def __init__(self, calls: "Calls", step: Step, frame: Frame, context: Mapping[str, Any], tool: Tool | None) -> None:
+        self._calls = calls
+        self._attempt = calls.attempt
+        self._step = step
+        self._frame = frame
+        self._turn = Turn(calls, frame, context)
+        self._tool = tool
+        self._effect: Effect = "none"  # that it has started, in this attempt or an earlier one
+        self._started: Entry | None = None  # in this attempt
+
+    async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
+        attempt = self._attempt
+        frame = self._frame
+        try:
+            while True:
+                result, error = await self._outcome(args)
+                problem = await self._problem(error) if error else None
+                await attempt.take_turn(self._step)
+                changed = frame.changed_by_siblings() if frame.seen else []
+                can_run_again = self._effect == "none" and not frame.step_counts  # it made no call of its own either
+                if not (changed and can_run_again):
+                    break
+                frame.start_over()
+                attempt.claims.drop(frame)
+                attempt.pass_turn(self._step)
+                await attempt.begin(self._step, frame, args, self._tool)
+            entry = self._record(result, problem, changed)
+            if self._has_started_once():
+                attempt.unreturned += 1
+                await attempt.flight.from_ledger(frame, attempt.save())
+                attempt.unreturned -= 1
+            return entry, error
+        finally:
+            if self._has_started_once() and frame.in_once:  # unless it ended in a pause
+                attempt.flight.effect_saved()
+
+    def _has_started_once(self) -> bool:
+        return self._started is not None and self._started.effect == "once"
+
+    async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
+        frame = self._frame
+        earlier = self._attempt.journal.entries.get(frame.id)
+        if earlier and not earlier.done and earlier.result != NULL:  # it had paused, so nothing is in doubt
+            frame.note = bytes(earlier.result)
+        elif earlier and earlier.effect != "none":
+            self._effect = "once" if self._tool and self._tool.effect == "once" else earlier.effect
+        result = NULL
+        error = None
+        try:
+            if self._effect == "once":
+                result = await self._settle(args)
+            else:
+                call = self._as_call(args)
+                result = await through_hooks(
+                    self._calls.hooks, self._turn, call, self._invoke, may_retry=self._may_retry
+                )
+        except BaseException as raised:
+            error = own_fault(raised)
+        if frame.children or frame.has_parallel_calls:
+            await self._attempt.flight.join(frame, failed=error is not None)
+        return result, error
+
+    def _as_call(self, args: dict[str, Any]) -> Call:
+        frame = self._frame
+        if self._tool is None:
+            hint = suggest(frame.name, self._calls.mounts.tools)
+            raise CallError(f'no tool "{frame.name}" is mounted.{hint}', code="not_found", retry=False)
+        if len(frame.path) > MAX_CALL_DEPTH:
+            raise CallError(f'"{frame.name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
+        return Call(frame.id, frame.name, args, self._tool, frame.path[-1] if len(frame.path) > 1 else None)
+
+    def _may_retry(self) -> bool:
+        return self._effect != "once"
+
+    async def _settle(self, args: dict[str, Any]) -> msgspec.Raw:
+        """A "once" call was interrupted. It cannot run again, but a hook may know how it went."""
+        attempt = self._attempt
+        hooks = self._calls.hooks
+        result = None
+        if self._tool and hooks.settle_call:
+            # In a frame of its own, so that the tool's own calls never answer the hook's.
+            frame = Frame(name_step(attempt, self._frame, "settle_call()", b"").id, "settle_call()", self._frame)
+            with Running(attempt.flight, frame):
+                result = await hooks.run_settle_call(Turn(self._calls, frame, self._turn.context), self._as_call(args))
+                await attempt.flight.join(frame, failed=False)
+            self._frame.merge(frame.writes, frame)
+        if result is None:
+            raise outcome_unknown(self._frame.name, "was interrupted")
+        return msgspec.Raw(_json.encode(result, f'the result of "{self._frame.name}"'))
+
+    # Running the tool
+
+    async def _invoke(self, call: Call, args: Any) -> Any:
+        calls = self._calls
+        tool = call.tool
+        if calls.traced and tool.unpredictable:  # another tool's final arguments may hold secrets
+            calls.traced[call.id].args = fingerprint(call.args)[0]
+        if not calls.hooks.around_call:
+            return await self._run_in_slot(tool, args)
+        async with calls.hooks.around("around_call", turn=self._turn, call=call) as entered:
+            with self._attempt.flight.inside_contexts(entered):
+                return await self._run_in_slot(tool, args)
+
+    async def _run_in_slot(self, tool: Tool, args: Any) -> Any:
+        if not getattr(tool.run, "in_thread", False):
+            return await self._run_with_retries(tool, args)
+        async with self._attempt.runtime.thread_for(tool.name):
+            return await self._run_with_retries(tool, args)
+
+    async def _run_with_retries(self, tool: Tool, args: Any) -> Any:
+        frame = self._frame
+        frame.tool_entered = True
+        if tool.effect != "none":
+            await self._start_effect(tool)
+        start = frame.mark() if tool.effect != "once" else None
+        failures = 0
+        while True:
+            try:
+                return await self._run_in_time(tool, args)
+            except Exception as error:
+                if is_certain(error) and not isinstance(error, _TooLong):
+                    raise
+                failures += 1
+                if start is None or failures > retries_after(tool, error) or frame.has_parallel_calls:
+                    if tool.effect == "none":
+                        raise
+                    raise await in_doubt(self._calls.hooks, tool, error) from error
+                logger.info('"%s" will be tried again, after %s', frame.name, locate(error))
+            runtime = self._attempt.runtime
+            await unrecorded_sleep(runtime.backoff(failures))
+            frame.go_back_to(start)  # the calls that it has made are answered from the journal
+
+    async def _start_effect(self, tool: Tool) -> None:
+        attempt = self._attempt
+        started = self._step.entry(tool.name, effect=tool.effect, done=False, line=self._step.line)
+        started.time = attempt.runtime.clock()
+        if tool.kind == "tool":
+            started.sketch = sketch(self._frame.given)
+        await attempt.start_effect(self._frame, started)
+        self._effect = tool.effect
+        self._started = started
+        if tool.effect == "once" and anyio.current_effective_deadline() == -math.inf:
+            attempt.journal.forget(self._frame.id)  # cancelled during the flush: it is known not to have begun
+            await anyio.sleep_forever()
+
+    async def _run_in_time(self, tool: Tool, args: Any) -> Any:
+        if tool.timeout is None:
+            return await tool.run(self._turn, args)
+        limit = anyio.CancelScope()
+        with limit:
+            with awake_time(self._frame):
+                limit.deadline = self._attempt.runtime.loop.time() + tool.timeout
+            return await tool.run(self._turn, args)
+        raise _TooLong(f'"{tool.name}" took longer than {tool.timeout:g} s')
+
+    # Its entry
+
+    async def _problem(self, error: BaseException) -> Problem:
+        hooks = self._calls.hooks
+        failure = as_call_error(error, self._may_retry())
+        shown = await hooks.run_show_error(error, str(failure))
+        if not isinstance(error, QuiesceError):
+            logger.info('"%s" raised %s', self._frame.name, locate(error))
+        return Problem(shown, failure.code, failure.retry, await hooks.run_redact_error(detail_of(error)))
+
+    def _lost_update(self, changed: list[str]) -> Problem | None:
+        """An effect cannot be taken back, so it conflicts only where it would lose a parallel call's update."""
+        frame = self._frame
+        if self._effect == "none":
+            lost = changed
+            happened = "read"
+        else:
+            lost = [name for name in changed if frame.shadows(name)]
+            happened = "ran, but its writes were dropped: it read"
+        if not lost:
+            return None
+        return Problem(
+            f'"{frame.name}" {happened} "{lost[0]}", which a parallel call changed', "conflict", self._may_retry()
+        )
+
+    def _record(self, result: msgspec.Raw, problem: Problem | None, changed: list[str]) -> Entry:
+        attempt = self._attempt
+        frame = self._frame
+        parent = self._step.parent
+        entry = self._step.entry(frame.name, effect=self._effect, waited=frame.has_waited)
+        entry.error = problem or (self._lost_update(changed) if changed else None)
+        if self._started:
+            entry.sketch = self._started.sketch
+            entry.line = self._started.line
+        for name, sight in frame.seen.items():
+            if name not in changed:
+                entry.seen |= sight.digests()
+            attempt.claims.add_call(parent, frame.name, sight)
+        if not entry.error:
+            entry.result = result
+            self._move_staged(entry, parent)
+        if frame.has_waited:
+            parent.note_wait_ended()
+        entry.binding = self._effect == "once" or (self._effect != "none" and not entry.error)
+        if entry.binding and entry.seen and self._step.outcomes:  # it may have read what a parallel call had staged
+            attempt.replay.bind_unsaved()
+        attempt.replay.record(entry)
+        return entry
+
+    def _move_staged(self, entry: Entry, parent: Frame) -> None:
+        frame = self._frame
+        if frame.writes or frame.log or frame.events or frame.deliveries:
+            entry.writes = frame.writes
+            entry.log = tuple(frame.log)
+            entry.events = tuple(frame.events)
+            entry.deliveries = tuple(frame.deliveries)
+            parent.merge(entry.writes, entry)
+            frame.drop_staged()  # an abandoned thread may still write to the frame

@@ -1,0 +1,220 @@
+"""The timers that a frame's code sets: each `asyncio.sleep`, `asyncio.timeout`, `wait_for` and cancel scope's deadline.
+
+One that runs out is an outcome like any other. It is handed over in its turn and journalled, so a rerun meets it at the
+same point, and at once. One that is still pending when the journal is stored keeps its end through a restart.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from .._storage._waking import task_owner
+from .._values import _json
+from .._values._records import TIMER
+from ._frame import Frame
+from ._naming import name_observation
+from ._places import calling_code
+
+if TYPE_CHECKING:
+    from ._attempt import Attempt
+
+_counts_time_awake: ContextVar[Frame | None] = ContextVar("_counts_time_awake", default=None)
+
+
+class Timer:
+    """Stands in for the `TimerHandle` that the event loop would give."""
+
+    def __init__(
+        self, attempt: "Attempt", frame: Frame, when: float, callback: Callable[..., Any], args: Any, context: Context
+    ) -> None:
+        assert frame.outcomes
+        self.is_durable = _counts_time_awake.get() is not frame
+        self._attempt = attempt
+        self._outcomes = frame.outcomes
+        self._loop = attempt.runtime.loop
+        self._when = when
+        self._action = (callback, args, context)
+        self._is_cancelled = False
+        self._is_due = False
+        self._handle: asyncio.TimerHandle | None = None
+        self._left = 0.0  # while it is paused
+
+        function = getattr(callback, "__qualname__", "")
+        self.is_sleep = function.endswith(("set_result", "_set_result_unless_cancelled"))
+        # Its length may be random, or what is left of some other time. So it is known by the function that sets it.
+        code = calling_code()
+        self._step = name_observation(attempt, frame, f"timer {code and code.f_code.co_name} {self.is_sleep}")
+        self._step.is_timer = True
+        self.branch = self._step.branch
+        self._until = attempt.runtime.clock() + when - self._loop.time()
+        self._stored = attempt.journal.entries.get(self._step.id)
+        self._start()
+
+    # What asyncio and anyio use
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._disarm()
+        if self in self._outcomes.timers:
+            del self._outcomes.timers[self]
+            self._outcomes.remove(self._step)
+
+    def cancelled(self) -> bool:
+        return self._is_cancelled
+
+    def when(self) -> float:
+        return self._when
+
+    # Running out
+
+    def _start(self) -> None:
+        self._outcomes.timers[self] = None
+        self._outcomes.add(self._step)
+        if self._outcomes.is_recorded(self._step):
+            self._run_out()
+            return
+        self._arm(self._when)
+        if self._stored and not self._stored.done:
+            # Not before then, for the history may show that the code left the timer's block in time.
+            self._outcomes.after_history(self._keep_stored_end)
+
+    def _keep_stored_end(self) -> None:
+        assert self._stored
+        if self._is_cancelled or self._is_due:
+            return
+        self._until = min(self._until, _json.decode(self._stored.result))  # the clock may have been set back
+        left = self._until - self._attempt.runtime.clock()
+        if left > 0:
+            self._arm(self._loop.time() + left)
+        else:
+            self._run_out()
+
+    def _arm(self, when: float) -> None:
+        self._disarm()
+        self._handle = self._loop.call_at(when, self._run_out, context=Context())
+
+    def _disarm(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None
+
+    def _run_out(self) -> None:
+        self._disarm()
+        self._is_due = True
+        if self._outcomes.is_closed:
+            self._schedule()
+            return
+        self._outcomes.offer(self._step, self._hand_over, min(self._until, self._attempt.runtime.clock()))
+
+    def _hand_over(self) -> None:
+        attempt = self._attempt
+        stored = self._stored
+        if not (stored and stored.done):
+            self._step.order = attempt.journal.next_order()
+            entry = self._step.entry(TIMER)
+            if stored and stored.binding:  # the turn was parked on it, so it stays run out, as a wait's time-out does
+                entry.binding = True
+                attempt.journal.put(entry)
+            else:
+                attempt.replay.observe(self._step.parent, entry)
+        attempt.replay.match(self._step.id)
+        attempt.note_awake()
+        del self._outcomes.timers[self]
+        self._schedule()
+        self._outcomes.remove(self._step)
+
+    def _schedule(self) -> None:
+        self._loop.call_soon(self._call, context=self._action[2])
+
+    def _call(self) -> None:
+        callback, args, _ = self._action
+        if self._is_cancelled:
+            return
+        if self._loop.time() >= self._when:
+            callback(*args)
+            return
+        # A rerun is early, and anyio looks at the clock before it believes its timer.
+        overridden = vars(self._loop)
+        earlier = {name: overridden[name] for name in overridden.keys() & {"time"}}
+        overridden["time"] = lambda: self._when
+        try:
+            callback(*args)
+        finally:
+            del overridden["time"]
+            overridden.update(earlier)
+
+    def let_go(self) -> None:
+        """Its frame has ended, so it is an ordinary timer from now on."""
+        del self._outcomes.timers[self]
+        self._outcomes.remove(self._step)
+        if self._is_due:
+            self._schedule()
+        elif self._handle is None:
+            self.resume()
+
+    # Parking
+
+    def held_while_waiting(self) -> tuple[object, ...]:
+        """What it holds, if that gives the turn no reason to stay awake. A task that sleeps is at work."""
+        return () if self.is_sleep else (self._action,)
+
+    def held_while_stuck(self) -> tuple[object, ...]:
+        return () if self.is_sleep and not self._is_due else (self._action,)
+
+    def end(self) -> float | None:
+        """When a parked turn must be woken for it."""
+        return self._until if self.is_durable and math.isfinite(self._until) else None
+
+    def store(self, *, binding: bool) -> None:
+        stored = self._stored
+        if self.end() is None or (stored and (stored.done or stored.binding or not binding)):
+            return
+        until = self._until if stored is None else min(self._until, _json.decode(stored.result))
+        self._stored = self._step.entry(TIMER, done=False, binding=binding, result=msgspec.Raw(_json.dumps(until)))
+        self._attempt.journal.put(self._stored)
+
+    def pause(self) -> None:
+        if self._handle and not self.is_durable:
+            self._left = self._handle.when() - self._loop.time()
+            self._disarm()
+
+    def resume(self) -> None:
+        if self._handle is None and not self._is_due:
+            self._until = self._attempt.runtime.clock() + self._left
+            self._arm(self._loop.time() + self._left)
+
+
+@contextmanager
+def awake_time(frame: Frame) -> Iterator[None]:
+    """The timers that the frame's code sets in this block count only time for which the turn is not parked."""
+    earlier = _counts_time_awake.set(frame)
+    try:
+        yield
+    finally:
+        _counts_time_awake.reset(earlier)
+
+
+async def unrecorded_sleep(seconds: float) -> None:
+    owned = task_owner.set(None)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        task_owner.reset(owned)
+
+
+def pending_timers(attempt: "Attempt") -> list[Timer]:
+    return [timer for frame in attempt.flight.live if frame.outcomes for timer in frame.outcomes.timers]
+
+
+def store_deadlines(attempt: "Attempt", frame: Frame) -> None:
+    """Before an effect, keep the ends of the time-outs around it. Others may guard I/O, which a rerun begins anew."""
+    for call in frame.lineage():
+        if call.parent and call.parent.outcomes:
+            for timer in call.parent.outcomes.timers:
+                if not timer.is_sleep and call.branch.startswith(timer.branch):
+                    timer.store(binding=False)
