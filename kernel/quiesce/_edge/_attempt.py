@@ -47,7 +47,7 @@ class Attempt:
 
     def outcomes_of(self, frame: Frame) -> Outcomes:
         if frame.outcomes is None:
-            frame.outcomes = Outcomes(frame, self.flight, self.replay, self.runtime.clock)
+            frame.outcomes = Outcomes(frame, self.flight, self.replay)
         return frame.outcomes
 
     def rename(self, step: Step, id: str) -> None:
@@ -76,6 +76,8 @@ class Attempt:
         """Return when the step's outcome is the next that its caller's frame is to see."""
         step.at_work = None
         if step.outcomes:
+            if came_about is not None:
+                came_about += self.runtime.loop.time() - self.runtime.clock()
             await step.outcomes.until_its_turn(step, came_about)
         recorded = self.journal.entries.get(step.id)
         if recorded and recorded.binding and recorded.order and not recorded.abandoned:

@@ -208,6 +208,10 @@ class Flight:
                 found[frame.task] = None
         return found
 
+    def tasks_at_rest(self) -> set[Task]:
+        """Those that wait for the kernel, or for a plain `def` tool that does."""
+        return self.resting | {frame.task for frame in self.live if frame.task and frame.in_thread and frame.children}
+
     @contextmanager
     def inside_contexts(self, count: int) -> Iterator[None]:
         self.open_contexts += count

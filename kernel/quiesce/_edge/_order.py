@@ -41,7 +41,7 @@ _EFFORT = 5000
 
 
 class Outcomes:
-    def __init__(self, frame: Frame, flight: Flight, replay: Replay, clock: Callable[[], float]) -> None:
+    def __init__(self, frame: Frame, flight: Flight, replay: Replay) -> None:
         assert frame.task
         self.branches = Branches(frame.task, frame.step_counts | frame.observation_counts)
         self.timers: dict[Timer, None] = {}  # that are pending
@@ -50,7 +50,6 @@ class Outcomes:
         self._frame = frame
         self._flight = flight
         self._replay = replay
-        self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._unowned = Context()
 
@@ -118,10 +117,11 @@ class Outcomes:
             await turn
 
     def offer(self, step: Step, on_turn: Callable[[], None], came_about: float | None) -> None:
+        """`came_about` is by the event loop's clock, and by default now."""
         step.on_turn = on_turn
         self.has_looked(step)
         if step.id not in self._recorded_ids:
-            time = self._clock() if came_about is None else came_about
+            time = self._loop.time() if came_about is None else came_about
             heapq.heappush(self._ready, (time, next(self._numbers), step))
         self.stir()
 
@@ -342,7 +342,8 @@ class Outcomes:
         waited = self._loop.time() - self._stuck_since
         held: list[object] = [each for timer in self.timers for each in timer.held_while_stuck()]
         self._is_out_of_patience = waited > PATIENCE
-        if self._is_out_of_patience or not first_at_work({*self.branches}, self._flight.resting, held, _EFFORT):
+        at_work = first_at_work({*self.branches}, self._flight.tasks_at_rest(), held, _EFFORT)
+        if self._is_out_of_patience or not at_work:
             self._is_nobody_at_work = True
             self.stir()
         else:

@@ -114,7 +114,7 @@ def place_of(task: Task) -> str:
     """The line at which a task's own code is blocked."""
     frames = list(_stack_of(task.get_coro()))
     own = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(("asyncio", "anyio"))]
-    return line_of((own or frames or [None])[-1]) or "its start"
+    return str(line_of((own or frames)[-1])) if frames else "its start"
 
 
 def _stack_of(awaitable: Any) -> Iterator[FrameType]:

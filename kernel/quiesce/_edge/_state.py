@@ -14,7 +14,7 @@ from ._attempt import Attempt
 from ._frame import Frame
 from ._naming import name_observation
 from ._performing import perform
-from ._sight import Sight, sight_of
+from ._sight import Sight, Values, sight_of
 from ._step import Step
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ async def _read(attempt: Attempt, step: Step, name: str, running_in: Frame) -> S
     else:
         if step.outcomes and not step.outcomes.is_recorded(step):
             await step.outcomes.until_it_may_begin(step)
-        stored = {}
+        stored: Values = {}
         last = None
         if not (reader.parent and reader.parent.is_shadowed(name)):
             stored, last = await attempt.flight.from_ledger(running_in, attempt.reads.load(name, checked=True))

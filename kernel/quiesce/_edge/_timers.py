@@ -51,7 +51,8 @@ class Timer:
         self._step = name_observation(attempt, frame, f"timer {code and code.f_code.co_name} {self.is_sleep}")
         self._step.is_timer = True
         self.branch = self._step.branch
-        self._until = attempt.runtime.clock() + when - self._loop.time()
+        self._clock_ahead = attempt.runtime.clock() - self._loop.time()  # of the event loop's
+        self._until = when + self._clock_ahead
         self._stored = attempt.journal.entries.get(self._step.id)
         self._start()
 
@@ -88,9 +89,8 @@ class Timer:
         if self._is_cancelled or self._is_due:
             return
         self._until = min(self._until, _json.decode(self._stored.result))  # the clock may have been set back
-        left = self._until - self._attempt.runtime.clock()
-        if left > 0:
-            self._arm(self._loop.time() + left)
+        if self._until - self._clock_ahead > self._loop.time():
+            self._arm(self._until - self._clock_ahead)
         else:
             self._run_out()
 
@@ -109,7 +109,7 @@ class Timer:
         if self._outcomes.is_closed:
             self._schedule()
             return
-        self._outcomes.offer(self._step, self._hand_over, min(self._until, self._attempt.runtime.clock()))
+        self._outcomes.offer(self._step, self._hand_over, self._until - self._clock_ahead)
 
     def _hand_over(self) -> None:
         attempt = self._attempt
@@ -185,7 +185,7 @@ class Timer:
 
     def resume(self) -> None:
         if self._handle is None and not self._is_due:
-            self._until = self._attempt.runtime.clock() + self._left
+            self._until = self._loop.time() + self._left + self._clock_ahead
             self._arm(self._loop.time() + self._left)
 
 

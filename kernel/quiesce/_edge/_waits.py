@@ -43,7 +43,7 @@ async def sleep(attempt: Attempt, parent: Frame, seconds: float) -> None:
     await _admit(attempt, parent)
     step = name_step(attempt, parent, "sleep", repr(float(seconds)).encode())
     step.is_looking = True
-    if step.id not in attempt.journal.entries:
+    if not (step.rivals or step.id in attempt.journal.entries):
         _find_recorded_sleep(attempt, step, seconds)
 
     async def work(frame: Frame) -> None:
@@ -93,7 +93,6 @@ def _find_recorded_sleep(attempt: Attempt, step: Step, seconds: float) -> None:
         if may_be_it and entry.id not in step.parent.taken_ids:
             if entry.branch == step.branch:
                 step.id = entry.id
-                step.rivals = ()
                 step.parent.taken_ids.add(entry.id)
                 return
             rivals.append(entry)

@@ -98,7 +98,8 @@ class Watch:
     def _is_all_at_rest(self) -> bool:
         flight = self._flight
         tasks = flight.tasks()
-        if flight.resting.issuperset(tasks):
+        resting = flight.tasks_at_rest()
+        if resting.issuperset(tasks):
             return True
         now = self._loop.time()
         if self._stirs != flight.stirs:
@@ -109,7 +110,7 @@ class Watch:
             return False
         effort = _EFFORTS[self._searches] if self._searches < len(_EFFORTS) else _EFFORTS[0]
         held = [each for timer in pending_timers(self._attempt) for each in timer.held_while_waiting()]
-        self._at_work = first_at_work(tasks, flight.resting, held, effort)
+        self._at_work = first_at_work(tasks, resting, held, effort)
         if self._at_work:
             self._next_search = now + min(_FIRST_LOOK * 10**self._searches / 4, 10 * POLL)
             self._searches = min(self._searches + 1, len(_EFFORTS))
@@ -122,7 +123,7 @@ class Watch:
     def _move_stragglers(self, waited: float) -> bool:
         """A rerun that is stuck goes on without what it waits for. True if it does."""
         flight = self._flight
-        if waited == math.inf and any([frame.outcomes.skip_if_stuck() for frame in flight.live if frame.outcomes]):
+        if waited == math.inf and any(frame.outcomes.skip_if_stuck() for frame in flight.live if frame.outcomes):
             return True
         impatient = [each for each in flight.stragglers if each.patience <= waited and not each.is_given_up]
         for straggler in impatient:

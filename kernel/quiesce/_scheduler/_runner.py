@@ -1,6 +1,6 @@
 """Runs the turns of one leased session: attempt after attempt, until each ends, waits or must be left."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import anyio
 import anyio.lowlevel
@@ -326,7 +326,7 @@ class Runner:
             return None
         return await self._fail(attempt, calls.hooks, error)
 
-    async def _lose(self, attempt: Attempt, changed: list[str]) -> None:
+    async def _lose(self, attempt: Attempt, changed: Sequence[str]) -> None:
         self.runtime.conflicts += 1
         attempt.journal.forget_stale_undos()
         attempt.claims.read_again(changed)

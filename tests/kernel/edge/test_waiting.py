@@ -195,7 +195,7 @@ async def test_a_rerun_may_leave_out_only_an_optional_send(optional, ending):
 
     @handler
     async def work(turn):
-        if not await turn.state.get("skip"):
+        if not await kernel.get("skip"):  # which the journal does not hold
             await turn.send("notice", optional=optional)
         await turn.wait("a")
         await turn.wait("b")

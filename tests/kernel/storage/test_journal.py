@@ -299,7 +299,7 @@ async def test_code_that_no_longer_makes_a_performed_effect(then, mail, ran):
 
 
 async def test_an_idempotent_call_that_failed_still_counts_as_started(ran):
-    @tool(effect="idempotent")
+    @tool(effect="idempotent", retries=0)
     async def upload(name: str):
         ran.append(name)
         raise TimeoutError
