@@ -56,7 +56,7 @@ class Branches:
     def current(self) -> Branch | None:
         """None in a task that some other code started."""
         self._name_new_ones()
-        return self._by_task.get(asyncio.current_task())  # type: ignore[arg-type]
+        return self._by_task.get(running_task())  # type: ignore[arg-type]
 
     def may_still_come(self, name: str, asker: str) -> bool:
         """Whether a branch is running, or one that may yet start it, other than the asker and those above it."""
@@ -89,6 +89,14 @@ class Branches:
 def are_related(one: str, other: str) -> bool:
     """Whether one of two branches is the other, or led to it. One that has no name may be any."""
     return one.startswith(other) or other.startswith(one)
+
+
+def running_task() -> Task | None:
+    """None in the thread of a plain `def` tool."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
 
 
 def is_idle(task: Task) -> bool:

@@ -200,7 +200,7 @@ class Flight:
         return not self._ledger_operations and all(frame.children for frame in reversed(self.live))
 
     def tasks(self) -> dict[Task, None]:
-        found: dict[Task, None] = {}
+        found = dict.fromkeys(self.resting)
         for frame in self.live:
             if frame.outcomes:
                 found.update(dict.fromkeys(frame.outcomes.branches))
@@ -261,6 +261,7 @@ class Inside:
         frame = self._frame
         task_owner.reset(self._owned)
         frame.task = None
+        frame.attempt = None
         if frame.outcomes:
             frame.outcomes.close()
         if frame.cancel_scope.__exit__(*error):

@@ -15,6 +15,7 @@ from .._values._trigger import Trigger
 from ._sight import Sight, Values, differing_keys
 
 if TYPE_CHECKING:
+    from ._attempt import Attempt
     from ._order import Outcomes
 
 
@@ -33,6 +34,7 @@ class Frame:
     given: Any = None  # its arguments, or a send's data
     note: bytes | None = None  # what it had paused with, if it is being entered again
     task: "asyncio.Task[Any] | None" = None  # in which its code began. None before then, and once it has ended.
+    attempt: "Attempt | None" = None  # until it has ended
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
     branch = ""  # of its parent's code, that made the call
     tool_entered = False
@@ -52,6 +54,7 @@ class Frame:
         if parent:
             self.path = (*parent.path, parent.id)
             self.in_once = parent.in_once
+            self.attempt = parent.attempt
             # The parent's class spares anyio a search for its backend, on every call.
             self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)()
         else:

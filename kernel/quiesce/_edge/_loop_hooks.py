@@ -7,7 +7,7 @@ wraps those methods on the loop that it runs on. Whatever belongs to no turn pas
 import asyncio
 import threading
 from collections.abc import Callable
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from typing import Any
 from weakref import WeakSet
 
@@ -19,7 +19,6 @@ from ._branches import is_idle
 from ._frame import Frame
 from ._timers import Timer
 
-current_attempt: ContextVar[Attempt] = ContextVar("current_attempt")
 _hooked = WeakSet[asyncio.AbstractEventLoop]()
 _hooking = threading.Lock()
 
@@ -36,9 +35,8 @@ def hook_into(loop: asyncio.AbstractEventLoop) -> None:
     def call_soon(callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         handle = real_soon(callback, *args, context=context)
         frame = task_owner.get(None) if context is None else context.get(task_owner)
-        if isinstance(frame, Frame) and frame.task:
-            attempt = current_attempt.get() if context is None else context[current_attempt]
-            _note_scheduled(attempt, frame, getattr(callback, "__self__", None))
+        if isinstance(frame, Frame) and frame.task and frame.attempt:
+            _note_scheduled(frame.attempt, frame, getattr(callback, "__self__", None))
         return handle
 
     def call_at(when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
@@ -69,13 +67,12 @@ def _note_scheduled(attempt: Attempt, frame: Frame, subject: object) -> None:
 
 def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Context | None) -> Timer | None:
     frame = task_owner.get(None) if context is None else context.get(task_owner)
-    if not (isinstance(frame, Frame) and frame.task):
+    if not (isinstance(frame, Frame) and frame.task and frame.attempt):
         return None
     task = asyncio.current_task()
     if task is None or is_idle(task):  # a connection's own callback sets timers too
         return None
     if task is not frame.task and not (frame.outcomes and task in frame.outcomes.branches):
         return None
-    attempt = current_attempt.get()
-    attempt.outcomes_of(frame)
-    return Timer(attempt, frame, when, callback, args, copy_context() if context is None else context)
+    frame.attempt.outcomes_of(frame)
+    return Timer(frame.attempt, frame, when, callback, args, copy_context() if context is None else context)

@@ -10,6 +10,7 @@ did. So once a frame has several tasks, each entry also holds an alias: its coun
 from typing import TYPE_CHECKING
 
 from .._values import _json
+from ._branches import running_task
 from ._frame import Frame
 from ._step import Step
 
@@ -33,9 +34,10 @@ def next_id(parent: Frame, name: str, identity: bytes) -> str:
 
 
 def _name(attempt: "Attempt", parent: Frame, kind: bytes, counts: dict[bytes, int]) -> Step:
-    outcomes = parent.outcomes
-    if outcomes is None:
+    task = running_task()
+    if task is None or parent.task is None or (task is parent.task and parent.outcomes is None):
         return Step(_count_on(parent, kind, counts), parent)
+    outcomes = attempt.outcomes_of(parent)
     step = Step("", parent)
     step.outcomes = outcomes
     if branch := outcomes.branches.current():

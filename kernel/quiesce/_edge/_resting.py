@@ -32,8 +32,8 @@ _OBJECTS_A_TASK = 60
 def first_at_work(tasks: Collection[Task], resting: Collection[Task], held: list[object], effort: int) -> Task | None:
     """One of a turn's `tasks` that something outside it may wake, if there is any.
 
-    Those in `resting` are known to wait for the kernel. `held` is what the turn's timers hold, and has no other
-    holder. The search looks at about `effort` objects.
+    Those in `resting` are known to wait for the kernel. `held` are tuples of what the turn's timers
+    hold. The search looks at about `effort` objects.
     """
     awaited: dict[Task, int] = {}
     for task in tasks:
@@ -47,7 +47,7 @@ def first_at_work(tasks: Collection[Task], resting: Collection[Task], held: list
     future = None
     if not awaited:
         return None
-    own = _held_only_by([*tasks, held], effort + _OBJECTS_A_TASK * len(tasks), longest=64 + 4 * len(tasks))
+    own = _held_only_by([*tasks, *held], effort + _OBJECTS_A_TASK * len(tasks), longest=64 + 4 * len(tasks))
     return next((task for task, future_id in awaited.items() if future_id not in own), None)
 
 

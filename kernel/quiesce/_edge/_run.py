@@ -15,7 +15,7 @@ from .._values._fault import own_fault
 from ._branches import Task, is_idle
 from ._call import Calls
 from ._flight import Inside
-from ._loop_hooks import current_attempt, hook_into
+from ._loop_hooks import hook_into
 from ._timers import pending_timers
 from ._watch import Watch
 
@@ -45,7 +45,6 @@ class Run:
         self._parked_tasks: list[Task] = []
         hook_into(self._loop)
         context = copy_context()
-        context.run(current_attempt.set, self.attempt)
         context.run(task_owner.set, None)
         self._task = asyncio.Task(self._run_handler(handler), context=context)
         self._watch = Watch(self.attempt, self._task, self._stay_awake)
@@ -96,6 +95,7 @@ class Run:
         attempt = self.attempt
         flight = attempt.flight
         root = attempt.root
+        root.attempt = attempt
         root.cancel_scope.deadline = self._loop.time() + self._deadline
         try:
             with Inside(root):

@@ -132,7 +132,8 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
     run = Run(setup, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
     failure = None
     try:
-        with run.entered(turn):
+        # A framework's time-out for a tool is no deadline for that tool's approval.
+        with run.entered(turn), turn.awake_time():
             answer = await adapter.run(run)
         answer = answer if isinstance(answer, Answer) else Answer(answer)
         run.conclude(answer.text)

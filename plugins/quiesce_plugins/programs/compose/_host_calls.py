@@ -17,6 +17,7 @@ class HostCalls:
     def __init__(self, functions: Mapping[str, HostFunction]) -> None:
         self.functions = {name: _named(name, function) for name, function in functions.items()}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
+        self._ended: dict[int, None] = {}  # the calls whose outcomes the program has yet to get, in order
         self.ended = False
         self._cancel_scopes: dict[int, anyio.CancelScope] = {}
 
@@ -26,7 +27,7 @@ class HostCalls:
 
         while not isinstance(step, MontyComplete):
             if isinstance(step, AsyncFutureSnapshot):
-                step = await step.resume(await self._some_of(step.pending_call_ids))
+                step = await step.resume(await self._next_of(step.pending_call_ids))
             elif not isinstance(step, AsyncFunctionSnapshot) or step.object_id:
                 step = await step.resume_auto()
             elif step.is_os_function and step.function_name == "time.sleep":
@@ -56,6 +57,7 @@ class HostCalls:
             return {"exception": error}
         finally:
             del self._cancel_scopes[id]
+            self._ended[id] = None
 
     async def _sleep(self, seconds: float) -> None:
         """It is work for as long as the program runs, and is not left behind."""
@@ -63,9 +65,13 @@ class HostCalls:
             await anyio.sleep(min(seconds, 1))
             seconds -= 1
 
-    async def _some_of(self, ids: list[int]) -> dict[int, Any]:
-        await asyncio.wait([self._tasks[id] for id in ids], return_when=asyncio.FIRST_COMPLETED)
-        return {id: self._tasks.pop(id).result() for id in ids if self._tasks[id].done()}
+    async def _next_of(self, ids: list[int]) -> dict[int, Any]:
+        """One outcome, the earliest. How many are ready depends on the sandbox's speed, and a rerun must see the same."""
+        while not (ended := [id for id in self._ended if id in ids]):
+            await asyncio.wait([self._tasks[id] for id in ids], return_when=asyncio.FIRST_COMPLETED)
+        first = ended[0]
+        del self._ended[first]
+        return {first: self._tasks.pop(first).result()}
 
     async def cancel(self) -> None:
         for cancel_scope in self._cancel_scopes.values():

@@ -91,7 +91,7 @@ class Runner:
             inputs[handle] = await turn.call(LOAD_HANDLE, {"handle": handle})
         functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
         try:
-            with anyio.move_on_after(self._limits.timeout), calls.cancel_scope:
+            with turn.awake_time(), anyio.move_on_after(self._limits.timeout), calls.cancel_scope:
                 return await self._sandbox.run(
                     program.code + ending, program.imports, functions, inputs, turn.now(), turn.new_id()
                 )
