@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import Context
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._values import _json
 from ._places import calling_line
@@ -31,6 +31,11 @@ class Branch:
         self.started = Counter[str]()  # the tasks that it has started, by their function
 
 
+class Origin(NamedTuple):
+    parent: Branch
+    line: str | None
+
+
 class Branches:
     def __init__(self, first: Task, counts: dict[bytes, int]) -> None:
         self._first = Branch(first, None, None)
@@ -45,13 +50,23 @@ class Branches:
     def __iter__(self) -> Iterator[Task]:
         return iter(self._by_task)
 
-    def add(self, task: Task) -> None:
+    def origin(self) -> Origin:
+        """Of a task that is being made now."""
+        parent = self._by_task.get(running_task(), self._first)  # type: ignore[arg-type]
+        return Origin(parent, calling_line() or parent.line)
+
+    def add(self, task: Task, origin: Origin) -> None:
         """Called while the task is being made, which is before it has been given its own name."""
-        parent = self._by_task.get(asyncio.current_task(), self._first)  # type: ignore[arg-type]
-        branch = Branch(task, parent, calling_line() or parent.line)
+        branch = Branch(task, origin.parent, origin.line)
         self._by_task[task] = branch
         self._unnamed.append(branch)
         task.add_done_callback(self._remove, context=Context())
+
+    def next_hash(self, frame_id: str, coroutine: Any, name: object) -> int:
+        parent = self.current() or self._first
+        function = f"{getattr(coroutine, '__qualname__', '')} {str(name).rpartition('.')[2]}"
+        parent.started[function] += 1
+        return int(_json.digest(f"{frame_id} {parent.name} {function} {parent.started[function]}".encode())[:15], 16)
 
     def current(self) -> Branch | None:
         """None in a task that some other code started."""

@@ -1,68 +1,92 @@
 """How the kernel learns of the tasks, callbacks and timers that a turn's code starts.
 
-All of them pass through three methods of the event loop, each with the context of the code that they are for. The kernel
-wraps those methods on the loop that it runs on. Whatever belongs to no turn passes through untouched.
+All of them pass through four methods of the event loop, each with the context of the code that they are for. The
+kernel wraps those methods on the loop that it runs on. Whatever belongs to no turn passes through untouched.
 """
 
 import asyncio
-import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from types import FrameType
 from typing import Any
-from weakref import WeakSet
 
 import anyio
 
 from .._storage._waking import task_owner
-from ._attempt import Attempt
-from ._branches import is_idle
+from ._branches import Origin, is_idle
 from ._frame import Frame
+from ._order import Outcomes
+from ._task_order import FirstStep, StableTask, Unstarted, call_of_as_completed
 from ._timers import Timer
 
-_hooked = WeakSet[asyncio.AbstractEventLoop]()
-_hooking = threading.Lock()
+_MARK = "_quiesce_hooks"
 
 
 def hook_into(loop: asyncio.AbstractEventLoop) -> None:
-    if loop in _hooked:
-        return
-    with _hooking:
-        _hooked.add(loop)
-    real_soon = loop.call_soon
-    real_at = loop.call_at
-    real_later = loop.call_later
+    if _MARK not in vars(loop):
+        hooks = _Hooks(loop)
+        vars(loop)[_MARK] = hooks
+        vars(loop).update(
+            call_soon=hooks.call_soon, call_at=hooks.call_at, call_later=hooks.call_later, create_task=hooks.create_task
+        )
 
-    def call_soon(callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
-        handle = real_soon(callback, *args, context=context)
+
+class _Hooks:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._call_soon = loop.call_soon
+        self._call_at = loop.call_at
+        self._call_later = loop.call_later
+        self._create_task = loop.create_task
+        self._unstarted: dict[FrameType, Unstarted] = {}
+
+    def call_soon(self, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         frame = task_owner.get(None) if context is None else context.get(task_owner)
-        if isinstance(frame, Frame) and frame.task and frame.attempt:
-            _note_scheduled(frame.attempt, frame, getattr(callback, "__self__", None))
+        if not (isinstance(frame, Frame) and frame.task and frame.attempt):
+            return self._call_soon(callback, *args, context=context)
+        subject = getattr(callback, "__self__", None)
+        if subject is frame.task and frame.outcomes is None:
+            frame.attempt.flight.stir()
+            return self._call_soon(callback, *args, context=context)
+
+        outcomes = frame.attempt.outcomes_of(frame)
+        if isinstance(subject, anyio.CancelScope):
+            outcomes.note_spin()
+            return self._call_soon(callback, *args, context=context)
+        if isinstance(subject, asyncio.Task) and subject not in outcomes.branches and not subject.done():
+            if call := call_of_as_completed():
+                return self._start_later(call, outcomes, FirstStep(subject, callback, context))
+            outcomes.branches.add(subject, outcomes.branches.origin())
+        handle = self._call_soon(callback, *args, context=context)
+        outcomes.stir()
+        frame.attempt.flight.stir()
         return handle
 
-    def call_at(when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
-        return _own_timer(when, callback, args, context) or real_at(when, callback, *args, context=context)
+    def _start_later(self, call: FrameType, outcomes: Outcomes, step: FirstStep) -> None:
+        if call not in self._unstarted:
+            self._unstarted[call] = Unstarted(call)
+            self.call_soon(self._start, call, outcomes, outcomes.branches.origin(), context=step.context)
+        self._unstarted[call].steps.append(step)
 
-    def call_later(delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
-        timer = _own_timer(loop.time() + delay, callback, args, context)
-        return timer or real_later(delay, callback, *args, context=context)
+    def _start(self, call: FrameType, outcomes: Outcomes, origin: Origin) -> None:
+        for step in self._unstarted.pop(call).in_order():
+            outcomes.branches.add(step.task, origin)
+            self.call_soon(step.callback, context=step.context)
 
-    vars(loop).update(call_soon=call_soon, call_at=call_at, call_later=call_later)
+    def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        frame = task_owner.get(None)
+        if not (isinstance(frame, Frame) and frame.task and frame.attempt) or self._loop.get_task_factory():
+            return self._create_task(coroutine, **options)
+        stable_hash = frame.attempt.outcomes_of(frame).branches.next_hash(frame.id, coroutine, options.get("name"))
+        return StableTask(coroutine, stable_hash, loop=self._loop, **options)
 
+    def call_at(self, when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
+        timer = _own_timer(when, callback, args, context)
+        return timer or self._call_at(when, callback, *args, context=context)
 
-def _note_scheduled(attempt: Attempt, frame: Frame, subject: object) -> None:
-    """`subject` is the object whose method has been scheduled."""
-    if subject is frame.task:
-        if frame.outcomes:
-            frame.outcomes.stir()
-    elif isinstance(subject, anyio.CancelScope):
-        attempt.outcomes_of(frame).note_spin()
-        return
-    else:
-        outcomes = attempt.outcomes_of(frame)
-        if isinstance(subject, asyncio.Task) and subject not in outcomes.branches and not subject.done():
-            outcomes.branches.add(subject)
-        outcomes.stir()
-    attempt.flight.stir()
+    def call_later(self, delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
+        timer = _own_timer(self._loop.time() + delay, callback, args, context)
+        return timer or self._call_later(delay, callback, *args, context=context)
 
 
 def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Context | None) -> Timer | None:

@@ -141,9 +141,9 @@ class _Wait:
         await attempt.begin(self._step, self._frame, key)
         now = attempt.runtime.clock()
         started = attempt.journal.entries.get(self._step.id)
-        if started and started.result == NULL and started.abandoned and not started.time:
+        if started and started.abandoned and started.result == NULL:
             started = None  # it was given up before it began
-        if started:
+        if started and started.binding:
             attempt.reads.bind()
         since = min(started.time or now, now) if started else now
         wait = Wait(key, *reason, since, self._deadline(started, timeout, now))
@@ -151,7 +151,7 @@ class _Wait:
         cell = await attempt.flight.from_ledger(self._frame, read_cell(attempt.runtime.ledger, key))
 
         is_stored = started is not None and started.binding
-        if started:
+        if is_stored:
             end = end_of(wait, cell, now)
         elif cell.value is not None or (self._name == WAIT and timeout is not None and timeout <= 0):
             end = WaitEnd(cell.value, now)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._model_contract import ModelContract
     from ._plugin_checks import check_plugin
     from ._pytest_plugin import virtual_time
+    from ._reruns import check_reruns
     from ._scripted import Recording, ScriptedModel
     from ._stories import World
     from ._strategies import arguments, events
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "INVARIANTS", "DriverContract", "ModelContract", "Recording", "ScriptedModel", "Violation", "VirtualTimeLoop",
-    "World", "arguments", "check_invariants", "check_plugin", "events", "virtual_time",
+    "World", "arguments", "check_invariants", "check_plugin", "check_reruns", "events", "virtual_time",
 ]  # fmt: skip
 
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -34,6 +35,7 @@ _MODULES = {
     "_pytest_plugin": ["virtual_time"],
     "_scripted": ["Recording", "ScriptedModel"],
     "_plugin_checks": ["check_plugin"],
+    "_reruns": ["check_reruns"],
     "_stories": ["World"],
     "_strategies": ["arguments", "events"],
     "_virtual_time": ["VirtualTimeLoop"],
