@@ -44,21 +44,22 @@ class _Hooks:
         frame = task_owner.get(None) if context is None else context.get(task_owner)
         if not (isinstance(frame, Frame) and frame.task and frame.attempt):
             return self._call_soon(callback, *args, context=context)
-        subject = getattr(callback, "__self__", None)
+        subject: Any = getattr(callback, "__self__", None)
         if subject is frame.task and frame.outcomes is None:
             frame.attempt.flight.stir()
             return self._call_soon(callback, *args, context=context)
 
         outcomes = frame.attempt.outcomes_of(frame)
-        if isinstance(subject, anyio.CancelScope):
-            outcomes.note_spin()
-            return self._call_soon(callback, *args, context=context)
-        if isinstance(subject, asyncio.Task) and subject not in outcomes.branches and not subject.done():
+        is_task = isinstance(subject, asyncio.Task)
+        if is_task and subject not in outcomes.branches and not subject.done():
             if call := call_of_as_completed():
                 return self._start_later(call, outcomes, FirstStep(subject, callback, context))
             outcomes.branches.add(subject, outcomes.branches.origin())
         handle = self._call_soon(callback, *args, context=context)
-        outcomes.stir()
+        if isinstance(subject, anyio.CancelScope) or (is_task and _is_cancelled_future(args)):
+            outcomes.note_cancel()
+        else:
+            outcomes.stir()
         frame.attempt.flight.stir()
         return handle
 
@@ -87,6 +88,10 @@ class _Hooks:
     def call_later(self, delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         timer = _own_timer(self._loop.time() + delay, callback, args, context)
         return timer or self._call_later(delay, callback, *args, context=context)
+
+
+def _is_cancelled_future(args: tuple[Any, ...]) -> bool:
+    return len(args) == 1 and isinstance(args[0], asyncio.Future) and args[0].cancelled()
 
 
 def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Context | None) -> Timer | None:

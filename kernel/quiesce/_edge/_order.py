@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ._timers import Timer
 
 _MOST_ROUNDS = 10_000  # of the event loop. Code that is busy for longer spins until it gets an outcome.
+_ROUNDS_OF_CANCELS = 12
 _FIRST_LOOK = 0.005
 _EFFORT = 5000
 
@@ -69,9 +70,9 @@ class Outcomes:
 
         self._is_pumping = False
         self._is_stirred = False
-        self._is_spun = False
-        self._has_waited_for_spin = False
+        self._is_cancelling = False
         self._rounds = 0
+        self._silent_rounds = 0  # with nothing but cancels
 
         self._next_look: asyncio.TimerHandle | None = None
         self._stuck_since = 0.0
@@ -170,28 +171,32 @@ class Outcomes:
         elif self._ready or self._recorded or self._deferred or self._unnamed or self._joiners or self._after_history:
             self._is_pumping = True
             self._rounds = 0
-            self._has_waited_for_spin = False
+            self._silent_rounds = 0
             self._loop.call_soon(self._pump, context=self._unowned)
 
-    def note_spin(self) -> None:
-        """A cancel scope of anyio's tries again each round for as long as a task is in it, which is no sign of work."""
-        self._is_spun = True
+    def note_cancel(self) -> None:
+        """A cancel is on its way to one of its tasks.
+
+        A cancel scope of anyio's sends one each round for as long as a task is in it, and asyncio's task group catches
+        each and waits on. So cancels that lead to nothing else are no sign of work.
+        """
+        if not self._is_pumping:
+            self.stir()
+        self._is_cancelling = True
 
     def _pump(self) -> None:
         self._rounds += 1
-        if self._is_stirred and self._rounds < _MOST_ROUNDS:
-            self._is_stirred = False
-            self._has_waited_for_spin = False
-        elif self._is_spun and not self._has_waited_for_spin:  # its next try may come after this in the round
-            self._is_spun = False
-            self._has_waited_for_spin = True
-        else:
-            self._is_pumping = False
-            self._is_stirred = False
-            self._advance()
-            self._flight.stir()
+        self._silent_rounds = 0 if self._is_stirred else self._silent_rounds + 1
+        is_at_work = self._is_stirred and self._rounds < _MOST_ROUNDS
+        is_unwinding = self._is_cancelling and self._silent_rounds < _ROUNDS_OF_CANCELS and self._rounds < _MOST_ROUNDS
+        self._is_stirred = False
+        self._is_cancelling = False
+        if is_at_work or is_unwinding:
+            self._loop.call_soon(self._pump, context=self._unowned)
             return
-        self._loop.call_soon(self._pump, context=self._unowned)
+        self._is_pumping = False
+        self._advance()
+        self._flight.stir()
 
     @property
     def is_busy(self) -> bool:
@@ -340,9 +345,10 @@ class Outcomes:
     def _look(self) -> None:
         self._next_look = None
         waited = self._loop.time() - self._stuck_since
-        held: list[object] = [each for timer in self.timers for each in timer.held_while_stuck()]
         self._is_out_of_patience = waited > PATIENCE
-        at_work = first_at_work({*self.branches}, self._flight.tasks_at_rest(), held, _EFFORT)
+        sleeping = any(timer.is_sleep and not timer.is_due for timer in self.timers)
+        held: list[object] = [timer.action for timer in self.timers]
+        at_work = sleeping or first_at_work({*self.branches}, self._flight.tasks_at_rest(), held, _EFFORT)
         if self._is_out_of_patience or not at_work:
             self._is_nobody_at_work = True
             self.stir()

@@ -1,7 +1,7 @@
 """Where in a plugin's code something is asked for."""
 
 import sys
-from pathlib import Path
+from os.path import basename
 from types import FrameType
 
 _KERNEL = __name__.rpartition("._edge")[0] + "._"
@@ -28,4 +28,4 @@ def calling_line() -> str | None:
 def line_of(frame: FrameType | None) -> str | None:
     if frame is None:
         return None
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return f"{basename(frame.f_code.co_filename)}:{frame.f_lineno}"

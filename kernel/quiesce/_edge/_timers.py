@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import msgspec
 
 from .._storage._waking import task_owner
@@ -33,14 +34,15 @@ class Timer:
         self, attempt: "Attempt", frame: Frame, when: float, callback: Callable[..., Any], args: Any, context: Context
     ) -> None:
         assert frame.outcomes
+        self.task = asyncio.current_task()
         self.is_durable = _counts_time_awake.get() is not frame
         self._attempt = attempt
         self._outcomes = frame.outcomes
         self._loop = attempt.runtime.loop
         self._when = when
-        self._action = (callback, args, context)
+        self.action = (callback, args, context)
         self._is_cancelled = False
-        self._is_due = False
+        self.is_due = False
         self._handle: asyncio.TimerHandle | None = None
         self._left = 0.0  # while it is paused
 
@@ -86,7 +88,7 @@ class Timer:
 
     def _keep_stored_end(self) -> None:
         assert self._stored
-        if self._is_cancelled or self._is_due:
+        if self._is_cancelled or self.is_due:
             return
         self._until = min(self._until, _json.decode(self._stored.result))  # the clock may have been set back
         if self._until - self._clock_ahead > self._loop.time():
@@ -105,7 +107,7 @@ class Timer:
 
     def _run_out(self) -> None:
         self._disarm()
-        self._is_due = True
+        self.is_due = True
         if self._outcomes.is_closed:
             self._schedule()
             return
@@ -129,42 +131,29 @@ class Timer:
         self._outcomes.remove(self._step)
 
     def _schedule(self) -> None:
-        self._loop.call_soon(self._call, context=self._action[2])
+        self._loop.call_soon(self._call, context=self.action[2])
 
     def _call(self) -> None:
-        callback, args, _ = self._action
+        callback, args, _ = self.action
         if self._is_cancelled:
             return
-        if self._loop.time() >= self._when:
+        scope = getattr(callback, "__self__", None)
+        if isinstance(scope, anyio.CancelScope) and scope.deadline == self._when:
+            # A rerun is early, and anyio looks at the clock before it believes its timer.
+            scope.deadline = min(self._when, self._loop.time())
+        else:
             callback(*args)
-            return
-        # A rerun is early, and anyio looks at the clock before it believes its timer.
-        overridden = vars(self._loop)
-        earlier = {name: overridden[name] for name in overridden.keys() & {"time"}}
-        overridden["time"] = lambda: self._when
-        try:
-            callback(*args)
-        finally:
-            del overridden["time"]
-            overridden.update(earlier)
 
     def let_go(self) -> None:
         """Its frame has ended, so it is an ordinary timer from now on."""
         del self._outcomes.timers[self]
         self._outcomes.remove(self._step)
-        if self._is_due:
+        if self.is_due:
             self._schedule()
         elif self._handle is None:
             self.resume()
 
     # Parking
-
-    def held_while_waiting(self) -> tuple[object, ...]:
-        """What it holds, if that gives the turn no reason to stay awake. A task that sleeps is at work."""
-        return () if self.is_sleep else (self._action,)
-
-    def held_while_stuck(self) -> tuple[object, ...]:
-        return () if self.is_sleep and not self._is_due else (self._action,)
 
     def end(self) -> float | None:
         """When a parked turn must be woken for it."""
@@ -184,7 +173,7 @@ class Timer:
             self._disarm()
 
     def resume(self) -> None:
-        if self._handle is None and not self._is_due:
+        if self._handle is None and not self.is_due:
             self._until = self._loop.time() + self._left + self._clock_ahead
             self._arm(self._loop.time() + self._left)
 

@@ -109,8 +109,9 @@ class Watch:
         if now < self._next_search:
             return False
         effort = _EFFORTS[self._searches] if self._searches < len(_EFFORTS) else _EFFORTS[0]
-        held = [each for timer in pending_timers(self._attempt) for each in timer.held_while_waiting()]
-        self._at_work = first_at_work(tasks, resting, held, effort)
+        timers = pending_timers(self._attempt)
+        sleeping = next((timer.task for timer in timers if timer.is_sleep), None)
+        self._at_work = sleeping or first_at_work(tasks, resting, [timer.action for timer in timers], effort)
         if self._at_work:
             self._next_search = now + min(_FIRST_LOOK * 10**self._searches / 4, 10 * POLL)
             self._searches = min(self._searches + 1, len(_EFFORTS))

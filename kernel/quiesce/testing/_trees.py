@@ -21,10 +21,10 @@ _LEAVES = {
 }  # fmt: skip
 _FORKS = {
     "in_turn": 4, "gather": 4, "task_group": 2, "anyio_group": 2, "loose": 2, "race": 3, "wait_all": 1,
-    "as_completed": 2, "semaphore": 2, "queue": 2, "timeout": 2, "wait_for": 2, "move_on": 2, "cancelled": 2,
+    "as_completed": 2, "semaphore": 2, "queue": 2, "timeout": 2, "wait_for": 2, "move_on": 1, "fail_after": 1, "cancelled": 2,
     "first_error": 1, "shield": 1, "tool": 2,
 }  # fmt: skip
-_WRAPPERS = ("timeout", "wait_for", "move_on", "shield", "tool")  # which have one child
+_WRAPPERS = ("timeout", "wait_for", "move_on", "fail_after", "shield", "tool")  # which have one child
 _LONG_JOURNAL = 40
 
 
@@ -327,6 +327,12 @@ class _Player:
         with anyio.move_on_after(self._seconds(node)) as scope:
             await self.play(node.children[0])
         return scope.cancelled_caught
+
+    async def _fail_after(self, node: Node) -> bool:
+        with suppress(TimeoutError), anyio.fail_after(self._seconds(node)):
+            await self.play(node.children[0])
+            return True
+        return False
 
     async def _cancelled(self, node: Node) -> None:
         async with anyio.create_task_group() as tasks:
