@@ -41,6 +41,7 @@ class Attempt:
         self.replay = Replay(journal, self.reads, self.flight)
         self.claims = Claims(journal, self.reads)
         self.tape = Tape(self.runtime, session.name)
+        self.has_slept = False
         self.log_stored = 0  # how much of the log its last park stored
 
     # The life of a step
@@ -111,7 +112,8 @@ class Attempt:
     def chained(self, event: Event, id: str) -> Event:
         """Give an event that the turn publishes its place in the chain."""
         cause = self.delivery.event
-        return Event(event.subject, event.data, id, self.runtime.clock(), cause.id, cause.depth + 1, self.scope)
+        depth = 0 if self.has_slept else cause.depth + 1  # `max_depth` is for loops that never rest
+        return Event(event.subject, event.data, id, self.runtime.clock(), cause.id, depth, self.scope)
 
     # Flushes
 

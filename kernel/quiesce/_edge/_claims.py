@@ -1,8 +1,8 @@
 """Which of a turn's writes rest on what it has read, so that none of them loses another writer's update.
 
-A rerun sees its earlier reads again, however old they are. That is harmless until the turn replaces a key on the strength
-of such a read. So each read leaves a claim on the value that it saw, and a key is put or deleted only while the claims on
-it are true. A later read of the same key by the same code, as in a poll, takes the earlier one's place.
+A rerun sees its earlier reads again, however old they are. That is harmless until the turn replaces a key on the
+strength of such a read. So each read leaves a claim on the value that it saw, and a key is put or deleted only while
+the claims on it are true. A later read of the same key by the same code, as in a poll, takes the earlier one's place.
 """
 
 from collections.abc import Collection, Iterable

@@ -17,8 +17,8 @@ _MOST_DEFAULTS = 10  # each doubles the spellings
 def identities(given: Any, plain: Any) -> list[bytes]:
     """What a call is known by, from its arguments as they were given and as JSON.
 
-    A set is written in an order that differs from one process to the next, so it is sorted. A journal of format 1 has it
-    as it was written, which is the second identity.
+    A set is written in an order that differs from one process to the next, so it is sorted. A journal of format 1 has
+    it as it was written, which is the second identity.
     """
     as_written = _json.canonical(plain)
     if _is_plain(given, plain):

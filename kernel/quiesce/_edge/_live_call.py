@@ -8,13 +8,13 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from .._mounts._failures import as_call_error, in_doubt, is_certain, outcome_unknown, retries_after
+from .._mounts._failures import TookTooLong, as_call_error, is_certain, message_for, retries_after
 from .._mounts._hooks import Call
 from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
 from .._storage._runtime import logger
 from .._values import _json
-from .._values._errors import CallError, QuiesceError, detail_of, locate, suggest
+from .._values._errors import CallError, OutcomeUnknown, QuiesceError, detail_of, locate, suggest, worth_retrying
 from .._values._fault import own_fault
 from .._values._records import NULL, Effect, Entry, Problem
 from .._values._trace import fingerprint
@@ -32,10 +32,6 @@ if TYPE_CHECKING:
 MAX_CALL_DEPTH = 32
 
 
-class _TooLong(CallError):
-    code = "timeout"
-
-
 class LiveCall:
     def __init__(self, calls: "Calls", step: Step, frame: Frame, context: Mapping[str, Any], tool: Tool | None) -> None:
         self._calls = calls
@@ -46,6 +42,7 @@ class LiveCall:
         self._tool = tool
         self._effect: Effect = "none"  # that it has started, in this attempt or an earlier one
         self._started: Entry | None = None  # in this attempt
+        self._is_in_doubt = False  # an earlier try of an "idempotent" call may have acted
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
         attempt = self._attempt
@@ -83,6 +80,7 @@ class LiveCall:
             frame.note = bytes(earlier.result)
         elif earlier and earlier.effect != "none":
             self._effect = "once" if self._tool and self._tool.effect == "once" else earlier.effect
+            self._is_in_doubt = self._effect == "idempotent" and earlier.time > 0  # it began, and never ended
         result = NULL
         error = None
         try:
@@ -91,7 +89,7 @@ class LiveCall:
             else:
                 call = self._as_call(args)
                 result = await through_hooks(
-                    self._calls.hooks, self._turn, call, self._invoke, may_retry=self._may_retry
+                    self._calls.hooks, self._turn, call, self._invoke, as_failure=self._as_failure
                 )
         except BaseException as raised:
             error = own_fault(raised)
@@ -108,8 +106,8 @@ class LiveCall:
             raise CallError(f'"{frame.name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
         return Call(frame.id, frame.name, args, self._tool, frame.path[-1] if len(frame.path) > 1 else None)
 
-    def _may_retry(self) -> bool:
-        return self._effect != "once"
+    def _as_failure(self, error: BaseException) -> CallError:
+        return as_call_error(error, self._effect, in_doubt=self._is_in_doubt)
 
     async def _settle(self, args: dict[str, Any]) -> msgspec.Raw:
         """A "once" call was interrupted. It cannot run again, but a hook may know how it went."""
@@ -124,7 +122,7 @@ class LiveCall:
                 await attempt.flight.join(frame, failed=False)
             self._frame.merge(frame.writes, frame)
         if result is None:
-            raise outcome_unknown(self._frame.name, "was interrupted")
+            raise OutcomeUnknown(f'"{self._frame.name}" was interrupted')
         return msgspec.Raw(_json.encode(result, f'the result of "{self._frame.name}"'))
 
     # Running the tool
@@ -151,19 +149,20 @@ class LiveCall:
         frame.tool_entered = True
         if tool.effect != "none":
             await self._start_effect(tool)
-        start = frame.mark() if tool.effect != "once" else None
+        if tool.effect == "once":
+            return await self._run_in_time(tool, args)
+        start = frame.mark()
         failures = 0
         while True:
             try:
                 return await self._run_in_time(tool, args)
             except Exception as error:
-                if is_certain(error) and not isinstance(error, _TooLong):
-                    raise
                 failures += 1
-                if start is None or failures > retries_after(tool, error) or frame.has_parallel_calls:
-                    if tool.effect == "none":
-                        raise
-                    raise await in_doubt(self._calls.hooks, tool, error) from error
+                # After a try in doubt, "busy" or "unreachable" says nothing of what that try did.
+                is_final = is_certain(error) and not (self._is_in_doubt and worth_retrying(error))
+                if is_final or failures > retries_after(tool, error) or frame.has_parallel_calls:
+                    raise
+                self._is_in_doubt = tool.effect == "idempotent"
                 logger.info('"%s" will be tried again, after %s', frame.name, locate(error))
             runtime = self._attempt.runtime
             await unrecorded_sleep(runtime.backoff(failures))
@@ -190,14 +189,14 @@ class LiveCall:
             with awake_time(self._frame):
                 limit.deadline = self._attempt.runtime.loop.time() + tool.timeout
             return await tool.run(self._turn, args)
-        raise _TooLong(f'"{tool.name}" took longer than {tool.timeout:g} s')
+        raise TookTooLong(f'"{tool.name}" took longer than {tool.timeout:g} s')
 
     # Its entry
 
     async def _problem(self, error: BaseException) -> Problem:
         hooks = self._calls.hooks
-        failure = as_call_error(error, self._may_retry())
-        shown = await hooks.run_show_error(error, str(failure))
+        failure = self._as_failure(error)
+        shown = message_for(failure, await hooks.run_show_error(error, str(failure)))
         if not isinstance(error, QuiesceError):
             logger.info('"%s" raised %s', self._frame.name, locate(error))
         return Problem(shown, failure.code, failure.retry, await hooks.run_redact_error(detail_of(error)))
@@ -214,7 +213,7 @@ class LiveCall:
         if not lost:
             return None
         return Problem(
-            f'"{frame.name}" {happened} "{lost[0]}", which a parallel call changed', "conflict", self._may_retry()
+            f'"{frame.name}" {happened} "{lost[0]}", which a parallel call changed', "conflict", self._effect != "once"
         )
 
     def _record(self, result: msgspec.Raw, problem: Problem | None, changed: list[str]) -> Entry:

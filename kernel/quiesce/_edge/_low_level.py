@@ -95,7 +95,7 @@ class LowLevel:
         return note
 
     def awake_time(self) -> AbstractContextManager[None]:
-        """A block whose time-outs limit work, and not waiting: they stand still, or start again, if the turn is parked."""
+        """A block whose time-outs limit work, and not waiting: time for which the turn is parked does not count."""
         return awake_time(self._frame)
 
 

@@ -1,16 +1,17 @@
 """The order in which one frame's code sees its outcomes, which is what makes concurrent code replay.
 
-Code that runs in several tasks behaves the same whenever it is given the same outcomes in the same order, and runs until
-all its tasks block before it is given the next. So the kernel hands over one outcome at a time: the result of a call or
-a read, the end of a wait, a timer that has run out, or word that a cancelled call has stopped. Each entry of the journal
-keeps its place in that order.
+Code that runs in several tasks behaves the same whenever it is given the same outcomes in the same order, and runs
+until all its tasks block before it is given the next. So the kernel hands over one outcome at a time: the result of a
+call or a read, the end of a wait, a timer that has run out, or word that a cancelled call has stopped. Each entry of
+the journal keeps its place in that order.
 
-A rerun is handed the recorded outcomes first, in their order. Until it has had them all, nothing new begins. A call that
-the first run gave up is therefore cancelled at the same point, and is not made again.
+A rerun is handed the recorded outcomes first, in their order. Until it has had them all, nothing new begins. A call
+that the first run gave up is therefore cancelled at the same point, and is not made again.
 
 If the code does not ask for the next recorded outcome, the rerun is stuck. One of its tasks may be at work outside the
-journal, so it waits for that. Otherwise the code has changed: it lets the new steps of that branch go first, and if there
-are none it skips the outcome. If two branches then see their outcomes in another order than before, the turn has diverged.
+journal, so it waits for that. Otherwise the code has changed: it lets the new steps of that branch go first, and if
+there are none it skips the outcome. If two branches then see their outcomes in another order than before, the turn has
+diverged.
 """
 
 import asyncio

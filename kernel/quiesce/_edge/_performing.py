@@ -1,8 +1,8 @@
 """Doing the work of a step, so that its caller sees the outcome in its turn.
 
 While a frame has one task there is no order to keep, and the work is simply awaited. Otherwise it runs in a task of its
-own, and the caller awaits one future. So the caller behaves the same, under a cancel too, whether the outcome comes from
-a slow tool or from the journal.
+own, and the caller awaits one future. So the caller behaves the same, under a cancel too, whether the outcome comes
+from a slow tool or from the journal.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class _Uncancellable(asyncio.Future[None]):
 
 
 async def perform(attempt: Attempt, step: Step, name: str, work: Work[T], *, entry_name: str | None) -> T:
-    """`work` gets a new frame. It calls `attempt.begin` before it does anything new, and `attempt.take_turn` at its end.
+    """`work` gets a new frame. It calls `attempt.begin` before anything new, and `attempt.take_turn` at its end.
 
     If the caller gives the step up between those two, that is journalled under `entry_name`.
     """

@@ -83,7 +83,7 @@ class Replay:
         return self._sleeps.get(parent.id, {}).values()
 
     def identity_of(self, parent: Frame, name: str, spelt: list[bytes], args: Any, schema: Schema | None) -> bytes:
-        """The first of a call's spellings, unless the journal has it under another, or with other defaults written out."""
+        """The first of a call's spellings, unless the journal has it under another, or with other defaults."""
         if name not in self._names or next_id(parent, name, spelt[0]) in self._journal.entries:
             return spelt[0]
         for others in (spelt[1:], spellings(args, schema) if schema else ()):

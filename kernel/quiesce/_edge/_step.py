@@ -1,4 +1,4 @@
-"""A step is one thing that a frame's code asks of the kernel: a call, a send, a wait, a read, a timer, a time or an id."""
+"""A step is one thing that a frame's code asks of the kernel: such as a call, a wait, a read, a timer or an id."""
 
 import asyncio
 from collections.abc import Callable

@@ -53,6 +53,8 @@ async def sleep(attempt: Attempt, parent: Frame, seconds: float) -> None:
             entry = await _Wait(attempt, step, frame, SLEEP).run(key, seconds, ("time", ""))
         if not entry.error:
             parent.writes[key] = [("delete", NULL)]
+        elif seconds > 0:
+            attempt.has_slept = True
 
     await perform(attempt, step, "sleep", work, entry_name=SLEEP)
 

@@ -1,7 +1,7 @@
 """Watching an attempt while some of it waits: to end its waits in place, or to say that it can be parked.
 
-A turn can be parked when every call has finished or is waiting, and nothing outside the turn could wake any of its tasks.
-If that cannot be shown, it stays awake.
+A turn can be parked when every call has finished or is waiting, and nothing outside the turn could wake any of its
+tasks. If that cannot be shown, it stays awake.
 """
 
 import asyncio

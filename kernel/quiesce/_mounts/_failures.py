@@ -4,6 +4,7 @@ import re
 
 from .._values._errors import (
     CallError,
+    Denied,
     InvalidInput,
     OutcomeUnknown,
     Permanent,
@@ -12,54 +13,60 @@ from .._values._errors import (
     storable,
     worth_retrying,
 )
-from ._hooks import Hooks
+from .._values._records import Effect
 from ._tool import Tool
 
 _USUAL_RETRIES = 2
 _PASSING = re.compile(r"Timeout|Connect|Transport")  # each HTTP client has such classes of its own
 
 
+class TookTooLong(CallError):
+    code = "timeout"
+
+
 def is_certain(error: BaseException) -> bool:
-    """Whether the tool has said that it failed. Any other exception may have come after its effect."""
-    return all(
-        isinstance(each, (CallError, Permanent)) and not (isinstance(each, InvalidInput) or _is_unknown(each))
-        for each in leaves(error)
-    )
+    """Whether a tool has said that it failed. Any other exception may have come after its effect."""
+    return all(map(_is_certain, leaves(error)))
+
+
+def _is_certain(error: BaseException) -> bool:
+    if isinstance(error, Denied):
+        return error.__cause__ is None  # or a hook has a bug, perhaps one that ran after the tool
+    if isinstance(error, CallError):
+        return error.code != OutcomeUnknown.code and not isinstance(error, TookTooLong)
+    return isinstance(error, Permanent) and not isinstance(error, InvalidInput)
 
 
 def retries_after(tool: Tool, error: BaseException) -> int:
-    """How many more tries a tool that is safe to repeat gets, when it fails in this way."""
-    if any(isinstance(each, Permanent) for each in leaves(error)):
+    """How many more tries a tool gets, when it fails in this way."""
+    if tool.effect == "once" or any(isinstance(each, (Permanent, Denied)) for each in leaves(error)):
         return 0
     if tool.retries is not None:
         return tool.retries
-    if tool.effect == "idempotent":
+    if tool.effect == "idempotent" or all(map(_is_passing, leaves(error))):
         return _USUAL_RETRIES
-    is_passing = all(_PASSING.search(" ".join(kind.__name__ for kind in type(each).__mro__)) for each in leaves(error))
-    return _USUAL_RETRIES if is_passing else 0
+    return 0
 
 
-async def in_doubt(hooks: Hooks, tool: Tool, error: BaseException) -> OutcomeUnknown:
-    if isinstance(error, CallError) and _is_unknown(error):
-        doubt = OutcomeUnknown(str(error))
-    else:
-        shown = await hooks.run_show_error(error, describe(error))
-        doubt = outcome_unknown(tool.name, f"did not finish ({shown})")
-    doubt.retry = tool.effect == "idempotent" and not isinstance(error, Permanent)  # its turn would keep the key
-    return doubt
+def _is_passing(error: BaseException) -> bool:
+    return any(_PASSING.search(kind.__name__) for kind in type(error).__mro__)
 
 
-def outcome_unknown(name: str, what: str) -> OutcomeUnknown:
-    return OutcomeUnknown(f'"{name}" {what}, outcome unknown: it may have happened, or may still happen')
-
-
-def as_call_error(error: BaseException, may_retry: bool) -> CallError:
+def as_call_error(error: BaseException, started: Effect, *, in_doubt: bool = False) -> CallError:
+    """`started` is the effect that the call has begun. It is `in_doubt` if an earlier try of it may have acted."""
     first = next(leaves(error))
     code = storable(str(first.code)) if isinstance(first, CallError) else None
-    failure = CallError(describe(error), code=code, retry=may_retry and worth_retrying(error))
+    if started != "none" and (in_doubt or not is_certain(error)):
+        code = OutcomeUnknown.code
+    # A turn's retry repeats an "idempotent" call under the same key, so that is safe even in doubt.
+    retry = started != "once" and worth_retrying(error)
+    failure = CallError(describe(error), code=code, retry=retry)
     failure.__cause__ = error
     return failure
 
 
-def _is_unknown(error: BaseException) -> bool:
-    return isinstance(error, CallError) and error.code == OutcomeUnknown.code
+def message_for(failure: CallError, shown: str) -> str:
+    """To tell a caller only that a call in doubt has failed would invite a second one."""
+    if failure.code != OutcomeUnknown.code or "outcome unknown" in shown:
+        return shown
+    return f"{shown.removesuffix('.')}, outcome unknown: it may have happened, or may still happen"

@@ -11,7 +11,6 @@ from .._values._errors import CallError, InvalidInput
 from .._values._fault import own_fault
 from .._values._text import well_formed
 from .._values._types import to_plain
-from ._failures import as_call_error
 from ._hooks import Call, Hooks
 from ._mount import Generation, Mount
 from ._tool import Tool
@@ -25,7 +24,7 @@ class MountTable:
 
 
 async def through_hooks(
-    hooks: Hooks, turn: Any, call: Call, invoke: Callable[[Call, Any], Awaitable[Any]], *, may_retry: Callable[[], bool]
+    hooks: Hooks, turn: Any, call: Call, invoke: Callable[[Call, Any], Awaitable[Any]], *, as_failure: Callable[[BaseException], CallError]
 ) -> msgspec.Raw:
     """Every route to a tool passes here. `invoke` runs it, given the call as the hooks left it and its arguments."""
     checked = _validate(call.tool, call.args)
@@ -40,7 +39,7 @@ async def through_hooks(
         result = _encode_result(await invoke(call, checked), what)
     except BaseException as error:
         if hooks.after_call:
-            await hooks.run_after_failure(turn, call, as_call_error(own_fault(error), may_retry()))
+            await hooks.run_after_failure(turn, call, as_failure(own_fault(error)))
         raise
     if hooks.after_call:
         result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result)), what)

@@ -1,8 +1,8 @@
 """The long turns that a worker keeps in memory while they are parked.
 
-To go on from a wait, a turn runs again from the top. If it waited after each of many steps, its cost would grow with their
-square. So a worker keeps its tasks, blocked as they are, and goes on with them if the session comes back to it unchanged.
-Nothing rests on this: the journal is stored as ever, and a turn that is dropped here only runs again.
+To go on from a wait, a turn runs again from the top. If it waited after each of many steps, its cost would grow with
+their square. So a worker keeps its tasks, blocked as they are, and goes on with them if the session comes back to it
+unchanged. Nothing rests on this: the journal is stored as ever, and a turn that is dropped here only runs again.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values._errors import Parked
 
-# So a rerun costs about a thousandth of the time that the turn has waited, and nothing that its code holds is held for ever.
+# So a rerun costs about a thousandth of the time waited, and no lock or connection of the turn's is held for ever.
 _SECONDS_AN_ENTRY = 0.1
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import anyio
 
 from .._loader._host import Host
-from .._mounts._failures import as_call_error, in_doubt, is_certain
+from .._mounts._failures import as_call_error
 from .._mounts._hooks import Call
 from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
 from .._storage._runtime import Runtime
 from .._storage._waking import Signal
 from .._values._errors import CallError
+from .._values._records import Effect
 
 
 class _Loan:
@@ -38,27 +39,26 @@ class Lender:
         hooks = self._host.table.hooks.without_call_hooks(hooked)
         call = Call(turn.idempotency_key, tool.name, args, tool, None)
 
-        async def run_tool(checked: Any) -> Any:
-            try:
-                return await tool.run(turn, checked)
-            except Exception as error:
-                if tool.effect == "none" or is_certain(error):
-                    raise
-                raise await in_doubt(hooks, tool, error) from error
+        started: Effect = "none"
+
+        def as_failure(error: BaseException) -> CallError:
+            return as_call_error(error, started)
 
         async def invoke(call: Call, checked: Any) -> Any:
+            nonlocal started
+            started = tool.effect
             if not getattr(tool.run, "in_thread", False):
-                return await run_tool(checked)
+                return await tool.run(turn, checked)
             async with self._runtime.thread_for(tool.name):
-                return await run_tool(checked)
+                return await tool.run(turn, checked)
 
         loan = _Loan(tool)
         self._loans.add(loan)
         try:
             with self._host.pin(loan), loan.cancel_scope:
-                return bytes(await through_hooks(hooks, turn, call, invoke, may_retry=lambda: True))
+                return bytes(await through_hooks(hooks, turn, call, invoke, as_failure=as_failure))
         except (Exception, SystemExit) as error:
-            raw = as_call_error(error, may_retry=True)
+            raw = as_failure(error)
             raise CallError(await hooks.run_show_error(error, str(raw)), code=raw.code, retry=raw.retry) from error
         finally:
             self._loans.remove(loan)

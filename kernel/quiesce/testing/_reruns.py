@@ -34,7 +34,7 @@ class _Stop(NamedTuple):
 
 
 class _StoppingLedger:
-    """Stops a turn as losing its session would: nothing more of that attempt is stored, and the next reads the journal."""
+    """Stops a turn as losing its session would: that attempt stores no more, and the next reads the journal."""
 
     def __init__(self, real: Ledger) -> None:
         self.commits = Counter[str]()

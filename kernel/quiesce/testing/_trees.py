@@ -16,13 +16,13 @@ from .. import CallError, Event, Turn, handler, tool
 from ._witness import Sights, Witness
 
 _LEAVES = {
-    "call": 5, "once": 5, "idempotent": 2, "failing": 1, "id": 3, "now": 1, "read": 3, "scan": 1, "write": 2, "tally": 2,
-    "wait": 3, "sleep": 2, "nap": 3, "poll": 1, "child": 1, "send": 1, "version": 1,
+    "call": 5, "once": 5, "idempotent": 2, "failing": 1, "id": 3, "now": 1, "read": 3, "scan": 1, "write": 2,
+    "tally": 2, "wait": 3, "sleep": 2, "nap": 3, "poll": 1, "child": 1, "send": 1, "version": 1,
 }  # fmt: skip
 _FORKS = {
     "in_turn": 4, "gather": 4, "task_group": 2, "anyio_group": 2, "loose": 2, "race": 3, "wait_all": 1,
-    "as_completed": 2, "semaphore": 2, "queue": 2, "timeout": 2, "wait_for": 2, "move_on": 1, "fail_after": 1, "cancelled": 2,
-    "first_error": 1, "shield": 1, "tool": 2,
+    "as_completed": 2, "semaphore": 2, "queue": 2, "timeout": 2, "wait_for": 2, "move_on": 1, "fail_after": 1,
+    "cancelled": 2, "first_error": 1, "shield": 1, "tool": 2,
 }  # fmt: skip
 _WRAPPERS = ("timeout", "wait_for", "move_on", "fail_after", "shield", "tool")  # which have one child
 _LONG_JOURNAL = 40
@@ -164,7 +164,9 @@ class _Player:
             self._turn.now()
 
     async def _version(self, node: Node) -> int:
-        self._witness.expect(self._turn.version(node.name) == 1, f"{self._sights.code} took the old version at {node.name}")
+        self._witness.expect(
+            self._turn.version(node.name) == 1, f"{self._sights.code} took the old version at {node.name}"
+        )
         return 1
 
     async def _read(self, node: Node) -> Any:

@@ -6,16 +6,16 @@ from quiesce import CallError, OutcomeUnknown
 
 __all__ = ["failure", "leaves_doubt", "was_sent"]
 
-# A gateway lost the service's answer, or gave up on it. The last two are Cloudflare's.
-_FROM_A_GATEWAY = (502, 504, 520, 524)
-
 
 def leaves_doubt(status: int, headers: Mapping[str, str]) -> bool:
     """Whether a request may have been carried out in spite of this HTTP error.
 
-    Many gateways answer 503 for a request that they have passed on. Only one with Retry-After is taken as a refusal.
+    A server can fail after it has acted, and a gateway after it has passed the request on. Of a server's errors, only a
+    501, and a 503 with Retry-After, are taken as refusals.
     """
-    return status in _FROM_A_GATEWAY or (status == 503 and "retry-after" not in map(str.lower, headers))
+    if status == 503:
+        return "retry-after" not in map(str.lower, headers)
+    return status >= 500 and status != 501
 
 
 def was_sent(error: BaseException) -> bool:
@@ -27,7 +27,7 @@ def was_sent(error: BaseException) -> bool:
 
 
 def failure(message: str, effect: str, *, in_doubt: bool, retry: bool = True, code: str | None = None) -> CallError:
-    """The error for a tool to raise. To tell a model that a "once" call in doubt has failed invites a second one."""
-    if in_doubt and effect == "once":
-        return OutcomeUnknown(f"{message}; outcome unknown: it may have happened, or may still happen")
+    """The error for a tool to raise. To tell a model that an effect in doubt has failed invites a second one."""
+    if in_doubt and effect != "none":
+        return OutcomeUnknown(f"{message}; outcome unknown: it may have happened, or may still happen", retry=effect != "once")
     return CallError(message, code=code, retry=retry or in_doubt)

@@ -14,7 +14,9 @@ async def test_the_collector_is_paced_only_while_a_crowd_runs():
         await done.wait()
 
     async with kernel_with(job, worker={"concurrency": 600}) as kernel:
-        await asyncio.gather(*(kernel.send("job") for _ in range(600)))
+        await kernel.send("job")
+        await until(lambda: running)
+        await asyncio.gather(*(kernel.send("job") for _ in range(599)))
         await until(lambda: len(running) == 600)
         done.set()
         await kernel.idle()

@@ -66,7 +66,7 @@ class HostCalls:
             seconds -= 1
 
     async def _next_of(self, ids: list[int]) -> dict[int, Any]:
-        """One outcome, the earliest. How many are ready depends on the sandbox's speed, and a rerun must see the same."""
+        """The earliest outcome. How many are ready depends on the sandbox's speed, which a rerun does not repeat."""
         while not (ended := [id for id in self._ended if id in ids]):
             await asyncio.wait([self._tasks[id] for id in ids], return_when=asyncio.FIRST_COMPLETED)
         first = ended[0]
