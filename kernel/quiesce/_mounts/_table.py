@@ -24,7 +24,12 @@ class MountTable:
 
 
 async def through_hooks(
-    hooks: Hooks, turn: Any, call: Call, invoke: Callable[[Call, Any], Awaitable[Any]], *, as_failure: Callable[[BaseException], CallError]
+    hooks: Hooks,
+    turn: Any,
+    call: Call,
+    invoke: Callable[[Call, Any], Awaitable[Any]],
+    *,
+    as_failure: Callable[[BaseException], CallError],
 ) -> msgspec.Raw:
     """Every route to a tool passes here. `invoke` runs it, given the call as the hooks left it and its arguments."""
     checked = _validate(call.tool, call.args)

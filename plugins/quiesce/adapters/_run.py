@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 import msgspec
 
-from quiesce import CallError, Denied, QuiesceError, Tool, Turn, convert
+from quiesce import CallError, Denied, OutcomeUnknown, QuiesceError, Tool, Turn, convert
 from quiesce.contracts import outputs
 from quiesce.contracts.compaction import Compaction
 from quiesce.contracts.control import Approvals
@@ -304,10 +304,12 @@ class Run(Generic[M]):
             ran.append((outcome, msgspec.to_builtins(pack(outcome, self._watched.changes_since(before)))))
             return ran[-1][1]
 
+        if effect == "none":  # whether to try it again is the framework's to say
+            options = {**options, "retries": 0}
         try:
             result = await self._turn_for(call).invoke(Tool(call.name, run_tool, "", effect, **options), call.arguments)
         except CallError as error:
-            if error.code != CallError.code and call.id:
+            if error.code not in (CallError.code, OutcomeUnknown.code) and call.id:
                 return Outcome(str(error), failed=True, code=error.code)
             failure = error
         else:
@@ -317,7 +319,10 @@ class Run(Generic[M]):
             if changes and not ran:
                 self._watched.restore(*changes)
             return outcome
-        raise await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
+        given = await self._failures.for_framework(current_turn(), failure, raised[-1] if raised else None)
+        if given is failure and failure.code == OutcomeUnknown.code and call.id:  # it was cut short, and raised nothing
+            return Outcome(str(failure), failed=True, code=failure.code)
+        raise given
 
     async def call_mounted(self, call: ToolCall) -> Outcome:
         """Call one of the `mounted` tools. Its failure is a result, as it is for our own agents.

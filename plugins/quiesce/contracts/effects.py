@@ -29,5 +29,6 @@ def was_sent(error: BaseException) -> bool:
 def failure(message: str, effect: str, *, in_doubt: bool, retry: bool = True, code: str | None = None) -> CallError:
     """The error for a tool to raise. To tell a model that an effect in doubt has failed invites a second one."""
     if in_doubt and effect != "none":
-        return OutcomeUnknown(f"{message}; outcome unknown: it may have happened, or may still happen", retry=effect != "once")
+        told = f"{message}; outcome unknown: it may have happened, or may still happen"
+        return OutcomeUnknown(told, retry=effect == "idempotent")
     return CallError(message, code=code, retry=retry or in_doubt)

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, LedgerError, OutcomeUnknown, Turn
+from quiesce import CallError, InvalidInput, LedgerError, Turn
+from quiesce.contracts.effects import failure
 from quiesce.contracts.network import EXPIRY, Network
 
 from . import _wire
@@ -78,12 +79,12 @@ class Caller:
                 continue
             if outcome and outcome.code != "interrupted":
                 raise CallError(outcome.message, code=outcome.code, retry=outcome.retry)
-            lost = f'the provider of "{offer.name}" stopped in mid-call'
-            if offer.effect == "once":
-                raise OutcomeUnknown(f"{lost}, outcome unknown: it may have happened, or may still happen")
             silent.add(provider)
-            if exchange.seen_from_outside or len(silent) == _TRIES:
-                raise CallError(lost, code="unavailable")
+            if offer.effect == "once" or exchange.seen_from_outside or len(silent) == _TRIES:
+                break
+        if silent:
+            lost = f'the provider of "{offer.name}" stopped in mid-call'
+            raise failure(lost, offer.effect, in_doubt=True, code="unavailable")
         raise CallError(f'no provider of "{offer.name}" is answering', code="unavailable")
 
     def _request(self, id: str, offer: Offer, contract: str, turn: Turn, args: dict[str, Any]) -> bytes:

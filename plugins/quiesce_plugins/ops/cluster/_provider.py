@@ -86,7 +86,7 @@ class Provider:
             return old
         meta = {name: value for name, value in tool.meta.items() if _has_json_form(value)}
         schemas = dict(tool.input_schema), dict(tool.output_schema)
-        offer = Offer(tool.name, tool.description, tool.effect, tool.kind, *schemas, tool.timeout, meta)
+        offer = Offer(tool.name, tool.description, tool.effect, tool.kind, *schemas, tool.timeout, tool.retries, meta)
         contract = offer.contract()
         since = old[2].since if old and old[1] == contract else self._kernel.clock()
         return tool, contract, msgspec.structs.replace(offer, since=since)

@@ -85,6 +85,7 @@ class Table:
                 output_schema=offer.output_schema,
                 validate=validator(offer),
                 timeout=offer.timeout,
+                retries=offer.retries,
                 kind=offer.kind,
                 meta={**offer.meta, "workers": workers},
             )

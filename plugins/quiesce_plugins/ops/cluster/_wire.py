@@ -23,6 +23,7 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     input_schema: dict[str, Any] = msgspec.field(default_factory=lambda: {"type": "object", "properties": {}})
     output_schema: dict[str, Any] = {}
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    retries: Annotated[int, msgspec.Meta(ge=0)] | None = None
     meta: dict[str, Any] = {}
     since: float = 0.0
 
