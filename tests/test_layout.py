@@ -70,7 +70,7 @@ def test_nothing_in_quiesce_imports_a_plugin():
 
 # Pydantic has models of its own.
 PYDANTIC = re.compile(r"Pydantic model|model_(fields|dump|config|validate)")
-ABOUT_PYDANTIC = {"quiesce/_values/_types.py", "quiesce/_values/_round_trip.py"}
+ABOUT_PYDANTIC = {"quiesce/_values/_identity.py", "quiesce/_values/_types.py", "quiesce/_values/_round_trip.py"}
 AGENT_WORDS = {"agent", "assistant", "chat", "conversation", "llm", "model", "prompt", "skill"}
 
 

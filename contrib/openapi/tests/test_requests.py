@@ -183,7 +183,7 @@ async def test_each_body_is_sent_as_the_document_says(shop, server):
 async def test_a_write_whose_answer_is_lost_has_an_unknown_outcome_and_is_not_sent_again(shop, server):
     server.faults += [502, 503, 504, "hang up", 500, 429]
     async with shop() as call:
-        assert ["outcome unknown" in await call("pay") for _ in range(6)] == [True] * 4 + [False] * 2
+        assert ["outcome unknown" in await call("pay") for _ in range(6)] == [True] * 5 + [False]
     assert len(server.seen) == 6
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -15,11 +15,11 @@ from .._storage._state import Writes
 from .._values import _json
 from .._values._errors import CallError, InvalidInput, Parked, explain, locate, raised_at
 from .._values._event import Event
+from .._values._identity import identities
 from .._values._records import NULL
 from .._values._trace import Trace, TracedCall, fingerprint
 from ._answering import answer
 from ._attempt import Attempt
-from ._drift import identities
 from ._frame import Frame
 from ._live_call import LiveCall
 from ._naming import name_step

@@ -8,10 +8,11 @@ from .._storage._ledger import Batch, enqueue
 from .._storage._state import check_key
 from .._values import _json
 from .._values._event import Event, snapshot
+from .._values._identity import identities
 from .._values._records import EVENTS, Delivery, Entry
 from ._answering import answer
 from ._attempt import Attempt
-from ._drift import identities, sketch
+from ._drift import sketch
 from ._frame import Frame
 from ._naming import name_step
 from ._performing import perform

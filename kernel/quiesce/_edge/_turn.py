@@ -13,10 +13,10 @@ from .._storage._state import check_key
 from .._values import _json
 from .._values._errors import Diverged, InvalidInput, suggest
 from .._values._event import Event, check_subject, snapshot
+from .._values._identity import identities
 from .._values._records import ID, NOW, READ, UNDO, LogEntry, TurnRecord, Usage
 from .._values._updates import Output
 from . import _waits
-from ._drift import identities
 from ._frame import Frame
 from ._low_level import LowLevel, checked_reason
 from ._naming import name_observation, name_step

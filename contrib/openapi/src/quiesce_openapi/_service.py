@@ -12,7 +12,7 @@ import anyio
 import httpx2
 import msgspec
 
-from quiesce import CallError, OutcomeUnknown, Turn
+from quiesce import Turn
 from quiesce.contracts.effects import failure, leaves_doubt, was_sent
 from quiesce.shared.documents import LARGEST_DOCUMENT, document, document_type
 
@@ -20,7 +20,6 @@ from ._encoding import request_of
 from ._operations import Operation, essence, is_json
 from ._settings import Api
 
-_PAUSES = (0.25, 1.0)  # before a call with a key is sent again
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
@@ -57,25 +56,10 @@ class Service:
         request = request_of(operation, args, key)
         if self._query:
             request["url"] += ("&" if "?" in request["url"] else "?") + self._query
-        try:
-            return await self._send(request, "once" if operation.key else operation.effect)
-        except OutcomeUnknown as unknown:
-            if not operation.key:
-                raise
-            return await self._send_again(request, unknown)
+        return await self._send(request, operation)
 
-    async def _send_again(self, request: dict[str, Any], unknown: OutcomeUnknown) -> Any:
-        """A model's own second try would be another call, with another key. So this one finds out what happened."""
-        for pause in _PAUSES:
-            await anyio.sleep(pause)
-            try:
-                return await self._send(request, "once")
-            except CallError as error:
-                if error.code == "refused":
-                    raise
-        raise OutcomeUnknown(str(unknown), retry=True)  # the turn's next attempt has the same key
-
-    async def _send(self, request: dict[str, Any], effect: str) -> Any:
+    async def _send(self, request: dict[str, Any], operation: Operation) -> Any:
+        effect = operation.effect
         built = self._client.build_request(**request)
         built.headers.update(self._headers)
         try:
@@ -87,7 +71,8 @@ class Service:
         if response.is_success:
             return self._result(response, content)
         status, said = response.status_code, response.headers.get("location") or self._text(response, content)
-        is_passing = status in (408, 429, 503)
+        # With a key, a 409 says that an earlier try is still being carried out.
+        is_passing = status in (408, 429, 503) or (status == 409 and operation.key is not None)
         raise failure(
             f"HTTP {status}: {self._redact(said)[:1000]}",
             effect,
