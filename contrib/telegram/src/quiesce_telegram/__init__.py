@@ -56,7 +56,9 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
     @on("telegram.answer.*", session="telegram-out-{tokens.2}")
     async def answer(turn: Turn, event: Event) -> None:
         ending: Any = event.data_as(Committed | Failed)  # type: ignore[arg-type]
-        text = ending.result["text"] if isinstance(ending, Committed) else "Sorry, that did not work."
+        text = "Sorry, that did not work."
+        if isinstance(ending, Committed):
+            text = "\n\n".join([ending.result["text"], *ending.result.get("left_out", ())])
         if (chat := int(event.subject.rpartition(".")[2])) in own.chats:
             await _say(turn, chat, text)
 
