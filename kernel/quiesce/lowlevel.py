@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from ._kernel import Kernel, core_of
 from ._storage._runtime import Reminder
 from ._storage._waking import background
+from ._triggers._registry import read_triggers
 from ._values._ages import seconds_in
 from ._values._context import check_context
 from ._values._errors import is_quiesce_file
@@ -19,12 +20,19 @@ from ._values._json import dumps as dump_json
 from ._values._keys import scope_prefix, segment
 from ._values._round_trip import check_same
 from ._values._text import decode_text, well_formed
+from ._values._trigger import Trigger
 
 __all__ = [
     "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_same", "check_template",
     "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
-    "is_quiesce_file", "is_too_deep", "scope_prefix", "seconds_in", "segment", "well_formed",
+    "is_quiesce_file", "is_too_deep", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "well_formed",
 ]  # fmt: skip
+
+
+async def recorded_triggers(kernel: Kernel) -> list[Trigger]:
+    """The triggers that the ledger routes by: those of every worker, running or not."""
+    table, _ = await read_triggers(core_of(kernel).runtime.ledger)
+    return [recorded.trigger for recorded in table.values()]
 
 
 class ChangeNotices:

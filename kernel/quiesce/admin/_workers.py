@@ -8,12 +8,13 @@ from .._kernel import Kernel, core_of
 from .._scheduler._control import Action, Order
 from .._storage._runtime import Runtime
 from .._storage._waking import POLL, Signal
-from .._triggers._registry import edit_triggers, read_triggers
+from .._triggers._registry import edit_triggers
 from .._triggers._workers import Worker, is_alive, read_workers
 from .._values import _json
 from .._values._errors import InvalidInput, suggest
 from .._values._records import CONTROL
 from .._values._trigger import Trigger
+from ..lowlevel import recorded_triggers
 
 
 async def workers(kernel: Kernel) -> list[Worker]:
@@ -38,8 +39,7 @@ async def handlers(kernel: Kernel, *, running: bool = False) -> list[str]:
 
 async def triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
-    table, _ = await read_triggers(core_of(kernel).runtime.ledger)
-    return [recorded.trigger for recorded in table.values()]
+    return await recorded_triggers(kernel)
 
 
 async def forget_trigger(kernel: Kernel, name: str) -> None:

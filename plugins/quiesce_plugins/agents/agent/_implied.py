@@ -3,6 +3,7 @@
 from quiesce import Config, Kernel
 from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.names import agent_of
+from quiesce.lowlevel import recorded_triggers
 
 
 async def triggers_of_a_service(kernel: Kernel, config: Config) -> set[str]:
@@ -13,7 +14,5 @@ async def triggers_of_a_service(kernel: Kernel, config: Config) -> set[str]:
     """
     if kernel.role != "worker" or config.path or "models" in config.data or "triggers" in config.data:
         return set()
-    from quiesce import admin  # most workers start without it
-
-    recorded = await admin.triggers(kernel)
+    recorded = await recorded_triggers(kernel)
     return {each.name for each in recorded if agent_of(each.handler) or FILTERED_OPTION in each.options}
