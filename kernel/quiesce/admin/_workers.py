@@ -8,7 +8,7 @@ from .._kernel import Kernel, core_of
 from .._scheduler._control import Action, Order
 from .._storage._runtime import Runtime
 from .._storage._waking import POLL, Signal
-from .._triggers._registry import edit_triggers
+from .._triggers._registry import edit_triggers, read_triggers
 from .._triggers._workers import Worker, is_alive, read_workers
 from .._values import _json
 from .._values._errors import InvalidInput, suggest
