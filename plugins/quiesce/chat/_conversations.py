@@ -229,10 +229,15 @@ class Conversations:
         return await self._index.of_session(question.origin) is not None
 
     async def _new(self, id: str, agent: str) -> Conversation:
-        name, now, nonce = segment(_check_id(id, "a conversation's id")), self._kernel.clock(), secrets.token_hex(6)
-        session = name if self._scope is None else f"chat/{segment(self._scope)}/{name}"
-        if (await admin.session_status(self._kernel, session)).state != "empty":  # it is something else's
-            session = f"chat-{nonce}/{name}"
+        name = segment(_check_id(id, "a conversation's id"))
+        now = self._kernel.clock()
+        nonce = secrets.token_hex(6)
+        # A caller chooses the id, so a name made of that alone could be one that a trigger will use later.
+        session = f"chat-{nonce}/{name}"
+        if self._scope is not None:
+            plain = f"chat/{segment(self._scope)}/{name}"
+            if (await admin.session_status(self._kernel, plain)).state == "empty":
+                session = plain
         return Conversation(
             id=id, session=session, agent=_check_id(agent, "an agent"), created=now, updated=now, nonce=nonce
         )

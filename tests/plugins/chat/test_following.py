@@ -149,7 +149,8 @@ async def test_a_message_that_joins_a_turn_is_part_of_its_answer():
         chats = Conversations(kernel)
         answer = await chats.send("c", "story")
         await anyio.sleep(1)
-        await kernel.mounts.services(Steering)["steering"].send("default", "and", session="c", when_busy="join")
+        session = (await chats.get("c")).session
+        await kernel.mounts.services(Steering)["steering"].send("default", "and", session=session, when_busy="join")
         values = await followed(chats, "c", answer)
         assert [(step.joined, step.text) for step in values[-1].steps] == [((), WORDS), (("and",), "and!")]
         await kernel.idle()

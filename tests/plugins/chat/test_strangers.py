@@ -70,6 +70,21 @@ async def test_a_caller_does_not_see_the_approval_of_a_triggers_session(scope):
         assert await Desk(kernel).pending() == [question]
 
 
+async def test_a_caller_cannot_take_the_name_of_a_session_that_a_trigger_will_use():
+    @on("payout", session="payouts")
+    async def pay_out(turn: Turn):
+        await turn.call("refund")
+
+    async with serving(Caller(None, may_approve=True), pay_out) as (kernel, http):
+        assert (await http.post("/conversations", json={"id": "payouts"})).is_success
+        await kernel.emit("payout")
+        [question] = await until(Desk(kernel).pending)
+        assert (await http.get("/approvals")).json() == []
+        assert (await http.get("/conversations/payouts/messages")).json() == []
+        assert (await http.delete("/conversations/payouts")).is_success
+        assert await Desk(kernel).pending() == [question]
+
+
 async def test_an_exceptions_text_does_not_reach_the_browser():
     async with serving(Caller("ann")) as (_, http):
         shown = (await say(http, "connect")).text + (await http.get("/conversations/connect/messages")).text
