@@ -12,7 +12,7 @@ install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version
 	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
 	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
 
-.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate
+.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate reruns bench-growth
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -50,12 +50,18 @@ pins: $(READY)
 simulate: $(INSTALLED)
 	$(BIN)/quiesce simulate --turns 1000000
 
+reruns: $(READY)
+	$(BIN)/python -m tests.benchmarks.reruns $(ARGS)
+
 # Each takes its script's flags, as in: make bench ARGS="--only w1 --rounds 5"
 bench: $(INSTALLED)
 	@$(BIN)/python tests/benchmarks/bench.py $(ARGS)
 
 bench-scale: $(INSTALLED)
 	@$(BIN)/python tests/benchmarks/scale.py $(ARGS)
+
+bench-growth: $(INSTALLED)
+	@$(BIN)/python tests/benchmarks/growth.py $(ARGS)
 
 soak: $(INSTALLED)
 	@$(BIN)/python tests/benchmarks/soak.py $(ARGS)

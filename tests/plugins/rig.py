@@ -4,8 +4,10 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from quiesce import Kernel
+from quiesce import Kernel, Turn, tool
 from quiesce.contracts.control import Approvals
+from quiesce.testing import _trees
+from quiesce.testing._witness import Witness
 from tests.kernel.rig import new_store
 from tests.support import plugin, scripted
 
@@ -21,3 +23,10 @@ async def running(*members, model=None, store=None, **config):
 
 def desk(kernel):
     return kernel.mounts.services(Approvals)["approvals"]
+
+
+@tool(effect="none")
+async def subtree(turn: Turn, witness: Witness, seed: int) -> str:
+    """Runs a generated handler."""
+    turn.log(_trees.RUN, await _trees.play(turn.with_context(step=f"subtree {seed}"), witness, _trees.tree_of(seed)))
+    return "played"

@@ -69,7 +69,7 @@ async def park(attempt: Attempt, wake_at: float | None) -> None:
         status.waiting = sorted({wait.key for wait in status.waits})
     ends = [end for end in (wake_at, *(wait.until for wait in status.waits)) if end is not None]
     status.resume_at = min(ends, default=None)
-    status.noted_at = attempt.runtime.clock()
+    status.noted_at = max(attempt.runtime.clock(), *(wait.since for wait in attempt.flight.waits))
     status.log = journal.log_change(attempt.root.log, attempt.log_stored)
     try:
         await _store_waiters(attempt, status.waits, binds=bool(status.waiting))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import anyio
+import msgspec
 
 from .._storage._waking import Signal, task_owner
 from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, Parked, QuiesceError
@@ -31,6 +32,13 @@ class Waiter:
         self.wait = wait
         self.is_stored = is_stored  # it may end only then, since a rerun must see again what came before it
         self.ended: asyncio.Future[WaitEnd] = asyncio.get_running_loop().create_future()
+
+    def follow_clock(self, now: float) -> None:
+        """If the clock has been set back, the wait starts again."""
+        wait = self.wait
+        if now < wait.since:
+            until = None if wait.until is None else now + wait.until - wait.since
+            self.wait = msgspec.structs.replace(wait, since=now, until=until)
 
 
 class Straggler:

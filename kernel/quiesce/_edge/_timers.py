@@ -54,7 +54,7 @@ class Timer:
         self._step.is_timer = True
         self.branch = self._step.branch
         self._clock_ahead = attempt.runtime.clock() - self._loop.time()  # of the event loop's
-        self._until = when + self._clock_ahead
+        self._due = when  # which is sooner if an earlier attempt set it
         self._stored = attempt.journal.entries.get(self._step.id)
         self._start()
 
@@ -90,9 +90,9 @@ class Timer:
         assert self._stored
         if self._is_cancelled or self.is_due:
             return
-        self._until = min(self._until, _json.decode(self._stored.result))  # the clock may have been set back
-        if self._until - self._clock_ahead > self._loop.time():
-            self._arm(self._until - self._clock_ahead)
+        self._due = min(self._due, _json.decode(self._stored.result) - self._clock_ahead)
+        if self._due > self._loop.time():
+            self._arm(self._due)
         else:
             self._run_out()
 
@@ -111,7 +111,7 @@ class Timer:
         if self._outcomes.is_closed:
             self._schedule()
             return
-        self._outcomes.offer(self._step, self._hand_over, self._until - self._clock_ahead)
+        self._outcomes.offer(self._step, self._hand_over, self._due)
 
     def _hand_over(self) -> None:
         attempt = self._attempt
@@ -157,13 +157,17 @@ class Timer:
 
     def end(self) -> float | None:
         """When a parked turn must be woken for it."""
-        return self._until if self.is_durable and math.isfinite(self._until) else None
+        if not (self.is_durable and math.isfinite(self._due)):
+            return None
+        return self._attempt.runtime.clock() + self._due - self._loop.time()
 
     def store(self, *, binding: bool) -> None:
         stored = self._stored
-        if self.end() is None or (stored and (stored.done or stored.binding or not binding)):
+        until = self.end()
+        if until is None or (stored and (stored.done or stored.binding or not binding)):
             return
-        until = self._until if stored is None else min(self._until, _json.decode(stored.result))
+        if stored:
+            until = min(until, _json.decode(stored.result))
         self._stored = self._step.entry(TIMER, done=False, binding=binding, result=msgspec.Raw(_json.dumps(until)))
         self._attempt.journal.put(self._stored)
 
@@ -174,8 +178,8 @@ class Timer:
 
     def resume(self) -> None:
         if self._handle is None and not self.is_due:
-            self._until = self._loop.time() + self._left + self._clock_ahead
-            self._arm(self._loop.time() + self._left)
+            self._due = self._loop.time() + self._left
+            self._arm(self._due)
 
 
 @contextmanager

@@ -218,6 +218,7 @@ class Watch:
         now = attempt.runtime.clock()
         cells = {key: await read_cell(attempt.runtime.ledger, key) for key in _keys_of(waiters)}
         for waiter in waiters:
+            waiter.follow_clock(now)
             end = end_of(waiter.wait, cells[waiter.wait.key], now)
             if end and not waiter.ended.done():
                 waiter.ended.set_result(end)

@@ -11,12 +11,14 @@ import anyio
 
 from .._storage._waking import Signal
 from .._values._errors import LedgerError
-from .._values._records import CANCEL
+from .._values._records import CANCEL, SESSION
 from ..drivers import Batch, Driver, Ledger
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
 _GARBLED = [[0.0], [0.0], [0.0], [], [0.7], [0.0, 0.3]]  # the delay of each copy of a notice
 _spent: ContextVar[list[int] | None] = ContextVar("spent", default=None)  # by the attempt that a task belongs to
+TREES = "tree-"  # the sessions of generated handlers, which may make any number of operations
+_is_tree = ContextVar("is_tree", default=False)
 
 
 class FaultyLink:
@@ -88,7 +90,7 @@ class FaultyLink:
         return positions
 
     def _count(self) -> None:
-        if spent := _spent.get():
+        if (spent := _spent.get()) and not _is_tree.get():
             spent[0] += 1
             self.dearest = max(self.dearest, spent[0])
 
@@ -98,6 +100,8 @@ class FaultyLink:
         async def forward(*args: Any, **options: Any) -> Any:
             if name == "get" and args[0].startswith(CANCEL):  # each attempt begins with a look for a cancel
                 _spent.set([0])
+            if name == "last" and args[0].startswith(SESSION + TREES):  # a worker begins to run that session
+                _is_tree.set(True)
             self._count()
             await self._pass()
             return await method(*args, **options)

@@ -8,6 +8,8 @@ from typing import Any
 from .. import Kernel, TurnRecord
 from ..admin import DeadLetter
 from . import _reference
+from ._trees import runs_in
+from ._witness import Witness
 from ._workload import Job, Probe
 
 MAX_DEPTH = 3
@@ -24,6 +26,7 @@ class Observation:
     """What a simulation has done, what the probe saw, and what the ledger held at one moment."""
 
     probe: Probe
+    witness: Witness
     jobs: dict[str, Job] = field(default_factory=dict)  # in the order in which they were accepted
     outside_writes: list[tuple[int, str, int]] = field(default_factory=list)  # (commits before it, key, value)
     cancelled: set[str] = field(default_factory=set)  # the sessions in which a cancel found a turn
@@ -188,6 +191,17 @@ def limited(seen: Observation) -> Iterator[str]:
             yield f"{len(workers)} limited calls ran at once"
 
 
+def repeatable(seen: Observation) -> Iterator[str]:
+    """What a turn's code saw before an effect or a wait, it sees again on every later attempt."""
+    for session, history in seen.histories.items():
+        for record in history:
+            if record.handler == "tree" and record.status != "committed":
+                yield f"{session} did not commit: {record.error}"
+            for run in runs_in(record):
+                seen.witness.note_committed(run)
+    yield from seen.witness.differences[:1]
+
+
 def undone(seen: Observation) -> Iterator[str]:
     """A turn that fails or is cancelled first makes its undo calls, once each and in reverse. No other turn does."""
     unknown = {letter.event.data["args"]["label"] for letter in seen.dead_letters if letter.event.subject == "undo"}
@@ -207,6 +221,6 @@ INVARIANTS: dict[str, Callable[[Observation], Iterator[str]]] = {
     checker.__name__: checker
     for checker in (
         atomic, quiescent, serializable, exactly_once, ordered, effects_once, paired, pinned, clean_unload, gated,
-        bounded, live, limited, undone, fair, frugal,
+        bounded, live, limited, undone, repeatable, fair, frugal,
     )
 }  # fmt: skip

@@ -68,6 +68,10 @@ class _Machine(RuleBasedStateMachine):
     def emit(self, session: str, operations: list[tuple[Operation, str]]) -> None:
         self._do(lambda simulation: simulation.emit(session, operations))
 
+    @rule(seed=strategies.integers(0, 10**6))
+    def tree(self, seed: int) -> None:
+        self._do(lambda simulation: simulation.tree(seed))
+
     @rule(calls=strategies.lists(strategies.integers(0, 4), min_size=1, max_size=4))
     def step(self, calls: list[int]) -> None:
         for which in calls:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from random import Random
-from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import anyio
@@ -17,9 +16,8 @@ from .._values._errors import Fenced
 from .._values._records import SESSION
 from ..drivers import Batch, Driver, Ledger
 from ..drivers.memory import MemoryBus, MemoryLedger
-from . import _trees
 from ._invariants import Violation
-from ._trees import Node, grow
+from ._trees import as_plugin, runs_in, tree_of
 from ._virtual_time import VirtualTimeLoop
 from ._witness import Witness
 
@@ -95,6 +93,9 @@ class Reruns:
         with anyio.move_on_after(_PATIENCE * self.witness.tick):
             ending = await self.kernel.run(handler, data, session=session, through_waits=True)
         self.witness.expect(isinstance(ending, Committed), f"{session}/1 did not commit: {ending}")
+        for record in await self.kernel.history(session):
+            for run in runs_in(record):
+                self.witness.note_committed(run)
 
 
 @asynccontextmanager
@@ -105,7 +106,7 @@ async def reruns(
     if config is None:
         config = {"disabled": [source.name for source in _source.installed()]}
     witness = Witness(Random(0), tick)
-    plugins = [SimpleNamespace(**{**vars(_trees), "__name__": "trees"}), *options.pop("plugins", ())]
+    plugins = [as_plugin(), *options.pop("plugins", ())]
     async with opened as real:
         ledger = _StoppingLedger(real.ledger)
         driver = Driver(cast(Ledger, ledger), real.bus, real.services, applies_updates=real.applies_updates)
@@ -114,11 +115,6 @@ async def reruns(
             tasks.start_soon(witness.set_keys, kernel.put)
             yield Reruns(kernel, ledger, witness)
             await kernel.drain(timeout=0)
-
-
-def tree_of(seed: int) -> Node:
-    random = Random(seed)
-    return grow(random, random.choice([2, 2, 3, 3, 4, 5, 8]))
 
 
 def check_reruns(seeds: Iterable[int]) -> int:

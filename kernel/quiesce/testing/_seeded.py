@@ -73,6 +73,7 @@ async def _act(simulation: Simulation, random: Random, operations: list[Operatio
     actions: list[tuple[float, Any]] = [
         (30, lambda: simulation.emit(session, job, pauses=random.random() < 0.5)),
         (30, lambda: simulation.step(random.randrange(8))),
+        (6, lambda: simulation.tree(random.randrange(10**6))),
         (8, lambda: simulation.fault(slot, random.choice(get_args(Fault)), random.randrange(4))),
         (10, lambda: simulation.restart(slot)),
         (2, lambda: simulation.crash(slot)),

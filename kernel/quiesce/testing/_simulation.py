@@ -21,9 +21,10 @@ from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._records import EVENTS, INBOX
 from ..drivers import Driver
-from . import _workload
-from ._faults import Fault, FaultyLink
+from . import _trees, _workload
+from ._faults import TREES, Fault, FaultyLink
 from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, MAX_OPERATIONS, Observation, Violation
+from ._witness import Witness
 from ._workload import LIMIT_AT_ONCE, Job, Operation, Probe
 
 OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
@@ -55,7 +56,7 @@ class Simulation:
         self._true_clock, self._clock_error = anyio.current_time if virtual_time else time.time, 0.0
         self._open_driver, self._ledger, self._tasks, self._only = open_driver, driver.ledger, tasks, only
         self._probe = Probe()
-        self._seen = Observation(self._probe)
+        self._seen = Observation(self._probe, Witness(Random(0), self._tick))
         self._seeds, self._changes = count(), count()
         self._workers: dict[int, _Worker] = {}
         self._client = self._kernel(driver, "client")
@@ -65,8 +66,8 @@ class Simulation:
         disabled = [source.name for source in _source.installed() if source.name != "shared-limits"]
         return Kernel(
             {"worker": worker, "disabled": disabled, "limits": [{"tool": "scarce", "concurrency": LIMIT_AT_ONCE}]},
-            plugins=[SimpleNamespace(**{**vars(_workload), "__name__": "workload"})],
-            services={Probe: self._probe},
+            plugins=[SimpleNamespace(**{**vars(_workload), "__name__": "workload"}), _trees.as_plugin()],
+            services={Probe: self._probe, Witness: self._seen.witness},
             role=role,
             driver=driver,
             clock=lambda: self._true_clock() + self._clock_error,
@@ -94,6 +95,10 @@ class Simulation:
         for _ in range(2):
             await self._client.emit("job", job, id=job.id)
         return job.id
+
+    async def tree(self, seed: int) -> None:
+        """Start a generated handler, in a session of its own."""
+        await self._client.send("tree", _trees.tree_of(seed), session=f"{TREES}{next(self._seeds)}")
 
     async def step(self, which: int = 0) -> None:
         """Let one paused handler or call go on."""
@@ -311,6 +316,7 @@ async def simulate(
     async with open_driver() as driver, background() as tasks:
         simulation = Simulation(open_driver, driver, tasks, virtual_time, only)
         async with simulation._client:  # noqa: SLF001
+            tasks.start_soon(simulation._seen.witness.set_keys, simulation._client.put)  # noqa: SLF001
             try:
                 for slot in range(workers):
                     await simulation.restart(slot)

@@ -7,12 +7,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from random import Random
+from types import SimpleNamespace
 from typing import Any
 
 import anyio
 import msgspec
 
-from .. import CallError, Event, Turn, handler, tool
+from .. import CallError, Event, Turn, TurnRecord, handler, tool
 from ._witness import Sights, Witness
 
 _LEAVES = {
@@ -26,6 +27,7 @@ _FORKS = {
 }  # fmt: skip
 _WRAPPERS = ("timeout", "wait_for", "move_on", "fail_after", "shield", "tool")  # which have one child
 _LONG_JOURNAL = 40
+RUN = "tree.run"  # the kind of log entry that names a run which the turn's commit rests on
 
 
 class Node(msgspec.Struct, array_like=True):
@@ -39,7 +41,20 @@ class Node(msgspec.Struct, array_like=True):
         return f"{self.name}: {self.kind} {self.ticks}{inside}"
 
 
-def grow(random: Random, size: int) -> Node:
+def tree_of(seed: int) -> Node:
+    random = Random(seed)
+    return _grow(random, random.choice([2, 2, 2, 3, 3, 4, 5, 8]))
+
+
+def as_plugin() -> object:
+    return SimpleNamespace(**{**globals(), "__name__": "trees"})
+
+
+def runs_in(record: TurnRecord) -> list[str]:
+    return [entry.data for entry in record.log if entry.kind == RUN]
+
+
+def _grow(random: Random, size: int) -> Node:
     """A tree with about `size` leaves, and an effect or a wait at its end. One in five has a long journal first."""
     names = iter(range(10**6))
 
@@ -61,11 +76,12 @@ def grow(random: Random, size: int) -> Node:
     return node("in_turn", steps)
 
 
-async def play(turn: Turn, witness: Witness, tree: Node, callers: list[tuple[str, int]] | None = None) -> list[Any]:
-    """Returns what the tree's code saw, in order."""
-    sights = witness.begin(turn, callers or [])
+async def play(turn: Turn, witness: Witness, tree: Node) -> str:
+    """Returns the name of this run, for `Witness.note_committed`."""
+    sights = witness.begin(turn, turn.context.get("seen", []))
     await _Player(turn, witness, sights).play(tree)
-    return sights.finish()
+    witness.note_finished(sights)
+    return sights.name
 
 
 @tool(name="tree_call", effect="none")
@@ -85,8 +101,7 @@ async def act(turn: Turn, witness: Witness, reference: str = "") -> int:
 
 
 @tool(name="tree_tally", effect="none")
-async def tally(turn: Turn, witness: Witness) -> int:
-    key = f"trees/{turn.id}/tally"
+async def tally(turn: Turn, witness: Witness, key: str) -> int:
     seen: int = await turn.state.get(key, 0)
     await look_up(witness)
     turn.state.put(key, seen + 1)
@@ -94,8 +109,8 @@ async def tally(turn: Turn, witness: Witness) -> int:
 
 
 @tool(name="tree_tool", effect="none")
-async def play_inside(turn: Turn, witness: Witness, tree: Node) -> list[Any]:
-    return await play(turn, witness, tree, turn.context["seen"])
+async def play_inside(turn: Turn, witness: Witness, tree: Node) -> str:
+    return await play(turn, witness, tree)
 
 
 @handler(name="tree_child")
@@ -104,8 +119,9 @@ async def child(witness: Witness) -> int:
 
 
 @handler(name="tree")
-async def play_event(turn: Turn, event: Event, witness: Witness) -> list[Any]:
-    return await play(turn, witness, event.data_as(Node))
+async def play_event(turn: Turn, event: Event, witness: Witness) -> None:
+    run = await play(turn, witness, event.data_as(Node))
+    turn.log(RUN, run)
 
 
 class _Player:
@@ -113,6 +129,7 @@ class _Player:
         self._turn = turn
         self._witness = witness
         self._sights = sights
+        self._step = turn.context.get("step", "").partition("tree_")[0]  # if one turn plays several trees
 
     async def play(self, node: Node) -> None:
         seen = await getattr(self, f"_{node.kind}")(node)
@@ -122,10 +139,10 @@ class _Player:
         return (node.ticks + 0.5) * self._witness.tick
 
     def _key(self, name: str) -> str:
-        return f"trees/{self._turn.id}/{name}"
+        return f"trees/{self._turn.id}/{self._step}{name}"
 
     async def _outcome(self, tool: str, node: Node, **args: Any) -> Any:
-        turn = self._turn.with_context(seen=self._sights.so_far(), step=f"{tool} {node.name}")
+        turn = self._turn.with_context(seen=self._sights.so_far(), step=f"{self._step}{tool} {node.name}")
         try:
             return await turn.call(tool, args)
         except CallError as error:
@@ -148,7 +165,7 @@ class _Player:
         return await self._outcome("tree_idempotent", node)
 
     async def _tally(self, node: Node) -> Any:
-        return await self._outcome("tree_tally", node)
+        return await self._outcome("tree_tally", node, key=self._key("tally"))
 
     async def _tool(self, node: Node) -> Any:
         return await self._outcome("tree_tool", node, tree=node.children[0])

@@ -18,31 +18,30 @@ class Sights:
     """What one run of a handler or a tool has seen, in order."""
 
     def __init__(self, witness: "Witness", name: str, code: str, callers: Progress) -> None:
-        self.seen: list[Any] = []
+        self.name = name
         self.code = code  # the same for each run of it
-        self._name = name
+        self.callers = callers
+        self.seen: list[Any] = []
+        self.differences: list[tuple[int, str]] = []  # each with how much it had seen before
         self._witness = witness
-        self._callers = callers
         self._is_over = False
 
     def add(self, name: str, value: Any) -> None:
         if self._is_over:
             return
+        at = len(self.seen)
         self.seen.append([name, repr(value)])
         bound = self._witness.bound.get(self.code, [])
-        at = len(self.seen) - 1
         if at < len(bound) and bound[at] != self.seen[at]:
-            self._witness.expect(False, f"{self.code} saw {self.seen[at]} where it had seen {bound[at]}")
-            self._is_over = True
+            self.differences.append((at, f"{self.code} saw {self.seen[at]} where it had seen {bound[at]}"))
 
     def so_far(self) -> Progress:
-        return [*self._callers, (self._name, len(self.seen))]
+        return [*self.callers, (self.name, len(self.seen))]
 
-    def finish(self) -> list[Any]:
+    def finish(self) -> None:
         self._is_over = True
-        bound = self._witness.bound.get(self.code, [])
-        self._witness.expect(len(self.seen) >= len(bound), f"{self.code} left out {bound[len(self.seen) :]}")
-        return self.seen
+        if left_out := self._witness.bound.get(self.code, [])[len(self.seen) :]:
+            self.differences.append((len(self.seen), f"{self.code} left out {left_out}"))
 
 
 class Witness:
@@ -63,7 +62,7 @@ class Witness:
     def begin(self, turn: Turn, callers: Progress) -> Sights:
         name = f"run {len(self._runs)}"
         code = f"{turn.session}/{turn.number}"
-        if callers:
+        if "step" in turn.context:
             code += f" {turn.context['step']}"
         self._runs[name] = Sights(self, name, code, callers)
         return self._runs[name]
@@ -72,8 +71,19 @@ class Witness:
         """An effect or a wait has come after this much."""
         for name, length in progress:
             run = self._runs[name]
+            self.differences += [text for at, text in run.differences if at < length]
             if length > len(self.bound.get(run.code, [])):
                 self.bound[run.code] = run.seen[:length]
+
+    def note_finished(self, run: Sights) -> None:
+        """A run on a worker that has lost its session may see anything. So a difference counts once it is acted on."""
+        run.finish()
+        if run.callers:
+            caller = self._runs[run.callers[-1][0]]
+            caller.differences += [(len(caller.seen), text) for _, text in run.differences]
+
+    def note_committed(self, name: str) -> None:
+        self.differences += [text for _, text in self._runs[name].differences]
 
     def note_effect(self, turn: Turn) -> None:
         self.bind(turn.context["seen"])

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from quiesce import Config
-from quiesce._edge import _attempt, _commit
+from quiesce._edge import _attempt, _commit, _replay
 from quiesce._loader import _host, _instance
 from quiesce._mounts import _hooks
 from quiesce._scheduler import _scheduler
@@ -72,8 +72,7 @@ async def overlook_changed_keys(real, self, replaced):
     for key, cell in self.cells.items():
         now = await _state.read_cell(self._ledger, key)
         cell.version, cell.waiters = now.version, now.waiters
-    for listing in self.listings.values():
-        listing.checked = False
+    self.bind(self.listings)
     return []
 
 
@@ -144,12 +143,17 @@ def undo_nothing(real, self):
     return []
 
 
+def forget_the_order(real, self, frame):
+    return []
+
+
 def job(session, *operations):
     return "emit", session, [(operation, "n/a") for operation in operations]
 
 
 ALONE = ("stop", 1)
 STEP = ("step",)
+RESTART = ("stop", 0), ("restart", 0)
 PLANTED = [
     ("atomic", _session.Session, "end_turn", commit_writes_before_the_record,
      [ALONE, job("a", "increment"), ("fault", 0, "crash after"), STEP]),
@@ -170,6 +174,8 @@ PLANTED = [
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
     ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
     ("undone", _journal.Journal, "undos", undo_nothing, [job("a", "undo"), ("cancel", "a")]),
+    ("repeatable", _replay.Replay, "history_of", forget_the_order,
+     [ALONE, *(step for seed in range(20, 30) for step in [("tree", seed), ("wait", 0.3), *RESTART])]),
     ("fair", _contention.PlaceInLine, "_tell", tell_nobody, [("heat",)]),
     ("frugal", _contention.PlaceInLine, "take", stand_in_no_line, [ALONE, ("crowd",)]),
 ]  # fmt: skip
@@ -191,7 +197,7 @@ async def play(script, only):
 
 def test_every_invariant_has_a_planted_bug():
     assert [*INVARIANTS] == [*dict.fromkeys(name for name, *_ in PLANTED)]
-    assert len(INVARIANTS) == 16
+    assert len(INVARIANTS) == 17
 
 
 @pytest.mark.parametrize(("invariant", "owner", "name", "bug", "script"), PLANTED, ids=[row[0] for row in PLANTED])
