@@ -10,14 +10,20 @@ import anyio.to_thread
 
 from .._storage._waking import awaited_threads
 
+_SPINNING = 20_000  # rounds of the loop, after which time passes though it never waits
+
 
 class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
+    busy_rounds = 0
     threads: tuple[anyio.CapacityLimiter, ...] = ()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout and any(each.borrowed_tokens for each in self.threads):  # time stands still while one works
             return super().select(0.01)
+        self.busy_rounds = self.busy_rounds + 1 if timeout == 0 else 0
+        if self.busy_rounds > _SPINNING:  # as a cancel scope does while a shielded task sleeps
+            self.now += 0.001
         ready = super().select(None if timeout is None else 0)
         if timeout and not ready:
             self.now += timeout + 1e-9  # real clocks never stand exactly on a deadline

@@ -175,7 +175,7 @@ PLANTED = [
     ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
     ("undone", _journal.Journal, "undos", undo_nothing, [job("a", "undo"), ("cancel", "a")]),
     ("repeatable", _replay.Replay, "history_of", forget_the_order,
-     [ALONE, *(step for seed in range(20, 30) for step in [("tree", seed), ("wait", 0.3), *RESTART])]),
+     [ALONE, *(step for seed in range(20, 40) for step in [("tree", seed), *RESTART])]),
     ("fair", _contention.PlaceInLine, "_tell", tell_nobody, [("heat",)]),
     ("frugal", _contention.PlaceInLine, "take", stand_in_no_line, [ALONE, ("crowd",)]),
 ]  # fmt: skip

@@ -22,11 +22,13 @@ from quiesce.adapters import current_turn
 from quiesce.chat import Caller, Conversations, Desk, asgi_app
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Backend
+from quiesce.testing._reruns import reruns
 from tests.kernel.rig import new_store
 from tests.plugins.adapters.recorded import serving_chat, serving_recorded_replies
 from tests.plugins.models.dialects import chat_answer
 from tests.plugins.models.refusing import Provider, converse, picture
-from tests.support import ROOT, plugin, shared_data, until
+from tests.plugins.rig import subtree as play_subtree
+from tests.support import ROOT, long, plugin, shared_data, until
 
 
 class Receipt(BaseModel):
@@ -127,6 +129,19 @@ class AdapterSuite:
     def recorded(self):
         with serving_recorded_replies() as server:
             yield server
+
+    @pytest.mark.parametrize("turns", [2, pytest.param(60, marks=long)])
+    async def test_generated_work_in_parallel_tools_sees_the_same_wherever_it_is_stopped(self, shop, turns):
+        async def subtree(seed: int) -> str:
+            """Run a generated handler."""
+            return await play_subtree(current_turn(), worker.witness, seed)
+
+        mounted = self.rig.durable(shop.agent(subtree), name="shop", effects={"subtree": "none"})
+        async with reruns(nullcontext(new_store()), tick=0.03, config={}, plugins=[plugin(mounted)]) as worker:
+            for n in range(turns):
+                calls = [f'subtree {{"seed": {3 * n + each}}}' for each in range(3)]
+                await worker.check(f"s{n}", f"{calls[0]} & {calls[1]} ; {calls[2]}", "shop")
+        assert len(worker.witness.bound) > 6 * turns
 
     async def test_text_streams_and_the_next_turn_has_the_conversation(self, shop):
         async with shop.running() as kernel:
