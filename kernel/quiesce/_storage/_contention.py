@@ -90,6 +90,7 @@ class PlaceInLine:
         self._lines = lines
         self._who = who
         self._names: set[str] = set()
+        self._lost_on: set[str] = set()
         self._queued: set[str] = set()
         self._hold = _FIRST_HOLD
         self._left: Latch | None = None  # while it is in line
@@ -133,6 +134,7 @@ class PlaceInLine:
     async def lose(self, changed: Collection[str], needed: Collection[str] = ()) -> None:
         """Count a loss over the `changed` names, and return once it is worth trying again."""
         self.losses += 1
+        self._lost_on.update(map(_whole, (*changed, *needed)))
         if not _lines_of([*changed, *needed]) <= self._queued:
             self.leave()
         await self.take([*changed, *needed])
@@ -147,6 +149,11 @@ class PlaceInLine:
         """Each try costs this writer so much that it asks at once for all that repeated losses would give it."""
         self._hold = max(self._hold, _SLOW_HOLD)
         self.losses = max(self.losses, _LOSSES_BEFORE_TELLING)
+
+    def note_landed(self) -> None:
+        """Its next commit stands in line for its own names, and for those that it has lost on."""
+        self.leave()
+        self._names = {*self._lost_on}
 
     def leave(self) -> None:
         """Let the next in each line go, and withdraw any notice."""

@@ -4,8 +4,8 @@ A tree is plain data, so it can be a turn's event. `play` runs one, and reports 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from random import Random
 from types import SimpleNamespace
 from typing import Any
@@ -122,6 +122,17 @@ async def child(witness: Witness) -> int:
 async def play_event(turn: Turn, event: Event, witness: Witness) -> None:
     run = await play(turn, witness, event.data_as(Node))
     turn.log(RUN, run)
+
+
+@contextmanager
+def _own_cancel_first(scope: anyio.CancelScope) -> Iterator[None]:
+    """If a scope and an `asyncio.timeout` inside it both run out, neither takes the cancel for its own."""
+    try:
+        yield
+    except asyncio.CancelledError as cancel:
+        if scope.cancel_called and not cancel.args:
+            cancel.args = ("Cancelled via cancel scope ",)
+        raise
 
 
 class _Player:
@@ -343,12 +354,12 @@ class _Player:
         return False
 
     async def _move_on(self, node: Node) -> bool:
-        with anyio.move_on_after(self._seconds(node)) as scope:
+        with anyio.move_on_after(self._seconds(node)) as scope, _own_cancel_first(scope):
             await self.play(node.children[0])
         return scope.cancelled_caught
 
     async def _fail_after(self, node: Node) -> bool:
-        with suppress(TimeoutError), anyio.fail_after(self._seconds(node)):
+        with suppress(TimeoutError), anyio.fail_after(self._seconds(node)) as scope, _own_cancel_first(scope):
             await self.play(node.children[0])
             return True
         return False
@@ -364,13 +375,16 @@ class _Player:
         async def fail(each: Node) -> None:
             raise LookupError(await self._named(each))
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for each in node.children:
-                    tasks.create_task(fail(each))
-        except ExceptionGroup as group:
-            return [str(error) for error in group.exceptions]
-        return []
+        async def run_all() -> list[str]:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for each in node.children:
+                        tasks.create_task(fail(each))
+            except ExceptionGroup as group:
+                return [str(error) for error in group.exceptions]
+            return []
+
+        return await asyncio.create_task(run_all())  # before Python 3.13 the group leaves its task marked as cancelled
 
     async def _shield(self, node: Node) -> None:
         await asyncio.shield(self.play(node.children[0]))
