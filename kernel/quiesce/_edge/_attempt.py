@@ -11,13 +11,13 @@ from .._storage._state import Reads, commit_state
 from .._values._errors import Cancelled
 from .._values._event import Event
 from .._values._records import Delivery, Entry
+from ._broadcast import Broadcast
 from ._claims import Claims
 from ._flight import Flight
 from ._frame import Frame
 from ._order import Outcomes
 from ._replay import Replay
 from ._step import Step
-from ._tape import Tape
 from ._timers import store_deadlines
 
 _SIBLINGS_CATCH_UP = 0.02
@@ -40,7 +40,7 @@ class Attempt:
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)
         self.claims = Claims(journal, self.reads)
-        self.tape = Tape(self.runtime, session.name)
+        self.broadcast = Broadcast(self.runtime, session.name)
         self.has_slept = False
         self.log_stored = 0  # how much of the log its last park stored
 

@@ -124,7 +124,9 @@ class Calls:
         self._count += 1
         if self._count % _CALLS_BETWEEN_CHECKPOINTS == 0:
             await anyio.lowlevel.checkpoint()
-        traced = self._trace_call(frame, tool, args)
+        traced = None
+        if self.traced is not None:
+            traced = self.traced[frame.id] = _trace_call(frame, tool, args)
         if step.id in attempt.journal.entries and (entry := await answer(attempt, step, frame, args)):
             return outcome_of(entry)
         await attempt.begin(step, frame, args, tool)
@@ -140,21 +142,6 @@ class Calls:
         if is_keyed and not entry.binding:
             attempt.journal.remember_arguments(entry, args)
         return outcome_of(entry, cause)
-
-    def _trace_call(self, frame: Frame, tool: Tool | None, args: Mapping[str, Any]) -> TracedCall | None:
-        if self.traced is None:
-            return None
-        shown, digest = fingerprint(args)
-        self.traced[frame.id] = TracedCall(
-            id=frame.id,
-            parent=frame.path[-1],
-            name=frame.name,
-            kind=tool.kind if tool else "tool",
-            effect=tool.effect if tool else "none",
-            args=shown,
-            digest=digest,
-        )
-        return self.traced[frame.id]
 
     def trace(self, began: float, *, is_parked: bool) -> Trace:
         attempt = self.attempt
@@ -181,3 +168,16 @@ class Calls:
             error=None if is_parked else error,
             waits=attempt.flight.waits if is_parked else [],
         )
+
+
+def _trace_call(frame: Frame, tool: Tool | None, args: Mapping[str, Any]) -> TracedCall:
+    shown, digest = fingerprint(args)
+    return TracedCall(
+        id=frame.id,
+        parent=frame.path[-1],
+        name=frame.name,
+        kind=tool.kind if tool else "tool",
+        effect=tool.effect if tool else "none",
+        args=shown,
+        digest=digest,
+    )

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import anyio
+import msgspec
 
 from .._storage._paging import span_named
 from .._storage._state import Writes, fold, replaces
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from ._order import Outcomes
 
 
-class Mark(NamedTuple):
+class Mark(msgspec.Struct, frozen=True):
     """How far a frame had come."""
 
     step_counts: dict[bytes, int]
@@ -29,42 +30,54 @@ class Mark(NamedTuple):
     deliveries: int
 
 
-class Frame:
-    # Most frames change few of these, and a turn makes many frames, so the class holds the defaults.
+_START = Mark({}, {}, 0, 0, 0)
+
+
+class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct is quick to make
+    id: str
+    name: str
+    parent: "Frame | None" = None
+    path: tuple[str, ...] = ()  # the ids of the frames above it
+    cancel_scope: anyio.CancelScope = None  # type: ignore[assignment]  # until `__post_init__`
     given: Any = None  # its arguments, or a send's data
     note: bytes | None = None  # what it had paused with, if it is being entered again
     task: "asyncio.Task[Any] | None" = None  # in which its code began. None before then, and once it has ended.
     attempt: "Attempt | None" = None  # until it has ended
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
-    branch = ""  # of its parent's code, that made the call
-    tool_entered = False
-    has_parallel_calls = False  # it has made a call from a second task
+    branch: str = ""  # of its parent's code, that made the call
+    tool_entered: bool = False
+    has_parallel_calls: bool = False  # it has made a call from a second task
     usage: tuple[Usage, ...] = ()  # what hooks recorded for it before its tool was entered
-    in_thread = False
-    has_effect = False  # it has started one
-    has_waited = False  # it, or a call below it, has come to the end of a wait
-    children = 0  # calls and waits in flight
+    in_thread: bool = False
+    in_once: bool = False  # at or below a "once" call that has started
+    has_effect: bool = False  # it has started one
+    has_waited: bool = False  # it, or a call below it, has come to the end of a wait
+    children: int = 0  # calls and waits in flight
+    step_counts: dict[bytes, int] = {}  # of its calls, waits and ids, by their kind
+    observation_counts: dict[bytes, int] = {}  # of its reads and timers
+    taken_ids: set[str] = set()  # of those that were not given out by count
+    known: dict[str, Sight] = {}  # what it has read since its last wait, which a second read repeats
+    seen: dict[str, Sight] = {}  # what it, or a call below it, has read
 
-    def __init__(self, id: str, name: str, parent: "Frame | None" = None) -> None:
-        self.id = id
-        self.name = name
-        self.parent = parent
-        self.path: tuple[str, ...] = ()
-        self.in_once = False  # at or below a "once" call that has started
-        if parent:
-            self.path = (*parent.path, parent.id)
-            self.in_once = parent.in_once
-            self.attempt = parent.attempt
-            # The parent's class spares anyio a search for its backend, on every call.
-            self.cancel_scope: anyio.CancelScope = type(parent.cancel_scope)()
-        else:
+    # What it has staged
+    writes: Writes = {}
+    log: list[LogEntry] = []
+    events: list[Event] = []
+    deliveries: list[tuple[Trigger, Event]] = []
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        if parent is None:
             self.cancel_scope = anyio.CancelScope()
-        self.step_counts: dict[bytes, int] = {}  # of its calls, waits and ids, by their kind
-        self.observation_counts: dict[bytes, int] = {}  # of its reads and timers
-        self.taken_ids: set[str] = set()  # of those that were not given out by count
-        self.known: dict[str, Sight] = {}  # what it has read since its last wait, which a second read repeats
-        self.seen: dict[str, Sight] = {}  # what it, or a call below it, has read
-        self.drop_staged()
+            return
+        self.path = (*parent.path, parent.id)
+        self.in_once = parent.in_once
+        self.attempt = parent.attempt
+        # The parent's class spares anyio a search for its backend, on every call.
+        self.cancel_scope = type(parent.cancel_scope)()
+
+    def __repr__(self) -> str:
+        return f"<frame of {self.name}>"  # a struct's own would show the arguments, which may be secret
 
     @contextmanager
     def running_in_thread(self) -> Iterator[None]:
@@ -98,10 +111,10 @@ class Frame:
         self.deliveries += call.deliveries
 
     def drop_staged(self) -> None:
-        self.writes: Writes = {}
-        self.log: list[LogEntry] = []
-        self.events: list[Event] = []
-        self.deliveries: list[tuple[Trigger, Event]] = []
+        self.writes = {}
+        self.log = []
+        self.events = []
+        self.deliveries = []
 
     def start_over(self) -> None:
         self.drop_staged()
@@ -109,6 +122,8 @@ class Frame:
         self.seen = {}
 
     def mark(self) -> Mark:
+        if not (self.step_counts or self.writes or self.log or self.events or self.deliveries):
+            return _START
         writes = {key: [*staged] for key, staged in self.writes.items()}
         return Mark({**self.step_counts}, writes, len(self.log), len(self.events), len(self.deliveries))
 

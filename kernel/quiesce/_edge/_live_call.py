@@ -1,7 +1,7 @@
 """A call that the journal could not answer: its hooks, the flush before its effect, its tool, and its entry."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -42,6 +42,7 @@ class LiveCall:
         self._tool = tool
         self._effect: Effect = "none"  # that it has started, in this attempt or an earlier one
         self._started: Entry | None = None  # in this attempt
+        self._has_started_once = False  # and that effect is "once"
         self._is_in_doubt = False  # an earlier try of an "idempotent" call may have acted
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
@@ -61,17 +62,14 @@ class LiveCall:
                 attempt.pass_turn(self._step)
                 await attempt.begin(self._step, frame, args, self._tool)
             entry = self._record(result, problem, changed)
-            if self._has_started_once():
+            if self._has_started_once:
                 attempt.unreturned += 1
                 await attempt.flight.from_ledger(frame, attempt.save())
                 attempt.unreturned -= 1
             return entry, error
         finally:
-            if self._has_started_once() and frame.in_once:  # unless it ended in a pause
+            if self._has_started_once and frame.in_once:  # unless it ended in a pause
                 attempt.flight.effect_saved()
-
-    def _has_started_once(self) -> bool:
-        return self._started is not None and self._started.effect == "once"
 
     async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
         frame = self._frame
@@ -127,20 +125,26 @@ class LiveCall:
 
     # Running the tool
 
-    async def _invoke(self, call: Call, args: Any) -> Any:
+    def _invoke(self, call: Call, args: Any) -> Awaitable[Any]:
         calls = self._calls
         tool = call.tool
         if calls.traced and tool.unpredictable:  # another tool's final arguments may hold secrets
             calls.traced[call.id].args = fingerprint(call.args)[0]
-        if not calls.hooks.around_call:
-            return await self._run_in_slot(tool, args)
-        async with calls.hooks.around("around_call", turn=self._turn, call=call) as entered:
-            with self._attempt.flight.inside_contexts(entered):
-                return await self._run_in_slot(tool, args)
+        if calls.hooks.around_call:
+            return self._run_in_contexts(call, args)
+        return self._run_in_slot(tool, args)
 
-    async def _run_in_slot(self, tool: Tool, args: Any) -> Any:
-        if not getattr(tool.run, "in_thread", False):
-            return await self._run_with_retries(tool, args)
+    async def _run_in_contexts(self, call: Call, args: Any) -> Any:
+        async with self._calls.hooks.around("around_call", turn=self._turn, call=call) as entered:
+            with self._attempt.flight.inside_contexts(entered):
+                return await self._run_in_slot(call.tool, args)
+
+    def _run_in_slot(self, tool: Tool, args: Any) -> Awaitable[Any]:
+        if getattr(tool.run, "in_thread", False):
+            return self._run_in_thread(tool, args)
+        return self._run_with_retries(tool, args)
+
+    async def _run_in_thread(self, tool: Tool, args: Any) -> Any:
         async with self._attempt.runtime.thread_for(tool.name):
             return await self._run_with_retries(tool, args)
 
@@ -155,6 +159,8 @@ class LiveCall:
         failures = 0
         while True:
             try:
+                if tool.timeout is None:
+                    return await tool.run(self._turn, args)
                 return await self._run_in_time(tool, args)
             except Exception as error:
                 failures += 1
@@ -177,6 +183,7 @@ class LiveCall:
         await attempt.start_effect(self._frame, started)
         self._effect = tool.effect
         self._started = started
+        self._has_started_once = tool.effect == "once"
         if tool.effect == "once" and anyio.current_effective_deadline() == -math.inf:
             attempt.journal.forget(self._frame.id)  # cancelled during the flush: it is known not to have begun
             await anyio.sleep_forever()
@@ -220,7 +227,9 @@ class LiveCall:
         attempt = self._attempt
         frame = self._frame
         parent = self._step.parent
-        entry = self._step.entry(frame.name, effect=self._effect, waited=frame.has_waited)
+        entry = self._step.entry(frame.name)
+        entry.effect = self._effect
+        entry.waited = frame.has_waited
         entry.error = problem or (self._lost_update(changed) if changed else None)
         if self._started:
             entry.sketch = self._started.sketch
@@ -231,7 +240,8 @@ class LiveCall:
             attempt.claims.add_call(parent, frame.name, sight)
         if not entry.error:
             entry.result = result
-            self._move_staged(entry, parent)
+            if frame.writes or frame.log or frame.events or frame.deliveries:
+                self._move_staged(entry, parent)
         if frame.has_waited:
             parent.note_wait_ended()
         entry.binding = self._effect == "once" or (self._effect != "none" and not entry.error)
@@ -242,10 +252,9 @@ class LiveCall:
 
     def _move_staged(self, entry: Entry, parent: Frame) -> None:
         frame = self._frame
-        if frame.writes or frame.log or frame.events or frame.deliveries:
-            entry.writes = frame.writes
-            entry.log = tuple(frame.log)
-            entry.events = tuple(frame.events)
-            entry.deliveries = tuple(frame.deliveries)
-            parent.merge(entry.writes, entry)
-            frame.drop_staged()  # an abandoned thread may still write to the frame
+        entry.writes = frame.writes
+        entry.log = tuple(frame.log)
+        entry.events = tuple(frame.events)
+        entry.deliveries = tuple(frame.deliveries)
+        parent.merge(entry.writes, entry)
+        frame.drop_staged()  # an abandoned thread may still write to the frame

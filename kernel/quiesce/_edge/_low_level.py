@@ -53,7 +53,7 @@ class LowLevel:
     @property
     def shown(self) -> int:
         """How many updates this attempt has shown. A call that the journal answers shows none."""
-        return self._attempt.tape.count
+        return self._attempt.broadcast.count
 
     async def invoke(self, tool: Tool, args: Mapping[str, Any], *, key: str | None = None, type: Any = Any) -> Any:
         """As `call`, for a tool that need not be mounted. It passes the same hooks and journal, under its name."""

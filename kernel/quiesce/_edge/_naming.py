@@ -58,8 +58,8 @@ def _name(attempt: "Attempt", parent: Frame, kind: bytes, counts: dict[bytes, in
 
 def _count_on(parent: Frame, kind: bytes, counts: dict[bytes, int]) -> str:
     while True:
-        counts[kind] = counts.get(kind, 0) + 1
-        id = _id(parent.id, counts[kind], kind)
+        count = counts[kind] = counts.get(kind, 0) + 1
+        id = _id(parent.id, count, kind)
         if id not in parent.taken_ids:
             return id
 

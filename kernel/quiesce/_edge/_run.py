@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import weakref
 from collections.abc import Callable
 from contextvars import copy_context
 
@@ -47,7 +48,9 @@ class Run:
         context = copy_context()
         context.run(task_owner.set, None)
         self._task = asyncio.Task(self._run_handler(handler), context=context)
-        self._watch = Watch(self.attempt, self._task, self._stay_awake)
+        # Weakly, or a cycle would keep all that the turn has made until the collector runs.
+        run = weakref.proxy(self)
+        self._watch = Watch(self.attempt, self._task, lambda: run.seconds_to_stay_awake())
 
     @property
     def is_kept(self) -> bool:
@@ -140,7 +143,7 @@ class Run:
             return False
         return not any(wait.held for wait in flight.waits) and not any(map(is_idle, flight.tasks()))
 
-    def _stay_awake(self) -> float:
+    def seconds_to_stay_awake(self) -> float:
         """For a short wait, a long turn is better off awake."""
         return _STAY_AWAKE if self._is_long() and not self._can_be_kept() else 0.0
 

@@ -1,6 +1,5 @@
 """One running version of a plugin. It owns one exit stack, and unloading is that stack unwinding."""
 
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -10,7 +9,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from .._mounts._hooks import Hook, Hooks
+from .._mounts._hooks import Hook, Hooks, bind_hook
 from .._mounts._mount import Mount, contract_of
 from .._storage._runtime import logger
 from .._storage._waking import Latch, Signal, background, task_owner
@@ -151,8 +150,7 @@ class Instance:
 
     def _hook(self, function: Any) -> Hook:
         signature = self._signatures.get(function) or hook_signature(function, self._contracts)
-        run = functools.partial(function, **self._services(signature))
-        return Hook(self.name, function.__name__, [*signature.arguments], function.quiesce_impl, run)
+        return bind_hook(self.name, function, [*signature.arguments], self._services(signature))
 
     async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
         signature = self._signatures[function]

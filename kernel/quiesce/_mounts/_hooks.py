@@ -1,11 +1,12 @@
 """Hooks. pluggy validates and orders them; the kernel awaits them."""
 
 import copy
+import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from types import CodeType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 import msgspec
@@ -28,12 +29,30 @@ if TYPE_CHECKING:
 _OBSERVER_DEADLINE = 30.0
 
 
-class Hook(NamedTuple):
+class Hook(msgspec.Struct, frozen=True):
     plugin: str
     name: str
     parameters: Sequence[str]
     options: Mapping[str, Any]
-    run: Callable[..., Any]
+    run: Callable[..., Any]  # takes all that the hook's spec offers, by name or in order
+
+
+def bind_hook(plugin: str, function: Any, parameters: Sequence[str], services: Mapping[str, Any]) -> Hook:
+    """Every call of every turn passes several hooks, so each gets a lambda that is compiled for its own parameters."""
+    options = function.quiesce_impl
+    code = _compile_call(options.get("specname") or function.__name__, (*parameters, *services))
+    run = eval(code, {**services, "__function": function})
+    return Hook(plugin, function.__name__, parameters, options, run)
+
+
+@functools.cache
+def _compile_call(hook: str, parameters: tuple[str, ...]) -> CodeType:
+    """Such as `lambda turn, call: __function(call=call, policy=policy)`."""
+    offered: list[str] = []
+    if hook in HOOK_NAMES:
+        offered = [*inspect.signature(getattr(Specs(), hook)).parameters]
+    passed = [f"{name}={name}" for name in parameters]
+    return compile(f"lambda {', '.join(offered)}: __function({', '.join(passed)})", __file__, "eval")
 
 
 class Hooks:
@@ -134,9 +153,12 @@ class Hooks:
 
     async def run_before_call(self, turn: "Turn", call: Call) -> Call:
         for hook in self.before_call:
-            args = _start(hook, {"turn": turn, "call": call})
-            if isinstance(args, _Pending):
-                args = await args.finish()
+            try:  # as `_run_or_deny`, without the cost of a coroutine
+                args = hook.run(turn, call)
+                if args is not None and inspect.isawaitable(args):
+                    args = await args
+            except BaseException as error:
+                _blame(hook, error)
             if args is None:
                 continue
             if not isinstance(args, dict):  # `return False` must not pass for a refusal that worked
@@ -156,7 +178,12 @@ class Hooks:
 
     async def run_after_call(self, turn: "Turn", call: Call, result: Any) -> Any:
         for hook in self.after_call:
-            changed = await _run_or_deny(hook, turn=turn, call=call, result=result, error=None)
+            try:  # as `_run_or_deny`, without the cost of a coroutine
+                changed = hook.run(turn, call, result, None)
+                if changed is not None and inspect.isawaitable(changed):
+                    changed = await changed
+            except BaseException as error:
+                _blame(hook, error)
             if changed is not None:
                 result = changed
         return result
@@ -202,10 +229,10 @@ async def _run_or_log(hook: Hook, **offered: Any) -> Any:
     """Run a hook that has no say in how the turn ends, so that neither its bug nor its silence can hold a session."""
     try:
         answer = _start(hook, offered)
-        if not isinstance(answer, _Pending):
+        if not inspect.isawaitable(answer):
             return answer
         with anyio.move_on_after(_OBSERVER_DEADLINE):
-            return await answer.finish()
+            return await _finish(hook, answer)
         raise _failure(hook, f"took longer than {_OBSERVER_DEADLINE:g} s")
     except CallError as error:
         logger.error("%s", error)
@@ -215,33 +242,23 @@ async def _run_or_log(hook: Hook, **offered: Any) -> Any:
 async def _run_or_deny(hook: Hook, **offered: Any) -> Any:
     """Run a hook that may be a guard, so that a bug in it denies what it was asked about."""
     answer = _start(hook, offered)
-    if isinstance(answer, _Pending):
-        return await answer.finish()
+    if answer is not None and inspect.isawaitable(answer):
+        return await _finish(hook, answer)
     return answer
-
-
-class _Pending(NamedTuple):
-    hook: Hook
-    answer: Awaitable[Any]
-
-    async def finish(self) -> Any:
-        try:
-            return await self.answer
-        except BaseException as error:
-            _blame(self.hook, error)
 
 
 def _start(hook: Hook, offered: dict[str, Any]) -> Any:
-    """A hook's answer, or a `_Pending` one. Most hooks answer at once, and those should cost no coroutine."""
-    if len(offered) != len(hook.parameters):
-        offered = {name: offered[name] for name in hook.parameters}
     try:
-        answer = hook.run(**offered)
+        return hook.run(**offered)
     except BaseException as error:
         _blame(hook, error)
-    if answer is not None and inspect.isawaitable(answer):
-        return _Pending(hook, answer)
-    return answer
+
+
+async def _finish(hook: Hook, answer: Awaitable[Any]) -> Any:
+    try:
+        return await answer
+    except BaseException as error:
+        _blame(hook, error)
 
 
 def _blame(hook: Hook, error: BaseException) -> NoReturn:

@@ -41,25 +41,35 @@ async def through_hooks(
         checked = _validate(call.tool, call.args)
     what = f'the result of "{call.name}"'
     try:
-        result = _encode_result(await invoke(call, checked), what)
+        data, read_back = _write_result(await invoke(call, checked), what)
     except BaseException as error:
         if hooks.after_call:
             await hooks.run_after_failure(turn, call, as_failure(own_fault(error)))
         raise
     if hooks.after_call:
-        result = _json.encode(await hooks.run_after_call(turn, call, _json.decode(result)), what)
-    return msgspec.Raw(result)
+        result = await hooks.run_after_call(turn, call, read_back)
+        if result is not read_back or _is_edited(read_back, data):
+            data = _json.encode(result, what)
+    return msgspec.Raw(data)
 
 
-def _encode_result(result: Any, what: str) -> bytes:
+def _is_edited(read_back: Any, data: bytes) -> bool:
+    """A hook may change a result in place."""
+    try:
+        return _json.dumps(read_back) != data
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return True
+
+
+def _write_result(result: Any, what: str) -> tuple[bytes, Any]:
     """The tool has acted by now, so half of a character in its result must not cost the caller the rest."""
     try:
-        return _json.encode(result, what, as_view=True)
+        return _json.write_and_read(result, what, as_view=True)
     except InvalidInput as error:
         if not isinstance(error.__context__, UnicodeEncodeError):
             raise
     plain = msgspec.to_builtins(result, enc_hook=to_plain, str_keys=True)
-    return _json.encode(json.loads(well_formed(json.dumps(plain, ensure_ascii=False))), what)
+    return _json.write_and_read(json.loads(well_formed(json.dumps(plain, ensure_ascii=False))), what)
 
 
 def _validate(tool: Tool, args: dict[str, Any]) -> Any:

@@ -166,7 +166,7 @@ class Runner:
         if handler is None:
             return Interrupted("its handler was unloaded")
         status.attempts += 1
-        attempt.tape.start(attempt.delivery.id, self.session.version, self.lease.token, status.attempts)
+        attempt.broadcast.start(attempt.delivery.id, self.session.version, self.lease.token, status.attempts)
         if refusal := self._refusal(attempt):
             return Cancelled() if attempt.cancelled else Permanent(refusal)
         if attempt.cancelled:

@@ -89,7 +89,7 @@ class Scheduler:
         session = asked.decode(errors="replace")
         for runner in self._runners:
             if runner.lease.session == session and runner.attempt:
-                runner.attempt.tape.recap()
+                runner.attempt.broadcast.recap()
 
     def _is_full(self) -> bool:
         return len(self._runners) >= self._runtime.settings.concurrency

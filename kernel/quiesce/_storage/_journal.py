@@ -171,16 +171,24 @@ class Journal:
         return taken
 
     def tallies(self) -> list[Tally]:
-        totals: dict[tuple[str, str], tuple[int, int]] = {}
+        """How often each tool was called by each other, and the size of its results."""
+        counts: dict[tuple[str, str], int] = {}
+        sizes: dict[tuple[str, str], int] = {}
         for entry in self.entries.values():
-            if not entry.name.endswith(")") and not (
-                entry.abandoned and entry.effect == "none"
-            ):  # now(), wait() and send(...) are the kernel's own
-                parent = self.entries.get(entry.path[-1])
-                pair = entry.name, parent.name if parent else "(unfinished)" if len(entry.path) > 1 else ""
-                count, size = totals.get(pair, (0, 0))
-                totals[pair] = count + 1, size + (len(entry.result) if entry.done and not entry.error else 0)
-        return [Tally(*pair, *total) for pair, total in totals.items()]
+            if entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
+                continue
+            if entry.abandoned and entry.effect == "none":
+                continue
+            caller = ""
+            if entry.path[-1] in self.entries:
+                caller = self.entries[entry.path[-1]].name
+            elif len(entry.path) > 1:
+                caller = "(unfinished)"
+            pair = (entry.name, caller)
+            counts[pair] = counts.get(pair, 0) + 1
+            if entry.done and not entry.error:
+                sizes[pair] = sizes.get(pair, 0) + len(entry.result)
+        return [Tally(*pair, count, sizes.get(pair, 0)) for pair, count in counts.items()]
 
     def diverged(self, cause: str) -> Diverged:
         return Diverged(cause, [entry.name for entry in self.effects()])

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,53 +25,62 @@ MAX_NESTING = 64
 MAX_NAME = 512
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_SHALLOW = 2 * MAX_NESTING  # bytes, which are too few to nest too deep
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
 
 dumps = msgspec.json.Encoder(enc_hook=to_plain).encode
 canonical = msgspec.json.Encoder(enc_hook=to_plain, order="sorted").encode
 _dumps_readably = msgspec.json.Encoder(enc_hook=to_readable).encode
+_loads = msgspec.json.Decoder().decode
 
 
-def encode(value: Any, what: str = "the value", *, as_view: bool = False) -> bytes:
-    """Turn a value into JSON, or refuse it if it would not come back the same, or is past the limits.
-
-    `as_view` is for a tool's result, which shows what its type chooses to: no secret, and no excluded field.
-    """
-    return _write_and_read(value, what, as_view)[0]
+def encode(value: Any, what: str = "the value") -> bytes:
+    """Turn a value into JSON, or refuse it if it would not come back the same, or is past the limits."""
+    return write_and_read(value, what)[0]
 
 
 def copy(value: Any, what: str) -> Any:
     """A value as it would be read back, refused as by `encode`."""
-    return _write_and_read(value, what)[1]
+    return write_and_read(value, what)[1]
 
 
-def _write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes, Any]:
+def write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes, Any]:
+    """Both `encode` and `copy`. A turn comes here dozens of times, so each rare check stands behind a cheap test.
+
+    `as_view` is for a tool's result, which shows what its type chooses to: no secret, and no excluded field.
+    """
+    may_hold_dataclass = "pydantic.dataclasses" in sys.modules and not as_view
     try:
         if as_view:
             data = dumps(value)
-        else:  # msgspec would take Pydantic's dataclass for a plain one
-            data = _dumps_readably(to_readable(value) if is_pydantic_dataclass(value) else value)
+        elif may_hold_dataclass and is_pydantic_dataclass(value):  # msgspec would take it for a plain one
+            data = _dumps_readably(to_readable(value))
+        else:
+            data = _dumps_readably(value)
     except RecursionError:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
-    if len(data) > MAX_BYTES:
-        raise InvalidInput(f"{what} takes {len(data):,} bytes; the limit is {MAX_BYTES >> 20} MiB")
+    size = len(data)
+    if size > MAX_BYTES:
+        raise InvalidInput(f"{what} takes {size:,} bytes; the limit is {MAX_BYTES >> 20} MiB")
     if type(value) is str:
         return data, value
     try:  # a huge number, or a malformed `Raw`, is written without complaint
-        read_back = msgspec.json.decode(data)
+        read_back = _loads(data)
     except RecursionError:
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
-    if len(data) > 2 * MAX_NESTING and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
+    if size > _SHALLOW and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
-    try:
-        check_whole(value, data, read_back, as_view=as_view)
-    except ValueError as error:
-        raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
+    has_null = data.find(b"null") >= 0  # `in` is slower: it first tries the needle as a number
+    if has_null or may_hold_dataclass:
+        try:
+            check_whole(value, read_back, has_null=has_null, may_hold_dataclass=may_hold_dataclass)
+        except ValueError as error:
+            raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
     return data, read_back
 
 
@@ -87,7 +97,7 @@ def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
 def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the value") -> Any:
     try:
         if kind is Any:
-            return msgspec.json.decode(data)
+            return _loads(data)
         if pydantic := adapter(kind):
             return _decode_foreign(data, kind, pydantic.validate_json)
         return msgspec.json.decode(data, type=kind, dec_hook=_build_foreign)
@@ -118,7 +128,7 @@ def _build_foreign(kind: Any, value: Any) -> Any:
 
 def copy_object(value: Any, what: str) -> dict[str, Any]:
     """A JSON object, as it would be read back."""
-    data, read_back = _write_and_read(value, what)
+    data, read_back = write_and_read(value, what)
     copied: dict[str, Any] = read_back if type(value) is dict else decode(data, dict[str, Any], what)
     return copied
 

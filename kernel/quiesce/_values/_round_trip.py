@@ -7,7 +7,6 @@ under another, write asterisks for a secret, or leave a field out. So a Pydantic
 import dataclasses
 import functools
 import math
-import sys
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -145,13 +144,12 @@ def _inside(value: Any) -> Iterator[Any]:
             pending += [item for item in inner if type(item) not in _SCALARS]
 
 
-def check_whole(value: Any, data: bytes, read_back: Any, *, as_view: bool) -> None:
+def check_whole(value: Any, read_back: Any, *, has_null: bool, may_hold_dataclass: bool) -> None:
     """Raise `ValueError` for what msgspec writes wrongly without a word: NaN, and a Pydantic dataclass by its names."""
-    may_hold_dataclass = not as_view and "pydantic.dataclasses" in sys.modules
-    if not (may_hold_dataclass or b"null" in data) or (type(value) is type(read_back) and value == read_back):
+    if type(value) is type(read_back) and value == read_back:
         return
     for each in _inside(value):
-        if isinstance(each, float) and not math.isfinite(each) and b"null" in data:
+        if has_null and isinstance(each, float) and not math.isfinite(each):
             raise ValueError(f"JSON has no {each}. Use None or a text in its place.")
         is_nested = may_hold_dataclass and each is not value and is_pydantic_dataclass(each)
         if is_nested and (problem := _problem_in(each, each)):
@@ -159,7 +157,8 @@ def check_whole(value: Any, data: bytes, read_back: Any, *, as_view: bool) -> No
 
 
 def is_pydantic_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__is_pydantic_dataclass__")
+    """The value is asked first, since a class is slow to say no."""
+    return hasattr(value, "__is_pydantic_dataclass__") and hasattr(type(value), "__is_pydantic_dataclass__")
 
 
 def check_no_mask(value: Any) -> None:

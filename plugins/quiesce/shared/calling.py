@@ -40,6 +40,8 @@ async def call_for_model(
 def _content(value: Any) -> str | list[Text | Image]:
     if isinstance(value, str):
         return value
+    if not isinstance(value, (list, dict)):
+        return msgspec.json.encode(value).decode()
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict) and item.get("type") == "image" for item in items):
         try:

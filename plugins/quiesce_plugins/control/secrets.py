@@ -85,8 +85,12 @@ class _Vault:
 
     def redacted(self, value: Any) -> Any:
         """A copy without secrets, or None if it holds none."""
-        encoded = msgspec.json.encode(value) if self._in_json else b""
-        return self._scrub(msgspec.json.decode(encoded)) if any(form in encoded for form in self._in_json) else None
+        if not self._in_json:
+            return None
+        encoded = msgspec.json.encode(value)
+        if not any(form in encoded for form in self._in_json):
+            return None
+        return self._scrub(msgspec.json.decode(encoded))
 
     def _scrub(self, value: Any) -> Any:
         if isinstance(value, dict):

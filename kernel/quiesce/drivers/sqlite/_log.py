@@ -6,6 +6,7 @@ over. So no connection checkpoints by itself, and every checkpoint runs while th
 That rules out `wal_checkpoint(TRUNCATE)` too: if it cannot get the lock, it goes on without it.
 """
 
+import os
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ class WriteAheadLog:
     def __init__(self, path: Path, writer: sqlite3.Connection, copier: sqlite3.Connection) -> None:
         self.must_empty = False
         self.times_emptied = 0
-        self._file = Path(f"{path.resolve()}-wal")
+        self._file = f"{path.resolve()}-wal"
         self._writer = writer
         self._copier = copier  # a connection cannot checkpoint inside its own transaction
         copier.execute("PRAGMA synchronous = FULL")
@@ -44,7 +45,7 @@ class WriteAheadLog:
                 self.must_empty = False
                 if self._empty():
                     self.times_emptied += 1
-            elif self._file.stat().st_size > LONG:
+            elif os.stat(self._file).st_size > LONG:
                 self._checkpoint()
 
     def _checkpoint(self) -> bool:
@@ -64,7 +65,7 @@ class WriteAheadLog:
             if not self._checkpoint():
                 return False
             self._writer.execute(f"PRAGMA user_version = {version}")
-            return bool(self._file.stat().st_size <= _HEADER + _FRAME_HEADER + page_size)
+            return bool(os.stat(self._file).st_size <= _HEADER + _FRAME_HEADER + page_size)
         finally:
             self._cut_to(LONG)
 

@@ -10,7 +10,7 @@ from quiesce import CallError, Event, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.compaction import COMPACTION, Cause, Compaction, Compactor
 from quiesce.contracts.context import HANDLES_REFUSALS, MODEL
-from quiesce.contracts.messages import Message, Thinking
+from quiesce.contracts.messages import Message, Text, Thinking
 from quiesce.contracts.model import OVERFLOW, SAFETY, Reply, Request
 from quiesce.contracts.names import model_call
 from quiesce.shared.refusals import Conversation, LeftOut, after_a_stop, log_left_out, reply_despite_refusals, start_of
@@ -45,7 +45,15 @@ class Asker:
                 self._keep(compaction)
                 request = replace(request, messages=[*self._messages, *added])
             try:
-                return await self._despite_refusals(turn, request, key, can_compact)
+                shown = turn.shown
+                first: Reply | CallError
+                try:
+                    first = await _reply(_asking(turn), request, key)
+                    if first.stop != "refusal":
+                        return first
+                except CallError as error:
+                    first = error
+                return await self._despite_refusals(turn, request, key, can_compact, first, shown)
             except CallError as error:
                 if error.code == SAFETY:
                     self.note_stop()
@@ -79,21 +87,24 @@ class Asker:
             self._summary_failure = error
             return None
 
-    async def _despite_refusals(self, turn: Turn, request: Request, key: str, can_compact: bool) -> Reply:
-        asking = turn.with_context(**{HANDLES_REFUSALS: True})
+    async def _despite_refusals(
+        self, turn: Turn, request: Request, key: str, can_compact: bool, first: Reply | CallError, shown: int
+    ) -> Reply:
+        """`first` is how the request has fared, and `shown` is how much the turn had shown before it."""
         trials = 0
-        shown = turn.shown
 
         async def send(messages: list[Message], is_probe: bool) -> Reply:
             nonlocal trials, shown
             trials += 1
             if trials == 1:
-                return await _reply(asking, request, key)
+                if isinstance(first, CallError):
+                    raise first
+                return first
             trial = replace(request, messages=messages, isolated=is_probe)
             if turn.shown != shown and not is_probe:
                 turn.output(outputs.RETRACT, "the model is asked again")
                 shown = turn.shown
-            return await _reply(asking, trial, f"{key} trial {trials}")
+            return await _reply(_asking(turn), trial, f"{key} trial {trials}")
 
         async def shrink() -> Compaction | None:
             is_long = len(msgspec.json.encode(request)) >= _SMALLEST_WINDOW
@@ -118,14 +129,25 @@ class Asker:
             self.notices.append(change.notice)
 
 
+def _asking(turn: Turn) -> Turn:
+    return turn.with_context(**{HANDLES_REFUSALS: True})
+
+
 async def _reply(turn: Turn, request: Request, key: str) -> Reply:
     shown = turn.shown
     reply = await turn.call(model_call(turn.context[MODEL]), {"request": request}, key=key, type=Reply)
     if turn.shown == shown and not request.isolated:
         # the journal answered, and followers have dropped what an earlier attempt showed
-        if thinking := "".join(block.text for block in reply.message.content if isinstance(block, Thinking)):
+        thinking = ""
+        text = ""
+        for block in reply.message.content:
+            if isinstance(block, Thinking):
+                thinking += block.text
+            elif isinstance(block, Text):
+                text += block.text
+        if thinking:
             turn.output(outputs.THINKING, thinking)
-        if text := reply.message.text:
+        if text:
             turn.output(outputs.TEXT, text)
     return reply
 

@@ -64,9 +64,10 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 turn.output(outputs.RETRACT, "the reply is empty")
             continue
         was_empty = False
-        if reply.stop == "tool_calls" and reply.message.calls:
+        calls = reply.message.calls
+        if reply.stop == "tool_calls" and calls:
             say(reply.message)
-            if successor := await speaker.tools.run(reply.message.calls, say):
+            if successor := await speaker.tools.run(calls, say):
                 speaker = await speakers.hand_to(successor)
                 say(speaker.news)
             continue
@@ -76,7 +77,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
             if speaker.output.schema is not None:
                 raise Permanent(Answer(reply.message.text, stop="refusal").as_failure())
             return delivered(_answer(agent, speaker, reply, asker.notices), event)
-        if reply.stop == "max_tokens" and reply.message.calls:
+        if reply.stop == "max_tokens" and calls:
             raise Permanent(
                 f"the model ran out of tokens inside a tool call: raise max_tokens in [models.{speaker.model}]"
             )

@@ -50,10 +50,16 @@ class Toolbox:
 
         Returns the agent that one of them handed the conversation to.
         """
-        results = [ToolResult(call.id, UNFINISHED, is_error=True) for call in calls]
-        signatures = [_sorted_json((call.name, call.arguments)) for call in calls]
-        counts = [self._repeats.get(signature, (None, 0))[1] for signature in signatures]
-        transfers = [call for call in calls if call.name in self._successors]
+        results = []
+        signatures = []
+        counts = []
+        transfers = []
+        for call in calls:
+            results.append(ToolResult(call.id, UNFINISHED, is_error=True))
+            signatures.append(_sorted_json((call.name, call.arguments)))
+            counts.append(self._repeats.get(signatures[-1], (None, 0))[1])
+            if call.name in self._successors:
+                transfers.append(call)
 
         async def run_one(index: int) -> None:
             if calls[index].name in self._successors:

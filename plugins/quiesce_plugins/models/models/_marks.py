@@ -18,7 +18,7 @@ _MARKED = re.compile(mark("(.*?)"), re.DOTALL)
 
 def without_copied_marks(reply: Reply, request: Request) -> Reply:
     """Only from text that a prompt holds just so, since a tool may well be given such tags on purpose."""
-    if not any(_OPENING.encode() in msgspec.json.encode(call.arguments) for call in reply.message.calls):
+    if _OPENING not in msgspec.json.encode(reply.message.calls).decode():
         return reply
     prompts = "".join(message.text for message in request.messages if message.role == "user")
 

@@ -80,7 +80,9 @@ class Lane:
         return self._is_looked_up and await self.cost() is None
 
     async def meter(self, listener: Listener) -> Meter:
-        return Meter(listener, await self.cost())
+        if self._look_up is not None:
+            await self.cost()
+        return Meter(listener, self._cost)
 
     async def reply(self, request: Request, meter: Meter, turn: Turn) -> Reply:
         if self.shared is None:
