@@ -315,10 +315,11 @@ class Outcomes:
         self._skipped[entry.id] = entry
 
     def _drop_history(self) -> None:
-        for id in self._recorded_ids & self.open.keys():
-            step = self.open[id]
-            if step.on_turn:
-                heapq.heappush(self._ready, (-math.inf, step.order, step))
+        for entry in self._recorded:
+            step = self.open.get(entry.id)
+            if step and step.on_turn and entry.id in self._recorded_ids:
+                heapq.heappush(self._ready, (-math.inf, next(self._numbers), step))
+        self._recorded.clear()
         self._recorded_ids.clear()
         self._skipped.clear()
         self._is_out_of_patience = True

@@ -19,6 +19,10 @@ def test_in_memory(first):
     assert check_reruns(range(first, first + 100)) > 400
 
 
+def test_a_tool_that_is_cancelled_while_it_replays():
+    check_reruns(range(4275, 4299))
+
+
 @pytest.mark.parametrize("handlers", [12, pytest.param(500, marks=long)])
 @pytest.mark.parametrize("ledger", ["SQLite", "NATS"])
 async def test_in_real_time(ledger, handlers, request, tmp_path):
