@@ -26,7 +26,8 @@ async def answer(attempt: Attempt, step: Step, frame: Frame, args: Any = None) -
     sights = [parent.sight_below(each.name, each.stored, each.last) for each in stored]
     changed = {sight.name: _changed(sight, entry) for sight in sights}
     all_changed = {key for keys in changed.values() for key in keys}
-    if not entry.binding and (all_changed or arguments_changed(entry, args)):
+    is_stale = not entry.binding and bool(all_changed)
+    if is_stale or ((entry.recheck or not entry.binding) and arguments_changed(entry, args)):
         attempt.journal.reopen(entry)
         replay.match(entry.id)
         attempt.pass_turn(step)
@@ -44,7 +45,7 @@ async def answer(attempt: Attempt, step: Step, frame: Frame, args: Any = None) -
         writes = {key: staged for key, staged in writes.items() if key not in all_changed}
     for sight in sights:
         parent.note_read_below(sight)
-        attempt.claims.add_call(parent, entry.name, sight, () if replay.is_acknowledged else changed[sight.name])
+        attempt.claims.add_call(step, entry.name, sight, () if replay.is_acknowledged else changed[sight.name])
     parent.merge(writes, entry)
     if entry.waited:
         parent.note_wait_ended()

@@ -97,6 +97,11 @@ class Attempt:
             self.replay.drop_observed(frame)
             self.claims.drop(frame)
 
+    def note_wait_ended(self, frame: Frame) -> None:
+        """Time has passed, so what the frame reads from now on is new."""
+        self.reads.forget_bound()
+        frame.note_wait_ended()
+
     def note_awake(self) -> None:
         self.journal.status.clear_waits()
 
@@ -137,7 +142,7 @@ class Attempt:
         if self._is_new(frame, entry):
             self.replay.check_effects(entry, frame.given)
         self.replay.replace_undos()
-        store_deadlines(self, frame)
+        store_deadlines(frame, binding=False)
         self.note_awake()
         self.flight.effect_unsaved()
         try:

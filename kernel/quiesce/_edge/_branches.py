@@ -7,8 +7,9 @@ some library starts only now and then changes no other's name.
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import Context
+from itertools import count
 from typing import Any, NamedTuple
 
 from .._values import _json
@@ -19,6 +20,7 @@ FIRST = "."  # the name of the task in which the frame's code began
 _DEFAULT_NAME = re.compile(r"Task-\d+")
 _NAME_LENGTH = 8
 _DEEPEST = 8  # below this a name stops growing, or a chain of tasks would give each a longer one
+_numbers = count()
 
 
 class Branch:
@@ -26,6 +28,7 @@ class Branch:
         self.task = task
         self.parent = parent
         self.line = line  # that started it
+        self.number = next(_numbers)
         self.name = FIRST
         self.counts: dict[bytes, int] = {}  # of its steps, by their kind
         self.started = Counter[str]()  # the tasks that it has started, by their function
@@ -72,6 +75,13 @@ class Branches:
         """None in a task that some other code started."""
         self._name_new_ones()
         return self._by_task.get(running_task())  # type: ignore[arg-type]
+
+    def is_running(self, name: str) -> bool:
+        return name in self._by_name
+
+    def in_order(self, tasks: Iterable[Task]) -> list[Task]:
+        """That in which they were started."""
+        return sorted(tasks, key=lambda task: self._by_task[task].number if task in self._by_task else -1)
 
     def may_still_come(self, name: str, asker: str) -> bool:
         """Whether a branch is running, or one that may yet start it, other than the asker and those above it."""

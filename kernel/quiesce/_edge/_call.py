@@ -128,6 +128,8 @@ class Calls:
         if self.traced is not None:
             traced = self.traced[frame.id] = _trace_call(frame, tool, args)
         if step.id in attempt.journal.entries and (entry := await answer(attempt, step, frame, args)):
+            if is_keyed:
+                attempt.claims.add_keyed_call(entry, args)
             return outcome_of(entry)
         await attempt.begin(step, frame, args, tool)
         if traced:
@@ -139,6 +141,8 @@ class Calls:
                 traced.end = attempt.runtime.clock()
         if traced and cause:
             traced.place = raised_at(cause)
+        if is_keyed:
+            attempt.claims.add_keyed_call(entry, args)
         if is_keyed and not entry.binding:
             attempt.journal.remember_arguments(entry, args)
         return outcome_of(entry, cause)

@@ -7,58 +7,78 @@ the claims on it are true. A later read of the same key by the same code, as in 
 
 from collections.abc import Collection, Iterable
 from itertools import islice
+from typing import Any
 
 import msgspec
 
 from .._storage._journal import Journal
 from .._storage._state import Reads
 from .._values._errors import Stale
+from .._values._records import WAIT, Entry
+from ._branches import FIRST
 from ._frame import Frame
 from ._sight import Sight
+from ._step import Step
 
-_CHECKED_BEFORE_AN_EFFECT = (
-    32  # of each frame's latest writes. To check all each time would make a long turn quadratic.
-)
+# Of each frame's latest writes. To check all each time would make a long turn quadratic, and the edge does check all.
+_CHECKED_BEFORE_AN_EFFECT = 4
 
 
 class _Claim:
-    def __init__(self, sight: Sight, read_entry: str | None, stale: Collection[str]) -> None:
+    stale: Collection[str] = ()  # the keys that had changed already when the journal answered a call
+    only: Collection[str] | None = None  # once it has been superseded, the keys that it still holds for
+    is_wait = False
+
+    def __init__(self, step: Step, sight: Sight, *, is_call: bool = False) -> None:
         self.sight = sight
-        self.read_entry = read_entry  # None if a call that has finished made the read
-        self.stale = stale  # the keys that had changed already when the journal answered that call
-        self.only: Collection[str] | None = None  # once it has been superseded, the keys that it still holds for
+        self.branch = step.branch or FIRST
+        self.entry = None if is_call else step.id  # that a conflict can make the next attempt read again
 
     def holds_for(self, key: str) -> bool:
         return self.sight.covers(key) if self.only is None else key in self.only
+
+    def is_true(self, key: str, value: bytes | None) -> bool:
+        if self.is_wait and value is None:  # another turn that waited for it has cleared it away
+            return True
+        return self.sight.stored.get(key) == value
 
 
 class Claims:
     def __init__(self, journal: Journal, reads: Reads) -> None:
         self._journal = journal
         self._reads = reads
-        self._latest: dict[Frame, dict[tuple[str, str], _Claim]] = {}  # by the tool that read, or "", and the name
+        self._latest: dict[Frame, dict[tuple[str, str], list[_Claim]]] = {}  # by the tool that read, and the name
         self._all: dict[Frame, list[_Claim]] = {}
         self._on_key: dict[str, list[_Claim]] = {}
         self._on_span: dict[_Claim, None] = {}
         self._derived: dict[str, list[str]] = {}  # the entries of reads that saw what the turn had staged for a key
-        self._staked: set[str] = set()
+        self._keyed_calls: list[tuple[str, Any]] = []
+        self._staked: dict[str, bytes | None] = {}  # the keys that have been checked, with their values then
 
-    def add_read(self, frame: Frame, sight: Sight, entry: str) -> None:
-        """The frame's own code has read something."""
+    def add_read(self, step: Step, sight: Sight) -> None:
+        frame = step.parent
         if frame.parent and frame.parent.is_shadowed(sight.name):
-            self._derived.setdefault(sight.name, []).append(entry)
+            self._derived.setdefault(sight.name, []).append(step.id)
         else:
-            self._add(frame, "", _Claim(sight, entry, ()))
+            self._add(frame, "", _Claim(step, sight))
 
-    def add_call(self, frame: Frame, tool: str, sight: Sight, stale: Collection[str] = ()) -> None:
-        """A call that the frame made has read something."""
-        if stale or not frame.is_shadowed(sight.name):
-            self._add(frame, tool, _Claim(sight, None, stale))
+    def add_wait(self, step: Step, key: str, value: bytes) -> None:
+        if not step.parent.is_shadowed(key):
+            claim = _Claim(step, Sight(key, {key: value}, None, {key: value}))
+            claim.is_wait = True
+            self._add(step.parent, "", claim)
 
-    def note_waited_for(self, frame: Frame, key: str) -> None:
-        """The wait has shown the frame a newer value."""
-        if claim := self._latest.get(frame, {}).pop(("", key), None):
-            self._supersede(frame, claim)
+    def add_call(self, step: Step, tool: str, sight: Sight, stale: Collection[str] = ()) -> None:
+        """A call that has finished had read something."""
+        if stale or not step.parent.is_shadowed(sight.name):
+            claim = _Claim(step, sight, is_call=True)
+            claim.stale = stale
+            self._add(step.parent, tool, claim)
+
+    def add_keyed_call(self, entry: Entry, args: Any) -> None:
+        """The journal answers such a call whatever its arguments, which may come from a read."""
+        if entry.effect == "none" and self._latest:
+            self._keyed_calls.append((entry.id, args))
 
     def drop(self, frame: Frame) -> None:
         self._latest.pop(frame, None)
@@ -68,9 +88,13 @@ class Claims:
 
     def _add(self, frame: Frame, tool: str, claim: _Claim) -> None:
         latest = self._latest.setdefault(frame, {})
-        if earlier := latest.get((tool, claim.sight.name)):
-            self._supersede(frame, earlier)
-        latest[tool, claim.sight.name] = claim
+        standing = [claim]
+        for earlier in latest.get((tool, claim.sight.name), ()):
+            if _is_still_in_use(frame, earlier, claim):
+                standing.append(earlier)
+            else:
+                self._supersede(frame, earlier)
+        latest[tool, claim.sight.name] = standing
         if frame.parent:
             self._all.setdefault(frame, []).append(claim)
         if claim.sight.is_span:
@@ -109,14 +133,12 @@ class Claims:
         if not (self._on_key or self._on_span):
             return set()
         staked = {key: claims for key in keys if frame.shadows(key) and (claims := self._on(key))}
-        self._staked.update(staked)
-        changed = []
         for key, claims in staked.items():
             if any(key in claim.stale for claim in claims):
                 raise self._journal.diverged(f'"{key}" has changed since this turn read it, and the turn writes it')
-            value = await self._reads.value_of(key)
-            if any(claim.sight.stored.get(key) != value for claim in claims):
-                changed.append(key)
+        values = await self._reads.values_of(staked)
+        self._staked |= values
+        changed = [key for key in staked if not all(claim.is_true(key, values[key]) for claim in staked[key])]
         if changed:
             raise Stale(changed)
         return {*staked}
@@ -126,7 +148,23 @@ class Claims:
 
         It must still repeat its effects, so it commits only what it would have done had it read them at first.
         """
-        for key in self._staked.intersection(changed):
-            for id in [*(claim.read_entry for claim in self._on(key)), *self._derived.get(key, ())]:
-                if entry := self._journal.entries.get(id or ""):
-                    self._journal.put(msgspec.structs.replace(entry, done=False, read=None))
+        journal = self._journal
+        is_any_read_again = False
+        for key in self._staked.keys() & changed:
+            for id in [*(claim.entry for claim in self._on(key)), *self._derived.get(key, ())]:
+                entry = journal.entries.get(id or "")
+                value = self._staked[key]
+                if entry and entry.name != WAIT:
+                    journal.put(msgspec.structs.replace(entry, done=False, read=None))
+                elif entry and value is not None:
+                    journal.put(msgspec.structs.replace(entry, result=msgspec.Raw(value)))
+                is_any_read_again |= entry is not None
+        for id, args in self._keyed_calls if is_any_read_again else ():
+            journal.recheck_arguments(id, args)
+
+
+def _is_still_in_use(frame: Frame, earlier: _Claim, later: _Claim) -> bool:
+    """Whether a read was another task's, which may yet write what it makes of it."""
+    if frame.outcomes is None or later.branch.startswith(earlier.branch):
+        return False
+    return frame.outcomes.branches.is_running(earlier.branch)

@@ -17,6 +17,7 @@ from .._values._event import Event
 from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord, Wait
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
+from ._timers import store_deadlines
 
 
 async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRecord:
@@ -64,6 +65,7 @@ async def park(attempt: Attempt, wake_at: float | None) -> None:
     journal.take_back([usage for frame in held for usage in frame.usage])  # their hooks will record it again
     status.waits = [_with_first_start(wait, journal.since) for wait in attempt.flight.waits]
     status.was_held = bool(held)
+    status.stalls = 0
     # A turn that is only held does not count as waiting: it needs nothing from outside, and goes on by itself.
     if not all(wait.held for wait in status.waits):
         status.waiting = sorted({wait.key for wait in status.waits})
@@ -87,6 +89,9 @@ async def park(attempt: Attempt, wake_at: float | None) -> None:
 
 async def store_waits(attempt: Attempt) -> None:
     """The same, for a turn that waits and stays awake."""
+    for frame, waiter in attempt.flight.waiters.items():
+        if not waiter.wait.held:
+            store_deadlines(frame, binding=True)
     async with attempt.session.lock:
         await _store_waiters(attempt, [wait for wait in attempt.flight.waits if not wait.held], binds=True)
     attempt.session.place.leave()

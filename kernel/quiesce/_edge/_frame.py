@@ -46,6 +46,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
     branch: str = ""  # of its parent's code, that made the call
     tool_entered: bool = False
+    has_steps: bool = False  # other than reads and timers
     has_parallel_calls: bool = False  # it has made a call from a second task
     usage: tuple[Usage, ...] = ()  # what hooks recorded for it before its tool was entered
     in_thread: bool = False

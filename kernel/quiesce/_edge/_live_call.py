@@ -54,7 +54,7 @@ class LiveCall:
                 problem = await self._problem(error) if error else None
                 await attempt.take_turn(self._step)
                 changed = frame.changed_by_siblings() if frame.seen else []
-                can_run_again = self._effect == "none" and not frame.step_counts  # it made no call of its own either
+                can_run_again = self._effect == "none" and not frame.has_steps  # it made no call of its own either
                 if not (changed and can_run_again):
                     break
                 frame.start_over()
@@ -237,7 +237,7 @@ class LiveCall:
         for name, sight in frame.seen.items():
             if name not in changed:
                 entry.seen |= sight.digests()
-            attempt.claims.add_call(parent, frame.name, sight)
+            attempt.claims.add_call(self._step, frame.name, sight)
         if not entry.error:
             entry.result = result
             if frame.writes or frame.log or frame.events or frame.deliveries:

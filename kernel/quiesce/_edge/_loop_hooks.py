@@ -7,6 +7,7 @@ kernel wraps those methods on the loop that it runs on. Whatever belongs to no t
 import asyncio
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -39,6 +40,7 @@ class _Hooks:
         self._call_later = loop.call_later
         self._create_task = loop.create_task
         self._unstarted: dict[FrameType, Unstarted] = {}
+        self._cancelled: dict[Outcomes, dict[asyncio.Task[Any], Callable[[], object]]] = {}
 
     def call_soon(self, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         frame = task_owner.get(None) if context is None else context.get(task_owner)
@@ -55,7 +57,11 @@ class _Hooks:
             if call := call_of_as_completed():
                 return self._start_later(call, outcomes, FirstStep(subject, callback, context))
             outcomes.branches.add(subject, outcomes.branches.origin())
-        handle = self._call_soon(callback, *args, context=context)
+        if is_task and context is not None and _is_cancelled_by_a_scope(args):
+            self._wake_later(outcomes, subject, partial(context.run, callback, *args))
+            handle = None  # a future keeps none
+        else:
+            handle = self._call_soon(callback, *args, context=context)
         if isinstance(subject, anyio.CancelScope) or (is_task and _is_cancelled_future(args)):
             outcomes.note_cancel()
         else:
@@ -73,6 +79,18 @@ class _Hooks:
         for step in self._unstarted.pop(call).in_order():
             outcomes.branches.add(step.task, origin)
             self.call_soon(step.callback, context=step.context)
+
+    def _wake_later(self, outcomes: Outcomes, task: asyncio.Task[Any], wake: Callable[[], object]) -> None:
+        """A cancel scope goes through the scopes inside it in the order of a set."""
+        if outcomes not in self._cancelled:
+            self._cancelled[outcomes] = {}
+            self._call_soon(self._wake, outcomes, context=Context())
+        self._cancelled[outcomes][task] = wake
+
+    def _wake(self, outcomes: Outcomes) -> None:
+        wakes = self._cancelled.pop(outcomes)
+        for task in outcomes.branches.in_order(wakes):
+            wakes[task]()
 
     def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         frame = task_owner.get(None)
@@ -94,14 +112,20 @@ def _is_cancelled_future(args: tuple[Any, ...]) -> bool:
     return len(args) == 1 and isinstance(args[0], asyncio.Future) and args[0].cancelled()
 
 
+def _is_cancelled_by_a_scope(args: tuple[Any, ...]) -> bool:
+    message = getattr(args[0], "_cancel_message", None) if _is_cancelled_future(args) else None
+    return isinstance(message, str) and message.startswith("Cancelled via cancel scope")
+
+
 def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Context | None) -> Timer | None:
     frame = task_owner.get(None) if context is None else context.get(task_owner)
     if not (isinstance(frame, Frame) and frame.task and frame.attempt):
         return None
     task = asyncio.current_task()
-    if task is None or is_idle(task):  # a connection's own callback sets timers too
-        return None
-    if task is not frame.task and not (frame.outcomes and task in frame.outcomes.branches):
+    if task is None:  # a connection's own callback sets timers too
+        if not isinstance(getattr(callback, "__self__", None), (asyncio.Future, asyncio.Event, anyio.CancelScope)):
+            return None
+    elif is_idle(task) or not (task is frame.task or (frame.outcomes and task in frame.outcomes.branches)):
         return None
     frame.attempt.outcomes_of(frame)
     return Timer(frame.attempt, frame, when, callback, args, copy_context() if context is None else context)

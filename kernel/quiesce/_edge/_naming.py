@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def name_step(attempt: "Attempt", parent: Frame, name: str, identity: bytes) -> Step:
+    parent.has_steps = True
     return _name(attempt, parent, _kind(name, identity), parent.step_counts)
 
 

@@ -30,7 +30,7 @@ from ._branches import Branches, are_related
 from ._flight import PATIENCE, Flight
 from ._frame import Frame
 from ._replay import Replay
-from ._resting import first_at_work
+from ._resting import first_at_work, is_behind_a_lock, place_of
 from ._step import Step
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _MOST_ROUNDS = 10_000  # of the event loop. Code that is busy for longer spins until it gets an outcome.
 _ROUNDS_OF_CANCELS = 12
 _FIRST_LOOK = 0.005
+_LOCK_PATIENCE = 2.0
 _EFFORT = 5000
 
 
@@ -47,6 +48,7 @@ class Outcomes:
         assert frame.task
         self.branches = Branches(frame.task, frame.step_counts | frame.observation_counts)
         self.timers: dict[Timer, None] = {}  # that are pending
+        self.claimed_timers: set[str] = set()  # the entries of pending timers that the code has set again
         self.open: dict[str, Step] = {}
         self.is_closed = False
         self._frame = frame
@@ -136,7 +138,8 @@ class Outcomes:
     def remove(self, step: Step) -> None:
         step.on_turn = None
         self.open.pop(step.id, None)
-        self._recorded_ids.discard(step.id)
+        if not step.is_timer:  # one that is cancelled before its turn was not the recorded one
+            self._recorded_ids.discard(step.id)
         self.has_looked(step)
         self.pass_turn(step)
 
@@ -279,6 +282,8 @@ class Outcomes:
 
     def _get_unstuck(self, awaited: Entry) -> bool:
         """Do what may lead the code to ask for the awaited outcome. False if nothing can."""
+        if awaited.name == TIMER and any(timer.stand_for(awaited) for timer in [*self.timers]):
+            return True
         if self._put_in(awaited, lambda step: step.branch == awaited.branch or not awaited.branch):
             return True
         if not self._has_nobody_at_work():
@@ -348,14 +353,20 @@ class Outcomes:
         self._next_look = None
         waited = self._loop.time() - self._stuck_since
         self._is_out_of_patience = waited > PATIENCE
-        sleeping = any(timer.is_sleep and not timer.is_due for timer in self.timers)
+        sleeping = next((timer.task for timer in self.timers if timer.is_sleep and not timer.is_due), None)
         held: list[object] = [timer.action for timer in self.timers]
-        at_work = sleeping or first_at_work({*self.branches}, self._flight.tasks_at_rest(), held, _EFFORT)
+        resting = self._flight.tasks_at_rest()
+        at_work = sleeping or first_at_work({*self.branches}, resting, held, _EFFORT)
+        # Its own tasks may hold what another turn needs before that one lets go of the lock.
+        is_locked_out = at_work and waited > _LOCK_PATIENCE and is_behind_a_lock(at_work)
+        if at_work and is_locked_out and (stalled := self._replay.stall(place_of(at_work))):
+            return self._flight.halt(stalled)
+        self._is_out_of_patience = waited > PATIENCE
         if self._is_out_of_patience or not at_work:
             self._is_nobody_at_work = True
-            self.stir()
-        else:
-            self._next_look = self._loop.call_later(min(waited, 1), self._look, context=self._unowned)
+            return self.stir()
+        self._next_look = self._loop.call_later(min(waited, 1), self._look, context=self._unowned)
+        return None
 
     def _note_progress(self) -> None:
         self._is_nobody_at_work = False

@@ -103,6 +103,7 @@ async def _note_given_up(attempt: Attempt, step: Step, entry_name: str | None) -
     await attempt.take_turn(step)
     if entry_name:
         attempt.replay.note_given_up(step, entry_name)
+        attempt.note_wait_ended(step.parent)  # a poll may end its wait with a time-out
 
 
 def _adopt_rival(attempt: Attempt, step: Step, frame: Frame) -> None:

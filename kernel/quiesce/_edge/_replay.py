@@ -8,7 +8,7 @@ import msgspec
 from .._storage._journal import Journal
 from .._storage._state import Reads
 from .._values import _json
-from .._values._errors import Diverged
+from .._values._errors import Diverged, Parked, Stalled
 from .._values._records import ID, NOW, READ, SLEEP, TIMER, UNDO, VERSION, WAIT, Entry
 from ._drift import explain, spellings
 from ._flight import Flight
@@ -16,6 +16,7 @@ from ._frame import Frame
 from ._naming import next_id
 from ._step import Step
 
+_MOST_STALLS = 15
 Schema = Mapping[str, Any]
 _NOT_HANDED_OVER = (NOW, ID, VERSION, UNDO)  # the code gets these without awaiting them
 
@@ -37,6 +38,7 @@ class Replay:
         self._below: dict[str, list[Entry]] = {}  # by each frame above them
         self._names: set[str] = set()
         self._sleeps: dict[str, dict[str, Entry]] = {}  # that are unmatched, by their parent
+        self._pending_timers: dict[str, list[Entry]] = {}  # by their parent
         self._tentative: list[Entry] = []  # used by this attempt; they bind with its next effect or wait
         self._observed: dict[
             Frame, list[Entry]
@@ -51,6 +53,8 @@ class Replay:
     def _index(self, entry: Entry) -> None:
         if entry.alias:
             self.aliases[entry.alias] = entry.id
+        if entry.name == TIMER and not entry.done:
+            self._pending_timers.setdefault(entry.path[-1], []).append(entry)
         if entry.name == UNDO:
             self._old_undos.setdefault(_undo_kind(entry), {})[entry.id] = entry
         if not entry.binding and entry.effect == "none":
@@ -78,6 +82,9 @@ class Replay:
         own = [entry for entry in self.unmatched_below(frame) if entry.path[-1] == frame.id]
         handed = [entry for entry in own if entry.binding and entry.order and entry.name not in _NOT_HANDED_OVER]
         return sorted(handed, key=lambda entry: (entry.before or entry.order, not entry.before, entry.order))
+
+    def pending_timers_of(self, frame: Frame) -> list[Entry]:
+        return self._pending_timers.get(frame.id, [])
 
     def unmatched_sleeps(self, parent: Frame) -> Iterable[Entry]:
         return self._sleeps.get(parent.id, {}).values()
@@ -107,6 +114,11 @@ class Replay:
 
     # What this attempt adds
 
+    def record_unless_stopped(self, frame: Frame, entry: Entry) -> None:
+        """A `finally` block also runs when its attempt is stopped. What it sees then is not what the turn sees."""
+        if frame.in_once or not self._flight.stop:
+            self.record(entry)
+
     def record(self, entry: Entry) -> None:
         self._journal.put(entry)
         if entry.binding:
@@ -119,7 +131,7 @@ class Replay:
         self._tentative.append(entry)
 
     def observe(self, frame: Frame, entry: Entry) -> None:
-        if not frame.in_once:  # which is never entered again
+        if not (frame.in_once or self._flight.stop):  # a "once" call is never entered again
             self._observed.setdefault(frame, []).append(entry)
 
     def note_given_up(self, step: Step, name: str) -> None:
@@ -147,7 +159,7 @@ class Replay:
     def unbound(self) -> Unbound:
         """All that this attempt has seen and that does not bind yet."""
         # A tool that has made no call of its own has nothing to repeat, and is better off seeing the present.
-        lists = [self._tentative, *(entries for frame, entries in self._observed.items() if frame.step_counts)]
+        lists = [self._tentative, *(entries for frame, entries in self._observed.items() if frame.has_steps)]
         return Unbound([entry for entries in lists for entry in entries], [(each, len(each)) for each in lists])
 
     def note_bound(self, unbound: Unbound) -> None:
@@ -167,7 +179,7 @@ class Replay:
             answer = 0 if self._has_passed(frame) else latest
             entry = Entry(id, VERSION, (*frame.path, frame.id), result=msgspec.Raw(b"%d" % answer))
         if not entry.binding:
-            self.record(entry)
+            self.record_unless_stopped(frame, entry)
         return int(bytes(entry.result))
 
     def _has_passed(self, frame: Frame) -> bool:
@@ -183,7 +195,9 @@ class Replay:
     # Undo calls
 
     def register(self, undo: Entry) -> bool:
-        """Note an undo call. False if the journal had it already."""
+        """Note an undo call. False if the journal had it already, or the turn is only being parked."""
+        if isinstance(self._flight.stop, Parked):
+            return False
         earlier = self._journal.entries.get(undo.id)
         if earlier:
             self._old_undos.get(_undo_kind(earlier), {}).pop(earlier.id, None)
@@ -219,6 +233,14 @@ class Replay:
     def check_effects(self, instead: Entry | None = None, args: Any = None) -> None:
         if self.missing_effects:
             raise self._journal.diverged(explain([*self.missing_effects.values()], instead, args))
+
+    def stall(self, place: str) -> Exception | None:
+        """Why to stop a rerun whose next outcome is for a task that others keep from a lock. None if it is no use."""
+        status = self._journal.status
+        if status.stalls >= _MOST_STALLS:
+            return None
+        status.stalls += 1
+        return Stalled(f"its rerun needs a lock that is held elsewhere, at {place}")
 
     def out_of_order(self, late: Entry, early: Entry, line: str | None) -> Diverged:
         where = f" at {line}" if line else ""

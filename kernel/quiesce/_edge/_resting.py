@@ -110,6 +110,10 @@ def _may_be_own(each: Any, longest: int) -> bool:
     return not str(type(each).__module__).startswith(_KERNEL)
 
 
+def is_behind_a_lock(task: Task) -> bool:
+    return any(frame.f_code.co_name.startswith("acquire") for frame in _stack_of(task.get_coro()))
+
+
 def place_of(task: Task) -> str:
     """The line at which a task's own code is blocked."""
     frames = list(_stack_of(task.get_coro()))

@@ -130,7 +130,7 @@ async def _read(attempt: Attempt, step: Step, name: str, running_in: Frame) -> S
         if attempt.reads.damaged.isdisjoint(stored):  # the journal must hold nothing that cannot be read back
             attempt.replay.observe(reader, step.entry(READ, read=sight.as_record()))
     attempt.replay.match(step.id)
-    attempt.claims.add_read(reader, sight, step.id)
+    attempt.claims.add_read(step, sight)
     reader.known[name] = sight
     if reader.parent:
         reader.seen[name] = sight

@@ -16,7 +16,7 @@ import msgspec
 
 from .._storage._waking import task_owner
 from .._values import _json
-from .._values._records import TIMER
+from .._values._records import TIMER, Entry
 from ._frame import Frame
 from ._naming import name_observation
 from ._places import calling_code
@@ -47,7 +47,7 @@ class Timer:
         self._left = 0.0  # while it is paused
 
         function = getattr(callback, "__qualname__", "")
-        self.is_sleep = function.endswith(("set_result", "_set_result_unless_cancelled"))
+        self.is_sleep = function.endswith(("set_result", "_set_result_unless_cancelled")) and math.isfinite(when)
         # Its length may be random, or what is left of some other time. So it is known by the function that sets it.
         code = calling_code()
         self._step = name_observation(attempt, frame, f"timer {code and code.f_code.co_name} {self.is_sleep}")
@@ -55,6 +55,7 @@ class Timer:
         self.branch = self._step.branch
         self._clock_ahead = attempt.runtime.clock() - self._loop.time()  # of the event loop's
         self._due = when  # which is sooner if an earlier attempt set it
+        self._seconds = when - self._loop.time()
         self._stored = attempt.journal.entries.get(self._step.id)
         self._start()
 
@@ -82,13 +83,39 @@ class Timer:
             self._run_out()
             return
         self._arm(self._when)
-        if self._stored and not self._stored.done:
+        if self._stored and self._is_like(self._stored):
+            self._outcomes.claimed_timers.add(self._stored.id)
+        if self._attempt.replay.pending_timers_of(self._step.parent):
             # Not before then, for the history may show that the code left the timer's block in time.
             self._outcomes.after_history(self._keep_stored_end)
 
+    def _is_like(self, entry: Entry) -> bool:
+        is_as_long = math.isclose(entry.seconds or 0, self._seconds, rel_tol=0.01, abs_tol=0.05)
+        return is_as_long and entry.branch == self.branch and entry.waited == self.is_sleep
+
+    def _adopt(self, entry: Entry) -> None:
+        """A deploy has moved the timer to another function, or put another before it."""
+        self._attempt.rename(self._step, entry.id)
+        self._stored = entry
+
+    def stand_for(self, ran_out: Entry) -> bool:
+        """Take the place of a recorded timer that no code has set again, if this can be that one."""
+        if self._step.id in self._outcomes.claimed_timers or self.is_due or not self._is_like(ran_out):
+            return False
+        self._adopt(ran_out)
+        self._run_out()
+        return True
+
     def _keep_stored_end(self) -> None:
-        assert self._stored
         if self._is_cancelled or self.is_due:
+            return
+        claimed = self._outcomes.claimed_timers
+        for entry in () if self._step.id in claimed else self._attempt.replay.pending_timers_of(self._step.parent):
+            if entry.id not in claimed and entry.id not in self._outcomes.open and self._is_like(entry):
+                claimed.add(entry.id)
+                self._adopt(entry)
+                break
+        if self._stored is None or self._stored.done:
             return
         self._due = min(self._due, _json.decode(self._stored.result) - self._clock_ahead)
         if self._due > self._loop.time():
@@ -118,7 +145,7 @@ class Timer:
         stored = self._stored
         if not (stored and stored.done):
             self._step.order = attempt.journal.next_order()
-            entry = self._step.entry(TIMER)
+            entry = self._step.entry(TIMER, seconds=self._seconds, waited=self.is_sleep)
             if stored and stored.binding:  # the turn was parked on it, so it stays run out, as a wait's time-out does
                 entry.binding = True
                 attempt.journal.put(entry)
@@ -169,6 +196,8 @@ class Timer:
         if stored:
             until = min(until, _json.decode(stored.result))
         self._stored = self._step.entry(TIMER, done=False, binding=binding, result=msgspec.Raw(_json.dumps(until)))
+        self._stored.seconds = self._seconds
+        self._stored.waited = self.is_sleep
         self._attempt.journal.put(self._stored)
 
     def pause(self) -> None:
@@ -204,10 +233,10 @@ def pending_timers(attempt: "Attempt") -> list[Timer]:
     return [timer for frame in attempt.flight.live if frame.outcomes for timer in frame.outcomes.timers]
 
 
-def store_deadlines(attempt: "Attempt", frame: Frame) -> None:
-    """Before an effect, keep the ends of the time-outs around it. Others may guard I/O, which a rerun begins anew."""
+def store_deadlines(frame: Frame, *, binding: bool) -> None:
+    """Keep the ends of the time-outs around an effect or a wait. Others may guard I/O, which a rerun begins anew."""
     for call in frame.lineage():
         if call.parent and call.parent.outcomes:
             for timer in call.parent.outcomes.timers:
                 if not timer.is_sleep and call.branch.startswith(timer.branch):
-                    timer.store(binding=False)
+                    timer.store(binding=binding)

@@ -100,7 +100,7 @@ class Turn(LowLevel):
         if entry is None:
             entry = step.entry(NOW, result=msgspec.Raw(_json.dumps(attempt.runtime.clock())))
         if not entry.binding:
-            attempt.replay.record(entry)
+            attempt.replay.record_unless_stopped(self._frame, entry)
         return float(_json.decode(entry.result))
 
     def new_id(self) -> str:

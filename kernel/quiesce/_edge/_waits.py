@@ -30,7 +30,7 @@ async def wait(attempt: Attempt, parent: Frame, key: str, timeout: float | None,
     async def work(frame: Frame) -> Entry:
         entry = await answer(attempt, step, frame) or await _Wait(attempt, step, frame, WAIT).run(key, timeout, reason)
         if not entry.error:
-            attempt.claims.note_waited_for(parent, key)
+            attempt.claims.add_wait(step, key, bytes(entry.result))
         return entry
 
     entry = await perform(attempt, step, "wait", work, entry_name=WAIT)
@@ -203,6 +203,5 @@ class _Wait:
         if end.value is None:
             entry.error = Problem(f'"{wait.key}" was not set in time', "timeout", False)
         attempt.replay.record(entry)
-        attempt.reads.forget_bound()
-        self._step.parent.note_wait_ended()
+        attempt.note_wait_ended(self._step.parent)
         return entry

@@ -21,7 +21,17 @@ from .._storage._runtime import MAX_BACKOFF, Runtime, logger
 from .._storage._session import Session
 from .._storage._waking import Signal
 from .._values._decoding import UNREADABLE, Unreadable
-from .._values._errors import Cancelled, Conflict, Diverged, Fenced, Interrupted, LedgerError, Parked, Permanent
+from .._values._errors import (
+    Cancelled,
+    Conflict,
+    Diverged,
+    Fenced,
+    Interrupted,
+    LedgerError,
+    Parked,
+    Permanent,
+    Stalled,
+)
 from .._values._records import ENDING, Delivery, TurnRecord
 from ._kept import KeptTurns
 from ._retrying import back_off
@@ -306,6 +316,9 @@ class Runner:
         journal = attempt.journal
         if isinstance(error, Fenced):
             raise error
+        if isinstance(error, Stalled):
+            logger.warning('session "%s" will be tried again, since %s', self.session.name, error)
+            await self._leave_now(attempt.delivery, journal, self.runtime.backoff(journal.status.stalls))
         if isinstance(error, Interrupted):
             logger.info('session "%s" was interrupted, and will resume: %s', self.session.name, error)
             await self._leave_now(attempt.delivery, journal, 0 if self.draining else self.runtime.settings.backoff)

@@ -123,6 +123,11 @@ class Journal:
         entry.arguments = ""
         self._keyed.append((entry, args))
 
+    def recheck_arguments(self, id: str, args: Any) -> None:
+        """Have the next attempt make a keyed call again, though it binds, unless it has the same arguments."""
+        if entry := self.entries.get(id):
+            self.put(msgspec.structs.replace(entry, recheck=True, arguments=_digest(args)))
+
     def digest_arguments(self) -> None:
         for entry, args in self._keyed:
             if not entry.binding:

@@ -195,14 +195,14 @@ class Reads:
         if cell.is_damaged:
             self.damaged.add(key)
 
-    async def value_of(self, key: str) -> bytes | None:
-        """Read a key that a commit is to guard."""
-        if key not in self.cells and not self.misses(key):
-            covering = next(listing for listing in self.listings.values() if listing.covers(key))
-            if key not in covering.value:
-                self.cells[key] = Cell(Stored(None, 0))
-        values, _ = await self.load(key, checked=False)
-        return values.get(key)
+    async def values_of(self, keys: Collection[str]) -> dict[str, bytes | None]:
+        """Read keys that a commit is to guard."""
+        cells = {key: self.cells[key] for key in keys if key in self.cells}
+        for key in keys if self.listings else ():
+            if key not in cells and any(each.covers(key) and key not in each.value for each in self.listings.values()):
+                cells[key] = Cell(Stored(None, 0))  # a scan found it absent
+        cells |= await _read_each(self._ledger, [key for key in keys if key not in cells])
+        return {key: self.cells.setdefault(key, cell).value for key, cell in cells.items()}
 
     async def _get(self, key: str) -> Stored:
         if key in self._written and asyncio.get_running_loop().time() < self._written_until:

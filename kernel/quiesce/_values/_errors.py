@@ -88,6 +88,10 @@ class Interrupted(Exception):
     """The worker cannot go on. The turn is not at fault, and resumes from its journal."""
 
 
+class Stalled(Interrupted):
+    """The turn lets go of what it holds, and tries again later."""
+
+
 class Fenced(Exception):
     """Another worker has written to the session."""
 

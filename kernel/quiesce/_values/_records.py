@@ -136,9 +136,10 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     alias: str = ""  # its id among the steps of that task alone
     before: int = 0  # if a rerun put it in ahead of a recorded outcome, that one's order
     abandoned: bool = False  # its caller was cancelled. `order` is then when the caller went on.
-    waited: bool = False  # it is a wait that has ended, or there was one below it
-    seconds: float | None = None  # the length of a sleep
+    waited: bool = False  # it is a wait that has ended, or there was one below it. Of a timer: it is a sleep's.
+    seconds: float | None = None  # the length of a sleep or a timer
     read: Read | None = None
+    recheck: bool = False  # though it binds, `arguments` are compared: a key that they may rest on is read again
 
 
 class Delivery(msgspec.Struct, omit_defaults=True):
@@ -224,6 +225,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     log: tuple[int, list[msgspec.Raw]] | None = None  # at a wait: how much of the last wait's log stands, and the rest
     waits: list[Wait] = []
     errors: list[tuple[float, str]] = []  # of the last few attempts that failed, each with its time
+    stalls: int = 0  # reruns since it was last parked that could not get a lock
     was_held: bool = False
     lost_while_held: bool = False  # it had to repeat a call after a hold, so it now stays awake for them
 
