@@ -31,7 +31,6 @@ async def answer(attempt: Attempt, step: Step, frame: Frame, args: Any = None) -
         attempt.journal.reopen(entry)
         replay.match(entry.id)
         attempt.pass_turn(step)
-        attempt.note_rerun_call()
         return None
 
     if not entry.binding:

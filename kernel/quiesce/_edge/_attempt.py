@@ -21,6 +21,7 @@ from ._step import Step
 from ._timers import store_deadlines
 
 _SIBLINGS_CATCH_UP = 0.02
+_KEYS_NOTED = 16
 
 
 class Attempt:
@@ -39,9 +40,10 @@ class Attempt:
         self.root = Frame(delivery.id, delivery.handler)
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)
-        self.claims = Claims(journal, self.reads)
+        self.claims = Claims(journal, self.reads, self.replay)
         self.broadcast = Broadcast(self.runtime, session.name)
         self.has_slept = False
+        self.slept_again = 0.0  # in seconds, of the `asyncio.sleep`s that the journal holds
         self.log_stored = 0  # how much of the log its last park stored
 
     # The life of a step
@@ -105,10 +107,13 @@ class Attempt:
     def note_awake(self) -> None:
         self.journal.status.clear_waits()
 
-    def note_rerun_call(self) -> None:
-        """A call that an earlier attempt paid for must be made again, since what it rested on has changed."""
-        if self.journal.status.was_held:
-            self.journal.status.lost_while_held = True
+    def note_held(self) -> None:
+        """A hold binds nothing. So a turn that reads a busy key would repeat its calls after each, and never end."""
+        status = self.journal.status
+        read = self.reads.digests(_KEYS_NOTED)
+        if any(read.get(name, digest) != digest for name, digest in status.read_when_held.items()):
+            status.lost_while_held = True
+        status.read_when_held = read
 
     async def stop_when_quiet(self, frame: Frame, reason: Exception) -> None:
         await self.flight.until(frame, lambda: False, _SIBLINGS_CATCH_UP)
@@ -141,6 +146,7 @@ class Attempt:
 
         if self._is_new(frame, entry):
             self.replay.check_effects(entry, frame.given)
+            await self.claims.check_unacted(frame)
         self.replay.replace_undos()
         store_deadlines(frame, binding=False)
         self.note_awake()
@@ -152,6 +158,7 @@ class Attempt:
                 else:
                     staked = await self.claims.check_latest(frame.lineage())
                     await commit_state(self.runtime, flush, self.reads, {}, replaced=staked, place=self.session.place)
+            self.replay.effects += entry.effect != "none"
             if entry.effect == "once":
                 frame.in_once = True
                 self.flight.effect_unsaved()  # until its result is stored

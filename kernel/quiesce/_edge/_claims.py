@@ -2,21 +2,26 @@
 
 A rerun sees its earlier reads again, however old they are. That is harmless until the turn replaces a key on the
 strength of such a read. So each read leaves a claim on the value that it saw, and a key is put or deleted only while
-the claims on it are true. A later read of the same key by the same code, as in a poll, takes the earlier one's place.
+the claims on it are true.
+
+Code that reads a key again after a wait may be polling it, or may still be using the first value. So before it puts
+the key, it gets a trial: a rerun in which the earlier reads give the new value. If that leaves out a wait, they were a
+poll, and stand as they were.
 """
 
 from collections.abc import Collection, Iterable
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any
 
 import msgspec
 
 from .._storage._journal import Journal
 from .._storage._state import Reads
-from .._values._errors import Stale
-from .._values._records import WAIT, Entry
+from .._values._errors import Conflict, Stale
+from .._values._records import READ, WAIT, Entry
 from ._branches import FIRST
 from ._frame import Frame
+from ._replay import Replay
 from ._sight import Sight
 from ._step import Step
 
@@ -32,25 +37,31 @@ class _Claim:
     def __init__(self, step: Step, sight: Sight, *, is_call: bool = False) -> None:
         self.sight = sight
         self.branch = step.branch or FIRST
-        self.entry = None if is_call else step.id  # that a conflict can make the next attempt read again
+        self.entry = step.id
+        self.is_call = is_call  # which has finished, so a conflict cannot simply have it read again
 
     def holds_for(self, key: str) -> bool:
         return self.sight.covers(key) if self.only is None else key in self.only
 
     def is_true(self, key: str, value: bytes | None) -> bool:
+        if key in self.stale:
+            return False
         if self.is_wait and value is None:  # another turn that waited for it has cleared it away
             return True
         return self.sight.stored.get(key) == value
 
 
 class Claims:
-    def __init__(self, journal: Journal, reads: Reads) -> None:
+    def __init__(self, journal: Journal, reads: Reads, replay: Replay) -> None:
         self._journal = journal
+        self._replay = replay
         self._reads = reads
         self._latest: dict[Frame, dict[tuple[str, str], list[_Claim]]] = {}  # by the tool that read, and the name
         self._all: dict[Frame, list[_Claim]] = {}
         self._on_key: dict[str, list[_Claim]] = {}
         self._on_span: dict[_Claim, None] = {}
+        self._superseded: dict[str, list[_Claim]] = {}
+        self._doubted: dict[str, list[Entry]] = {}  # by key, the entries of those that a trial must try
         self._derived: dict[str, list[str]] = {}  # the entries of reads that saw what the turn had staged for a key
         self._keyed_calls: list[tuple[str, Any]] = []
         self._staked: dict[str, bytes | None] = {}  # the keys that have been checked, with their values then
@@ -107,6 +118,8 @@ class Claims:
         sight = claim.sight
         written = (key for above in frame.lineage() for key in above.writes) if sight.is_span else [sight.name]
         claim.only = {key for key in written if sight.covers(key) and frame.is_shadowed(key)}
+        for key in {*(sight.stored if sight.is_span else [sight.name])} - {*claim.only}:
+            self._superseded.setdefault(key, []).append(claim)
         if sight.is_span:
             del self._on_span[claim]
             for key in claim.only:
@@ -128,20 +141,62 @@ class Claims:
             staked |= await self._check(frame, islice(reversed(frame.writes), _CHECKED_BEFORE_AN_EFFECT))
         return staked
 
+    async def check_unacted(self, call: Frame) -> None:
+        """Before an effect that a hook has kept waiting, check the reads that led to it, as if it had not waited.
+
+        The code cannot see that wait, and so cannot read again after it.
+        """
+        frames = [*dropwhile(lambda frame: not frame.waited_in_a_hook, call.lineage())][1:]
+        changed = []
+        for read in [read for frame in frames for read in frame.unacted if read.effects == self._replay.effects]:
+            entry = self._journal.entries.get(read.entry)
+            if entry and read.sight.shown == read.sight.stored:
+                stored, _ = await self._reads.load(read.sight.name, checked=True)
+                if stored != read.sight.stored:
+                    self._journal.put(_to_read_again(entry, None))
+                    changed.append(read.sight.name)
+        if changed:
+            raise Stale(changed)
+
     async def _check(self, frame: Frame, keys: Iterable[str]) -> set[str]:
         """Raise if the frame replaces one of the keys against a claim. Returns those that a commit must guard."""
+        if self.has_failed_trial():
+            raise Conflict("the reads that were tried again were a poll")
+        self._journal.keep_trial()
         if not (self._on_key or self._on_span):
             return set()
         staked = {key: claims for key in keys if frame.shadows(key) and (claims := self._on(key))}
         for key, claims in staked.items():
             if any(key in claim.stale for claim in claims):
-                raise self._journal.diverged(f'"{key}" has changed since this turn read it, and the turn writes it')
+                raise self._lost_update(key)
         values = await self._reads.values_of(staked)
         self._staked |= values
         changed = [key for key in staked if not all(claim.is_true(key, values[key]) for claim in staked[key])]
+        for key in self._superseded.keys() & staked.keys():
+            if any(kind == "put" for kind, _ in frame.writes[key]) and self._doubt(key, values[key]):
+                changed.append(key)
         if changed:
             raise Stale(changed)
         return {*staked}
+
+    def _doubt(self, key: str, value: bytes | None) -> bool:
+        """Whether earlier reads of a key saw another value, and are not known to have been a poll."""
+        untrue = [claim for claim in self._superseded[key] if not claim.is_true(key, value)]
+        entries = [entry for claim in untrue if (entry := self._journal.entries.get(claim.entry)) and not entry.polled]
+        if any(entry.effect != "none" for entry in entries):
+            raise self._lost_update(key)
+        self._doubted[key] = entries
+        return bool(entries)
+
+    def _lost_update(self, key: str) -> Exception:
+        return self._journal.diverged(f'"{key}" has changed since this turn read it, and the turn writes it')
+
+    def has_failed_trial(self) -> bool:
+        """If so, the journal is as it was before the trial."""
+        if not (self._journal.is_on_trial and self._replay.has_left_out_a_wait()):
+            return False
+        self._journal.undo_trial()
+        return True
 
     def read_again(self, changed: Iterable[str]) -> None:
         """After a conflict, let the next attempt take the new values of those keys that the turn replaces.
@@ -149,18 +204,26 @@ class Claims:
         It must still repeat its effects, so it commits only what it would have done had it read them at first.
         """
         journal = self._journal
+        keys = self._staked.keys() & changed
         is_any_read_again = False
-        for key in self._staked.keys() & changed:
-            for id in [*(claim.entry for claim in self._on(key)), *self._derived.get(key, ())]:
-                entry = journal.entries.get(id or "")
-                value = self._staked[key]
-                if entry and entry.name != WAIT:
-                    journal.put(msgspec.structs.replace(entry, done=False, read=None))
-                elif entry and value is not None:
-                    journal.put(msgspec.structs.replace(entry, result=msgspec.Raw(value)))
-                is_any_read_again |= entry is not None
-        for id, args in self._keyed_calls if is_any_read_again else ():
+        for key in keys:
+            own = [claim for claim in self._on(key) if not claim.is_call]
+            for id in [*(claim.entry for claim in own), *self._derived.get(key, ())]:
+                if entry := journal.entries.get(id):
+                    journal.put(_to_read_again(entry, self._staked[key]))
+                    is_any_read_again = True
+        if tried := [(entry, self._staked[key]) for key in keys for entry in self._doubted.get(key, ())]:
+            journal.begin_trial([entry for entry, _ in tried], [_to_read_again(*each) for each in tried])
+        for id, args in self._keyed_calls if is_any_read_again or tried else ():
             journal.recheck_arguments(id, args)
+
+
+def _to_read_again(entry: Entry, value: bytes | None) -> Entry:
+    if entry.name == READ:
+        return msgspec.structs.replace(entry, done=False, read=None)
+    if entry.name == WAIT:
+        return msgspec.structs.replace(entry, result=msgspec.Raw(value or entry.result))
+    return msgspec.structs.replace(entry, binding=False)  # a call whose reads are then compared
 
 
 def _is_still_in_use(frame: Frame, earlier: _Claim, later: _Claim) -> bool:

@@ -64,7 +64,6 @@ async def park(attempt: Attempt, wake_at: float | None) -> None:
     held = [above for frame, waiter in waiters.items() if waiter.wait.held for above in frame.lineage()]
     journal.take_back([usage for frame in held for usage in frame.usage])  # their hooks will record it again
     status.waits = [_with_first_start(wait, journal.since) for wait in attempt.flight.waits]
-    status.was_held = bool(held)
     status.stalls = 0
     # A turn that is only held does not count as waiting: it needs nothing from outside, and goes on by itself.
     if not all(wait.held for wait in status.waits):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 import msgspec
@@ -18,6 +18,14 @@ from ._sight import Sight, Values, differing_keys
 if TYPE_CHECKING:
     from ._attempt import Attempt
     from ._order import Outcomes
+
+
+class Unacted(NamedTuple):
+    """A read that no effect rests on, for as long as the turn has started no more than these."""
+
+    effects: int
+    entry: str
+    sight: Sight
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -46,6 +54,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
     branch: str = ""  # of its parent's code, that made the call
     tool_entered: bool = False
+    waited_in_a_hook: bool = False  # before its tool was entered, as for an approval
     has_steps: bool = False  # other than reads and timers
     has_parallel_calls: bool = False  # it has made a call from a second task
     usage: tuple[Usage, ...] = ()  # what hooks recorded for it before its tool was entered
@@ -58,6 +67,8 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     observation_counts: dict[bytes, int] = {}  # of its reads and timers
     taken_ids: set[str] = set()  # of those that were not given out by count
     known: dict[str, Sight] = {}  # what it has read since its last wait, which a second read repeats
+    last_read: dict[str, Sight] = {}
+    unacted: list[Unacted] = []  # its reads since its last wait
     seen: dict[str, Sight] = {}  # what it, or a call below it, has read
 
     # What it has staged
@@ -100,6 +111,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     def note_wait_ended(self) -> None:
         """Time has passed, so its next read of a key is a new one."""
         self.has_waited = True
+        self.unacted = []
         self.known = {}
 
     # Staging

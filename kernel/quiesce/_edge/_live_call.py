@@ -151,6 +151,7 @@ class LiveCall:
     async def _run_with_retries(self, tool: Tool, args: Any) -> Any:
         frame = self._frame
         frame.tool_entered = True
+        frame.waited_in_a_hook = frame.has_waited
         if tool.effect != "none":
             await self._start_effect(tool)
         if tool.effect == "once":

@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 
 from .._storage._waking import task_owner
-from ._branches import Origin, is_idle
+from ._branches import Origin
 from ._frame import Frame
 from ._order import Outcomes
 from ._task_order import FirstStep, StableTask, Unstarted, call_of_as_completed
@@ -51,6 +51,8 @@ class _Hooks:
             frame.attempt.flight.stir()
             return self._call_soon(callback, *args, context=context)
 
+        if isinstance(subject, asyncio.Timeout):  # its time was up already, which on a rerun it may not be
+            return self.call_at(self._loop.time(), callback, *args, context=context)
         outcomes = frame.attempt.outcomes_of(frame)
         is_task = isinstance(subject, asyncio.Task)
         if is_task and subject not in outcomes.branches and not subject.done():
@@ -125,7 +127,7 @@ def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Co
     if task is None:  # a connection's own callback sets timers too
         if not isinstance(getattr(callback, "__self__", None), (asyncio.Future, asyncio.Event, anyio.CancelScope)):
             return None
-    elif is_idle(task) or not (task is frame.task or (frame.outcomes and task in frame.outcomes.branches)):
+    elif not (task is frame.task or (frame.outcomes and task in frame.outcomes.branches)):
         return None
     frame.attempt.outcomes_of(frame)
     return Timer(frame.attempt, frame, when, callback, args, copy_context() if context is None else context)

@@ -353,7 +353,8 @@ class Outcomes:
         self._next_look = None
         waited = self._loop.time() - self._stuck_since
         self._is_out_of_patience = waited > PATIENCE
-        sleeping = next((timer.task for timer in self.timers if timer.is_sleep and not timer.is_due), None)
+        sleeps = (timer for timer in self.timers if timer.is_sleep and not (timer.is_due or timer.is_idle))
+        sleeping = next((timer.task for timer in sleeps), None)
         held: list[object] = [timer.action for timer in self.timers]
         resting = self._flight.tasks_at_rest()
         at_work = sleeping or first_at_work({*self.branches}, resting, held, _EFFORT)

@@ -32,6 +32,7 @@ class Replay:
         self.missing_effects: dict[str, Entry] = {}  # those of them that are effects
         self.aliases: dict[str, str] = {}
         self.is_acknowledged = False
+        self.effects = 0  # that this attempt has repeated or started
         self._journal = journal
         self._reads = reads
         self._flight = flight
@@ -86,6 +87,14 @@ class Replay:
     def pending_timers_of(self, frame: Frame) -> list[Entry]:
         return self._pending_timers.get(frame.id, [])
 
+    def has_left_out_a_wait(self) -> bool:
+        return any(entry.name in (WAIT, SLEEP) or entry.abandoned for entry in self.unmatched.values())
+
+    def has_yet_to_reach_a_wait(self) -> bool:
+        """One that was under way when the last attempt stopped."""
+        waits = (entry for entry in self.unmatched.values() if entry.name in (WAIT, SLEEP))
+        return any(not (entry.done or entry.abandoned) for entry in waits)
+
     def unmatched_sleeps(self, parent: Frame) -> Iterable[Entry]:
         return self._sleeps.get(parent.id, {}).values()
 
@@ -109,6 +118,7 @@ class Replay:
             if entry and entry.name == SLEEP:
                 del self._sleeps[entry.path[-1]][each]
             if self.missing_effects.pop(each, None):
+                self.effects += 1
                 self._reads.bind()
         self._flight.changed.fire()
 

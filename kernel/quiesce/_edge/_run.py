@@ -50,7 +50,7 @@ class Run:
         self._task = asyncio.Task(self._run_handler(handler), context=context)
         # Weakly, or a cycle would keep all that the turn has made until the collector runs.
         run = weakref.proxy(self)
-        self._watch = Watch(self.attempt, self._task, lambda: run.seconds_to_stay_awake())
+        self._watch = Watch(self.attempt, self._task, lambda: run.seconds_to_stay_awake(), lambda: run.start_deadline())
 
     @property
     def is_kept(self) -> bool:
@@ -94,12 +94,16 @@ class Run:
     def when_ended(self, callback: Callable[[], object]) -> None:
         self._task.add_done_callback(lambda _: callback())
 
+    def start_deadline(self) -> None:
+        """It starts again after each wait, whether or not the turn was parked for that."""
+        self.attempt.root.cancel_scope.deadline = self._loop.time() + self._deadline
+
     async def _run_handler(self, handler: Handler) -> None:
         attempt = self.attempt
         flight = attempt.flight
         root = attempt.root
         root.attempt = attempt
-        root.cancel_scope.deadline = self._loop.time() + self._deadline
+        self.start_deadline()
         try:
             with Inside(root):
                 try:
@@ -137,9 +141,11 @@ class Run:
         return self._may_keep and len(self.attempt.journal.entries) >= LONG
 
     def _can_be_kept(self) -> bool:
-        """Nothing of it may run while it has no lease, and it may hold no permit."""
+        """Nothing of it may run while it has no lease, and it may hold no permit and no thread."""
         flight = self.attempt.flight
         if not self._is_long() or self._watch.was_forced or flight.open_contexts:
+            return False
+        if any(frame.in_thread for frame in flight.live):
             return False
         return not any(wait.held for wait in flight.waits) and not any(map(is_idle, flight.tasks()))
 
@@ -156,7 +162,7 @@ class Run:
     async def _thaw(self) -> None:
         flight = self.attempt.flight
         await self._watch.look()
-        self.attempt.root.cancel_scope.deadline = self._loop.time() + self._deadline
+        self.start_deadline()
         flight.is_frozen = False
         for timer in pending_timers(self.attempt):
             timer.resume()

@@ -9,9 +9,9 @@ import msgspec
 from .._storage._paging import check_span
 from .._storage._state import check_collection, check_key, fold
 from .._values import _json
-from .._values._records import READ
+from .._values._records import READ, Read
 from ._attempt import Attempt
-from ._frame import Frame
+from ._frame import Frame, Unacted
 from ._naming import name_observation
 from ._performing import perform
 from ._sight import Sight, Values, sight_of
@@ -114,25 +114,43 @@ def _last_replacement(frame: Frame, key: str) -> int:
 async def _read(attempt: Attempt, step: Step, name: str, running_in: Frame) -> Sight:
     """A read is short, and changes nothing, so its caller's cancel waits for it."""
     reader = step.parent
-    recorded = attempt.journal.entries.get(step.id)
-    if recorded and recorded.read and reader.note is None:  # a tool that had paused goes on from there
-        await attempt.take_turn(step)
-        sight = sight_of(name, recorded.read)
-    else:
-        if step.outcomes and not step.outcomes.is_recorded(step):
-            await step.outcomes.until_it_may_begin(step)
-        stored: Values = {}
-        last = None
-        if not (reader.parent and reader.parent.is_shadowed(name)):
-            stored, last = await attempt.flight.from_ledger(running_in, attempt.reads.load(name, checked=True))
-        await attempt.take_turn(step)
-        sight = reader.sight(name, stored, last)
-        if attempt.reads.damaged.isdisjoint(stored):  # the journal must hold nothing that cannot be read back
-            attempt.replay.observe(reader, step.entry(READ, read=sight.as_record()))
+    sight = await _recorded(attempt, step, name) or await _read_live(attempt, step, name, running_in)
     attempt.replay.match(step.id)
     attempt.claims.add_read(step, sight)
     reader.known[name] = sight
+    reader.last_read[name] = sight
+    reader.unacted.append(Unacted(attempt.replay.effects, step.id, sight))
     if reader.parent:
         reader.seen[name] = sight
         reader.parent.note_read_below(sight)
+    return sight
+
+
+async def _recorded(attempt: Attempt, step: Step, name: str) -> Sight | None:
+    entry = attempt.journal.entries.get(step.id)
+    if entry is None or entry.read is None or step.parent.note is not None:  # a tool that had paused goes on from there
+        return None
+    await attempt.take_turn(step)
+    if not entry.read.repeats:
+        return sight_of(name, entry.read)
+    if name not in step.parent.last_read:  # a deploy has removed that read
+        attempt.pass_turn(step)
+    return step.parent.last_read.get(name)
+
+
+async def _read_live(attempt: Attempt, step: Step, name: str, running_in: Frame) -> Sight:
+    reader = step.parent
+    if step.outcomes and not step.outcomes.is_recorded(step):
+        await step.outcomes.until_it_may_begin(step)
+    stored: Values = {}
+    last = None
+    if not (reader.parent and reader.parent.is_shadowed(name)):
+        stored, last = await attempt.flight.from_ledger(running_in, attempt.reads.load(name, checked=True))
+    await attempt.take_turn(step)
+    sight = reader.sight(name, stored, last)
+    if sight == reader.last_read.get(name):  # a poll must not store a large value again and again
+        attempt.replay.observe(reader, step.entry(READ, read=Read({}, repeats=True)))
+        return reader.last_read[name]
+    if attempt.reads.damaged.isdisjoint(stored):  # the journal must hold nothing that cannot be read back
+        attempt.replay.observe(reader, step.entry(READ, read=sight.as_record()))
     return sight

@@ -1,7 +1,7 @@
 """The timers that a frame's code sets: each `asyncio.sleep`, `asyncio.timeout`, `wait_for` and cancel scope's deadline.
 
 One that runs out is an outcome like any other. It is handed over in its turn and journalled, so a rerun meets it at the
-same point, and at once. One that is still pending when the journal is stored keeps its end through a restart.
+same point. One that is still pending when the journal is stored keeps its end through a restart.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ import msgspec
 from .._storage._waking import task_owner
 from .._values import _json
 from .._values._records import TIMER, Entry
+from ._branches import is_idle
 from ._frame import Frame
 from ._naming import name_observation
 from ._places import calling_code
@@ -24,6 +25,7 @@ from ._places import calling_code
 if TYPE_CHECKING:
     from ._attempt import Attempt
 
+_MOST_SLEPT_AGAIN = 60.0  # in one attempt
 _counts_time_awake: ContextVar[Frame | None] = ContextVar("_counts_time_awake", default=None)
 
 
@@ -35,7 +37,8 @@ class Timer:
     ) -> None:
         assert frame.outcomes
         self.task = asyncio.current_task()
-        self.is_durable = _counts_time_awake.get() is not frame
+        self.is_idle = self.task is not None and is_idle(self.task)
+        self.is_durable = _counts_time_awake.get() is not frame and not self.is_idle
         self._attempt = attempt
         self._outcomes = frame.outcomes
         self._loop = attempt.runtime.loop
@@ -80,7 +83,11 @@ class Timer:
         self._outcomes.timers[self] = None
         self._outcomes.add(self._step)
         if self._outcomes.is_recorded(self._step):
-            self._run_out()
+            self._outcomes.claimed_timers.add(self._step.id)
+            if self._is_slept_again():
+                self._arm(self._when)
+            else:
+                self._run_out()
             return
         self._arm(self._when)
         if self._stored and self._is_like(self._stored):
@@ -88,6 +95,14 @@ class Timer:
         if self._attempt.replay.pending_timers_of(self._step.parent):
             # Not before then, for the history may show that the code left the timer's block in time.
             self._outcomes.after_history(self._keep_stored_end)
+
+    def _is_slept_again(self) -> bool:
+        """A sleep may give time to I/O, which a rerun does again. But a long history of them must not stall it."""
+        attempt = self._attempt
+        if not self.is_sleep or self.is_idle or not attempt.is_live:
+            return False
+        attempt.slept_again += self._seconds
+        return attempt.slept_again < min(_MOST_SLEPT_AGAIN, attempt.root.cancel_scope.deadline - self._when)
 
     def _is_like(self, entry: Entry) -> bool:
         is_as_long = math.isclose(entry.seconds or 0, self._seconds, rel_tol=0.01, abs_tol=0.05)
@@ -146,10 +161,13 @@ class Timer:
         if not (stored and stored.done):
             self._step.order = attempt.journal.next_order()
             entry = self._step.entry(TIMER, seconds=self._seconds, waited=self.is_sleep)
-            if stored and stored.binding:  # the turn was parked on it, so it stays run out, as a wait's time-out does
+            is_waiting = attempt.flight.waiters or attempt.replay.has_yet_to_reach_a_wait()
+            if stored and stored.binding and is_waiting:  # so it stays run out, as a wait's own time-out does
                 entry.binding = True
                 attempt.journal.put(entry)
             else:
+                if stored:  # if the turn fails of it, a retry gets the whole time again
+                    attempt.journal.put(msgspec.structs.replace(stored, binding=False))
                 attempt.replay.observe(self._step.parent, entry)
         attempt.replay.match(self._step.id)
         attempt.note_awake()

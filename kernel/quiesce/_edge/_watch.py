@@ -26,13 +26,16 @@ _EFFORTS = (300, 5000, 100_000)  # of the searches for a task at work, while not
 
 
 class Watch:
-    def __init__(self, attempt: Attempt, handler: Task, stay_awake: Callable[[], float]) -> None:
+    def __init__(
+        self, attempt: Attempt, handler: Task, stay_awake: Callable[[], float], on_wait_end: Callable[[], None]
+    ) -> None:
         """`stay_awake` says for how long a hold or a short sleep is waited for in place."""
         self.was_forced = False  # the turn is parked with a task at work
         self.wake_at: float | None = None  # when the turn, once parked, needs a worker even if no key is set
         self._attempt = attempt
         self._handler = handler
         self._stay_awake = stay_awake
+        self._on_wait_end = on_wait_end
         self._flight = attempt.flight
         self._loop = attempt.runtime.loop
         self._began = 0.0
@@ -110,7 +113,7 @@ class Watch:
             return False
         effort = _EFFORTS[self._searches] if self._searches < len(_EFFORTS) else _EFFORTS[0]
         timers = pending_timers(self._attempt)
-        sleeping = next((timer.task for timer in timers if timer.is_sleep), None)
+        sleeping = next((timer.task for timer in timers if timer.is_sleep and not timer.is_idle), None)
         self._at_work = sleeping or first_at_work(tasks, resting, [timer.action for timer in timers], effort)
         if self._at_work:
             self._next_search = now + min(_FIRST_LOOK * 10**self._searches / 4, 10 * POLL)
@@ -222,6 +225,7 @@ class Watch:
             end = end_of(waiter.wait, cells[waiter.wait.key], now)
             if end and not waiter.ended.done():
                 waiter.ended.set_result(end)
+                self._on_wait_end()
 
 
 def _keys_of(waiters: list[Waiter]) -> list[str]:

@@ -326,6 +326,8 @@ class Runner:
             await self._lose(attempt, getattr(error, "names", ()))
             return None
         self.session.place.leave()
+        if attempt.claims.has_failed_trial():
+            return None
         if isinstance(error, Diverged) and journal.divergence is None:
             journal.divergence = error  # the handler gets one run in which to acknowledge it
             return None

@@ -1,7 +1,7 @@
 """The journal of one unfinished turn. It outlives each attempt, in memory and in the session's log."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,6 +36,13 @@ def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     return entry.result
 
 
+class _Trial(NamedTuple):
+    entries: dict[str, Entry]  # of the journal before it
+    unsaved: dict[str, Entry | None]
+    tried: list[Entry]
+    instead: list[Entry]
+
+
 class Journal:
     def __init__(self, turn: str, entries: Iterable[Entry] = (), records: Iterable[Progress] = ()) -> None:
         self.turn = turn
@@ -59,6 +66,7 @@ class Journal:
         self.unsaved: dict[str, Entry | None] = {}  # None for an entry to forget
         self.usage_saved = len(self.usage)
         self._new_children = [session for session, _ in self.children()]
+        self._trial: _Trial | None = None
         self._keyed: list[tuple[Entry, Any]] = []
 
     def note_since(self) -> None:
@@ -127,6 +135,35 @@ class Journal:
         """Have the next attempt make a keyed call again, though it binds, unless it has the same arguments."""
         if entry := self.entries.get(id):
             self.put(msgspec.structs.replace(entry, recheck=True, arguments=_digest(args)))
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
+
+    def begin_trial(self, tried: list[Entry], instead: list[Entry]) -> None:
+        """Put other entries in the place of some, in memory alone. The calls above them are entered again."""
+        self._trial = self._trial or _Trial({**self.entries}, {**self.unsaved}, [], [])
+        self._trial.tried.extend(tried)
+        self._trial.instead.extend(instead)
+        for entry in instead:
+            self.entries[entry.id] = entry
+            for above in entry.path:
+                if above in self.entries and self.entries[above].effect == "none":
+                    del self.entries[above]
+
+    def keep_trial(self) -> None:
+        for entry in self._trial.instead if self._trial else ():
+            if self.entries.get(entry.id) is entry:
+                self.put(entry)
+        self._trial = None
+
+    def undo_trial(self) -> None:
+        assert self._trial
+        self.entries = self._trial.entries
+        self.unsaved = self._trial.unsaved
+        for entry in self._trial.tried:
+            self.put(msgspec.structs.replace(entry, polled=True))
+        self._trial = None
 
     def digest_arguments(self) -> None:
         for entry, args in self._keyed:

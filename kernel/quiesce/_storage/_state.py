@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 
 import msgspec
 
@@ -252,6 +252,11 @@ class Reads:
 
     def guarded(self) -> list[str]:
         return [*self._checked]
+
+    def digests(self, most: int) -> dict[str, str]:
+        """Of the first few reads that are checked."""
+        reads = {name: self.cells.get(name) or self.listings[name] for name in islice(self._checked, most)}
+        return {name: _json.digest(_json.dumps(read.value)) for name, read in reads.items()}
 
     def _guarded(self, replaced: Collection[str]) -> dict[str, Cell | Listing]:
         names = (*self._checked, *(key for key in replaced if key in self.cells))

@@ -108,6 +108,7 @@ class Read(msgspec.Struct, omit_defaults=True):
     stored: dict[str, msgspec.Raw]  # in the ledger
     last: str | None = None  # the key at which a scan's limit ended it
     shown: dict[str, msgspec.Raw] | None = None  # if what the frames above had staged made that differ
+    repeats: bool = False  # it saw the same as the frame's last read of that name
 
 
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
@@ -139,6 +140,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     waited: bool = False  # it is a wait that has ended, or there was one below it. Of a timer: it is a sleep's.
     seconds: float | None = None  # the length of a sleep or a timer
     read: Read | None = None
+    polled: bool = False  # it read a key that its code went on to read again, and what it saw is not in use
     recheck: bool = False  # though it binds, `arguments` are compared: a key that they may rest on is read again
 
 
@@ -226,8 +228,8 @@ class Status(msgspec.Struct, omit_defaults=True):
     waits: list[Wait] = []
     errors: list[tuple[float, str]] = []  # of the last few attempts that failed, each with its time
     stalls: int = 0  # reruns since it was last parked that could not get a lock
-    was_held: bool = False
-    lost_while_held: bool = False  # it had to repeat a call after a hold, so it now stays awake for them
+    read_when_held: dict[str, str] = {}  # the digests of some keys that it had read, if it was last held
+    lost_while_held: bool = False  # what it had read changed during a hold, so it now stays awake for them
 
     def clear_waits(self) -> None:
         self.waiting = []

@@ -159,7 +159,7 @@ def _letter(dead: Dead) -> DeadLetter:
         error=dead.error,
         time=dead.time,
         effects=[entry.name for entry in turn.journal if entry.effect != "none"],
-        failed_calls=[entry.name for entry in _recorded_failures(dead)],
+        failed_calls=[entry.name for entry in (*_recorded_failures(dead), *_last_timers(dead)) if entry.done],
         undone=_is_undone(turn),
     )
 
@@ -176,10 +176,11 @@ def _recorded_failures(dead: Dead) -> list[Entry]:
     return [entry for entry, why in failures if why in dead.error] or [e for e, _ in failures if e.order == last]
 
 
-def _last_timers(journal: list[Entry]) -> list[Entry]:
-    """The timers that had yet to run out, or had done so since the turn last got any further."""
-    last = max((entry.order for entry in journal if entry.done and entry.name not in _NO_CALLS), default=0)
-    return [entry for entry in journal if entry.name == TIMER and not 0 < entry.order < last]
+def _last_timers(dead: Dead) -> list[Entry]:
+    """The time-outs that had yet to run out, and the last that did if the turn failed of one."""
+    timers = [entry for entry in dead.delivery.journal if entry.name == TIMER and not entry.waited]
+    ran_out = sorted((entry for entry in timers if entry.done), key=lambda entry: entry.order)
+    return [entry for entry in timers if not entry.done] + (ran_out[-1:] if "TimeoutError" in dead.error else [])
 
 
 def _failure(entry: Entry) -> str | None:
@@ -236,7 +237,7 @@ async def _requeue(runtime: Runtime, batch: Batch, dead: Dead, fresh: bool, agai
         raise InvalidInput(
             f"the effects of dead letter {delivery.id} have been undone, so it can only be retried --fresh"
         )
-    dropped = {entry.id for entry in (*_recorded_failures(dead), *_last_timers(delivery.journal))} if again else set()
+    dropped = {entry.id for entry in (*_recorded_failures(dead), *_last_timers(dead))} if again else set()
     delivery.journal = [each for each in delivery.journal if each.id not in dropped and each.name != ENDING]
     delivery.journal = [each for each in delivery.journal if not (each.name == UNDO and each.child)]
     if again and delivery.reply_key:  # so that a parent which is retried too waits for the new ending

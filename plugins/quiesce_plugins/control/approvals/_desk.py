@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,9 @@ from quiesce import InvalidInput, Kernel, Turn
 from quiesce.contracts.context import ORIGIN, TOOL_CALL
 from quiesce.contracts.control import APPROVAL_REQUESTED, Question, Verdict
 from quiesce.contracts.keys import Cleanup, scope_prefix, segment
+
+if TYPE_CHECKING:
+    from quiesce.admin import SessionStatus
 
 _BUCKET = 4  # an id starts with this much of a digest of its origin, so that one session's can be listed alone
 _OPEN = "approvals/open"  # by bucket and id, the prefix of each open question's scope, under which the rest lies
@@ -110,15 +113,18 @@ class LedgerDesk:
             if self._kernel.clock() >= question.expires:
                 await self._close(prefix, id, Verdict("expired", "", self._kernel.clock()))
                 return None
-            if await self._is_awaited(question):
-                return question
+            status = await self._status_of(question)
+            if await self._is_awaited(question, status):
+                return None if _has_gone_on(question, status, _answer(prefix, id)) else question
         await self._kernel.delete(_listing(id))
         return None
 
-    async def _is_awaited(self, question: Question) -> bool:
+    async def _status_of(self, question: Question) -> "SessionStatus":
         from quiesce.admin import session_status  # a worker starts without it
 
-        status = await session_status(self._kernel, question.session)
+        return await session_status(self._kernel, question.session)
+
+    async def _is_awaited(self, question: Question, status: "SessionStatus") -> bool:
         if status.turn == question.turn or status.state == "empty":  # an empty session is one that was deleted
             return status.turn == question.turn
         ended = [turn.status for turn in await self._kernel.history(question.session) if turn.id == question.turn]
@@ -128,3 +134,9 @@ class LedgerDesk:
         first = await self._kernel.put(_answer(prefix, id), verdict, replace=False)
         await self._kernel.delete(_listing(id))
         return first
+
+
+def _has_gone_on(question: Question, status: "SessionStatus", answer_key: str) -> bool:
+    """Whether its turn has since been parked without it, as after a time-out around the call."""
+    later = [wait for wait in status.waits if wait.key]
+    return status.turn == question.turn and bool(later) and all(wait.key != answer_key for wait in later)
