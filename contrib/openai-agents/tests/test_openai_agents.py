@@ -3,6 +3,7 @@
 import logging
 import sys
 
+import anyio
 import pytest
 from agents import (
     AgentHooks,
@@ -19,7 +20,7 @@ from agents import (
 from agents.mcp import MCPServerStdio
 from quiesce_openai_agents import journalled
 
-from quiesce import PluginError
+from quiesce import CallError, PluginError
 from quiesce.chat import Conversations
 from quiesce.contracts.messages import ToolCall
 from tests.plugins.adapters import on_openai_agents as rig
@@ -80,7 +81,8 @@ async def test_an_output_guardrail_takes_the_reply_back(shop):
     async with shop.running(shop.agent(output_guardrails=[clean])) as kernel:
         chats = Conversations(kernel)
         await chats.send("s", "darn", agent="shop")
-        await shop.text("hello")
+        await chats.send("s", "hello")
+        await kernel.idle()
         answer = (await chats.messages("s"))[1]
     assert (answer.status, answer.text) == ("failed", "") and shop.heard() == ["darnhello"]
 
@@ -97,7 +99,7 @@ async def test_the_model_hears_the_same_of_a_result_that_the_journal_gives(shop)
         raise KeyError("x")
 
     prompt = 'receipt {} & table {} & broken {} ; refund {"euros": 5}'
-    async with shop.running(agent := shop.agent(receipt, table, broken), config=ASK):
+    async with shop.running(agent := shop.agent(receipt, table, broken), config=ASK, effects={"broken": "none"}):
         await shop.say(prompt)
         text = (await shop.answer(True)).result["text"]
     assert shop.done == ["broken", 5] and text == await rig.run_plainly(agent, prompt)
@@ -184,3 +186,17 @@ async def test_a_hand_off_that_is_denied_fails_the_turn(shop, wrap):
     first = rig.agent(shop.reply, [], handoffs=[wrap(shop.agent(name="billing"))])
     async with shop.running(first, config={"permissions": {"deny": ["transfer_to_billing"]}}):
         assert "denied" in (await shop.say("transfer_to_billing {}")).error and len(shop.requests) == 1
+
+
+async def test_a_timeout_leaves_the_outcome_unknown_and_a_call_error_does_not(shop):
+    @function_tool(timeout=0.02)
+    async def hang() -> str:
+        await anyio.sleep_forever()
+
+    async def decline() -> str:
+        raise CallError("declined")
+
+    async with shop.running(shop.agent(hang, decline)):
+        timed_out, declined = (await shop.text("hang {} ; decline {}")).split(" | ")
+    assert "timed out after 0.02 seconds, outcome unknown" in timed_out
+    assert "outcome unknown" not in declined

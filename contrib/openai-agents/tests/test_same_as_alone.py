@@ -67,7 +67,7 @@ def a_timeout(world):
         world.effects.append("hang")
         await anyio.sleep_forever()
 
-    return Case(agent(world, hang), "hang {} ; find {}")
+    return Case(agent(world, hang), "hang {} ; find {}", options={"effects": {"hang": "none"}})
 
 
 def a_tool_s_error(world):
@@ -76,7 +76,7 @@ def a_tool_s_error(world):
         world.effects.append("broken")
         raise KeyError("x")
 
-    return Case(agent(world, broken), "broken {} ; find {}")
+    return Case(agent(world, broken), "broken {} ; find {}", options={"effects": {"broken": "none"}})
 
 
 def a_hand_off(world):

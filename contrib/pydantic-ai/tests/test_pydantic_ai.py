@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 from sqlite3 import Connection
 
+import anyio
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import (
@@ -278,3 +279,11 @@ async def test_a_tool_may_ask_for_approval_itself_and_one_that_defers_fails_the_
         assert (await shop.answer(True)).result["text"] == "Done: wired | wired"
         assert "wire raised CallDeferred" in (await shop.say('wire {"euros": -1}')).error
     assert shop.done == [1, 500]
+
+
+async def test_a_timeout_leaves_the_outcome_unknown(shop):
+    async def hang() -> str:
+        await anyio.sleep_forever()
+
+    async with shop.running(shop.agent(Tool(hang, timeout=0.02))):
+        assert "Timed out after 0.02 seconds, outcome unknown" in await shop.text("hang {}")

@@ -47,7 +47,7 @@ def a_timeout(world):
         world.effects.append("hang")
         await anyio.sleep_forever()
 
-    return Case(agent(world, Tool(hang, timeout=0.02)), "hang {} ; find {}")
+    return Case(agent(world, Tool(hang, timeout=0.02)), "hang {} ; find {}", options={"effects": {"hang": "none"}})
 
 
 def a_tool_s_error(world):

@@ -12,9 +12,19 @@ from .._mounts._failures import TookTooLong, as_call_error, is_certain, message_
 from .._mounts._hooks import Call
 from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
+from .._storage._journal import _ENTRY
 from .._storage._runtime import logger
 from .._values import _json
-from .._values._errors import CallError, OutcomeUnknown, QuiesceError, detail_of, locate, suggest, worth_retrying
+from .._values._errors import (
+    CallError,
+    OutcomeUnknown,
+    QuiesceError,
+    detail_of,
+    leaves,
+    locate,
+    suggest,
+    worth_retrying,
+)
 from .._values._fault import own_fault
 from .._values._records import NULL, Effect, Entry, Problem
 from .._values._trace import fingerprint
@@ -43,7 +53,7 @@ class LiveCall:
         self._effect: Effect = "none"  # that it has started, in this attempt or an earlier one
         self._started: Entry | None = None  # in this attempt
         self._has_started_once = False  # and that effect is "once"
-        self._is_in_doubt = False  # an earlier try of an "idempotent" call may have acted
+        self._is_in_doubt = False  # it may have acted, so no failure of it is certain
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
         attempt = self._attempt
@@ -155,25 +165,45 @@ class LiveCall:
         if tool.effect != "none":
             await self._start_effect(tool)
         if tool.effect == "once":
-            return await self._run_in_time(tool, args)
+            return await self._try(tool, args)
         start = frame.mark()
         failures = 0
         while True:
+            was_in_doubt = self._is_in_doubt
             try:
-                if tool.timeout is None:
-                    return await tool.run(self._turn, args)
-                return await self._run_in_time(tool, args)
+                return await self._try(tool, args)
             except Exception as error:
                 failures += 1
                 # After a try in doubt, "busy" or "unreachable" says nothing of what that try did.
-                is_final = is_certain(error) and not (self._is_in_doubt and worth_retrying(error))
+                is_final = is_certain(error) and not (was_in_doubt and worth_retrying(error))
                 if is_final or failures > retries_after(tool, error) or frame.has_parallel_calls:
                     raise
-                self._is_in_doubt = tool.effect == "idempotent"
                 logger.info('"%s" will be tried again, after %s', frame.name, locate(error))
-            runtime = self._attempt.runtime
-            await unrecorded_sleep(runtime.backoff(failures))
+                await unrecorded_sleep(self._attempt.runtime.backoff(failures))
+                if frame.in_thread:  # it timed out and still runs, so two tries would write to one frame
+                    raise
             frame.go_back_to(start)  # the calls that it has made are answered from the journal
+
+    async def _try(self, tool: Tool, args: Any) -> Any:
+        """Notes whether the tool may have acted. That holds even if a hook rewords or withholds its outcome."""
+        try:
+            if tool.timeout is None:
+                result = await tool.run(self._turn, args)
+            else:
+                result = await self._run_in_time(tool, args, tool.timeout)
+        except Exception as error:
+            # That a call of its own has failed says nothing of what it did before that call.
+            if not is_certain(error) or any(hasattr(each, _ENTRY) for each in leaves(error)):
+                self._is_in_doubt |= tool.effect != "none" or (tool.kind == "tool" and self._has_acted_below())
+            raise
+        self._is_in_doubt |= tool.effect != "none"
+        return result
+
+    def _has_acted_below(self) -> bool:
+        if not self._frame.step_counts:
+            return False
+        below = [entry for entry in self._attempt.journal.effects() if self._frame.id in entry.path]
+        return any(entry.error is None or entry.error.code == OutcomeUnknown.code for entry in below)
 
     async def _start_effect(self, tool: Tool) -> None:
         attempt = self._attempt
@@ -189,15 +219,13 @@ class LiveCall:
             attempt.journal.forget(self._frame.id)  # cancelled during the flush: it is known not to have begun
             await anyio.sleep_forever()
 
-    async def _run_in_time(self, tool: Tool, args: Any) -> Any:
-        if tool.timeout is None:
-            return await tool.run(self._turn, args)
+    async def _run_in_time(self, tool: Tool, args: Any, timeout: float) -> Any:
         limit = anyio.CancelScope()
         with limit:
             with awake_time(self._frame):
-                limit.deadline = self._attempt.runtime.loop.time() + tool.timeout
+                limit.deadline = self._attempt.runtime.loop.time() + timeout
             return await tool.run(self._turn, args)
-        raise TookTooLong(f'"{tool.name}" took longer than {tool.timeout:g} s')
+        raise TookTooLong(f'"{tool.name}" took longer than {timeout:g} s')
 
     # Its entry
 

@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from .._loader._host import Host
-from .._mounts._failures import as_call_error
+from .._mounts._failures import TRANSIENT, as_call_error, is_certain, retries_after
 from .._mounts._hooks import Call
 from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
@@ -40,17 +40,24 @@ class Lender:
         call = Call(turn.idempotency_key, tool.name, args, tool, None)
 
         started: Effect = "none"
+        may_have_acted = False
+        is_transient = False
 
         def as_failure(error: BaseException) -> CallError:
-            return as_call_error(error, started)
+            return as_call_error(error, started, in_doubt=may_have_acted)
 
         async def invoke(call: Call, checked: Any) -> Any:
-            nonlocal started
+            nonlocal started, may_have_acted, is_transient
             started = tool.effect
-            if not getattr(tool.run, "in_thread", False):
-                return await tool.run(turn, checked)
-            async with self._runtime.thread_for(tool.name):
-                return await tool.run(turn, checked)
+            try:
+                result = await self._run_in_slot(tool, turn, checked)
+            except Exception as error:
+                if not is_certain(error):
+                    may_have_acted = started != "none"
+                    is_transient = retries_after(tool, error) > 0
+                raise
+            may_have_acted = started != "none"
+            return result
 
         loan = _Loan(tool)
         self._loans.add(loan)
@@ -59,11 +66,18 @@ class Lender:
                 return bytes(await through_hooks(hooks, turn, call, invoke, as_failure=as_failure))
         except (Exception, SystemExit) as error:
             raw = as_failure(error)
-            raise CallError(await hooks.run_show_error(error, str(raw)), code=raw.code, retry=raw.retry) from error
+            code = TRANSIENT if is_transient and raw.code == CallError.code else raw.code
+            raise CallError(await hooks.run_show_error(error, str(raw)), code=code, retry=raw.retry) from error
         finally:
             self._loans.remove(loan)
             self._ended.fire()
         raise CallError(f'"{tool.name}" was interrupted: its worker stopped or replaced it', code="interrupted")
+
+    async def _run_in_slot(self, tool: Tool, turn: Any, args: Any) -> Any:
+        if not getattr(tool.run, "in_thread", False):
+            return await tool.run(turn, args)
+        async with self._runtime.thread_for(tool.name):
+            return await tool.run(turn, args)
 
     async def drain(self, patience: float) -> None:
         self.draining = True

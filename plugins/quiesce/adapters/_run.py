@@ -262,7 +262,8 @@ class Run(Generic[M]):
         """Call one of the agent's own tools. `run` gets the arguments as the hooks have left them.
 
         `read` gives the values that the tool will make of them. A denial, or an unknown outcome, is a `failed` outcome
-        for the model. Any other exception of the tool is raised, for the framework to deal with.
+        for the model. Any other exception of the tool is raised, for the framework to deal with. If the framework
+        has already made a result of a timeout or an exception, `run` gives that outcome the code `outcome_unknown`.
         """
 
         def validate(args: dict[str, Any]) -> dict[str, Any]:
@@ -301,6 +302,10 @@ class Run(Generic[M]):
                     error.code = REFUSED
                 raised.append(error)
                 raise
+            if outcome.code == OutcomeUnknown.code:
+                if effect != "none":
+                    raise OutcomeUnknown(outcome.text, retry=effect == "idempotent")
+                outcome = outcome._replace(code=None)
             ran.append((outcome, msgspec.to_builtins(pack(outcome, self._watched.changes_since(before)))))
             return ran[-1][1]
 

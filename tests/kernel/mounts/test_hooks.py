@@ -122,14 +122,20 @@ async def test_a_guard_that_refuses_fails_or_answers_false_denies(name, verdict,
     assert ran == []
 
 
-@pytest.mark.parametrize("name", ["after_call", "after_turn"])
-async def test_a_hook_that_raises_afterwards_withholds_the_result_and_the_writes(name, members):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        ("after_call", "not today, outcome unknown: it may have happened, or may still happen"),
+        ("after_turn", "not today"),
+    ],
+)
+async def test_a_hook_that_raises_afterwards_withholds_the_result_and_the_writes(name, error, members):
     @hookimpl(specname=name)
     def guard():
         deny()
 
     async with running(*members, guard) as kernel:
-        assert ((await kernel.run("test.work", 1)).error, await kernel.scan()) == ("not today", {})
+        assert ((await kernel.run("test.work", 1)).error, await kernel.scan()) == (error, {})
 
 
 async def test_arguments_that_a_hook_changes_are_validated_again(members, ran):

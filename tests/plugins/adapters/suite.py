@@ -333,6 +333,18 @@ class AdapterSuite:
         assert text.startswith("Done: 4 | too small | ") and "12" in text
         assert sorted(shop.requests[0][1]) == ["compose", "double", "find", "refund"]
 
+    @pytest.mark.parametrize(("effect", "tries"), [("once", 1), ("idempotent", 3)])
+    async def test_a_lost_answer_is_an_unknown_outcome_and_a_retry_keeps_its_key(self, shop, effect, tries):
+        async def charge() -> str:
+            shop.done.append(current_turn().idempotency_key)
+            raise httpx2.ReadTimeout("hunter2")
+
+        async with shop.running(shop.agent(charge), effects={"charge": effect}, retries=0):
+            ending = await shop.say("charge {}")
+        told = ending.error if isinstance(ending, Failed) else ending.result["text"]  # as the framework has it
+        assert "outcome unknown" in told and "hunter2" not in told
+        assert shop.done == [shop.done[0]] * tries
+
     async def test_the_http_routes_reach_it(self, shop):
         body = {"id": "c", "message": {"role": "user", "parts": [{"type": "text", "text": "find {}"}]}}
         async with shop.running() as kernel:

@@ -8,16 +8,17 @@ from typing import Any
 
 from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText
 from agents.function_schema import function_schema
-from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from quiesce import OutcomeUnknown
 from quiesce.adapters import Outcome, Run
 from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.model import ToolSpec
 
+from ._doubt import WatchedTool
 from ._items import ITEMS, call_of, file_item
 
 _STRUCTURED = ToolOutputText, ToolOutputImage, ToolOutputFileContent
@@ -26,6 +27,7 @@ _STRUCTURED = ToolOutputText, ToolOutputImage, ToolOutputFileContent
 class JournalledTool:
     def __init__(self, tool: FunctionTool) -> None:
         self._tool = tool
+        self._watched = WatchedTool(tool)
         self.in_a_turn = copy.copy(tool)
         self.in_a_turn.on_invoke_tool = self._invoke
         self.in_a_turn.needs_approval = False  # it is asked for below, where the turn can wait
@@ -42,7 +44,10 @@ class JournalledTool:
 
         async def run_tool(args: dict[str, Any]) -> Outcome:
             final = arguments if args == call.arguments else json.dumps(args)
-            return _outcome(await invoke_function_tool(function_tool=tool, context=context, arguments=final))
+            result, is_in_doubt = await self._watched.invoke(context, final)
+            if is_in_doubt:
+                return _outcome(result)._replace(code=OutcomeUnknown.code)
+            return _outcome(result)
 
         read = self._read if hasattr(tool, "__wrapped__") else None
         outcome = await run.call(

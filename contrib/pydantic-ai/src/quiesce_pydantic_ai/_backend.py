@@ -28,6 +28,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.usage import RequestUsage
 
+from quiesce import OutcomeUnknown
 from quiesce.adapters import Asking, Billed, Outcome, Response, Run
 from quiesce.contracts import outputs
 from quiesce.contracts.model import Listener, Stop, ToolSpec
@@ -39,6 +40,7 @@ Operation = DurableOperation[Any, Any, Any]
 
 _listener: ContextVar[Listener] = ContextVar("quiesce_pydantic_ai.listener")
 _STOPS: dict[str | None, Stop] = {"length": "max_tokens", "content_filter": "refusal"}
+_TIMED_OUT = "Timed out after "  # a tool's `timeout` comes as a plain `ModelRetry`, with these words
 _NAMER = JournalOperationNamer("agent")
 
 
@@ -188,7 +190,10 @@ async def _call_tool(run: Run[Any], operation: Operation, params: ToolsetCallToo
         result = await _as_unit(operation, final)
         if result.kind == "tool_return" and type(result.result) in (str, int, bool) and not result.side_effects:
             return Outcome(result.result, live=result)  # as most are, so the codec is spared
-        return _outcome(operation.result_codec.dump(result))._replace(live=result)
+        outcome = _outcome(operation.result_codec.dump(result))._replace(live=result)
+        if outcome.failed and outcome.text.startswith(_TIMED_OUT):
+            return outcome._replace(code=OutcomeUnknown.code)
+        return outcome
 
     schema = tool.tool_def.parameters_json_schema
     outcome = await run.call(

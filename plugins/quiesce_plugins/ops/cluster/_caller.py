@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import anyio
 import msgspec
 
-from quiesce import CallError, InvalidInput, LedgerError, Turn
+from quiesce import CallError, InvalidInput, LedgerError, OutcomeUnknown, Turn
 from quiesce.contracts.effects import failure
 from quiesce.contracts.network import EXPIRY, Network
 
@@ -78,6 +78,8 @@ class Caller:
                 refused.add(provider)
                 continue
             if outcome and outcome.code != "interrupted":
+                if silent and offer.effect != "none":  # this refusal says nothing of what the silent one did
+                    raise OutcomeUnknown(outcome.message, retry=outcome.retry)
                 raise CallError(outcome.message, code=outcome.code, retry=outcome.retry)
             silent.add(provider)
             if offer.effect == "once" or exchange.seen_from_outside or len(silent) == _TRIES:

@@ -11,7 +11,7 @@ import anyio
 import msgspec
 from anyio.abc import Process
 
-from quiesce import CallError, tool
+from quiesce import OutcomeUnknown, tool
 from quiesce.contracts.secrets import Secrets
 
 from ._settings import Shell
@@ -71,7 +71,8 @@ def shell_tool(settings: Shell, root: Path, secrets: Secrets) -> Any:
                 await process.aclose()
         if status is None:
             said = secrets.redact(str(output))[-4000:]
-            raise CallError(f"the command was killed after {settings.timeout:g} s. It had said: {said}", code="timeout")
+            problem = f"the command was killed after {settings.timeout:g} s, outcome unknown: it may have done its work"
+            raise OutcomeUnknown(f"{problem}, or part of it. It had said: {said}")
         return Finished(status, str(output))
 
     return shell

@@ -15,7 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from quiesce.contracts.effects import leaves_doubt, was_sent
 
 _HOLD = 3600.0  # seconds for which a request stays open while a person is asked
-_ANSWER_LOST = (types.PARSE_ERROR, types.REQUEST_TIMEOUT, types.CONNECTION_CLOSED)
+_IN_DOUBT = (types.PARSE_ERROR, types.REQUEST_TIMEOUT, types.CONNECTION_CLOSED, types.INTERNAL_ERROR)
 _current: ContextVar["Pending | None"] = ContextVar("pending", default=None)  # the SDK's HTTP tasks inherit it
 
 Question = types.ElicitRequestFormParams | types.ElicitRequestURLParams
@@ -98,7 +98,7 @@ class Pending:
             return was_sent(error.__cause__)
         if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
             is_protocol = self.headers.get("content-type", "").startswith(("application/json", "text/event-stream"))
-            return error.code in _ANSWER_LOST or (self.status == 200 and not is_protocol)
+            return error.code in _IN_DOUBT or (self.status == 200 and not is_protocol)
         return True
 
 
