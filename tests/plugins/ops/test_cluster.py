@@ -9,7 +9,7 @@ from typing import Literal
 import anyio
 import pytest
 
-from quiesce import Call, Committed, Denied, Kernel, Output, Turn, handler, hookimpl, tool
+from quiesce import Call, CallError, Committed, Denied, Kernel, Output, Turn, handler, hookimpl, tool
 from quiesce_plugins.ops.cluster import _caller, _table
 from tests.kernel.drivers.nats.deployment import Workers, write_config
 from tests.nats_servers import bare_client, nats_server, on_nats  # noqa: F401
@@ -124,6 +124,35 @@ async def test_a_remote_effect_is_journalled_and_sees_its_callers_turn(config):
     async with providing(config, charge), calling(config, "charge", pay, rate) as caller:
         assert (await caller.run("test.pay", "x", scope="ada")).result == ["ada", "x", 1, 7, {"cart/a": 1}, 3]
     assert runs[1:] == ["handler", "handler"]
+
+
+@pytest.mark.parametrize(
+    ("effect", "error", "code", "tries"),
+    [
+        ("once", ConnectionResetError(), "outcome_unknown", 1),
+        ("once", CallError("declined"), "error", 1),
+        ("idempotent", ConnectionResetError(), "outcome_unknown", 3),
+        ("none", ConnectionResetError(), "error", 3),
+        ("none", KeyError(), "error", 1),
+    ],
+)
+async def test_a_remote_tool_fails_and_is_tried_again_as_a_local_one_is(config, effect, error, code, tries):
+    keys = []
+
+    @tool(effect=effect)
+    async def act(turn: Turn) -> None:
+        keys.append(turn.idempotency_key)
+        raise error
+
+    @handler
+    async def work(turn: Turn):
+        with pytest.raises(CallError) as failed:
+            await turn.call("act")
+        return failed.value.code
+
+    async with providing(config, act), calling(config, "act", work) as caller:
+        assert (await caller.run("test.work")).result == code
+    assert keys == [keys[0]] * tries
 
 
 @pytest.mark.parametrize("misdeed", [lambda turn: turn.state.put("k", 1), lambda turn: turn.emit("x")])

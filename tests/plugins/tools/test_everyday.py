@@ -96,7 +96,7 @@ async def test_a_command_gets_no_secret_and_leaves_no_process(root, monkeypatch)
         assert result == {"status": 3, "output": "[]\n"}
         await until(gone)
         error = await failure(kernel, "shell", command="echo begun; sleep 600 & echo $! >pid; wait")
-        assert "killed after 2 s" in error and "begun" in error
+        assert "killed after 2 s, outcome unknown" in error and "begun" in error
         await until(gone)
         assert "800000 bytes left out" in (await call(kernel, "shell", command="yes | head -c 1000000"))["output"]
 
