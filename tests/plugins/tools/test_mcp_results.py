@@ -97,14 +97,19 @@ async def test_a_call_that_may_have_happened_is_not_said_to_have_failed():
     def hang_up(request):
         return None
 
-    def refuse(request):
-        return 200, {}, {"jsonrpc": "2.0", "id": request.json["id"], "error": {"code": -32602, "message": "no"}}
+    def error(code):
+        return lambda request: (
+            200,
+            {},
+            {"jsonrpc": "2.0", "id": request.json["id"], "error": {"code": code, "message": "no"}},
+        )
 
-    in_doubt = [*((status, {}, "") for status in (502, 503, 504)), hang_up, (200, {"content-type": "text/html"}, "<p>")]
-    refused = [(503, {"retry-after": 1}, ""), (429, {}, ""), (500, {}, ""), (401, {}, ""), refuse]
+    in_doubt = [*((status, {}, "") for status in (500, 502, 503, 504)), hang_up, error(-32603)]
+    in_doubt.append((200, {"content-type": "text/html"}, "<p>"))
+    refused = [(503, {"retry-after": 1}, ""), (429, {}, ""), (501, {}, ""), (401, {}, ""), error(-32602)]
     async with serving([*in_doubt, *refused, (504, {}, "")]) as kernel:
         errors = [await failure(kernel, "web_pay") for _ in (*in_doubt, *refused)]
-        assert ["outcome unknown" in error for error in errors] == [True] * 5 + [False] * 5, errors
+        assert ["outcome unknown" in each for each in errors] == [True] * 7 + [False] * 5, errors
         assert (await failure(kernel, "web_read")).endswith("(HTTP 504)")
 
 
