@@ -26,6 +26,9 @@ async def answer(attempt: Attempt, step: Step, frame: Frame, args: Any = None) -
     sights = [parent.sight_below(each.name, each.stored, each.last) for each in stored]
     changed = {sight.name: _changed(sight, entry) for sight in sights}
     all_changed = {key for keys in changed.values() for key in keys}
+    if entry.recheck and entry.effect != "none" and arguments_changed(entry, args):
+        cause = f'the arguments of its call to "{entry.name}" rest on a key that has changed, and that it writes'
+        await attempt.flight.abandon(frame, attempt.journal.diverged(cause))
     is_stale = not entry.binding and bool(all_changed)
     if is_stale or ((entry.recheck or not entry.binding) and arguments_changed(entry, args)):
         attempt.journal.reopen(entry)

@@ -88,7 +88,7 @@ class Claims:
 
     def add_keyed_call(self, entry: Entry, args: Any) -> None:
         """The journal answers such a call whatever its arguments, which may come from a read."""
-        if entry.effect == "none" and self._latest:
+        if self._latest:
             self._keyed_calls.append((entry.id, args))
 
     def drop(self, frame: Frame) -> None:
@@ -133,7 +133,7 @@ class Claims:
         return [claim for claim in (*self._on_key.get(key, ()), *self._on_span) if claim.holds_for(key)]
 
     async def check_all(self, root: Frame) -> set[str]:
-        return await self._check(root, root.writes)
+        return await self._check(root, root.writes, is_edge=True)
 
     async def check_latest(self, frames: Iterable[Frame]) -> set[str]:
         staked: set[str] = set()
@@ -158,7 +158,7 @@ class Claims:
         if changed:
             raise Stale(changed)
 
-    async def _check(self, frame: Frame, keys: Iterable[str]) -> set[str]:
+    async def _check(self, frame: Frame, keys: Iterable[str], *, is_edge: bool = False) -> set[str]:
         """Raise if the frame replaces one of the keys against a claim. Returns those that a commit must guard."""
         if self.has_failed_trial():
             raise Conflict("the reads that were tried again were a poll")
@@ -172,6 +172,11 @@ class Claims:
         values = await self._reads.values_of(staked)
         self._staked |= values
         changed = [key for key in staked if not all(claim.is_true(key, values[key]) for claim in staked[key])]
+        for key in [key for key in changed if _clears_a_signal(frame, key, staked[key], values[key])]:
+            changed.remove(key)
+            del staked[key]
+            if is_edge:  # as if the key had been set again after this turn
+                del frame.writes[key]
         for key in self._superseded.keys() & staked.keys():
             if any(kind == "put" for kind, _ in frame.writes[key]) and self._doubt(key, values[key]):
                 changed.append(key)
@@ -216,6 +221,12 @@ class Claims:
             journal.begin_trial([entry for entry, _ in tried], [_to_read_again(*each) for each in tried])
         for id, args in self._keyed_calls if is_any_read_again or tried else ():
             journal.recheck_arguments(id, args)
+
+
+def _clears_a_signal(frame: Frame, key: str, claims: list[_Claim], value: bytes | None) -> bool:
+    """Whether the frame only deletes a key that it waited for. A list may have been added to, and so be half new."""
+    only_deletes = all(kind == "delete" for kind, _ in frame.writes[key])
+    return only_deletes and all(claim.is_wait for claim in claims) and not (value or b"").startswith(b"[")
 
 
 def _to_read_again(entry: Entry, value: bytes | None) -> Entry:

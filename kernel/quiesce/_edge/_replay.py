@@ -8,7 +8,7 @@ import msgspec
 from .._storage._journal import Journal
 from .._storage._state import Reads
 from .._values import _json
-from .._values._errors import Diverged, Parked, Stalled
+from .._values._errors import Cancelled, Diverged, Stalled
 from .._values._records import ID, NOW, READ, SLEEP, TIMER, UNDO, VERSION, WAIT, Entry
 from ._drift import explain, spellings
 from ._flight import Flight
@@ -204,9 +204,9 @@ class Replay:
 
     # Undo calls
 
-    def register(self, undo: Entry) -> bool:
-        """Note an undo call. False if the journal had it already, or the turn is only being parked."""
-        if isinstance(self._flight.stop, Parked):
+    def register(self, frame: Frame, undo: Entry) -> bool:
+        """Note an undo call. False if the journal had it already, or the attempt is only being stopped."""
+        if not (frame.in_once or isinstance(self._flight.stop, Cancelled | None)):
             return False
         earlier = self._journal.entries.get(undo.id)
         if earlier:

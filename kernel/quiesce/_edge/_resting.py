@@ -111,17 +111,26 @@ def _may_be_own(each: Any, longest: int) -> bool:
 
 
 def is_behind_a_lock(task: Task) -> bool:
-    return any(frame.f_code.co_name.startswith("acquire") for frame in _stack_of(task.get_coro()))
+    """Or behind a pool, which is often a queue."""
+    names = (frame.f_code.co_qualname for frame in _stack_of(task.get_coro()))
+    return any(name == "Queue.get" or ".acquire" in name for name in names)
 
 
 def place_of(task: Task) -> str:
     """The line at which a task's own code is blocked."""
     frames = list(_stack_of(task.get_coro()))
-    own = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(("asyncio", "anyio"))]
+    own = [
+        frame
+        for frame in frames
+        if not frame.f_globals.get("__name__", "").startswith(("asyncio", "anyio", "contextlib"))
+    ]
     return str(line_of((own or frames)[-1])) if frames else "its start"
 
 
 def _stack_of(awaitable: Any) -> Iterator[FrameType]:
-    while frame := getattr(awaitable, "cr_frame", None):
-        yield frame
-        awaitable = awaitable.cr_await
+    while awaitable is not None and not isinstance(awaitable, asyncio.Future):
+        if frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
+            yield frame
+            awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
+        else:  # the step of an async generator shows only the collector what it belongs to
+            awaitable = next((each for each in gc.get_referents(awaitable) if hasattr(each, "ag_frame")), None)

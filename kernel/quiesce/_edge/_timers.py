@@ -17,7 +17,7 @@ import msgspec
 from .._storage._waking import task_owner
 from .._values import _json
 from .._values._records import TIMER, Entry
-from ._branches import is_idle
+from ._branches import FIRST, is_idle
 from ._frame import Frame
 from ._naming import name_observation
 from ._places import calling_code
@@ -70,6 +70,14 @@ class Timer:
         if self in self._outcomes.timers:
             del self._outcomes.timers[self]
             self._outcomes.remove(self._step)
+            self._note_met()
+
+    def _note_met(self) -> None:
+        """So that after a deploy no other timer takes its stored end."""
+        stored = self._stored
+        is_own = self._step.id in self._outcomes.claimed_timers
+        if stored and is_own and not (stored.done or stored.abandoned or self._attempt.flight.stop):
+            self._attempt.journal.put(msgspec.structs.replace(stored, abandoned=True))
 
     def cancelled(self) -> bool:
         return self._is_cancelled
@@ -97,9 +105,9 @@ class Timer:
             self._outcomes.after_history(self._keep_stored_end)
 
     def _is_slept_again(self) -> bool:
-        """A sleep may give time to I/O, which a rerun does again. But a long history of them must not stall it."""
+        """A sleep may give time to I/O, which a rerun does again. But a ticker's long history must not stall it."""
         attempt = self._attempt
-        if not self.is_sleep or self.is_idle or not attempt.is_live:
+        if not (self.is_sleep and self.branch == FIRST and attempt.is_live):
             return False
         attempt.slept_again += self._seconds
         return attempt.slept_again < min(_MOST_SLEPT_AGAIN, attempt.root.cancel_scope.deadline - self._when)
@@ -125,8 +133,12 @@ class Timer:
         if self._is_cancelled or self.is_due:
             return
         claimed = self._outcomes.claimed_timers
+        if self._stored and self._stored.abandoned:  # that one was met, and this one is still pending
+            claimed.discard(self._stored.id)
+            self._stored = None
         for entry in () if self._step.id in claimed else self._attempt.replay.pending_timers_of(self._step.parent):
-            if entry.id not in claimed and entry.id not in self._outcomes.open and self._is_like(entry):
+            is_free = not (entry.abandoned or entry.id in claimed or entry.id in self._outcomes.open)
+            if is_free and self._is_like(entry):
                 claimed.add(entry.id)
                 self._adopt(entry)
                 break
@@ -217,6 +229,7 @@ class Timer:
         self._stored.seconds = self._seconds
         self._stored.waited = self.is_sleep
         self._attempt.journal.put(self._stored)
+        self._outcomes.claimed_timers.add(self._step.id)
 
     def pause(self) -> None:
         if self._handle and not self.is_durable:

@@ -228,7 +228,7 @@ class Turn(LowLevel):
         attempt.flight.check_open(self._frame)
         calls = identities(given, {"tool": name, "args": args})
         step = name_step(attempt, self._frame, UNDO, attempt.replay.identity_of(self._frame, UNDO, calls, {}, None))
-        if not attempt.replay.register(step.entry(UNDO, result=msgspec.Raw(calls[0]))):
+        if not attempt.replay.register(self._frame, step.entry(UNDO, result=msgspec.Raw(calls[0]))):
             return
         # A mistake shows now, and not on the day when the call is needed.
         tool = self.mounts.tools.get(name)
