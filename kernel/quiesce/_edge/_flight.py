@@ -287,8 +287,8 @@ class Running(Inside):
 
     def __enter__(self) -> None:
         self._flight.enter(self._frame)
-        super().__enter__()
+        Inside.__enter__(self)  # `super()` costs as much as the rest
 
     def __exit__(self, *error: Any) -> None:
         self._flight.leave(self._frame)
-        super().__exit__(*error)
+        Inside.__exit__(self, *error)

@@ -138,8 +138,9 @@ class Turn(LowLevel):
 
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
-        update = _json.encode(Output(self.id, _json.check_name(kind, "a kind"), data), "the output")
-        self._attempt.broadcast.show(update)
+        attempt = self._attempt
+        update = Output(attempt.delivery.id, _json.check_name(kind, "a kind"), data)
+        attempt.broadcast.show(_json.encode(update, "the output"))
 
     def record_usage(self, **amounts: float) -> None:
         """Record what this call consumed. It counts even if the call or the turn fails, or runs again."""

@@ -108,7 +108,9 @@ class Signature:
             pydantic = _types.adapter(returns)
 
         async def run(turn: Turn, args: dict[str, Any]) -> Any:
-            result = await function(**args, **self._live(turn, turn.event))
+            if self.live:
+                args = args | self._live(turn, turn.event)
+            result = await function(**args)
             if pydantic:
                 return pydantic.dump_python(result, **_AS_JSON)
             return result

@@ -37,7 +37,7 @@ class SqliteBus(MemoryBus):
         self._present_until = 0.0
 
     def publish(self, topic: str, payload: bytes) -> None:
-        super().publish(topic, payload)
+        MemoryBus.publish(self, topic, payload)  # quicker than `super()`, and each update comes here
         if len(self._outgoing) < _BACKLOG:
             self._outgoing.append((topic, payload))
 

@@ -1,7 +1,7 @@
 """How much of a context things take. It is an estimate, which costs no request: four bytes of JSON a token."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -17,7 +17,7 @@ _GAUGED_SESSIONS = 1024
 _encode = msgspec.json.Encoder().encode
 
 
-class _Reading(NamedTuple):
+class _Reading(msgspec.Struct, frozen=True):
     rest: tuple[Any, ...] = ()
     fixed: int = 0
     length: int = 0
@@ -52,7 +52,7 @@ class Gauge:
 
 def size_of(messages: list[Message]) -> int:
     encoded = _encode(messages)
-    if b'"type":"image"' not in encoded:
+    if encoded.find(b'"type":"image"') < 0:
         return len(encoded)
     images = [image for message in messages for image in _images(message.content)]
     return len(encoded) + sum(_as_read(image) - len(image.data) for image in images)

@@ -1,7 +1,7 @@
 """Limits on each model, and failover between them. Each worker keeps its own, but for those in `[[limits]]`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Annotated, Any
 
@@ -84,10 +84,13 @@ class Lane:
             await self.cost()
         return Meter(listener, self._cost)
 
-    async def reply(self, request: Request, meter: Meter, turn: Turn) -> Reply:
+    def reply(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
         if self.shared is None:
-            return await self._reply(request, meter, turn)
-        async with self.shared.permit(turn, lambda: self._estimator.expect(request, self._cost)) as meter.spent:
+            return self._reply(request, meter, turn)
+        return self._reply_with_permit(self.shared, request, meter, turn)
+
+    async def _reply_with_permit(self, shared: ModelLimits, request: Request, meter: Meter, turn: Turn) -> Reply:
+        async with shared.permit(turn, lambda: self._estimator.expect(request, self._cost)) as meter.spent:
             reply = await self._reply(request, meter, turn)
             self._estimator.learn(request, meter.spent)
             return reply
