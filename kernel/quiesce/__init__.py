@@ -2,7 +2,6 @@
 
 import pkgutil as _pkgutil
 
-from ._edge._state import State
 from ._edge._turn import Turn
 from ._kernel import Kernel
 from ._loader._host import PluginStatus
@@ -12,6 +11,7 @@ from ._mounts._hook_specs import Call, hookimpl
 from ._mounts._mount import Generation, Mount
 from ._mounts._tool import Handler, Tool
 from ._scheduler._stream import Stream
+from ._storage._state_protocol import State
 from ._storage._transaction import Transaction
 from ._values._config import Config
 from ._values._errors import (

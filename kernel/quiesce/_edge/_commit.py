@@ -32,24 +32,34 @@ async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRec
     )
     for index, (trigger, event) in enumerate(root.deliveries):
         id = derive_id(record.id, record.number, "delivery", index)
-        deliver(staged, trigger, event if event.id else attempt.chained(event, id), id, attempt.delivery.priority)
+        if not event.id:
+            event = attempt.chained(event, id)
+        deliver(staged, trigger, event, id, attempt.delivery.priority)
     staged.appends += [(EVENTS, _json.dumps(event)) for event in events]
     return await _end(attempt, hooks, record, staged, attempt.reads, root.writes, replaced)
 
 
 async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnRecord:
     """Commit the log and the usage, and drop the rest. Unless it was cancelled, the turn becomes a dead letter."""
-    runtime, delivery, journal, staged = attempt.runtime, attempt.delivery, attempt.journal, Batch()
-    if ending := journal.entries.get(ENDING):  # it has been undone since, and its children have ended
+    runtime = attempt.runtime
+    delivery = attempt.delivery
+    journal = attempt.journal
+    staged = Batch()
+    ending = journal.entries.get(ENDING)
+    if ending:  # it has been undone since, and its children have ended
         attempt.root.log = list(ending.log)
     if isinstance(error, Cancelled):
-        for child in () if ending else journal.children():  # first, so that a crash here leaves no child running
-            await cancel_turn(runtime, *child)
+        if not ending:
+            for child in journal.children():  # first, so that a crash here leaves no child running
+                await cancel_turn(runtime, *child)
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
         staged.puts[CANCEL + delivery.id] = None
     else:
         whole = await hooks.run_redact_error(explain(error))
-        shown = _json.decode(ending.result) if ending else await hooks.run_show_error(error, locate(error))
+        if ending:
+            shown = _json.decode(ending.result)
+        else:
+            shown = await hooks.run_show_error(error, locate(error))
         record = msgspec.structs.replace(_record(attempt), status="failed", error=shown)
         kept = msgspec.structs.replace(delivery, journal=list(journal.entries.values()))
         staged.puts[DEAD + delivery.id] = _json.dumps(Dead(attempt.session.name, kept, whole, record.time))
@@ -134,17 +144,22 @@ async def _store_waiters(attempt: Attempt, waits: list[Wait], *, binds: bool) ->
 
 async def refuse(attempt: Attempt, error: str) -> None:
     """Make a dead letter of a delivery that is not the session's to handle, and tell its sender."""
-    runtime, session, delivery = attempt.runtime, attempt.session, attempt.delivery
+    runtime = attempt.runtime
+    session = attempt.session
+    delivery = attempt.delivery
     ending = msgspec.Raw(_json.dumps(Failed(delivery.id, session.name, error, False, [])))
     dead = _json.dumps(Dead(session.name, delivery, error, runtime.clock()))
 
     async def skip(batch: Batch) -> None:
         batch.puts |= {DEAD + delivery.id: dead, CANCEL + delivery.id: None}
-        if reply := _reply(attempt, ending):
+        reply = _reply(attempt, ending)
+        if reply:
             batch.appends.append((EVENTS, _json.dumps(msgspec.structs.replace(reply, scope=delivery.scope))))
         await session.skip(batch)
 
-    writes: Writes = {delivery.reply_key: [("put", ending)]} if delivery.reply_key else {}
+    writes: Writes = {}
+    if delivery.reply_key:
+        writes[delivery.reply_key] = [("put", ending)]
     await commit_state(runtime, skip, attempt.reads, writes)
     runtime.show(session.name, bytes(ending))
     logger.warning('a message to session "%s" is now dead letter %s: %s', session.name, delivery.id, error)
@@ -162,14 +177,28 @@ def _event_id(attempt: Attempt, index: int) -> str:
 
 
 def _record(attempt: Attempt) -> TurnRecord:
-    delivery, journal = attempt.delivery, attempt.journal
-    number, now = attempt.session.head.turns + 1, attempt.runtime.clock()
-    handler = f"undo:{delivery.handler}" if delivery.undoes else delivery.handler
+    delivery = attempt.delivery
+    journal = attempt.journal
+    handler = delivery.handler
+    if delivery.undoes:
+        handler = f"undo:{handler}"
+    context = delivery.context
+    if "origin" in context:  # a child's context is inherited, and not a sender's
+        context = {}
     return TurnRecord(
-        delivery.id, number, handler, delivery.event, "committed", now, attempt.scope,
-        log=attempt.root.log, usage=journal.usage, children=journal.children(), calls=journal.tallies(),
-        context={} if "origin" in delivery.context else delivery.context,
-    )  # fmt: skip
+        id=delivery.id,
+        number=attempt.session.head.turns + 1,
+        handler=handler,
+        event=delivery.event,
+        status="committed",
+        time=attempt.runtime.clock(),
+        scope=attempt.scope,
+        log=attempt.root.log,
+        usage=journal.usage,
+        children=journal.children(),
+        calls=journal.tallies(),
+        context=context,
+    )
 
 
 async def _with_counts(attempt: Attempt, hooks: Hooks, record: TurnRecord, writes: Writes) -> Writes:
@@ -189,7 +218,8 @@ async def _with_counts(attempt: Attempt, hooks: Hooks, record: TurnRecord, write
 async def _end(
     attempt: Attempt, hooks: Hooks, record: TurnRecord, staged: Batch, reads: Reads, writes: Writes, replaced: set[str]
 ) -> TurnRecord:
-    session, delivery = attempt.session, attempt.delivery
+    session = attempt.session
+    delivery = attempt.delivery
     ending = msgspec.Raw(_json.dumps(ending_of(session.name, record)))
     if delivery.reply_key:
         writes = {**writes, delivery.reply_key: [("put", ending)]}
@@ -197,7 +227,8 @@ async def _end(
         staged.wakes.append((delivery.undoes, delivery.handler))
     if hooks.count_turn:
         writes = await _with_counts(attempt, hooks, record, writes)
-    if reply := _reply(attempt, ending):
+    reply = _reply(attempt, ending)
+    if reply:
         staged.appends.append((EVENTS, _json.dumps(reply)))
 
     async def end_turn(batch: Batch) -> None:
@@ -207,7 +238,8 @@ async def _end(
         batch.lanes = staged.lanes
         await session.end_turn(record, batch)
 
-    watch, waiter = dict.fromkeys(attempt.journal.status.watched, False), (session.name, delivery.handler)
+    watch = dict.fromkeys(attempt.journal.status.watched, False)
+    waiter = (session.name, delivery.handler)
     await commit_state(
         attempt.runtime, end_turn, reads, writes, replaced=replaced, waiter=waiter, watch=watch, place=session.place
     )

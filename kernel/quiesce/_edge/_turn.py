@@ -10,6 +10,7 @@ import msgspec
 from .._mounts._mount import Generation
 from .._storage._session import read_turns
 from .._storage._state import check_key
+from .._storage._state_protocol import State
 from .._values import _json
 from .._values._errors import Diverged, InvalidInput, suggest
 from .._values._event import Event, check_subject, snapshot
@@ -22,7 +23,7 @@ from ._low_level import LowLevel, checked_reason
 from ._naming import name_observation, name_step
 from ._performing import perform
 from ._sending import Message, send
-from ._state import State
+from ._state import TurnState
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ class Turn(LowLevel):
 
     @property
     def state(self) -> State:
-        return State(self._attempt, self._frame)
+        """The keys. A second read of one gives the same value, until the turn has waited."""
+        return TurnState(self._attempt, self._frame)
 
     @property
     def id(self) -> str:

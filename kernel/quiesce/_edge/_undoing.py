@@ -37,7 +37,8 @@ async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
     whole = await hooks.run_redact_error(explain(error))
     problem = Problem(whole, "cancelled" if isinstance(error, Cancelled) else "failed", False)
     shown = msgspec.Raw(_json.dumps(await hooks.run_show_error(error, locate(error))))
-    log, now = tuple(attempt.root.log), attempt.runtime.clock()
+    log = tuple(attempt.root.log)
+    now = attempt.runtime.clock()
     journal.put(Entry(ENDING, ENDING, binding=True, result=shown, error=problem, log=log, time=now))
     journal.status.clear_waits()
     await attempt.save()
@@ -46,35 +47,45 @@ async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
 
 async def advance(attempt: Attempt) -> bool:
     """Stop the children, then start the undo calls. True once all have ended."""
-    runtime, journal = attempt.runtime, attempt.journal
-    if unsent := [entry for entry in journal.undos() if not entry.child]:
+    runtime = attempt.runtime
+    journal = attempt.journal
+    unsent = [entry for entry in journal.undos() if not entry.child]
+    if unsent:
         children = [entry.child for entry in journal.entries.values() if entry.child and entry.name != UNDO]
-        if running := [child for child in children if await _is_unfinished(runtime, *child)]:
+        running = [child for child in children if await _is_unfinished(runtime, *child)]
+        if running:
             for session, turn in running:
                 if not await is_cancelled(runtime.ledger, turn):
                     await cancel_turn(runtime, session, turn)
-            return await _note(attempt, "child", running[0][0])
+            await _note_wait(attempt, "child", running[0][0])
+            return False
         for at in range(0, len(unsent), _AT_ONCE):
             await _send(attempt, unsent[at : at + _AT_ONCE], unsent[-1])
     last = journal.undos()[-1].child
     assert last
-    return not await _is_unfinished(runtime, *last) or await _note(attempt, "undo", last[0])
+    if await _is_unfinished(runtime, *last):
+        await _note_wait(attempt, "undo", last[0])
+        return False
+    return True
 
 
 async def _is_unfinished(runtime: Runtime, session: str, turn: str) -> bool:
-    return bool(await place_of(runtime.ledger, session, turn, (await Session(runtime, session).load()).head.cursor))
+    loaded = await Session(runtime, session).load()
+    return bool(await place_of(runtime.ledger, session, turn, loaded.head.cursor))
 
 
-async def _note(attempt: Attempt, kind: str, session: str) -> bool:
+async def _note_wait(attempt: Attempt, kind: str, session: str) -> None:
+    """Store what the turn waits for, so that an operator can see it."""
     status = attempt.journal.status
     if [(wait.kind, wait.about) for wait in status.waits] != [(kind, session)]:
         status.waits = [Wait("", kind, session, attempt.runtime.clock(), None)]
         await attempt.save()
-    return False
 
 
 async def _send(attempt: Attempt, undos: list[Entry], last: Entry) -> None:
-    failed, number, batch = attempt.delivery, attempt.session.head.turns, Batch()
+    failed = attempt.delivery
+    number = attempt.session.head.turns
+    batch = Batch()
     session = f"undo-{derive_id(failed.id, number)}"
     # With no origin, the calls are not refused by a budget that the turn or its session has spent.
     context = {name: value for name, value in failed.context.items() if name != "origin"}

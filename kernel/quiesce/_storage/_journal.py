@@ -28,7 +28,8 @@ def arguments_changed(entry: Entry, args: Any) -> bool:
 
 def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     """Return a finished call's result, or raise its error."""
-    if problem := entry.error:
+    problem = entry.error
+    if problem:
         error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
         error.detail = problem.detail
         setattr(error, _ENTRY, entry.id)

@@ -43,11 +43,15 @@ class Session:
         self._inbox: deque[tuple[int, Delivery]] = deque()
 
     async def load(self) -> "Session":
-        if last := await self.runtime.ledger.last(SESSION + self.name):
+        last = await self.runtime.ledger.last(SESSION + self.name)
+        if last:
             record = decode_head(last.value)
-            self.head, self.version, self.since = record.head, last.position, last.position
+            self.head = record.head
+            self.version = last.position
+            self.since = last.position
             if isinstance(record, Progress):
-                self.latest, self.since = record, record.since
+                self.latest = record
+                self.since = record.since
         return self
 
     @property
@@ -59,28 +63,37 @@ class Session:
             records = await read_page(self.runtime.ledger, INBOX + self.name, self.head.cursor, 64, _PAGE_BYTES)
             self.had_only_one = len(records) == 1 and len(records[0].value) < _PAGE_BYTES
             self._inbox.extend((record.position, decode_delivery(record.value)) for record in records)
-        return self._inbox[0][1] if self._inbox else None
+        if self._inbox:
+            return self._inbox[0][1]
+        return None
 
     def take_written(self) -> dict[str, Stored]:
-        written, self._written = self._written, {}
+        written = self._written
+        self._written = {}
         return written
 
     async def is_cancelled(self, turn: str) -> bool:
         """Once a turn is the current one, a cancel moves the fence. So the look can be part of the edge before it."""
-        known, self._uncancelled = self._uncancelled == turn, None
+        known = self._uncancelled == turn
+        self._uncancelled = None
         return not known and (await self.runtime.ledger.get(CANCEL + turn)).value is not None
 
     async def journal(self, delivery: Delivery) -> Journal:
-        stored = await self.runtime.ledger.read(SESSION + self.name, self.since) if self.latest else []
-        records = [record for each in stored if isinstance(record := decode_session(each.value), Progress)]
-        if len(records) != len(stored):  # the turn has ended since this session was loaded
-            raise Fenced
-        own = [record for record in records if record.turn == delivery.id]  # others are of skipped or erased messages
+        if not self.latest:
+            return Journal(delivery.id, delivery.journal)
+        own = []
+        for stored in await self.runtime.ledger.read(SESSION + self.name, self.since):
+            record = decode_session(stored.value)
+            if not isinstance(record, Progress):  # the turn has ended since this session was loaded
+                raise Fenced
+            if record.turn == delivery.id:  # others are of skipped or erased messages
+                own.append(record)
         return Journal(delivery.id, delivery.journal, own)
 
     async def flush(self, journal: Journal, batch: Batch, binding: Sequence[Entry] = ()) -> None:
         """Store what is new in the journal, and make the given entries binding."""
-        unsaved, usage = dict(journal.unsaved), journal.usage[journal.usage_saved :]
+        unsaved = dict(journal.unsaved)
+        usage = journal.usage[journal.usage_saved :]
         entries = {id: entry for id, entry in unsaved.items() if entry}
         entries.update((entry.id, msgspec.structs.replace(entry, binding=True)) for entry in binding)
         forget = [id for id in unsaved if id not in entries]
@@ -96,20 +109,23 @@ class Session:
         head = Head(self._inbox[0][0], turn.number, self.head.scope_for(turn.scope))
         batch.trims.append((INBOX + self.name, 0, head.cursor))
         is_plain_append = not (batch.puts or batch.appends or batch.updates or batch.expect_keys)  # a guard costs more
-        following = self._inbox[1][1].id if len(self._inbox) > 1 and self._looks_ahead and not is_plain_append else None
-        if following:
+        following = None
+        if len(self._inbox) > 1 and self._looks_ahead and not is_plain_append:
+            following = self._inbox[1][1].id
             batch.expect_keys[CANCEL + following] = 0
         self._looks_ahead = False  # if this try fails, that guard may be why
         await self._append(Edge(head, turn), batch, unless_cancelled=turn.status != "cancelled")
         self.since = self.version
         self._move_on(head)
-        self._uncancelled, self._looks_ahead = following, True
+        self._uncancelled = following
+        self._looks_ahead = True
         if self._inbox:
             self._written = {key: Stored(batch.puts[key], version) for key, version in batch.versions.items()}
 
     async def skip(self, batch: Batch) -> None:
         """Advance the inbox past a delivery that is not the session's to handle, and keep nothing of it."""
-        (position, delivery), nonce = self._inbox[0], self.runtime.new_id()
+        position, delivery = self._inbox[0]
+        nonce = self.runtime.new_id()
         head = msgspec.structs.replace(self.head, cursor=position)
         batch.trims.append((INBOX + self.name, 0, position))
         await self._append(Progress(head, self.since, delivery.id, Status(), nonce), batch)
@@ -117,11 +133,15 @@ class Session:
 
     def _move_on(self, head: Head) -> None:
         self._inbox.popleft()
-        self.head, self.latest, self._cancelled = head, None, False
+        self.head = head
+        self.latest = None
+        self._cancelled = False
         self.place = PlaceInLine(self.runtime.lines, f'session "{self.name}"')
 
     async def _append(self, record: Progress | Edge, batch: Batch, unless_cancelled: bool = False) -> None:
-        log, value, trims = SESSION + self.name, _json.dumps(record), batch.trims
+        log = SESSION + self.name
+        value = _json.dumps(record)
+        trims = batch.trims
         batch.appends.append((log, value))
         pause = 0.05
         while not (unless_cancelled and self._cancelled):
@@ -136,7 +156,8 @@ class Session:
             except LedgerError as error:
                 # This record may hold the only copy of an effect's result, so it waits for the ledger.
                 logger.warning('session "%s" cannot be saved, and will be tried again: %s', self.name, error)
-                await anyio.sleep(pause := min(pause * 2, 5))
+                pause = min(pause * 2, 5)
+                await anyio.sleep(pause)
         raise Cancelled
 
     async def _commit(self, log: str, value: bytes, batch: Batch) -> bool:
@@ -145,7 +166,8 @@ class Session:
             self.version = (await self.runtime.commit(batch))[log]
             return True
         except Conflict:
-            if not (newer := await self.runtime.ledger.read(log, self.version, 1)):
+            newer = await self.runtime.ledger.read(log, self.version, 1)
+            if not newer:
                 if self.latest and not self.latest.turn and not await self.runtime.ledger.last(log):
                     raise Fenced from None  # it was loaded from the mark of a removed session, which has gone since
                 raise
@@ -155,7 +177,8 @@ class Session:
         record = decode_head(newer[0].value)
         if not (isinstance(record, Progress) and record.nonce.startswith(CANCEL) and record.head == self.head):
             raise Fenced
-        self.version, self._cancelled = newer[0].position, True
+        self.version = newer[0].position
+        self._cancelled = True
         return False
 
 
@@ -181,15 +204,23 @@ async def read_turns(
     reverse: bool = False,
 ) -> list[TurnRecord]:
     """The finished turns strictly between two positions: the first `limit`, or in `reverse` the last."""
-    log, end = SESSION + session, math.inf if before is None else before
-    if (limit := check_limit(limit)) is None:
+    log = SESSION + session
+    end = math.inf if before is None else before
+    limit = check_limit(limit)
+    if limit is None:
         found = _turns_in(record for record in await ledger.read(log, after) if record.position < end)
-        return found[::-1] if reverse else found
+        if reverse:
+            return found[::-1]
+        return found
     found = []
     wanted = limit
     while len(found) < limit:
-        page = await (ledger.read_back(log, before, wanted) if reverse else ledger.read(log, after, wanted))
-        found += _turns_in(within := [record for record in page if after < record.position < end])
+        if reverse:
+            page = await ledger.read_back(log, before, wanted)
+        else:
+            page = await ledger.read(log, after, wanted)
+        within = [record for record in page if after < record.position < end]
+        found += _turns_in(within)
         if len(within) < wanted:
             break
         if reverse:

@@ -63,7 +63,9 @@ class Listing(msgspec.Struct):
     @property
     def last(self) -> str | None:
         """The key at which its limit ended it, if it did."""
-        return next(reversed(self.value), None) if len(self.value) == self.span.limit else None
+        if len(self.value) == self.span.limit:
+            return next(reversed(self.value), None)
+        return None
 
     def covers(self, key: str) -> bool:
         last = self.last
@@ -168,7 +170,9 @@ class Reads:
         if checked:
             self._checked[name] = None
         value = self.cells[name].value
-        return {} if value is None else {name: value}, None
+        if value is None:
+            return {}, None
+        return {name: value}, None
 
     async def _load_span(self, name: str, checked: bool) -> tuple[dict[str, bytes], str | None]:
         if name not in self.listings:
@@ -385,7 +389,9 @@ def _write(
     # Waiters stay until their turns end: the key may be deleted again before they have looked.
     stored = _Cell(msgspec.Raw(value) if value else _UNSET, waiters)
     if value and waiters:  # so that a wait can tell whether this came before its deadline, however late it looks
-        stored.set_at = clock() if cell.value is None and cell.waiters else cell.set_at
+        stored.set_at = cell.set_at
+        if cell.value is None and cell.waiters:
+            stored.set_at = clock()
     batch.puts[STATE + key] = _json.dumps(stored) if value or waiters else None
     if value and writes:
         batch.wakes += waiters

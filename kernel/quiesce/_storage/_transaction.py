@@ -1,51 +1,54 @@
 """Reading and writing several keys as one, outside any turn."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
-
-from .._values import _json
 from .._values._errors import Conflict
-from .._values._records import NULL
 from ._contention import PlaceInLine
 from ._runtime import Runtime
-from ._state import Reads, Writes, check_key, commit_state, fold
+from ._state import Reads, Writes, commit_state, fold
+from ._state_protocol import StagingState
 
 T = TypeVar("T")
 
 
-class Transaction:
-    """What `Kernel.transact` gives its function. It reads its own writes."""
+class Transaction(StagingState):
+    """The `State` that `Kernel.transact` gives its function."""
 
     def __init__(self, reads: Reads, writes: Writes) -> None:
-        self._reads, self._writes = reads, writes
+        self._reads = reads
+        self._writes = writes
 
-    async def get(self, key: str, default: Any = None, *, type: Any = Any) -> Any:
-        if key in self._writes:
-            value = fold(key, None, self._writes[key])
-        else:
-            await self._reads.load(check_key(key), checked=True)
-            value = self._reads.cells[key].value
-        return default if value is None else _json.decode(value, type, f'"{key}"')
+    def _staged(self) -> Writes:
+        return self._writes
 
-    def put(self, key: str, value: Any) -> None:
-        self._writes[check_key(key)] = [("put", msgspec.Raw(_json.encode(value, f'the value of "{key}"')))]
+    async def _value(self, key: str) -> bytes | None:
+        stored, _ = await self._reads.load(key, checked=True)
+        return fold(key, stored.get(key), self._writes.get(key, ()))
 
-    def delete(self, key: str) -> None:
-        self._writes[check_key(key)] = [("delete", NULL)]
+    async def _page(self, span: str) -> tuple[dict[str, bytes], str | None]:
+        stored, last = await self._reads.load(span, checked=True)
+        listing = self._reads.listings[span]
+        keys = {*stored, *filter(listing.covers, self._writes)}
+        page = {}
+        for key in sorted(keys, reverse=listing.span.reverse):
+            value = fold(key, stored.get(key), self._writes.get(key, ()))
+            if value is not None:
+                page[key] = value
+        return page, last
 
 
 async def transact(runtime: Runtime, change: Callable[[Transaction], Awaitable[T]]) -> T:
     place = PlaceInLine(runtime.lines, "a transaction")
     try:
         while True:
-            reads, writes = Reads(runtime.ledger), Writes()
+            reads = Reads(runtime.ledger)
+            writes = Writes()
             result = await change(Transaction(reads, writes))
             try:
                 if writes:
                     await commit_state(runtime, runtime.commit, reads, writes, place=place)
-                elif len(reads.cells) > 1:  # they were read one after another
+                elif len(reads.cells) + len(reads.listings) > 1:  # they were read one after another
                     await reads.refresh(())
                 return result
             except Conflict as lost:

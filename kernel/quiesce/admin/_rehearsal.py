@@ -64,8 +64,10 @@ class _DryRun(Attempt):
             await self.stop_when_quiet(frame, Parked())
         if tool and tool.unpredictable:
             await self.flight.until(frame, lambda: not self.replay.missing_effects)
-            asks = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
-            await self.stop_when_quiet(frame, asks if self.replay.missing_effects else Parked())
+            reason: Exception = Parked()
+            if self.replay.missing_effects:
+                reason = _Unknown(f'it asks "{frame.name}" something new before it has repeated its effects')
+            await self.stop_when_quiet(frame, reason)
 
     async def start_effect(self, frame: Frame, entry: Entry, batch: Batch | None = None) -> None:
         await self.flight.until(frame, lambda: not self.replay.missing_effects)
@@ -81,10 +83,12 @@ async def rehearse(kernel: Kernel, *, handlers: Collection[str] = ()) -> list[Re
 
     The kernel must be an "inspector". Handlers, hooks and tools with no effect run, and nothing is stored or sent.
     """
-    core, found = core_of(kernel), list[Rehearsal]()
+    core = core_of(kernel)
+    found: list[Rehearsal] = []
     if core.role != "inspector":
         raise InvalidInput('a rehearsal needs a kernel with role="inspector", which loads plugins and runs no turn')
-    mounted, slots = await _handlers(core), anyio.Semaphore(_AT_ONCE)
+    mounted = await _handlers(core)
+    slots = anyio.Semaphore(_AT_ONCE)
 
     async def rehearse_one(runtime: Runtime, name: str) -> None:
         session = await Session(runtime, name).load()
@@ -108,7 +112,8 @@ async def _handlers(core: Core) -> dict[str, Handler]:
     mounts = core.host.table.generation
     found = dict(mounts.handlers)
     for name, recorded in (await read_triggers(core.runtime.ledger))[0].items():
-        if (trigger := mounts.triggers.get(name)) and trigger.handler in mounts.handlers:
+        trigger = mounts.triggers.get(name)
+        if trigger and trigger.handler in mounts.handlers:
             names = *recorded.former, recorded.trigger.handler
             former = [old for old in names if old.startswith(f"{recorded.plugin}.")]
             found = dict.fromkeys(former, mounts.handlers[trigger.handler]) | found
@@ -129,7 +134,8 @@ class _Unwritten:
 @contextmanager
 def _read_only(runtime: Runtime) -> Iterator[Runtime]:
     """A plugin may write through its `Kernel`, so the kernel's own ledger is the one that drops commits."""
-    real, runtime.ledger = runtime.ledger, cast(Ledger, _Unwritten(runtime.ledger))
+    real = runtime.ledger
+    runtime.ledger = cast(Ledger, _Unwritten(runtime.ledger))
     unseen = copy.copy(runtime)
     unseen.bus = cast(Bus, SimpleNamespace(publish=lambda topic, payload: None))
     try:
@@ -152,8 +158,10 @@ async def _judge(core: Core, session: Session, delivery: Delivery, handler: Hand
         attempt = _DryRun(session, delivery, journal)
         outcome = await _run(Calls(attempt, table.generation, hooks, traced=False), handler)
         verdict, error = _verdict(attempt, outcome)
+        if error is None:
+            return verdict, ""
         if not isinstance(error, Diverged) or journal.divergence:
-            return verdict, await hooks.run_redact_error(explain(error)) if error else ""
+            return verdict, await hooks.run_redact_error(explain(error))
         journal = await session.journal(delivery)
         journal.divergence = error  # the handler gets one run in which to acknowledge it
 
@@ -162,17 +170,24 @@ async def _run(calls: Calls, handler: Handler) -> BaseException | None:
     outcome = await Run(calls, handler, _PATIENCE).until_stopped()
     if isinstance(outcome, DeadlinePassed):
         return _Unknown(f"it had not reached the end of its journal after {_PATIENCE:g} s")
-    return outcome if isinstance(outcome, BaseException) else None
+    if isinstance(outcome, BaseException):
+        return outcome
+    return None
 
 
 def _verdict(attempt: _DryRun, outcome: BaseException | None) -> tuple[Verdict, BaseException | None]:
     missing = attempt.replay.missing_effects
-    if isinstance(outcome, (Diverged, _Unknown)):
-        return "diverges" if isinstance(outcome, Diverged) else "unknown", outcome
+    if isinstance(outcome, Diverged):
+        return "diverges", outcome
+    if isinstance(outcome, _Unknown):
+        return "unknown", outcome
     if outcome and not isinstance(outcome, Parked):
         was_failing = attempt.journal.status.failures and not missing
-        return ("follows", None) if was_failing else ("fails", outcome)
-    if missing and (new := _new_waits(attempt)):
+        if was_failing:
+            return "follows", None
+        return "fails", outcome
+    new = _new_waits(attempt)
+    if missing and new:
         return "unknown", _Unknown(f'it has a new wait, for "{new[0].key}", before it has repeated its effects')
     try:
         attempt.replay.check_effects()

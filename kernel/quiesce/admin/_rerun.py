@@ -63,11 +63,14 @@ class _Rerun(Attempt):
     async def go_live(self, frame: Frame, given: object, tool: Tool | None = None) -> None:
         if frame.id in self.entered:
             return
-        if isinstance(given, str):
-            what = f'a send to "{given}"' if frame.name == "send" else f'a wait for "{given}"'
+        if isinstance(given, str) and frame.name == "send":
+            what = f'a send to "{given}"'
+        elif isinstance(given, str):
+            what = f'a wait for "{given}"'
         else:
             what = f'a call to "{frame.name}" with {short(fingerprint(cast(Mapping[str, Any], given))[0])}'
-        self.unanswered.append(message := f"the record has no outcome for {what}")
+        message = f"the record has no outcome for {what}"
+        self.unanswered.append(message)
         raise Permanent(message)
 
 
@@ -94,15 +97,19 @@ async def replay(kernel: Kernel, record: TurnRecord, trace: Trace, *, enter: Col
     Calls are answered from the trace, but for those to the tools in `enter`, which must have no effect.
     """
     core = core_of(kernel)
-    generation, hooks = core.host.table.generation, core.host.table.hooks
-    if (handler := generation.handlers.get(record.handler)) is None:
+    generation = core.host.table.generation
+    hooks = core.host.table.hooks
+    handler = generation.handlers.get(record.handler)
+    if handler is None:
         raise InvalidInput(f'the handler "{record.handler}" is not mounted: see `quiesce plugins`')
     for name in enter:
-        if (tool := generation.tools.get(name)) is None:
+        tool = generation.tools.get(name)
+        if tool is None:
             raise InvalidInput(f'no tool "{name}" is mounted.{suggest(name, generation.tools)}')
         if tool.effect != "none" or tool.kind != "tool":
             raise InvalidInput(f'"{name}" cannot be entered: only a tool with effect="none" can')
-    attempt, outcome = _Rerun(core.runtime, record, trace, enter), Replayed()
+    attempt = _Rerun(core.runtime, record, trace, enter)
+    outcome = Replayed()
     calls = _RerunCalls(attempt, generation, hooks.without_call_hooks(generation.hooked), traced=True)
     ended = await Run(calls, handler, handler.deadline or core.runtime.settings.deadline).until_stopped()
     if isinstance(ended, BaseException):
@@ -122,16 +129,19 @@ def _changed_calls(attempt: _Rerun, calls: _RerunCalls, trace: Trace) -> Iterato
     recorded = {call.id: call for call in trace.calls}
     for call in (calls.traced or {}).values():
         # Only a call with a key keeps its id when its arguments change.
-        if (earlier := recorded.get(call.id)) and earlier.digest != call.digest:
+        earlier = recorded.get(call.id)
+        if earlier and earlier.digest != call.digest:
             args = _json.decode(call.args)
             if earlier.digest != fingerprint(args)[1]:
                 where = _difference(_json.decode(earlier.args), args, "arguments")
                 yield f'the call to "{call.name}" has changed: {where}'
-        before, now = attempt.entered.get(call.id), attempt.journal.entries.get(call.id)
+        before = attempt.entered.get(call.id)
+        now = attempt.journal.entries.get(call.id)
         if not before or not now:
             continue
         if not now.error:
-            if where := _difference(_json.decode(before.result), _json.decode(now.result), "result"):
+            where = _difference(_json.decode(before.result), _json.decode(now.result), "result")
+            if where:
                 yield f'"{call.name}" has changed: {where}'
         elif not before.error or before.error.message != now.error.message:
             yield f'"{call.name}" raised {calls.places.get(now.error.message, now.error.message)}'
@@ -152,7 +162,8 @@ def _departures(attempt: Attempt, record: TurnRecord, trace: Trace, outcome: Rep
         compared |= {"events": (trace.events, events), "log": (record.log, root.log)}
     for name, pair in compared.items():
         before, now = _json.decode(_json.dumps(pair))
-        if where := _difference(before, now, name):
+        where = _difference(before, now, name)
+        if where:
             found.append(where)
     return found
 

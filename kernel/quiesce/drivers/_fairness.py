@@ -43,7 +43,8 @@ class Woken:
         self, handlers: Collection[str], free: int, most: int, waits: Callable[[str, str, Due], bool]
     ) -> list[str]:
         """Up to `most` sessions for a worker with `free` slots."""
-        held, slots = Counter(self._held.values()), free + len(self._held)
+        held = Counter(self._held.values())
+        slots = free + len(self._held)
         share = slots - slots // _KEPT_FREE if slots >= _FEWEST_TO_SHARE else slots
         lanes: dict[Lane, list[str]] = {}
         for lane, handler in self._queues:
@@ -53,16 +54,19 @@ class Woken:
         def rank(lane: Lane) -> tuple[int, int, int, Lane]:
             return -lane.priority, held[lane.scope], self._served.get(lane.scope, 0), lane
 
-        order, picked = sorted(map(rank, lanes)), dict[str, None]()
+        order = sorted(map(rank, lanes))
+        picked: dict[str, None] = {}
         while order and len(picked) < most:
-            lane = (ranked := heapq.heappop(order))[-1]
+            ranked = heapq.heappop(order)
+            lane = ranked[-1]
             is_limited = lane.scope != PLAIN.scope or lane.priority < 0
             if ranked != rank(lane):  # its scope has got a slot through another lane
                 heapq.heappush(order, rank(lane))
             elif not (is_limited and held[lane.scope] >= share) and (
                 session := self._next(lane, lanes[lane], picked, waits)
             ):
-                picked[session], self._held[session] = None, lane.scope
+                picked[session] = None
+                self._held[session] = lane.scope
                 held[lane.scope] += 1
                 self._served[lane.scope] = next(self._clock)
                 heapq.heappush(order, rank(lane))
@@ -75,7 +79,8 @@ class Woken:
     ) -> str | None:
         while handlers:
             handler = min(handlers, key=lambda name: self._queues[lane, name][0])
-            due, session = heapq.heappop(queue := self._queues[lane, handler])
+            queue = self._queues[lane, handler]
+            due, session = heapq.heappop(queue)
             if not queue:
                 del self._queues[lane, handler]
                 handlers.remove(handler)

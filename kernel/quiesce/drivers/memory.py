@@ -71,7 +71,10 @@ class MemoryLedger:
         return page
 
     async def last(self, log: str) -> Record | None:
-        return records[-1] if (records := self._logs.get(log)) else None
+        records = self._logs.get(log)
+        if records:
+            return records[-1]
+        return None
 
     async def logs(self, prefix: str) -> list[str]:
         return sorted(log for log in self._logs if log.startswith(prefix))
@@ -85,7 +88,8 @@ class MemoryLedger:
             if self._keys.get(key, _ABSENT).version != version:
                 raise Conflict(f'"{key}" changed')
         for log, position in batch.expect_logs.items():
-            if (self._logs[log][-1].position if log in self._logs else 0) != position:
+            last = self._logs[log][-1].position if log in self._logs else 0
+            if last != position:
                 raise Conflict(f'"{log}" changed')
         for key, value in batch.puts.items():
             if value is None:
@@ -123,7 +127,9 @@ class MemoryLedger:
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         now = anyio.current_time()
-        return self._lease(session, now + ttl) if self._is_free(session, now) else None
+        if self._is_free(session, now):
+            return self._lease(session, now + ttl)
+        return None
 
     def _is_free(self, session: str, now: float) -> bool:
         return session not in self._leases or self._leases[session][1] <= now
@@ -146,7 +152,8 @@ class MemoryLedger:
             return
         del self._leases[lease.session]
         self._woken.let_go(lease.session)
-        now, old = anyio.current_time(), self._wakes.pop(lease.session, {})
+        now = anyio.current_time()
+        old = self._wakes.pop(lease.session, {})
         wakes = {handler: woken for handler, woken in old.items() if woken.token > lease.token}
         if wake:
             later = _Woken(now + wake.delay, self._next(), wake.idle)

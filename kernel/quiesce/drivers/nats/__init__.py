@@ -27,7 +27,8 @@ __all__ = ["connect"]
 async def connect(config: Config) -> AsyncIterator[Driver]:
     """Open `nats://HOST:PORT` or `tls://HOST:PORT`, or several joined by commas, as `[nats]` says."""
     settings = config.parse(config.data.get("nats", {}), Settings, "nats")
-    names, size = Names(settings.namespace), Size(settings.replicas, settings.max_bytes)
+    names = Names(settings.namespace)
+    size = Size(settings.replicas, settings.max_bytes)
     connection = Connection(*servers(config), client_options(config, settings), settings.timeout)
     async with aclosing(connection):
         await connection.open()
@@ -42,7 +43,8 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
                     "the stream %s is on %d of the cluster's servers. Set replicas in [nats], to 3 if it has three."
                 )
                 logger.warning(message, stream.name, size.new_replicas)
-            sweeper, bus = Sweeper(stream), NatsBus(connection, names)
+            sweeper = Sweeper(stream)
+            bus = NatsBus(connection, names)
             notices = Notices(tasks, stream, names, bus)
             ledger = NatsLedger(stream, names, sweeper, notices)
             await ledger.gate.wait()  # a large commit whose writer died is finished before anything is read

@@ -22,7 +22,9 @@ _HEARTBEAT = 1.0
 _SILENT_TICKS = 10
 _TOO_BUSY = 100  # messages in a tick
 _UNWANTED_AFTER = 60.0
-_AFTER_A_FAULT, _AFTER_A_RUSH, _AFTER_A_REFUSAL = 1.0, 10.0, 600.0
+_AFTER_A_FAULT = 1.0
+_AFTER_A_RUSH = 10.0
+_AFTER_A_REFUSAL = 600.0
 
 
 class Bell:
@@ -61,17 +63,21 @@ class Bell:
 
     async def _listen(self) -> float:
         """Returns how long to go without."""
-        connection, name = self._stream.connection, f"quiesce-{secrets.token_hex(8)}"
+        connection = self._stream.connection
+        name = f"quiesce-{secrets.token_hex(8)}"
         async with connection.listen(inbox := f"_INBOX.{name}", self._hear):
             opened = connection.openings
             await self._create(name, inbox)
-            self.works, self._heard, self._silent = True, 0, 0
+            self.works = True
+            self._heard = 0
+            self._silent = 0
             self._ring(None)
             try:
                 while self._is_wanted() and self._silent < _SILENT_TICKS and connection.openings == opened:
                     if self._heard > _TOO_BUSY:
                         return _AFTER_A_RUSH
-                    self._heard, self._silent = 0, self._silent + 1
+                    self._heard = 0
+                    self._silent = self._silent + 1
                     await anyio.sleep(_TICK)
                 return _AFTER_A_FAULT
             finally:

@@ -50,7 +50,8 @@ class Client(nats.aio.client.Client):
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self.stats["in_msgs"] += 1
-        if receive := self._receivers.get(sid):
+        receive = self._receivers.get(sid)
+        if receive:
             try:
                 receive(Msg(self, subject.decode(), reply.decode(), data, _status_and_headers(headers)))
             except Exception:
@@ -69,19 +70,27 @@ class Client(nats.aio.client.Client):
     @property
     def unsent(self) -> int:
         """The bytes for which the socket has had no room."""
-        return socket.get_write_buffer_size() if (socket := self._socket()) else 0
+        socket = self._socket()
+        if socket:
+            return socket.get_write_buffer_size()
+        return 0
 
     def _socket(self) -> asyncio.WriteTransport | None:
         writer: asyncio.StreamWriter | None = getattr(self._transport, "_bare_io_writer", None)
-        return writer.transport if writer and writer.transport.get_protocol() else None
+        if writer and writer.transport.get_protocol():
+            return writer.transport
+        return None
 
     def cut(self) -> None:
         """Drop the socket and all that is unsent. A plain close waits for the peer to take it, perhaps for ever."""
-        if socket := self._socket():
+        socket = self._socket()
+        if socket:
             socket.abort()
-        self._pending, self._pending_data_size = [], 0
+        self._pending = []
+        self._pending_data_size = 0
         while self._flush_queue and not self._flush_queue.empty():
-            if not (flushed := self._flush_queue.get_nowait()).done():
+            flushed = self._flush_queue.get_nowait()
+            if not flushed.done():
                 flushed.set_result(None)
 
     async def _attempt_reconnect(self) -> None:

@@ -86,7 +86,8 @@ class _Silence:
 
     def tick(self, client: Client) -> float:
         alive = client.heard != self._heard or client.unsent < self._unsent
-        self._heard, self._unsent = client.heard, client.unsent
+        self._heard = client.heard
+        self._unsent = client.unsent
         self._seconds = 0.0 if alive or not client.is_connected else self._seconds + _TICK
         return self._seconds
 
@@ -153,7 +154,8 @@ class Connection:
             raise LedgerError(self._explain(self._error or error)) from None
         client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.25)  # only the first try fails at once
         client.options.update(dont_randomize=True)  # so the server that was lost is tried last
-        if (version := self._meet_server()) < _HAS_BATCHES:
+        version = self._meet_server()
+        if version < _HAS_BATCHES:
             raise LedgerError(
                 f"the NATS server at {self._server} is too old: it is {_dotted(version)}, "
                 f"and quiesce needs {_dotted(_SOUND_BATCHES)} or later"
@@ -164,7 +166,8 @@ class Connection:
 
     def _meet_server(self) -> tuple[int, ...]:
         """Note which server this is, and return its version."""
-        url, found = self._client.connected_url, self._client.connected_server_version
+        url = self._client.connected_url
+        found = self._client.connected_server_version
         self._server = url.netloc.rpartition("@")[2] if url else self.where
         version = found.major, found.minor, found.patch
         if _HAS_BATCHES <= version < _SOUND_BATCHES and version not in self._versions:
@@ -199,7 +202,8 @@ class Connection:
         silence = _Silence()
         while True:
             await anyio.sleep(_TICK)
-            if (seconds := silence.tick(self._client)) >= max(self.timeout / 3, 1):
+            seconds = silence.tick(self._client)
+            if seconds >= max(self.timeout / 3, 1):
                 logger.warning(
                     "the NATS server at %s has been silent for %g s, so it is dropped", self._server, seconds
                 )
@@ -227,7 +231,8 @@ class Connection:
 
     async def _failed(self, error: Exception) -> None:
         self._error = error
-        if refused := _FORBIDDEN.search(str(error)):
+        refused = _FORBIDDEN.search(str(error))
+        if refused:
             self.forbidden.add(refused[1])
             for pending in self._pending.values():
                 if pending.subject.lower() == refused[1]:
@@ -290,7 +295,8 @@ class Connection:
         return outcome
 
     def _answered(self, message: Msg) -> None:
-        if (pending := self._pending.get(message.subject)) is None:
+        pending = self._pending.get(message.subject)
+        if pending is None:
             return
         if nobody_listens(message):
             pending.end(NoResponders(f"JetStream at {self._server} is not answering: it may be choosing a leader"))
@@ -302,7 +308,8 @@ class Connection:
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], *, repeatable: bool = True) -> T:
         """Try until the timeout. Unless the request is `repeatable`, only while it is known to have had no effect."""
-        pause, deadline = 0.002, None
+        pause = 0.002
+        deadline = None
         while True:
             try:
                 result = await attempt()
@@ -313,7 +320,8 @@ class Connection:
                 deadline = deadline or anyio.current_time() + self.timeout
                 if anyio.current_time() > deadline or (isinstance(error, Unanswered) and not repeatable):
                     raise
-            await anyio.sleep(uniform(0, pause := min(pause * 2, 0.4)))
+            pause = min(pause * 2, 0.4)
+            await anyio.sleep(uniform(0, pause))
 
     @asynccontextmanager
     async def listen(self, subject: str, receive: Callable[[Msg], None]) -> AsyncIterator[None]:

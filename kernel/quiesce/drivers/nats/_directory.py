@@ -53,13 +53,15 @@ class Directory:
         """The names of a span, each with what `fetch` finds under it. One for which it finds nothing has gone."""
         known = await self._up_to_date(self._tree.under(span.prefix))
         found: list[tuple[str, T]] = []
-        rest, gone = span, 0
+        rest = span
+        gone = 0
         while span.limit is None or len(found) < span.limit:
             wanted = _AT_ONCE if span.limit is None else min(span.limit - len(found) + gone, _AT_ONCE)
             names = Span(rest.prefix, rest.after, rest.before, wanted, rest.reverse).cut(known.names)
             if not names:
                 break
-            position, rest = known.position, rest.past(names[-1], None)
+            position = known.position
+            rest = rest.past(names[-1], None)
             for name, value in zip(names, await asyncio.gather(*map(fetch, names)), strict=True):
                 if value is not None:
                     found.append((name, value))

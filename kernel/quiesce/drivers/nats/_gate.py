@@ -23,7 +23,8 @@ from ._values import read_values
 
 # A replicated stream lets only one batch in flight check a subject, so there are many, and a commit checks any one.
 _BARS = 128
-_STEP_MESSAGES, _STEP_BYTES = 500, 16 << 20
+_STEP_MESSAGES = 500
+_STEP_BYTES = 16 << 20
 _STALLED = 5.0
 
 
@@ -44,7 +45,8 @@ def steps(values: Iterable[Value]) -> Iterator[list[Outgoing]]:
         weight = sum(len(part.data) for part in value)
         if step and (len(step) + len(value) > _STEP_MESSAGES or size + weight > _STEP_BYTES):
             yield step
-            step, size = [], 0
+            step = []
+            size = 0
         step += value
         size += weight
     if step:
@@ -55,7 +57,8 @@ class Gate:
     def __init__(self, stream: Stream, names: Names) -> None:
         self._stream = stream
         self._root = names.gate + "."
-        self._state, self._plan = self._root + "state", self._root + "plan"
+        self._state = self._root + "state"
+        self._plan = self._root + "plan"
         self._turns = itertools.count(randrange(_BARS))
 
     def guard(self) -> dict[str, str]:
@@ -64,18 +67,21 @@ class Gate:
 
     async def wait(self) -> bool:
         """Return once the gate is open, and say whether it was closed."""
-        seen, since = 0, 0.0
+        seen = 0
+        since = 0.0
         while last := await self._stream.last(self._root + "*"):
             if last.sequence != seen:
-                seen, since = last.sequence, anyio.current_time()
-            if last.subject != self._state:  # each batch ends with the state, so this one is only half applied
-                state = _State(over=True) if anyio.current_time() - since > _STALLED else None
-            elif not (state := msgspec.json.decode(last.data, type=_State)).over:
-                state = state if anyio.current_time() - since > _STALLED else None
-            if state is None:
+                seen = last.sequence
+                since = anyio.current_time()
+            is_stalled = anyio.current_time() - since > _STALLED
+            is_half_applied = last.subject != self._state  # each batch ends with the state
+            state = _State(over=True)
+            if not is_half_applied:
+                state = msgspec.json.decode(last.data, type=_State)
+            if (is_half_applied or not state.over) and not is_stalled:  # its writer is still at work
                 await anyio.sleep(0.02)
                 continue
-            if anyio.current_time() - since > _STALLED:
+            if is_stalled:
                 fate = "finished" if state.decided or state.over else "called off"
                 logger.warning(
                     "a large commit has held %s for %g s, so it is %s here", self._stream.name, _STALLED, fate

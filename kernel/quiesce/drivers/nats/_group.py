@@ -11,7 +11,8 @@ Value = list[Outgoing]  # the parts of one value, which must be stored in a row
 Guards = dict[str, int]  # the last sequence that each subject must have
 Update = Callable[[bytes | None], tuple[bytes | None, list[Value]]]  # the new value; it and its wakes, as messages
 
-_MESSAGES, _BYTES = 900, 4 << 20
+_MESSAGES = 900
+_BYTES = 4 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -40,27 +41,33 @@ class Group:
 
     def admit(self, write: Write) -> bool:
         """False if it must wait for another batch. Raises whatever one of its updates does, and is then unchanged."""
-        values, guards, puts = write.values, write.guards, write.puts
+        values = write.values
+        guards = write.guards
+        puts = write.puts
         if not self.written.isdisjoint(guards):
             return False
         for subject, update in write.updates.items():
             if subject in self.keys:
                 old = self.keys[subject][0]
             else:
-                old, guards = write.bases[subject].value, {**guards, subject: write.bases[subject].version}
+                old = write.bases[subject].value
+                guards = {**guards, subject: write.bases[subject].version}
             new, more = update(old)
-            values, puts = [*values, *more], {**puts, subject: new}
+            values = [*values, *more]
+            puts = {**puts, subject: new}
         messages = len(guards) + sum(map(len, values))
         size = sum(len(part.data) for value in values for part in value)
         if self.writes and (self._messages + messages > _MESSAGES or self._bytes + size > _BYTES):
             return False
         if any(self.guards.get(subject, at) != at for subject, at in guards.items()):
             return False
-        self._messages, self._bytes = self._messages + messages, self._bytes + size
+        self._messages = self._messages + messages
+        self._bytes = self._bytes + size
         self.writes.append(write)
         self.guards.update(guards)
         for value in values:
-            self.written.add(subject := value[0].subject)
+            subject = value[0].subject
+            self.written.add(subject)
             if subject in puts:
                 self.keys[subject] = puts[subject], value
             else:
@@ -88,7 +95,8 @@ class Group:
 
 def guarded(messages: Iterable[Outgoing], guards: Guards, carrier: str) -> list[Outgoing]:
     """A message can check one subject, but none that the batch has already written."""
-    checked, left = [], dict(guards)
+    checked = []
+    left = dict(guards)
     for message in messages:
         if message.subject in left:
             message = Outgoing(

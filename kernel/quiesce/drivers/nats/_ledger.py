@@ -23,7 +23,8 @@ from ._writer import Writer
 
 FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
 
-_BATCH_MESSAGES, _BATCH_BYTES = 1000, 32 << 20
+_BATCH_MESSAGES = 1000
+_BATCH_BYTES = 32 << 20
 _DELETED = "Quiesce-Deleted"
 _TOMBSTONE = {**ROLLUP, _DELETED: "1", "Nats-TTL": "600"}  # its expiry costs a reader a second look, and no more
 _LONGEST_QUIET = 15.0
@@ -38,13 +39,15 @@ def stream_config(names: Names, size: Size) -> dict[str, Any]:
 
 def check_stream(info: Any) -> None:
     config = info["config"]
-    if (layout := config.get("metadata", {}).get("quiesce_layout", "1")) != str(_LAYOUT):
+    layout = config.get("metadata", {}).get("quiesce_layout", "1")
+    if layout != str(_LAYOUT):
         raise LedgerError(
             f"the stream {config['name']} has layout {layout}, and this quiesce reads {_LAYOUT}: upgrade quiesce"
         )
     harmful = ["max_age", "max_msgs_per_subject", *([] if config["discard"] == "new" else ["max_msgs", "max_bytes"])]
     limits = [name for name in harmful if config.get(name, 0) > 0]
-    if missing := [feature for feature in FEATURES if not config.get(feature)]:
+    missing = [feature for feature in FEATURES if not config.get(feature)]
+    if missing:
         raise LedgerError(f"the stream {config['name']} lacks {', '.join(missing)}: is every server 2.14.4 or later?")
     if limits:
         raise LedgerError(
@@ -68,7 +71,8 @@ class NatsLedger:
         self._sweeper = sweeper
         self.writer = Writer(stream, self.gate, sweeper, names.guard, self._read)
         self._queue = Queue(stream, names, sweeper, self.writer)
-        self._keys, self._logs = Directory(stream, names.keys), Directory(stream, names.logs)
+        self._keys = Directory(stream, names.keys)
+        self._logs = Directory(stream, names.logs)
 
     async def get(self, key: str) -> Stored:
         return await self._read(self._names.keys.subject(key))
@@ -86,7 +90,9 @@ class NatsLedger:
     async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
         async def fetch(key: str) -> Stored | None:
             stored = await self.get(key)
-            return None if stored.value is None else stored
+            if stored.value is None:
+                return None
+            return stored
 
         await self.gate.wait()
         return await self._keys.page(span, fetch)
@@ -109,7 +115,9 @@ class NatsLedger:
 
     async def last(self, log: str) -> Record | None:
         value = await last_value(self._stream, self._names.logs.subject(log))
-        return Record(value.sequence, value.data) if value else None
+        if value:
+            return Record(value.sequence, value.data)
+        return None
 
     async def logs(self, prefix: str) -> list[str]:
         subjects, _ = await self._stream.subjects(self._names.logs.under(prefix))
@@ -117,7 +125,8 @@ class NatsLedger:
         return sorted(name for name in names if name.startswith(prefix))
 
     async def commit(self, batch: Batch) -> dict[str, int]:
-        keys, logs = self._names.keys, self._names.logs
+        keys = self._names.keys
+        logs = self._names.logs
         key_guards = {keys.subject(key): version for key, version in batch.expect_keys.items()}
         log_guards = {logs.subject(log): position for log, position in batch.expect_logs.items()}
         puts = {keys.subject(key): value for key, value in batch.puts.items()}
@@ -146,10 +155,12 @@ class NatsLedger:
         return positions
 
     async def _write(self, write: Write, log_guards: Guards) -> dict[str, int]:
-        values, guards = write.values, write.guards
+        values = write.values
+        guards = write.guards
         for subject, update in write.updates.items():
             base = write.bases[subject]
-            values, guards = [*values, *update(base.value)[1]], {**guards, subject: base.version}
+            values = [*values, *update(base.value)[1]]
+            guards = {**guards, subject: base.version}
         parts = [part for value in values for part in value]
         if not parts and not guards:
             return {}
@@ -201,7 +212,9 @@ class NatsLedger:
         return await self._queue.take(handlers, limit, ttl)
 
     def quiet_for(self) -> float:
-        return self._queue.quiet_for(_LONGEST_QUIET) if self._notices.bell.works else 0.0
+        if self._notices.bell.works:
+            return self._queue.quiet_for(_LONGEST_QUIET)
+        return 0.0
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         return await self._queue.claim(session, ttl)

@@ -12,11 +12,15 @@ _SEGMENTS = 6  # the rest of a deeper name shares one token
 
 
 def token(name: str) -> str:
-    return name if _PLAIN.fullmatch(name) else "_" + base64.urlsafe_b64encode(name.encode()).decode().rstrip("=")
+    if _PLAIN.fullmatch(name):
+        return name
+    return "_" + base64.urlsafe_b64encode(name.encode()).decode().rstrip("=")
 
 
 def untoken(text: str) -> str:
-    return base64.urlsafe_b64decode(text[1:] + "==").decode() if text.startswith("_") else text
+    if text.startswith("_"):
+        return base64.urlsafe_b64decode(text[1:] + "==").decode()
+    return text
 
 
 @lru_cache(maxsize=4096)

@@ -39,7 +39,9 @@ def overlap(one: str, other: str) -> bool:
 
 def widen(one: str, other: str) -> str:
     """The narrowest pattern that takes in both."""
-    ours, theirs, tokens = one.split("."), other.split("."), list[str]()
+    ours = one.split(".")
+    theirs = other.split(".")
+    tokens: list[str] = []
     for index, (a, b) in enumerate(zip(ours, theirs, strict=False), 1):
         if ">" in (a, b) or (len(ours) != len(theirs) and index == min(len(ours), len(theirs))):
             return ".".join([*tokens, ">"])
@@ -52,7 +54,8 @@ def disjoint(patterns: Iterable[str]) -> list[str]:
     kept: list[str] = []
     for pattern in sorted(patterns):
         while met := [other for other in kept if overlap(pattern, other)]:
-            kept, pattern = [other for other in kept if other not in met], reduce(widen, met, pattern)
+            kept = [other for other in kept if other not in met]
+            pattern = reduce(widen, met, pattern)
         kept.append(pattern)
     return sorted(kept)
 
@@ -98,11 +101,15 @@ class NatsOutside:
         if sorted(info["config"]["subjects"]) != (subjects := sorted([placeholder, *own])):
             await self._own.update({**info["config"], "subjects": subjects})
         name = f"in-{info['config']['metadata']['quiesce_id']}"  # a stream that is made again starts again from 1
-        feeds, streams = [Feed(name, 0, info["state"]["last_seq"], 0.0)], {name: (self._own, ">")}
+        feeds = [Feed(name, 0, info["state"]["last_seq"], 0.0)]
+        streams = {name: (self._own, ">")}
         for info in self._others:
-            if wanted := borrowed.get(name := info["config"]["name"]):
+            name = info["config"]["name"]
+            wanted = borrowed.get(name)
+            if wanted:
                 stream = Stream(self._connection, name)
-                stream.adopt(info := await stream.info())
+                info = await stream.info()
+                stream.adopt(info)
                 streams[name] = stream, reduce(widen, wanted)
                 last = info["state"]["last_seq"]
                 feeds.append(Feed(name, last, last, seconds(info["created"])))
@@ -185,7 +192,8 @@ class NatsOutside:
             await self._list_streams()
         allowed = []
         for letter in letters:
-            if _is_reserved(subject := self._names.outside + letter.subject):
+            subject = self._names.outside + letter.subject
+            if _is_reserved(subject):
                 logger.warning('the event on "%s" is not published, since NATS or quiesce reserves that', subject)
             else:
                 allowed.append(letter)

@@ -22,14 +22,18 @@ def split(data: bytes, size: int) -> list[tuple[bytes, Headers]]:
 def place(headers: Headers) -> tuple[int, int]:
     """Which part a message is, and of how many."""
     number, _, count = headers.get(PART, "").partition("/")
-    return (int(number), int(count)) if number.isdecimal() and count.isdecimal() else (1, 1)
+    if number.isdecimal() and count.isdecimal():
+        return (int(number), int(count))
+    return (1, 1)
 
 
 def in_parts(data: bytes, size: int) -> list[tuple[bytes, Headers]]:
     """As `split`, for a way on which other senders' parts can come between."""
     parts = split(data, size)
     whole = secrets.token_hex(8) if len(parts) > 1 else None
-    return [(part, {**headers, WHOLE: whole}) for part, headers in parts] if whole else parts
+    if whole:
+        return [(part, {**headers, WHOLE: whole}) for part, headers in parts]
+    return parts
 
 
 def joining(receive: Callable[[Msg], None]) -> Callable[[Msg], None]:
@@ -38,7 +42,8 @@ def joining(receive: Callable[[Msg], None]) -> Callable[[Msg], None]:
 
     def join(message: Msg) -> None:
         if message.headers and (whole := message.headers.get(WHOLE)):
-            (number, count), parts = place(message.headers), [*unfinished.pop(whole, ()), message.data]
+            number, count = place(message.headers)
+            parts = [*unfinished.pop(whole, ()), message.data]
             if len(parts) != number:
                 return
             if number < count:

@@ -53,14 +53,17 @@ class Publisher:
                 refused[letter.id] = str(error)
         await self._connection.flush()
         for letter in letters:  # a plain publish has no answer, so only now has the server had its say
-            if (subject := self._names.outside + letter.subject).lower() in self._connection.forbidden:
+            subject = self._names.outside + letter.subject
+            if subject.lower() in self._connection.forbidden:
                 refused[letter.id] = str(Forbidden(subject))
         return refused
 
     async def _send(self, letter: Letter) -> None:
         subject = self._names.outside + letter.subject
-        stream, headers = self._keeper(subject), {**letter.headers, ORIGIN: self._names.namespace, ID: letter.id}
-        if (room := self._connection.room_beside(headers)) < 1024:
+        stream = self._keeper(subject)
+        headers = {**letter.headers, ORIGIN: self._names.namespace, ID: letter.id}
+        room = self._connection.room_beside(headers)
+        if room < 1024:
             raise _Undeliverable("its headers leave no room within the server's max_payload")
         for data, place in split(letter.payload, room):
             own = headers | {**place, WHOLE: letter.id, ID: f"{letter.id}-{place[PART]}"} if place else headers

@@ -26,7 +26,8 @@ from ._writer import Writer
 
 _DISTANT = 10.0
 # Sessions leased at a time. It is small while there are rivals, so that workers which wake together each get some.
-_SMALL_ROUND, _LARGE_ROUND = 16, 256
+_SMALL_ROUND = 16
+_LARGE_ROUND = 256
 
 
 class Queue:
@@ -44,7 +45,9 @@ class Queue:
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
-        self._wanted, leases, tried = set(handlers), list[Lease](), dict[str, int]()
+        self._wanted = set(handlers)
+        leases: list[Lease] = []
+        tried: dict[str, int] = {}
         try:
             while len(leases) < limit:
                 await self._catch_up()
@@ -132,7 +135,9 @@ class Queue:
             return None
         taken_over = bool(entry.token)
         sequence = await self._swap(session, entry, Hold(ttl))
-        return Lease(session, sequence, taken_over) if sequence else None
+        if sequence:
+            return Lease(session, sequence, taken_over)
+        return None
 
     async def _change(self, lease: Lease, make: Callable[[Entry], Hold]) -> bool:
         """Renew or end a lease. False if it has been lost."""
@@ -147,16 +152,15 @@ class Queue:
                 return False
 
     async def _swap(self, session: str, entry: Entry, hold: Hold) -> int | None:
-        subject, headers = self._subject(session, "lease"), dict[str, str]()
+        subject = self._subject(session, "lease")
+        headers: dict[str, str] = {}
         is_new = hold.ttl is not None and not hold.token
         if not is_new:
             headers |= ROLLUP
         if hold.ttl is None and not hold.wake:
             headers["Nats-TTL"] = str(LINGER)
-        message, guards = (
-            Outgoing(subject, msgspec.json.encode(hold), headers),
-            {subject: entry.expected(anyio.current_time())},
-        )
+        message = Outgoing(subject, msgspec.json.encode(hold), headers)
+        guards = {subject: entry.expected(anyio.current_time())}
         try:
             write = Write([[message]], guards, gated=False, rivalry="leases" if is_new else None)
             sequence = (await self._writer.write(write))[subject]
@@ -188,7 +192,8 @@ class Queue:
             await self._tidy()
             started = anyio.current_time()
             if started - self._looked > LINGER * 0.8:  # releases may have come and gone unseen
-                self._position, self._looked = 0, -FOREVER
+                self._position = 0
+                self._looked = -FOREVER
             messages = await self._stream.read(f"{self._names.queue}.*.*", self._position)
             if not self._position:
                 self._table.clear()
@@ -213,14 +218,14 @@ class Queue:
             self._table.tidy(now)
 
     def _apply(self, messages: list[Message], not_before: float) -> None:
-        now, changed = anyio.current_time(), dict[str, None]()
+        now = anyio.current_time()
+        changed: dict[str, None] = {}
         for message in messages:
             _, name, kind = message.subject.rsplit(".", 2)
             if kind == "lease" and message.sequence <= self._table[untoken(name)].sequence:
                 continue  # most are this worker's own
-            self._table.apply(
-                session := untoken(name), kind, message, max(not_before, min(message.time + self._skew, now))
-            )
+            session = untoken(name)
+            self._table.apply(session, kind, message, max(not_before, min(message.time + self._skew, now)))
             changed[session] = None
         for session in changed:
             self._table.index(session, now)

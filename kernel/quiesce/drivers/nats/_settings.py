@@ -38,7 +38,8 @@ class Settings(msgspec.Struct, frozen=True):
 
 def servers(config: Config) -> tuple[list[str], str]:
     """The URLs to connect to, and a way to name them that shows no password."""
-    urls, shown = [url.strip() for url in config.url.split(",")], []
+    urls = [url.strip() for url in config.url.split(",")]
+    shown = []
     for url in urls:
         try:
             parts = urlsplit(url)
@@ -60,14 +61,16 @@ def client_options(config: Config, settings: Settings) -> dict[str, Any]:
     }
     if bool(options["user"]) != bool(options["password"]):
         raise config.error("nats", '"user" goes with "password_file" or "password_env". Give both.')
-    if seed := options["nkeys_seed_str"]:
+    seed = options["nkeys_seed_str"]
+    if seed:
         _check_seed(config, seed)
     if settings.credentials_file:
         text = _secret(config, "credentials", settings.credentials_file, None) or ""
         if "BEGIN NATS USER JWT" not in text or "BEGIN USER NKEY SEED" not in text:
             raise config.error("nats", f"{settings.credentials_file} is not a .creds file with a user's JWT and seed")
         options["user_credentials"] = str(settings.credentials_file)
-    if tls := settings.tls:
+    tls = settings.tls
+    if tls:
         try:
             context = ssl.create_default_context(cafile=tls.ca_file)
             if tls.cert_file:
@@ -83,11 +86,14 @@ def _secret(config: Config, name: str, file: Path | None, variable: str | None) 
     if file and variable:
         raise config.error("nats", f'has both "{name}_file" and "{name}_env". Keep one.')
     if variable:
-        if not (value := os.environ.get(variable, "").strip()):
+        value = os.environ.get(variable, "").strip()
+        if not value:
             raise config.error("nats", f"{name}_env names an environment variable that is not set")
         return value
     try:
-        return decode_text(file.read_bytes(), "replace").strip() if file else None
+        if file:
+            return decode_text(file.read_bytes(), "replace").strip()
+        return None
     except OSError as error:
         raise config.error("nats", f"cannot read {name}_file {file}: {error.strerror}") from None
 

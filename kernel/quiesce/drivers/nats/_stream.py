@@ -31,12 +31,14 @@ _NOT_CLUSTERED = 10074
 _NO_JETSTREAM = (10039, 10076)
 # No leader; a rival commit in flight; a batch that lost a message; too many batches; a stream that is offline.
 _PASSING = (10008, 10164, 10176, 10210, 10118)
-_PAGE, _PAGE_BYTES = 512, 4 << 20
+_PAGE = 512
+_PAGE_BYTES = 4 << 20
 _PLACE = {"Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp"}  # what a page says of each message
 _DOUBT = 30.0  # seconds after a page goes unanswered; a cluster takes longer still to drop a frozen replica
 _SHORT_READ = 16  # messages that the leader serves meanwhile, before a page is risked
 
-_encode, _decode = msgspec.json.encode, msgspec.json.decode
+_encode = msgspec.json.encode
+_decode = msgspec.json.decode
 
 
 class Refused(LedgerError):
@@ -77,9 +79,11 @@ def seconds(stamp: str) -> float:
 
 def checked(answer: Msg) -> Any:
     body = _decode(answer.data)
-    if (error := body.get("error")) is None:
+    error = body.get("error")
+    if error is None:
         return body
-    code, description = error.get("err_code", 0), error.get("description", "")
+    code = error.get("err_code", 0)
+    description = error.get("description", "")
     if code == _WRONG_SEQUENCE:
         found = description.rpartition(" ")[2]
         raise Mismatch(int(found) if found.isdecimal() else 0)
@@ -149,7 +153,8 @@ class Stream:
                 f"the stream {self.name} was made without max_bytes, and NATS cannot add it safely: remove "
                 "max_bytes from [nats], or export the ledger and import it into a new namespace"
             )
-        if (wanted := info["config"] | size.config()) != info["config"]:
+        wanted = info["config"] | size.config()
+        if wanted != info["config"]:
             info = await self.update(wanted)
         self.adopt(info)
         return info
@@ -204,7 +209,8 @@ class Stream:
             return None
         if len(answers) == 1:
             return after + 1, 0
-        first, end = answers[0].headers or {}, answers[-1].headers or {}
+        first = answers[0].headers or {}
+        end = answers[-1].headers or {}
         return int(first["Nats-Sequence"]), 1 + int(end.get("Nats-Num-Pending", 0))
 
     async def last(self, subject: str) -> Message | None:
@@ -214,7 +220,8 @@ class Stream:
         return await self._from_leader({"seq": sequence})
 
     async def _from_leader(self, request: dict[str, Any]) -> Message | None:
-        subject, data = f"$JS.API.STREAM.MSG.GET.{self.name}", _encode(request)
+        subject = f"$JS.API.STREAM.MSG.GET.{self.name}"
+        data = _encode(request)
 
         async def ask() -> Any:
             answer = (await self.connection.request(subject, data))[0]
@@ -222,7 +229,8 @@ class Stream:
                 return None
             return checked(answer)["message"]
 
-        if (found := await self.connection.persist(ask)) is None:
+        found = await self.connection.persist(ask)
+        if found is None:
             return None
         headers = parse_headers(base64.b64decode(found.get("hdrs", "")))
         return Message(found["subject"], found["seq"], base64.b64decode(found.get("data", "")), headers, found["time"])
@@ -237,7 +245,8 @@ class Stream:
         newest = 0
         if self._may_lag:
             last = await self.last(filter)
-            if (newest := last.sequence if last else 0) <= after:
+            newest = last.sequence if last else 0
+            if newest <= after:
                 return []
         found: list[Message] = []
         size = 0
@@ -248,13 +257,16 @@ class Stream:
             page = await self._page(request) if self._direct and not doubted else []
             if page:
                 found += page
-                after, size = page[-1].sequence, size + (weight := weigh(page))
+                after = page[-1].sequence
+                weight = weigh(page)
+                size += weight
                 if len(page) < wanted and weight < _PAGE_BYTES and after >= newest:
                     break
             # The answer "there are none" does not say who gave it, and a mirror may have.
             elif message := await self._from_leader({"seq": after + 1, "next_by_subj": filter}):
                 found.append(message)
-                after, size = message.sequence, size + weigh([message])
+                after = message.sequence
+                size = size + weigh([message])
             else:
                 break
         return found
@@ -271,9 +283,13 @@ class Stream:
             return []
         page = await self._page({"multi_last": [filter]})
         if not page:
-            return None if newest or await self.last(filter) else []
+            if newest or await self.last(filter):
+                return None
+            return []
         is_stale = newest is not None and page[-1].sequence < newest.sequence
-        return None if is_stale or weigh(page) >= _PAGE_BYTES else page
+        if is_stale or weigh(page) >= _PAGE_BYTES:
+            return None
+        return page
 
     async def _page(self, request: dict[str, Any]) -> list[Message]:
         """Empty unless one of the stream's own replicas gave a sound answer."""
@@ -287,7 +303,8 @@ class Stream:
                 logger.warning("a replica of the stream %s does not answer, so its leader serves reads", self.name)
             self._doubted_until = anyio.current_time() + _DOUBT
             return []
-        page, previous = [], "0"
+        page = []
+        previous = "0"
         for answer in answers:
             headers = answer.headers or {}
             if headers.get("Nats-Last-Sequence") != previous or not headers.keys() >= _PLACE:
@@ -299,7 +316,9 @@ class Stream:
             page.append(
                 Message(headers["Nats-Subject"], int(previous), answer.data, headers, headers["Nats-Time-Stamp"])
             )
-        return page if (end.headers or {}).get("Nats-Last-Sequence") == previous else []
+        if (end.headers or {}).get("Nats-Last-Sequence") == previous:
+            return page
+        return []
 
     def _note_mirror(self, mirror: str) -> None:
         if mirror not in self._mirrors:

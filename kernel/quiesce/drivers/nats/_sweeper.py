@@ -11,7 +11,8 @@ from ..._values._errors import LedgerError
 from ._stream import Stream
 
 _DELAY = 1.0
-_MOST_AT_ONCE, _BACKLOG_FOR_EACH = 16, 128
+_MOST_AT_ONCE = 16
+_BACKLOG_FOR_EACH = 128
 _LINKS = 50_000
 
 

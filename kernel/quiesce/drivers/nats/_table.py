@@ -19,12 +19,16 @@ _LANE = "Quiesce-Lane"
 
 
 def lane_headers(lane: Lane | None) -> Headers:
-    return {_LANE: f"{lane.priority}/{lane.scope}"} if lane else {}
+    if lane:
+        return {_LANE: f"{lane.priority}/{lane.scope}"}
+    return {}
 
 
 def _lane_of(headers: Headers) -> Lane | None:
     priority, found, scope = headers.get(_LANE, "").partition("/")
-    return Lane(int(priority), scope) if found else None
+    if found:
+        return Lane(int(priority), scope)
+    return None
 
 
 class Hold(msgspec.Struct, omit_defaults=True):
@@ -60,25 +64,31 @@ class Entry:
         return not self.token or self.until <= now
 
     def expected(self, now: float) -> int:
-        return self.sequence if self.token or now < self.until else 0
+        if self.token or now < self.until:
+            return self.sequence
+        return 0
 
     def wake(self, handler: str, woken: _Wake) -> None:
-        if old := self.wakes.get(handler):
+        old = self.wakes.get(handler)
+        if old:
             woken = _Wake(min(old.due, woken.due), max(old.sequence, woken.sequence), old.idle and woken.idle)
         self.wakes[handler] = woken
 
     def hold(self, hold: Hold, sequence: int, at: float) -> None:
         if sequence <= self.sequence:
             return
-        self.sequence, self.cleared = sequence, max(self.cleared, hold.cleared)
+        self.sequence = sequence
+        self.cleared = max(self.cleared, hold.cleared)
         self.wakes = {handler: woken for handler, woken in self.wakes.items() if woken.sequence > self.cleared}
         self.lane = hold.lane or self.lane
         if hold.ttl is not None:
-            self.token, self.until = hold.token or sequence, at + hold.ttl
+            self.token = hold.token or sequence
+            self.until = at + hold.ttl
             for handler in hold.woken:
                 self.wakes.setdefault(handler, _Wake(at, self.token))
         else:
-            self.token, self.until = 0, at + (FOREVER if hold.wake else LINGER)
+            self.token = 0
+            self.until = at + (FOREVER if hold.wake else LINGER)
             if hold.wake:
                 self.wake(hold.wake.handler, _Wake(at + hold.wake.delay, sequence, hold.wake.idle))
 
@@ -97,7 +107,9 @@ class Table:
         return self._entries.get(session) or self._entries.setdefault(session, Entry())
 
     def clear(self) -> None:
-        self._entries, self._woken, self._later = {}, {}, []
+        self._entries = {}
+        self._woken = {}
+        self._later = []
         self.ready.clear()
 
     def forget(self, session: str) -> None:
@@ -119,18 +131,21 @@ class Table:
             return
         entry.last_wake = max(entry.last_wake, message.sequence)
         if message.sequence > entry.cleared:
-            if lane := _lane_of(message.headers):  # what is urgent hurries all that is before it in its session
+            lane = _lane_of(message.headers)
+            if lane:  # what is urgent hurries all that is before it in its session
                 entry.lane = max(lane, entry.lane) if entry.wakes else lane
             entry.wake(message.data.decode(), _Wake(at, message.sequence))
 
     def index(self, session: str, now: float) -> None:
         """Call it after a session has changed, or has been picked and not leased."""
-        if not (entry := self[session]).wakes:
+        entry = self[session]
+        if not entry.wakes:
             self._woken.pop(session, None)
             return
         self._woken[session] = entry
         for handler, wake in entry.wakes.items():
-            if (ready_at := max(wake.due, entry.until if entry.token else 0.0)) > now:
+            ready_at = max(wake.due, entry.until if entry.token else 0.0)
+            if ready_at > now:
                 heapq.heappush(self._later, (ready_at, session))
             else:
                 self.ready.add(session, handler, entry.lane, (wake.due, wake.sequence))
@@ -138,7 +153,10 @@ class Table:
     def pick(self, handlers: Collection[str], free: int, most: int, now: float) -> list[str]:
         def waits(session: str, handler: str, due: Due) -> bool:
             entry = self._woken.get(session)
-            return bool(entry and entry.is_free(now) and (wake := entry.wakes.get(handler)) and wake.due == due[0])
+            if not (entry and entry.is_free(now)):
+                return False
+            wake = entry.wakes.get(handler)
+            return wake is not None and wake.due == due[0]
 
         due = set()
         while self._later and self._later[0][0] <= now:

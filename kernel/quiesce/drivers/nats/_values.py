@@ -14,10 +14,12 @@ async def last_value(stream: Stream, subject: str) -> Message | None:
     torn = 0
     while (message := await stream.last(subject)) and PART in message.headers:
         count = place(message.headers)[1]
-        if values := await read_values(stream, subject, message.sequence - count, 1):
+        values = await read_values(stream, subject, message.sequence - count, 1)
+        if values:
             return values[0]
-        if torn == (torn := message.sequence):  # otherwise it was only replaced meanwhile
+        if torn == message.sequence:  # otherwise it was only replaced meanwhile
             raise LedgerError(f"the stream {stream.name} has lost part of the value at {message.sequence}")
+        torn = message.sequence
     return message
 
 
@@ -41,17 +43,20 @@ async def read_values(
         messages = await stream.read(filter, after, wanted, max_bytes)
         no_more = (wanted is None or len(messages) < wanted) and (max_bytes == math.inf or weigh(messages) < max_bytes)
         for message in messages:
-            after, missing = message.sequence, 0
+            after = message.sequence
+            missing = 0
             if PART in message.headers:
                 number, count = place(message.headers)
                 parts = [*(parts if number > 1 else ()), message]
-                if missing := count - number:
+                missing = count - number
+                if missing:
                     continue
                 if len(parts) != count or parts[0].sequence != after - count + 1:
                     continue
                 message.data = b"".join(part.data for part in parts)
             values.append(message)
-            if (max_bytes := max_bytes - len(message.data)) <= 0:
+            max_bytes = max_bytes - len(message.data)
+            if max_bytes <= 0:
                 break
         if no_more:
             break
@@ -87,17 +92,25 @@ async def _start_for(stream: Stream, subject: str, before: int, wanted: int) -> 
     whole, later = await asyncio.gather(stream.count(subject, 0), stream.count(subject, before - 1))
     if whole is None or later is None:
         return 0, _BLIND_PAGE
-    start, (low, low_count), high, high_count = 0, (whole[0], whole[1] - later[1]), before, 0
+    start = 0
+    low = whole[0]
+    low_count = whole[1] - later[1]
+    high = before
+    high_count = 0
     for step in range(64):
         if low_count <= 2 * wanted or high - low < 2:
             break
         # Guesses by density alternate with halving, which bounds them where a log was written in bursts.
         share = 0.5 if step % 2 else (low_count - 1.5 * wanted) / (low_count - high_count)
         guess = min(low + int((high - low) * share), high - 2)
-        if (found := await stream.count(subject, guess)) is None:
+        found = await stream.count(subject, guess)
+        if found is None:
             break
         if found[1] - later[1] >= wanted:
-            start, low, low_count = guess, found[0], found[1] - later[1]
+            start = guess
+            low = found[0]
+            low_count = found[1] - later[1]
         else:
-            high, high_count = guess + 1, found[1] - later[1]
+            high = guess + 1
+            high_count = found[1] - later[1]
     return start, max(low_count, 1)

@@ -55,10 +55,12 @@ class _Remembered:
             self._forget(next(iter(self._stored)))
 
     def clear(self) -> None:
-        self._stored, self._bytes = OrderedDict(), 0
+        self._stored = OrderedDict()
+        self._bytes = 0
 
     def _forget(self, subject: str) -> None:
-        if old := self._stored.pop(subject, None):
+        old = self._stored.pop(subject, None)
+        if old:
             self._bytes -= 300 + len(old.value or b"")
 
 
@@ -96,7 +98,8 @@ class Writer:
         if not self._ready:
             return
         at = self._loop.time()
-        if left := sorted(flight.left for flight in self._flights.values()):
+        left = sorted(flight.left for flight in self._flights.values())
+        if left:
             at = max(at, left[-1] + _HEADWAY, left[-_ABREAST] + _PATIENCE if len(left) >= _ABREAST else 0)
         if self._timer and self._timer.when() <= at:
             return
@@ -105,12 +108,16 @@ class Writer:
         self._timer = self._loop.call_at(at, self._depart)
 
     def _depart(self) -> None:
-        now, ready = self._loop.time(), [write for write in self._ready if not write.done.done()]
-        self._timer, self._ready = None, []
+        now = self._loop.time()
+        ready = [write for write in self._ready if not write.done.done()]
+        self._timer = None
+        self._ready = []
         self._suspects = {name: until for name, until in self._suspects.items() if until > now}
         recent = [flight for flight in self._flights.values() if flight.left + _PATIENCE > now]
         unsettled = {subject for flight in recent for subject in flight.group.written}
-        calm, suspect = Group(), Group()  # apart, so that a busy key does not cost everyone a second try
+        # apart, so that a busy key does not cost everyone a second try
+        calm = Group()
+        suspect = Group()
         for write in ready:
             if not (unsettled.isdisjoint(write.guards) and unsettled.isdisjoint(write.updates)):
                 self._ready.append(write)
@@ -146,7 +153,8 @@ class Writer:
             return True
 
     def _launch_alone(self, write: Write) -> None:
-        self._admit(group := Group(), write)
+        group = Group()
+        self._admit(group, write)
         if group.writes:
             self._launch(group)
 
@@ -154,7 +162,8 @@ class Writer:
         """In a task of the driver's own: one writer's cancel must not take the others' answers with it."""
 
         def landed(task: asyncio.Task[None]) -> None:
-            if error := LedgerError(_CLOSED) if task.cancelled() else task.exception():
+            error = LedgerError(_CLOSED) if task.cancelled() else task.exception()
+            if error:
                 _end(group.writes, error)
             del self._flights[task]
             self._depart_soon()
@@ -165,7 +174,8 @@ class Writer:
 
     async def _send(self, group: Group) -> None:
         messages = guarded(group.messages(), group.guards, self._carrier)
-        if gated := any(write.gated for write in group.writes):
+        gated = any(write.gated for write in group.writes)
+        if gated:
             messages = carrying(messages, [self._gate.guard()], self._carrier)
         try:
             last = await self._stream.write(messages)

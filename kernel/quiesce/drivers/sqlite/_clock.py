@@ -20,16 +20,20 @@ class Clock:
         self.wall = wall
         self._steady = time.monotonic if wall is time.time else wall  # a clock that is given is trusted
         self._ahead = wall() - self._steady()
-        self._leap, self._leapt_at = 0.0, -math.inf
+        self._leap = 0.0
+        self._leapt_at = -math.inf
 
     def is_behind(self, latest: float) -> bool:
         return self.wall() < latest - _STEP
 
     def stamp(self, db: Connection) -> float:
         """The time, for a transaction. If it has gone back, so does all that was stamped, which then is not late."""
-        now, noted = self.wall(), db.execute(LATEST).fetchone()
-        latest = noted[0] if noted else db.execute(_LATEST_BY_WAKES, (now,)).fetchone()[0] or now
-        if (back := latest - now) > _STEP:
+        now = self.wall()
+        noted = db.execute(LATEST).fetchone()
+        row = noted or db.execute(_LATEST_BY_WAKES, (now,)).fetchone()
+        latest = row[0] or now
+        back = latest - now
+        if back > _STEP:
             logger.warning("the clock has been set back by %.0f s, so wakes and leases are moved with it", back)
             db.execute("UPDATE wakes SET due = due - ?", (back + _STEP,))  # the note may be that much older than they
             db.execute("UPDATE leases SET until = until - ?", (back,))
@@ -39,11 +43,14 @@ class Clock:
 
     def for_leases(self, ttl: float) -> float:
         """The time by which a lease has run out. A leap forward counts only once its holder could have renewed it."""
-        now, steady = self.wall(), self._steady()
-        leap, self._ahead = now - steady - self._ahead, now - steady
+        now = self.wall()
+        steady = self._steady()
+        leap = now - steady - self._ahead
+        self._ahead = now - steady
         if leap > _STEP:
             logger.warning("the clock has leapt %.0f s forward, so leases get %g s to be renewed", leap, ttl)
-            self._leap, self._leapt_at = leap, steady
+            self._leap = leap
+            self._leapt_at = steady
         if leap < -_STEP or steady - self._leapt_at > ttl:
             self._leap = 0.0
         return now - self._leap

@@ -153,7 +153,8 @@ class Database:
 
     def _begin(self) -> None:
         loop = asyncio.get_running_loop()
-        jobs, self._queue = [job for job in self._queue if not job.done.cancelled()], []
+        jobs = [job for job in self._queue if not job.done.cancelled()]
+        self._queue = []
         if not jobs:
             return self._finish([], [])
         durable = any(job.durable for job in jobs)
@@ -175,9 +176,15 @@ class Database:
             self._queue = [job for job in jobs if _is_busy(error) and now < job.give_up_at]
             return self._fail([job for job in jobs if not _is_busy(error) or now >= job.give_up_at], error, 0.002)
         synced = loop.run_in_executor(self._disk, self._commit, loop.time)
-        synced.add_done_callback(
-            lambda _: self._fail(jobs, e) if (e := synced.exception()) else self._finish(jobs, results)
-        )
+
+        def when_synced(_: object) -> None:
+            error = synced.exception()
+            if error:
+                self._fail(jobs, error)
+            else:
+                self._finish(jobs, results)
+
+        synced.add_done_callback(when_synced)
         return None
 
     def _commit(self, clock: Callable[[], float]) -> None:
@@ -200,8 +207,12 @@ class Database:
 
     def _finish(self, jobs: list[_Job], results: list[Any], pause: float = 0.0) -> None:
         for job, result in zip(jobs, results, strict=True):
-            if not job.done.cancelled():
-                (job.done.set_exception if isinstance(result, Exception) else job.done.set_result)(result)
+            if job.done.cancelled():
+                continue
+            if isinstance(result, Exception):
+                job.done.set_exception(result)
+            else:
+                job.done.set_result(result)
         if self._queue:
             asyncio.get_running_loop().call_later(pause, self._begin)
         else:

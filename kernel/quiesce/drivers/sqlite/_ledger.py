@@ -45,7 +45,9 @@ _DEFLATED = range(1024, 1 << 20)  # a shorter record gains little, and a longer 
 
 
 def _order(span: Span) -> str:
-    return "DESC" if span.reverse else "ASC"
+    if span.reverse:
+        return "DESC"
+    return "ASC"
 
 
 def _pack(value: bytes) -> tuple[bytes, bool]:
@@ -76,7 +78,9 @@ class SqliteLedger:
 
     async def get(self, key: str) -> Stored:
         rows = self._query("SELECT value, version FROM keys WHERE key = ?", (key,))
-        return Stored(*rows[0]) if rows else Stored(None, 0)
+        if rows:
+            return Stored(*rows[0])
+        return Stored(None, 0)
 
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         sql = "SELECT key, value, version FROM keys WHERE key BETWEEN ? AND ? ORDER BY key"
@@ -92,7 +96,10 @@ class SqliteLedger:
         sql = f"SELECT log FROM records WHERE log >= ? AND log < ? ORDER BY log {_order(span)} LIMIT 1"
         found: list[str] = []
         rest = span
-        while len(found) != span.limit and (rows := self._query(sql, rest.bounds)):
+        while len(found) != span.limit:
+            rows = self._query(sql, rest.bounds)
+            if not rows:
+                break
             found.append(rows[0][0])
             rest = rest.past(found[-1], None)
         return found
@@ -107,14 +114,19 @@ class SqliteLedger:
         page: list[Record] = []
         with self._database.rows(_READ, (log, after, limit)) as rows:
             for row in rows:
-                page.append(record := _unpack(*row))
-                if (max_bytes := max_bytes - len(record.value)) <= 0:
+                record = _unpack(*row)
+                page.append(record)
+                max_bytes = max_bytes - len(record.value)
+                if max_bytes <= 0:
                     break
         return page
 
     async def last(self, log: str) -> Record | None:
         sql = "SELECT position, value, deflated FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
-        return _unpack(*rows[0]) if (rows := self._query(sql, (log,))) else None
+        rows = self._query(sql, (log,))
+        if rows:
+            return _unpack(*rows[0])
+        return None
 
     async def logs(self, prefix: str) -> list[str]:
         sql = "SELECT DISTINCT log FROM records WHERE log BETWEEN ? AND ? ORDER BY log"
@@ -126,7 +138,8 @@ class SqliteLedger:
                 for name, version in expected.items():
                     if (db.execute(sql, (name,)).fetchone() or (0,))[0] != version:
                         raise Conflict(f'"{name}" changed')
-            first, positions = self._database.reserve(len(batch.appends) + 1), {}
+            first = self._database.reserve(len(batch.appends) + 1)
+            positions = {}
             for key, value in batch.puts.items():
                 if value is None:
                     db.execute("DELETE FROM keys WHERE key = ?", (key,))
@@ -150,11 +163,16 @@ class SqliteLedger:
         return await self._database.write(apply, durable=batch.durable)
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
-        names, wanted, chosen = msgspec.json.encode(list(handlers)).decode(), set(handlers), list[str]()
+        names = msgspec.json.encode(list(handlers)).decode()
+        wanted = set(handlers)
+        chosen: list[str] = []
 
         def take(db: Connection) -> list[Lease]:
-            now, expired, leases = self._clock.stamp(db), self._clock.for_leases(ttl), list[Lease]()
-            if (picked := self._lanes.pick(db, wanted, limit, now, expired)) is not None:
+            now = self._clock.stamp(db)
+            expired = self._clock.for_leases(ttl)
+            leases: list[Lease] = []
+            picked = self._lanes.pick(db, wanted, limit, now, expired)
+            if picked is not None:
                 chosen.extend(picked)
                 return [self._lease(db, session, now + ttl) for session in picked]
             # One session can be due for two handlers, and then takes two of the rows.
@@ -171,7 +189,9 @@ class SqliteLedger:
         # Looking first keeps an idle worker off the write lock.
         due = self._query(_DUE, (self._clock.wall(), names, 1, self._clock.for_leases(ttl)))
         try:
-            return await self._database.write(take, durable=False) if due or self._may_be_late() else []
+            if due or self._may_be_late():
+                return await self._database.write(take, durable=False)
+            return []
         except LedgerError:
             for session in chosen:
                 self._lanes.woken.let_go(session)
@@ -179,15 +199,19 @@ class SqliteLedger:
 
     def _may_be_late(self) -> bool:
         """Whether wakes may have been stamped before the clock was set back."""
-        if noted := self._query(LATEST):
+        noted = self._query(LATEST)
+        if noted:
             return self._clock.is_behind(noted[0][0])
         return bool(self._query("SELECT 1 FROM wakes LIMIT 1"))
 
     async def claim(self, session: str, ttl: float) -> Lease | None:
         def claim(db: Connection) -> Lease | None:
-            now, expired = self._clock.stamp(db), self._clock.for_leases(ttl)
+            now = self._clock.stamp(db)
+            expired = self._clock.for_leases(ttl)
             held = db.execute("SELECT 1 FROM leases WHERE session = ? AND until > ?", (session, expired)).fetchone()
-            return None if held else self._lease(db, session, now + ttl)
+            if held:
+                return None
+            return self._lease(db, session, now + ttl)
 
         return await self._database.write(claim, durable=False)
 
@@ -199,7 +223,8 @@ class SqliteLedger:
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
         def renew(db: Connection) -> list[Lease]:
-            sql, until = "UPDATE leases SET until = ? WHERE session = ? AND token = ?", self._clock.stamp(db) + ttl
+            sql = "UPDATE leases SET until = ? WHERE session = ? AND token = ?"
+            until = self._clock.stamp(db) + ttl
             return [lease for lease in leases if not db.execute(sql, (until, lease.session, lease.token)).rowcount]
 
         return await self._database.write(renew, durable=False)
@@ -210,7 +235,8 @@ class SqliteLedger:
             if db.execute("DELETE FROM leases WHERE session = ? AND token = ?", held).rowcount:
                 db.execute("DELETE FROM wakes WHERE session = ? AND token < ?", held)
                 if wake:
-                    now, token = self._clock.stamp(db), self._database.reserve(1)
+                    now = self._clock.stamp(db)
+                    token = self._database.reserve(1)
                     db.execute(_WAKE_AGAIN, (lease.session, wake.handler, now, token, wake.idle, wake.delay))
                 self._lanes.released(db, lease.session)
 

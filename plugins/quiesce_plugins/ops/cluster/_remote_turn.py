@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 import anyio
 import msgspec
 
-from quiesce import CallError, Event, Generation, Kernel, convert
+from quiesce import CallError, Event, Generation, Kernel, State, convert
 
 from . import _wire
 from ._wire import HEARTBEAT, Answer, Ask, Call, encode
@@ -74,8 +74,13 @@ class RemoteTurn:
 
     def __init__(self, call: Call, kernel: Kernel, line: Line) -> None:
         turn = call.turn
-        self.id, self.session, self.scope, self.number = turn.id, turn.session, turn.scope, turn.number
-        self.handler, self.context, self.options = turn.handler, turn.context, turn.options
+        self.id = turn.id
+        self.session = turn.session
+        self.scope = turn.scope
+        self.number = turn.number
+        self.handler = turn.handler
+        self.context = turn.context
+        self.options = turn.options
         self.idempotency_key = call.idempotency_key
         self.state = _RemoteState(line)
         self._call = call
@@ -114,7 +119,7 @@ class RemoteTurn:
         self._line.refuse(f"use turn.{name}")
 
 
-class _RemoteState:
+class _RemoteState(State):
     def __init__(self, line: Line) -> None:
         self._line = line
 
