@@ -21,7 +21,9 @@ PAGES = {
     "drivers": ("Writing a driver", ["quiesce.drivers"]),
     "lowlevel": ("Extending the machine itself", ["quiesce.lowlevel"]),
 }
-NOT_CONSTRUCTED_BY_USERS = {"Generation", "Plugin", "Run", "State", "Stream", "Transaction", "Turn", "Visit", "World"}
+NOT_CONSTRUCTED_BY_USERS = {
+    "Generation", "LowLevel", "Plugin", "Run", "State", "Stream", "Transaction", "Turn", "Visit", "World",
+}  # fmt: skip
 SHOWN_DUNDERS = {"__init__", "__call__", "__getitem__"}
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 NOTE = "`make api` writes this page from the source."
@@ -116,7 +118,9 @@ def attributes_set_in(function):
 
 
 def listing(lines):
-    return "```pyi\n" + textwrap.dedent("\n".join(lines)) + "\n```"
+    text = "\n".join(line for line in lines if line.strip() != "@abstractmethod")
+    text = text.replace("(StagingState):", "(State):")  # the class between them is private
+    return "```pyi\n" + textwrap.dedent(text) + "\n```"
 
 
 def section(name, exports=None):
@@ -145,6 +149,8 @@ def pages():
         parts = [part for module in modules for part in section(module)]
         if page == "hooks":
             parts = section("quiesce._mounts._hook_specs", ["EverydaySpecs", "LowLevelSpecs"])
+        if page == "lowlevel":
+            parts += ["## The base class of `Turn`", *section("quiesce._edge._low_level", ["LowLevel"])]
         found[f"{page}.md"] = "\n\n".join([f"# API: {page}", f"{covers}. {NOTE}", *parts]) + "\n"
         rows.append(f"| [{page}]({page}.md) | {covers} |")
     introduction = f"Every [public](../commands-and-config.md#what-is-public) name, with its signature. {NOTE}"

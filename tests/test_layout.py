@@ -57,10 +57,10 @@ def test_what_is_under_plugins_uses_only_public_names():
     assert found and not [(module, name) for module, name in found if "._" in name and not is_own(module, name)]
 
 
-def test_contracts_import_no_shared_code_but_for_the_two_that_only_name_some():
+def test_contracts_import_no_shared_code_but_for_those_that_only_name_some():
     above = ("quiesce.shared", "quiesce.chat", "quiesce.adapters", "quiesce.cli", "quiesce.testing")
     found = {module for module, name in imports_under(PLUGINS, "quiesce/contracts/*.py") if name.startswith(above)}
-    assert found == {"quiesce.contracts.backends", "quiesce.contracts.documents"}
+    assert found == {"quiesce.contracts.backends", "quiesce.contracts.documents", "quiesce.contracts.effects"}
 
 
 def test_nothing_in_quiesce_imports_a_plugin():

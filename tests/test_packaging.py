@@ -17,6 +17,7 @@ def test_the_wheel_alone_runs_a_new_project(tmp_path):
 
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT)
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *tmp_path.glob("*.whl"))
+    assert (tmp_path / "site/quiesce/py.typed").exists()
     # -S keeps the checkout's editable install out of the path, and leaves the dependencies in it.
     path = {"env": os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{sysconfig.get_path('purelib')}"}}
     assert str(tmp_path) in run(sys.executable, "-S", "-c", "import quiesce; print(quiesce.__file__)", **path)

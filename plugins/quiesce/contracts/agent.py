@@ -1,28 +1,15 @@
 """Agents. Each is mounted as the handler `agent:NAME`, which takes a prompt and returns an `Answer`."""
 
-import logging
-from collections.abc import Iterable
 from typing import Annotated, Any, Protocol
 
 import msgspec
 
-from quiesce import Config, Kernel, Turn, suggest
+from quiesce import Turn
 
 from .messages import Message
 from .model import Stop
-from .names import agents_among
 
-__all__ = [
-    "FILTERED_OPTION",
-    "PROMPT_OPTION",
-    "TRUSTED_OPTION",
-    "Agent",
-    "Answer",
-    "Briefing",
-    "Hosted",
-    "Interjector",
-    "warn_of_unknown_agents",
-]
+__all__ = ["PROMPT_OPTION", "TRUSTED_OPTION", "Agent", "Answer", "Briefing", "Hosted", "Interjector"]
 
 # Keys of a trigger's `options`
 PROMPT_OPTION = "prompt"  # a template that makes the agent's prompt from the event
@@ -103,13 +90,3 @@ class Interjector(Protocol):
     async def interject(self, turn: Turn, messages: list[Message], step: int, answered: bool) -> list[Message]:
         """Messages to say before a step or, if the model has `answered`, to make it go on. A turn can be replayed, so
         find them through calls of the turn."""
-
-
-async def warn_of_unknown_agents(kernel: Kernel, config: Config, section: str, names: Iterable[str]) -> None:
-    """Spawn it for a config table that is keyed by agent. It is not an error, since another worker may have one."""
-    known = agents_among(kernel.mounts.handlers)
-    for name in names:
-        if known and name not in known:  # with none at all, the plugin "agent" has failed or is left out
-            hint = suggest(name, known) or f" Use one of: {', '.join(known)}."
-            problem = f'names the agent "{name}", which is not defined here.{hint}'
-            logging.getLogger("quiesce").warning("%s", config.error(section, problem))

@@ -8,9 +8,18 @@ import msgspec
 from quiesce import InvalidInput, Turn
 
 __all__ = [
-    "APPROVAL_REQUESTED", "DELIVER", "JOB_FINISHED", "JUDGE", "Approvals", "Children", "Expressions", "Joining",
-    "MissingField", "OnBehalf", "Question", "Questions", "Steering", "Timers", "Verdict",
-]  # fmt: skip
+    "APPROVAL_REQUESTED",
+    "JOB_FINISHED",
+    "Approvals",
+    "Children",
+    "Expressions",
+    "MissingField",
+    "Question",
+    "Questions",
+    "Steering",
+    "Timers",
+    "Verdict",
+]
 
 APPROVAL_REQUESTED = "approvals.requested"  # the subject of an event that holds a `Question`
 JOB_FINISHED = "jobs.finished"  # the subject of an event that holds "job", "session", and "result" or "error"

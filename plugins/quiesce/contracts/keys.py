@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from quiesce import Event
 from quiesce.lowlevel import scope_prefix, segment
 
-__all__ = ["PROGRAMS", "PROGRAMS_CHANGED", "Cleanup", "recordings", "scope_prefix", "segment"]
+__all__ = ["Cleanup", "scope_prefix", "segment"]
 
 # Saved programs are the exception: every worker mounts them all, so a scope's are under `PROGRAMS/scopes/SCOPE/`.
 PROGRAMS = "compose/programs"

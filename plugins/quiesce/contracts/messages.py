@@ -4,19 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-__all__ = [
-    "MESSAGE",
-    "UNFINISHED",
-    "Aside",
-    "Block",
-    "Image",
-    "Message",
-    "Opaque",
-    "Text",
-    "Thinking",
-    "ToolCall",
-    "ToolResult",
-]
+__all__ = ["MESSAGE", "Aside", "Block", "Image", "Message", "Opaque", "Text", "Thinking", "ToolCall", "ToolResult"]
 
 MESSAGE = "message"  # the kind of log entry that holds a Message
 # The result of a call that had none when its turn stopped. In the log of a turn that waits, the call is still open.

@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable
 
 __all__ = [
-    "CALL", "CHILD_KIND", "COMPACT", "COMPILED", "COMPOSE", "CONTEXTUAL_SEARCH", "ERRORS_PLUGIN", "HAND_OFF",
-    "LOAD_HANDLE", "MODEL_KIND", "READ_RESULT", "SAVED", "SAVE_PROGRAM", "SECRETS_PLUGIN", "SINGLE_TURN", "STEP_KIND",
-    "TIMER", "TOKENS_KIND", "agent_handler",
-    "agent_of", "agents_among", "child_session", "is_child_session", "is_program", "model_call", "model_of",
+    "CALL", "COMPACT", "COMPOSE", "CONTEXTUAL_SEARCH", "HAND_OFF", "MODEL_KIND", "READ_RESULT", "SAVE_PROGRAM",
+    "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "model_call", "model_of",
 ]  # fmt: skip
 
 HAND_OFF = "hand_off"  # in the `meta` of the call that passes a conversation on: to which agent

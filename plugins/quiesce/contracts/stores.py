@@ -10,7 +10,7 @@ import msgspec
 
 from quiesce import InvalidInput, Turn, json_schema
 
-__all__ = ["Collection", "Filter", "Store", "Stores", "attribute_of"]
+__all__ = ["Collection", "Filter", "Store", "Stores"]
 
 T = TypeVar("T")
 

@@ -1,12 +1,14 @@
 """What a plugin may know of config sections that are not its own. Their owners check them, and report mistakes."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from quiesce import Config
+from quiesce import Config, Kernel, suggest
+from quiesce.contracts.names import agents_among
 
-__all__ = ["agent_sections", "model_sections", "texts_of"]
+__all__ = ["agent_sections", "model_sections", "texts_of", "warn_of_unknown_agents"]
 
 
 def agent_sections(config: Config) -> dict[str, dict[str, Any]]:
@@ -42,3 +44,13 @@ def _tables(section: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(section, dict):
         return {}
     return {name: table if isinstance(table, dict) else {} for name, table in section.items()}
+
+
+async def warn_of_unknown_agents(kernel: Kernel, config: Config, section: str, names: Iterable[str]) -> None:
+    """Spawn it for a config table that is keyed by agent. It is not an error, since another worker may have one."""
+    known = agents_among(kernel.mounts.handlers)
+    for name in names:
+        if known and name not in known:  # with none at all, the plugin "agent" has failed or is left out
+            hint = suggest(name, known) or f" Use one of: {', '.join(known)}."
+            problem = f'names the agent "{name}", which is not defined here.{hint}'
+            logging.getLogger("quiesce").warning("%s", config.error(section, problem))

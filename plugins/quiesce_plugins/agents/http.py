@@ -11,8 +11,8 @@ import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
-from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.shared.http import listening, serving
+from quiesce.shared.sections import warn_of_unknown_agents
 
 
 class _Section(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import sys
 
+import anyio
 import httpx2
 import pytest
 from starlette.responses import JSONResponse
@@ -10,7 +11,7 @@ from quiesce import Kernel, provide
 from quiesce.chat import Caller, Desk, asgi_app
 from quiesce.contracts.chat import ChatProtocol, ChatRoute
 from tests.kernel.rig import anyio_backend as anyio_backend
-from tests.plugins.chat.rig import Shop
+from tests.plugins.chat.rig import WORDS, Shop
 from tests.plugins.chat.test_http import message, run, text_of
 
 
@@ -30,8 +31,8 @@ def client_of(kernel):
     )
 
 
-def body(protocol, chat):
-    return run("hi", threadId=chat) if protocol == "ag-ui" else {"id": chat, "messages": [message("hi")]}
+def body(protocol, chat, text="hi"):
+    return run(text, threadId=chat) if protocol == "ag-ui" else {"id": chat, "messages": [message(text)]}
 
 
 @pytest.mark.parametrize("name", ["ai-sdk", "ag-ui"])
@@ -47,6 +48,35 @@ async def test_a_protocol_runs_its_new_code_after_a_reload_and_goes_with_its_plu
         await kernel.unload(name)
         assert (await http.post(f"/{name}/default", json=body(name, "c"))).status_code == 404
         assert (await http.get(f"/conversations/a/messages?format={name}")).status_code == 400
+
+
+@pytest.mark.parametrize("change", ["reload", "unload"])
+@pytest.mark.parametrize("name", ["ai-sdk", "ag-ui"])
+async def test_a_stream_goes_on_to_its_end_when_its_protocol_and_the_approvals_are_replaced(name, change):
+    async def replace():
+        await anyio.sleep(3.5)  # in the middle of the story
+        await getattr(kernel, change)(name)
+        await kernel.reload("approvals")
+
+    async with Shop().worker() as kernel, client_of(kernel) as http, anyio.create_task_group() as tasks:
+        tasks.start_soon(replace)
+        assert text_of(await http.post(f"/{name}/default", json=body(name, "a", "story"))) == WORDS
+
+
+@pytest.mark.parametrize("name", ["ai-sdk", "ag-ui"])
+async def test_a_turn_that_waits_for_approval_outlasts_the_unloading_of_its_plugins(name):
+    shop = Shop()
+    async with shop.worker() as kernel, client_of(kernel) as http:
+        await http.post(f"/{name}/default", json=body(name, "a", "refund A7"))
+        for plugin in (name, "approvals"):
+            await kernel.unload(plugin)
+            await kernel.idle()
+            await kernel.load(plugin)
+        [question] = await Desk(kernel).pending()
+        await Desk(kernel).answer(question.id, True, by="ann")
+        await kernel.idle()
+        assert shop.refunds == ["A7"]
+        assert "Done: refunded A7" in (await http.get(f"/conversations/a/messages?format={name}")).text
 
 
 async def test_a_client_leaves_out_a_disabled_protocol():

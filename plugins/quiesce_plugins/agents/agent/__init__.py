@@ -5,10 +5,11 @@ from functools import partial
 import msgspec
 
 from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
-from quiesce.contracts.agent import Agent, Hosted, Interjector, warn_of_unknown_agents
+from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
+from quiesce.shared.sections import warn_of_unknown_agents
 
 from ._briefing import preparing, warn_of_unusable_briefings
 from ._fitting import compact_session

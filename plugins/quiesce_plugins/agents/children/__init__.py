@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from quiesce import Config, Kernel, Plugin, Tool, Turn, convert, hookimpl, json_schema, lifespan, provide, settings
-from quiesce.contracts.agent import warn_of_unknown_agents
 from quiesce.contracts.control import Children
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import CHILD_KIND, agent_handler
+from quiesce.shared.sections import warn_of_unknown_agents
 
 from ._children import RUN, START, Family, finish_job, run_child, start_child
 from ._endings import keys_of

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, Config, Kernel, Plugin, Turn, TurnRecord, hookimpl, lifespan, settings
-from quiesce.contracts.agent import Agent, warn_of_unknown_agents
+from quiesce.contracts.agent import Agent
 from quiesce.contracts.context import LINEAGE, ORIGIN
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import HAND_OFF, MODEL_KIND
-from quiesce.shared.sections import agent_sections
+from quiesce.shared.sections import agent_sections, warn_of_unknown_agents
 
 from ._accounts import Section, accounts_of, asked, payer, turn_account
 from ._guard import Guard

@@ -26,9 +26,10 @@ from quiesce import (
     settings,
     suggest,
 )
-from quiesce.contracts.agent import Hosted, warn_of_unknown_agents
+from quiesce.contracts.agent import Hosted
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
+from quiesce.shared.sections import warn_of_unknown_agents
 
 from ._arguments import readings
 
