@@ -137,11 +137,9 @@ def resolve(target: Any, root: Path) -> Iterator[Source]:
         for child in sorted(path.iterdir()):
             if _is_plugin(child) and not child.name.startswith(("_", ".", "test_", "conftest")):
                 yield _source_at(child)
+    elif isinstance(target, str) and (known := [each for each in installed() if text in (each.name, each.module)]):
+        yield Source(known[0].name, known[0].module)
     elif isinstance(target, str) and not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):
-        known = [source for source in installed() if text in (source.name, source.module)]
-        if known:
-            yield Source(known[0].name, known[0].module)
-        else:
-            yield Source(text.rpartition(".")[2], text)
+        yield Source(text.rpartition(".")[2], text)
     else:
         raise InvalidInput(f'there is no plugin "{text}": {path} is not a Python file or a folder')

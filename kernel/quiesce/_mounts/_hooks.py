@@ -199,23 +199,33 @@ class Hooks:
             raise error
 
 
+class _Members(SimpleNamespace):
+    """pluggy inspects each name that `dir` gives, which would be much of a kernel's start."""
+
+    def __dir__(self) -> list[str]:
+        return list(vars(self))
+
+
 def _in_order(hooks: Sequence[Hook]) -> Mapping[str, Sequence[Hook]]:
     if not hooks:
         return dict.fromkeys(HOOK_NAMES, ())
     manager = pluggy.PluginManager("quiesce")
-    manager.add_hookspecs(Specs)
+    by_name: dict[str, Sequence[Hook]] = dict.fromkeys(HOOK_NAMES, ())
+    used = set()
     for index, hook in enumerate(hooks):
         name = hook.options.get("specname") or hook.name
         if name not in HOOK_NAMES and not hook.options.get("optionalhook"):
             raise PluginError(f'there is no hook "{name}".{suggest(name, HOOK_NAMES)}')
         if hook.options.get("wrapper") or hook.options.get("hookwrapper"):
             raise PluginError(f'hook "{name}" is a wrapper, which cannot be awaited: use around_call or around_turn')
+        if name in HOOK_NAMES and name not in used:
+            used.add(name)
+            manager.add_hookspecs(_Members(**{name: getattr(Specs(), name)}))  # type: ignore[arg-type]
         try:
-            manager.register(SimpleNamespace(**{name: _for_pluggy(hook)}), f"{hook.plugin} ({index})")
+            manager.register(_Members(**{name: _for_pluggy(hook)}), f"{hook.plugin} ({index})")
         except pluggy.PluginValidationError as error:
             raise PluginError(" ".join(str(error).split())) from None
-    by_name = {}
-    for name in HOOK_NAMES:
+    for name in used:
         last_first = getattr(manager.hook, name).get_hookimpls()
         by_name[name] = [vars(each.function)["hook"] for each in reversed(last_first)]
     return by_name

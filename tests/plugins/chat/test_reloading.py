@@ -64,14 +64,13 @@ async def test_a_stream_goes_on_to_its_end_when_its_protocol_and_the_approvals_a
 
 
 @pytest.mark.parametrize("name", ["ai-sdk", "ag-ui"])
-async def test_a_turn_that_waits_for_approval_outlasts_the_unloading_of_its_plugins(name):
+async def test_a_turn_that_waits_for_approval_outlasts_a_change_of_its_plugins(name):
     shop = Shop()
     async with shop.worker() as kernel, client_of(kernel) as http:
         await http.post(f"/{name}/default", json=body(name, "a", "refund A7"))
-        for plugin in (name, "approvals"):
-            await kernel.unload(plugin)
-            await kernel.idle()
-            await kernel.load(plugin)
+        await kernel.unload(name)
+        await kernel.reload("approvals")
+        await kernel.load(name)
         [question] = await Desk(kernel).pending()
         await Desk(kernel).answer(question.id, True, by="ann")
         await kernel.idle()

@@ -67,6 +67,7 @@ async def test_metrics_give_the_backlog_the_waits_and_what_was_spent():
     }
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
     assert 0 < found["quiesce_oldest_turn_age_seconds",] < 60 and all(family.type != "unknown" for family in families)
+    assert not [key for key, _ in found.items() if key[0].endswith("_created")]
     assert found.items() >= {
         (("quiesce_backlog_turns",), 2),
         (("quiesce_waiting_sessions", "time"), 1),

@@ -45,6 +45,9 @@ async def test_files_are_written_edited_read_and_found(root):
         assert await call(kernel, "glob", pattern="**/*.txt") == {"paths": ["a/b.txt"], "more": False}
         assert (await call(kernel, "glob", pattern="./a/*.{md,txt}"))["paths"] == ["a/b.txt"]
         assert "cannot be used" in await failure(kernel, "glob", pattern="{1..99999}")
+        (root / "node_modules").mkdir()
+        (root / "node_modules/x.js").touch()
+        assert (await call(kernel, "glob", pattern="{a,node_modules}/*.js"))["paths"] == ["node_modules/x.js"]
         assert await call(kernel, "glob", pattern="*", limit=1) == {"paths": ["image"], "more": True}
         assert (await call(kernel, "grep", pattern="tw.$"))["matches"] == [
             {"path": "a/b.txt", "line": 3, "text": "two"}

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import typer
 
-from quiesce import Committed, Failed, Kernel, Stream, Update, Waiting, admin
+from quiesce import Committed, Failed, Kernel, Stream, Update, Waiting
 from quiesce.cli import harmless
 from quiesce.lowlevel import background
 
@@ -51,7 +51,9 @@ async def follow_turn(
         logging.getLogger("quiesce").removeFilter(remember)
     assert not isinstance(ending, Waiting)
     if isinstance(ending, Failed):
-        error = await admin.whole_error(kernel, ending)
+        from quiesce.admin import whole_error  # most runs end without it
+
+        error = await whole_error(kernel, ending)
         if not any(error in line for line in logged):  # it ran in another process
             print(harmless(error), file=sys.stderr)
         raise typer.Exit(1)

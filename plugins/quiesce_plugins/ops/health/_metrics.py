@@ -33,7 +33,7 @@ class Metrics:
         self._rests_until = 0.0
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(f"quiesce_{name}", about, labels, registry=self._registry)
+        return Counter(f"quiesce_{name}", about, labels, registry=None)
 
     def count(self, record: TurnRecord) -> None:
         self._turns.labels(record.handler, record.status).inc()
@@ -68,6 +68,10 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """The registry calls it for each page."""
+        for counter in (self._turns, self._tokens, self._cost):
+            for family in counter.collect():  # the library's switch for "_created" series would reach the user's too
+                family.samples = [sample for sample in family.samples if sample.name.endswith("_total")]
+                yield family
         conflicts = admin.conflicts(self._kernel)
         yield CounterMetricFamily("quiesce_conflicts", "Attempts run again for a stale read.", conflicts)
         if self._census:

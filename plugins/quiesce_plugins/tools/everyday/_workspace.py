@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterator
@@ -85,8 +86,9 @@ class Workspace:
         if ".." in parts or parts[:1] == ("/",):
             raise refusal(f'"{pattern}" is outside the workspace', "denied")
         matches = _matcher("/".join(parts))
+        named = re.split(r"[/{},]", pattern)
         for folder, folders, files in os.walk(self.root):
-            folders[:] = sorted(name for name in folders if name not in _NOT_WALKED or name in parts)
+            folders[:] = sorted(name for name in folders if name not in _NOT_WALKED or name in named)
             for path in (Path(folder, name).relative_to(self.root) for name in sorted(files)):
                 if matches(path.as_posix()):
                     try:
