@@ -23,6 +23,7 @@ def run(script, arguments):
         ("bench.py", "--quick --peers --only history crowd", "| 10 sessions at once, peak MiB |"),
         ("bench.py", "--quick --peers --only startup", "| a scripted `quiesce run` |"),
         pytest.param("bench.py", "--quick --peers --only sdk", "| floor: the bare SDK", marks=long),
+        ("growth.py", "--steps 5", "| undo calls, registered and then run |"),
         ("contention.py", "--quick", "12 sessions increment on one key"),
         ("streams.py", "--streams 5 --seconds 0.3 --only ai-sdk", "| streams open |"),
         pytest.param("scale.py", "--quick --only crowd idle", "| Idle: waking one, ms |", marks=long),

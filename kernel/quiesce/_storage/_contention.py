@@ -147,11 +147,12 @@ class PlaceInLine:
 
     def expect_slow_run(self) -> None:
         """Each try costs this writer so much that it asks at once for all that repeated losses would give it."""
+        self.step_out()  # of the line of the key that it was held on, which its next run needs others to write
         self._hold = max(self._hold, _SLOW_HOLD)
         self.losses = max(self.losses, _LOSSES_BEFORE_TELLING)
 
-    def note_landed(self) -> None:
-        """Its next commit stands in line for its own names, and for those that it has lost on."""
+    def step_out(self) -> None:
+        """Leave. Its next commit stands in line for its own names, and for those that it has lost on."""
         self.leave()
         self._names = {*self._lost_on}
 

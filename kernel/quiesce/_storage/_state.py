@@ -335,7 +335,7 @@ async def commit_state(
                 batch.puts.update(dict.fromkeys(version_keys_above(key), b"1"))
             with suppress(Conflict):
                 await commit(batch)
-                line.note_landed()
+                line.step_out()
                 return
             # The ledger does not say which swap was lost. A counter's or a wait's is likelier than a plain put's.
             moved = await reads.refresh(replaced)

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from quiesce import CallError, Committed, Event, InvalidInput, Kernel, PluginError, Turn, admin, handler, provide, tool
-from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.messages import Message, Text, ToolCall
 from quiesce.contracts.model import Backend, Reply
 from quiesce.testing._faults import FaultyLink
 from tests.kernel.rig import INSTALLED, distant, new_store, saving
@@ -349,3 +349,32 @@ async def test_a_limit_that_names_nothing_here_is_warned_of(crm, caplog):
     async with worker(new_store(), limits, crm):
         await anyio.sleep(1)
     assert 'no tool here. Did you mean "crm"?' in caplog.text and 'Did you mean "account"?' in caplog.text
+
+
+async def test_an_agent_that_reads_a_busy_counter_under_a_rate_commits_and_repeats_few_calls():
+    asked = []
+
+    def model(request):
+        asked.append(request)
+        return "done" if len(request.messages) > 6 else [ToolCall(f"c{len(asked)}", "count", {})]
+
+    @tool(effect="none")
+    async def count(turn: Turn) -> int:
+        return await turn.state.get("counter", 0)
+
+    @handler
+    async def bump(turn: Turn):
+        turn.state.add("counter")
+
+    async def keep_busy():
+        while True:
+            await kernel.send("test.bump")
+            await anyio.sleep(0.1)
+
+    limits = [{"model": "default", "rate": 2, "per": 1}]
+    async with running(count, bump, model=model, limits=limits) as kernel, anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_busy)
+        with anyio.fail_after(12):
+            assert (await kernel.run("agent:default", "Count")).result["text"] == "done"
+        tasks.cancel_scope.cancel()
+    assert len(asked) <= 12  # it needs 4
