@@ -16,9 +16,22 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, HttpUrl, SecretStr
 
-from quiesce import CallError, Committed, Event, InvalidInput, Kernel, Turn, convert, handler, on, provide, tool
+from quiesce import (
+    CallError,
+    Committed,
+    Event,
+    InvalidInput,
+    Kernel,
+    Turn,
+    convert,
+    handler,
+    on,
+    provide,
+    tool,
+)
 from quiesce.contracts.agent import Agent
 from quiesce.contracts.control import Children
+from quiesce.lowlevel import copy_json, dump_json
 from tests.support import kernel_with, scripted
 
 REFUSED = object()
@@ -151,6 +164,22 @@ def test_a_value_of_any_type_comes_back_or_is_refused(data):
     value = data.draw(shape.values)
     for route, back in anyio.run(through_each_route, shape.kind, value).items():
         assert back == value or (back is REFUSED and shape.may_be_refused), route
+
+
+@settings(max_examples=60, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_typed_output_of_any_type_comes_back_or_is_refused(data):
+    """The model writes the value as it would be stored."""
+    shape = data.draw(containers(MODELS | STRUCTS))
+    value = data.draw(shape.values)
+    try:
+        written = dump_json(copy_json(value, "the value")).decode()
+    except InvalidInput:
+        assert shape.may_be_refused
+        return
+    ending = anyio.run(answer_of, shape.kind, written)
+    assert isinstance(ending, Committed), ending
+    assert convert(ending.result["output"], shape.kind) == value
 
 
 class Order(BaseModel):

@@ -16,7 +16,7 @@ def result_of(ending: Committed | Failed, is_agent: bool) -> types.CallToolResul
         return error_result(ending.error)
     if is_agent and "stop" in ending.result and (answer := convert(ending.result, Answer)).shortfall:
         return error_result(answer.as_failure())
-    return _result(ending.result.get("output") or ending.result["text"] if is_agent else ending.result)
+    return _result(ending.result.get("output", ending.result["text"]) if is_agent else ending.result)
 
 
 def error_result(text: str) -> types.CallToolResult:
