@@ -9,6 +9,7 @@ from quiesce.contracts.control import Expressions, MissingField
 
 _LONGEST = 2000
 _STRING = re.compile(r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' """, re.VERBOSE)
+_EXISTS = re.compile(r"\.exists\(\s*(\w+)\s*,")
 _PATH = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.\w+\b(?!\s*\())+")  # such as data.issue.title, but no method
 
 
@@ -48,6 +49,8 @@ def _fault(source: str, error: Exception, variables: Mapping[str, Any]) -> Inval
             faults.append(_fault(operand, inner, variables))
     if faults:
         return next((fault for fault in faults if not isinstance(fault, MissingField)), faults[0])
+    if isinstance(error, KeyError) and (field := _field_of_an_item(source, str(error.args[0]))):
+        return InvalidInput(f"an item lacks '{field}', and a later one may match: begin with `has({field}) &&`")
     if isinstance(error, KeyError):
         return MissingField(f"there is no field {error}")
     if isinstance(error, IndexError):
@@ -55,6 +58,16 @@ def _fault(source: str, error: Exception, variables: Mapping[str, Any]) -> Inval
     if isinstance(error, TypeError) and (field := _field_of_no_object(source, variables)):
         return MissingField(f"there is no field '{field}'")
     return InvalidInput(str(error).partition(". ")[0])
+
+
+def _field_of_an_item(source: str, name: str) -> str | None:
+    """The library's `exists` stops at the first item that lacks a field, where CEL would go on to the others."""
+    source = _without_strings(source)
+    for item in _EXISTS.findall(source):
+        found = re.search(rf"(?<![\w.]){item}(?:\.\w+)*\.{re.escape(name)}\b", source)
+        if found:
+            return found[0]
+    return None
 
 
 def _field_of_no_object(source: str, variables: Mapping[str, Any]) -> str | None:

@@ -15,6 +15,7 @@ tools.files.root = "{}"
 FILES = {
     ".env": "PASSWORD=private",
     "web/.env.local": "PASSWORD=private",
+    "credentials.json": "private",
     ".env.example": "PASSWORD=",
     "conf/db": "private",
     "tls/server.pem": "private",
@@ -41,7 +42,16 @@ def project(tmp_path):
 
 
 async def test_secrets_and_the_ledger_are_closed(project):
-    secret = [".env", ".ENV", "web/.env.local", "innocent.txt", "conf/db", "tls/server.pem", ".mcp.json"]
+    secret = [
+        ".env",
+        ".ENV",
+        "credentials.json",
+        "web/.env.local",
+        "innocent.txt",
+        "conf/db",
+        "tls/server.pem",
+        ".mcp.json",
+    ]
     async with project(".") as kernel:
         for path in [*secret, "data/state.db", "data/state.db-wal", "data/state.db-bus"]:
             assert "closed" in await failure(kernel, "read_file", path=path)

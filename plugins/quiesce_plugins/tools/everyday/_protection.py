@@ -12,6 +12,8 @@ CLOSED_FOLDERS = {".git", ".quiesce", ".ssh", ".aws", ".azure", ".docker", ".gnu
 _SECRET_FILES = (
     *(".env", ".env.*", "*.env", ".envrc", ".mcp.json", ".git-credentials", ".netrc", ".npmrc", ".pgpass", ".pypirc"),
     *("*.creds", "*.key", "*.p12", "*.pem", "*.pfx", "id_ecdsa", "id_ed25519", "id_rsa"),
+    *("credentials.json", "client_secret*.json", "service?account*.json", "*.tfstate"),
+    *("secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml"),
 )
 _SAMPLES = (".example", ".sample", ".template")
 _CODE_SUFFIXES = {".py", ".pyc", ".pth", ".so", ".js", ".cjs", ".mjs", ".ts", ".sh"}
