@@ -94,6 +94,14 @@ class LowLevel:
         note: dict[str, Any] | None = _json.decode(self._frame.note or b"null")
         return note
 
+    def park_with_calls(self) -> None:
+        """Let the turn park once its calls all wait, even if other tasks of this handler or tool seem to be at work.
+
+        It is for running a framework whose tasks wait for each other in ways that the kernel cannot follow. Those tasks
+        are cancelled, and start again when the turn resumes. One that sleeps still keeps the turn awake.
+        """
+        self._frame.parks_with_its_calls = True
+
     def awake_time(self) -> AbstractContextManager[None]:
         """A block whose time-outs limit work, and not waiting: time for which the turn is parked does not count."""
         return awake_time(self._frame)

@@ -22,6 +22,7 @@ from ._waits import end_of
 
 _FIRST_LOOK = 0.02  # also how long a held turn stays awake, in case it is called at once
 _TELL_AFTER = 5.0
+_EXCUSED_FOR = 0.05  # seconds that a task gets before it is passed over, by `Turn.park_with_calls`
 _EFFORTS = (300, 5000, 100_000)  # of the searches for a task at work, while nothing stirs
 
 
@@ -76,6 +77,8 @@ class Watch:
             elif is_quiet:
                 if self._move_stragglers(self._loop.time() - self._began):
                     continue
+                if self._is_only_excused_work_left() and self._may_park():
+                    return self._decide_to_park(is_forced=False)
                 if self._must_park():
                     return self._decide_to_park(is_forced=True)
             pause = self._until_next_look()
@@ -166,6 +169,21 @@ class Watch:
             self._tell('session "%s" waits for "%s", and cannot be parked while its task at %s is at work')
             self._has_told = True
         return False
+
+    def _is_only_excused_work_left(self) -> bool:
+        """Whether all that seems to be at work belongs to frames that have said not to wait for their own tasks."""
+        flight = self._flight
+        excused: set[Task] = set()
+        for frame in flight.live:
+            if frame.parks_with_its_calls and frame.outcomes:
+                excused.update(frame.outcomes.branches)
+        if not excused or self._loop.time() - self._began < _EXCUSED_FOR:
+            return False
+        timers = pending_timers(self._attempt)
+        if any(timer.is_sleep and not timer.is_idle for timer in timers):
+            return False
+        resting = flight.tasks_at_rest() | excused
+        return not first_at_work(flight.tasks(), resting, [timer.action for timer in timers], _EFFORTS[1])
 
     def _is_near_its_deadline(self) -> bool:
         return self._loop.time() + 2 * POLL > self._attempt.root.cancel_scope.deadline

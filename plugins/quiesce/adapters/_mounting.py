@@ -131,6 +131,7 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
     offers = await _offers(setup, turn)
     run = Run(setup, adapter.dialect, turn, prompt, history, dependencies, offers, transcript, failures)
     failure = None
+    turn.park_with_calls()
     try:
         # A framework's time-out for a tool is no deadline for that tool's approval.
         with run.entered(turn), turn.awake_time():

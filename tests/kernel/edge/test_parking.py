@@ -226,3 +226,27 @@ async def test_a_plain_tool_that_waits_from_its_thread_is_parked():
             assert isinstance(await kernel.run("test.work", id="m"), Waiting)
             await kernel.put("k", 1)
             assert (await kernel.run("test.work", id="m", through_waits=True)).result == 1
+
+
+async def test_a_handler_that_parks_with_its_calls_is_not_kept_awake_by_its_own_tasks():
+    runs = []
+
+    @handler
+    async def work(turn):
+        runs.append(asyncio.Event())  # held from outside, so whoever waits for it seems to be at work
+        turn.park_with_calls()
+        helper = asyncio.create_task(runs[-1].wait())
+        try:
+            return await turn.wait("go")
+        finally:
+            helper.cancel()
+
+    async with running(work) as kernel:
+        began = anyio.current_time()
+        assert isinstance(await kernel.run("test.work", session="s"), Waiting)
+        assert anyio.current_time() - began < 1
+        await anyio.sleep(100)
+        assert len(runs) == 1
+        await kernel.put("go", 7)
+        await kernel.idle()
+        assert (await kernel.history("s"))[0].result == 7
