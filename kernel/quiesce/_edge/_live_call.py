@@ -12,7 +12,7 @@ from .._mounts._failures import TookTooLong, as_call_error, is_certain, message_
 from .._mounts._hooks import Call
 from .._mounts._table import through_hooks
 from .._mounts._tool import Tool
-from .._storage._journal import _ENTRY
+from .._storage._journal import is_of_a_call
 from .._storage._runtime import logger
 from .._values import _json
 from .._values._errors import (
@@ -193,7 +193,7 @@ class LiveCall:
                 result = await self._run_in_time(tool, args, tool.timeout)
         except Exception as error:
             # That a call of its own has failed says nothing of what it did before that call.
-            if not is_certain(error) or any(hasattr(each, _ENTRY) for each in leaves(error)):
+            if not is_certain(error) or any(map(is_of_a_call, leaves(error))):
                 self._is_in_doubt |= tool.effect != "none" or (tool.kind == "tool" and self._has_acted_below())
             raise
         self._is_in_doubt |= tool.effect != "none"
@@ -260,6 +260,8 @@ class LiveCall:
         entry.effect = self._effect
         entry.waited = frame.has_waited
         entry.error = problem or (self._lost_update(changed) if changed else None)
+        if problem and self._is_in_doubt:
+            entry.time = attempt.runtime.clock()  # so that a retry of the turn finds it in doubt too
         if self._started:
             entry.sketch = self._started.sketch
             entry.line = self._started.line

@@ -16,6 +16,7 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
+from contextvars import Context
 from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -23,8 +24,10 @@ from ._branches import Task, is_idle
 from ._places import line_of
 
 _OWN_CODE = (CoroutineType, AsyncGeneratorType, GeneratorType)  # whoever holds one cannot get at its variables
+_SEALED = (*_OWN_CODE, Context)  # a task lends its context to whatever it awaits, only to be woken in it
 _NEVER_OWN = (type, ModuleType, asyncio.AbstractEventLoop)
 _KERNEL = __name__.rpartition("._edge")[0] + "._"
+_HOLD_A_TOOL = ("Tool", "Call", "LiveCall")  # a turn may make its own tools. The kernel's other objects lead away.
 _CONTAINERS = (list, tuple, dict, set, deque)
 _OBJECTS_A_TASK = 60
 
@@ -55,15 +58,17 @@ def _held_only_by(roots: list[Any], most: int, longest: int) -> set[int]:
     """The ids of the objects that the roots lead to, and that nothing else does."""
     objects, leads_to = _reach(roots, most, longest)
     references = Counter(target for targets in leads_to.values() for target in targets)
-    sealed = {*map(id, roots), *(key for key in objects if isinstance(objects[key], _OWN_CODE))}
+    sealed = {*map(id, roots), *(key for key in objects if isinstance(objects[key], _SEALED))}
     objects[0] = []  # nothing else holds it, so its count is that of this search's own references
     by_this_search = sys.getrefcount(objects[0])
-    shared = [
-        key
-        for key in objects
-        if key not in sealed
-        and (sys.getrefcount(objects[key]) - by_this_search > references[key] or weakref.getweakrefcount(objects[key]))
-    ]
+    shared = [key for key in objects if sys.getrefcount(objects[key]) - by_this_search > references[key]]
+    for key, each in objects.items():
+        for weak in weakref.getweakrefs(each):  # it is in no count, and yet its holder can get at the object
+            if id(weak) in objects:
+                leads_to.setdefault(id(weak), []).append(key)
+            else:
+                shared.append(key)
+    shared = [key for key in shared if key not in sealed]
     own = objects.keys() - shared
     while shared:
         for target in leads_to.get(shared.pop(), ()):
@@ -96,7 +101,7 @@ def _reach(roots: list[Any], most: int, longest: int) -> tuple[dict[int, Any], d
 
 def _held_by(holder: Any) -> Iterable[Any]:
     if isinstance(holder, FunctionType):  # but not its module's globals
-        return holder.__closure__, holder.__defaults__, holder.__kwdefaults__
+        return holder.__closure__, holder.__defaults__, holder.__kwdefaults__, holder.__dict__
     return gc.get_referents(holder)
 
 
@@ -107,7 +112,7 @@ def _may_be_own(each: Any, longest: int) -> bool:
         return not hasattr(each, "get_coro") or each.done()  # a task that is no root is someone else's
     if type(each) in _CONTAINERS:
         return len(each) <= longest  # a longer one holds data, and not waiters
-    return not str(type(each).__module__).startswith(_KERNEL)
+    return not str(type(each).__module__).startswith(_KERNEL) or type(each).__name__ in _HOLD_A_TOOL
 
 
 def is_behind_a_lock(task: Task) -> bool:

@@ -37,6 +37,11 @@ def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     return entry.result
 
 
+def is_of_a_call(error: BaseException) -> bool:
+    """Whether a call raised it, from its entry."""
+    return hasattr(error, _ENTRY)
+
+
 class _Trial(NamedTuple):
     entries: dict[str, Entry]  # of the journal before it
     unsaved: dict[str, Entry | None]
@@ -125,6 +130,8 @@ class Journal:
             self.forget(entry.id)
         else:
             started = Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True)
+            if entry.error:
+                started.time = entry.time  # set only if it failed in doubt
             self.put(msgspec.structs.replace(started, branch=entry.branch, alias=entry.alias, line=entry.line))
 
     def remember_arguments(self, entry: Entry, args: Any) -> None:

@@ -131,7 +131,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     deliveries: tuple[tuple[Trigger, Event], ...] = ()
     child: tuple[str, str] | None = None  # the session and turn that a send started
     sketch: Any = None  # of an effect's arguments, to say how those of a rerun differ
-    time: float = 0.0  # when an unfinished effect or wait started
+    time: float = 0.0  # when an unfinished effect or wait started, or an effect failed in doubt
     line: str | None = None  # of the code that asked for an effect
     branch: str = ""  # the task that asked, if its frame had several
     alias: str = ""  # its id among the steps of that task alone

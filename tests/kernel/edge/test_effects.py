@@ -6,7 +6,7 @@ import threading
 import anyio
 import pytest
 
-from quiesce import Committed, Event, OutcomeUnknown, Turn, handler, tool
+from quiesce import CallError, Committed, Event, OutcomeUnknown, Turn, handler, tool
 from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus
 from tests.kernel.rig import anyio_backend as anyio_backend
@@ -164,3 +164,26 @@ async def test_a_tool_that_stalls_each_worker_for_longer_than_a_lease_commits_an
         assert isinstance(await client.run("test.work", session="s"), Committed)
     assert len(runs) <= 6
     assert 'session "s" is taken over from a worker that died or stalled, in a call to "crunch"' in caplog.text
+
+
+async def test_an_effect_in_doubt_is_still_in_doubt_when_its_turn_is_tried_again():
+    failures = [ConnectionResetError(), CallError("declined", retry=False)]
+    codes = []
+
+    @tool(effect="idempotent", retries=0)
+    async def pay():
+        raise failures.pop(0)
+
+    @handler
+    async def work(turn: Turn):
+        try:
+            await turn.call("pay")
+        except CallError as error:
+            codes.append(error.code)
+            if failures:
+                raise
+
+    async with running(work, pay) as kernel:
+        await anyio.sleep(1)  # the virtual clock starts at 0, which an entry takes for no time
+        await kernel.run("test.work")
+    assert codes == ["outcome_unknown", "outcome_unknown"]

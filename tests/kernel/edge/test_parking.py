@@ -1,7 +1,9 @@
 """A turn is parked when all of it waits, however long its other parts take."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import weakref
+from contextlib import ExitStack, asynccontextmanager
+from contextvars import ContextVar
 
 import anyio
 import pytest
@@ -226,6 +228,67 @@ async def test_a_plain_tool_that_waits_from_its_thread_is_parked():
             assert isinstance(await kernel.run("test.work", id="m"), Waiting)
             await kernel.put("k", 1)
             assert (await kernel.run("test.work", id="m", through_waits=True)).result == 1
+
+
+class Relay:
+    """As a framework's run is: its tasks meet at an event."""
+
+    def __init__(self):
+        self.done = asyncio.Event()
+
+    def close(self):
+        pass
+
+
+RELAY = ContextVar("relay")
+
+
+@pytest.mark.parametrize("through", ["a context", "a weak reference", "an exit stack"])
+async def test_a_turn_parks_however_its_own_tasks_hold_what_they_wait_for(through):
+    @handler
+    async def work(turn):
+        relay = Relay()
+
+        async def fetch(find):
+            value = await turn.wait("go")
+            find().done.set()
+            return value
+
+        with ExitStack() as stack:
+            if through == "a context":
+                RELAY.set(relay)
+            if through == "an exit stack":
+                stack.callback(relay.close)
+            task = asyncio.create_task(fetch(weakref.ref(relay) if through == "a weak reference" else lambda: relay))
+            await relay.done.wait()
+        return await task
+
+    async with running(work) as kernel:
+        began = anyio.current_time()
+        assert isinstance(await kernel.run("test.work", id="m"), Waiting)
+        assert anyio.current_time() - began < 1
+        await kernel.put("go", 7)
+        assert (await kernel.run("test.work", id="m", through_waits=True)).result == 7
+
+
+async def test_a_task_that_others_can_find_by_a_weak_reference_keeps_its_turn_awake():
+    relays = weakref.WeakValueDictionary()
+    runs = []
+
+    @handler
+    async def work(turn):
+        runs.append(1)
+        relay = relays["only"] = Relay()
+        return await asyncio.gather(turn.wait("go"), relay.done.wait())
+
+    async with running(work) as kernel:
+        running_turn = asyncio.create_task(kernel.run("test.work", id="m", through_waits=True))
+        await anyio.sleep(3)
+        await kernel.put("go", 7)
+        await anyio.sleep(3)
+        relays["only"].done.set()
+        assert (await running_turn).result == [7, True]
+        assert runs == [1]
 
 
 async def test_a_handler_that_parks_with_its_calls_is_not_kept_awake_by_its_own_tasks():
