@@ -87,14 +87,14 @@ async def test_an_artifact_and_a_fallback_come_back_from_the_journal(shop):
     assert shop.done == ["down", "measure", "down", 5, "down", "down"]
 
 
-async def test_a_summary_replaces_the_history_and_its_model_is_named_at_loading(shop, caplog):
+async def test_a_summary_replaces_the_history_and_needs_no_warning(shop, caplog):
     summaries = []
     model = rig.Scripted(reply=lambda *_: summaries.append(1) or "SUMMARY")
     summarising = SummarizationMiddleware(model, trigger=("messages", 7), keep=("messages", 1))
     with caplog.at_level(logging.WARNING):
         async with shop.running(shop.agent(middleware=[summarising])):
             texts = [await shop.text(word) for word in "abcde"]
-    assert "the steps of SummarizationMiddleware are not journalled" in caplog.messages[0]
+    assert not caplog.messages
     assert "SUMMARY" in shop.heard()[0] and (len(shop.heard()), len(summaries), texts[-1]) == (3, 1, "You said e")
 
 

@@ -4,14 +4,18 @@ import httpx2
 import pytest
 from langchain.agents import create_agent
 from langchain.agents import middleware as theirs
+from langchain.agents.middleware import AgentState
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
-from langchain.tools import tool
+from langchain.tools import ToolRuntime, tool
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command
 from quiesce_langchain import Durability
-from quiesce_langchain._middleware import _amounts
+from quiesce_langchain._models import _amounts
 
-from quiesce import Output
+from quiesce import Output, PluginError
+from tests.kernel.rig import new_store
 from tests.plugins.adapters import on_langchain as rig
 from tests.plugins.adapters.differential import CARD, Case, CountingSuite, DifferentialSuite, Receipt, World, hosting
 from tests.plugins.adapters.recorded import serving_chat
@@ -101,21 +105,170 @@ def a_tool_s_http_error(world):
     return Case(agent(world, explain, asking, more=[fetch]), 'fetch {} ; refund {"euros": 5}')
 
 
-a_tool_s_http_error.differs_after_a_kill = (
-    "an exception's type and attributes are saved only with the next effect or wait"
-)
+def helper(world, name="helper"):
+    return rig.chat_model(world.url, name)
+
+
+def summaries(world):
+    summarising = theirs.SummarizationMiddleware(helper(world), trigger=("messages", 3), keep=("messages", 2))
+    return Case(agent(world, summarising))
+
+
+def tool_selection(world):
+    return Case(agent(world, theirs.LLMToolSelectorMiddleware(model=helper(world, "selector"))), secret='"tools"')
+
+
+def tool_emulation(world):
+    return Case(agent(world, theirs.LLMToolEmulator(tools=["find"], model=helper(world))))
+
+
+def a_model_in_sync_middleware(world):
+    @theirs.before_agent
+    def judge(state, runtime):
+        helper(world).invoke("Is it safe?")
+
+    return Case(agent(world, judge), secret="Helped")
+
+
+def an_agent_in_middleware(world):
+    inner = create_agent(helper(world), middleware=[Durability()])
+
+    @theirs.before_agent
+    async def judge(state, runtime):
+        await inner.ainvoke({"messages": ["Is it safe?"]})
+
+    return Case(agent(world, judge), secret="Helped", options={"stream": "always"})
+
+
+def a_subagent(world):
+    inner = create_agent(helper(world))
+
+    async def ask() -> str:
+        """Ask."""
+        return (await inner.ainvoke({"messages": ["why"]})).get("messages")[-1].text
+
+    return Case(agent(world, more=[ask]), "ask {} ; find {}")
+
+
+def a_sync_subagent(world):
+    inner = create_agent(helper(world))
+
+    def ask() -> str:
+        """Ask."""
+        return inner.invoke({"messages": ["why"]})["messages"][-1].text
+
+    return Case(agent(world, more=[ask]), "ask {} ; find {}")
+
+
+def flaky_tool(world):
+    async def flaky() -> str:
+        """Fail."""
+        world.effects.append("flaky")
+        raise KeyError("x")
+
+    return flaky
+
+
+def tool_retries(world):
+    retrying = theirs.ToolRetryMiddleware(
+        max_retries=1, retry_on=(KeyError,), initial_delay=0.01, on_failure=lambda error: "it failed"
+    )
+    return Case(agent(world, retrying, more=[flaky_tool(world)]), "flaky {} ; find {}")
+
+
+def tool_errors(world):
+    handling = theirs.ToolErrorMiddleware(lambda error, request: type(error).__name__)
+    return Case(agent(world, handling, more=[flaky_tool(world)]), "flaky {} ; find {}")
+
+
+def model_retries(world):
+    retrying = theirs.ModelRetryMiddleware(max_retries=1, initial_delay=0.01, on_failure=lambda error: "It is down.")
+    return Case(agent(world, retrying, model="down"))
+
+
+def a_to_do_list(world):
+    prompt = 'write_todos {"todos": [{"content": "a", "status": "pending"}]} ; find {}'
+    return Case(agent(world, theirs.TodoListMiddleware()), prompt)
+
+
+def context_editing(world):
+    return Case(agent(world, theirs.ContextEditingMiddleware(edits=[theirs.ClearToolUsesEdit(trigger=1, keep=1)])))
+
+
+def tool_search(world):
+    searching = theirs.ToolSearchMiddleware(searchable_tools=["refund"])
+    return Case(agent(world, searching), 'tool_search {"query": "pay a customer back"} ; refund {"euros": 5}')
+
+
+def a_jump(world):
+    @theirs.before_model(can_jump_to=["end"])
+    def stop(state, runtime):
+        if len(state["messages"]) > 2:
+            return {"messages": [AIMessage("Stopped.")], "jump_to": "end"}
+
+    return Case(agent(world, stop))
+
+
+def state_and_commands(world):
+    class State(AgentState):
+        user: str
+
+    async def log_in(runtime: ToolRuntime) -> Command:
+        """Log in."""
+        return Command(update={"user": "ann", "messages": [ToolMessage("in", tool_call_id=runtime.tool_call_id)]})
+
+    async def who(runtime: ToolRuntime) -> str:
+        """Who."""
+        return runtime.state["user"]
+
+    return Case(agent(world, more=[log_in, who], state_schema=State), "log_in {} ; who {}")
+
+
+def a_store(world):
+    async def note(runtime: ToolRuntime) -> str:
+        """Note."""
+        await runtime.store.aput(("users",), "ann", {"likes": "tea"})
+        return str((await runtime.store.aget(("users",), "ann")).value)
+
+    return Case(agent(world, more=[note], store=InMemoryStore()), "note {} ; find {}")
+
+
+def bad_calls(world):
+    return Case(agent(world), 'refund {"euros": "many"} & nothing {} ; find {}')
+
 
 FEATURES = [
-    *(parallel_tools, typed_by_a_tool, typed_by_the_provider, approvals, dynamic_prompt, return_direct, model_fallback),
-    *(
-        call_limits,
-        pii_in_a_prompt,
-        pii_in_a_result,
-        pii_in_a_reply,
-        pii_blocked,
-        a_wrapper_redacts,
-        a_tool_s_http_error,
-    ),
+    parallel_tools,
+    typed_by_a_tool,
+    typed_by_the_provider,
+    approvals,
+    dynamic_prompt,
+    return_direct,
+    model_fallback,
+    call_limits,
+    pii_in_a_prompt,
+    pii_in_a_result,
+    pii_in_a_reply,
+    pii_blocked,
+    a_wrapper_redacts,
+    a_tool_s_http_error,
+    summaries,
+    tool_selection,
+    tool_emulation,
+    a_model_in_sync_middleware,
+    an_agent_in_middleware,
+    a_subagent,
+    a_sync_subagent,
+    tool_retries,
+    tool_errors,
+    model_retries,
+    a_to_do_list,
+    context_editing,
+    tool_search,
+    a_jump,
+    state_and_commands,
+    a_store,
+    bad_calls,
 ]
 
 
@@ -144,3 +297,35 @@ def test_anthropic_s_cache_writes_are_counted_by_how_long_they_last():
     usage = {"input_tokens": 4321, "output_tokens": 0, "total_tokens": 4321, "input_token_details": details}
     amounts = _amounts(AIMessage("", usage_metadata=usage))
     assert [amounts[f"{name}_tokens"] for name in ("input", "cache_write", "cache_write_1h")] == [4000, 320, 300]
+
+
+async def test_a_decision_model_is_refused_at_loading():
+    with serving_chat(world := World()) as world.url:
+        judged = agent(world, theirs.AutoModeMiddleware(tools=["refund"], classifier=None))
+        with pytest.raises(PluginError, match="AutoModeMiddleware asks a decision model"):
+            async with hosting(rig, Case(judged)):
+                pass
+
+
+async def test_a_secret_in_an_exception_s_attributes_is_not_journalled(monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "sk-very-secret-1234")
+    store = new_store()
+    stored = []
+    commit = store.ledger.commit
+
+    async def noting(batch):
+        stored.append(repr(batch))
+        return await commit(batch)
+
+    async def fetch() -> str:
+        """Fetch."""
+        error = KeyError("x")
+        error.sent = {"headers": ["Bearer sk-very-secret-1234"]}
+        raise error
+
+    monkeypatch.setattr(store.ledger, "commit", noting)
+    with serving_chat(world := World()) as world.url:
+        case = Case(agent(world, more=[fetch]))
+        async with hosting(rig, case, config={"secrets": {"shop": {"env": "SHOP_KEY"}}}, driver=store) as kernel:
+            await kernel.run("shop", "fetch {}")
+    assert "Bearer" in str(stored) and "very-secret" not in str(stored)

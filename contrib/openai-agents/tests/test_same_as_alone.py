@@ -5,6 +5,12 @@ import pytest
 from agents import (
     Agent,
     GuardrailFunctionOutput,
+    ModelRetrySettings,
+    ModelSettings,
+    RunConfig,
+    RunHooks,
+    Runner,
+    StopAtTools,
     ToolGuardrailFunctionOutput,
     function_tool,
     handoff,
@@ -13,6 +19,7 @@ from agents import (
     tool_input_guardrail,
     tool_output_guardrail,
 )
+from agents.extensions.handoff_filters import remove_all_tools
 from quiesce_openai_agents import journalled
 
 from tests.plugins.adapters import on_openai_agents as rig
@@ -126,10 +133,140 @@ def max_turns(world):
     return Case(agent(world), options={"run_options": {"max_turns": 1}}, fails_with="MaxTurnsExceeded")
 
 
+def helper(world):
+    return Agent("helper", model=rig.chat_model(world.url, "helper"))
+
+
+def a_guardrail_s_agent(world):
+    @input_guardrail(run_in_parallel=False)
+    async def judge(context, agent, items):
+        return GuardrailFunctionOutput((await Runner.run(helper(world), "Is it safe?")).final_output, False)
+
+    return Case(agent(world, input_guardrails=[judge]), secret="Helped")
+
+
+def a_tool_guardrail_s_agent(world):
+    @tool_input_guardrail
+    async def judge(data):
+        await Runner.run(journalled(helper(world)), "Is it safe?")
+        return ToolGuardrailFunctionOutput.allow()
+
+    return Case(agent(world, each={"find": {"tool_input_guardrails": [judge]}}), secret="Helped")
+
+
+def a_plain_agent_as_a_tool(world):
+    return Case(agent(world, helper(world).as_tool("ask", "Asks.")), 'ask {"input": "why"} ; find {}')
+
+
+def a_streamed_agent_as_a_tool(world):
+    inner = helper(world).clone(model_settings=ModelSettings(include_usage=True))
+    asking = inner.as_tool("ask", "Asks.", on_stream=lambda event: None)
+    return Case(agent(world, asking), 'ask {"input": "why"} ; find {}')
+
+
+def an_agent_in_a_sync_tool(world):
+    @function_tool
+    def ask() -> str:
+        return Runner.run_sync(helper(world), "why").final_output
+
+    return Case(agent(world, ask), "ask {} ; find {}")
+
+
+def a_hand_off_with_input_and_a_filter(world):
+    passing = handoff(
+        helper(world),
+        input_type=Receipt,
+        on_handoff=lambda context, receipt: world.effects.append(f"handed {receipt.euros}"),
+        input_filter=remove_all_tools,
+    )
+    return Case(agent(world, handoffs=[passing]), 'find {} ; transfer_to_helper {"euros": 5}')
+
+
+def nested_hand_off_history(world):
+    options = {"run_options": {"run_config": RunConfig(nest_handoff_history=True)}}
+    return Case(agent(world, handoffs=[helper(world)]), "find {} ; transfer_to_helper {}", options=options)
+
+
+def stop_at_a_tool(world):
+    return Case(agent(world, tool_use_behavior=StopAtTools(stop_at_tool_names=["refund"])))
+
+
+def a_disabled_tool(world):
+    return Case(agent(world, each={"card": {"is_enabled": lambda context, agent: False}}))
+
+
+def an_input_filter(world):
+    def redact(data):
+        data.model_data.input = [{"role": "user", "content": "Mine is a secret"}]
+        return data.model_data
+
+    options = {"run_options": {"run_config": RunConfig(call_model_input_filter=redact)}}
+    return Case(agent(world), f"Mine is {CARD}", options=options)
+
+
+def an_error_handler(world):
+    options = {"run_options": {"max_turns": 1, "error_handlers": {"max_turns": lambda data: "Too long."}}}
+    return Case(agent(world), options=options)
+
+
+def model_retries(world):
+    retry = ModelRetrySettings(
+        max_retries=1, backoff={"initial_delay": 0.01}, policy=lambda context: context.normalized.status_code == 503
+    )
+    failing = agent(world, model_settings=ModelSettings(retry=retry)).clone(model=rig.chat_model(world.url, "down"))
+    return Case(failing, options={"retries": 0}, fails_with="503")
+
+
+def a_hook_that_raises(world):
+    class Hooks(RunHooks):
+        async def on_tool_start(self, context, agent, tool):
+            if tool.name == "refund":
+                raise PermissionError("no refunds")
+
+    return Case(agent(world), options={"run_options": {"hooks": Hooks()}}, fails_with="no refunds")
+
+
+def one_tool_at_a_time(world):
+    config = RunConfig(tool_execution={"max_function_tool_concurrency": 1})
+    return Case(
+        agent(world, each={"refund": {"needs_approval": True}}), options={"run_options": {"run_config": config}}
+    )
+
+
+def bad_arguments(world):
+    return Case(agent(world), 'refund {"euros": "many"} ; find {}')
+
+
 FEATURES = [
-    *(parallel_tools, typed_output, approvals, approval_of_a_default, approval_with_a_timeout, a_timeout),
-    *(a_tool_s_error, a_hand_off, an_agent_as_a_tool, stop_on_the_first_tool, an_input_guardrail, an_output_guardrail),
-    *(tool_guardrails, max_turns),
+    parallel_tools,
+    typed_output,
+    approvals,
+    approval_of_a_default,
+    approval_with_a_timeout,
+    a_timeout,
+    a_tool_s_error,
+    a_hand_off,
+    an_agent_as_a_tool,
+    stop_on_the_first_tool,
+    an_input_guardrail,
+    an_output_guardrail,
+    tool_guardrails,
+    max_turns,
+    a_guardrail_s_agent,
+    a_tool_guardrail_s_agent,
+    a_plain_agent_as_a_tool,
+    a_streamed_agent_as_a_tool,
+    an_agent_in_a_sync_tool,
+    a_hand_off_with_input_and_a_filter,
+    nested_hand_off_history,
+    stop_at_a_tool,
+    a_disabled_tool,
+    an_input_filter,
+    an_error_handler,
+    model_retries,
+    a_hook_that_raises,
+    one_tool_at_a_time,
+    bad_arguments,
 ]
 
 

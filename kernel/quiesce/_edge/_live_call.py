@@ -22,6 +22,7 @@ from .._values._errors import (
     detail_of,
     leaves,
     locate,
+    storable,
     suggest,
     worth_retrying,
 )
@@ -54,6 +55,7 @@ class LiveCall:
         self._started: Entry | None = None  # in this attempt
         self._has_started_once = False  # and that effect is "once"
         self._is_in_doubt = False  # it may have acted, so no failure of it is certain
+        self._error_data: Any = None  # of the tool's own exception, which a hook may replace
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
         attempt = self._attempt
@@ -192,6 +194,8 @@ class LiveCall:
             else:
                 result = await self._run_in_time(tool, args, tool.timeout)
         except Exception as error:
+            if tool.describe_error:
+                self._error_data = tool.describe_error(error)
             # That a call of its own has failed says nothing of what it did before that call.
             if not is_certain(error) or any(map(is_of_a_call, leaves(error))):
                 self._is_in_doubt |= tool.effect != "none" or (tool.kind == "tool" and self._has_acted_below())
@@ -235,7 +239,17 @@ class LiveCall:
         shown = message_for(failure, await hooks.run_show_error(error, str(failure)))
         if not isinstance(error, QuiesceError):
             logger.info('"%s" raised %s', self._frame.name, locate(error))
-        return Problem(shown, failure.code, failure.retry, await hooks.run_redact_error(detail_of(error)))
+        detail = await hooks.run_redact_error(detail_of(error))
+        return Problem(shown, failure.code, failure.retry, detail, await self._redacted(self._error_data))
+
+    async def _redacted(self, data: Any) -> Any:
+        if isinstance(data, str):
+            return await self._calls.hooks.run_redact_error(storable(data))
+        if isinstance(data, dict):
+            return {await self._redacted(key): await self._redacted(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [await self._redacted(each) for each in data]
+        return data
 
     def _lost_update(self, changed: list[str]) -> Problem | None:
         """An effect cannot be taken back, so it conflicts only where it would lose a parallel call's update."""

@@ -22,6 +22,9 @@ class Tool:
 
     An `unpredictable` tool may answer the same arguments differently each time. So `deploy check` never runs it, and
     a trace holds its arguments as the hooks left them, which therefore must hold no secret.
+
+    `describe_error` makes JSON of an exception that `run` raises, and must not raise. That is journalled with the
+    failure, with known secrets redacted, and the caller finds it in `CallError.data`.
     """
 
     name: str
@@ -37,6 +40,7 @@ class Tool:
     kind: str = "tool"
     meta: Mapping[str, Any] = field(default_factory=dict)
     unpredictable: bool = False
+    describe_error: Callable[[Exception], Any] | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name, "a tool's name")

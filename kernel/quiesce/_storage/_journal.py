@@ -32,6 +32,7 @@ def outcome_of(entry: Entry, cause: BaseException | None = None) -> msgspec.Raw:
     if problem:
         error = _ERRORS.get(problem.code, CallError)(problem.message, code=problem.code, retry=problem.retry)
         error.detail = problem.detail
+        error.data = problem.data
         setattr(error, _ENTRY, entry.id)
         raise error from cause
     return entry.result

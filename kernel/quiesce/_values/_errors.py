@@ -53,6 +53,7 @@ class CallError(QuiesceError):
     code = "error"
     retry = True
     detail = ""  # the exception behind a call's failure, as the journal has it. Show it only to operators.
+    data: object = None  # what the tool's `describe_error` made of that exception
 
     def __init__(self, message: str, *, code: str | None = None, retry: bool | None = None) -> None:
         super().__init__(message)

@@ -96,6 +96,7 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     code: str
     retry: bool
     detail: str = ""  # the exception behind it, with its place. It is for operators, and never for the caller.
+    data: Any = None  # what the tool's `describe_error` made of its exception
 
     @property
     def whole(self) -> str:

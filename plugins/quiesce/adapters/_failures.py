@@ -46,10 +46,17 @@ class Failures:
         is described in the journal, and the next attempt gets one that is caught in the same way."""
         is_whole = raised is not None and is_told_by(raised, error)  # a hook may have hidden it, or a secret in it
 
-        async def describe(turn: Turn, args: Any) -> _Described | None:
-            return None if raised is None or isinstance(raised, QuiesceError) else _describe(raised, error, is_whole)
+        async def as_given(turn: Turn, args: Any) -> _Described | None:
+            # After a crash that came before this step was saved, only the failed call's own entry describes it.
+            data = error.data if raised is None else describe(raised)
+            if data is None:
+                return None
+            described = msgspec.convert(data, _Described)
+            if str(error) != _told(described.name.rpartition(".")[2], described.text):
+                described.text = str(error)
+            return described
 
-        tool = Tool("exception:describe", describe, effect="none", kind=STEP_KIND)
+        tool = Tool("exception:describe", as_given, effect="none", kind=STEP_KIND)
         described = await turn.invoke(tool, {"error": str(error)})
         given = raised if raised is not None and is_whole else _like(described) or error
         if raised is not None and given is not error:  # only its text is hidden, which a framework shows to its model
@@ -71,17 +78,24 @@ def is_told_by(raised: BaseException, error: CallError) -> bool:
 
 
 def _as_told(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return _told(type(error).__name__, str(error))
 
 
-def _describe(raised: Exception, error: CallError, is_whole: bool) -> _Described:
+def _told(kind: str, text: str) -> str:
+    return f"{kind}: {text}".removesuffix(": ")
+
+
+def describe(raised: Exception) -> Any:
+    """As JSON, from which one like it can be made."""
+    if isinstance(raised, QuiesceError):
+        return None
     attributes = {}
     for name, value in vars(raised).items():
         with suppress(TypeError, ValueError):
             if msgspec.json.decode(msgspec.json.encode(value)) == value:
                 attributes[name] = value
     kind = type(raised)
-    return _Described(kind.__module__, kind.__qualname__, str(raised if is_whole else error), attributes, store(raised))
+    return msgspec.to_builtins(_Described(kind.__module__, kind.__qualname__, str(raised), attributes, store(raised)))
 
 
 def _like(data: Any) -> Exception | None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, Literal, Protocol, TypedDict, get_args
 
 import msgspec
@@ -11,6 +10,7 @@ import msgspec
 from quiesce import Event, Handler, InvalidInput, Permanent, Plugin, Turn, convert, provide, suggest
 from quiesce.contracts.agent import Answer, Hosted
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, TOOLS
+from quiesce.contracts.model import Meters
 from quiesce.contracts.names import agent_handler, agent_of
 from quiesce.contracts.tools import Catalogue, Curator, Offer
 from quiesce.shared.prompts import delivered, prompt_of
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     effects: Mapping[str, Effect]  # by a tool's name or a pattern. Any other tool is "once".
     tools: Sequence[str]  # names or patterns of mounted tools, which the agent gets beside its own
     price: Mapping[str, float]  # as in `[models.NAME]`, for a model that has no listed price
+    may_stay_silent: bool  # or else an empty answer fails the turn
     deadline: float
     retries: int
 
@@ -63,8 +64,25 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
             logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)
         stream = options.get("stream", True)
         holds_back = hosted.checks_output and stream != "always"
-        setup = Setup(agent, bool(stream), effects, tools, hosted.tools, options.get("price"), holds_back)
-        run = partial(_run_turn, adapter, setup, dependencies[1])
+        setup = Setup(
+            name=agent,
+            streams=bool(stream),
+            effects=effects,
+            tools=tools,
+            own_tools=hosted.tools,
+            price=options.get("price"),
+            holds_back=holds_back,
+            may_stay_silent=options.get("may_stay_silent", False),
+        )
+        is_new = True
+
+        async def run(turn: Turn, event: Event) -> Answer:
+            nonlocal is_new
+            if is_new and (meters := service(turn, Meters)):
+                meters.forget(agent)  # it may now have a price, or another model
+            is_new = False
+            return await _run_turn(adapter, setup, dependencies[1], turn, event)
+
         for handler in {name, agent_handler(agent)}:
             plugin.mount(Handler(handler, run, deadline=options.get("deadline"), retries=options.get("retries")))
         return msgspec.structs.replace(hosted, name=agent)
@@ -150,6 +168,9 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
     if failure:
         raise failure  # the call's own error says whether the turn is worth another attempt
     stop = run.stop if run.stop in ("max_tokens", "refusal") else answer.stop
+    if stop == "end" and not (answer.text.strip() or setup.may_stay_silent):
+        fix = "If it need not answer, give durable() may_stay_silent=True."
+        raise Permanent(f'agent "{setup.name}" gave an empty answer. {fix}')
     return delivered(msgspec.structs.replace(answer, stop=stop, left_out=run.notices), event)
 
 

@@ -1,5 +1,6 @@
 """One attempt at a turn of a hosted agent. Each of its model calls and tool calls becomes a call of that turn."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -23,13 +24,14 @@ from quiesce.shared.refusals import Conversation, LeftOut, Send, after_a_stop, l
 from ._asking import Asking, Billed, CountingListener, Response, characters_in
 from ._dependencies import Dependencies
 from ._dialect import Dialect, M, Translator, from_ours
-from ._failures import REFUSED, Failures, is_told_by, of_model
+from ._failures import REFUSED, Failures, describe, is_told_by, of_model
 from ._history import History
 from ._outcome import Outcome, pack, unpack
 from ._setup import Setup, service
 from ._transcript import Transcript
 
 _current: ContextVar[tuple["Run[Any]", Turn] | None] = ContextVar("quiesce.adapters", default=None)
+_aside: ContextVar["Run[Any] | None"] = ContextVar("quiesce.adapters.aside", default=None)
 
 
 def current_turn() -> Turn:
@@ -72,6 +74,7 @@ class Run(Generic[M]):
         self._setup, self._root, self._offers = setup, turn, offers
         self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
         self._translator = Translator(dialect)
+        self.loop = asyncio.get_running_loop()  # the turn's
         self._left_out: list[tuple[LeftOut, int]] = []  # in this turn, each with the number of messages at the time
         self.stop: Stop = "end"  # why the last reply ended. A safety error counts as a refusal.
 
@@ -89,10 +92,19 @@ class Run(Generic[M]):
         finally:
             _current.reset(token)
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a model or an agent that helps the hosted one, as a summariser does. It is counted, and not shown."""
+        token = _aside.set(self)
+        try:
+            yield
+        finally:
+            _aside.reset(token)
+
     @property
     def is_nested(self) -> bool:
-        """Whether this is inside a call, as an agent that a tool runs is. That is no part of the conversation."""
-        return current_turn() is not self._root
+        """Whether this is inside a call or an `aside`. That is no part of the conversation."""
+        return current_turn() is not self._root or _aside.get() is self
 
     @property
     def streams(self) -> bool:
@@ -104,6 +116,8 @@ class Run(Generic[M]):
         self, asking: Asking[M], send: Callable[[Asking[M], Listener], Awaitable[Response[M]]]
     ) -> Response[M]:
         """`send` makes the request, as the hooks have left it, and gives its listener the text as it comes."""
+        if asyncio.get_running_loop() is not self.loop:
+            return await self._ask_from_a_thread(asking, send)
         turn, is_nested = current_turn(), self.is_nested
         translator = Translator(self.dialect) if is_nested else self._translator
         request = Request(translator.to_ours(asking.messages), asking.instructions, [*asking.tools], isolated=is_nested)
@@ -112,6 +126,7 @@ class Run(Generic[M]):
         sent: list[tuple[Response[M], _Replied]] = []
         raised: list[Exception] = []
         listener = CountingListener(turn)
+        key = "aside" if is_nested and turn is self._root else "step"  # a helper takes no step's place
 
         async def run(turn: Turn, final: Request) -> _Replied:
             listener.is_muted = final.isolated or self._setup.holds_back
@@ -162,7 +177,7 @@ class Run(Generic[M]):
             if messages is not request.messages:
                 final = msgspec.structs.replace(request, messages=messages, isolated=is_nested or is_probe)
             # By its place, so that a reply which led to an effect stands even if the prompt has changed since.
-            replied: _Replied = await turn.invoke(tool, {"request": final}, key="step", type=_Replied)
+            replied: _Replied = await turn.invoke(tool, {"request": final}, key=key, type=_Replied)
             return replied
 
         try:
@@ -183,6 +198,20 @@ class Run(Generic[M]):
             raise failure
         cause = next((each for each in raised if is_told_by(each, failure)), raised[0] if raised else None)
         raise await self._failures.for_framework(current_turn(), failure, cause)
+
+    async def _ask_from_a_thread(
+        self, asking: Asking[M], send: Callable[[Asking[M], Listener], Awaitable[Response[M]]]
+    ) -> Response[M]:
+        """As under `run_sync` in a tool. The call is made on the turn's loop, and its request on the thread's."""
+        own = asyncio.get_running_loop()
+
+        async def send_there(final: Asking[M], listener: Listener) -> Response[M]:
+            return await send(final, listener)
+
+        def send_back(final: Asking[M], listener: Listener) -> Awaitable[Response[M]]:
+            return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send_there(final, listener), own))
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.ask(asking, send_back), self.loop))
 
     async def _despite_refusals(self, send: Send, messages: list[Message]) -> _Replied:
         """The prompt stays whole, since the framework may have another model for it."""
@@ -310,7 +339,9 @@ class Run(Generic[M]):
             return ran[-1][1]
 
         if effect == "none":  # whether to try it again is the framework's to say
-            options = {**options, "retries": 0}
+            options["retries"] = 0
+        else:
+            options["describe_error"] = describe
         try:
             result = await self._turn_for(call).invoke(Tool(call.name, run_tool, "", effect, **options), call.arguments)
         except CallError as error:

@@ -18,6 +18,7 @@ class Setup(NamedTuple):
     own_tools: Collection[str]
     price: Mapping[str, Any] | None
     holds_back: bool  # nothing is shown until the framework has passed it on
+    may_stay_silent: bool
 
     def effect_of(self, *names: str) -> Effect:
         """A whole name counts before a pattern, and an earlier pattern before a later."""

@@ -138,3 +138,6 @@ class Meters(Protocol):
     ) -> AbstractAsyncContextManager[Metered]:
         """Put it around a request to a model that is not in `[models]`. It waits for the `[[limits]]` on `name` and on
         `model`, and its listener adds the cost to the usage: by `price`, or else by the listed one."""
+
+    def forget(self, name: str) -> None:
+        """Forget that the model of `name` had no price, since that agent has been loaded again."""

@@ -5,27 +5,29 @@ A subclass has a `rig`, and a `feature` fixture: a function from a `World` to a 
 
 import json
 import os
+from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import groupby, product
 
-import anyio
 import pytest
 from pydantic import BaseModel
 
-from quiesce import Failed, Kernel, Output, hookimpl
+from quiesce import Failed, Kernel, Output, Waiting, hookimpl
 from quiesce.chat import Desk
 from quiesce.contracts.messages import Text, ToolCall
 from quiesce.contracts.usage import TOKENS
+from quiesce.drivers import Driver
 from quiesce.shared.conversation import messages_in
-from quiesce.testing._faults import FaultyLink
+from quiesce.testing._reruns import _Stop, _StoppingLedger
 from tests.kernel.rig import new_store
 from tests.plugins.adapters.recorded import serving_chat
 from tests.plugins.models.dialects import chat_answer, chat_heard, sse
-from tests.support import plugin, until
+from tests.support import long, plugin, until
 
 CARD = "4111-1111-1111-1111"
 PLAN = 'find {} ; refund {"euros": 5} & refund {"euros": 6}'
+STOPPED_IN_CI = ("approvals", "a_tool_s_http_error")
 
 
 class Receipt(BaseModel):
@@ -85,6 +87,12 @@ class World:
         return sse(chunks, tail="data: [DONE]\n\n")
 
     def _reply(self, body, heard):
+        if body["model"] == "silent":
+            return [Text(" ")]
+        if body["model"] == "selector":
+            return [Text('{"tools": ["find", "refund"]}')]
+        if body["model"] == "helper":
+            return [Text("Helped.")]
         steps = next(text for role, text, *_ in heard if role == "user").split(" ; ")
         step = sum(bool(message.get("tool_calls")) for message in body["messages"])
         if step < len(steps) and "{" in steps[step]:
@@ -112,6 +120,13 @@ class Run:
     asked: set = field(default_factory=set)
     shown: str = ""  # to people
     stored: str = ""  # in the framework's own form
+    parked_on: list = field(default_factory=list)
+
+    def watch(self, update):
+        if isinstance(update, Output):
+            self.shown += str(update.data)
+        elif isinstance(update, Waiting):
+            self.parked_on += [key for key in update.keys if key.startswith("go/")]
 
 
 @asynccontextmanager
@@ -122,16 +137,18 @@ async def hosting(rig, case, *members, config=None, **options):
         yield kernel
 
 
-async def finish(kernel, run):
-    """Approves whatever is asked, until the turn has ended."""
+async def finish(kernel, run, session="s"):
+    """Approves whatever is asked and ends each wait once the turn has parked, until the turn has ended."""
 
     async def ended():
+        while run.parked_on:
+            await kernel.put(run.parked_on.pop(), True)
         for question in await Desk(kernel).pending():
             if question.id not in run.asked:  # noted first, since a kill may come as soon as it is answered
                 run.asked.add(question.id)
                 run.approvals.append(question.tool)
             await Desk(kernel).answer(question.id, True, by="ann")
-        return await kernel.history("s")
+        return await kernel.history(session)
 
     [record] = await until(ended)
     run.error = record.error
@@ -173,11 +190,12 @@ class DifferentialSuite:
             assert case.secret not in found.shown
             assert case.secret not in found.stored or case.secret in expected.stored
 
-    @pytest.mark.parametrize("waits", [False, True], ids=["straight", "waiting"])
+    @pytest.mark.parametrize("waits", [pytest.param(False, marks=long), True], ids=["straight", "waiting"])
     async def test_it_does_what_the_framework_does_alone(self, feature, worlds, waits):
         alone, hosted = worlds
         expected, found, case = await self.alone(feature, alone), Run(), feature(hosted)
         attempts = []
+        cannot_wait = set()
 
         @hookimpl
         def before_turn(turn):
@@ -185,13 +203,12 @@ class DifferentialSuite:
 
         @hookimpl
         async def before_call(turn, call):
-            if waits and call.tool.kind in ("model", "tool"):
-                await turn.sleep(0.02)
+            if call.tool.effect == "once":
+                cannot_wait.add(call.id)
+            if waits and call.tool.kind in ("model", "tool") and call.parent not in cannot_wait:
+                await turn.wait(f"go/{call.id}")
 
-        def watch(update):
-            found.shown += str(update.data) if isinstance(update, Output) else ""
-
-        async with hosting(self.rig, case, before_turn, before_call) as kernel, kernel.watch("s", watch):
+        async with hosting(self.rig, case, before_turn, before_call) as kernel, kernel.watch("s", found.watch):
             await kernel.send("shop", case.prompt, session="s")
             record = await finish(kernel, found)
         self.compare(case, expected, found, alone, hosted)
@@ -199,47 +216,45 @@ class DifferentialSuite:
         assert sum(each.amounts.get(name, 0) for each in record.usage for name in TOKENS) == alone.billed
         assert len(attempts) > 1 or not (waits and alone.requests)
 
-    async def test_it_does_the_same_if_it_is_killed_before_a_call(self, feature, worlds, request):
-        """Before the third call, or with QUIESCE_LONG before each. A kill within a tool leaves its outcome unknown."""
-        if not os.environ.get("QUIESCE_LONG") and feature.__name__ not in ("parallel_tools", "approvals"):
-            pytest.skip("part of QUIESCE_LONG=1, since each kill waits for a lease to run out")
+    async def test_it_does_the_same_wherever_it_is_stopped(self, feature, worlds):
+        """Just before each commit lands, and just after. The next attempt has only the journal, as after a kill."""
+        if not (os.environ.get("QUIESCE_LONG") or feature.__name__ in STOPPED_IN_CI):
+            pytest.skip("part of `make test-long`")
         alone, hosted = worlds
-        if reason := getattr(feature, "differs_after_a_kill", None):
-            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
         expected = await self.alone(feature, alone)
-        for point in count(1) if os.environ.get("QUIESCE_LONG") else [3]:
-            hosted.effects, hosted.requests = [], []
-            case, found, store = feature(hosted), Run(), new_store()
-            link = await self.killed_at(point, case, found, store)
-            if link.crashed:
-                async with hosting(self.rig, case, driver=store) as kernel:
-                    await finish(kernel, found)
-            self.compare(case, expected, found, alone, hosted)
-            if not link.crashed:
-                break
-
-    async def killed_at(self, point, case, found, store):
-        calls, running = count(1), set()
+        case = feature(hosted)
+        store = new_store()
+        ledger = _StoppingLedger(store.ledger)
+        driver = Driver(ledger, store.bus, store.services, applies_updates=store.applies_updates)
+        in_doubt = set()
 
         @hookimpl
-        async def before_call(turn, call):
-            if call.tool.kind in ("model", "tool"):
-                if not running and next(calls) == point:
-                    link.crash()
-                    await anyio.sleep_forever()
-                running.add(call.id)
+        def settle_call(turn):
+            in_doubt.add(turn.session)
 
-        @hookimpl
-        def after_call(call):
-            running.discard(call.id)
+        async def check(session):
+            hosted.effects = []
+            hosted.requests = []
+            found = Run()
+            async with kernel.watch(session, found.watch):
+                await kernel.send("shop", case.prompt, session=session)
+                await finish(kernel, found, session)
+            for name, effect in case.options.get("effects", {}).items():
+                while effect == "none" and hosted.effects.count(name) > alone.effects.count(name):
+                    hosted.effects.remove(name)  # such a tool may run again
+            if session in in_doubt:  # a tool was cut short, and the model is told so
+                assert not Counter(hosted.effects) - Counter(alone.effects)
+                assert not (case.secret and case.secret in found.shown)
+            else:
+                self.compare(case, expected, found, alone, hosted)
 
-        with anyio.CancelScope() as life:
-            link = FaultyLink(store, life.cancel)
-            config = {"worker": {"backoff": 0.001, "drain": 0, "lease": 0.3}}
-            async with hosting(self.rig, case, before_call, after_call, config=config, driver=link.driver) as kernel:
-                await kernel.send("shop", case.prompt, session="s")
-                await finish(kernel, found)
-        return link
+        async with hosting(self.rig, case, settle_call, driver=driver) as kernel:
+            await check("whole")
+            for commit, after in product(range(1, ledger.commits["whole"] + 1), [False, True]):
+                session = f"{commit}-{after}"
+                ledger.stops[session] = _Stop(commit, after, 0)
+                await check(session)
+        assert len(in_doubt) < len(ledger.stops)
 
 
 class CountingSuite:
@@ -281,3 +296,19 @@ class CountingSuite:
             endings = [await kernel.run("shop", "hi") for _ in range(3)]
         assert len(world.requests) == 1 and all(isinstance(each, Failed) for each in endings[1:])
         assert "is spent" in endings[1].error or "price=" in endings[1].error
+
+    async def test_a_price_that_a_reload_gives_lifts_the_refusal(self, world):
+        config = {"budgets": {"agents": {"shop": {"money": 1}}}}
+        agent = self.rig.on_chat(world.url, "unheard-of")
+        async with hosting(self.rig, Case(agent), config=config) as kernel:
+            await kernel.run("shop", "hi")
+            assert "price=" in (await kernel.run("shop", "hi")).error
+            await kernel.load(plugin(self.rig.durable(agent, name="shop", price={"input": 1, "output": 1})))
+            assert (await kernel.run("shop", "hi")).result == {"text": "Done: hi"}
+
+    async def test_an_empty_answer_fails_unless_the_agent_may_stay_silent(self, world):
+        agent = self.rig.on_chat(world.url, "silent")
+        async with hosting(self.rig, Case(agent)) as kernel:
+            assert "may_stay_silent" in (await kernel.run("shop", "hi")).error
+        async with hosting(self.rig, Case(agent, options={"may_stay_silent": True})) as kernel:
+            assert not (await kernel.run("shop", "hi")).result["text"].strip()

@@ -353,6 +353,25 @@ class AdapterSuite:
                 told = (await http.post("/ai-sdk/shop", json=body)).text
         assert '"output":"found"' in told and '"finishReason":"stop"' in told
 
+    async def test_a_long_turn_parks_at_each_approval_and_a_chat_gets_each_step_once(self, shop):
+        steps = [" & ".join(["find {}"] * 8)] * 3 + ['refund {"euros": 5}', "find {}", 'refund {"euros": 6}']
+
+        async def rest(answer):
+            async with chats.follow("c", answer) as values:
+                return [value async for value in values][-1]
+
+        async with shop.running(shop.agent(approval="refund"), **self.rig.NO_LIMIT) as kernel:
+            chats = Conversations(kernel, "acme")
+            answer = await rest(await chats.send("c", " ; ".join(steps), agent="shop"))
+            for shown in (4, 6):
+                await kernel.idle()  # which a turn that stays awake would prevent
+                assert answer.text == "\n\n".join(["One moment."] * shown)
+                await chats.answer(answer.questions[0].id, True, by="ann")
+                answer = await rest(answer.id)
+        assert [len(step.tools) for step in answer.steps] == [8, 8, 8, 1, 1, 1, 0]
+        assert answer.text.count("One moment.") == 6 and answer.text.endswith("paid 5 | found | paid 6")
+        assert (len(shop.requests), len(shop.done)) == (7, 27)
+
     async def test_a_cancel_stops_a_running_tool_and_asks_the_model_nothing_more(self, shop):
         seen = []
 

@@ -1,5 +1,8 @@
 """Runs the graph for a turn, with the session's log in place of its checkpointer."""
 
+import asyncio
+import copy
+from functools import partial
 from typing import Any
 
 import anyio
@@ -20,14 +23,24 @@ from quiesce.contracts.messages import ToolCall
 
 from ._messages import MESSAGES, call_of
 from ._middleware import MARK, ShowText
-from ._survey import asking_in_wrappers, may_change_text, middleware_of
+from ._models import count_every_model
+from ._survey import asking_a_decision_model, may_change_text, middleware_of
 from ._values import dump, load
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 
 _OF_EVERY_AGENT = {"messages", "jump_to", "structured_response", MARK}
-# LangChain's own middleware whose steps ask no model and touch nothing outside the state.
-_PURE = ("HumanInTheLoop", "ModelCallLimit", "ToolCallLimit", "PII", "TodoList", "ContextEditing")
+# LangChain's own middleware whose steps touch nothing outside the state, but for a chat model.
+_PURE = (
+    "HumanInTheLoop",
+    "ModelCallLimit",
+    "ToolCallLimit",
+    "PII",
+    "TodoList",
+    "ContextEditing",
+    "Summarization",
+    "ToolSearch",
+)
 
 
 class LangChain:
@@ -35,6 +48,7 @@ class LangChain:
 
     def __init__(self, graph: Graph, config: RunnableConfig) -> None:
         self._graph, self._config = graph.copy({"checkpointer": None}), config
+        self._graph.nodes = {name: _off_the_loop(name, node) for name, node in graph.nodes.items()}
         self._keys = {*graph.builder.channels} - _OF_EVERY_AGENT
         self._steps = sorted({name.rpartition(".")[0] for name in graph.nodes if "." in name})
 
@@ -44,12 +58,16 @@ class LangChain:
             raise InvalidInput("interrupt_before and interrupt_after are not durable: use HumanInTheLoopMiddleware")
         if any(step.startswith("ShellToolMiddleware") for step in self._steps):
             raise InvalidInput("the shell of ShellToolMiddleware does not outlive its process: use the mounted one")
-        again = "are not journalled: they run again after a crash or a wait, and no budget counts a model that they ask"
         middleware = middleware_of(graph)
-        unjournalled = [*(step for step in self._steps if not step.startswith(_PURE)), *asking_in_wrappers(middleware)]
+        for name in asking_a_decision_model(middleware):
+            problem = "which cannot be journalled or counted: ask a chat model in middleware of your own"
+            raise InvalidInput(f"{name} asks a decision model, {problem}")
+        count_every_model()
+        again = "run again after a crash or a wait, so they must have no effect"
+        unjournalled = [step for step in self._steps if not step.startswith(_PURE)]
         return Hosted(
             tools=frozenset(getattr(graph.nodes["tools"].bound, "tools_by_name", ())),
-            not_durable=tuple(f"the steps of {step} {again}" for step in dict.fromkeys(unjournalled)),
+            not_durable=tuple(f"the steps of {step} {again}" for step in unjournalled),
             checks_output=may_change_text(middleware),
         )
 
@@ -84,6 +102,15 @@ class LangChain:
             if not (interrupts := result.get("__interrupt__")):
                 return state
             given = Command(resume=await _decisions(run, interrupts, state["messages"]))
+
+
+def _off_the_loop(name: str, node: Any) -> Any:
+    """LangGraph runs a sync hook on the event loop, where a model that it asks could not be a call of the turn."""
+    if name.startswith(_PURE) or getattr(node.bound, "afunc", True):
+        return node
+    bound = copy.copy(node.bound)
+    bound.afunc = partial(asyncio.to_thread, bound.func)
+    return node.copy({"bound": bound})
 
 
 async def _decisions(run: Run[Any], interrupts: list[Interrupt], messages: list[BaseMessage]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """The middleware that makes an agent's model calls and tool calls calls of the turn."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar
+from contextlib import nullcontext
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
 from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.callbacks import AsyncCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from pydantic import BaseModel, TypeAdapter
@@ -19,19 +20,13 @@ from quiesce import Permanent
 from quiesce.adapters import Asking, Outcome, Response, Run
 from quiesce.contracts import outputs
 from quiesce.contracts.messages import Message, ToolResult
-from quiesce.contracts.model import Listener, Stop, ToolSpec
+from quiesce.contracts.model import Listener, ToolSpec
 
 from ._messages import MESSAGES, call_of, thinking_in
+from ._models import names_of, response_of, sending, with_usage
 from ._values import outcome_of, result_of
 
 MARK = "quiesce"  # a key of the state that is never set. It shows that a compiled agent has the middleware.
-_listener: ContextVar[Listener] = ContextVar("quiesce_langchain.listener")
-_STOPS: dict[str, Stop] = {
-    "length": "max_tokens",
-    "max_tokens": "max_tokens",
-    "content_filter": "refusal",
-    "refusal": "refusal",
-}
 
 
 class _State(AgentState[Any]):
@@ -62,13 +57,19 @@ class Durability(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         if (run := Run.current(MESSAGES)) is None:
             return await handler(request)
+        with run.aside() if _is_in_a_subgraph() else nullcontext():
+            return await self._ask(run, request, handler)
+
+    async def _ask(
+        self, run: Run[BaseMessage], request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
+    ) -> ModelResponse[Any]:
         mounted = [] if run.is_nested else run.mounted
         specs = [*(self._spec_of(tool) for tool in request.tools if isinstance(tool, BaseTool)), *mounted]
         instructions = str(request.system_message.text) if request.system_message else ""
         answers = _AllBut({spec.name for spec in specs}) if request.response_format else ()
-        asking: Asking[BaseMessage] = Asking(*_names(request.model), [*request.messages], instructions, specs, answers)
-
-        streams = run.streams
+        asking: Asking[BaseMessage] = Asking(
+            *names_of(request.model), [*request.messages], instructions, specs, answers
+        )
 
         async def send(final: Asking[BaseMessage], listener: Listener) -> Response[BaseMessage]:
             kept = {spec.name for spec in final.tools}
@@ -78,20 +79,14 @@ class Durability(AgentMiddleware[Any, Any, Any]):
                 changes["messages"] = final.messages
             if final.instructions != instructions:
                 changes["system_message"] = SystemMessage(final.instructions)
-            if streams and _gives_no_usage_in_a_stream(request.model):
-                changes["model"] = request.model.model_copy(update={"stream_usage": True})
-            token = _listener.set(listener)
+            changes["model"] = with_usage(request.model)
+            token = sending.set(listener)
             try:
                 response = await handler(request.override(**changes))
             finally:
-                _listener.reset(token)
-            reply = next(message for message in response.result if isinstance(message, AIMessage))
-            stop = _STOPS.get(
-                reply.response_metadata.get("finish_reason") or reply.response_metadata.get("stop_reason", ""), "end"
-            )
+                sending.reset(token)
             output = to_jsonable_python(response.structured_response, fallback=str)
-            model = reply.response_metadata.get("model_name") or reply.response_metadata.get("model") or asking.model
-            return Response(response.result, _amounts(reply), output, stop, response, (asking.provider, model))
+            return response_of(asking, response.result, output, response)
 
         response = await run.ask(asking, send)
         return response.live or ModelResponse(response.messages, _typed(response.more, request.response_format))
@@ -142,7 +137,7 @@ class ShowText(AsyncCallbackHandler):
         pass  # or LangChain renders the whole conversation as text, for `on_llm_start`
 
     async def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
-        if (listener := _listener.get(None)) and (message := getattr(chunk, "message", None)):
+        if (listener := sending.get(None)) and (message := getattr(chunk, "message", None)):
             listener.output(outputs.THINKING, thinking_in(message))
             listener.output(outputs.TEXT, str(message.text))
 
@@ -155,48 +150,19 @@ class _AllBut:
         return name not in self._names
 
 
+def _is_in_a_subgraph() -> bool:
+    """As an agent that middleware runs is."""
+    return "|" in get_config()["configurable"].get("checkpoint_ns", "")
+
+
 def _refuse_in_a_turn() -> None:
     if Run.current(MESSAGES):
         raise Permanent("in a turn, an agent that has Durability() must be run with ainvoke, and not with invoke")
 
 
-def _names(model: Any) -> tuple[str, str]:
-    """Its provider, as in `langchain_openai`, and its own name."""
-    name = getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
-    provider = type(model).__module__.partition(".")[0].removeprefix("langchain_").partition("_")[0]
-    return provider, name if isinstance(name, str) else type(model).__name__
-
-
 def _as_function(spec: ToolSpec) -> dict[str, Any]:
     function = {"name": spec.name, "description": spec.description, "parameters": spec.input_schema}
     return {"type": "function", "function": function}
-
-
-def _gives_no_usage_in_a_stream(model: Any) -> bool:
-    """ChatOpenAI asks for it only from OpenAI's own host. One that was told not to ask is left so."""
-    return getattr(model, "stream_usage", False) is None
-
-
-def _amounts(reply: AIMessage) -> dict[str, float]:
-    usage: Any = reply.usage_metadata or {}
-    details = usage.get("input_token_details", {})
-
-    def total(ending: str) -> int:
-        """OpenAI's keys may start with the tier of service, as in "priority_cache_read"."""
-        return sum(count or 0 for key, count in details.items() if key.endswith(ending))
-
-    # Anthropic's writes come by how long they are kept, and then "cache_creation" is 0.
-    for_an_hour = total("ephemeral_1h_input_tokens")
-    written = max(total("cache_creation"), total("ephemeral_5m_input_tokens") + for_an_hour)
-    amounts: dict[str, float] = {
-        "input_tokens": max(usage.get("input_tokens", 0) - total("cache_read") - written, 0),
-        "output_tokens": usage.get("output_tokens", 0),
-        "cache_read_tokens": total("cache_read"),
-        "cache_write_tokens": written,
-    }
-    if for_an_hour:
-        amounts["cache_write_1h_tokens"] = for_an_hour
-    return amounts
 
 
 def _typed(output: Any, response_format: Any) -> Any:

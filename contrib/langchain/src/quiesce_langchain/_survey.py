@@ -15,10 +15,10 @@ Middleware = AgentMiddleware[Any, Any, Any]
 # LangChain's own, by the start of their names.
 _CHANGE_NO_TEXT = (
     *("ContextEditing", "FilesystemFileSearch", "HumanInTheLoop", "LLMToolSelector", "ModelCallLimit", "ModelFallback"),
-    *("ModelRetry", "ModelRouter", "ProviderToolSearch", "Summarization", "TodoList", "ToolCallLimit", "ToolError"),
+    *("ModelRetry", "ProviderToolSearch", "Summarization", "TodoList", "ToolCallLimit", "ToolError"),
     *("ToolRetry", "ToolSearch"),
 )
-_ASK_A_MODEL_IN_A_WRAPPER = ("AutoMode", "LLMToolSelector", "LLMToolEmulator")
+_ASK_A_DECISION_MODEL = ("AutoMode", "ModelRouter")
 
 
 def middleware_of(graph: Any) -> list[Middleware]:
@@ -42,8 +42,8 @@ def may_change_text(middleware: list[Middleware]) -> bool:
     return not any(isinstance(each, Durability) for each in middleware) or not all(map(_changes_no_text, middleware))
 
 
-def asking_in_wrappers(middleware: list[Middleware]) -> list[str]:
-    return [each.name for each in middleware if _is_langchain_s(each, _ASK_A_MODEL_IN_A_WRAPPER)]
+def asking_a_decision_model(middleware: list[Middleware]) -> list[str]:
+    return [each.name for each in middleware if _is_langchain_s(each, _ASK_A_DECISION_MODEL)]
 
 
 def _changes_no_text(middleware: Middleware) -> bool:

@@ -37,5 +37,5 @@ def durable(
 
 
 def journalled(agent: Agent[C]) -> Agent[C]:
-    """A copy of an agent that a tool or a guardrail runs. In a turn, its calls are journalled and counted too."""
-    return Team(agent, resolves_models=True).first
+    """A copy of an agent that a tool or a guardrail runs. In a turn, its tools' calls are journalled too."""
+    return Team(agent, is_hosted=False).first

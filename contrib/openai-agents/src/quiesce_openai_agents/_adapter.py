@@ -14,7 +14,7 @@ from quiesce.adapters import Run, current_turn
 from quiesce.contracts.agent import Answer, Hosted
 
 from ._items import ITEMS, Item
-from ._models import JournalledProvider, journalled_model, name_of
+from ._models import JournalledProvider, count_every_model, journalled_model, name_of
 from ._team import Team, journalled_guardrail
 
 _OURS = {"context", "session", "previous_response_id", "auto_previous_response_id", "conversation_id"}
@@ -33,6 +33,7 @@ class OpenAIAgents:
         config = given if isinstance(given, RunConfig) else RunConfig(**given)
         if config.sandbox:
             raise InvalidInput("a sandbox's tools are run by the SDK, so they cannot be journalled")
+        count_every_model()
         self._team = team = Team(self._agent)
         self._config = replace(
             config,

@@ -1,9 +1,9 @@
 """A model whose requests are calls of the turn."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from agents import (
@@ -18,7 +18,9 @@ from agents import (
 )
 from agents.items import TResponseOutputItem
 from agents.models.fake_id import FAKE_RESPONSES_ID
-from openai.types.responses import ResponseOutputMessage, ResponseOutputText
+from agents.run_internal import run_loop
+from openai.types.responses import Response as SentResponse
+from openai.types.responses import ResponseCompletedEvent, ResponseOutputMessage, ResponseOutputText
 from openai.types.responses.response_usage import ResponseUsage
 from pydantic import TypeAdapter
 
@@ -29,6 +31,7 @@ from quiesce.contracts.model import Listener, Stop, ToolSpec
 from ._items import ITEMS, Item
 
 _OUTPUT: TypeAdapter[TResponseOutputItem] = TypeAdapter(TResponseOutputItem)
+_COUNTS = "input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens"
 _DELTAS = {
     "response.output_text.delta": outputs.TEXT,
     "response.refusal.delta": outputs.TEXT,
@@ -41,8 +44,9 @@ _DELTAS = {
 class JournalledModel:
     """No subclass of `Model`, so that all else that the SDK asks of it reaches the real one."""
 
-    def __init__(self, make: Callable[[], Model]) -> None:
+    def __init__(self, make: Callable[[], Model], *, is_aside: bool = False) -> None:
         self._make = make
+        self._is_aside = is_aside  # it is not the hosted agent's own
 
     @cached_property
     def real(self) -> Model:
@@ -71,7 +75,7 @@ class JournalledModel:
         specs += [ToolSpec(each.tool_name, each.tool_description, each.input_json_schema) for each in handoffs]
         items: list[Any] = ItemHelpers.input_to_new_input_list(input) if isinstance(input, str) else input
         asking = Asking("openai", name_of(self.real), items, system_instructions or "", specs)
-        streams = run.streams
+        streams = run.streams and not self._is_aside
 
         async def send(final: Asking[Item], listener: Listener) -> Response[Item]:
             kept = {tool.name for tool in final.tools}
@@ -88,8 +92,38 @@ class JournalledModel:
             more = {"id": response.response_id, "tokens": [response.usage.input_tokens, response.usage.output_tokens]}
             return Response(said, _amounts(response.usage), more, _stop(said), response, (asking.provider, model))
 
-        response = await run.ask(asking, send)
+        with run.aside() if self._is_aside else nullcontext():
+            response = await run.ask(asking, send)
         return response.live or _as_recorded(response)
+
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        """Only an agent that a tool runs is asked so in a turn. It gets its reply whole, as from the journal."""
+        if Run.current(ITEMS) is None:
+            async for event in self.real.stream_response(*args, **kwargs):
+                yield event
+            return
+        reply = await self.get_response(*args, **kwargs)
+        usage = ResponseUsage.model_construct(**{name: getattr(reply.usage, name) for name in _COUNTS})
+        whole = SentResponse.model_construct(
+            id=reply.response_id or FAKE_RESPONSES_ID, output=reply.output, usage=usage
+        )
+        yield ResponseCompletedEvent.model_construct(type="response.completed", response=whole, sequence_number=0)
+
+
+@cache
+def count_every_model() -> None:
+    """A tool or a guardrail may run an agent that only its code can reach. So this wraps the function by which the
+    SDK's loop finds an agent's model. Outside a turn the wrapper does nothing."""
+    loop: Any = run_loop
+    get_model = loop.get_model
+
+    def get_model_in_a_turn(*args: Any, **kwargs: Any) -> Any:
+        model = get_model(*args, **kwargs)
+        if Run.current(ITEMS) is None:
+            return model
+        return journalled_model(model, is_aside=True)
+
+    loop.get_model = get_model_in_a_turn
 
 
 class JournalledProvider(ModelProvider):
@@ -100,8 +134,8 @@ class JournalledProvider(ModelProvider):
         return journalled_model(self._provider.get_model(model_name))
 
 
-def journalled_model(model: Any) -> Any:
-    return model if isinstance(model, JournalledModel) else JournalledModel(lambda: model)
+def journalled_model(model: Any, *, is_aside: bool = False) -> Any:
+    return model if isinstance(model, JournalledModel) else JournalledModel(lambda: model, is_aside=is_aside)
 
 
 def name_of(model: Any) -> str:
@@ -157,8 +191,7 @@ def _make_ids_unique(output: list[TResponseOutputItem], earlier: list[Item]) -> 
 def _usage(usage: ResponseUsage | None) -> Usage:
     if usage is None:
         return Usage(requests=1)
-    names = "input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens"
-    return Usage(requests=1, **{name: getattr(usage, name) for name in names})
+    return Usage(requests=1, **{name: getattr(usage, name) for name in _COUNTS})
 
 
 def _amounts(usage: Usage) -> dict[str, float]:

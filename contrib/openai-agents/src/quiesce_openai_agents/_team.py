@@ -8,28 +8,28 @@ from functools import partial
 from typing import Any
 
 import agents
-from agents import Agent, FunctionTool, GuardrailFunctionOutput, Handoff, MultiProvider, RunContextWrapper, handoff
+from agents import Agent, FunctionTool, GuardrailFunctionOutput, Handoff, RunContextWrapper, handoff
 from pydantic_core import to_jsonable_python
 
 from quiesce import Denied, InvalidInput, OutcomeUnknown
 from quiesce.adapters import Outcome, Run
 
 from ._items import ITEMS, call_of
-from ._models import JournalledModel, journalled_model
+from ._models import journalled_model
 from ._tools import JournalledTool, mounted_tool
 
 _RUN_BY_THE_SDK = agents.ComputerTool, agents.LocalShellTool, agents.ApplyPatchTool, agents.CustomTool
 
 
 class Team:
-    """A model that is given by name is left to the run's provider, unless this `resolves_models`."""
+    """The models of one that `is_hosted` give the conversation's replies. Any other is counted when it is asked."""
 
-    def __init__(self, agent: Agent[Any], *, resolves_models: bool = False) -> None:
+    def __init__(self, agent: Agent[Any], *, is_hosted: bool = True) -> None:
         self.originals: list[Agent[Any]] = []
         self.by_name: dict[str, Agent[Any]] = {}
         self.transfers: list[str] = []  # the names of the hand-offs
         self._copies: dict[int, Agent[Any]] = {}
-        self._resolves_models = resolves_models
+        self._is_hosted = is_hosted
         self.first = self._copy_of(agent)
 
     def _copy_of(self, agent: Agent[Any]) -> Agent[Any]:
@@ -50,14 +50,9 @@ class Team:
         return twin
 
     def _model_of(self, agent: Agent[Any]) -> dict[str, Any]:
-        if not isinstance(model := agent.model, str | None):
-            return {"model": journalled_model(model)}
-        if not self._resolves_models:
-            return {}
-        return {
-            "model": JournalledModel(lambda: MultiProvider().get_model(model)),
-            "model_settings": agent.model_settings,
-        }
+        if self._is_hosted and not isinstance(agent.model, str | None):  # a name is left to the run's provider
+            return {"model": journalled_model(agent.model)}
+        return {}
 
     def _handoff(self, given: Agent[Any] | Handoff[Any, Any]) -> Handoff[Any, Any]:
         original = handoff(given) if isinstance(given, Agent) else given
@@ -74,7 +69,7 @@ class Team:
                 successor = target
             else:
                 successor = await original.on_invoke_handoff(context, arguments)
-            if run and not run.is_nested:
+            if run and self._is_hosted and not run.is_nested:
                 run.hand_off(successor.name)
             return self._copy_of(successor)
 

@@ -21,6 +21,7 @@ from quiesce.contracts.agent import Answer, Hosted
 from quiesce.contracts.messages import ToolResult
 
 from ._capability import Durability
+from ._helping import count_every_agent
 from ._messages import MESSAGES, user_content
 from ._toolsets import Mounted
 
@@ -57,6 +58,7 @@ class PydanticAI:
             raise InvalidInput("the tools of an ExternalToolset run outside the agent, so they cannot be journalled")
         if other := next((each for each in _capabilities(agent) if _is_another_engine(each)), None):
             raise InvalidInput(f"the agent has {type(other).__name__}, and can run on only one durable engine")
+        count_every_agent()
         if Durability.from_agent(agent) is None:
             try:
                 self._added = [Durability(models=self._models, name=self._name).for_agent(agent)]

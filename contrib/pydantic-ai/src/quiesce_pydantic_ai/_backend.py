@@ -114,7 +114,7 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
         InstructionPart.join(given.instruction_parts or []) or "",
         [ToolSpec(tool.name, tool.description or "", tool.parameters_json_schema) for tool in tools],
         {tool.name for tool in given.output_tools},
-        _billed_in,
+        billed_in,
     )
 
     async def send(final: Asking[ModelMessage], listener: Listener) -> Response[ModelMessage]:
@@ -127,10 +127,7 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
         response = result if isinstance(result, ModelResponse) else result.response
         result = result if sending is operation else response
         more = None if response is result else operation.result_codec.dump(result)
-        stop = _STOPS.get(response.finish_reason, "end")
-        answered_by = response.provider_name or asking.provider, response.model_name or asking.model
-        discarded = _billed(response.failed_attempts or ())
-        return Response([response], _usage(response.usage), more, stop, result, answered_by, discarded)
+        return response_of(asking, response, more, result)
 
     if params.attempt > 1 or any(map(_is_correction, params.run_context.messages[-1:])):
         run.retract("the reply was rejected")
@@ -140,6 +137,13 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
     if response.more is not None:
         return operation.result_codec.load(response.more)
     return response.messages[0] if response.messages else ModelResponse([])
+
+
+def response_of(asking: Asking[ModelMessage], response: ModelResponse, more: Any, live: Any) -> Response[ModelMessage]:
+    stop = _STOPS.get(response.finish_reason, "end")
+    answered_by = response.provider_name or asking.provider, response.model_name or asking.model
+    discarded = _billed(response.failed_attempts or ())
+    return Response([response], _usage(response.usage), more, stop, live, answered_by, discarded)
 
 
 def _can_stream(model: object) -> bool:
@@ -168,7 +172,7 @@ def _billed(attempts: Sequence[theirs.ModelRequestAttempt]) -> list[Billed]:
     return [Billed(each.provider_name or "", each.model_name, _usage(each.usage)) for each in attempts if each.usage]
 
 
-def _billed_in(error: BaseException) -> list[Billed]:
+def billed_in(error: BaseException) -> list[Billed]:
     """A FallbackModel that fails may have paid for replies that it rejected."""
     return _billed(error.attempts if isinstance(error, FallbackExceptionGroup) else ())
 

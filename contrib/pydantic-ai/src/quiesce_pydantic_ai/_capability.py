@@ -21,7 +21,7 @@ from ._toolsets import Carrier, Journalled, Mounted, model_s_call
 
 
 class Durability(BaseDurabilityCapability[Any]):
-    """`durable` adds this to each run. Put it on an agent that a tool runs, and that agent's calls are journalled too.
+    """`durable` adds this to each run. Put it on an agent that a tool runs, and its tools' calls are journalled too.
 
     Outside a turn it does nothing.
     """

@@ -39,6 +39,9 @@ class UnlistedMeters:
             yield meter
             estimator.learn(request, meter.spent)
 
+    def forget(self, name: str) -> None:
+        self.unpriced.pop(name, None)
+
     async def cost_of(self, provider: str, model: str) -> Cost | None:
         if (provider, model) not in self._listed:
             settings = SimpleNamespace(model=model)
