@@ -93,6 +93,8 @@ class Flight:
         self.changed.fire()
 
     def check_open(self, frame: Frame) -> None:
+        if frame.was_cancelled and task_owner.get() is frame:
+            raise asyncio.CancelledError  # a loose task that it left behind has done nothing wrong
         if self._ended or frame not in self.live:
             raise QuiesceError("this turn has ended: use a Turn only until its handler, tool or hook returns")
 
@@ -270,6 +272,7 @@ class Inside:
         task_owner.reset(self._owned)
         frame.task = None
         frame.attempt = None
+        frame.was_cancelled = error[0] is asyncio.CancelledError
         if frame.outcomes:
             frame.outcomes.close()
         if frame.cancel_scope.__exit__(*error):

@@ -187,3 +187,26 @@ async def test_an_effect_in_doubt_is_still_in_doubt_when_its_turn_is_tried_again
         await anyio.sleep(1)  # the virtual clock starts at 0, which an entry takes for no time
         await kernel.run("test.work")
     assert codes == ["outcome_unknown", "outcome_unknown"]
+
+
+async def test_a_task_that_outlives_a_cancelled_call_is_cancelled_at_its_next_call():
+    left = []
+
+    @tool
+    async def slow(turn: Turn):
+        async def later():
+            await anyio.sleep(2)
+            await turn.call("slow")
+
+        left.append(asyncio.create_task(later()))
+        await anyio.sleep(10)
+
+    @handler
+    async def work(turn: Turn):
+        with anyio.move_on_after(1):
+            await turn.call("slow")
+        await anyio.sleep(5)
+
+    async with running(work, slow) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed)
+    assert [task.cancelled() for task in left] == [True]
