@@ -490,11 +490,12 @@ class AdapterSuite:
                 assert json.dumps(text)[1:30] in json.dumps(recorded.requests[-1])
         assert len(recorded.requests) == 2 * len(recorded.replies) == 6
 
-    async def test_in_200_messages_of_which_a_tenth_are_refused_every_other_is_answered(self, shop):
+    @pytest.mark.parametrize("messages", [50, pytest.param(200, marks=long)])
+    async def test_when_a_tenth_of_the_messages_are_refused_every_other_is_answered(self, shop, messages):
         provider = Provider(chat_answer)
         with serving_chat(provider) as url:
             async with shop.running(self.rig.on_chat(url)) as kernel:
-                await converse(kernel, "shop", provider, 200, seed=self.rig.__name__)
+                await converse(kernel, "shop", provider, messages, seed=self.rig.__name__)
 
     async def test_a_refused_picture_is_told_of_once_and_then_costs_no_request(self, shop):
         provider = Provider(chat_answer)
