@@ -287,3 +287,12 @@ async def test_a_timeout_leaves_the_outcome_unknown(shop):
 
     async with shop.running(shop.agent(Tool(hang, timeout=0.02))):
         assert "Timed out after 0.02 seconds, outcome unknown" in await shop.text("hang {}")
+
+
+async def test_an_output_of_none_is_not_taken_for_text(shop):
+    def give_up() -> None:
+        """Say that there is no answer."""
+
+    model = FunctionModel(lambda _, info: ModelResponse([ToolCallPart(info.output_tools[0].name, {})]))
+    async with shop.running(Agent(model, output_type=give_up), stream=False):
+        assert (await shop.say("hi")).result == {"text": "null", "output": None}

@@ -11,12 +11,14 @@ import msgspec
 
 from quiesce import CallError, Denied, OutcomeUnknown, QuiesceError, Tool, Turn, convert
 from quiesce.contracts import outputs
+from quiesce.contracts.agent import Answer
 from quiesce.contracts.compaction import Compaction
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.messages import Block, Message, ToolCall
 from quiesce.contracts.model import SAFETY, Listener, Meters, Reply, Request, Stop
 from quiesce.contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
 from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.lowlevel import copy_json, dump_json
 from quiesce.shared.backends import estimate_usage
 from quiesce.shared.calling import beside, call_for_model
 from quiesce.shared.refusals import Conversation, LeftOut, Send, after_a_stop, log_left_out, reply_despite_refusals
@@ -418,6 +420,13 @@ class Run(Generic[M]):
     def last_words(self) -> str | None:
         """The text of the last reply, if it made no call."""
         return self._transcript.last_words
+
+    def typed_answer(self, output: Any, *, agent: str = "") -> Answer:
+        """The answer for a typed output, which is refused if it would not come back the same."""
+        copied = copy_json(output, "the agent's output")
+        data = dump_json(copied)
+        kept = msgspec.Raw(data) if copied is None else copied  # an answer leaves out an output of None
+        return Answer(self.last_words or data.decode(), kept, agent=agent)
 
     def hand_off(self, agent: str) -> None:
         """Show that another of the framework's agents answers from the next step on."""

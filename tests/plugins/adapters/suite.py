@@ -15,7 +15,7 @@ import anyio
 import httpx2
 import msgspec
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from quiesce import CallError, Committed, Failed, InvalidInput, Kernel, Output, Waiting, admin, hookimpl, provide, tool
 from quiesce.adapters import current_turn
@@ -299,6 +299,14 @@ class AdapterSuite:
                 answer = [value async for value in values][-1]
             assert (await shop.say("hi")).result["output"] == answer.output == {"euros": 5}
         assert [(step.text, step.tools) for step in answer.steps] == [('{"euros":5}', ())]
+
+    async def test_typed_output_that_would_not_come_back_the_same_is_refused(self, shop):
+        class Receipt(BaseModel):  # the rigs know a typed reply by this name
+            password: SecretStr
+
+        agent = self.rig.agent(lambda *request: self.rig.typed_reply({"password": "dummy"}), [], output=Receipt)
+        async with shop.running(agent):
+            assert "the agent's output" in (await shop.say("hi")).error
 
     async def test_the_context_builds_the_dependencies_and_a_tool_s_change_to_them_outlasts_a_wait(self, shop):
         async def add(customer, item):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import anyio
-import msgspec
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
@@ -14,7 +13,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, Interrupt
-from pydantic_core import to_jsonable_python
 
 from quiesce import InvalidInput, Permanent
 from quiesce.adapters import Run, current_turn
@@ -86,9 +84,9 @@ class LangChain:
             raise Permanent("a middleware calls interrupt(), and only that of HumanInTheLoopMiddleware can be answered")
         await run.save(state["messages"], {key: dump(value) for key, value in state.items() if key in self._keys})
         last = state["messages"][-1]
-        if (output := to_jsonable_python(state.get("structured_response"), fallback=str)) is None:
+        if (output := state.get("structured_response")) is None:
             return str(last.text)
-        return Answer(run.last_words or msgspec.json.encode(output).decode(), output)
+        return run.typed_answer(output)
 
     async def _run_with_state(self, run: Run[BaseMessage], config: RunnableConfig) -> dict[str, Any]:
         """Only a checkpointer reaches a graph's private keys, or gets past an interrupt. This one lasts an attempt."""

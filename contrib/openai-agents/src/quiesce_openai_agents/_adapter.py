@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import agents
-import msgspec
 from agents import Agent, FunctionTool, RunConfig, Runner
-from pydantic_core import to_jsonable_python
 
 from quiesce import InvalidInput, Permanent
 from quiesce.adapters import Run, current_turn
@@ -82,8 +80,7 @@ class OpenAIAgents:
         successor = "" if result.last_agent is team.first else result.last_agent.name
         if isinstance(result.final_output, str):
             return Answer(result.final_output, agent=successor)
-        output = to_jsonable_python(result.final_output, fallback=str)
-        return Answer(run.last_words or msgspec.json.encode(output).decode(), output, agent=successor)
+        return run.typed_answer(result.final_output, agent=successor)
 
 
 def _checks_output(agent: Agent[Any]) -> bool:

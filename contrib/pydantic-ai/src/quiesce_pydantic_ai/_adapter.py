@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import msgspec
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput, UserError
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
@@ -13,7 +12,6 @@ from pydantic_ai.durable_exec import is_non_retryable
 from pydantic_ai.messages import ModelMessage, SystemPromptPart
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset, FunctionToolset, WrapperToolset
-from pydantic_core import to_jsonable_python
 
 from quiesce import InvalidInput, Permanent
 from quiesce.adapters import Run, current_turn
@@ -110,8 +108,7 @@ class PydanticAI:
         await run.save(result.all_messages())
         if isinstance(result.output, str):
             return result.output
-        output = to_jsonable_python(result.output, bytes_mode="base64")
-        return Answer(run.last_words or msgspec.json.encode(output).decode(), output)
+        return run.typed_answer(result.output)
 
 
 def _leaves(*toolsets: AbstractToolset[Any]) -> Iterator[AbstractToolset[Any]]:
