@@ -37,14 +37,14 @@ def count_every_model() -> None:
     @wraps(agenerate)
     async def agenerate_in_a_turn(model: Any, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> Any:
         run = Run.current(MESSAGES)
-        if run is None or sending.get(None):
+        if run is None or sending.get(False):
             return await agenerate(model, messages, *args, **kwargs)
         return await _ask_aside(run, model, messages, lambda *final: agenerate(*final, *args, **kwargs))
 
     @wraps(generate)
     def generate_in_a_turn(model: Any, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> Any:
         run = Run.current(MESSAGES)
-        if run is None or sending.get(None) or _is_running(run.loop):
+        if run is None or sending.get(False) or _is_running(run.loop):
             return generate(model, messages, *args, **kwargs)
         # In one of anyio's threads, since all of asyncio's may be waiting here.
         asking = _ask_aside(run, model, messages, lambda *final: run_sync(partial(generate, *final, *args, **kwargs)))

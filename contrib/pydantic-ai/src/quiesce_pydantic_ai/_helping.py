@@ -67,5 +67,6 @@ class _Counted(AbstractCapability[Any]):
             return response_of(asking, reply, None, reply)
 
         response = await run.ask(asking, send)
-        reply: ModelResponse = response.live or response.messages[0]
+        reply = response.live or response.messages[0]
+        assert isinstance(reply, ModelResponse)
         return reply
