@@ -209,7 +209,7 @@ class Outcomes:
     # Choosing the next outcome
 
     def _advance(self) -> None:
-        if self._handing or self._flight.is_frozen:
+        if self._flight.is_frozen or (self._handing and not self._is_stopping()):
             return
         if self._joiners:
             self._resolve_all(self._joiners)
@@ -225,6 +225,12 @@ class Outcomes:
                 return None
             self._skip(entry)
         return self._go_on_live()
+
+    def _is_stopping(self) -> bool:
+        """The stop waits until each effect's result is stored, so that result must not wait for a step that has met
+        the stop. The order no longer matters, since the code can begin nothing more.
+        """
+        return self._flight.stop is not None and not self._frame.in_once
 
     def _next_recorded(self) -> Entry | None:
         while self._recorded and self._recorded[0].id not in self._recorded_ids:
@@ -246,7 +252,7 @@ class Outcomes:
         self._stop_looking()
         # What came about while no worker ran must go in its own order, and a timer may cancel a call that is to begin.
         self._let_go(self._deferred, [step for step in self._deferred if step.is_looking])
-        if self._looking:
+        if self._looking and not self._is_stopping():
             return
         step = self._earliest()
         if step is None or not step.is_timer:

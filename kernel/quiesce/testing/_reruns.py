@@ -14,7 +14,7 @@ from .._loader import _source
 from .._storage._waking import background
 from .._values._errors import Fenced
 from .._values._records import SESSION
-from ..drivers import Batch, Driver, Ledger
+from ..drivers import Batch, Driver, Ledger, Stored
 from ..drivers.memory import MemoryBus, MemoryLedger
 from ._invariants import Violation
 from ._trees import as_plugin, runs_in, tree_of
@@ -22,6 +22,7 @@ from ._virtual_time import VirtualTimeLoop
 from ._witness import Witness
 
 _PROGRAMS_A_KERNEL = 25
+_TICK = 0.1  # seconds of virtual time
 _PATIENCE = 3000  # ticks
 
 
@@ -63,6 +64,34 @@ class _StoppingLedger:
         if lease.session in self._down:
             await anyio.sleep(self._down.pop(lease.session))
         await self._real.release(lease, wake)
+
+
+class _SlowLedger:
+    """Its reads and commits take time, as a server's do, so that calls end and keys change in the middle of them."""
+
+    def __init__(self, real: Ledger) -> None:
+        self._real = real
+        self._random = Random(0)
+        self._longest = 0.0
+
+    def start_over(self, seed: int) -> None:
+        self._random.seed(seed)
+        self._longest = self._random.choice([0, _TICK / 10, _TICK])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    async def _travel(self) -> None:
+        if self._longest and self._random.random() < 0.5:
+            await anyio.sleep(self._random.random() * self._longest)
+
+    async def get(self, key: str) -> Stored:
+        await self._travel()
+        return await self._real.get(key)
+
+    async def commit(self, batch: Batch) -> dict[str, int]:
+        await self._travel()
+        return await self._real.commit(batch)
 
 
 class Reruns:
@@ -131,9 +160,11 @@ def check_reruns(seeds: Iterable[int]) -> int:
 
 
 async def _check(seeds: list[int]) -> int:
-    store = nullcontext(Driver(MemoryLedger(), MemoryBus()))
-    async with reruns(store, tick=0.1, clock=asyncio.get_running_loop().time, random=Random(0)) as worker:
+    slow = _SlowLedger(MemoryLedger())
+    store = nullcontext(Driver(cast(Ledger, slow), MemoryBus()))
+    async with reruns(store, tick=_TICK, clock=asyncio.get_running_loop().time, random=Random(0)) as worker:
         for seed in seeds:
             worker.witness.random.seed(seed)
+            slow.start_over(seed)
             await worker.check(f"seed{seed}", tree_of(seed))
         return worker.runs

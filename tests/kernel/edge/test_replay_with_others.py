@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 import anyio
 import pytest
 
-from quiesce import CallError, Committed, Failed, Kernel, Permanent, Turn, admin, handler, tool
+from quiesce import CallError, Committed, Failed, Kernel, LedgerError, Permanent, Turn, admin, handler, tool
 from quiesce.chat import Desk
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store, run_until_crash, running
@@ -692,3 +692,36 @@ async def test_a_poll_that_goes_on_to_write_its_key_repeats_its_reminders(look, 
         await kernel.put("status", "paid")
         assert result_of(await finish(kernel)) >= 6
         assert (reminded, await kernel.get("status")) == (["open"] * 2, "shipped" if then == "put" else None)
+
+
+async def test_a_turn_that_is_stopped_inside_a_wait_still_gets_the_result_of_its_effect(monkeypatch):
+    charges = []
+
+    @tool
+    async def charge():
+        await anyio.sleep(1)
+        charges.append(1)
+
+    @handler
+    async def work(turn, event):
+        async def wait_soon():
+            await turn.call("look_up", {"seconds": 0.5})
+            return await turn.wait("answer")
+
+        return await asyncio.gather(turn.call("charge"), wait_soon())
+
+    store = new_store()
+    real_get = store.ledger.get
+
+    async def fail_once(key):
+        if "answer" in key:
+            monkeypatch.undo()
+            raise LedgerError("the link broke")
+        return await real_get(key)
+
+    async with running(work, charge, look_up, store=store) as kernel:
+        await kernel.put("answer", 42)
+        monkeypatch.setattr(store.ledger, "get", fail_once)
+        with anyio.fail_after(30):
+            assert result_of(await finish(kernel)) == [None, 42]
+    assert charges == [1]
