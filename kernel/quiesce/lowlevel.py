@@ -17,7 +17,7 @@ from ._values._json import copy as copy_json
 from ._values._json import copy_object as copy_json_object
 from ._values._json import decode as decode_json
 from ._values._json import dumps as dump_json
-from ._values._keys import scope_prefix, segment
+from ._values._keys import index_key, scope_prefix, segment
 from ._values._round_trip import check_same
 from ._values._text import decode_text, well_formed
 from ._values._trigger import Trigger
@@ -25,7 +25,8 @@ from ._values._trigger import Trigger
 __all__ = [
     "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_same", "check_template",
     "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
-    "is_quiesce_file", "is_too_deep", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "well_formed",
+    "index_key", "is_quiesce_file", "is_too_deep", "recorded_triggers", "scope_prefix", "seconds_in", "segment",
+    "well_formed",
 ]  # fmt: skip
 
 

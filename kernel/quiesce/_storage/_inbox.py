@@ -7,7 +7,7 @@ from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
 from ._ledger import Batch, Ledger, enqueue, read_page
-from ._paging import Span
+from ._paging import Span, check_limit
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside, read_turns
 from ._state import read_cell
@@ -127,6 +127,7 @@ def _cancel(session: Session, current: str, turn: str) -> Batch:
 async def list_sessions(
     ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None, scope: str | None = None
 ) -> list[str]:
+    check_limit(limit)
     found: list[str] = []
     wanted = limit if scope is None and not containing else None  # a search may have to pass any number of names
     while len(found) != limit:

@@ -1,5 +1,6 @@
 """Naming a part of a collection."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
@@ -70,6 +71,8 @@ def span_named(name: str) -> Span:
 def check_limit(limit: int | None) -> int | None:
     if limit is not None and not (isinstance(limit, int) and limit >= 0):
         raise InvalidInput(f"limit must be 0 or more, not {limit!r:.80}")
+    if limit is not None and limit > sys.maxsize:
+        raise InvalidInput(f"limit must be at most {sys.maxsize}. For no limit, leave it out.")
     return limit
 
 

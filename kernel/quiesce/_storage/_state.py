@@ -12,7 +12,8 @@ import msgspec
 from .._values import _json
 from .._values._decoding import decoder
 from .._values._errors import Conflict, InvalidInput, Stale
-from .._values._records import STATE, Write, version_key, version_keys_above
+from .._values._keys import index_key
+from .._values._records import NULL, STATE, Write, version_key, version_keys_above
 from ._contention import PlaceInLine
 from ._ledger import Batch, Ledger, Stored
 from ._paging import Span, span_named
@@ -361,6 +362,12 @@ async def _read_again(runtime: Runtime, cells: dict[str, Cell], keys: list[str])
     return moved
 
 
+def past_indexes(writes: Writes) -> Writes:
+    """Writes from outside any turn, with the deletions that tell each index that it has not heard of them."""
+    deletions: Writes = {key: [("delete", NULL)] for key in map(index_key, writes) if key}
+    return deletions | writes
+
+
 async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool = True) -> bool:
     """Write a key from outside any turn. Without `replace`, False if it was set already."""
     check_key(key)
@@ -371,7 +378,7 @@ async def write_key(runtime: Runtime, key: str, write: Write, *, replace: bool =
             if reads.cells[key].value is not None:
                 return False
         with suppress(Conflict):
-            await commit_state(runtime, runtime.commit, reads, {key: [write]})
+            await commit_state(runtime, runtime.commit, reads, past_indexes({key: [write]}))
             return True
 
 

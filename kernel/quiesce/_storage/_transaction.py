@@ -6,7 +6,7 @@ from typing import TypeVar
 from .._values._errors import Conflict
 from ._contention import PlaceInLine
 from ._runtime import Runtime
-from ._state import Reads, Writes, commit_state, fold
+from ._state import Reads, Writes, commit_state, fold, past_indexes
 from ._state_protocol import StagingState
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ async def transact(runtime: Runtime, change: Callable[[Transaction], Awaitable[T
             result = await change(Transaction(reads, writes))
             try:
                 if writes:
-                    await commit_state(runtime, runtime.commit, reads, writes, place=place)
+                    await commit_state(runtime, runtime.commit, reads, past_indexes(writes), place=place)
                 elif len(reads.cells) + len(reads.listings) > 1:  # they were read one after another
                     await reads.refresh(())
                 return result

@@ -5,6 +5,7 @@ import re
 
 _UNSAFE = r"[%/\x00-\x1f\x7f\ud800-\udfff]"
 _LONGEST = 160  # so that a scope, a name and a key together fit in one of the ledger's keys
+_ROW = re.compile(r"((?:scopes/[^/]+/)?stores/[^/+]+)/[^/]+")
 
 
 def segment(text: str) -> str:
@@ -18,6 +19,17 @@ def segment(text: str) -> str:
 def scope_prefix(scope: str | None) -> str:
     """What a scope's keys start with, so that an erasure finds them. It is empty if there is no scope."""
     return "" if scope is None else f"scopes/{segment(scope)}/"
+
+
+def index_key(key: str) -> str | None:
+    """If this is a row, `stores/NAME/KEY`, the key `stores/NAME+`, which vouches for the indexes of its collection.
+
+    A write from outside any turn passes no hook, so it deletes that key in the same commit.
+    """
+    row = _ROW.fullmatch(key)
+    if row is None:
+        return None
+    return row[1] + "+"
 
 
 def _utf8(text: str) -> bytes:

@@ -6,6 +6,7 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._storage._inbox import is_cancelled, still_waiting
+from .._storage._paging import check_limit
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values import _json
@@ -33,7 +34,7 @@ async def unfinished_turns(kernel: Kernel, session: str, *, limit: int | None = 
     name = _json.check_name(session, "a session")
     while True:
         try:
-            return await _read(runtime, await Session(runtime, name).load(), limit)
+            return await _read(runtime, await Session(runtime, name).load(), check_limit(limit))
         except Fenced:  # a turn ended between the reads
             continue
 

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from quiesce import InvalidInput, Turn, handler, tool
+from quiesce import InvalidInput, Kernel, Turn, handler, tool
 from tests.kernel.rig import anyio_backend, running  # noqa: F401
 
 KEYS = [f"c/{letter}" for letter in "abcdefgh"]
@@ -99,3 +99,12 @@ async def test_a_bad_limit_is_named():
     async with running() as kernel:
         with pytest.raises(InvalidInput, match="limit must be 0 or more, not -1"):
             await kernel.scan("c", limit=-1)
+
+
+async def test_a_limit_that_no_ledger_can_hold_is_refused(tmp_path):
+    async with Kernel({"url": f"sqlite:///{tmp_path}/state.db"}, role="client") as kernel:
+        await kernel.put("a/b", 1)
+        assert await kernel.scan("a", limit=2**63 - 1) == {"a/b": 1}
+        for read in (kernel.scan, kernel.sessions, lambda limit: kernel.history("s", limit=limit)):
+            with pytest.raises(InvalidInput, match="limit must be at most"):
+                await read(limit=2**63)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
+from ipaddress import IPv4Address
 from random import Random
 
 import anyio
@@ -11,7 +12,7 @@ import msgspec
 import pytest
 from pydantic import BaseModel, HttpUrl
 
-from quiesce import Committed, InvalidInput, Turn, handler
+from quiesce import Committed, InvalidInput, Turn, handler, tool
 from quiesce.contracts.stores import Collection, Filter, Stores
 from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus, MemoryLedger
@@ -35,6 +36,8 @@ class Item(BaseModel):
     colour: Colour = Colour.RED
     link: HttpUrl | None = None
     extra: dict = {}
+    blob: bytes = b""
+    address: IPv4Address | None = None
 
 
 VALUES = {
@@ -43,6 +46,8 @@ VALUES = {
     "when": [None, NOON, NOON.astimezone(timezone(timedelta(hours=9))), NOON + timedelta(microseconds=1)],
     "price": [Decimal("0.1"), Decimal("0.10000000000000000001"), Decimal(7), Decimal("-0.3")],
     "colour": [*Colour],
+    "blob": [b"", b"0", b"A", b"h", b"z", b"~~", b"\x01"],
+    "address": [None, *map(IPv4Address, ["9.0.0.1", "10.0.0.2", "10.0.0.10", "100.0.0.1"])],
 }
 KEYS = ["", "a", "a/b", "a-b", "a.b", "a b", "a%", "a~", "ab", "b/1", "b/2", "k" * 200, "z", "é", *map(str, range(25))]
 PLAIN = Collection("items", Item)
@@ -88,7 +93,8 @@ def random_query(random):
     for field in random.choices([*VALUES], k=random.choice([0, 1, 1, 2])):
         op, values = random.choice(["==", "!=", "<", "<=", ">", ">=", "in"]), VALUES[field]
         value = random.sample(values, 2) if op == "in" else random.choice(values if op in "!==" else values[1:])
-        where.append(Filter(field, op, msgspec.to_builtins(value) if random.random() < 0.5 else value))
+        as_text = field not in ("blob", "address") and random.random() < 0.5
+        where.append(Filter(field, op, msgspec.to_builtins(value) if as_text else value))
     if where and random.random() < 0.3 and where[0].field != "colour":
         where.append(Filter(where[0].field, random.choice("<>"), random.choice(VALUES[where[0].field][1:])))
     order_by = random.choice([None, random.choice([*VALUES]), where[0].field if where else None])
@@ -126,6 +132,99 @@ async def test_any_query_and_its_pages_agree_with_a_scan(rig, request, driver, c
         await rig.run(kernel, PLAIN, lambda store: change(store, Random(0), 60))  # before there is an index
         for seed in range(3):
             await rig.run(kernel, collection, lambda store, seed=seed: compare(store, seed))
+
+
+@pytest.mark.parametrize(
+    ("start", "letters"),
+    [("", "ab\t\n !"), ("", "a/-.%&"), ("", "a~\x7fé"), ("k" * 138, "abc"), ("." * 69, "a.b"), ("k" * 158, "ab/")],
+)
+async def test_pages_give_every_row_in_order_whatever_its_key(rig, start, letters):
+    random = Random(letters)
+    names = sorted({start + "".join(random.choices(letters, k=random.randint(1, 4))) for _ in range(25)})
+
+    def fill(store):
+        for name in names:
+            store.put(name, Item(number=random.randint(1, 2)))
+
+    async def compare(store):
+        for where in ([], [Filter("number", "==", 1)]):
+            for order in ({}, {"descending": True}, {"order_by": "number"}, {"order_by": "number", "descending": True}):
+                query = Query(PLAIN, where, order.get("order_by"), "descending" in order, None, None)
+                paged, last = [], None
+                while page := await store.query(*where, **order, limit=3, after=last):
+                    paged, last = [*paged, *page], page.popitem()
+                assert paged == [*query.select(await store.scan())], (where, order)
+
+    collection = replace(PLAIN, indexes=["number"])
+    async with kernel_with(rig.handler) as kernel:
+        await rig.run(kernel, collection, fill)
+        await rig.run(kernel, collection, compare)
+
+
+@pytest.mark.parametrize("driver", ["memory", "nats"])
+async def test_a_query_removes_no_entry_and_a_later_write_removes_a_stale_one(rig, request, driver):
+    acting, put_back = anyio.Event(), anyio.Event()
+    collection = replace(PLAIN, indexes=["text"])
+
+    @tool
+    async def effect() -> None:
+        acting.set()
+        await put_back.wait()
+
+    @handler
+    async def look(turn: Turn, stores: Stores):
+        assert not await keys(stores.open(turn, collection), Filter("text", "==", "old"))
+        assert not turn.staged
+        await turn.call("effect")
+
+    def find(store):
+        return keys(store, Filter("text", "==", "old"))
+
+    async def entries():
+        return {key: value for key, value in (await kernel.scan()).items() if value == "a"}
+
+    async def cross_two_writes():
+        await rig.run(kernel, collection, lambda store: store.put("a", Item(text="old")))
+        [entry] = await entries()
+        await rig.run(kernel, collection, lambda store: store.put("a", Item(text="new")))
+        await kernel.put(entry, "a")
+
+    config = request.getfixturevalue("on_nats") if driver == "nats" else None
+    async with kernel_with(rig.handler, look, effect, config=config) as kernel:
+        await cross_two_writes()
+        session, turn = await kernel.send("test.look")
+        await acting.wait()
+        await rig.run(kernel, collection, lambda store: store.put("a", Item(text="old")))
+        put_back.set()
+        async with kernel.follow(session, turn) as stream:
+            assert isinstance(await stream.ending(), Committed)
+        assert await rig.run(kernel, collection, find) == ["a"]
+        await cross_two_writes()
+        assert await rig.run(kernel, collection, find) == [] and len(await entries()) == 2
+        await rig.run(kernel, collection, lambda store: store.put("b", Item()))
+        assert len(await entries()) == 1
+
+
+@pytest.mark.parametrize("driver", ["memory", "nats"])
+async def test_a_row_that_is_written_outside_any_turn_is_found(rig, request, driver):
+    collection = replace(PLAIN, indexes=["text"], scoped=True)
+
+    def row(key):
+        return f"scopes/ann/stores/items/{key}", {"version": 1, "key": key, "value": {"text": "t"}}
+
+    async def put_b(keys):
+        keys.put(*row("b"))
+
+    async def found():
+        return await rig.run(kernel, collection, lambda store: keys(store, Filter("text", "==", "t")), scope="ann")
+
+    config = request.getfixturevalue("on_nats") if driver == "nats" else None
+    async with kernel_with(rig.handler, config=config) as kernel:
+        assert await found() == []
+        await kernel.put(*row("a"))
+        assert await found() == await found() == ["a"]
+        await kernel.transact(put_b)
+        assert await found() == await found() == ["a", "b"]
 
 
 class Counting(MemoryLedger):

@@ -47,6 +47,11 @@ def code_of(value: Any) -> str:
     return code_of(plain) if isinstance(plain, str) else OTHER  # a URL or a path is found by its text
 
 
+def keeps_order(value: Any) -> bool:
+    """False for bytes, paths, addresses and the like. They are found by their text, which sorts in another way."""
+    return isinstance(value, str) or not code_of(value).startswith("s")
+
+
 def readings(wanted: Any) -> list[str]:
     """The code of each value that a filter's may stand for, since a model can only write a date as text."""
     codes = {code_of(wanted)}
@@ -61,11 +66,27 @@ def is_exact(code: str) -> bool:
 
 
 def key_code(key: str) -> str:
-    """A row's key as one part of a ledger's key, in the same order."""
-    escaped = re.sub("[\0-/]", lambda found: "." + chr(ord(found[0]) + 64), re.sub("[~\x7f]", _after_tilde, key))
+    """A row's key as one part of a ledger's key. The order is the same, but among long keys that start alike."""
+    escaped = _escaped(key)
     if len(escaped) > _KEY_LENGTH:
         return escaped[:_KEY_LENGTH] + hashlib.sha256(key.encode()).hexdigest()[:20]
-    return escaped or "."
+    return escaped
+
+
+def is_cut(key: str) -> bool:
+    return len(_escaped(key)) > _KEY_LENGTH
+
+
+def key_bound(key: str, *, reverse: bool) -> str:
+    """Where to read on from, so as to miss no key that follows this one."""
+    start = _escaped(key)[:_KEY_LENGTH]
+    if reverse and is_cut(key):
+        return start + "g"  # past every digest
+    return start
+
+
+def _escaped(key: str) -> str:
+    return re.sub("[\0-/]", lambda found: "." + chr(ord(found[0]) + 64), re.sub("[~\x7f]", _after_tilde, key)) or "."
 
 
 def _after_tilde(found: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from quiesce import Turn
 from quiesce.contracts.keys import segment
 from quiesce.contracts.stores import Filter
 
-from ._codes import NONE, OTHER, code_of, is_exact, key_code, readings
+from ._codes import NONE, OTHER, code_of, is_cut, is_exact, keeps_order, key_bound, key_code, readings
 from ._index import Index, each_of
 from ._query import ORDERINGS, Query, plain, reader
 from ._stored import Row, read_row
@@ -19,6 +19,11 @@ Entries = list[tuple[str, str]]  # the code of each, and its row's key
 Pages = AsyncGenerator[Entries, None]
 _PAST = "0"  # the character after the slash, so NAME + this is past all under NAME/
 _LARGEST_PAGE = 512
+_DEL = "\x7f"
+
+
+class OutOfOrder(Exception):
+    """The index does not sort this field's values as Python does, so only a scan can answer."""
 
 
 def field_for(query: Query[Any]) -> str | None:
@@ -39,7 +44,8 @@ def _options(condition: Filter) -> list[str] | None:
 
 
 def _is_bound(condition: Filter) -> bool:
-    return condition.op in ORDERINGS and not {NONE, OTHER} & {*readings(plain(condition.value))}
+    value = plain(condition.value)
+    return condition.op in ORDERINGS and keeps_order(value) and not {NONE, OTHER} & {*readings(value)}
 
 
 class IndexSearch(Generic[T]):
@@ -53,6 +59,9 @@ class IndexSearch(Generic[T]):
         self._query = query
         self._get = get
         self._found: dict[str, T] = {}
+        self._value_of = reader(index.collection, field)
+        self._needs_order = False
+        self.stale: dict[str, str] = {}  # entries that were left by writes that crossed, each with its row's key
 
     async def rows(self) -> dict[str, T]:
         query = self._query
@@ -63,6 +72,7 @@ class IndexSearch(Generic[T]):
                 by_key = is_exact(code) and query.order_by in (None, self._field)
                 await self._read(self._ties(code, by_key), in_order=by_key)
             return self._found
+        self._needs_order = True
         in_order = query.order_by == self._field
         for after, before in self._ranges([each for each in own if _is_bound(each)]):
             await self._read(self._between(after, before, in_order), in_order=in_order)
@@ -93,11 +103,12 @@ class IndexSearch(Generic[T]):
         async with aclosing(pages):
             async for page in pages:
                 for (code, key), row in zip(page, await each_of(lambda entry: self._get(entry[1]), page), strict=True):
-                    if row is not None and code_of(reader(self._index.collection, self._field)(row)) == code:
+                    if row is not None and self._code_of(row) == code:
                         found[key] = row
-                    else:  # left by a write that crossed with another
-                        self._state.delete(f"{self._prefix}{code}/{key_code(key)}")
-                if in_order and page and is_exact(page[-1][0]) and self._query.is_satisfied_by(found):
+                    else:
+                        self.stale[f"{self._prefix}{code}/{key_code(key)}"] = key
+                ends_in_order = bool(page) and is_exact(page[-1][0]) and not is_cut(page[-1][1])
+                if in_order and ends_in_order and self._query.is_satisfied_by(found):
                     break
         self._found |= found
 
@@ -106,7 +117,7 @@ class IndexSearch(Generic[T]):
         query, under = self._query, f"{self._prefix}{code}/"
         reverse, past = query.descending and query.order_by is None, ""
         if by_key and query.after and (query.order_by is None or self._cursor_code() == code):
-            past = under + key_code(query.after[0])
+            past = under + key_bound(query.after[0], reverse=reverse)
         after, before = ("", past or None) if reverse else (past, None)
         async for page in self._pages(under, after, before, reverse, by_key):
             yield page
@@ -114,6 +125,8 @@ class IndexSearch(Generic[T]):
     async def _between(self, after: str, before: str, in_order: bool) -> Pages:
         descending = in_order and self._query.descending
         if in_order and (cursor := self._cursor_code()):
+            if cursor == NONE:  # those come last in either direction
+                return
             if after <= cursor < before:
                 async for page in self._ties(cursor, is_exact(cursor)):
                     yield page
@@ -135,7 +148,13 @@ class IndexSearch(Generic[T]):
 
     def _cursor_code(self) -> str | None:
         after = self._query.after
-        return code_of(reader(self._index.collection, self._field)(after[1])) if after else None
+        return self._code_of(after[1]) if after else None
+
+    def _code_of(self, row: T) -> str:
+        value = self._value_of(row)
+        if self._needs_order and not keeps_order(value):
+            raise OutOfOrder
+        return code_of(value)
 
     async def _pages(self, under: str, after: str, before: str | None, reverse: bool, may_stop: bool) -> Pages:
         size = self._query.limit if may_stop else None
@@ -152,9 +171,23 @@ class IndexSearch(Generic[T]):
         return [(name.removeprefix(self._prefix).partition("/")[0], key) for name, key in found.items()]
 
 
+def note_key(turn: Turn, prefix: str, key: str) -> None:
+    """DEL is stored as "%7F", below nearly every character. This mark saves a look for it beside each one."""
+    if _DEL in key:
+        turn.state.put(_unordered_key(prefix), True)
+
+
+def _unordered_key(prefix: str) -> str:
+    return prefix.removesuffix("/") + "+unordered"
+
+
 async def first_by_key(turn: Turn, prefix: str, query: Query[T]) -> dict[str, T] | None:
     """Enough rows, in the order of their keys. None if some key is stored out of that order, where it could matter."""
     assert query.limit
+    if query.after and (_DEL in query.after[0] or segment(query.after[0]).startswith("%-")):
+        return None
+    if await turn.state.get(_unordered_key(prefix)):
+        return None
     found: dict[str, T] = {}
     size, past = query.limit, prefix + segment(query.after[0]) if query.after else ""
     while True:
@@ -173,7 +206,7 @@ async def first_by_key(turn: Turn, prefix: str, query: Query[T]) -> dict[str, T]
 
 
 def _misplaced_near(key: str) -> list[tuple[str, str]]:
-    """A slash is stored as "%2F", which sorts below "&" to ".", and no longer above."""
+    """A slash is stored as "%2F", which sorts below "&" to ".". A tab and its like are stored above " " to "$"."""
     spans = []
     for at, char in enumerate(key):
         start = segment(key[:at]) if at else ""
@@ -181,4 +214,8 @@ def _misplaced_near(key: str) -> list[tuple[str, str]]:
             spans.append((start + "%\U0010ffff", start + "/"))
         elif "&" <= char <= ".":
             spans.append((start + "%2E\U0010ffff", start + "%2G"))
+        elif char < " ":
+            spans.append((start, start + "%"))
+        elif char < "%":
+            spans.append((start + "%", start + "%2"))
     return spans

@@ -2,13 +2,12 @@
 
 An entry is the key `stores/COLLECTION+FIELD/CODE/ROW`, which holds its row's key. A put stages its entries, and the
 edge removes those of the row that it replaces. The key `stores/COLLECTION+` says what every writer must keep up. One
-that does not deletes it, and the next query builds the indexes again. An entry too many does no harm, since its row is
-tested.
+that does not deletes it, as the kernel does for a write from outside any turn, and the next query builds the indexes
+again. An entry too many does no harm, since its row is tested. A query only notes it, and the next writer removes it.
 """
 
 import asyncio
 import hashlib
-import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,8 +18,10 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from quiesce import InvalidInput, Kernel, Permanent, Turn
+from quiesce import InvalidInput, Kernel, Permanent, Transaction, Turn
+from quiesce.contracts.keys import segment
 from quiesce.contracts.stores import Collection
+from quiesce.lowlevel import index_key
 
 from ._codes import code_of, key_code
 from ._query import reader
@@ -28,7 +29,6 @@ from ._stored import Row, read_row
 
 T = TypeVar("T")
 
-_ROW_KEY = re.compile(r"((?:scopes/[^/]+/)?)stores/([^/+]+)/[^/]+")
 _AT_ONCE = 200
 _REMEMBERED = 10_000
 
@@ -71,13 +71,15 @@ class Keeper:
         self._opened = opened
         self._kernel = kernel
         self._whole: dict[str, Promise] = {}
+        self._stale: dict[str, dict[str, str]] = {}  # by promise: the entries that queries found to be too many
         self._building = anyio.Lock()
 
     def before_edge(self, turn: Turn, keys: Sequence[str]) -> Awaitable[None] | None:
         written: dict[tuple[str, str], list[str]] = {}
         for key in keys:
-            if found := _ROW_KEY.fullmatch(key):
-                written.setdefault((found[1], found[2]), []).append(key)
+            if promise := index_key(key):
+                scope, _, name = promise.removesuffix("+").rpartition("stores/")
+                written.setdefault((scope, name), []).append(key)
         return self._keep_up(turn, written, keys) if written else None
 
     async def _keep_up(self, turn: Turn, written: dict[tuple[str, str], list[str]], keys: Sequence[str]) -> None:
@@ -87,7 +89,10 @@ class Keeper:
             promise = await turn.state.get(where, type=Promise)
             is_kept = False
             if collection and collection.indexes:
-                is_kept = await self._replace_entries(turn, Index(scope, collection), rows, staged)
+                index = Index(scope, collection)
+                is_kept = await self._replace_entries(turn, index, rows, staged)
+                if promise and _serves(promise, collection):
+                    await self._remove_stale(index, staged)
             if promise and not (collection and is_kept and promise.is_kept_by(collection)):
                 turn.state.delete(where)
 
@@ -100,10 +105,32 @@ class Keeper:
             return False
         wanted = {entry for row in new for entry in index.entries(row)}
         earlier = {entry for row in old for entry in index.entries(row)}
-        own = {entry for entry in staged if entry.startswith(index.promise)}
+        fields = tuple(map(index.of, index.collection.indexes))
+        own = {entry for entry in staged if entry.startswith(fields)}
         for entry in sorted((earlier | own) - wanted):
             turn.state.delete(entry)
         return wanted <= staged
+
+    def note_stale(self, index: Index[Any], entries: dict[str, str]) -> None:
+        if entries:
+            if len(self._stale) > _AT_ONCE:
+                self._stale.clear()
+            self._stale[index.promise] = dict(islice(entries.items(), _AT_ONCE))
+
+    async def _remove_stale(self, index: Index[Any], staged: set[str]) -> None:
+        """In a commit of its own, which holds only if no row has been put back meanwhile."""
+        entries = self._stale.pop(index.promise, {})
+
+        async def remove(keys: Transaction) -> None:
+            for entry in sorted(entries.keys() - staged):
+                row = await keys.get(index.rows + segment(entries[entry]), type=Row)
+                own = index.entries(row)
+                if row is None or (own and entry not in own):
+                    keys.delete(entry)
+
+        if entries:
+            with suppress(InvalidInput):  # something else has been put where a row belongs
+                await self._kernel.transact(remove)
 
     async def is_whole(self, turn: Turn, index: Index[Any]) -> bool:
         """Build the indexes if need be. The turn then conflicts with any write that passes them by."""

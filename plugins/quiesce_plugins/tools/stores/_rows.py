@@ -11,7 +11,7 @@ from quiesce.contracts.stores import Collection, Filter
 from quiesce.lowlevel import check_same
 
 from . import _codec
-from ._finding import IndexSearch, field_for, first_by_key
+from ._finding import IndexSearch, OutOfOrder, field_for, first_by_key, note_key
 from ._index import Index, Keeper
 from ._query import ORDERINGS, Query
 from ._stored import Row, name_of, read_row
@@ -55,6 +55,7 @@ class Rows(Generic[T]):
             raise InvalidInput(f"{name_of(self.collection, key)} does not fit {kind.__name__}: {error}") from None
         entries = [self._index.entry(field, key, stored) for field in self.collection.indexes]
         self._state.put(where, Row(self.collection.version, key, msgspec.Raw(data)))
+        note_key(self._turn, self._prefix, key)
         for entry in entries:
             self._state.put(entry, key)
 
@@ -78,7 +79,12 @@ class Rows(Generic[T]):
 
     async def _candidates(self, query: Query[T]) -> dict[str, T]:
         if self._keeper and (field := field_for(query)) and await self._keeper.is_whole(self._turn, self._index):
-            found = await IndexSearch(self._turn, self._index, field, query, self.get).rows()
+            search = IndexSearch(self._turn, self._index, field, query, self.get)
+            try:
+                found = await search.rows()
+            except OutOfOrder:
+                return await self.scan()
+            self._keeper.note_stale(self._index, search.stale)
             if not found and any(each.op in ORDERINGS for each in query.filters):
                 query.select(await self._keeper.any_row(self._index))  # a bound of the wrong type is an error still
             return found
