@@ -20,6 +20,7 @@ from ._scheduler._collector import pace
 from ._scheduler._stream import Follower, Stream
 from ._storage import _inbox
 from ._storage._bus import Driver
+from ._storage._family import cancel_turn
 from ._storage._ledger import Batch, read_page
 from ._storage._paging import check_span
 from ._storage._runtime import Runtime, derive_id
@@ -281,7 +282,7 @@ class Kernel:
 
     async def cancel(self, session: str, turn: str | None = None) -> bool:
         """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""
-        found = await _inbox.cancel_turn(self._runtime, _json.check_name(session, "a session"), turn)
+        found = await cancel_turn(self._runtime, _json.check_name(session, "a session"), turn)
         if found:
             self._core.follow(session)
         return found

@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 
 from .._mounts._hooks import Hooks
-from .._storage._inbox import cancel_turn
+from .._storage._family import cancel_family
 from .._storage._ledger import Batch
 from .._storage._runtime import derive_id, logger
 from .._storage._state import Reads, Writes, check_key, commit_state, fold, read_cell
@@ -50,8 +50,7 @@ async def fail(attempt: Attempt, hooks: Hooks, error: BaseException) -> TurnReco
         attempt.root.log = list(ending.log)
     if isinstance(error, Cancelled):
         if not ending:
-            for child in journal.children():  # first, so that a crash here leaves no child running
-                await cancel_turn(runtime, *child)
+            await cancel_family(runtime, journal.children())  # first, so that a crash here leaves no child running
         record = msgspec.structs.replace(_record(attempt), status="cancelled", error="the turn was cancelled")
         staged.puts[CANCEL + delivery.id] = None
     else:

@@ -10,7 +10,8 @@ import msgspec
 
 from .._mounts._hooks import Hooks
 from .._mounts._tool import Handler
-from .._storage._inbox import cancel_turn, is_cancelled, place_of
+from .._storage._family import cancel_family
+from .._storage._inbox import place_of
 from .._storage._ledger import Batch
 from .._storage._runtime import Runtime, derive_id, logger
 from .._storage._session import Session
@@ -46,18 +47,16 @@ async def begin(attempt: Attempt, hooks: Hooks, error: BaseException) -> None:
 
 
 async def advance(attempt: Attempt) -> bool:
-    """Stop the children, then start the undo calls. True once all have ended."""
+    """Stop the descendants, then start the undo calls. True once all have ended."""
     runtime = attempt.runtime
     journal = attempt.journal
     unsent = [entry for entry in journal.undos() if not entry.child]
     if unsent:
         children = [entry.child for entry in journal.entries.values() if entry.child and entry.name != UNDO]
-        running = [child for child in children if await _is_unfinished(runtime, *child)]
+        family = await cancel_family(runtime, children)
+        running = [each for each in family.unfinished if each.is_current]  # one that is queued will never begin
         if running:
-            for session, turn in running:
-                if not await is_cancelled(runtime.ledger, turn):
-                    await cancel_turn(runtime, session, turn)
-            await _note_wait(attempt, "child", running[0][0])
+            await _note_wait(attempt, "child", running[0].session)
             return False
         for at in range(0, len(unsent), _AT_ONCE):
             await _send(attempt, unsent[at : at + _AT_ONCE], unsent[-1])

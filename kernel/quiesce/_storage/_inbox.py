@@ -9,7 +9,7 @@ from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, De
 from ._ledger import Batch, Ledger, enqueue, read_page
 from ._paging import Span, check_limit
 from ._runtime import Runtime, derive_id
-from ._session import Session, change_from_outside, read_turns
+from ._session import Session, change_from_outside
 from ._state import read_cell
 
 
@@ -90,10 +90,10 @@ async def still_waiting(ledger: Ledger, status: Status, now: float) -> bool:
     return all([(await read_cell(ledger, key)).value is None for key in status.waiting])
 
 
-async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
-    """Cancel a turn, by default the session's current one. Of a turn that has ended, cancel the descendants."""
+async def cancel_unfinished(runtime: Runtime, name: str, turn: str | None) -> bool:
+    """Cancel a turn, by default the session's current one. False if it has ended."""
 
-    async def cancel_unfinished(session: Session) -> bool:
+    async def cancel(session: Session) -> bool:
         first = await session.next_delivery()
         if first and (not turn or await place_of(runtime.ledger, name, turn, session.head.cursor)):
             await runtime.commit(_cancel(session, first.id, turn or first.id))
@@ -102,14 +102,10 @@ async def cancel_turn(runtime: Runtime, name: str, turn: str | None) -> bool:
             raise Conflict("a turn ended between the two reads")
         return False
 
-    if await change_from_outside(runtime, name, cancel_unfinished):
-        runtime.bus.publish(_records.CANCELLED, b"")
-        return True
-    if not turn:
+    if not await change_from_outside(runtime, name, cancel):
         return False
-    ended = [record for record in await read_turns(runtime.ledger, name) if record.id == turn]
-    found = [await cancel_turn(runtime, *child) for record in ended for child in record.children]
-    return any(found)
+    runtime.bus.publish(_records.CANCELLED, b"")
+    return True
 
 
 def _cancel(session: Session, current: str, turn: str) -> Batch:

@@ -5,11 +5,12 @@ import hashlib
 import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._ledger import Batch, Ledger, Record, read_page
+from .._storage._ledger import Batch, Lane, Ledger, Record, enqueue, read_page
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_head, with_positions
 from .._values._errors import Conflict, InvalidInput, QuiesceError
@@ -25,6 +26,7 @@ from .._values._records import (
     SESSION,
     TRIGGERS,
     WORKER,
+    Delivery,
     Progress,
 )
 from ._workers import workers
@@ -172,6 +174,7 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     writer.batch.puts[FORMAT_KEY] = b"%d" % FORMAT  # an earlier release may have made the empty ledger
     for line in _read(path):
         await writer.add(line)
+    await writer.wake_sessions()
     writer.batch.puts[IMPORTING] = None
     # With nothing to publish to, it would stand still, and a later move would publish all that came after it.
     if core_of(kernel).runtime.outside is None:
@@ -228,6 +231,14 @@ def _matches_digest(path: Path) -> bool:
     return False
 
 
+class _Queued(NamedTuple):
+    """A session with a turn to run."""
+
+    since: float
+    handler: str
+    lane: Lane | None = None
+
+
 class _Writer:
     def __init__(self, ledger: Ledger) -> None:
         self.batch = Batch()
@@ -235,6 +246,7 @@ class _Writer:
         self._size = 0
         self._positions: dict[str, int] = {}
         self._log = ""
+        self._queued: dict[str, _Queued] = {}
         self._since: int | None = None  # where this log's journal begins
 
     async def add(self, line: _Line) -> None:
@@ -253,8 +265,8 @@ class _Writer:
         if log != self._log:
             self._log = log
             self._since = None
-            if log.startswith(INBOX):  # a turn that was waiting looks at its keys, and parks again
-                self.batch.wakes.append((log.removeprefix(INBOX), decode_delivery(value).handler))
+        if log.startswith(INBOX):
+            self._note_queued(log.removeprefix(INBOX), decode_delivery(value))
         known = decode_head(value) if log.startswith(SESSION) else None
         if isinstance(known, Progress):
             if self._since is None:
@@ -262,6 +274,22 @@ class _Writer:
                 self._since = self._positions.get(log, 0)
             value = with_positions(value, known.head, self._since)
         self.batch.appends.append((log, value))
+
+    def _note_queued(self, session: str, delivery: Delivery) -> None:
+        queued = self._queued.get(session) or _Queued(delivery.event.time, delivery.handler)
+        lane = enqueue(Batch(), session, delivery).lanes.get(session)
+        if lane:
+            queued = queued._replace(lane=max(lane, queued.lane or lane))
+        self._queued[session] = queued
+
+    async def wake_sessions(self) -> None:
+        """In the order in which their turns came. One that was waiting looks at its keys, and parks again."""
+        for session, queued in sorted(self._queued.items(), key=lambda each: each[1].since):
+            self.batch.wakes.append((session, queued.handler))
+            if queued.lane:
+                self.batch.lanes[session] = queued.lane
+            if len(self.batch.wakes) >= _PAGE:
+                await self.flush()
 
     async def flush(self) -> None:
         self._positions.update(await self._ledger.commit(self.batch))

@@ -30,6 +30,7 @@ class Cleaner:
         self.rewritten: set[str] = set()
         self.claims: list[Callable[[Event], bool]] = []
         self.shared_sessions: set[str] = set()
+        self.belongs: Callable[[Event], bool] = lambda event: False
         self._runtime = runtime
 
     async def drop(self, collection: str) -> None:
@@ -45,6 +46,9 @@ class Cleaner:
     async def put(self, key: str, value: Any) -> None:
         await write_key(self._runtime, key, ("put", msgspec.Raw(_json.encode(value, f'the value of "{key}"'))))
         self.rewritten.add(key)
+
+    def owns(self, event: Event) -> bool:
+        return self.belongs(event)
 
     async def drop_events(self, where: Callable[[Event], bool], sessions: Collection[str]) -> None:
         self.claims.append(where)

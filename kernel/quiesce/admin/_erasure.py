@@ -57,8 +57,9 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         dead = await read_dead(ledger)
         events |= {event for name in own for event in handled[name]}
         events |= {_identity(each.delivery.event) for _, each in dead if each.delivery.scope == scope}
-        await hooks.run_each("erase_scope", scope=scope, cleanup=cleaner)
         belongs = await _owner_test(runtime, scope, events, cleaner)
+        cleaner.belongs = belongs
+        await hooks.run_each("erase_scope", scope=scope, cleanup=cleaner)
         trims = await _drop_events(runtime, belongs, events)
         letters = [key for key, each in dead if each.session in own or belongs(each.delivery.event)]
         await drop_keys(runtime, letters)
@@ -79,9 +80,10 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
     await _finish_trims(runtime)
     if strayed or cleaner.shared_sessions & handled.keys():
         handled = (await _survey(runtime, scope)).handled
-    scrub = getattr(ledger, "scrub", None)
-    if scrub:  # a driver that can overwrite what has been deleted
-        await scrub()
+    for port in (ledger, runtime.bus):
+        scrub = getattr(port, "scrub", None)
+        if scrub:  # a driver that can overwrite what has been deleted
+            await scrub()
     erased.sessions = len(emptied)
     erased.keys = cleaner.dropped
     erased.kept_sessions = sorted(name for name, seen in handled.items() if seen & events)
@@ -136,6 +138,14 @@ def _identity(event: Event) -> tuple[str, float]:
     return event.id, event.time
 
 
+def _identities(event: Event) -> list[tuple[str, float]]:
+    """Its own and, if its data is a list of events, theirs."""
+    if isinstance(event.data, list):
+        with suppress(InvalidInput):
+            return [_identity(each) for each in (event, *_json.convert(event.data, list[Event]))]
+    return [_identity(event)]
+
+
 def _ended_in(value: bytes) -> str | None:
     """The session of a child, if this is the ending that it left under its `reply_key`."""
     try:
@@ -158,8 +168,8 @@ async def _survey(runtime: Runtime, scope: str) -> _Survey:
         head = (await Session(runtime, name).load()).head
         pending = [decode_delivery(record.value) for record in await runtime.ledger.read(INBOX + name, head.cursor)]
         turns = await read_turns(runtime.ledger, name)
-        found.handled[name] = {_identity(turn.event) for turn in turns}
-        found.handled[name] |= {_identity(delivery.event) for delivery in pending}
+        held = [*(turn.event for turn in turns), *(delivery.event for delivery in pending)]
+        found.handled[name] = {identity for event in held for identity in _identities(event)}
         if head.scope_for(pending[0].scope if pending else None) == scope:
             found.own.add(name)
             found.wrote.update(key for turn in turns for key in turn.wrote)

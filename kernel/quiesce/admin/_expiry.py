@@ -2,7 +2,11 @@
 
 from contextlib import suppress
 
+import anyio
+
+from .._core import Core
 from .._kernel import Kernel, core_of
+from .._storage._family import find_family, is_needed
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session
@@ -13,15 +17,32 @@ from .._values._records import INBOX, SESSION, Edge
 from ._census import logs_under
 from ._cleanup import Cleaner, cleanup_hooks
 from ._overview import SessionStatus
-from ._sessions import blank_record
+from ._sessions import blank_record, give_back
+
+_LEASE = 30.0
 
 
 async def expire_session(kernel: Kernel, seen: SessionStatus) -> bool:
     """Remove a finished session, and what plugins keep of it, unless it has changed since it was `seen`.
 
-    Its dead letters stay. A message that arrives meanwhile begins the session afresh.
+    It stays while it leads to a turn that has not ended, and a child's stays until its own children's have gone. Its
+    dead letters stay. A message that arrives meanwhile begins the session afresh.
     """
     core = core_of(kernel)
+    runtime = core.runtime
+    if await is_needed(runtime, seen.name):
+        return False
+    lease = await runtime.ledger.claim(seen.name, _LEASE)  # or a new turn could run while plugins remove its keys
+    if lease is None:
+        return False
+    try:
+        return await _remove_unless_changed(core, seen)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await give_back(runtime, lease)
+
+
+async def _remove_unless_changed(core: Core, seen: SessionStatus) -> bool:
     log = SESSION + seen.name
     session = await Session(core.runtime, seen.name).load()
     if session.version != seen.version or await session.next_delivery():
@@ -37,7 +58,10 @@ async def expire_session(kernel: Kernel, seen: SessionStatus) -> bool:
 
 
 async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
-    """Remove the turns that ended before a time from a session's history, but for its last. Returns how many."""
+    """Remove the turns that ended before a time from a session's history, but for its last. Returns how many.
+
+    It stops at a turn whose descendants have not all ended.
+    """
     runtime = core_of(kernel).runtime
     log = SESSION + session
     removed = 0
@@ -51,6 +75,8 @@ async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
             if record.position >= last or (isinstance(found, Edge) and found.turn.time >= before):
                 break
             if isinstance(found, Edge):
+                if (await find_family(runtime, found.turn.children)).unfinished:
+                    break
                 removed += 1
             through = record.position
         if through != start:

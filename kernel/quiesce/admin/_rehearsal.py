@@ -1,7 +1,7 @@
 """Running each unfinished turn against this kernel's code, as far as its journal goes, with no effect."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -20,10 +20,12 @@ from .._mounts._tool import Handler, Tool
 from .._storage._bus import Bus
 from .._storage._inbox import is_cancelled
 from .._storage._journal import Journal
-from .._storage._ledger import Batch, Ledger
+from .._storage._ledger import Batch, Ledger, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._triggers._registry import read_triggers
+from .._values import _json
+from .._values._decoding import decode_delivery
 from .._values._errors import Diverged, Fenced, InvalidInput, Parked, QuiesceError, explain
 from .._values._records import ENDING, INBOX, Delivery, Entry, Wait
 from ._census import logs_under
@@ -79,8 +81,9 @@ class _DryRun(Attempt):
 
 
 async def rehearse(kernel: Kernel, *, handlers: Collection[str] = ()) -> list[Rehearsal]:
-    """The first turn of each session that has one unfinished, or of those whose handler fits one of the patterns.
+    """The first unfinished turn of each session, and any behind it that could not run.
 
+    Given `handlers`, only the turns whose handler fits one of those patterns.
     The kernel must be an "inspector". Handlers, hooks and tools with no effect run, and nothing is stored or sent.
     """
     core = core_of(kernel)
@@ -90,13 +93,20 @@ async def rehearse(kernel: Kernel, *, handlers: Collection[str] = ()) -> list[Re
     mounted = await _handlers(core)
     slots = anyio.Semaphore(_AT_ONCE)
 
+    def is_wanted(delivery: Delivery) -> bool:
+        return any(fnmatchcase(delivery.handler, pattern) for pattern in handlers or ["*"])
+
     async def rehearse_one(runtime: Runtime, name: str) -> None:
         session = await Session(runtime, name).load()
-        delivery = await session.next_delivery()
-        if delivery and any(fnmatchcase(delivery.handler, pattern) for pattern in handlers or ["*"]):
-            with suppress(Fenced):  # it has ended meanwhile
-                verdict = await _judge(core, session, delivery, mounted.get(delivery.handler))
-                found.append(Rehearsal(name, delivery.id, delivery.handler, *verdict))
+        is_first = True
+        async for delivery in _inbox_of(session):
+            if is_wanted(delivery):
+                with suppress(Fenced):  # it has ended meanwhile
+                    journal = await session.journal(delivery) if is_first else Journal(delivery.id, delivery.journal)
+                    verdict, detail = await _judge(core, session, delivery, journal, mounted.get(delivery.handler))
+                    if is_first or verdict != "follows":
+                        found.append(Rehearsal(name, delivery.id, delivery.handler, verdict, detail))
+            is_first = False
         slots.release()
 
     with _read_only(core.runtime) as unseen:
@@ -144,13 +154,47 @@ def _read_only(runtime: Runtime) -> Iterator[Runtime]:
         runtime.ledger = real
 
 
-async def _judge(core: Core, session: Session, delivery: Delivery, handler: Handler | None) -> tuple[Verdict, str]:
-    if await is_cancelled(session.runtime.ledger, delivery.id):
+async def _inbox_of(session: Session) -> AsyncIterator[Delivery]:
+    after = session.head.cursor
+    while page := await read_page(session.runtime.ledger, INBOX + session.name, after):
+        for record in page:
+            yield decode_delivery(record.value)
+        after = page[-1].position
+
+
+def _broken_undo(core: Core, delivery: Delivery, journal: Journal) -> str | None:
+    """Why an undo call that the turn has registered, or is to make, could not be made."""
+    calls = [_json.decode(entry.result) for entry in journal.undos() if not entry.child]
+    if delivery.undoes:
+        calls.append(delivery.event.data)
+    for call in calls:
+        name = call["tool"]
+        tool = core.host.table.generation.tools.get(name)
+        if tool is None:
+            return f'it has an undo call to "{name}", which nothing here mounts'
+        try:
+            tool.validate(call["args"])
+        except ValueError:  # its text may quote the arguments
+            return f'it has an undo call to "{name}", which no longer takes those arguments'
+    return None
+
+
+async def _judge(
+    core: Core, session: Session, delivery: Delivery, journal: Journal, handler: Handler | None
+) -> tuple[Verdict, str]:
+    has_work = bool(journal.entries or delivery.undoes)
+    if handler and not has_work:
         return "follows", ""
+    cancelled = await is_cancelled(session.runtime.ledger, delivery.id)
     if handler is None:
+        if cancelled and not journal.undos():
+            return "follows", ""
         return "no handler", f'nothing here mounts "{delivery.handler}"'
-    journal = await session.journal(delivery)
-    if delivery.undoes or ENDING in journal.entries or not any(entry.binding for entry in journal.entries.values()):
+    broken = _broken_undo(core, delivery, journal)
+    if broken:
+        return "fails", broken
+    is_ending = cancelled or delivery.undoes or ENDING in journal.entries
+    if is_ending or not any(entry.binding for entry in journal.entries.values()):
         return "follows", ""
     table = core.host.table
     hooks = table.hooks.without_call_hooks(())

@@ -7,14 +7,15 @@ import anyio
 import msgspec
 
 from .._kernel import Kernel, core_of
+from .._storage._family import Family, cancel_family
 from .._storage._inbox import list_sessions, session_exists
-from .._storage._ledger import Batch, Ledger, Wake
+from .._storage._ledger import Batch, Lease, Ledger, Wake
 from .._storage._runtime import Runtime
 from .._storage._session import Session, change_from_outside, read_turns
 from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._decoding import decode_delivery
-from .._values._errors import Conflict, InvalidInput, LedgerError, suggest
+from .._values._errors import Conflict, InvalidInput, LedgerError, QuiesceError, suggest
 from .._values._records import (
     CANCEL,
     CANCELLED,
@@ -32,8 +33,11 @@ from .._values._updates import Failed
 from ._cleanup import PAGE, Cleaner, cleanup_hooks
 from ._dead_letters import each_dead
 from ._overview import session_status
+from ._workers import workers
 
 _PATIENCE = 120.0
+_TIME_TO_STOP = 3.0
+_TIME_TO_UNDO = 60.0
 _NEAR = 200
 Trim = tuple[str, int, int]
 
@@ -69,17 +73,52 @@ async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | No
     raise InvalidInput(f'there is already a session "{new}": choose another name')
 
 
-async def delete_session(kernel: Kernel, session: str) -> None:
-    """Remove a session's log, inbox, journal and dead letters, and what plugins keep of it. Its turn is stopped."""
+async def delete_session(kernel: Kernel, session: str, *, undo: bool = True) -> None:
+    """Stop all that a session has started, and remove it with its children: logs, dead letters and what plugins keep.
+
+    Its unfinished turns first make their undo calls, which takes a worker. With `undo=False` it does not wait for that.
+    """
     runtime = core_of(kernel).runtime
     await require_session(runtime.ledger, session)
-    offered = {"session": session, "scope": (await session_status(kernel, session)).scope, "cleanup": Cleaner(runtime)}
+    family = await _stop_family(kernel, session, undo)
+    cleaner = Cleaner(runtime)
+    scopes = {}
+    trims = []
     async with cleanup_hooks(core_of(kernel)) as hooks:
-        await hooks.run_each("delete_session", **offered)  # if one fails, the session is still there to delete again
-        trims = await empty(runtime, session)
-        await drop_keys(runtime, [key async for key, dead in each_dead(runtime.ledger) if dead.session == session])
-        await hooks.run_each("delete_session", **offered)  # for what its last turn wrote meanwhile
+        for name in reversed(family.sessions):  # so that after a failure, the root still leads to all that is left
+            if await session_exists(runtime.ledger, name):
+                scopes[name] = (await session_status(kernel, name)).scope
+                await hooks.run_each("delete_session", session=name, scope=scopes[name], cleanup=cleaner)
+                trims += await empty(runtime, name)
+        await drop_keys(runtime, [key async for key, dead in each_dead(runtime.ledger) if dead.session in scopes])
+        for name, scope in scopes.items():  # for what their last turns wrote meanwhile
+            await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
     await until_gone(runtime.ledger, trims)
+
+
+async def _stop_family(kernel: Kernel, session: str, undo: bool) -> Family:
+    """Cancel its turns, and give them time to end. One that has nothing to undo can be removed even if it does not."""
+    core = core_of(kernel)
+    began = anyio.current_time()
+    while True:
+        family = await cancel_family(core.runtime, [(session, None)], through_unfinished=True)
+        running = [each for each in family.unfinished if each.is_current]
+        if not (running and undo):
+            return family
+        for each in running:
+            core.follow(each.session)
+        undoing = [each.session for each in running if each.has_undos or each.is_undo]
+        waited = anyio.current_time() - began
+        can_end = core.scheduler is not None or bool(await workers(kernel))
+        if not undoing and not (can_end and waited < _TIME_TO_STOP):
+            return family
+        if not can_end or waited > _TIME_TO_UNDO:
+            why = f"they have not ended in {_TIME_TO_UNDO:g} s" if can_end else "no worker is running"
+            raise QuiesceError(
+                f'session "{session}" has been stopped and not deleted: "{undoing[-1]}" has undo calls to make, and '
+                f"{why}. Delete it again once they are made, or go without them: --no-undo, or undo=False."
+            )
+        await anyio.sleep(0.01 + waited / 4)
 
 
 def blank_record(session: Session, cursor: int) -> Progress:
@@ -146,9 +185,7 @@ async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery
             if lease:
                 break
             await anyio.sleep(0.02)
-        now = await Session(runtime, session.name).load()
-        newer = await now.next_delivery()
-        await runtime.ledger.release(lease, Wake(newer.handler) if newer else None)
+        await give_back(runtime, lease)
     await drop_keys(runtime, [CANCEL + delivery.id for delivery in pending])
     watched = dict.fromkeys(session.latest.status.watched if session.latest else (), False)
     waiter = session.name, pending[0].handler
@@ -159,6 +196,13 @@ async def _stop_turns(runtime: Runtime, session: Session, pending: list[Delivery
             writes: Writes = {delivery.reply_key: [("put", msgspec.Raw(ending))]}
             await commit_state(runtime, runtime.commit, Reads(runtime.ledger), writes)
         runtime.bus.publish(LIVE + session.name, ending)
+
+
+async def give_back(runtime: Runtime, lease: Lease) -> None:
+    """End a lease that ran no turn. That clears the session's wakes, so a message that has come needs a new one."""
+    session = await Session(runtime, lease.session).load()
+    delivery = await session.next_delivery()
+    await runtime.ledger.release(lease, Wake(delivery.handler) if delivery else None)
 
 
 async def drop_keys(runtime: Runtime, keys: list[str]) -> None:

@@ -18,7 +18,7 @@ from quiesce.lowlevel import check_context, check_name, copy_json, copy_json_obj
 from quiesce.shared.prompts import Revision, is_revision, read_prompt, with_files_as_text
 
 from ._desk import Desk
-from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges, turns
+from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges
 from ._following import Following
 from ._index import Conversation, Index, NotFound, Page
 from ._messages import AgentMessage, UserMessage, with_questions
@@ -73,15 +73,8 @@ class Conversations:
         """Stop its turns, and remove it with its children. If this is interrupted, it can be done again."""
         if (doomed := await self._index.change(id, lambda old: old and replace(old, deleting=True))) is None:
             raise _no_conversation(id)
-        family = [doomed.session]
-        for session in family:  # grows while it is read
-            await self._cancel_all(session)  # first, so that it starts no child after the look
-            children = [child async for turn in turns(self._kernel, session) for child in turn.children]
-            family += dict.fromkeys(name for name, turn in children if name == f"child-{turn}")  # not a shared one
-        for session in reversed(family):
-            if (await admin.session_status(self._kernel, session)).state != "empty":
-                with suppress(InvalidInput):  # someone else was quicker
-                    await admin.delete_session(self._kernel, session)
+        with suppress(InvalidInput):  # it has had no message, or someone else was quicker
+            await admin.delete_session(self._kernel, doomed.session)
         await self._index.change(id, lambda old: None)
 
     async def adopt(self, session: str, *, title: str = "") -> Conversation:
@@ -98,10 +91,16 @@ class Conversations:
             raise InvalidInput(f'there is already another conversation "{session}"')
         return found
 
-    async def forget(self, session: str) -> None:
-        """Take a session off the list, and leave the session itself alone."""
-        if (found := await self._index.of_session(session)) and not found.deleting:
+    async def forget(self, session: str, *, unless_used: bool = False) -> None:
+        """Take a session off the list, and leave the session itself alone. With `unless_used`, not if it has a turn."""
+        found = await self._index.of_session(session)
+        if found is None or found.deleting:
+            return
+        if not unless_used:
             await self._index.change(found.id, lambda old: None if old and old.session == session else old)
+        elif (await admin.session_status(self._kernel, session)).turn is None:
+            # A message that is sent from here on changes the entry afterwards, or else writes it again.
+            await self._index.change(found.id, lambda old: None if old == found else old)
 
     # Talking
 
@@ -118,8 +117,11 @@ class Conversations:
         title = _title_of(_checked(data, context)[0])
         if message_id is not None:
             _check_id(message_id, "a message's id")
-        known = await self._index.get(id) or await self._new(id, agent or "default")
-        return await self._send(known, data, agent, context, message_id, title)
+        if agent:
+            _check_id(agent, "an agent")
+        listed = await self._index.get(id)
+        known = listed or await self._new(id, agent or "default")
+        return await self._send(known, data, agent, context, message_id, title, is_listed=listed is not None)
 
     async def edit(
         self, id: str, message_id: str, content: Any, *, agent: str | None = None, context: Context = None
@@ -243,7 +245,15 @@ class Conversations:
         )
 
     async def _send(
-        self, known: Conversation, data: Any, agent: str | None, context: Context, message_id: str | None, title: str
+        self,
+        known: Conversation,
+        data: Any,
+        agent: str | None,
+        context: Context,
+        message_id: str | None,
+        title: str,
+        *,
+        is_listed: bool,
     ) -> str:
         def used(old: Conversation | None) -> Conversation:
             old = old or known
@@ -251,12 +261,19 @@ class Conversations:
                 old, agent=agent or old.agent, title=old.title or title, updated=self._kernel.clock(), deleting=False
             )
 
-        conversation = await self._index.change(known.id, used) or known
-        handler, once = agent_handler(conversation.agent), message_id and event_id(conversation, message_id, data)
-        sending = self._kernel.send(
-            handler, data, session=conversation.session, scope=self._scope, id=once, context=context, priority=1
+        # A listed one is touched after its message is stored, since retention may be taking it off the list just now.
+        is_listed = is_listed and not known.deleting
+        if not is_listed:
+            known = await self._index.change(known.id, used) or known
+        handler = agent_handler(agent or known.agent)
+        once = message_id and event_id(known, message_id, data)
+        _, turn = await self._kernel.send(
+            handler, data, session=known.session, scope=self._scope, id=once, context=context, priority=1
         )
-        return (await sending)[1]
+        if is_listed:
+            with anyio.CancelScope(shield=True):
+                await self._index.change(known.id, lambda old: old if old and old.deleting else used(old))
+        return turn
 
     async def _find(self, conversation: Conversation, message_id: str | None) -> tuple[Exchange, int]:
         async with aclosing(exchanges(self._kernel, conversation)) as newest_first:
@@ -281,7 +298,7 @@ class Conversations:
         await self._cancel_all(
             conversation.session, unfinished.index(exchange.turn) if exchange.turn in unfinished else 0
         )
-        return await self._send(conversation, data, agent, context, None, "")
+        return await self._send(conversation, data, agent, context, None, "", is_listed=True)
 
     async def _cancel_all(self, session: str, start: int = 0) -> bool:
         """The last first, so that none begins because the one before it has gone."""

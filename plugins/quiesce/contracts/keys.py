@@ -24,6 +24,9 @@ class Cleanup(Protocol):
     async def put(self, key: str, value: Any) -> None:
         """Rewrite a key that is shared with others. An erasure then does not report it as kept."""
 
+    def owns(self, event: Event) -> bool:
+        """In an erasure, whether an event is the scope's. A plugin that keeps copies of events asks this of each."""
+
     async def drop_events(self, where: Callable[[Event], bool], sessions: Collection[str]) -> None:
         """In an erasure, name more events as the scope's. Its events then go from these shared `sessions` too."""
 

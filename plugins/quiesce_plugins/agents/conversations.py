@@ -7,4 +7,4 @@ from quiesce import Kernel, hookimpl
 async def delete_session(session: str, scope: str | None, kernel: Kernel) -> None:
     from quiesce.chat import Conversations
 
-    await Conversations(kernel, scope).forget(session)
+    await Conversations(kernel, scope).forget(session, unless_used=True)

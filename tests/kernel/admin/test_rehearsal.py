@@ -139,3 +139,45 @@ async def test_a_handler_that_is_gone_is_listed_unless_its_trigger_names_another
     assert [each.verdict for each in await rehearse(store, after, *tools)] == ["follows"]
     assert [each.verdict for each in await rehearse(store)] == ["no handler"]
     assert await rehearse(store, handlers=["billing.*"]) == []
+
+
+async def test_a_queued_turn_whose_handler_has_gone_is_named():
+    @handler
+    async def first(turn: Turn):
+        await turn.wait("go")
+
+    @handler
+    async def second(): ...
+
+    async with running(first, second, store=(store := new_store())) as kernel:
+        await kernel.run("test.first", session="s")
+        await kernel.send("test.first", session="s")
+        _, turn = await kernel.send("test.second", session="s")
+    assert [each.verdict for each in await rehearse(store, first, second)] == ["follows"]
+    [named] = await rehearse(store, first, handlers=["test.second"])
+    assert (named.turn, named.verdict) == (turn, "no handler")
+
+
+@pytest.mark.parametrize("is_undoing", [False, True])
+async def test_an_undo_call_that_could_not_be_made_is_named(is_undoing):
+    @tool(effect="none")
+    async def refund(turn: Turn, order: str) -> None:
+        await turn.wait("go")
+
+    @tool(effect="none", name="refund")
+    async def with_another_argument(number: int) -> None: ...
+
+    @handler
+    async def work(turn: Turn):
+        turn.undo("refund", {"order": "A7"})
+        await turn.wait("go")
+
+    async with running(work, refund, store=(store := new_store())) as kernel:
+        await kernel.run("test.work", session="s")
+        if is_undoing:
+            await kernel.cancel("s")
+            await anyio.sleep(1)
+    assert {each.verdict for each in await rehearse(store, work, refund)} == {"follows"}
+    for members, said in [([], "nothing here mounts"), ([with_another_argument], "no longer takes")]:
+        [named] = [each for each in await rehearse(store, work, *members) if each.verdict == "fails"]
+        assert '"refund"' in named.detail and said in named.detail

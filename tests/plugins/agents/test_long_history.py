@@ -81,12 +81,12 @@ async def test_a_dead_letter_from_before_the_compaction_is_retold_as_if_all_had_
 async def test_the_cache_is_bounded_by_bytes_and_not_by_sessions(monkeypatch):
     async def turns_read(sessions):
         async with Model().kernel(Driver(ledger := Counting(), MemoryBus()), budget=100_000) as kernel:
-            for number in range(3):
+            for number in range(4):
                 ledger.turns_read = 0
                 for session in range(sessions):
                     await talk(kernel, [number], f"s{session}")
         return ledger.turns_read / sessions
 
-    assert await turns_read(260) == 1
+    assert await turns_read(260) == 2  # the new one, and the oldest, in case it has expired
     monkeypatch.setattr(_history, "_CACHED_BYTES", 5000)
-    assert await turns_read(10) == 2
+    assert await turns_read(10) == 3

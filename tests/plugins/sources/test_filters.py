@@ -4,7 +4,7 @@ import re
 import anyio
 import pytest
 
-from quiesce import CallError, Event, InvalidInput, Turn, admin, handler, tool
+from quiesce import CallError, Event, InvalidInput, Turn, admin, handler, hookimpl, tool
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Reply
 from tests.kernel.rig import anyio_backend as anyio_backend
@@ -239,3 +239,70 @@ async def test_a_batch_that_could_not_work_is_refused(more):
     with pytest.raises(InvalidInput, match=r"triggers\[0\]"):
         async with running(triggers=[trigger(batch={"seconds": 1}) | more]):
             pass
+
+
+@pytest.mark.parametrize("denied", ["triggers.judge", "triggers.decided"])
+async def test_a_judge_that_a_guard_denies_holds_no_event_back(note, fired, denied):
+    denials = []
+
+    @hookimpl
+    async def before_turn(turn: Turn):
+        if turn.handler == denied and not denials:
+            denials.append(turn.id)
+            await anyio.sleep(5)
+            raise PermissionError("not now")
+
+    async with running(note, before_turn, slow_judge(Gauge()), triggers=[trigger(rule="is even")]) as kernel:
+        await kernel.emit("a.x", {"n": 0})
+        await anyio.sleep(0.1)
+        await kernel.emit("a.x", {"n": 2})
+        await kernel.idle()
+        assert fired == [("x", 2)]
+        await admin.discard_dead_letter(kernel, denials[0])
+        await kernel.emit("a.x", {"n": 4})
+        await kernel.idle()
+        assert fired == [("x", 2), ("x", 4)]
+
+
+@pytest.mark.parametrize("scope", [None, "shop"])
+@pytest.mark.parametrize("others", [0, 1])
+@pytest.mark.parametrize("held", [{"batch": {"seconds": 50}}, {"debounce": 50}, {"rule": "is even"}])
+async def test_an_erasure_takes_an_event_from_wherever_a_trigger_of_another_scope_holds_it(held, others, scope):
+    heard = []
+
+    @handler(name="note")
+    async def note(event: Event):
+        heard.append(str(event.data))
+
+    @handler
+    async def speak(turn: Turn):
+        turn.emit("a.x", {"n": 0, "seconds": 50, "text": f"words of {turn.scope}"})
+
+    store = new_store()
+    async with running(
+        note, speak, slow_judge(Gauge()), store=store, triggers=[trigger(**held, scope=scope)]
+    ) as kernel:
+        for speaker in ["eve", *["ann"] * others]:
+            await kernel.run("test.speak", scope=speaker)
+            await anyio.sleep(1)
+        await admin.erase(kernel, "eve")
+        stored = [record.value for log in await store.ledger.logs("") for record in await store.ledger.read(log)]
+        assert b"words of eve" not in b"".join([*stored, *(each.value for _, each in await store.ledger.scan(""))])
+        await anyio.sleep(100)
+        assert not await admin.dead_letters(kernel)
+    assert len(heard) == others and all("words of ann" in each and "eve'" not in each for each in heard)
+
+
+async def test_an_erasure_names_the_session_that_has_had_its_event_in_a_batch():
+    @handler
+    async def speak(turn: Turn):
+        turn.emit("a.x", {})
+
+    @handler(name="note")
+    async def note(): ...
+
+    async with running(note, speak, triggers=[trigger(batch={"seconds": 5})]) as kernel:
+        for scope in ("ann", "eve"):
+            await kernel.run("test.speak", scope=scope)
+        await anyio.sleep(10)
+        assert (await admin.erase(kernel, "eve")).kept_sessions == ["x"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskStatus
 
+from ..._values._errors import LedgerError
 from ..memory import MemoryBus
 from ._files import create_beside
 
@@ -16,6 +17,7 @@ _TICK = 0.02
 _QUIET_TICK = 0.1  # while no other process is there
 _KEEP = 5.0
 _BACKLOG = 10_000
+_SCRUB_PATIENCE = 10.0
 _SETUP = """
     PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;
     CREATE TABLE IF NOT EXISTS peers (id INTEGER PRIMARY KEY, until REAL);
@@ -51,6 +53,28 @@ class SqliteBus(MemoryBus):
             self._tick(leaving=True)
             if self._db:
                 self._db.close()
+
+    async def scrub(self) -> None:
+        """Overwrite the notices that have been published so far. They hold what turns have shown."""
+        await anyio.sleep(2 * _QUIET_TICK)  # so that every process has written what it held
+        published_by = time.time()
+        await anyio.sleep(2 * _TICK)  # and has read what the others wrote
+        with anyio.move_on_after(_SCRUB_PATIENCE):
+            while not self._try_to_scrub(published_by):
+                await anyio.sleep(_TICK / 3)
+            return
+        raise LedgerError(f"another process is holding {self._path}, so it keeps old data: erase again")
+
+    def _try_to_scrub(self, published_by: float) -> bool:
+        try:
+            db = self._db or self._connect()
+            with db:
+                kept = published_by + _KEEP, time.time() + _KEEP
+                db.execute("DELETE FROM notices WHERE until NOT BETWEEN ? AND ?", kept)
+            is_busy, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        except sqlite3.Error:
+            return False
+        return not is_busy
 
     def _tick(self, *, leaving: bool = False) -> bool:
         """Returns whether other processes may be there. An error loses nothing that the ledger does not hold."""

@@ -138,7 +138,7 @@ class SqliteLedger:
                 for name, version in expected.items():
                     if (db.execute(sql, (name,)).fetchone() or (0,))[0] != version:
                         raise Conflict(f'"{name}" changed')
-            first = self._database.reserve(len(batch.appends) + 1)
+            first = self._database.reserve(max(len(batch.appends), len(batch.wakes)) + 1)
             positions = {}
             for key, value in batch.puts.items():
                 if value is None:
@@ -155,7 +155,7 @@ class SqliteLedger:
                 positions[log] = position
             if batch.wakes:
                 now = self._clock.stamp(db)
-                db.executemany(_WAKE, [(session, handler, now, first) for session, handler in batch.wakes])
+                db.executemany(_WAKE, [(*wake, now, token) for token, wake in enumerate(batch.wakes, first)])
             if batch.lanes:
                 self._lanes.note(db, batch.lanes)
             return positions

@@ -19,6 +19,7 @@ _FIRST_PAGE = 16
 class _History:
     position: int = 0  # of the last turn read
     number: int = 0
+    first: int = 0  # the position of the first turn read
     messages: list[Message] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)
     size: int = 1024
@@ -32,6 +33,7 @@ class _History:
             self.size = 1024 + len(msgspec.json.encode(self.messages))
         if record.status == "failed":
             self.failed.add(record.id)
+        self.first = self.first or record.position
         self.position, self.number = record.position, record.number
 
     def may_be_retold_by(self, turn: Turn | TurnRecord) -> bool:
@@ -109,6 +111,10 @@ async def _extend(history: _History, turn: Turn) -> bool:
     """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
     if turn.number - history.number > 4 * _FIRST_PAGE:  # other workers have had it, and may have compacted it
         return False
+    if history.first:  # retention removes the oldest turns, and what they said must then be forgotten
+        oldest = await turn.history(after=history.first - 1, limit=1)
+        if [record.position for record in oldest] != [history.first]:
+            return False
     # Positions are never used again, so a session that was deleted and begun afresh shows here as turn 1.
     for record in await turn.history(after=history.position):
         if record.number != history.number + 1 or history.may_be_retold_by(record):

@@ -1,21 +1,25 @@
 """A map with a limit, or one that stops at a failure. The parent takes no part between its start and its end.
 
-Each lane is a session that runs one child a turn, and then queues its own next turn. A keeper waits for the lanes to
-end. It is the parent's child, so a cancel reaches it, and its undo call stops them.
+Each lane is a session that runs one child a turn, and then queues its own next turn. A keeper, the parent's child,
+waits for the lanes to end. They are numbered after the session of its own child, so they are of the parent's family.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import anyio
 import msgspec
 
-from quiesce import CallError, Event, Failed, Handler, Kernel, Permanent, Tool, Trigger, Turn
+from quiesce import CallError, Event, Failed, Handler, InvalidInput, Kernel, Permanent, Tool, Trigger, Turn
 from quiesce.contracts.names import CHILD_KIND, child_session
 
 from ._endings import ChildEnding, ending_of, outcome_of, own_key, start
 
 _KEEPER, _STARTER, _LANE = "children.map", "children.start_lanes", "children.lane"
 _MAP, _STOPPED, _STOP, _LEAVE = "child:map", "child:stopped", "child:stop", "child:leave"
+_RUNNING = "child:lanes_running"
+_FIRST_LOOK = 60.0  # seconds until the keeper sees whether its lanes are still there
+_LATEST_LOOK = 6 * 3600.0
 _CHUNK = 50  # inputs in one key
 _LANES_A_TURN = 200
 _FROM_OUTSIDE = -1  # in place of the index of the input that failed
@@ -51,7 +55,7 @@ async def run_in_lanes(
     endings = await turn.state.scan(f"{keys}/results", type=ChildEnding)
     for key in endings:
         turn.state.delete(key)
-    skipped = CallError(f'the map stopped before this child "{handler}" had started', code="cancelled", retry=False)
+    skipped = CallError(f'the map stopped before this child "{handler}" had ended', code="cancelled", retry=False)
     found = [endings.get(f"{keys}/results/{index}") for index in range(len(inputs))]
     outcomes = [outcome_of(handler, ending) if ending else skipped for ending in found]
     return outcomes, None if first == _FROM_OUTSIDE else first
@@ -70,13 +74,27 @@ async def _keep(turn: Turn, event: Event) -> int:
     job = event.data_as(_Step).map
     key = f"{job.keys}/started"
     turn.undo(_STOP, {"keys": job.keys})
-    if isinstance(ending := await ending_of(turn, await start(turn, _STARTER, event.data, key), key), Failed):
+    starter = await start(turn, _STARTER, event.data, key)
+    if isinstance(ending := await ending_of(turn, starter, key), Failed):
         raise Permanent(ending.error)
-    await turn.wait(f"{job.keys}/done", reason=("children", f'{job.count} of "{job.handler}", {job.lanes} at a time'))
+    await _until_lanes_end(turn, job, child_session(starter))
     first: int = await turn.state.get(f"{job.keys}/stop", _FROM_OUTSIDE)
     for name in ("progress", "stop", "done", *(f"inputs/{at}" for at in range(0, job.count, _CHUNK))):
         turn.state.delete(f"{job.keys}/{name}")
     return first
+
+
+async def _until_lanes_end(turn: Turn, job: _Map, starter: str) -> None:
+    """A lane whose turn is cancelled or denied before it begins tells nobody, so the keeper looks now and then."""
+    reason = "children", f'{job.count} of "{job.handler}", {job.lanes} at a time'
+    patience = _FIRST_LOOK
+    while True:
+        with suppress(TimeoutError):
+            await turn.wait(f"{job.keys}/done", timeout=patience, reason=reason)
+            return
+        if not await turn.call(_RUNNING, {"starter": starter, "lanes": job.lanes}):
+            return
+        patience = min(2 * patience, _LATEST_LOOK)
 
 
 async def _start_lanes(turn: Turn, event: Event) -> None:
@@ -103,7 +121,7 @@ class Lanes:
         self._kernel = kernel
 
     def mounts(self) -> list[Tool | Handler]:
-        calls = {_MAP: _map, _STOPPED: _is_stopped, _STOP: self._stop, _LEAVE: _leave}
+        calls = {_MAP: _map, _STOPPED: _is_stopped, _STOP: self._stop, _LEAVE: _leave, _RUNNING: self._is_running}
         options: dict[str, Any] = {"effect": "none", "kind": CHILD_KIND, "meta": {"local": True}}
         tools = [Tool(name, run, "Part of a map.", **options) for name, run in calls.items()]
         return [*tools, Handler(_KEEPER, _keep), Handler(_STARTER, _start_lanes), Handler(_LANE, self._run_lane)]
@@ -114,7 +132,7 @@ class Lanes:
         turn.undo(_LEAVE, {"keys": job.keys})
         if not await turn.call(_STOPPED, {"keys": job.keys}):  # a call, so that a rerun takes the same path
             ending = await self._run_child(turn.with_context(**step.context), step)
-            turn.state.put(f"{job.keys}/results/{step.index}", ending)
+            ending = _store_ending(turn, f"{job.keys}/results/{step.index}", ending)
             if job.stop and isinstance(ending, Failed) and await turn.state.get(stop) is None:
                 turn.state.put(stop, step.index)
         progress = await turn.state.get(f"{job.keys}/progress", type=_Progress)
@@ -141,13 +159,29 @@ class Lanes:
             tasks.cancel_scope.cancel()
         return ending
 
+    async def _is_running(self, turn: Turn, args: dict[str, Any]) -> bool:
+        from quiesce.admin import session_status
+
+        for session in (args["starter"], *(f"{args['starter']}-{index}" for index in range(args["lanes"]))):
+            if (await session_status(self._kernel, session)).turn:
+                return True
+        return False
+
     async def _stop(self, turn: Turn, args: dict[str, Any]) -> None:
-        keys = args["keys"]
-        if await self._kernel.get(f"{keys}/progress") is not None:
-            await self._kernel.put(f"{keys}/stop", _FROM_OUTSIDE, replace=False)
-            await turn.wait(f"{keys}/done", reason=("children", "the map's children to stop"))
-        for key in await self._kernel.scan(keys, type=msgspec.Raw):
+        """The lanes have ended by now, as all descendants do before an undo call."""
+        for key in await self._kernel.scan(args["keys"], type=msgspec.Raw):
             turn.state.delete(key)
+
+
+def _store_ending(turn: Turn, key: str, ending: ChildEnding) -> ChildEnding:
+    """A result that only just fits a value does not fit one together with the rest of its ending."""
+    try:
+        turn.state.put(key, ending)
+    except InvalidInput as error:
+        why = f"it ran, and its result cannot be passed on, since {str(error).replace(key, 'its ending')}"
+        ending = Failed(ending.turn, ending.session, why, False, ending.usage)
+        turn.state.put(key, ending)
+    return ending
 
 
 async def _is_stopped(turn: Turn, args: dict[str, Any]) -> bool:

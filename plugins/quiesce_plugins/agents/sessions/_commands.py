@@ -112,10 +112,14 @@ async def compact(session: str, as_json: JsonOption = False, config: ConfigOptio
 
 @sessions.command()
 @synchronous
-async def delete(session: str, config: ConfigOption = None) -> None:
-    """Remove a session's log, inbox, journal, dead letters and recordings, and stop its turn."""
+async def delete(
+    session: str,
+    undo: Annotated[bool, typer.Option(help="Wait for the undo calls of its unfinished turns.")] = True,
+    config: ConfigOption = None,
+) -> None:
+    """Stop all that a session has started, and remove it with its children, dead letters and recordings."""
     async with open_kernel(config) as kernel:
-        await admin.delete_session(kernel, session)
+        await admin.delete_session(kernel, session, undo=undo)
 
 
 @synchronous

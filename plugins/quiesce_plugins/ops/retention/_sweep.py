@@ -30,13 +30,27 @@ class Retention:
         removed, now = Counter[str](), self._kernel.clock()
         before = {kind: now - age for kind, age in self.ages.items()}
         spared, after = await self._expire_dead_letters(before.get("dead_letters"), removed), ""
+        kept: list[SessionStatus] = []
         while before.keys() - {"dead_letters"}:
             if not (page := await admin.find_sessions(self._kernel, after=after, limit=_PAGE)):
                 break
-            await self._expire_page(page, before, spared, removed)
+            await self._expire_page(page, before, spared, removed, kept)
             after = page[-1].name
+        await self._expire_parents(kept, removed)
         removed["bytes"] = await admin.reclaim(self._kernel, thorough=thorough)
         return +removed
+
+    async def _expire_parents(self, kept: list["SessionStatus"], removed: Counter[str]) -> None:
+        """A child's session stays until those that it leads to have gone, which this sweep may have seen to since."""
+        from quiesce import admin
+
+        kept.sort(key=lambda status: (len(status.name), status.name), reverse=True)  # numbered ones go last first
+        while kept:
+            left = [status for status in kept if not await admin.expire_session(self._kernel, status)]
+            if len(left) == len(kept):
+                return
+            removed["children"] += len(kept) - len(left)
+            kept = left
 
     async def _expire_dead_letters(self, before: float | None, removed: Counter[str]) -> set[str | None]:
         """Returns the sessions of those that are left, which a retry will need."""
@@ -55,13 +69,21 @@ class Retention:
         return spared
 
     async def _expire_page(
-        self, page: list["SessionStatus"], before: Mapping[str, float], spared: set[str | None], removed: Counter[str]
+        self,
+        page: list["SessionStatus"],
+        before: Mapping[str, float],
+        spared: set[str | None],
+        removed: Counter[str],
+        kept: list["SessionStatus"],
     ) -> None:
         errors: list[Exception] = []
 
         async def expire(status: "SessionStatus") -> None:
             try:
-                removed.update(await self._expire(status, before, spared=status.name in spared))
+                counts = await self._expire(status, before, spared=status.name in spared)
+                removed.update(counts)
+                if counts.get("children") == 0:
+                    kept.append(status)
             except Exception as error:
                 errors.append(error)
 
@@ -80,7 +102,9 @@ class Retention:
         kind = "timers" if status.handler == TIMER else "children" if is_child_session(status.name) else "sessions"
         oldest = before.get(kind, before.get("sessions"))
         if oldest is not None and status.turn is None and (status.time or 0) < oldest and not spared:
-            return removed | {kind: await admin.expire_session(self._kernel, status)}
+            removed[kind] = await admin.expire_session(self._kernel, status)
+            if removed[kind]:
+                return removed
         if "turns" in before and status.turns > 1:
             removed["turns"] = await admin.expire_turns(self._kernel, status.name, before=before["turns"])
         return removed

@@ -13,9 +13,10 @@ from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
 from quiesce.shared.sections import agent_sections, model_sections
 
-from ._entry import Entry
-from ._gate import GATE, Gate, erase_filtered
-from ._judging import docket_key
+from ._entry import JUDGED, Entry
+from ._erasure import erase_filtered
+from ._gate import GATE, MOVE_UP, Gate
+from ._judging import Docket, docket_key, giving_up_hook
 from ._order import ordered_with_rules
 from ._rules import Rule, Watcher
 
@@ -69,6 +70,8 @@ def mount_triggers(
             raise config.error(f"triggers[{index}]", str(error)) from None
     for part in gate.mounts():
         plugin.mount(part)
+    if any(entry.rule for entry in own.triggers):
+        plugin.mount(giving_up_hook(kernel))
     if any(entry.debounce or entry.batch for entry in own.triggers):
         plugin.mount(gate.settled_trigger())
 
@@ -99,9 +102,16 @@ async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel) -> None:
 
 
 @hookimpl
-async def delete_session(session: str, cleanup: Cleanup, kernel: Kernel) -> None:
-    if is_child_session(session) and await kernel.get(docket_key(session)):
-        await cleanup.delete(docket_key(session))
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
+    if not is_child_session(session):
+        return
+    docket = await kernel.get(docket_key(session), type=Docket)
+    if docket is None:
+        return
+    await cleanup.delete(docket_key(session))
+    if scope is None and not docket.failed:  # a scope may be being erased, so its sessions are not named anew
+        for waiting in dict.fromkeys(waiter.session for waiter in docket.waiters):
+            await kernel.send(MOVE_UP, waiting, session=JUDGED)
 
 
 def _classifier(config: Config) -> str:

@@ -52,6 +52,8 @@ class Batches:
         for each in (key, *keys):
             turn.state.delete(each)
         await self._timers.cancel(turn, key)
+        if not events:  # they have been erased
+            return
         first, depth = events[0], max(event.depth for event in events)
         trigger = batch.entry.trigger()
         templates = {name: getattr(batch.entry, name) for name in ("session", "scope", "reply")}

@@ -10,15 +10,14 @@ import msgspec
 from quiesce import Event, Handler, InvalidInput, Kernel, Tool, Trigger, Turn, convert
 from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.control import JUDGE, Expressions, MissingField, Timers
-from quiesce.contracts.keys import Cleanup
 
 from ._batches import Batches
 from ._entry import FILTERS, JUDGED, SETTLED, Entry, key_of
 from ._judge import judge
 from ._judging import DECIDED, Case, Decision, Docket, Waiter, docket_key, judge_mounts, judge_session, pass_on, text_of
-from ._lines import LINES, Line, Place
+from ._lines import Line, Place
 
-GATE, EXPLAIN, _MOVE_UP = "triggers.gate", "triggers.explain", "triggers.move_up"
+GATE, EXPLAIN, MOVE_UP = "triggers.gate", "triggers.explain", "triggers.move_up"
 _HELD = r"(?:scopes/[^/]+/)?triggers/(debounce|batch)/[^/]+/[^/]+"
 _AT_ONCE = 50  # events that one turn lets out of a line
 
@@ -61,7 +60,7 @@ class Gate:
             Handler(GATE, self._filter),
             Handler(SETTLED, self._release),
             Handler(DECIDED, self._decide),
-            Handler(_MOVE_UP, lambda turn, event: self._move_up(turn, event.data_as(str))),
+            Handler(MOVE_UP, lambda turn, event: self._move_up(turn, event.data_as(str))),
             Handler(EXPLAIN, self._explain, retries=0),
             *judge_mounts(self._model),
         ]
@@ -73,17 +72,18 @@ class Gate:
         if turn.session != JUDGED:
             return await self._let_through(turn, entry, event)
         line = Line(turn, session := _session_of(entry, event))
+        asked = None
         if entry.rule:
-            await self._have_judged(turn, entry, event, session)
+            asked = await self._have_judged(turn, entry, event, session)
         elif await line.is_empty():
             return await self._let_through(turn, entry, event)
         else:
             await line.join(Place(entry, event))
-        await self._move_up(turn, session)
+        await self._move_up(turn, session, asked)
         return "passed to the judge of its rule" if entry.rule else "held behind an event that was being judged"
 
-    async def _have_judged(self, turn: Turn, entry: Entry, event: Event, session: str) -> None:
-        """An event's turns at the gate follow each other, so the first has all its rules of one scope judged."""
+    async def _have_judged(self, turn: Turn, entry: Entry, event: Event, session: str) -> str:
+        """Returns the judge. An event's turns here follow each other, so the first has all its rules judged."""
         from quiesce.admin import session_status
 
         assert entry.rule
@@ -96,6 +96,7 @@ class Gate:
             pass_on(turn, JUDGE, name, Case(session, entry.target, event, docket.rules), scope)
         docket.waiters.append(Waiter(entry, session, await Line(turn, session).join(Place(judge=name))))
         turn.state.put(docket_key(name), docket)
+        return name
 
     async def _decide(self, turn: Turn, message: Event) -> None:
         decision = message.data_as(Decision)
@@ -116,16 +117,27 @@ class Gate:
         for session in dict.fromkeys(waiter.session for waiter in decided):
             await self._move_up(turn, session)
 
-    async def _move_up(self, turn: Turn, session: str) -> None:
+    async def _is_deciding(self, turn: Turn, judge: str) -> bool:
+        """A judge whose session has been deleted has lost its docket too. One that has failed may not have said so."""
+        from quiesce.admin import session_status
+
+        if await turn.state.get(docket_key(judge)) is None:
+            return False
+        return (await session_status(self._kernel, judge)).state not in ("failed", "cancelled")
+
+    async def _move_up(self, turn: Turn, session: str, asked: str | None = None) -> None:
+        """`asked` is a judge that this very turn asks, and that has therefore yet to hear of it."""
         line = Line(turn, session)
         for _ in range(_AT_ONCE):
-            # A judge whose session has been deleted has lost its docket too, and will never decide.
-            if not (place := await line.first()) or (place.judge and await turn.state.get(docket_key(place.judge))):
+            place = await line.first()
+            if place is None:
+                return
+            if place.judge and (place.judge == asked or await self._is_deciding(turn, place.judge)):
                 return
             await line.drop_first()
             if place.entry and place.event and not await self._cooling(turn, place.entry, place.event):
                 await self._let_through(turn, place.entry, place.event)
-        pass_on(turn, _MOVE_UP, JUDGED, session)
+        pass_on(turn, MOVE_UP, JUDGED, session)
 
     async def _let_through(self, turn: Turn, entry: Entry, event: Event) -> str:
         if entry.debounce:
@@ -216,27 +228,6 @@ class Gate:
             except InvalidInput as error:
                 rows.append(row | {"why": f"it would be a dead letter: {error}"})
         return rows
-
-
-async def erase_filtered(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
-    """The gate's sessions hold events of every scope, and those that it refused are held nowhere else."""
-    from quiesce.admin import triggers
-
-    gated = [each.options[FILTERED_OPTION] for each in await triggers(kernel) if each.handler == GATE]
-    targets = [convert(entry, Entry).trigger() for entry in gated]
-
-    def is_for_scope(event: Event) -> bool:
-        for target in targets:
-            with suppress(InvalidInput):
-                if target.scope and target.matches(event.subject) and event.render(target.scope) == scope:
-                    return True
-        return False
-
-    await cleanup.drop_events(is_for_scope, [FILTERS, JUDGED])
-    places = {
-        key: each for key, each in (await kernel.scan(LINES)).items() if isinstance(each, dict) and "event" in each
-    }
-    await cleanup.delete(*(key for key, each in places.items() if is_for_scope(convert(each["event"], Event))))
 
 
 def _scope_of(entry: Entry, event: Event) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Event, Handler, Tool, Trigger, Turn
+from quiesce import Event, Handler, Kernel, Tool, Trigger, Turn, TurnRecord, hookimpl
 from quiesce.contracts.control import JUDGE, OnBehalf
 from quiesce.contracts.names import child_session
 
@@ -59,6 +59,25 @@ def pass_on(turn: Turn, handler: str, session: str, data: Any, scope: str | None
     """An event with an id keeps its depth, so judging takes nothing from a chain's length."""
     event = Event(handler, data, turn.new_id(), turn.now(), turn.event.id, turn.event.depth, scope or turn.scope)
     turn.deliver(Trigger(handler, ">", handler, literal(session), scope and literal(scope)), event)
+
+
+def giving_up_hook(kernel: Kernel) -> Any:
+    """A guard may deny a judge before it has registered its undo call, or deny that call, or its decision."""
+
+    @hookimpl
+    async def after_edge(session: str, record: TurnRecord) -> None:
+        if record.status == "committed":
+            return
+        judge = None
+        if record.handler == JUDGE:
+            judge = session
+        elif record.handler == DECIDED and record.event.data_as(Decision).event:
+            judge = record.event.data_as(Decision).judge
+        docket = judge and await kernel.get(docket_key(judge), type=Docket)
+        if judge and docket and not docket.failed:
+            await kernel.send(DECIDED, Decision(judge), session=JUDGED)
+
+    return after_edge
 
 
 def judge_mounts(model: str) -> list[Handler | Tool]:

@@ -1,0 +1,79 @@
+"""Taking a scope's events out of wherever the filters hold them."""
+
+import re
+from contextlib import suppress
+
+import msgspec
+
+from quiesce import Event, InvalidInput, Kernel, Transaction, convert
+from quiesce.contracts.agent import FILTERED_OPTION
+from quiesce.contracts.control import JUDGE
+from quiesce.contracts.keys import Cleanup
+
+from ._entry import FILTERS, JUDGED, Entry
+from ._gate import GATE
+from ._judging import DECIDED
+
+_IN_A_BATCH = re.compile(r"(?:scopes/[^/]+/)?triggers/batch/[^/]+/[^/]+/\d+")
+_HELD_ALONE = re.compile(r"(?:scopes/[^/]+/)?triggers/(?:debounce|lines)/[^/]+/[^/]+")
+
+
+class _Holder(msgspec.Struct):
+    """A debounced event, a place in a line, a case or a decision."""
+
+    event: Event | None = None
+
+
+async def erase_filtered(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
+    """The gate's sessions hold events of every scope, and those that it refused are held nowhere else."""
+    from quiesce.admin import triggers
+
+    gated = [each.options[FILTERED_OPTION] for each in await triggers(kernel) if each.handler == GATE]
+    targets = [convert(entry, Entry).trigger() for entry in gated]
+
+    def is_for_scope(event: Event) -> bool:
+        for target in targets:
+            with suppress(InvalidInput):
+                if target.scope and target.matches(event.subject) and event.render(target.scope) == scope:
+                    return True
+        return event.subject in (JUDGE, DECIDED) and _holds_owned(event.data, cleanup)
+
+    await cleanup.drop_events(is_for_scope, [FILTERS, JUDGED])
+    await _delete_judges(kernel, scope, cleanup)
+    for key in await kernel.scan(type=msgspec.Raw):
+        if _IN_A_BATCH.fullmatch(key) or _HELD_ALONE.fullmatch(key):
+            await _drop_if_owned(kernel, key, cleanup)
+
+
+def _holds_owned(value: object, cleanup: Cleanup) -> bool:
+    with suppress(InvalidInput):
+        event = convert(value, _Holder).event
+        return event is not None and cleanup.owns(event)
+    return False
+
+
+async def _drop_if_owned(kernel: Kernel, key: str, cleanup: Cleanup) -> None:
+    """A transaction, since the gate may put another's event under the same key meanwhile."""
+
+    async def drop(keys: Transaction) -> None:
+        if _IN_A_BATCH.fullmatch(key):
+            is_owned = any(map(cleanup.owns, await keys.get(key, [], type=list[Event])))
+        else:
+            is_owned = _holds_owned(await keys.get(key), cleanup)
+        if is_owned:
+            keys.delete(key)
+
+    await kernel.transact(drop)
+
+
+async def _delete_judges(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
+    """Those that judge its events for a trigger of no scope, or of another. Its own go with its other sessions."""
+    from quiesce import admin
+
+    for judge in await admin.find_sessions(kernel, handler=JUDGE):
+        if judge.scope == scope:
+            continue
+        cases = [judge.event] if judge.event else [turn.event for turn in await kernel.history(judge.name, limit=1)]
+        if any(_holds_owned(case.data, cleanup) for case in cases):
+            with suppress(InvalidInput):  # retention was quicker
+                await admin.delete_session(kernel, judge.name, undo=False)
