@@ -21,6 +21,7 @@ from ._timers import pending_timers
 from ._waits import end_of
 
 _FIRST_LOOK = 0.02  # also how long a held turn stays awake, in case it is called at once
+_MANY_HOLDS = 8
 _TELL_AFTER = 5.0
 _EXCUSED_FOR = 0.05  # seconds that a task gets before it is passed over, by `Turn.park_with_calls`
 _EFFORTS = (300, 5000, 100_000)  # of the searches for a task at work, while nothing stirs
@@ -41,6 +42,8 @@ class Watch:
         self._loop = attempt.runtime.loop
         self._began = 0.0
         self._last_look = 0.0
+        self._holds = 0
+        self._holds_since = 0.0  # when their number last changed
         self._has_told = False
         self._at_work: Task | None = None
         self._next_search = 0.0
@@ -69,6 +72,9 @@ class Watch:
         while (flight.waiters or flight.stragglers) and not (flight.stop or self._handler.done()):
             changed = flight.changed.next
             is_quiet = await self._is_quiet()
+            if is_quiet and (left := self._time_left_for_holds()) > 0:
+                await changed.wait(min(left, POLL))
+                continue
             if is_quiet and self._is_all_at_rest():
                 if self._move_stragglers(math.inf):
                     continue
@@ -140,6 +146,20 @@ class Watch:
         return bool(impatient)
 
     # Parking
+
+    def _time_left_for_holds(self) -> float:
+        """A rerun, or a look, must ask about each held call again. So both wait longer, the more there are."""
+        flight = self._flight
+        holds = len(flight.waiters)
+        if holds < _MANY_HOLDS or flight.stragglers or not all(each.wait.held for each in flight.waiters.values()):
+            return 0.0
+        if self._is_near_its_deadline():
+            return 0.0
+        now = self._loop.time()
+        if holds != self._holds:
+            self._holds = holds
+            self._holds_since = now
+        return self._holds_since + holds * _FIRST_LOOK - now
 
     def _may_park(self) -> bool:
         flight = self._flight

@@ -3,6 +3,7 @@ import logging
 import threading
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
+from random import Random
 
 import anyio
 import pytest
@@ -378,3 +379,123 @@ async def test_an_agent_that_reads_a_busy_counter_under_a_rate_commits_and_repea
             assert (await kernel.run("agent:default", "Count")).result["text"] == "done"
         tasks.cancel_scope.cancel()
     assert len(asked) <= 12  # it needs 4
+
+
+@pytest.mark.parametrize("seed", range(24))
+async def test_calls_that_nest_under_limits_that_overlap_all_end(gauge, seed):
+    random = Random(seed)
+
+    @tool(effect=random.choice(["none", "once"]))
+    async def mail_send(n: int) -> None:
+        with gauge.inside(n, "send"):
+            await anyio.sleep(0.1)
+
+    @tool(effect=random.choice(["none", "once", "once"]))
+    async def mail_digest(turn: Turn, n: int, pause: float) -> None:
+        await anyio.sleep(pause)
+        await turn.call("mail_send", {"n": n})
+
+    @handler
+    async def work(turn: Turn, event: Event):
+        await asyncio.gather(*(turn.call(name, args) for name, args in event.data))
+
+    def call(n):
+        return random.choice([("mail_send", {"n": n}), ("mail_digest", {"n": n, "pause": random.choice([0, 0.3])})])
+
+    first, second = random.sample("ab", 2)
+    limits = [
+        {"tool": "mail_*", "concurrency": 2, "name": first},
+        {"tool": "mail_send", "concurrency": 1, "name": second, "key": random.choice(["", "scope"])},
+    ]
+    size = random.choice([1, 3])
+    async with two_workers(limits, work, mail_send, mail_digest) as kernel:
+        for start in range(0, 9, size):
+            await kernel.send("test.work", [call(n) for n in range(start, start + size)])
+        with anyio.fail_after(20):
+            await kernel.idle()
+    assert sorted(n for _, n in gauge.starts) == [*range(9)] and gauge.peak["send"] == 1
+
+
+async def test_a_call_that_one_limit_holds_keeps_no_place_in_another(crm, gauge):
+    @tool
+    async def crm_look() -> None: ...
+
+    @handler
+    async def look(turn: Turn):
+        await turn.call("crm_look")
+
+    limits = [{"tool": "crm*", "concurrency": 2, "name": "all"}, {"tool": "crm", "concurrency": 1}]
+    async with worker(new_store(), limits, work, crm, look, crm_look) as kernel:
+        for n in range(4):
+            await kernel.send("test.work", {"n": n, "seconds": 10})
+        for _ in range(3):
+            await anyio.sleep(9)
+            with anyio.fail_after(0.1):
+                await kernel.run("test.look")
+
+
+@pytest.mark.parametrize("key", ["", "args.account"])
+async def test_a_held_call_whose_arguments_change_keeps_no_permit_idle(crm, gauge, key):
+    @handler
+    async def work(turn: Turn):
+        n = await turn.state.get("n", 0)
+        await turn.call("crm", {"n": n, "account": str(n // 4), "seconds": 0.1})
+        turn.state.add("n")
+
+    async with two_workers([{"tool": "crm", "concurrency": 1, "key": key}], work, crm) as kernel:
+        await asyncio.gather(*(kernel.run("test.work") for _ in range(12)))
+        assert await kernel.get("n") == 12 and anyio.current_time() < (12 if key else 2)
+
+
+async def test_the_held_calls_of_one_turn_cost_the_ledger_the_same_however_many_there_are(crm):
+    @handler
+    async def work(turn: Turn, event: Event):
+        await asyncio.gather(*(turn.call("crm", {"n": n}) for n in range(event.data)))
+
+    async def operations_a_call(count):
+        store = distant(new_store(), 0)
+        async with worker(store, [{"tool": "crm", "concurrency": 2}], work, crm) as kernel:
+            assert isinstance(await kernel.run("test.work", count), Committed)
+        return store.services[Counter].total() / count
+
+    assert await operations_a_call(100) < 1.3 * await operations_a_call(10)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+async def test_a_daily_rate_costs_an_idle_worker_the_same_however_many_keys_it_has(crm, calls):
+    async def idle_operations(keys):
+        store = distant(new_store(), 0)
+        limits = [{"tool": "crm", "key": "args.account", "rate": 1, "per": 86400}]
+        async with worker(store, limits, work, crm) as kernel:
+            for n in range(keys * calls):
+                await kernel.send("test.work", {"n": n, "account": str(n % keys), "seconds": 0})
+            await anyio.sleep(3)
+            before = store.services[Counter].total()
+            await anyio.sleep(24)
+            return store.services[Counter].total() - before
+
+    assert await idle_operations(100) < 1.2 * await idle_operations(20)
+
+
+async def test_a_long_rate_lets_a_turn_go_on_time_after_a_restart_and_leaves_nothing(crm, gauge):
+    limits = [{"tool": "crm", "key": "args.account", "rate": 1, "per": 100}]
+    async with worker(store := new_store(), limits, work, crm) as kernel:
+        for n in range(2):
+            await kernel.send("test.work", {"n": n})
+        await anyio.sleep(2)
+    async with worker(store, limits, work, crm) as kernel:
+        await anyio.sleep(240)
+        assert 100 <= gauge.starts[1][0] < 106 and not await kernel.scan()
+
+
+@pytest.mark.parametrize("key", ["scope", "session"])
+async def test_an_erasure_takes_the_buckets_that_are_named_after_its_scope(crm, key):
+    limits = [{"tool": "crm", "key": key, "rate": 1, "per": 86400}]
+    async with worker(store := new_store(), limits, work, crm) as kernel:
+        for scope in ("eve", "eve", "ann"):
+            await kernel.send("test.work", {"n": 0}, session=f"of-{scope}", scope=scope)
+        await anyio.sleep(3)
+        async with Kernel({"limits": limits}, role="client", driver=store, clock=anyio.current_time) as client:
+            await admin.erase(client, "eve")
+        left = str(await kernel.scan())
+        assert "ann" in left and "eve" not in left and not await kernel.scan("limits/tickets")

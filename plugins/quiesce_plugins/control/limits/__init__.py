@@ -10,11 +10,13 @@ import msgspec
 
 from quiesce import Call, Config, Kernel, Plugin, Turn, hookimpl, provide, settings, suggest
 from quiesce.contracts.agent import Hosted
+from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.limits import Limits, ModelLimits, Spending
 from quiesce.shared.sections import model_sections
 
 from ._limit import Limit
 from ._permits import Permits, open_permits
+from ._queues import bucket_name, keys_of
 
 
 @settings(top_level=True)
@@ -44,7 +46,7 @@ class _Limits:
 
 @provide
 async def limits(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> AsyncIterator[Limits]:
-    if not own.limits:
+    if not own.limits or kernel.role == "client":  # a client loads this only for an erasure
         yield _Limits(None, [])
         return
     named = _named(own.limits, config)
@@ -52,6 +54,19 @@ async def limits(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) 
     async with open_permits(kernel, named) as permits:
         _mount_hooks(plugin, permits, named)
         yield _Limits(permits, named)
+
+
+@hookimpl
+async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel, config: Config, own: Settings) -> None:
+    """A bucket is named after its key, and that of a long rate would outlast the scope."""
+    for limit in _named(own.limits, config):
+        keys = []
+        if limit.key == "scope":
+            keys = [scope]
+        elif limit.key == "session":
+            keys = await kernel.sessions(scope=scope)
+        for key in keys:
+            await cleanup.delete(*await keys_of(kernel, bucket_name(limit, key)))
 
 
 def _named(limits: list[Limit], config: Config) -> list[Limit]:

@@ -22,6 +22,9 @@ class Claim(msgspec.Struct, omit_defaults=True):
     expected: Spending = msgspec.field(default_factory=Spending)
     counts: bool = True  # towards a rate. A turn that resumes has been counted.
     lapsed: bool = False  # it was called and has not come, so its place is no longer kept
+    is_nested: bool = False  # the call that makes it holds a permit
+    misses: int = 0  # how often one limit has called it while another had no room
+    waits_elsewhere: bool = False  # its place here is kept while it queues at another bucket
 
 
 class Permit(msgspec.Struct):
@@ -43,6 +46,8 @@ class Bucket(msgspec.Struct, omit_defaults=True):
     calls: Window = []
     tokens: Window = []
     money: Window = []
+    has_nested: bool = False  # a nested claim has come since the bucket was last empty
+    due: float | None = None  # until then its queue cannot move, and nobody need look at it
 
     @property
     def queued(self) -> int:
@@ -61,7 +66,8 @@ class Bucket(msgspec.Struct, omit_defaults=True):
         self.tokens, self.money = _current(self.tokens, now, _MINUTE), _current(self.money, now, _MINUTE)
 
     def has_room(self, claim: Claim, *, behind_called: bool) -> bool:
-        limit, ahead = self.limit, [each for each in self.called.values() if behind_called and not each.lapsed]
+        limit = self.limit
+        ahead = [each for each in self.called.values() if behind_called and self._keeps_place_of(each)]
         if limit.concurrency and len(self.permits) + len(ahead) >= limit.concurrency:
             return False
         if limit.rate and claim.counts and _total(self.calls) + sum(each.counts for each in ahead) >= limit.rate:
@@ -72,6 +78,10 @@ class Bucket(msgspec.Struct, omit_defaults=True):
         if not _fits(claim.expected.tokens, tokens, limit.tokens_per_minute):
             return False
         return _fits(claim.expected.money, money, limit.money_per_minute)
+
+    def _keeps_place_of(self, claim: Claim) -> bool:
+        """One that waits elsewhere may wait for the very permit that a nested claim's caller holds."""
+        return not claim.lapsed and not (claim.waits_elsewhere and self.has_nested)
 
     def grant(self, id: str, claim: Claim, worker: str, now: float) -> None:
         limit = self.limit

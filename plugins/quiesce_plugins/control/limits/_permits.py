@@ -5,6 +5,7 @@ import contextvars
 import logging
 import math
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
@@ -17,9 +18,9 @@ from quiesce import Kernel, LedgerError, Transaction, Turn
 from quiesce.contracts.keys import segment
 from quiesce.contracts.limits import Spending
 
-from ._bucket import Claim
+from ._bucket import Bucket, Claim
 from ._limit import Limit
-from ._queues import Held, Queues, bucket_name, call_key
+from ._queues import BUCKETS, Held, Queues, bucket_name, call_key
 from ._sweeper import Sweeper
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ logger = logging.getLogger("quiesce")
 
 # A held turn looks again by itself after as long as it has waited, within these bounds, in case its limit is gone.
 _SOONEST_LOOK, _LATEST_LOOK = 30.0, 600.0
+_SOONEST_WATCH = 0.1
+_LATEST_WATCH = 0.5
 _WARN_EVERY = 60.0
 _inside: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("inside", default=frozenset())
 
@@ -39,6 +42,8 @@ class Permits:
         self._limits = {limit.name: limit for limit in limits}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._awake: dict[str, anyio.Event] = {}  # by ticket, for those whose turns are not parked
+        self._awake_at = Counter[str]()  # how many of those each bucket holds. It is here while a task watches it.
+        self._present: set[str] = set()  # the tickets of the calls that run or are held here
         self._looks: dict[str, float] = {}
         self._warned: dict[str, float] = {}
 
@@ -57,13 +62,16 @@ class Permits:
         # A call shares the permit of one that encloses it. If it needed its own, the two could wait for each other.
         wanted = {name: limit for name, (limit, _) in keys.items() if name not in _inside.get()}
         claim = Claim(segment(ticket), turn.session, turn.id, expected or Spending(), counts)
+        claim.is_nested = bool(_inside.get())
+        self._present.add(claim.ticket)
         id, spent, may_hold = uuid.uuid4().hex[:16], Spending(), False
         try:
             while wanted:
                 self.out.add(id)
                 may_hold = True
                 await asyncio.sleep(0)  # so that the permit of the call before this one goes back first
-                if not (held := await self.change(wanted, lambda each: each.take(id, self.worker, claim, wanted))):
+                held = await self.change(wanted, lambda each: each.take(id, self.worker, claim, wanted, self._present))
+                if not held:
                     break
                 self.out.discard(id)
                 may_hold = False
@@ -74,6 +82,7 @@ class Permits:
             finally:
                 _inside.reset(token)
         finally:
+            self._present.discard(claim.ticket)
             if may_hold:  # in a task, so that the call's result is not kept waiting, and a cancel cannot stop it
                 self._start(self._give_back, turn, wanted, id, spent)
 
@@ -88,25 +97,38 @@ class Permits:
             logger.log(logging.INFO if quiet else logging.WARNING, message, claim.session, name, held.ahead)
         timeout = min(max(self._kernel.clock() - held.since, _SOONEST_LOOK), _LATEST_LOOK)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch, claim.ticket, tasks.cancel_scope, name="idle: a limit")
+            tasks.start_soon(self._until_called, claim.ticket, held.bucket, tasks.cancel_scope, name="idle: a limit")
             if isinstance(turn, Turn):
                 await turn.hold(call_key(claim.ticket), timeout=timeout, reason=("limit", name))
             else:  # the turn is in another process, and cannot be parked from here
                 await anyio.sleep(timeout)
             tasks.cancel_scope.cancel()
 
-    async def _watch(self, ticket: str, holding: anyio.CancelScope) -> None:
+    async def _until_called(self, ticket: str, bucket: str, holding: anyio.CancelScope) -> None:
         called = self._awake[ticket] = anyio.Event()
-        pause = 0.05
+        if bucket not in self._awake_at:
+            self._start(self._watch, bucket)
+        self._awake_at[bucket] += 1
         try:
-            while not called.is_set():
-                with anyio.move_on_after(pause := min(pause * 2, 1.0)):
-                    await called.wait()
-                if called.is_set() or await self._retrying(lambda: self._kernel.get(call_key(ticket))) is not None:
-                    break
+            await called.wait()
             holding.cancel()
         finally:
             self._awake.pop(ticket, None)
+            self._awake_at[bucket] -= 1
+
+    async def _watch(self, name: str) -> None:
+        """Hear whom other workers call. One look serves all who are held at a bucket, however many they are."""
+        pause = _SOONEST_WATCH
+        await anyio.sleep(pause)
+        while self._awake_at[name]:
+            bucket = await self._retrying(lambda: self._kernel.get(BUCKETS + name, type=Bucket))
+            pause = min(pause * 2, _LATEST_WATCH)
+            for claim in bucket.called.values() if bucket else ():
+                if claim.ticket in self._awake and not claim.waits_elsewhere:
+                    self._awake[claim.ticket].set()
+                    pause = _SOONEST_WATCH
+            await anyio.sleep(pause)
+        del self._awake_at[name]
 
     async def _give_back(self, turn: Turn, names: Collection[str], id: str, spent: Spending) -> None:
         while isinstance(turn, Turn) and turn.in_thread:

@@ -1,7 +1,7 @@
 """Each change to the buckets and their queues is one transaction, which touches a few keys however many wait."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -12,9 +12,15 @@ from quiesce.contracts.limits import Spending
 from ._bucket import Bucket, Claim
 from ._limit import Limit
 
+if TYPE_CHECKING:
+    from quiesce.admin import SessionStatus
+
 BUCKETS = "limits/buckets/"
 BUSY = "limits/busy/"  # the buckets that someone waits for
+DUE = "limits/due/"  # but for those that only time can change, which are here, by that time
 _CALLED_AT_ONCE = 32
+_MISSES = 2  # after this many a claim keeps its places, or it could go back and forth for ever
+_LONG_WAIT = 60.0
 
 
 class Ticket(msgspec.Struct):
@@ -40,6 +46,10 @@ def call_key(ticket: str) -> str:
     return f"limits/called/{ticket}"
 
 
+def due_key(time: float, bucket: str = "") -> str:
+    return f"{DUE}{time:017.3f}/{bucket}"
+
+
 def _ticket_key(ticket: str) -> str:
     return f"limits/tickets/{ticket}"
 
@@ -56,12 +66,12 @@ class Queues:
         self.look_again: dict[str, float] = {}  # by bucket, in how many seconds its queue may move by itself
         self._kernel, self._keys, self._limits, self._now = kernel, keys, limits, kernel.clock()
         self._buckets: dict[str, Bucket] = {}
-        self._as_read: dict[str, tuple[bytes, bool]] = {}
+        self._as_read: dict[str, tuple[bytes, str | None]] = {}
 
     async def bucket(self, name: str, limit: Limit | None = None) -> Bucket | None:
         if name not in self._buckets:
             found: Bucket | None = await self._keys.get(BUCKETS + name, type=Bucket)
-            self._as_read[name] = _summary(found)
+            self._as_read[name] = _summary(name, found)
             if (found := found or (Bucket(limit) if limit else None)) is None:
                 return None
             self._buckets[name] = found
@@ -69,8 +79,13 @@ class Queues:
             found.pass_time(self._now)
         return self._buckets[name]
 
-    async def take(self, id: str, worker: str, claim: Claim, wanted: Mapping[str, Limit]) -> Held | None:
-        """Take a permit of every bucket, or else of none, and queue at the first that has no room."""
+    async def take(
+        self, id: str, worker: str, claim: Claim, wanted: Mapping[str, Limit], present: Container[str]
+    ) -> Held | None:
+        """Take a permit of every bucket, or else of none, and queue at the first that has no room.
+
+        `present` are the tickets of the calls that this process is running or holding.
+        """
         buckets = {name: bucket for name, limit in wanted.items() if (bucket := await self.bucket(name, limit))}
         if any(id in bucket.permits for bucket in buckets.values()):  # an earlier try landed after all
             return None
@@ -78,16 +93,21 @@ class Queues:
             if ticket.bucket in buckets:
                 return Held(ticket.bucket, ticket.since)
             self._keys.delete(_ticket_key(claim.ticket))
-        if (since := await self._keys.get(call_key(claim.ticket))) is not None:
-            self._keys.delete(call_key(claim.ticket))
-        was_called = {name for name, bucket in buckets.items() if bucket.called.pop(claim.ticket, None)}
+        called_as = _called_as(claim, buckets.values(), present)
+        if (since := await self._keys.get(call_key(called_as))) is not None:
+            self._keys.delete(call_key(called_as))
+        calls = {name: bucket.called.pop(called_as) for name, bucket in buckets.items() if called_as in bucket.called}
+        claim = msgspec.structs.replace(claim, misses=max((each.misses + 1 for each in calls.values()), default=0))
         passed: list[Bucket] = []
         for name, bucket in buckets.items():
-            if newcomer := name not in was_called:
+            bucket.has_nested |= claim.is_nested
+            if newcomer := name not in calls:
                 await self._call_next(name, bucket)
             if (newcomer and bucket.queued) or not bucket.has_room(claim, behind_called=newcomer):
-                for earlier in passed:  # it keeps its place in these, or it could go back and forth for ever
-                    earlier.called[claim.ticket] = claim
+                for earlier in passed:
+                    # A place that is kept for a key holds back that key alone, and keeps its queue in order.
+                    if earlier.limit.key or claim.misses > _MISSES:
+                        earlier.called[claim.ticket] = msgspec.structs.replace(claim, waits_elsewhere=True)
                 return self._enqueue(name, bucket, claim, since, at_front=not newcomer)
             passed.append(bucket)
         for bucket in passed:
@@ -109,27 +129,42 @@ class Queues:
             if bucket := await self.bucket(name):
                 bucket.give_back(id, spent, self._now)
 
-    async def tidy(self, name: str, lost: Iterable[str], late: Iterable[str]) -> None:
-        """Take back `lost` permits, stop keeping the places of `late` tickets, and forget the turns that have ended."""
+    async def tidy(self, name: str, lost: Iterable[str], late: Container[str]) -> None:
+        """Take back `lost` permits, and stop keeping the places of `late` tickets and of those that will not come."""
         if (bucket := await self.bucket(name)) is None:
             return
         for id in lost:
             bucket.give_back(id, None, self._now)
-        for claim in [bucket.called[ticket] for ticket in late if ticket in bucket.called]:
-            if not await self._is_unfinished(claim):
+        for claim in list(bucket.called.values()):
+            status = await self._status_of(claim)
+            if status.turn != claim.turn:
                 del bucket.called[claim.ticket]
                 self._keys.delete(call_key(claim.ticket))
-            elif await self._keys.get(_ticket_key(claim.ticket)) is None:  # or it queues at another bucket
+            elif await self._keys.get(_ticket_key(claim.ticket)) is not None:
+                claim.waits_elsewhere = True
+            elif claim.ticket in late:
                 claim.lapsed = True
+            elif status.state == "waiting" and call_key(claim.ticket) not in [wait.key for wait in status.waits]:
+                claim.lapsed = True  # its turn has run again, and has been parked for something else
 
     async def save(self) -> None:
         for name, bucket in self._buckets.items():
             await self._call_next(name, bucket)
-            (before, was_busy), (now, is_busy) = self._as_read[name], _summary(None if bucket.is_empty else bucket)
+            bucket.due = self._due(name, bucket)
+            before, old_listing = self._as_read[name]
+            now, listing = _summary(name, None if bucket.is_empty else bucket)
             if now != before:
                 self._set(BUCKETS + name, msgspec.Raw(now) if now else None)
-            if is_busy != was_busy:
-                self._set(BUSY + name, is_busy or None)
+            if old_listing and old_listing != listing:
+                self._keys.delete(old_listing)
+            if listing and listing != old_listing:
+                self._keys.put(listing, True)
+
+    def _due(self, name: str, bucket: Bucket) -> float | None:
+        waits_for_time = bucket.queued and self.look_again.get(name) and not (bucket.permits or bucket.called)
+        if waits_for_time and bucket.limit.per > _LONG_WAIT:
+            return bucket.next_change
+        return None
 
     def _set(self, key: str, value: object) -> None:
         if value is None:
@@ -150,7 +185,7 @@ class Queues:
             ticket = await self._keys.get(_ticket_key(claim.ticket), type=Ticket) if claim else None
             if claim and ticket and (ticket.bucket, ticket.number) == (name, bucket.first):
                 self._keys.delete(_ticket_key(claim.ticket))
-                if await self._is_unfinished(claim):
+                if (await self._status_of(claim)).turn == claim.turn:
                     bucket.called[claim.ticket] = claim
                     self._keys.put(call_key(claim.ticket), ticket.since)
                     self.called.append(claim.ticket)
@@ -158,11 +193,45 @@ class Queues:
             bucket.first += 1
         self.look_again[name] = 0
 
-    async def _is_unfinished(self, claim: Claim) -> bool:
+    async def _status_of(self, claim: Claim) -> "SessionStatus":
         from quiesce.admin import session_status
 
-        return (await session_status(self._kernel, claim.session)).turn == claim.turn
+        return await session_status(self._kernel, claim.session)
 
 
-def _summary(bucket: Bucket | None) -> tuple[bytes, bool]:
-    return (msgspec.json.encode(bucket), bool(bucket.queued or bucket.called)) if bucket else (b"", False)
+async def keys_of(kernel: Kernel, name: str) -> list[str]:
+    """All that the ledger holds for a bucket. Its own key comes last."""
+    bucket: Bucket | None = await kernel.get(BUCKETS + name, type=Bucket)
+    if bucket is None:
+        return []
+    places = [_place_key(name, number) for number in range(bucket.first, bucket.end)]
+    keys = [*places, *map(call_key, bucket.called)]
+    for place in places:
+        claim = await kernel.get(place, type=Claim)
+        if claim:
+            keys.append(_ticket_key(claim.ticket))
+    _, listing = _summary(name, bucket)
+    if listing:
+        keys.append(listing)
+    return [*keys, BUCKETS + name]
+
+
+def _called_as(claim: Claim, buckets: Iterable[Bucket], present: Container[str]) -> str:
+    """A ticket follows its call's arguments, which may change when the turn runs again. It keeps the turn's place."""
+    own = [each for bucket in buckets for each in bucket.called.values() if each.turn == claim.turn]
+    if any(each.ticket == claim.ticket for each in own):
+        return claim.ticket
+    left_behind = (each.ticket for each in own if each.ticket not in present and not each.waits_elsewhere)
+    return next(left_behind, claim.ticket)
+
+
+def _summary(name: str, bucket: Bucket | None) -> tuple[bytes, str | None]:
+    """Its value, and the key under which the sweeper finds it, if someone waits for it."""
+    if bucket is None:
+        return b"", None
+    listing = None
+    if bucket.due is not None:
+        listing = due_key(bucket.due, name)
+    elif bucket.queued or bucket.called:
+        listing = BUSY + name
+    return msgspec.json.encode(bucket), listing

@@ -13,16 +13,18 @@ from itertools import count
 from typing import Any
 
 import anyio
+import msgspec
 
 from quiesce import Kernel, LedgerError
 
 from ._bucket import Bucket
-from ._queues import BUCKETS, BUSY, Queues
+from ._queues import BUCKETS, BUSY, DUE, Queues, due_key
 
 _BEATS = "limits/workers/"
 _LOOKS_A_LEASE = 4
 _TIDY_EVERY = 16  # looks. Buckets that nobody waits for are in no hurry.
 _PAGE = 200
+_TIDIED_AT_ONCE = 16
 Change = Callable[[Collection[str], Callable[[Queues], Awaitable[Any]]], Awaitable[Any]]
 
 
@@ -45,6 +47,8 @@ class Sweeper:
         self._kernel, self._worker, self._out, self._change = kernel, worker, out, change
         self.tick = kernel.config.data.get("worker", {}).get("lease", 5.0) / _LOOKS_A_LEASE
         self._often, self._seldom = _Sightings(), _Sightings()
+        self._tidied_to = ""
+        self._in_use: list[str] = []  # buckets that had permits out at the last tidying, and so need another look
 
     async def beat(self) -> None:
         key, beating = _BEATS + self._worker, False
@@ -64,27 +68,51 @@ class Sweeper:
             await anyio.sleep_until(due)
             in_time = anyio.current_time() < due + self.tick
             try:
-                await self._look_at_all(BUSY, self._often)
+                await self._look_at_busy()
+                await self._look_at_due()
                 if number % _TIDY_EVERY == 0:
-                    await self._look_at_all(BUCKETS, self._seldom)
+                    await self._tidy_some()
                     await self._drop_old_beats()
                     self._seldom.next_round()
             except LedgerError:
                 in_time = False
             self._often.next_round(forget=not in_time)
 
-    async def _look_at_all(self, collection: str, sightings: _Sightings) -> None:
+    async def _look_at_busy(self) -> None:
         after = ""
-        while page := await self._kernel.scan(collection, after=after, limit=_PAGE):
+        while page := await self._kernel.scan(BUSY, after=after, limit=_PAGE):
             beats = await self._kernel.scan(_BEATS)
             for after in page:
-                await self._look(after.removeprefix(collection), beats, sightings)
+                await self._look(after.removeprefix(BUSY), beats, self._often)
             if len(page) < _PAGE:
                 break
 
-    async def _look(self, name: str, beats: dict[str, str], sightings: _Sightings) -> None:
-        if (bucket := await self._kernel.get(BUCKETS + name, type=Bucket)) is None:
-            return
+    async def _look_at_due(self) -> None:
+        for key in await self._kernel.scan(DUE, before=due_key(self._kernel.clock()), limit=_PAGE):
+            await self._look(key.removeprefix(DUE).partition("/")[2], {}, self._often)
+
+    async def _tidy_some(self) -> None:
+        """The next few buckets, and more for as long as most of them turn out to be empty, and so are removed."""
+        beats = await self._kernel.scan(_BEATS)
+        names = self._in_use
+        self._in_use = []
+        while True:
+            page = await self._kernel.scan(BUCKETS, type=msgspec.Raw, after=self._tidied_to, limit=_TIDIED_AT_ONCE)
+            self._tidied_to = max(page) if len(page) == _TIDIED_AT_ONCE else ""
+            left = 0
+            for name in dict.fromkeys([*names, *(key.removeprefix(BUCKETS) for key in page)]):
+                bucket = await self._look(name, beats, self._seldom)
+                left += bucket is not None and not bucket.is_empty
+                if bucket and bucket.permits:
+                    self._in_use.append(name)
+            names = []
+            if not self._tidied_to or left > _TIDIED_AT_ONCE / 2:
+                return
+
+    async def _look(self, name: str, beats: dict[str, str], sightings: _Sightings) -> Bucket | None:
+        bucket: Bucket | None = await self._kernel.get(BUCKETS + name, type=Bucket)
+        if bucket is None:
+            return None
         others = {id: permit.worker for id, permit in bucket.permits.items() if id not in self._out}
         looks = {id: sightings.see((name, id, beats.get(_BEATS + worker))) for id, worker in others.items()}
         lost = [id for id, seen in looks.items() if seen > _LOOKS_A_LEASE + 1]
@@ -93,6 +121,8 @@ class Sweeper:
         if lost:
             message = 'the limit "%s" takes back %d permits from a worker that died or stalled'
             logging.getLogger("quiesce").warning(message, bucket.limit.name, len(lost))
+        bucket.pass_time(self._kernel.clock())
+        return bucket
 
     async def _drop_old_beats(self) -> None:
         for key, beat in (await self._kernel.scan(_BEATS)).items():
