@@ -424,9 +424,8 @@ class Run(Generic[M]):
     def typed_answer(self, output: Any, *, agent: str = "") -> Answer:
         """The answer for a typed output, which is refused if it would not come back the same."""
         copied = copy_json(output, "the agent's output")
-        data = dump_json(copied)
-        kept = msgspec.Raw(data) if copied is None else copied  # an answer leaves out an output of None
-        return Answer(self.last_words or data.decode(), kept, agent=agent)
+        text = self.last_words or dump_json(copied).decode()
+        return Answer(text, agent=agent).with_output(copied)
 
     def hand_off(self, agent: str) -> None:
         """Show that another of the framework's agents answers from the next step on."""

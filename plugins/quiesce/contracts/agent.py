@@ -59,6 +59,10 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     agent: str = ""  # that answered, if the one that was asked has handed the conversation on
     left_out: list[str] = []  # for the user, a sentence on each thing that the provider refused in this turn
 
+    def with_output(self, output: Any) -> "Answer":
+        """With a typed output. One of None is kept as `null`, or a parent would be given the text in its place."""
+        return msgspec.structs.replace(self, output=msgspec.Raw(b"null") if output is None else output)
+
     @property
     def shortfall(self) -> str | None:
         """Why it is no whole answer, if it is not."""

@@ -98,6 +98,8 @@ def _answer(asked: Agent, speaker: Speaker, reply: Reply, left_out: list[str]) -
     name = speaker.agent.name
     if reply.stop == "max_tokens":
         logger.warning('the answer of agent "%s" is cut short: raise max_tokens in [models.%s]', name, speaker.model)
-    return Answer(
-        reply.message.text, speaker.output.value, reply.stop, "" if speaker.agent is asked else name, left_out
-    )
+    successor = "" if speaker.agent is asked else name
+    answer = Answer(reply.message.text, stop=reply.stop, agent=successor, left_out=left_out)
+    if speaker.output.schema is None:
+        return answer
+    return answer.with_output(speaker.output.value)

@@ -42,8 +42,6 @@ class Output:
                 raise Permanent(f"the model's output is still invalid after one correction: {error}") from None
             self._corrected = True
             return Message("user", [Text(f"That output is invalid: {error}\nReply with only the corrected JSON.")])
-        if self.value is None:  # an answer leaves out an output of None, and a parent would then be given the text
-            self.value = msgspec.Raw(b"null")
         return None
 
 
