@@ -1,13 +1,18 @@
 """LangChain's features, alone and under `durable()`."""
 
+from contextlib import aclosing
+
 import httpx2
 import pytest
 from langchain.agents import create_agent
 from langchain.agents import middleware as theirs
 from langchain.agents.middleware import AgentState
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+from langchain.mcp import MCPAdapter
 from langchain.tools import ToolRuntime, tool
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_openai import OpenAI, OpenAIEmbeddings
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command
@@ -17,8 +22,19 @@ from quiesce_langchain._models import _amounts
 from quiesce import Output, PluginError
 from tests.kernel.rig import new_store
 from tests.plugins.adapters import on_langchain as rig
-from tests.plugins.adapters.differential import CARD, Case, CountingSuite, DifferentialSuite, Receipt, World, hosting
-from tests.plugins.adapters.recorded import serving_chat
+from tests.plugins.adapters.differential import (
+    CARD,
+    SHIPPING,
+    Case,
+    Features,
+    Receipt,
+    SameAsAloneSuite,
+    hosting,
+    tokens_in,
+)
+from tests.plugins.adapters.differential import world as world
+
+feature = Features()
 
 
 def agent(world, *middleware, model="gpt-4o", more=(), **options):
@@ -26,57 +42,70 @@ def agent(world, *middleware, model="gpt-4o", more=(), **options):
     return create_agent(rig.chat_model(world.url, model), [*world.tools(), *more], **options)
 
 
+@feature
 def parallel_tools(world):
     return Case(agent(world, system_prompt="Be brief."))
 
 
+@feature
 def typed_by_a_tool(world):
     return Case(agent(world, response_format=ToolStrategy(Receipt)))
 
 
+@feature
 def typed_by_the_provider(world):
     return Case(agent(world, response_format=ProviderStrategy(Receipt)), "hi")
 
 
+@feature
 def approvals(world):
     return Case(agent(world, theirs.HumanInTheLoopMiddleware({"refund": True})))
 
 
+@feature
 def dynamic_prompt(world):
     return Case(agent(world, theirs.dynamic_prompt(lambda request: f"{len(request.messages)} messages.")))
 
 
+@feature
 def return_direct(world):
     return Case(agent(world, more=[tool("direct", return_direct=True)(world.tools()[0])]), "direct {}")
 
 
+@feature
 def model_fallback(world):
     return Case(agent(world, theirs.ModelFallbackMiddleware(rig.chat_model(world.url, "gpt-4o")), model="down"))
 
 
+@feature
 def call_limits(world):
     return Case(agent(world, theirs.ToolCallLimitMiddleware(run_limit=2), theirs.ModelCallLimitMiddleware(run_limit=2)))
 
 
+@feature
 def pii_in_a_prompt(world):
     return Case(agent(world, theirs.PIIMiddleware("credit_card")), f"Mine is {CARD}", CARD)
 
 
+@feature
 def pii_in_a_result(world):
     pii = theirs.PIIMiddleware("credit_card", apply_to_tool_results=True)
     return Case(agent(world, pii), 'card {} ; refund {"euros": 5}', CARD)
 
 
+@feature
 def pii_in_a_reply(world):
     pii = theirs.PIIMiddleware("word", detector="Done", apply_to_input=False, apply_to_output=True)
     return Case(agent(world, pii), secret="Done")
 
 
+@feature
 def pii_blocked(world):
     pii = theirs.PIIMiddleware("credit_card", strategy="block", apply_to_tool_results=True)
     return Case(agent(world, pii), "card {}", CARD, fails_with="PIIDetectionError")
 
 
+@feature
 def a_wrapper_redacts(world):
     @theirs.wrap_model_call
     async def censor(request, handler):
@@ -86,6 +115,7 @@ def a_wrapper_redacts(world):
     return Case(agent(world, censor), secret="Done")
 
 
+@feature
 def a_tool_s_http_error(world):
     async def fetch() -> str:
         """Fetch."""
@@ -109,19 +139,23 @@ def helper(world, name="helper"):
     return rig.chat_model(world.url, name)
 
 
+@feature
 def summaries(world):
     summarising = theirs.SummarizationMiddleware(helper(world), trigger=("messages", 3), keep=("messages", 2))
     return Case(agent(world, summarising))
 
 
+@feature
 def tool_selection(world):
     return Case(agent(world, theirs.LLMToolSelectorMiddleware(model=helper(world, "selector"))), secret='"tools"')
 
 
+@feature
 def tool_emulation(world):
     return Case(agent(world, theirs.LLMToolEmulator(tools=["find"], model=helper(world))))
 
 
+@feature
 def a_model_in_sync_middleware(world):
     @theirs.before_agent
     def judge(state, runtime):
@@ -130,6 +164,7 @@ def a_model_in_sync_middleware(world):
     return Case(agent(world, judge), secret="Helped")
 
 
+@feature
 def an_agent_in_middleware(world):
     inner = create_agent(helper(world), middleware=[Durability()])
 
@@ -140,6 +175,7 @@ def an_agent_in_middleware(world):
     return Case(agent(world, judge), secret="Helped", options={"stream": "always"})
 
 
+@feature
 def a_subagent(world):
     inner = create_agent(helper(world))
 
@@ -150,6 +186,7 @@ def a_subagent(world):
     return Case(agent(world, more=[ask]), "ask {} ; find {}")
 
 
+@feature
 def a_sync_subagent(world):
     inner = create_agent(helper(world))
 
@@ -169,6 +206,7 @@ def flaky_tool(world):
     return flaky
 
 
+@feature
 def tool_retries(world):
     retrying = theirs.ToolRetryMiddleware(
         max_retries=1, retry_on=(KeyError,), initial_delay=0.01, on_failure=lambda error: "it failed"
@@ -176,30 +214,36 @@ def tool_retries(world):
     return Case(agent(world, retrying, more=[flaky_tool(world)]), "flaky {} ; find {}")
 
 
+@feature
 def tool_errors(world):
     handling = theirs.ToolErrorMiddleware(lambda error, request: type(error).__name__)
     return Case(agent(world, handling, more=[flaky_tool(world)]), "flaky {} ; find {}")
 
 
+@feature
 def model_retries(world):
     retrying = theirs.ModelRetryMiddleware(max_retries=1, initial_delay=0.01, on_failure=lambda error: "It is down.")
     return Case(agent(world, retrying, model="down"))
 
 
+@feature
 def a_to_do_list(world):
     prompt = 'write_todos {"todos": [{"content": "a", "status": "pending"}]} ; find {}'
     return Case(agent(world, theirs.TodoListMiddleware()), prompt)
 
 
+@feature
 def context_editing(world):
     return Case(agent(world, theirs.ContextEditingMiddleware(edits=[theirs.ClearToolUsesEdit(trigger=1, keep=1)])))
 
 
+@feature
 def tool_search(world):
     searching = theirs.ToolSearchMiddleware(searchable_tools=["refund"])
     return Case(agent(world, searching), 'tool_search {"query": "pay a customer back"} ; refund {"euros": 5}')
 
 
+@feature
 def a_jump(world):
     @theirs.before_model(can_jump_to=["end"])
     def stop(state, runtime):
@@ -209,6 +253,7 @@ def a_jump(world):
     return Case(agent(world, stop))
 
 
+@feature
 def state_and_commands(world):
     class State(AgentState):
         user: str
@@ -224,6 +269,7 @@ def state_and_commands(world):
     return Case(agent(world, more=[log_in, who], state_schema=State), "log_in {} ; who {}")
 
 
+@feature
 def a_store(world):
     async def note(runtime: ToolRuntime) -> str:
         """Note."""
@@ -233,63 +279,76 @@ def a_store(world):
     return Case(agent(world, more=[note], store=InMemoryStore()), "note {} ; find {}")
 
 
+@feature
 def bad_calls(world):
     return Case(agent(world), 'refund {"euros": "many"} & nothing {} ; find {}')
 
 
-FEATURES = [
-    parallel_tools,
-    typed_by_a_tool,
-    typed_by_the_provider,
-    approvals,
-    dynamic_prompt,
-    return_direct,
-    model_fallback,
-    call_limits,
-    pii_in_a_prompt,
-    pii_in_a_result,
-    pii_in_a_reply,
-    pii_blocked,
-    a_wrapper_redacts,
-    a_tool_s_http_error,
-    summaries,
-    tool_selection,
-    tool_emulation,
-    a_model_in_sync_middleware,
-    an_agent_in_middleware,
-    a_subagent,
-    a_sync_subagent,
-    tool_retries,
-    tool_errors,
-    model_retries,
-    a_to_do_list,
-    context_editing,
-    tool_search,
-    a_jump,
-    state_and_commands,
-    a_store,
-    bad_calls,
-]
+@feature
+def models_that_stream_or_block(world):
+    async def stream() -> str:
+        """Ask."""
+        return "".join([chunk.text async for chunk in helper(world).astream("why")])
+
+    def stream_in_a_thread() -> str:
+        """Ask."""
+        return "".join(chunk.text for chunk in helper(world).bind(seed=1).stream("why"))
+
+    async def block() -> str:
+        """Ask."""
+        return helper(world).invoke("why").text
+
+    return Case(agent(world, more=[stream, stream_in_a_thread, block]), "stream {} ; stream_in_a_thread {} ; block {}")
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-class TestFeatures(DifferentialSuite):
+@feature
+def middleware_after_ours(world):
+    @theirs.wrap_model_call
+    async def think_twice(request, handler):
+        await helper(world).ainvoke("why")
+        async for _ in helper(world).astream("how"):
+            pass
+        return await handler(request)
+
+    late = create_agent(rig.chat_model(world.url), world.tools(), middleware=[Durability(), think_twice])
+    return Case(late, "find {}", "Helped", options={"stream": "always"})
+
+
+@feature
+async def mcp_tools(world):
+    adapter = await world.stack.enter_async_context(MCPAdapter(f"{world.url}/mcp"))
+    return Case(agent(world, more=await adapter.list_tools()), SHIPPING)
+
+
+def on_responses(world, *more, **options):
+    model = rig.chat_model(world.url, "gpt-5", use_responses_api=True, **options)
+    return create_agent(model, [*world.tools(), *more], middleware=[Durability()], checkpointer=InMemorySaver())
+
+
+@feature
+def the_provider_s_own_tool(world):
+    return Case(on_responses(world, {"type": "web_search"}))
+
+
+@feature
+def compaction_within_a_reply(world):
+    return Case(on_responses(world, context_management=[{"type": "compaction", "compact_threshold": 1000}]))
+
+
+class TestSameAsAlone(SameAsAloneSuite):
     rig = rig
-
-
-class TestCounting(CountingSuite):
-    rig = rig
+    features = feature
+    lasting = (the_provider_s_own_tool, compaction_within_a_reply, summaries)
 
 
 @pytest.mark.parametrize(
     ("feature", "stream", "pieces"),
     [(dynamic_prompt, True, 2), (approvals, True, 2), (pii_in_a_prompt, True, 1), (pii_in_a_prompt, "always", 2)],
 )
-async def test_text_is_held_back_only_where_middleware_may_change_it(feature, stream, pieces):
-    with serving_chat(world := World()) as world.url:
-        case = Case(feature(world).agent, options={"stream": stream})
-        async with hosting(rig, case) as kernel, kernel.stream("shop", "hello") as updates:
-            assert len([update async for update in updates if isinstance(update, Output)]) == pieces
+async def test_text_is_held_back_only_where_middleware_may_change_it(world, feature, stream, pieces):
+    case = Case(feature(world).agent, options={"stream": stream})
+    async with hosting(rig, case) as kernel, kernel.stream("shop", "hello") as updates:
+        assert len([update async for update in updates if isinstance(update, Output)]) == pieces
 
 
 def test_anthropic_s_cache_writes_are_counted_by_how_long_they_last():
@@ -299,15 +358,14 @@ def test_anthropic_s_cache_writes_are_counted_by_how_long_they_last():
     assert [amounts[f"{name}_tokens"] for name in ("input", "cache_write", "cache_write_1h")] == [4000, 320, 300]
 
 
-async def test_a_decision_model_is_refused_at_loading():
-    with serving_chat(world := World()) as world.url:
-        judged = agent(world, theirs.AutoModeMiddleware(tools=["refund"], classifier=None))
-        with pytest.raises(PluginError, match="AutoModeMiddleware asks a decision model"):
-            async with hosting(rig, Case(judged)):
-                pass
+async def test_a_decision_model_is_refused_at_loading(world):
+    judged = agent(world, theirs.AutoModeMiddleware(tools=["refund"], classifier=None))
+    with pytest.raises(PluginError, match="AutoModeMiddleware asks a decision model"):
+        async with hosting(rig, Case(judged)):
+            pass
 
 
-async def test_a_secret_in_an_exception_s_attributes_is_not_journalled(monkeypatch):
+async def test_a_secret_in_an_exception_s_attributes_is_not_journalled(world, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "sk-very-secret-1234")
     store = new_store()
     stored = []
@@ -324,8 +382,57 @@ async def test_a_secret_in_an_exception_s_attributes_is_not_journalled(monkeypat
         raise error
 
     monkeypatch.setattr(store.ledger, "commit", noting)
-    with serving_chat(world := World()) as world.url:
-        case = Case(agent(world, more=[fetch]))
-        async with hosting(rig, case, config={"secrets": {"shop": {"env": "SHOP_KEY"}}}, driver=store) as kernel:
-            await kernel.run("shop", "fetch {}")
+    case = Case(agent(world, more=[fetch]))
+    async with hosting(rig, case, config={"secrets": {"shop": {"env": "SHOP_KEY"}}}, driver=store) as kernel:
+        await kernel.run("shop", "fetch {}")
     assert "Bearer" in str(stored) and "very-secret" not in str(stored)
+
+
+@pytest.mark.parametrize("way", ["in a tool", "in a sync tool", "in a prompt"])
+async def test_embeddings_are_estimated_and_priced(world, way):
+    model = OpenAIEmbeddings(
+        model="text-embedding-3-small", check_embedding_ctx_length=False, **rig.connection(world.url)
+    )
+    store = InMemoryVectorStore(model)
+    query = "word " * 400
+
+    async def search() -> str:
+        """Search."""
+        return str(await store.asimilarity_search(query))
+
+    def search_in_a_thread() -> str:
+        """Search."""
+        return str(store.similarity_search(query))
+
+    retrieving = theirs.dynamic_prompt(lambda request: str(store.similarity_search(query)))
+    searching = agent(world, *[retrieving] * (way == "in a prompt"), more=[search, search_in_a_thread])
+    prompt = {"in a tool": "search {}", "in a sync tool": "search_in_a_thread {}", "in a prompt": "hi"}[way]
+    async with hosting(rig, Case(searching)) as kernel:
+        ending = await kernel.run("shop", prompt)
+    [used] = [each.amounts for each in ending.usage if not each.amounts["output_tokens"]]
+    assert 500 <= used["input_tokens"] < 550 and used["cost"] == pytest.approx(used["input_tokens"] * 0.02 / 1e6)
+
+
+async def test_a_stream_that_its_reader_leaves_is_estimated(world):
+    async def peek() -> str:
+        """Ask."""
+        async with aclosing(helper(world).astream("word " * 400)) as chunks:
+            return (await anext(chunks)).text
+
+    async with hosting(rig, Case(agent(world, more=[peek]))) as kernel:
+        assert 530 <= tokens_in(await kernel.run("shop", "peek {}")) < 580
+
+
+@pytest.mark.parametrize(("name", "said"), [("complete", "OpenAI completes text"), ("follow", 'events(version="v3")')])
+async def test_a_request_that_cannot_be_counted_is_refused_by_name(world, name, said):
+    async def complete() -> str:
+        """Ask."""
+        return await OpenAI(**rig.connection(world.url)).ainvoke("why")
+
+    async def follow() -> str:
+        """Ask."""
+        return str(await helper(world).astream_events("why", version="v3"))
+
+    async with hosting(rig, Case(agent(world, more=[complete, follow]))) as kernel:
+        assert said in (await kernel.run("shop", f"{name} {{}}")).error
+    assert len(world.requests) == 1

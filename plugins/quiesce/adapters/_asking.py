@@ -8,9 +8,12 @@ import msgspec
 
 from quiesce import Turn
 from quiesce.contracts.messages import Message, Thinking
-from quiesce.contracts.model import Metered, Stop, ToolSpec
+from quiesce.contracts.model import Metered, Request, Stop, ToolSpec
+from quiesce.shared.backends import SAFETY_STOPS, estimate_usage
 
-from ._dialect import M
+from ._dialect import Dialect, M, Translator
+
+_CUT_SHORT = ("length", "max_tokens", "incomplete", "error", "context_exceeded", "model_context_window_exceeded")
 
 
 class Billed(NamedTuple):
@@ -68,6 +71,24 @@ class CountingListener:
                 self.meter.record_usage(**usage)
             else:
                 await self.meter.record_reply(provider, model, usage)
+
+
+def stop_for(*reasons: str | None) -> Stop:
+    """What the reasons that a provider or a framework gives for the end of one reply stand for."""
+    given = {reason.lower().partition(":")[0] for reason in reasons if reason}
+    if given.intersection(SAFETY_STOPS):
+        return "refusal"
+    return "max_tokens" if given.intersection(_CUT_SHORT) else "end"
+
+
+def estimated(dialect: Dialect[M], sent: list[M], said: list[M]) -> dict[str, float]:
+    """The usage of a request for which the provider gave none."""
+    return estimate_usage(Request(Translator(dialect).to_ours(sent)), characters_in(reply_in(dialect, said)))
+
+
+def reply_in(dialect: Dialect[M], messages: list[M]) -> Message:
+    ours = [message for message in map(dialect.to_ours, messages) if message and message.role == "assistant"]
+    return Message("assistant", [block for message in ours for block in message.content])
 
 
 def characters_in(message: Message) -> int:

@@ -1,5 +1,6 @@
 """Exceptions on their way through a call. The framework gets its own kind, and the kernel the call's error."""
 
+import re
 import sys
 from contextlib import suppress
 from functools import reduce
@@ -14,6 +15,8 @@ from quiesce.shared.backends import NO_STATUS, meaning_of, status_of
 from ._http_errors import StoredResponse, store
 
 REFUSED = "refused"  # the code of an error that a tool wrote for the model, and gave no code
+# How the Agents SDK tells of a reply that a limit has cut. Asked again, it would be paid for and cut again.
+_CUT_SHORT = re.compile(r"response\.incomplete|finish_reason='length'")
 
 
 class _Described(msgspec.Struct):
@@ -29,7 +32,7 @@ def of_model(error: Exception) -> CallError:
     told = _as_told(error)
     status = getattr(error, "status_code", None)
     named = getattr(error, "code", None) or getattr(error, "provider_error_code", None) or ""
-    if isinstance(error, NotImplementedError):
+    if isinstance(error, NotImplementedError) or _CUT_SHORT.search(told):
         status = NO_STATUS
     elif not isinstance(status, int) or status == 200:
         status = status_of(str(named or getattr(error, "type", None) or ""))

@@ -22,6 +22,7 @@ from ._history import History
 from ._run import Run
 from ._setup import Effect, Setup, service
 from ._transcript import HeldTranscript, Transcript
+from ._wrapping import count_imported_frameworks
 
 
 class Options(TypedDict, total=False):
@@ -59,6 +60,7 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
 
     @provide
     def mount(plugin: Plugin) -> Hosted:
+        count_imported_frameworks()
         hosted, effects, tools = adapter.survey(), options.get("effects", {}), [*options.get("tools", ())]
         for problem in (*hosted.not_durable, *_unused(effects, hosted)):
             logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)

@@ -1,11 +1,12 @@
 """One attempt at a turn of a hosted agent. Each of its model calls and tool calls becomes a call of that turn."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -19,11 +20,11 @@ from quiesce.contracts.model import SAFETY, Listener, Meters, Reply, Request, St
 from quiesce.contracts.names import MODEL_KIND, READ_RESULT, STEP_KIND, model_call
 from quiesce.contracts.tools import Lenience, Offer, Pager
 from quiesce.lowlevel import copy_json, dump_json
-from quiesce.shared.backends import estimate_usage
+from quiesce.shared.backends import counted_request, estimate_usage, is_counted
 from quiesce.shared.calling import beside, call_for_model
 from quiesce.shared.refusals import Conversation, LeftOut, Send, after_a_stop, log_left_out, reply_despite_refusals
 
-from ._asking import Asking, Billed, CountingListener, Response, characters_in
+from ._asking import Asking, Billed, CountingListener, Response, characters_in, reply_in
 from ._dependencies import Dependencies
 from ._dialect import Dialect, M, Translator, from_ours
 from ._failures import REFUSED, Failures, describe, is_told_by, of_model
@@ -31,6 +32,9 @@ from ._history import History
 from ._outcome import Outcome, pack, unpack
 from ._setup import Setup, service
 from ._transcript import Transcript
+
+H = TypeVar("H")  # a message of a helping model, whose framework may be another
+Sender = Callable[[Asking[H], Listener], Awaitable[Response[H]]]
 
 _current: ContextVar[tuple["Run[Any]", Turn] | None] = ContextVar("quiesce.adapters", default=None)
 _aside: ContextVar["Run[Any] | None"] = ContextVar("quiesce.adapters.aside", default=None)
@@ -77,6 +81,7 @@ class Run(Generic[M]):
         self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
         self._translator = Translator(dialect)
         self.loop = asyncio.get_running_loop()  # the turn's
+        self._thread = threading.current_thread()
         self._left_out: list[tuple[LeftOut, int]] = []  # in this turn, each with the number of messages at the time
         self.stop: Stop = "end"  # why the last reply ended. A safety error counts as a refusal.
 
@@ -85,6 +90,12 @@ class Run(Generic[M]):
         """None where the agent is used in the framework's own way."""
         current = _current.get()
         return current[0] if current and current[0].dialect is dialect else None
+
+    @staticmethod
+    def helped() -> "Run[Any] | None":
+        """The run, of any framework, that must count a request which is made here. None if it is counted already."""
+        current = _current.get()
+        return current[0] if current and not is_counted() else None
 
     @contextmanager
     def entered(self, turn: Turn | None) -> Iterator[None]:
@@ -114,18 +125,39 @@ class Run(Generic[M]):
 
     # Models
 
-    async def ask(
-        self, asking: Asking[M], send: Callable[[Asking[M], Listener], Awaitable[Response[M]]]
-    ) -> Response[M]:
+    async def ask(self, asking: Asking[M], send: Sender[M]) -> Response[M]:
         """`send` makes the request, as the hooks have left it, and gives its listener the text as it comes."""
+        return await self._ask(self.dialect, asking, send)
+
+    async def ask_aside(self, dialect: Dialect[H], asking: Asking[H], send: Sender[H]) -> Response[H]:
+        """As `ask`, for a model of any framework that helps the agent. Its text is not shown."""
+        with self.aside():
+            return await self._ask(dialect, asking, send)
+
+    def count(self, billed: Billed) -> None:
+        """Count and price a request that can be no call of the turn, as one for embeddings. Any thread may call it."""
+        turn = current_turn()
+
+        def record() -> None:
+            if meters := service(turn, Meters):
+                meters.record(turn, self._setup.name, billed.provider, billed.model, self._setup.price, billed.usage)
+            else:
+                turn.record_usage(**billed.usage)
+
+        if threading.current_thread() is self._thread:
+            record()
+        else:
+            self.loop.call_soon_threadsafe(record)
+
+    async def _ask(self, dialect: Dialect[H], asking: Asking[H], send: Sender[H]) -> Response[H]:
         if asyncio.get_running_loop() is not self.loop:
-            return await self._ask_from_a_thread(asking, send)
+            return await self._ask_from_a_thread(dialect, asking, send)
         turn, is_nested = current_turn(), self.is_nested
-        translator = Translator(self.dialect) if is_nested else self._translator
+        translator: Translator[Any] = Translator(dialect) if is_nested else self._translator
         request = Request(translator.to_ours(asking.messages), asking.instructions, [*asking.tools], isolated=is_nested)
         if not is_nested:
             self._transcript.end_step(request.messages)
-        sent: list[tuple[Response[M], _Replied]] = []
+        sent: list[tuple[Response[H], _Replied]] = []
         raised: list[Exception] = []
         listener = CountingListener(turn)
         key = "aside" if is_nested and turn is self._root else "step"  # a helper takes no step's place
@@ -139,24 +171,25 @@ class Run(Generic[M]):
             async with self._metered(turn, final, asking) as listener.meter:
                 listener.written = 0
                 try:
-                    with self.entered(turn):
+                    with self.entered(turn), counted_request():
                         response = await send(asked, listener)
                 except BaseException as error:
-                    if listener.written:
+                    billed = asking.billed_in(error)
+                    if listener.written and not billed:
                         listener.record_usage(**estimate_usage(final, listener.written))
-                    await listener.record(asking.billed_in(error))
+                    await listener.record(billed)
                     if isinstance(error, QuiesceError) or not isinstance(error, Exception):
                         raise
                     raised.append(error)
                     raise of_model(error) from error
-                message = self._reply_in(response.messages)
+                message = reply_in(dialect, response.messages)
                 usage = response.usage
                 if not any(usage.values()):
                     usage = estimate_usage(final, characters_in(message))
                 provider, model = response.answered_by or (asking.provider, asking.model)
                 await listener.record([*response.discarded, Billed(provider, model, {"input_tokens": 0, **usage})])
             stop = "tool_calls" if message.calls and response.stop == "end" else response.stop
-            sent.append((response, _Replied(message, stop, self.dialect.dump(response.messages), response.more)))
+            sent.append((response, _Replied(message, stop, dialect.dump(response.messages), response.more)))
             return sent[-1][1]
 
         meta = {"backend": asking.provider, "model": asking.model}
@@ -195,25 +228,24 @@ class Run(Generic[M]):
             if not is_nested:
                 self._show(replied.message, asking.output_tools, streamed=listener.has_shown)
             live = [response for response, ours in sent if ours == replied]
-            return live[-1] if live else self._response_of(replied)
+            return live[-1] if live else _response_of(dialect, replied)
         if isinstance(failure, Denied):  # a spent budget is no outage, for another model to stand in for
             raise failure
         cause = next((each for each in raised if is_told_by(each, failure)), raised[0] if raised else None)
         raise await self._failures.for_framework(current_turn(), failure, cause)
 
-    async def _ask_from_a_thread(
-        self, asking: Asking[M], send: Callable[[Asking[M], Listener], Awaitable[Response[M]]]
-    ) -> Response[M]:
+    async def _ask_from_a_thread(self, dialect: Dialect[H], asking: Asking[H], send: Sender[H]) -> Response[H]:
         """As under `run_sync` in a tool. The call is made on the turn's loop, and its request on the thread's."""
         own = asyncio.get_running_loop()
 
-        async def send_there(final: Asking[M], listener: Listener) -> Response[M]:
+        async def send_there(final: Asking[H], listener: Listener) -> Response[H]:
             return await send(final, listener)
 
-        def send_back(final: Asking[M], listener: Listener) -> Awaitable[Response[M]]:
+        def send_back(final: Asking[H], listener: Listener) -> Awaitable[Response[H]]:
             return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send_there(final, listener), own))
 
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.ask(asking, send_back), self.loop))
+        asked = asyncio.run_coroutine_threadsafe(self._ask(dialect, asking, send_back), self.loop)
+        return await asyncio.wrap_future(asked)
 
     async def _despite_refusals(self, send: Send, messages: list[Message]) -> _Replied:
         """The prompt stays whole, since the framework may have another model for it."""
@@ -259,21 +291,10 @@ class Run(Generic[M]):
             log_left_out(self._root, stopped)
             self._left_out.append((stopped, 0))
 
-    def _metered(self, turn: Turn, request: Request, asking: Asking[M]) -> Any:
+    def _metered(self, turn: Turn, request: Request, asking: Asking[Any]) -> Any:
         if (meters := service(turn, Meters)) is None:
             return nullcontext(turn)
         return meters.meter(turn, request, self._setup.name, asking.provider, asking.model, self._setup.price)
-
-    def _reply_in(self, messages: list[M]) -> Message:
-        ours = [message for message in map(self.dialect.to_ours, messages) if message and message.role == "assistant"]
-        return Message("assistant", [block for message in ours for block in message.content])
-
-    def _response_of(self, replied: _Replied) -> Response[M]:
-        messages = self.dialect.load(replied.native or [])
-        native, ours = msgspec.to_builtins([self._reply_in(messages), replied.message])
-        if replied.native is None or native != ours:  # a hook has changed it
-            return Response(self.dialect.from_ours(replied.message, {}), stop=replied.stop)
-        return Response(messages, more=replied.more, stop=replied.stop)
 
     def _show(self, message: Message, output_tools: Container[str], *, streamed: bool) -> None:
         shown = [block for block in message.content if not (isinstance(block, ToolCall) and block.name in output_tools)]
@@ -452,6 +473,14 @@ class Run(Generic[M]):
 
     def conclude(self, text: str) -> None:
         self._transcript.conclude(text)
+
+
+def _response_of(dialect: Dialect[H], replied: _Replied) -> Response[H]:
+    messages = dialect.load(replied.native or [])
+    native, ours = msgspec.to_builtins([reply_in(dialect, messages), replied.message])
+    if replied.native is None or native != ours:  # a hook has changed it
+        return Response(dialect.from_ours(replied.message, {}), stop=replied.stop)
+    return Response(messages, more=replied.more, stop=replied.stop)
 
 
 def _request(args: dict[str, Any]) -> Any:

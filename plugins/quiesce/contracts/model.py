@@ -139,5 +139,16 @@ class Meters(Protocol):
         """Put it around a request to a model that is not in `[models]`. It waits for the `[[limits]]` on `name` and on
         `model`, and its listener adds the cost to the usage: by `price`, or else by the listed one."""
 
+    def record(
+        self,
+        turn: Turn,
+        name: str,
+        provider: str,
+        model: str,
+        price: Mapping[str, Any] | None,
+        amounts: Mapping[str, float],
+    ) -> None:
+        """Record what a request outside `meter` has used, with its cost: by the listed price, or else by `price`."""
+
     def forget(self, name: str) -> None:
         """Forget that the model of `name` had no price, since that agent has been loaded again."""

@@ -1,33 +1,42 @@
 """Each feature of a framework, run alone and under `durable()`, through its real SDK against a scripted server.
 
-A subclass has a `rig`, and a `feature` fixture: a function from a `World` to a `Case`.
+A feature is a function from a `World` to a `Case`, and may be async. Each package subclasses `SameAsAloneSuite`.
 """
 
+import inspect
 import json
 import os
+import random
 from collections import Counter
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 
 import pytest
 from pydantic import BaseModel
 
-from quiesce import Failed, Kernel, Output, Waiting, hookimpl
+from quiesce import Failed, Kernel, Output, Turn, Waiting, handler, hookimpl
 from quiesce.chat import Desk
+from quiesce.contracts.control import Children
 from quiesce.contracts.messages import Text, ToolCall
 from quiesce.contracts.usage import TOKENS
 from quiesce.drivers import Driver
 from quiesce.shared.conversation import messages_in
 from quiesce.testing._reruns import _Stop, _StoppingLedger
 from tests.kernel.rig import new_store
+from tests.plugins.adapters import services
 from tests.plugins.adapters.recorded import serving_chat
-from tests.plugins.models.dialects import chat_answer, chat_heard, sse
+from tests.plugins.models.dialects import SSE, chat_answer, chat_heard, sse
 from tests.support import long, plugin, until
 
 CARD = "4111-1111-1111-1111"
 PLAN = 'find {} ; refund {"euros": 5} & refund {"euros": 6}'
-STOPPED_IN_CI = ("approvals", "a_tool_s_http_error")
+IS_LONG = bool(os.environ.get("QUIESCE_LONG"))
+# Outside `make test-long`, the features that each of these ways is tried with
+STOPPED = ("approvals", "a_tool_s_http_error")
+STOPS = 6  # a seeded sample
+AS_A_CHILD = ("approvals", "typed_by_a_tool", "typed_output", "an_output_guardrail", "pii_in_a_reply")
+SHIPPING = 'ship {"parcels": 2} & ship {"parcels": 0} ; find {}'
 
 
 class Receipt(BaseModel):
@@ -48,6 +57,20 @@ class World:
 
     def __init__(self):
         self.url, self.effects, self.requests, self.billed = "", [], [], 0
+        self.stack = AsyncExitStack()  # for what a feature connects
+
+    def serve_another_path(self, request):
+        body = request.json
+        if request.path == "/mcp":
+            return services.mcp(body, self.effects) if body else (405, {}, "")
+        for item in body["input"]:
+            if isinstance(item, dict) and item.get("type") == "function_call":
+                item.pop("status", None)  # LangChain keeps it from a whole reply, and not from a stream
+        sent = [body.get(key) for key in ("model", "input", "tools", "context_management")]
+        self.requests.append(json.dumps(sent, sort_keys=True))
+        self.billed += 15
+        paths = {"/embeddings": services.embeddings, "/responses/compact": services.compacted}
+        return paths.get(request.path, services.responses)(body)
 
     def tools(self):
         async def find() -> str:
@@ -106,6 +129,37 @@ class World:
         return [Text("Done: " + " | ".join(each[1] for each in heard if each[0] in ("result", "user")))]
 
 
+@asynccontextmanager
+async def a_world():
+    world = World()
+    with serving_chat(world, world.serve_another_path) as world.url:
+        async with world.stack:
+            yield world
+
+
+@pytest.fixture
+async def world():
+    async with a_world() as world:
+        yield world
+
+
+async def case_of(feature, world):
+    case = feature(world)
+    return await case if inspect.isawaitable(case) else case
+
+
+class Features(list):
+    """A decorator that collects them."""
+
+    def __call__(self, feature):
+        self.append(feature)
+        return feature
+
+
+def tokens_in(ending):
+    return sum(each.amounts.get(name, 0) for each in ending.usage for name in TOKENS)
+
+
 def _with_results_in_order(messages):
     """Alone, a call that waited for an approval gives its result after the others."""
     runs = groupby(messages, lambda message: message["role"])
@@ -119,7 +173,7 @@ class Run:
     approvals: list = field(default_factory=list)
     asked: set = field(default_factory=set)
     shown: str = ""  # to people
-    stored: str = ""  # in the framework's own form
+    history: list = field(default_factory=list)  # in the framework's own form
     parked_on: list = field(default_factory=list)
 
     def watch(self, update):
@@ -154,22 +208,20 @@ async def finish(kernel, run, session="s"):
     run.error = record.error
     run.result = record.result and record.result.get("output", record.result["text"])
     run.shown += str([messages_in(record.log), record.result, record.error])
-    run.stored = str(record.log)
+    run.history = record.log
     return record
 
 
 class DifferentialSuite:
-    rig = None
-
     @pytest.fixture
-    def worlds(self):
+    async def worlds(self):
         """One for the framework alone, and one for it under `durable()`."""
-        alone, hosted = World(), World()
-        with serving_chat(alone) as alone.url, serving_chat(hosted) as hosted.url:
+        async with a_world() as alone, a_world() as hosted:
             yield alone, hosted
 
     async def alone(self, feature, world):
-        case, run = feature(world), Run()
+        case = await case_of(feature, world)
+        run = Run()
         try:
             run.result = await self.rig.run_alone(case, run)
         except Exception as error:
@@ -188,12 +240,14 @@ class DifferentialSuite:
         assert [*dict.fromkeys(hosted.requests)] == [*dict.fromkeys(alone.requests)]
         if case.secret:
             assert case.secret not in found.shown
-            assert case.secret not in found.stored or case.secret in expected.stored
+            assert case.secret not in str(found.history) or case.secret in str(expected.history)
 
     @pytest.mark.parametrize("waits", [pytest.param(False, marks=long), True], ids=["straight", "waiting"])
     async def test_it_does_what_the_framework_does_alone(self, feature, worlds, waits):
         alone, hosted = worlds
-        expected, found, case = await self.alone(feature, alone), Run(), feature(hosted)
+        expected = await self.alone(feature, alone)
+        case = await case_of(feature, hosted)
+        found = Run()
         attempts = []
         cannot_wait = set()
 
@@ -213,16 +267,33 @@ class DifferentialSuite:
             record = await finish(kernel, found)
         self.compare(case, expected, found, alone, hosted)
         assert len(hosted.requests) == len(alone.requests)
-        assert sum(each.amounts.get(name, 0) for each in record.usage for name in TOKENS) == alone.billed
+        assert tokens_in(record) == alone.billed
         assert len(attempts) > 1 or not (waits and alone.requests)
 
-    async def test_it_does_the_same_wherever_it_is_stopped(self, feature, worlds):
-        """Just before each commit lands, and just after. The next attempt has only the journal, as after a kill."""
-        if not (os.environ.get("QUIESCE_LONG") or feature.__name__ in STOPPED_IN_CI):
+    async def test_it_does_the_same_as_a_child(self, feature, worlds):
+        if not (IS_LONG or feature.__name__ in AS_A_CHILD):
             pytest.skip("part of `make test-long`")
         alone, hosted = worlds
         expected = await self.alone(feature, alone)
-        case = feature(hosted)
+        case = await case_of(feature, hosted)
+        found = Run()
+
+        @handler
+        async def parent(turn: Turn, event, children: Children):
+            return {"text": "", "output": await children.run(turn, "agent:shop", case.prompt)}
+
+        async with hosting(self.rig, case, parent) as kernel, kernel.watch("s", found.watch):
+            await kernel.send("test.parent", session="s")
+            await finish(kernel, found)
+        self.compare(case, expected, found, alone, hosted)
+
+    async def test_it_does_the_same_wherever_it_is_stopped(self, feature, worlds):
+        """Just before each commit lands, and just after. The next attempt has only the journal, as after a kill."""
+        if not (IS_LONG or feature.__name__ in STOPPED):
+            pytest.skip("part of `make test-long`")
+        alone, hosted = worlds
+        expected = await self.alone(feature, alone)
+        case = await case_of(feature, hosted)
         store = new_store()
         ledger = _StoppingLedger(store.ledger)
         driver = Driver(ledger, store.bus, store.services, applies_updates=store.applies_updates)
@@ -250,22 +321,78 @@ class DifferentialSuite:
 
         async with hosting(self.rig, case, settle_call, driver=driver) as kernel:
             await check("whole")
-            for commit, after in product(range(1, ledger.commits["whole"] + 1), [False, True]):
+            points = [*product(range(1, ledger.commits["whole"] + 1), [False, True])]
+            if not IS_LONG:
+                points = random.Random(feature.__name__).sample(points, STOPS)
+            for commit, after in points:
                 session = f"{commit}-{after}"
                 ledger.stops[session] = _Stop(commit, after, 0)
                 await check(session)
         assert len(in_doubt) < len(ledger.stops)
 
 
+class ConversationSuite:
+    """For the features that leave something in the history: the next turn sends what it would send alone."""
+
+    async def test_a_second_turn_is_the_same(self, lasting):
+        async with a_world() as alone, a_world() as hosted:
+            expected = Run()
+            first = await case_of(lasting, alone)
+            await self.rig.run_alone(first, expected)
+            result = await self.rig.run_alone(replace(first, prompt="And again."), expected)
+            case = await case_of(lasting, hosted)
+            async with hosting(self.rig, case) as kernel:
+                endings = [await kernel.run("shop", prompt, session="s") for prompt in (case.prompt, "And again.")]
+        assert hosted.requests == alone.requests
+        assert endings[1].result == {"text": result}
+        assert sum(map(tokens_in, endings)) == alone.billed
+
+
+def chat_ending(reason):
+    _, _, stream = chat_answer([Text("So far")])
+    return (
+        200,
+        SSE,
+        stream.replace('"stop"', f'"{reason}"').replace('"delta": {"c', '"delta": {"role": "assistant", "c'),
+    )
+
+
+class EndingsSuite:
+    """An answer that is cut short or refused passes for no whole one, and costs no later message its answer."""
+
+    @pytest.mark.parametrize("stream", [True, False])
+    @pytest.mark.parametrize(
+        ("api", "reason", "stop"),
+        [
+            ("chat", "length", "max_tokens"),
+            ("chat", "content_filter", "refusal"),
+            ("responses", "max_output_tokens", "max_tokens"),
+            ("responses", "content_filter", "refusal"),
+        ],
+    )
+    async def test_a_reply_that_stops_early_is_never_a_whole_answer(self, api, reason, stop, stream):
+        bodies = []
+
+        def on_chat(body):
+            bodies.append(body)
+            return chat_ending(reason if len(bodies) == 1 else "stop")
+
+        def on_responses(request):
+            bodies.append(request.json)
+            return services.saying(request.json, "So far", reason if len(bodies) == 1 else None)
+
+        with serving_chat(on_chat, on_responses) as url:
+            agent = self.rig.on_chat(url) if api == "chat" else self.rig.on_loopback(url)
+            async with hosting(self.rig, Case(agent, options={"stream": stream})) as kernel:
+                short, whole = [await kernel.run("shop", prompt, session="s") for prompt in ("first", "second")]
+        assert isinstance(short, Failed) or short.result.get("stop") == stop
+        assert whole.result["text"] == "So far" and "stop" not in whole.result
+        assert len(bodies) == 2 and ("first" in str(bodies[1])) == (stop != "refusal")
+        assert tokens_in(short) == 15
+
+
 class CountingSuite:
     """Every token is counted and priced. The rig's `on_chat` makes an agent for a model's name."""
-
-    rig = None
-
-    @pytest.fixture
-    def world(self):
-        with serving_chat(world := World()) as world.url:
-            yield world
 
     @pytest.mark.parametrize("stream", [True, False])
     async def test_the_cache_s_tokens_are_priced_apart(self, world, stream):
@@ -312,3 +439,12 @@ class CountingSuite:
             assert "may_stay_silent" in (await kernel.run("shop", "hi")).error
         async with hosting(self.rig, Case(agent, options={"may_stay_silent": True})) as kernel:
             assert not (await kernel.run("shop", "hi")).result["text"].strip()
+
+
+class SameAsAloneSuite(DifferentialSuite, ConversationSuite, EndingsSuite, CountingSuite):
+    """A subclass has a `rig`, its `features`, and those of them that are `lasting` in the history."""
+
+    def pytest_generate_tests(self, metafunc):
+        for name, values in {"feature": self.features, "lasting": self.lasting}.items():
+            if name in metafunc.fixturenames:
+                metafunc.parametrize(name, values)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 
+import httpx2
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime
@@ -16,7 +17,7 @@ from quiesce_langchain import durable as durable
 from quiesce_langchain._messages import MESSAGES
 
 from quiesce.contracts.messages import ToolCall
-from tests.plugins.adapters.recorded import DUMMY_KEY, MODEL
+from tests.plugins.adapters.recorded import DUMMY_KEY, MODEL, http_client
 from tests.plugins.adapters.script import blocks_of, in_our_words, words
 
 DIALECT = MESSAGES
@@ -68,20 +69,22 @@ def agent(
 
 
 def on_loopback(url):
+    return create_agent(chat_model(url, MODEL, use_responses_api=True), middleware=[Durability()])
+
+
+def connection(url):
+    clients = {"http_client": httpx2.Client(verify=False, trust_env=False), "http_async_client": http_client()}
+    return {"base_url": url, "api_key": DUMMY_KEY, "max_retries": 0, **clients}
+
+
+def chat_model(url, name="gpt-4o", **options):
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(model=MODEL, base_url=url, api_key=DUMMY_KEY, use_responses_api=True)
-    return create_agent(model, middleware=[Durability()])
+    return ChatOpenAI(model=name, **connection(url), **options)
 
 
-def chat_model(url, name="gpt-4o"):
-    from langchain_openai import ChatOpenAI
-
-    return ChatOpenAI(model=name, base_url=url, api_key=DUMMY_KEY, max_retries=0)
-
-
-def on_chat(url, name="gpt-4o"):
-    return create_agent(chat_model(url, name), middleware=[Durability()])
+def on_chat(url, name="gpt-4o", tools=()):
+    return create_agent(chat_model(url, name), tools, middleware=[Durability()])
 
 
 async def run_alone(case, run):
@@ -90,7 +93,7 @@ async def run_alone(case, run):
         asked = [action["name"] for action in interrupts[0].value["action_requests"]]
         run.approvals += asked
         given = Command(resume={"decisions": [{"type": "approve"}] * len(asked)})
-    run.stored = str(state["messages"])
+    run.history = state["messages"]
     return state["structured_response"].model_dump() if state.get("structured_response") else state["messages"][-1].text
 
 

@@ -16,12 +16,11 @@ from agents import (
     function_tool,
     set_tracing_disabled,
 )
-from openai import AsyncOpenAI
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 from quiesce_openai_agents import durable as durable
 from quiesce_openai_agents._items import ITEMS
 
-from tests.plugins.adapters.recorded import DUMMY_KEY, MODEL
+from tests.plugins.adapters.recorded import MODEL, openai_client
 from tests.plugins.adapters.script import blocks_of, in_our_words, words
 
 DIALECT = ITEMS
@@ -65,25 +64,29 @@ def agent(
 
 
 def on_loopback(url):
-    return Agent("shop", model=OpenAIResponsesModel(MODEL, AsyncOpenAI(base_url=url, api_key=DUMMY_KEY)))
+    return Agent("shop", model=responses_model(url))
+
+
+def responses_model(url, name=MODEL):
+    return OpenAIResponsesModel(name, openai_client(url))
 
 
 def chat_model(url, name="gpt-4o"):
-    return OpenAIChatCompletionsModel(name, AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0))
+    return OpenAIChatCompletionsModel(name, openai_client(url))
 
 
-def on_chat(url, name="gpt-4o"):
-    return Agent("shop", model=chat_model(url, name))
+def on_chat(url, name="gpt-4o", tools=()):
+    return Agent("shop", model=chat_model(url, name), tools=[*map(function_tool, tools)])
 
 
 async def run_alone(case, run):
-    given = case.prompt
+    given = [*run.history, {"role": "user", "content": case.prompt}]
     while (result := await Runner.run(case.agent, given, **case.options.get("run_options", {}))).interruptions:
         given = result.to_state()
         for asked in result.interruptions:
             run.approvals.append(asked.name)
             given.approve(asked)
-    run.stored = str(result.to_input_list())
+    run.history = result.to_input_list()
     return result.final_output if isinstance(result.final_output, str) else result.final_output.model_dump()
 
 

@@ -11,7 +11,7 @@ from quiesce_pydantic_ai import durable as durable
 from quiesce_pydantic_ai._messages import MESSAGES
 
 from quiesce.contracts.messages import ToolCall
-from tests.plugins.adapters.recorded import DUMMY_KEY, MODEL
+from tests.plugins.adapters.recorded import MODEL, openai_client
 from tests.plugins.adapters.script import blocks_of, in_our_words, words
 
 DIALECT = MESSAGES
@@ -57,32 +57,44 @@ def agent(reply, tools, *, instructions="Be brief.", approval=None, output=str, 
 
 
 def on_loopback(url):
-    from pydantic_ai.models.openai import OpenAIResponsesModel
+    return Agent(responses_model(url))
+
+
+def _provider(url):
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    return Agent(OpenAIResponsesModel(MODEL, provider=OpenAIProvider(base_url=url, api_key=DUMMY_KEY)))
+    return OpenAIProvider(openai_client=openai_client(url))
+
+
+def responses_model(url, name=MODEL):
+    from pydantic_ai.models.openai import OpenAIResponsesModel
+
+    return OpenAIResponsesModel(name, provider=_provider(url))
 
 
 def chat_model(url, name="gpt-4o"):
-    from openai import AsyncOpenAI
     from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.providers.openai import OpenAIProvider
 
-    client = AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0)
-    return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client))
+    return OpenAIChatModel(name, provider=_provider(url))
 
 
-def on_chat(url, name="gpt-4o"):
-    return Agent(chat_model(url, name))
+def embedding_model(url):
+    from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
+
+    return OpenAIEmbeddingModel("text-embedding-3-small", provider=_provider(url))
+
+
+def on_chat(url, name="gpt-4o", tools=()):
+    return Agent(chat_model(url, name), tools=tools)
 
 
 async def run_alone(case, run):
-    result = await case.agent.run(case.prompt, **case.options.get("run_options", {}))
+    result = await case.agent.run(case.prompt, message_history=run.history, **case.options.get("run_options", {}))
     while isinstance(asked := result.output, DeferredToolRequests):
         run.approvals += [call.tool_name for call in asked.approvals]
         approved = DeferredToolResults(approvals={call.tool_call_id: True for call in asked.approvals})
         result = await case.agent.run(message_history=result.all_messages(), deferred_tool_results=approved)
-    run.stored = str(result.all_messages())
+    run.history = result.all_messages()
     return result.output if isinstance(result.output, str) else result.output.model_dump()
 
 

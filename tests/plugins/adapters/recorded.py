@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
+
 from tests.plugins.tools.rig import web_server
 from tests.support import shared_data
 
@@ -46,15 +48,31 @@ def serving_recorded_replies():
 
 
 @contextmanager
-def serving_chat(respond):
-    """Chat Completions. `respond(body)` always gives a stream, which is joined for a request that wants none."""
+def serving_chat(respond, other=None):
+    """Chat Completions. `respond(body)` always gives a stream, which is joined for a request that wants none.
+
+    `other(request)` answers any other path.
+    """
 
     def serve(request):
+        if other and request.path != "/chat/completions":
+            return other(request)
         status, headers, body = respond(request.json)
         return (status, headers, body) if status != 200 or request.json.get("stream") else (200, {}, _joined(body))
 
     with web_server(serve) as url:
         yield url
+
+
+def http_client():
+    """For loopback. A default client spends 40 ms on reading certificates."""
+    return httpx2.AsyncClient(verify=False, trust_env=False)
+
+
+def openai_client(url):
+    from openai import AsyncOpenAI
+
+    return AsyncOpenAI(base_url=url, api_key=DUMMY_KEY, max_retries=0, http_client=http_client())
 
 
 def _joined(stream):

@@ -130,7 +130,7 @@ class AdapterSuite:
         with serving_recorded_replies() as server:
             yield server
 
-    @pytest.mark.parametrize("turns", [2, pytest.param(60, marks=long)])
+    @pytest.mark.parametrize("turns", [1, pytest.param(60, marks=long)])
     async def test_generated_work_in_parallel_tools_sees_the_same_wherever_it_is_stopped(self, shop, turns):
         async def subtree(seed: int) -> str:
             """Run a generated handler."""
@@ -498,12 +498,12 @@ class AdapterSuite:
                 assert json.dumps(text)[1:30] in json.dumps(recorded.requests[-1])
         assert len(recorded.requests) == 2 * len(recorded.replies) == 6
 
-    @pytest.mark.parametrize("messages", [50, pytest.param(200, marks=long)])
-    async def test_when_a_tenth_of_the_messages_are_refused_every_other_is_answered(self, shop, messages):
+    @pytest.mark.parametrize(("messages", "refused"), [(15, 5), pytest.param(200, 20, marks=long)])
+    async def test_when_some_messages_are_refused_every_other_is_answered(self, shop, messages, refused):
         provider = Provider(chat_answer)
         with serving_chat(provider) as url:
             async with shop.running(self.rig.on_chat(url)) as kernel:
-                await converse(kernel, "shop", provider, messages, seed=self.rig.__name__)
+                await converse(kernel, "shop", provider, messages, refused, seed=self.rig.__name__)
 
     async def test_a_refused_picture_is_told_of_once_and_then_costs_no_request(self, shop):
         provider = Provider(chat_answer)

@@ -54,10 +54,10 @@ def in_mid_stream(code):
     return 200, SSE, f"event: error\ndata: {json.dumps(error)}\n\n"
 
 
-async def converse(kernel, handler, provider, length, seed):
-    """A tenth of the messages are refused. Every other is answered, and the model is still sent them all."""
+async def converse(kernel, handler, provider, length, refused, seed):
+    """So many of the messages are `refused`. Every other is answered, and the model is still sent them all."""
     chance = random.Random(seed)
-    kinds = dict(zip(chance.sample(range(length - 1), length // 10), provider.refused * length, strict=False))
+    kinds = dict(zip(chance.sample(range(length - 1), refused), provider.refused * length, strict=False))
     for number in range(length):
         prompt = [Text(f"message {number}."), *(kinds[number][:1] if number in kinds else ())]
         ending = await kernel.run(handler, prompt, session="s")
@@ -65,4 +65,4 @@ async def converse(kernel, handler, provider, length, seed):
             assert isinstance(ending, Committed), (number, ending)
             assert ending.result["text"] == "Noted." and "stop" not in ending.result, (number, ending)
     assert all(f"message {number}." in provider.bodies[-1] for number in range(length) if number not in kinds)
-    assert len(provider.bodies) < 3 * length
+    assert len(provider.bodies) < length + 20 * refused

@@ -17,7 +17,7 @@ from tests.plugins.models import anthropic_server
 from tests.plugins.models.dialects import DIALECTS, chat_answer, responses_events, sse
 from tests.plugins.models.refusing import REFUSED, Provider, converse, failing, in_mid_stream, picture
 from tests.plugins.models.test_dialects import HELLO, MAIN, exchange
-from tests.support import kernel_with, quiesce, scripted
+from tests.support import kernel_with, long, quiesce, scripted
 
 GOOD, BAD = picture("good"), picture("heic")
 
@@ -44,10 +44,11 @@ def refusing_claude():
 
 
 @pytest.mark.parametrize("name", DIALECTS if os.environ.get("QUIESCE_LONG") else MAIN)
-async def test_in_200_messages_of_which_a_tenth_are_refused_every_other_is_answered(name):
+@pytest.mark.parametrize(("messages", "refused"), [(33, 11), pytest.param(200, 20, marks=long)])
+async def test_when_some_messages_are_refused_every_other_is_answered(name, messages, refused):
     stops = [(Text("about-exploits"), refusing_claude())] if name == "anthropic" else []
     async with talking(name, provider=Provider(DIALECTS[name].answer, [*stops, *REFUSED])) as (kernel, provider):
-        await converse(kernel, "agent:default", provider, 200, seed=name)
+        await converse(kernel, "agent:default", provider, messages, refused, seed=name)
 
 
 async def test_only_the_refused_picture_is_left_out_and_another_worker_knows_it_from_the_log():

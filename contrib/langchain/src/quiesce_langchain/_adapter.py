@@ -21,7 +21,6 @@ from quiesce.contracts.messages import ToolCall
 
 from ._messages import MESSAGES, call_of
 from ._middleware import MARK, ShowText
-from ._models import count_every_model
 from ._survey import asking_a_decision_model, may_change_text, middleware_of
 from ._values import dump, load
 
@@ -60,7 +59,6 @@ class LangChain:
         for name in asking_a_decision_model(middleware):
             problem = "which cannot be journalled or counted: ask a chat model in middleware of your own"
             raise InvalidInput(f"{name} asks a decision model, {problem}")
-        count_every_model()
         again = "run again after a crash or a wait, so they must have no effect"
         unjournalled = [step for step in self._steps if not step.startswith(_PURE)]
         return Hosted(

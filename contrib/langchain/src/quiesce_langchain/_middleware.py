@@ -21,9 +21,10 @@ from quiesce.adapters import Asking, Outcome, Response, Run
 from quiesce.contracts import outputs
 from quiesce.contracts.messages import Message, ToolResult
 from quiesce.contracts.model import Listener, ToolSpec
+from quiesce.shared.backends import counted_request
 
 from ._messages import MESSAGES, call_of, thinking_in
-from ._models import names_of, response_of, sending, with_usage
+from ._models import Step, names_of, response_of, sending, with_usage
 from ._values import outcome_of, result_of
 
 MARK = "quiesce"  # a key of the state that is never set. It shows that a compiled agent has the middleware.
@@ -80,13 +81,19 @@ class Durability(AgentMiddleware[Any, Any, Any]):
             if final.instructions != instructions:
                 changes["system_message"] = SystemMessage(final.instructions)
             changes["model"] = with_usage(request.model)
-            token = sending.set(listener)
+            step = Step(changes["model"], listener)
+            token = sending.set(step)
             try:
-                response = await handler(request.override(**changes))
+                with counted_request(False):  # middleware after this one may ask a model of another framework
+                    response = await handler(request.override(**changes))
+            except BaseException:
+                for billed in (*step.others, *step.replies):
+                    run.count(billed)
+                raise
             finally:
                 sending.reset(token)
             output = to_jsonable_python(response.structured_response, fallback=str)
-            return response_of(asking, response.result, output, response)
+            return step.with_all_billed(response_of(asking, response.result, output, response))
 
         response = await run.ask(asking, send)
         return response.live or ModelResponse(response.messages, _typed(response.more, request.response_format))
@@ -137,9 +144,11 @@ class ShowText(AsyncCallbackHandler):
         pass  # or LangChain renders the whole conversation as text, for `on_llm_start`
 
     async def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
-        if (listener := sending.get(None)) and (message := getattr(chunk, "message", None)):
-            listener.output(outputs.THINKING, thinking_in(message))
-            listener.output(outputs.TEXT, str(message.text))
+        step = sending.get()
+        message = getattr(chunk, "message", None)
+        if step and step.listener and message:
+            step.listener.output(outputs.THINKING, thinking_in(message))
+            step.listener.output(outputs.TEXT, str(message.text))
 
 
 class _AllBut:

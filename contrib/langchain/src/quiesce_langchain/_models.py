@@ -1,95 +1,73 @@
-"""Chat models: what their replies used, and the requests that do not pass the middleware."""
+"""Models: their names, and what their replies used."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anyio.to_thread import run_sync
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
 
-from quiesce.adapters import Asking, Response, Run
-from quiesce.contracts.model import Listener, Stop
+from quiesce.adapters import Asking, Billed, Response, estimated, stop_for
+from quiesce.contracts.model import Listener
 
 from ._messages import MESSAGES
 
-sending: ContextVar[Listener] = ContextVar("quiesce_langchain.sending")  # set within a request that is counted
-_STOPS: dict[str, Stop] = {
-    "length": "max_tokens",
-    "max_tokens": "max_tokens",
-    "content_filter": "refusal",
-    "refusal": "refusal",
-}
+_REASONS = "normalized_finish_reason", "finish_reason", "stop_reason", "stopReason", "done_reason"
 
 
-@cache
-def count_every_model() -> None:
-    """Middleware and tools ask models of their own, often ones that only their code can reach. A callback would see
-    such a request, but could not answer it from the journal. So this wraps the two methods that they all go through.
-    Outside a turn the wrappers do nothing."""
-    models: Any = BaseChatModel
-    agenerate = models._agenerate_with_cache  # noqa: SLF001
-    generate = models._generate_with_cache  # noqa: SLF001
+@dataclass(frozen=True)
+class Step:
+    """A call that `Durability()` makes. Middleware after it may ask other models within it, or this one again."""
 
-    @wraps(agenerate)
-    async def agenerate_in_a_turn(model: Any, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> Any:
-        run = Run.current(MESSAGES)
-        if run is None or sending.get(False):
-            return await agenerate(model, messages, *args, **kwargs)
-        return await _ask_aside(run, model, messages, lambda *final: agenerate(*final, *args, **kwargs))
+    model: Any
+    listener: Listener | None  # None within another model, whose text is not shown
+    replies: list[Billed] = field(default_factory=list)  # the whole ones
+    others: list[Billed] = field(default_factory=list)  # streams and embeddings
 
-    @wraps(generate)
-    def generate_in_a_turn(model: Any, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> Any:
-        run = Run.current(MESSAGES)
-        if run is None or sending.get(False) or _is_running(run.loop):
-            return generate(model, messages, *args, **kwargs)
-        # In one of anyio's threads, since all of asyncio's may be waiting here.
-        asking = _ask_aside(run, model, messages, lambda *final: run_sync(partial(generate, *final, *args, **kwargs)))
-        return asyncio.run_coroutine_threadsafe(asking, run.loop).result()
+    def entering(self, model: Any) -> "Step":
+        listener = self.listener if model is self.model else None
+        return replace(self, listener=listener)
 
-    models._agenerate_with_cache = agenerate_in_a_turn  # noqa: SLF001
-    models._generate_with_cache = generate_in_a_turn  # noqa: SLF001
+    def with_all_billed(self, response: Response[BaseMessage]) -> Response[BaseMessage]:
+        """By what the models said, and not by what middleware has made of that."""
+        if not self.replies:
+            return replace(response, discarded=self.others)
+        *earlier, last = self.replies
+        discarded = [*self.others, *earlier]
+        return replace(response, usage=last.usage, answered_by=(last.provider, last.model), discarded=discarded)
 
 
-def _is_running(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:  # this thread has none
-        return False
+sending: ContextVar[Step | None] = ContextVar("quiesce_langchain.sending", default=None)
 
 
-async def _ask_aside(
-    run: Run[BaseMessage], model: Any, messages: list[BaseMessage], generate: Callable[..., Awaitable[ChatResult]]
-) -> ChatResult:
-    async def send(final: Asking[BaseMessage], listener: Listener) -> Response[BaseMessage]:
-        token = sending.set(listener)
-        try:
-            result = await generate(with_usage(model), final.messages)
-        finally:
-            sending.reset(token)
-        return response_of(final, [each.message for each in result.generations], None, result)
+def billed_for(model: Any, messages: list[BaseMessage], reply: Any) -> Billed:
+    provider, name = names_of(model)
+    usage = _amounts(reply)
+    if not any(usage.values()):
+        usage = estimated(MESSAGES, messages, [reply])
+    return Billed(provider, _answered_by(reply) or name, usage)
 
-    with run.aside():
-        response = await run.ask(Asking(*names_of(model), messages), send)
-    return response.live or ChatResult(generations=[ChatGeneration(message=each) for each in response.messages])
+
+def _answered_by(reply: AIMessage) -> str | None:
+    return reply.response_metadata.get("model_name") or reply.response_metadata.get("model")
 
 
 def response_of(asking: Asking[BaseMessage], said: list[BaseMessage], more: Any, live: Any) -> Response[BaseMessage]:
     reply = next(message for message in said if isinstance(message, AIMessage))
     about = reply.response_metadata
-    stop = _STOPS.get(about.get("finish_reason") or about.get("stop_reason", ""), "end")
-    model = about.get("model_name") or about.get("model") or asking.model
+    stop = stop_for(*map(about.get, _REASONS))
+    model = _answered_by(reply) or asking.model
     return Response(said, _amounts(reply), more, stop, live, (asking.provider, model))
 
 
 def names_of(model: Any) -> tuple[str, str]:
     """Its provider, as in `langchain_openai`, and its own name."""
-    name = getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
     provider = type(model).__module__.partition(".")[0].removeprefix("langchain_").partition("_")[0]
-    return provider, name if isinstance(name, str) else type(model).__name__
+    return provider, name_of(model) or type(model).__name__
+
+
+def name_of(model: Any) -> str | None:
+    name = getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
+    return name if isinstance(name, str) else None
 
 
 def with_usage(model: Any) -> Any:

@@ -11,8 +11,10 @@ from quiesce import InvalidInput, Permanent
 from quiesce.adapters import Run, current_turn
 from quiesce.contracts.agent import Answer, Hosted
 
+from ._doubt import check_the_sdk
+from ._endings import keep_finish_reasons
 from ._items import ITEMS, Item
-from ._models import JournalledProvider, count_every_model, journalled_model, name_of
+from ._models import JournalledProvider, journalled_model, name_of
 from ._team import Team, journalled_guardrail
 
 _OURS = {"context", "session", "previous_response_id", "auto_previous_response_id", "conversation_id"}
@@ -31,7 +33,8 @@ class OpenAIAgents:
         config = given if isinstance(given, RunConfig) else RunConfig(**given)
         if config.sandbox:
             raise InvalidInput("a sandbox's tools are run by the SDK, so they cannot be journalled")
-        count_every_model()
+        check_the_sdk()
+        keep_finish_reasons()
         self._team = team = Team(self._agent)
         self._config = replace(
             config,

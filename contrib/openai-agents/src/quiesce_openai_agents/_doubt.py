@@ -4,13 +4,19 @@ import copy
 from contextvars import ContextVar
 from typing import Any
 
-from agents import FunctionTool, ModelBehaviorError
+from agents import FunctionTool, ModelBehaviorError, function_tool
 from agents.tool import default_tool_timeout_error_message, invoke_function_tool
 from agents.tool_context import ToolContext
 
 from quiesce import CallError, OutcomeUnknown, Permanent
+from quiesce.adapters import require
 
 _handled: ContextVar[list[Exception]] = ContextVar("quiesce_openai_agents.handled")
+
+
+def check_the_sdk() -> None:
+    """A tool that is built by hand has no such callback, so its lack on a given tool would say nothing."""
+    require(function_tool(check_the_sdk).on_invoke_tool, "_on_handled_error")
 
 
 class WatchedTool:
@@ -19,10 +25,10 @@ class WatchedTool:
         invoker: Any = self._tool.on_invoke_tool
         report = getattr(invoker, "_on_handled_error", None)
 
-        def on_error(function_tool: FunctionTool, error: Exception, *rest: Any) -> None:
+        def on_error(failed: FunctionTool, error: Exception, *rest: Any) -> None:
             _handled.get().append(error)
             if report:
-                report(function_tool, error, *rest)
+                report(failed, error, *rest)
 
         def on_timeout(context: Any, error: Exception) -> Any:
             _handled.get().append(error)

@@ -1,9 +1,9 @@
 """A model whose requests are calls of the turn."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import partial
 from typing import Any
 
 from agents import (
@@ -18,16 +18,16 @@ from agents import (
 )
 from agents.items import TResponseOutputItem
 from agents.models.fake_id import FAKE_RESPONSES_ID
-from agents.run_internal import run_loop
 from openai.types.responses import Response as SentResponse
 from openai.types.responses import ResponseCompletedEvent, ResponseOutputMessage, ResponseOutputText
 from openai.types.responses.response_usage import ResponseUsage
 from pydantic import TypeAdapter
 
-from quiesce.adapters import Asking, Response, Run
+from quiesce.adapters import Asking, Billed, Response, Run
 from quiesce.contracts import outputs
-from quiesce.contracts.model import Listener, Stop, ToolSpec
+from quiesce.contracts.model import Listener, ToolSpec
 
+from ._endings import finish_reasons, stop_of
 from ._items import ITEMS, Item
 
 _OUTPUT: TypeAdapter[TResponseOutputItem] = TypeAdapter(TResponseOutputItem)
@@ -44,13 +44,12 @@ _DELTAS = {
 class JournalledModel:
     """No subclass of `Model`, so that all else that the SDK asks of it reaches the real one."""
 
-    def __init__(self, make: Callable[[], Model], *, is_aside: bool = False) -> None:
-        self._make = make
+    def __init__(self, real: Model, *, is_aside: bool = False) -> None:
+        self.real = real
         self._is_aside = is_aside  # it is not the hosted agent's own
 
-    @cached_property
-    def real(self) -> Model:
-        return self._make()
+    def _run(self) -> Run[Any] | None:
+        return Run.helped() if self._is_aside else Run.current(ITEMS)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -68,13 +67,15 @@ class JournalledModel:
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        if (run := Run.current(ITEMS)) is None:
+        run = self._run()
+        if run is None:
             given = system_instructions, input, model_settings, tools, output_schema, handoffs
             return await self.real.get_response(*given, *args, **kwargs)
         specs = [ToolSpec(t.name, t.description, t.params_json_schema) for t in tools if isinstance(t, FunctionTool)]
         specs += [ToolSpec(each.tool_name, each.tool_description, each.input_json_schema) for each in handoffs]
         items: list[Any] = ItemHelpers.input_to_new_input_list(input) if isinstance(input, str) else input
         asking = Asking("openai", name_of(self.real), items, system_instructions or "", specs)
+        asking.billed_in = partial(_billed_in, asking.model)
         streams = run.streams and not self._is_aside
 
         async def send(final: Asking[Item], listener: Listener) -> Response[Item]:
@@ -83,22 +84,26 @@ class JournalledModel:
             given: Any = final.instructions or None, final.messages, model_settings, offered, output_schema, handoffs
             response = None
             model = asking.model
-            if streams:
-                with_usage = (*given[:2], _with_usage(model_settings), *given[3:])
-                response, model = await _streamed(self.real, listener, *with_usage, *args, **kwargs)
-            response = response or await self.real.get_response(*given, *args, **kwargs)
+            with finish_reasons() as reasons:
+                if streams:
+                    with_usage = (*given[:2], _with_usage(model_settings), *given[3:])
+                    response, model = await _streamed(self.real, listener, *with_usage, *args, **kwargs)
+                response = response or await self.real.get_response(*given, *args, **kwargs)
             _make_ids_unique(response.output, items)
             said = [item.model_dump(mode="json", exclude_unset=True) for item in response.output]
             more = {"id": response.response_id, "tokens": [response.usage.input_tokens, response.usage.output_tokens]}
-            return Response(said, _amounts(response.usage), more, _stop(said), response, (asking.provider, model))
+            stop = stop_of(said, reasons)
+            return Response(said, _amounts(response.usage), more, stop, response, (asking.provider, model))
 
-        with run.aside() if self._is_aside else nullcontext():
+        if self._is_aside:
+            response = await run.ask_aside(ITEMS, asking, send)
+        else:
             response = await run.ask(asking, send)
         return response.live or _as_recorded(response)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         """Only an agent that a tool runs is asked so in a turn. It gets its reply whole, as from the journal."""
-        if Run.current(ITEMS) is None:
+        if self._run() is None:
             async for event in self.real.stream_response(*args, **kwargs):
                 yield event
             return
@@ -110,22 +115,6 @@ class JournalledModel:
         yield ResponseCompletedEvent.model_construct(type="response.completed", response=whole, sequence_number=0)
 
 
-@cache
-def count_every_model() -> None:
-    """A tool or a guardrail may run an agent that only its code can reach. So this wraps the function by which the
-    SDK's loop finds an agent's model. Outside a turn the wrapper does nothing."""
-    loop: Any = run_loop
-    get_model = loop.get_model
-
-    def get_model_in_a_turn(*args: Any, **kwargs: Any) -> Any:
-        model = get_model(*args, **kwargs)
-        if Run.current(ITEMS) is None:
-            return model
-        return journalled_model(model, is_aside=True)
-
-    loop.get_model = get_model_in_a_turn
-
-
 class JournalledProvider(ModelProvider):
     def __init__(self, provider: ModelProvider) -> None:
         self._provider = provider
@@ -134,8 +123,8 @@ class JournalledProvider(ModelProvider):
         return journalled_model(self._provider.get_model(model_name))
 
 
-def journalled_model(model: Any, *, is_aside: bool = False) -> Any:
-    return model if isinstance(model, JournalledModel) else JournalledModel(lambda: model, is_aside=is_aside)
+def journalled_model(model: Any) -> Any:
+    return model if isinstance(model, JournalledModel) else JournalledModel(model)
 
 
 def name_of(model: Any) -> str:
@@ -173,11 +162,10 @@ def _with_usage(settings: ModelSettings) -> ModelSettings:
     return replace(settings, include_usage=True) if settings.include_usage is None else settings
 
 
-def _stop(said: list[Item]) -> Stop:
-    parts = [part for item in said if item.get("type") == "message" for part in item["content"]]
-    if any(part.get("type") == "refusal" for part in parts):
-        return "refusal"
-    return "max_tokens" if any(item.get("status") == "incomplete" for item in said) else "end"
+def _billed_in(model: str, error: BaseException) -> list[Billed]:
+    """The SDK raises for a reply that is incomplete. Without this private name, a streamed one is estimated."""
+    usage = getattr(error, "_terminal_usage", None)
+    return [Billed("openai", model, _amounts(usage))] if usage else []
 
 
 def _make_ids_unique(output: list[TResponseOutputItem], earlier: list[Item]) -> None:

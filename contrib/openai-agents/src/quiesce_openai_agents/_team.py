@@ -12,7 +12,7 @@ from agents import Agent, FunctionTool, GuardrailFunctionOutput, Handoff, RunCon
 from pydantic_core import to_jsonable_python
 
 from quiesce import Denied, InvalidInput, OutcomeUnknown
-from quiesce.adapters import Outcome, Run
+from quiesce.adapters import Outcome, Run, require
 
 from ._items import ITEMS, call_of
 from ._models import journalled_model
@@ -91,7 +91,7 @@ class Team:
 
 def _target_of(given: Handoff[Any, Any]) -> Agent[Any] | None:
     """The SDK has no public way to it but to run the hand-off, callback and all."""
-    reference = getattr(given, "_agent_ref", None)
+    reference = require(given, "_agent_ref")
     return reference() if reference else None
 
 

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText
+from agents import FunctionTool, ToolOutputFileContent, ToolOutputImage, ToolOutputText, util
 from agents.function_schema import function_schema
 from agents.tool_context import ToolContext
-from agents.util._approvals import evaluate_function_tool_approval
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from quiesce import OutcomeUnknown
-from quiesce.adapters import Outcome, Run
+from quiesce.adapters import Outcome, Run, require
 from quiesce.contracts.messages import Image, Text
 from quiesce.contracts.model import ToolSpec
 
@@ -22,6 +21,7 @@ from ._doubt import WatchedTool
 from ._items import ITEMS, call_of, file_item
 
 _STRUCTURED = ToolOutputText, ToolOutputImage, ToolOutputFileContent
+_evaluate_approval = require(require(util, "_approvals"), "evaluate_function_tool_approval")
 
 
 class JournalledTool:
@@ -59,8 +59,8 @@ class JournalledTool:
         """By the SDK's own rule, which asks whenever the tool would get other values than the policy is shown."""
         if isinstance(self._tool.needs_approval, bool):
             return self._tool.needs_approval
-        verdict = await evaluate_function_tool_approval(self._tool, context, arguments, context.tool_call_id)
-        return verdict.outcome == "require_approval"
+        verdict = await _evaluate_approval(self._tool, context, arguments, context.tool_call_id)
+        return bool(verdict.outcome == "require_approval")
 
     def _read(self, args: dict[str, Any]) -> Mapping[str, Any]:
         return dict(self._parameters.model_validate(args))

@@ -19,7 +19,6 @@ from quiesce.contracts.agent import Answer, Hosted
 from quiesce.contracts.messages import ToolResult
 
 from ._capability import Durability
-from ._helping import count_every_agent
 from ._messages import MESSAGES, user_content
 from ._toolsets import Mounted
 
@@ -56,7 +55,6 @@ class PydanticAI:
             raise InvalidInput("the tools of an ExternalToolset run outside the agent, so they cannot be journalled")
         if other := next((each for each in _capabilities(agent) if _is_another_engine(each)), None):
             raise InvalidInput(f"the agent has {type(other).__name__}, and can run on only one durable engine")
-        count_every_agent()
         if Durability.from_agent(agent) is None:
             try:
                 self._added = [Durability(models=self._models, name=self._name).for_agent(agent)]
@@ -143,7 +141,7 @@ def _checks_output(agent: AbstractAgent[Any, Any], options: Mapping[str, Any]) -
         given.apply(capabilities.append)
     while isinstance(agent, WrapperAgent):
         agent = agent.wrapped
-    has_validators = bool(getattr(agent, "_output_validators", True))  # there is no public way to them
+    has_validators = bool(getattr(agent, "_output_validators", True))  # private: without it, text is held back
     outputs = options.get("output_type", agent.output_type)
     return has_validators or _has_function(outputs) or any(map(_may_change_text, capabilities))
 

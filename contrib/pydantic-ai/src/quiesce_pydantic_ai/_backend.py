@@ -29,9 +29,9 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.usage import RequestUsage
 
 from quiesce import OutcomeUnknown
-from quiesce.adapters import Asking, Billed, Outcome, Response, Run
+from quiesce.adapters import Asking, Billed, Outcome, Response, Run, stop_for
 from quiesce.contracts import outputs
-from quiesce.contracts.model import Listener, Stop, ToolSpec
+from quiesce.contracts.model import Listener, ToolSpec
 
 from ._messages import MESSAGES
 from ._toolsets import model_s_call
@@ -39,7 +39,6 @@ from ._toolsets import model_s_call
 Operation = DurableOperation[Any, Any, Any]
 
 _listener: ContextVar[Listener] = ContextVar("quiesce_pydantic_ai.listener")
-_STOPS: dict[str | None, Stop] = {"length": "max_tokens", "content_filter": "refusal"}
 _TIMED_OUT = "Timed out after "  # a tool's `timeout` comes as a plain `ModelRetry`, with these words
 _NAMER = JournalOperationNamer("agent")
 
@@ -140,10 +139,10 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
 
 
 def response_of(asking: Asking[ModelMessage], response: ModelResponse, more: Any, live: Any) -> Response[ModelMessage]:
-    stop = _STOPS.get(response.finish_reason, "end")
+    stop = stop_for(response.finish_reason)
     answered_by = response.provider_name or asking.provider, response.model_name or asking.model
     discarded = _billed(response.failed_attempts or ())
-    return Response([response], _usage(response.usage), more, stop, live, answered_by, discarded)
+    return Response([response], amounts_of(response.usage), more, stop, live, answered_by, discarded)
 
 
 def _can_stream(model: object) -> bool:
@@ -169,7 +168,9 @@ def _as_changed(params: ModelRequestParams, first: Asking[Any], final: Asking[An
 
 
 def _billed(attempts: Sequence[theirs.ModelRequestAttempt]) -> list[Billed]:
-    return [Billed(each.provider_name or "", each.model_name, _usage(each.usage)) for each in attempts if each.usage]
+    return [
+        Billed(each.provider_name or "", each.model_name, amounts_of(each.usage)) for each in attempts if each.usage
+    ]
 
 
 def billed_in(error: BaseException) -> list[Billed]:
@@ -177,7 +178,7 @@ def billed_in(error: BaseException) -> list[Billed]:
     return _billed(error.attempts if isinstance(error, FallbackExceptionGroup) else ())
 
 
-def _usage(usage: RequestUsage) -> dict[str, float]:
+def amounts_of(usage: RequestUsage) -> dict[str, float]:
     cached = {"cache_read_tokens": usage.cache_read_tokens, "cache_write_tokens": usage.cache_write_tokens}
     return {"input_tokens": usage.input_tokens - sum(cached.values()), "output_tokens": usage.output_tokens, **cached}
 
@@ -203,6 +204,9 @@ async def _call_tool(run: Run[Any], operation: Operation, params: ToolsetCallToo
     outcome = await run.call(
         call, run_tool, schema=schema, read=lambda args: _flat(validated(args), args), known_as=params.name
     )
+    if outcome.code == OutcomeUnknown.code and _TIMED_OUT not in outcome.text:
+        # A crash cut it short. It may have acted, and `tool_calls_limit` counts only the calls that succeed.
+        params.ctx.usage.tool_calls += 1
     return outcome.live or operation.result_codec.load(_payload(outcome))
 
 

@@ -1,19 +1,32 @@
 """What model backends share: the mending of a conversation and its tools, keys, and the meaning of a refusal."""
 
 from ._conversation import Answered, Conversations
+from ._counted import counted_request, is_counted
 from ._estimate import estimate_tokens, estimate_usage
-from ._refusals import NO_STATUS, meaning_of, read_key, reason_for_refusing, refusal, status_of, window_filled
+from ._refusals import (
+    NO_STATUS,
+    SAFETY_STOPS,
+    meaning_of,
+    read_key,
+    reason_for_refusing,
+    refusal,
+    status_of,
+    window_filled,
+)
 from ._sdk import SdkClient, malformed
 from ._tools import WireTools
 
 __all__ = [
     "NO_STATUS",
+    "SAFETY_STOPS",
     "Answered",
     "Conversations",
     "SdkClient",
     "WireTools",
+    "counted_request",
     "estimate_tokens",
     "estimate_usage",
+    "is_counted",
     "malformed",
     "meaning_of",
     "read_key",

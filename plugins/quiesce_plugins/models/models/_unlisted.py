@@ -39,13 +39,33 @@ class UnlistedMeters:
             yield meter
             estimator.learn(request, meter.spent)
 
+    def record(
+        self,
+        turn: Turn,
+        name: str,
+        provider: str,
+        model: str,
+        price: Mapping[str, Any] | None,
+        amounts: Mapping[str, float],
+    ) -> None:
+        cost = self._look_up(provider, model)  # its caller may be unable to wait for a thread
+        if cost is None and price:
+            cost = convert(price, Price).cost
+        if cost is None:
+            self.unpriced[name] = model
+        Meter(turn, cost).record_usage(**amounts)
+
     def forget(self, name: str) -> None:
         self.unpriced.pop(name, None)
 
     async def cost_of(self, provider: str, model: str) -> Cost | None:
         if (provider, model) not in self._listed:
-            settings = SimpleNamespace(model=model)
-            self._listed[provider, model] = await anyio.to_thread.run_sync(listed, provider, settings)
+            await anyio.to_thread.run_sync(self._look_up, provider, model)
+        return self._listed[provider, model]
+
+    def _look_up(self, provider: str, model: str) -> Cost | None:
+        if (provider, model) not in self._listed:
+            self._listed[provider, model] = listed(provider, SimpleNamespace(model=model))
         return self._listed[provider, model]
 
 

@@ -7,25 +7,13 @@ import msgspec
 from quiesce import CallError
 from quiesce.contracts.messages import Block, Message, Opaque, Text, Thinking
 from quiesce.contracts.model import Reply, Stop
-from quiesce.shared.backends import WireTools, malformed, window_filled
+from quiesce.shared.backends import SAFETY_STOPS, WireTools, malformed, window_filled
 
 from ._chat_calls import CallDelta, Calls
 from ._wire import Json, Show, StreamFailed, amounts
 
 _FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
 # OpenAI's own, and those of Anthropic, Bedrock, Gemini and Z.ai, which gateways pass on.
-_REFUSED = (
-    "content_filter",
-    "refusal",
-    "content_filtered",
-    "guardrail_intervened",
-    "safety",
-    "prohibited_content",
-    "recitation",
-    "blocklist",
-    "spii",
-    "sensitive",
-)
 _WORDS_OF = {"reasoning.text": "text", "reasoning.summary": "summary"}  # the details that come in pieces
 
 
@@ -159,7 +147,7 @@ class ChatAssembler:
         reason = self._finish_reason.lower()
         if not reason and not (closed_properly and (self.written or self._calls) and self._calls.are_whole()):
             raise malformed("it ended before the reply did")
-        if self._refused or reason in _REFUSED:
+        if self._refused or reason in SAFETY_STOPS:
             return "refusal"
         if reason == "model_context_window_exceeded":
             raise window_filled()

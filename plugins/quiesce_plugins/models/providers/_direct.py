@@ -16,7 +16,14 @@ from pydantic_ai.tools import ToolDefinition
 from quiesce import CallError
 from quiesce.contracts.messages import Message
 from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import Conversations, WireTools, estimate_usage, reason_for_refusing, window_filled
+from quiesce.shared.backends import (
+    Conversations,
+    WireTools,
+    counted_request,
+    estimate_usage,
+    reason_for_refusing,
+    window_filled,
+)
 
 from ._errors import explain
 from ._parts import to_blocks, to_request, to_response
@@ -59,10 +66,11 @@ class Direct:
         tools = WireTools(request.tools, alias_keys=True)
         stream: StreamedResponse | None = None
         try:
-            async with self._stream(request, tools) as stream:
-                async for event in stream:
-                    if not request.isolated:
-                        _show(event, listener)
+            with counted_request():
+                async with self._stream(request, tools) as stream:
+                    async for event in stream:
+                        if not request.isolated:
+                            _show(event, listener)
         except Exception as error:
             failure = explain(error, self._settings, self._key_variable())
         else:
