@@ -5,7 +5,7 @@ from random import Random
 import anyio
 import pytest
 
-from quiesce import Event, Turn, admin, handler
+from quiesce import Event, Kernel, Turn, admin, handler, hookimpl
 from quiesce.contracts.control import Children
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
 from tests.support import kernel_with, stored_bytes, until
@@ -78,3 +78,25 @@ async def test_a_client_deletes_a_session_in_the_middle_of_a_map(request, ledger
         await admin.delete_session(client, "s")
         await kernel.idle()
         assert (await kernel.sessions(), await kernel.scan(), max(began)) == ([], {}, 3)
+
+
+@pytest.mark.parametrize("ledger", ["on_sqlite", "on_nats"])
+async def test_a_message_that_comes_while_plugins_clean_up_an_expired_session_runs_afterwards(request, ledger):
+    steps = []
+
+    @handler
+    async def work(turn: Turn):
+        steps.append(f"turn {turn.number}")
+
+    @hookimpl
+    async def delete_session(kernel: Kernel):
+        await kernel.send("test.work", session="s")
+        await anyio.sleep(0.1)
+        steps.append("cleaned")
+
+    async with kernel_with(work, delete_session, config=request.getfixturevalue(ledger)) as kernel:
+        await kernel.run("test.work", session="s")
+        await kernel.idle()
+        assert await admin.expire_session(kernel, await admin.session_status(kernel, "s"))
+        await until(lambda: len(steps) == 3)
+    assert steps == ["turn 1", "cleaned", "turn 1"]
