@@ -169,7 +169,7 @@ PLANTED = [
     ("clean_unload", _instance.Instance, "retire", leave_tasks_running,
      [ALONE, ("load",), job("a", "sum"), ("unload",)]),
     ("gated", _hooks.Hooks, "run_before_call", ignore_a_failed_guard, [job("a", "secret")]),
-    ("bounded", _commit, "cancel_turn", spare_the_children, [job("a", "child"), ("cancel", "a")]),
+    ("bounded", _commit, "cancel_family", spare_the_children, [job("a", "child"), ("cancel", "a")]),
     ("live", _scheduler.Scheduler, "_fill_slots", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
     ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
