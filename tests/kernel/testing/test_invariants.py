@@ -114,8 +114,8 @@ async def ignore_a_failed_guard(real, self, turn, call):
     return call
 
 
-async def spare_the_children(real, runtime, session, turn):
-    return False
+async def spare_the_children(real, runtime, children):
+    return await real(runtime, [])
 
 
 async def run_one_session_at_a_time(real, self, tasks):
