@@ -102,25 +102,6 @@ async def test_turns_that_share_a_semaphore_around_their_calls_resume(turns):
         assert [result_of(each) for each in endings] == [[0.3, 0.2, 0.1]] * turns
 
 
-async def test_a_keyed_call_on_what_was_read_loses_no_update():
-    @tool(effect="none")
-    async def extend(notes: list[str]):
-        return [*notes, "mine"]
-
-    @handler
-    async def work(turn, event):
-        notes = await turn.call("extend", {"notes": await turn.state.get("notes", [])}, key="extend")
-        await turn.wait("go")
-        turn.state.put("notes", notes)
-
-    async with running(work, extend) as kernel:
-        await kernel.run("test.work", session="s", id="m")
-        await kernel.put("notes", ["theirs"])
-        await kernel.put("go", True)
-        await finish(kernel)
-        assert "theirs" in await kernel.get("notes")
-
-
 @pytest.mark.parametrize("reads_first", [False, True])
 async def test_a_write_of_what_a_wait_gave_loses_no_update(reads_first):
     @handler
@@ -573,8 +554,8 @@ async def test_a_deploy_does_not_give_a_timeout_the_end_of_one_that_was_met(chan
         result_of(await finish(kernel))
 
 
-@pytest.mark.parametrize("effect", ["idempotent", "once"])
-async def test_a_keyed_effect_on_what_was_read_loses_no_update(effect):
+@pytest.mark.parametrize("effect", ["none", "idempotent", "once"])
+async def test_a_keyed_call_on_what_was_read_loses_no_update(effect):
     @tool(effect=effect)
     async def extend(notes: list[str]):
         return [*notes, "mine"]

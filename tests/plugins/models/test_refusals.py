@@ -181,12 +181,15 @@ async def test_an_unknown_code_in_mid_stream_is_not_taken_for_a_server_s_failure
         "Your request exceeded model token limit: 262144",
         "Range of input length should be [1, 129024]",
         "Unable to submit request because the input token count is 135538 but model only supports up to 131072.",
+        "Request too large on tokens per min (TPM): Limit 30000. The input or output tokens must be reduced.",
         "Nope.",
     ],
 )
 async def test_an_overflow_is_compacted_in_any_words(said):
     def respond(body):
-        return failing(400, said) if len(json.dumps(body)) > 20_000 else chat_answer([Text("Noted.")])
+        if len(json.dumps(body)) <= 20_000:
+            return chat_answer([Text("Noted.")])
+        return failing(429, said, "rate_limit_exceeded") if "TPM" in said else failing(400, said)
 
     async with talking(provider=respond) as (kernel, _):
         endings = [await kernel.say(f"{number} " + "word " * 800) for number in range(12)]
