@@ -185,7 +185,9 @@ class Kernel:
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
         session = self._session_for(session, scope, id)
-        turn, _ = await self._send(handler, data, session, scope, id, context, priority, self._runtime.new_id())
+        delivery = self._delivery(handler, data, scope, id, context, priority)
+        turn, _ = await _inbox.send(self._runtime, session, delivery, id)
+        self._core.follow(session)
         return session, turn
 
     @asynccontextmanager
@@ -204,14 +206,11 @@ class Kernel:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
         runtime = self._runtime
         session = self._session_for(session, scope, id)
-        follower = Follower(runtime, session, runtime.new_id(), scope, through_waits)
-        if not (self._core.scheduler and handler in self.mounts.handlers):
-            follower.foreign_handler = handler
+        delivery = self._delivery(handler, data, scope, id, context, priority)
+        follower = Follower(runtime, session, delivery.id, scope, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             with pace:
-                last = await runtime.ledger.last(SESSION + session)
-                sent = await self._send(handler, data, session, scope, id, context, priority, follower.turn)
-                await follower.start(*sent, last)
+                await self._send_followed(follower, delivery, id, "updates")
                 yield Stream(follower)
 
     @asynccontextmanager
@@ -238,17 +237,14 @@ class Kernel:
         through_waits: bool = False,
     ) -> Ending:
         """Send a message and return how its turn ended."""
-        async with self.stream(
-            handler,
-            data,
-            session=session,
-            scope=scope,
-            id=id,
-            context=context,
-            priority=priority,
-            through_waits=through_waits,
-        ) as stream:
-            return await stream.ending()
+        runtime = self._runtime
+        session = self._session_for(session, scope, id)
+        delivery = self._delivery(handler, data, scope, id, context, priority)
+        follower = Follower(runtime, session, delivery.id, scope, through_waits)
+        async with runtime.bus.subscribe(LIVE + session, follower.receive):
+            with pace:
+                await self._send_followed(follower, delivery, id, "ending")
+                return await follower.ending()
 
     def _session_for(self, session: str | None, scope: str | None, id: str | None) -> str:
         if session is not None:
@@ -257,28 +253,30 @@ class Kernel:
             return derive_id(scope, id)
         return self._runtime.new_id()[:12]
 
-    async def _send(
-        self,
-        handler: str,
-        data: Any,
-        session: str,
-        scope: str | None,
-        id: str | None,
-        context: Any,
-        priority: int,
-        turn: str,
-    ) -> tuple[str, int | None]:
+    def _delivery(
+        self, handler: str, data: Any, scope: str | None, id: str | None, context: Any, priority: int
+    ) -> Delivery:
         for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
             if name is not None:
                 _json.check_name(name, what)
+        turn = self._runtime.new_id()
         event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
         delivery = Delivery(turn, event, handler, scope)
         if context is not None:
             delivery.context = check_context(context)
         delivery.priority = check_priority(priority)
-        sent = await _inbox.send(self._runtime, session, delivery, id)
-        self._core.follow(session)
-        return sent
+        return delivery
+
+    async def _send_followed(
+        self, follower: Follower, delivery: Delivery, id: str | None, awaits: _inbox.Awaits
+    ) -> None:
+        core = self._core
+        if not (core.scheduler and delivery.handler in core.host.table.generation.handlers):
+            follower.foreign_handler = delivery.handler
+        last = await core.runtime.ledger.last(SESSION + follower.session)
+        turn, place = await _inbox.send(core.runtime, follower.session, delivery, id, awaits)
+        core.follow(follower.session)
+        await follower.start(turn, place, last)
 
     async def cancel(self, session: str, turn: str | None = None) -> bool:
         """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""

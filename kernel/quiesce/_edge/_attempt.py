@@ -173,6 +173,6 @@ class Attempt:
         self.replay.note_bound(unbound)
         self.reads.bind(checked)
 
-    async def save(self) -> None:
+    async def save(self, *, durable: bool = True) -> None:
         async with self.session.lock:
-            await self.session.flush(self.journal, Batch())
+            await self.session.flush(self.journal, Batch(durable=durable))

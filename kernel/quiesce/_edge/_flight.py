@@ -264,7 +264,7 @@ class Inside:
     def __enter__(self) -> None:
         frame = self._frame
         frame.cancel_scope.__enter__()
-        frame.task = asyncio.current_task()
+        frame.task = asyncio.current_task(frame.loop)
         self._owned = task_owner.set(frame)
 
     def __exit__(self, *error: Any) -> None:

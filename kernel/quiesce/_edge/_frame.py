@@ -90,6 +90,11 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
         # The parent's class spares anyio a search for its backend, on every call.
         self.cancel_scope = type(parent.cancel_scope)()
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """For asyncio to find it takes a system call."""
+        return self.attempt.runtime.loop if self.attempt else None
+
     def __repr__(self) -> str:
         return f"<frame of {self.name}>"  # a struct's own would show the arguments, which may be secret
 

@@ -76,7 +76,8 @@ class LiveCall:
             entry = self._record(result, problem, changed)
             if self._has_started_once:
                 attempt.unreturned += 1
-                await attempt.flight.from_ledger(frame, attempt.save())
+                # Nothing rests on the result until the next effect, wait or edge, each of which waits for the disk.
+                await attempt.flight.from_ledger(frame, attempt.save(durable=False))
                 attempt.unreturned -= 1
             return entry, error
         finally:

@@ -34,8 +34,11 @@ async def through_hooks(
     """Every route to a tool passes here. `invoke` runs it, given the call as the hooks left it and its arguments."""
     checked = _validate(call.tool, call.args)
     if hooks.before_call:
+        given = call.args
+        written = _written(call)
         call = await hooks.run_before_call(turn, call)
-        checked = _validate(call.tool, call.args)
+        if call.args is not given or written is None or _is_edited(given, written):
+            checked = _validate(call.tool, call.args)
     if hooks.stand_in:
         call = await hooks.run_stand_in(turn, call)
         checked = _validate(call.tool, call.args)
@@ -53,10 +56,17 @@ async def through_hooks(
     return msgspec.Raw(data)
 
 
-def _is_edited(read_back: Any, data: bytes) -> bool:
-    """A hook may change a result in place."""
+def _written(call: Call) -> bytes | None:
+    """The arguments as JSON, to tell later if they have changed. Those of other kinds need not be plain JSON."""
+    if call.tool.kind == "tool":
+        return _json.dumps(call.args)
+    return None
+
+
+def _is_edited(value: Any, data: bytes) -> bool:
+    """A hook may change arguments or a result in place."""
     try:
-        return _json.dumps(read_back) != data
+        return _json.dumps(value) != data
     except (TypeError, ValueError, OverflowError, RecursionError):
         return True
 

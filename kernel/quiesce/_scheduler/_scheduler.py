@@ -1,12 +1,14 @@
 """The scheduler: leases woken sessions up to the concurrency limit, keeps the leases alive, and drains."""
 
+import asyncio
 from collections.abc import Mapping
+from contextvars import Context, copy_context
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskStatus
 
 from .._loader._host import Host
-from .._storage._ledger import Lease, Wake
+from .._storage._ledger import Batch, Claim, Lease, Wake
 from .._storage._runtime import Runtime, logger
 from .._storage._waking import POLL, Signal, background
 from .._values._errors import Fenced, Interrupted, LedgerError
@@ -16,6 +18,9 @@ from ._kept import KeptTurns
 from ._runner import Runner
 
 _GRACE = 5.0  # for interrupted turns to store their journals
+# A commit leases what it wakes only while the worker has fewer sessions than this, or a caller here awaits the turn.
+# Beyond that one `take` serves many sessions, and the other workers get their share.
+_FEW_SESSIONS = 8
 
 
 class Scheduler:
@@ -25,12 +30,17 @@ class Scheduler:
         self._host = host
         self._only_followed = only_followed
         self._followed: dict[str, None] = {}
-        self._runners: dict[Runner, None] = {}
+        self._runners: dict[Runner, asyncio.Task[None]] = {}
+        self._running = 0  # of those. The rest wait for a slot.
+        self._context = Context()  # for the runners, so that nothing of a sender's reaches a turn
         self._kept = KeptTurns(runtime, host)
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False
         self._taking = False  # it has asked the ledger for leases, and has no answer yet
+        self._claims = 0  # sessions that commits on their way may lease
+        self._notices = 0  # of woken sessions
+        self._is_closed = False
         self._due: list[float] = []  # when to look for work, sooner than the usual poll
         self._cancel_scope = anyio.CancelScope()
         self.released = Signal()
@@ -47,27 +57,86 @@ class Scheduler:
         """Make a session one of those that a kernel which is not a worker still runs."""
         if self._only_followed:
             self._followed[session] = None
-        self._work.fire()
+            self._work.fire()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         bus = self._runtime.bus
         with self._cancel_scope, self._host.on_change(self._work.fire), self._host.on_change(self._kept.drop_outdated):
             async with (
                 self._kept,
-                bus.subscribe(WOKEN, self._work.fire),
+                bus.subscribe(WOKEN, self._hear_woken),
                 bus.subscribe(CANCELLED, self._cancels.fire),
                 bus.subscribe(RECAP, self._recap),
                 background() as tasks,
             ):
                 tasks.start_soon(self._renew_leases)
                 tasks.start_soon(self._pass_on_cancels)
+                self._context = copy_context()
+                if not self._only_followed:
+                    self._runtime.dispatcher = self
                 task_status.started()
-                while True:
-                    work = self._work.next
-                    await self._fill_slots(tasks)
-                    now = self._runtime.loop.time()
-                    self._due = [due for due in self._due if due > now]
-                    await work.wait(min([now + self._runtime.poll, *self._due]) - now)
+                try:
+                    await self._keep_slots_filled()
+                finally:
+                    await self._close()
+
+    def _hear_woken(self, _: bytes) -> None:
+        self._notices += 1
+        self._work.fire()
+
+    async def _keep_slots_filled(self) -> None:
+        while True:
+            work = self._work.next
+            await self._fill_slots()
+            now = self._runtime.loop.time()
+            self._due = [due for due in self._due if due > now]
+            await work.wait(min([now + self._runtime.poll, *self._due]) - now)
+
+    async def _close(self) -> None:
+        """The runners are in no task group, since a driver's callback starts some, and it has no task of its own."""
+        self._runtime.dispatcher = None
+        self._is_closed = True
+        for runner, task in self._runners.items():
+            runner.draining = True
+            task.cancel()
+        if self._runners:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(self._runners.values())
+
+    async def commit_and_take(self, batch: Batch) -> tuple[dict[str, int], bool]:
+        sessions = self._sessions_to_claim(batch)
+        notices = self._notices
+        granted = []
+
+        def grant(lease: Lease) -> None:
+            granted.append(lease)
+            self._start(lease, notices)
+
+        batch.claim = Claim(sessions, self._runtime.settings.lease, grant) if sessions else None
+        self._claims += len(sessions)
+        try:
+            positions = await self._runtime.ledger.commit(batch)
+        finally:
+            self._claims -= len(sessions)
+            if self._draining:
+                self.released.fire()
+        return positions, 0 < len(granted) == len(sessions)
+
+    def _sessions_to_claim(self, batch: Batch) -> list[str]:
+        """All that a batch wakes, or none. With half the slots free no session waits for one, so none is passed."""
+        most = self._runtime.settings.concurrency // 2
+        if not batch.is_awaited:
+            most = min(most, _FEW_SESSIONS)
+        if self._draining or len(self._runners) + self._claims + len(batch.wakes) > most:
+            return []
+        mounted = self._host.table.generation.handlers
+        sessions = []
+        for session, handler in batch.wakes:
+            if handler not in mounted:
+                return []
+            if session not in sessions:
+                sessions.append(session)
+        return sessions
 
     async def drain(self, patience: float) -> None:
         """Take no more sessions and let running turns end. Those that outlast `patience` resume from their journals."""
@@ -82,7 +151,8 @@ class Scheduler:
 
     async def _until_empty(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):
-            while self._runners or self._taking:  # a lease on its way must be given back, or it blocks its session
+            # A lease on its way must be given back, or it blocks its session.
+            while self._runners or self._taking or self._claims:
                 await self.released.next.wait()
 
     def _recap(self, asked: bytes) -> None:
@@ -94,19 +164,19 @@ class Scheduler:
     def _is_full(self) -> bool:
         return len(self._runners) >= self._runtime.settings.concurrency
 
-    async def _fill_slots(self, tasks: TaskGroup) -> None:
+    async def _fill_slots(self) -> None:
         ledger = self._runtime.ledger
         settings = self._runtime.settings
         free = settings.concurrency - len(self._runners)
-        if self._draining or not free:
+        if self._draining or free <= 0:
             return
         self._taking = True
         try:
             if not self._only_followed:
                 for lease in await ledger.take(self.handlers(), free, settings.lease):
-                    self._start(tasks, lease)
+                    self._start(lease)
             if self._followed:
-                await self._claim_followed(tasks)
+                await self._claim_followed()
         except LedgerError as error:
             logger.warning("cannot take sessions: %s", error)
             self._due.append(self._runtime.loop.time() + POLL)
@@ -114,29 +184,40 @@ class Scheduler:
         if self._draining:
             self.released.fire()
 
-    async def _claim_followed(self, tasks: TaskGroup) -> None:
+    async def _claim_followed(self) -> None:
         running = {runner.lease.session for runner in self._runners}
         for session in list(self._followed):
             if session in running or self._is_full():
                 continue
             lease = await self._runtime.ledger.claim(session, self._runtime.settings.lease)
             if lease:
-                self._start(tasks, lease)
+                self._start(lease)
 
-    def _start(self, tasks: TaskGroup, lease: Lease) -> None:
+    def _start(self, lease: Lease, claimed_at: int | None = None) -> None:
+        """`claimed_at` is the count of notices when a commit asked for the lease, if one did."""
+        if self._is_closed:
+            return
         runner = Runner(self._runtime, self._host, lease, self._renamed, self._kept, self._work)
         runner.draining = self._draining
-        self._runners[runner] = None
-        tasks.start_soon(self._run_session, runner)
+        self._runners[runner] = asyncio.Task(self._run_session(runner, claimed_at), context=self._context.copy())
 
-    async def _run_session(self, runner: Runner) -> None:
+    async def _run_in_slot(self, runner: Runner) -> Wake | None:
+        while self._running >= self._runtime.settings.concurrency:  # a `take` and a claim have crossed
+            await self.released.next.wait()
+        self._running += 1
+        try:
+            with pace:
+                return await runner.run(self._is_full)
+        finally:
+            self._running -= 1
+
+    async def _run_session(self, runner: Runner, claimed_at: int | None) -> None:
         session = runner.lease.session
         wake = None
         self._followed.pop(session, None)
         try:
             try:
-                with pace:
-                    wake = await runner.run(self._is_full)
+                wake = await self._run_in_slot(runner)
             except Fenced:
                 logger.info('another worker has taken session "%s"', session)
                 wake = Wake(ANY_WORKER, POLL)
@@ -151,7 +232,10 @@ class Scheduler:
         finally:
             del self._runners[runner]
             self.released.fire()
-        self._after_release(runner, wake)
+        # If nothing was woken during a claim, and nothing waits for its slot, there is nothing to look for.
+        was_crowded = len(self._runners) >= self._runtime.settings.concurrency // 2
+        if wake or claimed_at != self._notices or was_crowded:
+            self._after_release(runner, wake)
 
     def _after_release(self, runner: Runner, wake: Wake | None) -> None:
         if wake and not wake.delay and (runner.progressed or self._draining):

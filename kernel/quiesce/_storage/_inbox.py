@@ -1,6 +1,7 @@
 """What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
 from contextlib import suppress
+from typing import Literal
 
 from .._values import _json, _records
 from .._values._decoding import decode_delivery, decode_head
@@ -11,6 +12,9 @@ from ._paging import Span, check_limit
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside
 from ._state import read_cell
+
+# What the sender of a message waits for: that it is stored, each update of its turn, or only the turn's ending.
+Awaits = Literal["receipt", "updates", "ending"]
 
 
 async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -> tuple[str, dict[str, int] | None]:
@@ -31,13 +35,18 @@ async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -
             return receipt, await runtime.commit(batch)
 
 
-async def send(runtime: Runtime, name: str, delivery: Delivery, id: str | None) -> tuple[str, int | None]:
+async def send(
+    runtime: Runtime, name: str, delivery: Delivery, id: str | None, awaits: Awaits = "receipt"
+) -> tuple[str, int | None]:
     """Returns the turn, and its place in the inbox: 0 if it was refused, or None if it had been sent before."""
     error = await refusal(runtime, name, delivery.scope)
     if error:
         batch = Batch(puts={DEAD + delivery.id: _json.dumps(Dead(name, delivery, error, runtime.clock()))})
     else:
-        batch = enqueue(Batch(), name, delivery)
+        batch = enqueue(Batch(is_awaited=awaits != "receipt"), name, delivery)
+        # A sender that awaits only the ending is told nothing until a wait or the edge has synced this too, and no
+        # effect begins before a sync. But a second sender of the same id would be told that it is stored.
+        batch.durable = awaits != "ending" or id is not None
     dedupe_key = id and f"message/{derive_id(name, delivery.scope, id)}"
     turn, positions = await accept(runtime, batch, dedupe_key, delivery.id)
     if positions is None:

@@ -37,6 +37,26 @@ PLAIN = Lane()
 Update = Callable[[bytes | None], tuple[bytes | None, list[tuple[str, str]]]]
 
 
+class Lease(msgspec.Struct, frozen=True):
+    """A worker's hold on a session. It only saves wasted work: correctness rests on `expect_logs`."""
+
+    session: str
+    token: int
+    taken_over: bool = False  # the previous lease ran out
+
+
+class Claim(NamedTuple):
+    """Asks a commit to lease some of the sessions that it wakes, which saves a `take`. A driver may ignore it.
+
+    Once the commit has landed, the driver passes `grant` a lease on each of them that nobody holds, even if the
+    caller of `commit` has been cancelled. Such a lease counts as later than the commit's own wakes.
+    """
+
+    sessions: Collection[str]
+    ttl: float
+    grant: Callable[[Lease], None]
+
+
 class Batch(msgspec.Struct):
     """Changes that apply together, and only if every key and log named in `expect_*` is still as it was read."""
 
@@ -46,10 +66,14 @@ class Batch(msgspec.Struct):
     appends: list[tuple[str, bytes]] = []
     trims: list[tuple[str, int, int]] = []  # (log, after, through): a driver may remove these records late
     wakes: list[tuple[str, str]] = []  # (session, handler)
-    durable: bool = True  # False if a power cut may lose it
+    # If False, a driver whose store shares this machine's power may return before it syncs. Any later commit that is
+    # durable syncs this one too, and records that it appends are synced within moments in any case.
+    durable: bool = True
     lanes: dict[str, Lane] = {}  # of the woken sessions that are not `PLAIN`; a driver may ignore them
     updates: dict[str, Update] = {}  # only for a driver that `applies_updates`, to the keys as they then are
     versions: dict[str, int] = {}  # where a driver may note the new versions of the puts, to save a read
+    is_awaited: bool = False  # a caller in this process follows the turn that it starts
+    claim: Claim | None = None
 
 
 def enqueue(batch: Batch, session: str, delivery: Delivery) -> Batch:
@@ -61,14 +85,6 @@ def enqueue(batch: Batch, session: str, delivery: Delivery) -> Batch:
         lane = Lane(delivery.priority, _json.digest(delivery.scope.encode()) if delivery.scope else "")
         batch.lanes[session] = max(lane, batch.lanes.get(session, lane))
     return batch
-
-
-class Lease(msgspec.Struct, frozen=True):
-    """A worker's hold on a session. It only saves wasted work: correctness rests on `expect_logs`."""
-
-    session: str
-    token: int
-    taken_over: bool = False  # the previous lease ran out
 
 
 class Wake(msgspec.Struct, frozen=True):

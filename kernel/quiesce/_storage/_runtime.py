@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context
 from random import Random
+from typing import Protocol
 
 from .._values import _json
 from .._values._config import WorkerSettings
@@ -20,6 +21,11 @@ logger = logging.getLogger("quiesce")
 MAX_BACKOFF = 60.0
 
 
+class Dispatcher(Protocol):
+    async def commit_and_take(self, batch: Batch) -> tuple[dict[str, int], bool]:
+        """Commit a batch that wakes sessions. Also says whether this worker has taken them all."""
+
+
 class Runtime:
     def __init__(self, driver: Driver, settings: WorkerSettings, clock: Callable[[], float], random: Random) -> None:
         self.ledger = driver.ledger
@@ -27,6 +33,7 @@ class Runtime:
         self.outside = driver.outside
         self.applies_updates = driver.applies_updates
         self._quiet_for = driver.quiet_for
+        self.dispatcher: Dispatcher | None = None  # while this kernel is a worker that takes sessions
         self.changes = 0  # `CHANGED` notices heard
         self.settings = settings
         self.conflicts = 0
@@ -76,8 +83,12 @@ class Runtime:
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Commit, then tell the workers about any work that it made."""
-        positions = await self.ledger.commit(batch)
-        if batch.wakes or batch.updates:
+        if batch.wakes and self.dispatcher:
+            positions, is_taken = await self.dispatcher.commit_and_take(batch)
+        else:
+            positions = await self.ledger.commit(batch)
+            is_taken = not batch.wakes
+        if batch.updates or not is_taken:
             self.bus.publish(WOKEN, b"")
         if EVENTS in positions:
             self.bus.publish(ACCEPTED, b"")

@@ -101,7 +101,8 @@ class Router:
         else:
             table, table_version = await read_triggers(self._ledger)
 
-        batch = Batch(expect_keys={CURSOR: cursor_version, TRIGGERS: table_version})
+        # If a power cut loses it, the events are routed again, and their turns have done nothing that lasts.
+        batch = Batch(expect_keys={CURSOR: cursor_version, TRIGGERS: table_version}, durable=False)
         problems = []
         size = 0
         for record in records:

@@ -31,9 +31,9 @@ class Woken:
     def clear(self) -> None:
         self._queues.clear()
 
-    def hold(self, session: str) -> None:
+    def hold(self, session: str, lane: Lane = PLAIN) -> None:
         """Count a session that the worker took without `pick`."""
-        self._held[session] = PLAIN.scope
+        self._held[session] = lane.scope
 
     def let_go(self, session: str) -> None:
         """For each session that was picked, once the worker does not have it."""

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple
 
 import anyio
@@ -110,6 +110,11 @@ class MemoryLedger:
         for session, handler in batch.wakes:
             woken = self._wakes.setdefault(session, {})
             woken[handler] = _Woken(min(now, woken[handler].due) if handler in woken else now, self._next())
+        if batch.claim:
+            for session in batch.claim.sessions:
+                if session not in self._leases:
+                    self._woken.hold(session, self._lanes.get(session, PLAIN))
+                    batch.claim.grant(self._lease(session, now + batch.claim.ttl))
         return positions
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
@@ -184,15 +189,24 @@ class MemoryBus:
         for receive in self._subscribers.get(topic, ()):
             receive(payload)
 
-    @asynccontextmanager
-    async def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AsyncIterator[None]:
-        self._subscribers.setdefault(topic, []).append(receive)
-        try:
-            yield
-        finally:
-            self._subscribers[topic].remove(receive)
-            if not self._subscribers[topic]:
-                del self._subscribers[topic]
+    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> AbstractAsyncContextManager[None]:
+        return _Subscription(self._subscribers, topic, receive)
+
+
+class _Subscription(NamedTuple):
+    """A class, since each turn that is followed has one, and a generator costs several times as much."""
+
+    subscribers: dict[str, list[Callable[[bytes], None]]]
+    topic: str
+    receive: Callable[[bytes], None]
+
+    async def __aenter__(self) -> None:
+        self.subscribers.setdefault(self.topic, []).append(self.receive)
+
+    async def __aexit__(self, *_: object) -> None:
+        self.subscribers[self.topic].remove(self.receive)
+        if not self.subscribers[self.topic]:
+            del self.subscribers[self.topic]
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from typing import TypeVar
 import anyio
 import pytest
 
-from ..drivers import Batch, Conflict, Driver, Lease, Ledger, Span, Stored, Wake
+from ..drivers import Batch, Claim, Conflict, Driver, Lease, Ledger, Span, Stored, Wake
 from ._simulation import OpenDriver
 
 T = TypeVar("T")
@@ -315,6 +315,39 @@ class DriverContract:
         for spurious in await ledger.take(["h"], 1, _LONG):  # a wake too many costs only a look
             await ledger.release(spurious)
         await _quiet(ledger)
+
+    async def test_a_commit_that_claims_a_session_leases_it_or_leaves_it_to_be_taken(
+        self, ledger: Ledger, peer: Driver
+    ) -> None:
+        granted: list[Lease] = []
+        await ledger.commit(Batch(wakes=[("s", "h"), ("s", "g")], claim=Claim(["s"], _LONG, granted.append)))
+        (lease,) = granted or [await _take(ledger)]
+        assert (lease.session, lease.taken_over, await peer.ledger.pending(["h"])) == ("s", False, True)
+        assert (await peer.ledger.take(["h", "g"], 5, _LONG), await ledger.renew([lease], _LONG)) == ([], [])
+        await ledger.release(lease)
+        await _quiet(peer.ledger)
+
+    async def test_a_commit_claims_no_session_that_is_held_and_none_if_it_fails(
+        self, ledger: Ledger, peer: Driver
+    ) -> None:
+        granted: list[Lease] = []
+        held = await peer.ledger.claim("held", _LONG)
+        assert held
+        await ledger.commit(
+            Batch(puts={"k": b"1"}, wakes=[("held", "h")], claim=Claim(["held"], _LONG, granted.append))
+        )
+        with pytest.raises(Conflict):
+            await ledger.commit(Batch({"k": 0}, wakes=[("s", "h")], claim=Claim(["s"], _LONG, granted.append)))
+        await peer.ledger.release(held)
+        assert (granted, (await _take(ledger)).session) == ([], "held")
+        assert await peer.ledger.claim("s", _LONG)
+
+    async def test_a_session_that_a_commit_claimed_is_taken_over_once_its_lease_runs_out(
+        self, ledger: Ledger, peer: Driver
+    ) -> None:
+        granted: list[Lease] = []
+        await ledger.commit(Batch(wakes=[("s", "h")], claim=Claim(["s"], self.ttl, granted.append)))
+        assert (await _take(peer.ledger)).taken_over == bool(granted)
 
     async def test_a_session_released_with_a_wake_goes_to_the_back(self, ledger: Ledger) -> None:
         await _wake(ledger, "a")

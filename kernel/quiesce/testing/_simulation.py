@@ -160,7 +160,9 @@ class Simulation:
         commits = count()
         if fault.startswith("stall"):
             self._seen.stalled.add(self._workers[slot].kernel)
-        self._workers[slot].link.arm(fault, lambda batch: batch.durable and next(commits) == skip)
+        self._workers[slot].link.arm(
+            fault, lambda batch: bool(batch.durable or batch.appends) and next(commits) == skip
+        )
 
     async def garble(self, slot: int, random: Random) -> None:
         """Lose, delay and repeat a worker's notices."""

@@ -297,7 +297,9 @@ async def test_what_is_written_grows_in_line_with_the_steps(steps_are):
     async def written(steps):
         sizes = []
         async with running(step, work) as kernel:
-            kernel.link.arm("error before", lambda batch: sizes.append(len(msgspec.json.encode(batch))))
+            kernel.link.arm(
+                "error before", lambda batch: sizes.append(len(msgspec.json.encode([batch.puts, batch.appends])))
+            )
             for calls in [1] * steps if steps_are == "turns" else [steps]:
                 await kernel.run("test.work", calls, session="s")
         return sum(sizes)

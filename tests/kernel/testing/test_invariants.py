@@ -118,9 +118,10 @@ async def spare_the_children(real, runtime, children):
     return await real(runtime, [])
 
 
-async def run_one_session_at_a_time(real, self, tasks):
-    if not self.busy:
-        await real(self, tasks)
+async def run_one_session_at_a_time(real, self, runner):
+    while self._running:
+        await self.released.next.wait()
+    return await real(self, runner)
 
 
 async def lose_the_wake(real, self, journal, batch, binding=()):
@@ -170,7 +171,7 @@ PLANTED = [
      [ALONE, ("load",), job("a", "sum"), ("unload",)]),
     ("gated", _hooks.Hooks, "run_before_call", ignore_a_failed_guard, [job("a", "secret")]),
     ("bounded", _commit, "cancel_family", spare_the_children, [job("a", "child"), ("cancel", "a")]),
-    ("live", _scheduler.Scheduler, "_fill_slots", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),
+    ("live", _scheduler.Scheduler, "_run_in_slot", run_one_session_at_a_time, [job(s, "sum") for s in "abc"]),
     ("live", _session.Session, "flush", lose_the_wake, [job("a", "wait")]),
     ("limited", _bucket.Bucket, "has_room", overlook_the_permits, [job("a", "limited")]),
     ("undone", _journal.Journal, "undos", undo_nothing, [job("a", "undo"), ("cancel", "a")]),

@@ -3,9 +3,10 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
+from contextvars import Context
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +24,7 @@ FORMAT = 1
 APPLICATION_ID = 0x71756965  # "quie"
 LOCK_PATIENCE = 10.0
 SLOW_SYNC = 0.002
+SYNC_WITHIN = 0.02
 QUICK_REWRITE = 128 << 20  # bytes in use, which a rewrite copies in about a second
 _WORTH_SHRINKING = 1 << 20
 _PAGES_A_STEP = 512
@@ -35,6 +37,7 @@ class _Job(NamedTuple):
     durable: bool
     give_up_at: float
     done: asyncio.Future[Any]
+    then: Callable[[], None] | None
 
 
 def _is_busy(error: BaseException) -> bool:
@@ -55,11 +58,15 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._loop = asyncio.get_running_loop()
         self._connections: list[sqlite3.Connection] = []
         self._queue: list[_Job] = []
         self._counter: int | None = None  # as the open transaction has advanced it
         self._writing = False
+        self._is_writer_in_use = False  # from the start of a transaction until its jobs are told
         self._synced = True
+        self._sync_due: float | None = None  # by when, if a commit that was not synced should be
+        self._sync_timer: asyncio.TimerHandle | None = None
         self._told_to_rewrite = False
         self._sync_time = 0.0  # a running average
         self._idle = asyncio.Event()
@@ -120,30 +127,66 @@ class Database:
             return LedgerError(f"cannot write {self.path}: {error}. Check that the disk is not full.")
         return LedgerError(f"cannot use {self.path}: {error}")
 
-    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+    def query(
+        self, sql: str, parameters: Sequence[Any] = (), fetch: Callable[[sqlite3.Cursor], list[Any]] = list
+    ) -> list[Any]:
+        """Rows are read only as `fetch` asks for them."""
         try:
-            return self._reader.execute(sql, parameters).fetchall()
+            cursor = self._start_query(sql, parameters)
+            try:
+                return fetch(cursor)
+            finally:
+                cursor.close()
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
-    @contextmanager
-    def rows(self, sql: str, parameters: Sequence[Any]) -> Iterator[sqlite3.Cursor]:
-        """As `query`, but a row is fetched only when it is wanted."""
-        try:
-            with closing(self._reader.execute(sql, parameters)) as cursor:
-                yield cursor
-        except sqlite3.Error as error:
-            raise self._explain(error) from None
+    def _start_query(self, sql: str, parameters: Sequence[Any]) -> sqlite3.Cursor:
+        """On the writer if it is free. It has the newest pages at hand, and a reader drops its own at each commit."""
+        if not self._is_writer_in_use:
+            try:
+                return self._writer.execute(sql, parameters)
+            except sqlite3.OperationalError as error:
+                if not _is_busy(error):  # only the reader may wait
+                    raise
+        return self._reader.execute(sql, parameters)
 
-    async def write(self, run: Callable[[sqlite3.Connection], T], *, durable: bool) -> T:
-        """Run a job in the next transaction. It may raise `Conflict`, but only before it changes anything."""
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[T] = loop.create_future()
-        self._queue.append(_Job(run, durable, time.monotonic() + LOCK_PATIENCE, done))
+    async def write(
+        self, run: Callable[[sqlite3.Connection], T], *, durable: bool, then: Callable[[], None] | None = None
+    ) -> T:
+        """Run a job in the next transaction. It may raise `Conflict`, but only before it changes anything.
+
+        `then` is called once the job is committed, even if whoever awaits this has been cancelled.
+        """
+        return await self._enqueue(run, durable, then)
+
+    def _enqueue(
+        self, run: Callable[[sqlite3.Connection], T], durable: bool, then: Callable[[], None] | None
+    ) -> asyncio.Future[T]:
+        done: asyncio.Future[T] = self._loop.create_future()
+        self._queue.append(_Job(run, durable, time.monotonic() + LOCK_PATIENCE, done, then))
         if not self._writing:
             self._writing = True
-            loop.call_soon(self._begin)  # so that whatever else is ready shares the transaction
-        return await done
+            self._loop.call_soon(self._begin)  # so that whatever else is ready shares the transaction
+        return done
+
+    def sync_soon(self) -> None:
+        """For a job that is not durable. Often a durable one follows in time, and the two share a sync."""
+        if self._sync_due is None:
+            self._sync_due = self._loop.time() + SYNC_WITHIN
+        if self._sync_timer is None:
+            self._sync_timer = self._loop.call_at(self._sync_due, self._sync_if_due, self._sync_due, context=Context())
+
+    def _sync_if_due(self, due: float) -> None:
+        self._sync_timer = None
+        if self._sync_due == due:
+            self._sync_now()
+        elif self._sync_due is not None:
+            self.sync_soon()
+
+    def _sync_now(self) -> None:
+        """SQLite syncs only a transaction that writes. If this one fails, the next that is durable syncs."""
+        self._sync_due = None
+        self._enqueue(lambda _: self.reserve(1), True, None).add_done_callback(lambda done: done.exception())
 
     def reserve(self, count: int) -> int:
         """For a job, the first of `count` numbers that have never been used."""
@@ -152,12 +195,13 @@ class Database:
         return last + 1
 
     def _begin(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop = self._loop
         jobs = [job for job in self._queue if not job.done.cancelled()]
         self._queue = []
         if not jobs:
             return self._finish([], [])
         durable = any(job.durable for job in jobs)
+        self._is_writer_in_use = True
         try:
             if durable != self._synced:
                 self._writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -167,6 +211,8 @@ class Database:
             results = [self._run(job) for job in jobs]
             if self._counter is not None:
                 self._writer.execute("UPDATE counter SET value = ?", (self._counter,))
+                if durable:
+                    self._sync_due = None
             is_quick = not durable or self._sync_time < SLOW_SYNC
             if is_quick and not self._log.must_empty:
                 self._commit(loop.time)
@@ -206,7 +252,10 @@ class Database:
         self._finish(jobs, [self._explain(error) for _ in jobs], pause)
 
     def _finish(self, jobs: list[_Job], results: list[Any], pause: float = 0.0) -> None:
+        self._is_writer_in_use = False
         for job, result in zip(jobs, results, strict=True):
+            if job.then and not isinstance(result, Exception):
+                job.then()
             if job.done.cancelled():
                 continue
             if isinstance(result, Exception):
@@ -214,7 +263,7 @@ class Database:
             else:
                 job.done.set_result(result)
         if self._queue:
-            asyncio.get_running_loop().call_later(pause, self._begin)
+            self._loop.call_later(pause, self._begin)
         else:
             self._writing = False
             self._idle.set()
@@ -272,6 +321,10 @@ class Database:
             raise self._explain(error) from None
 
     async def aclose(self) -> None:
+        if self._sync_timer:
+            self._sync_timer.cancel()
+        if self._sync_due is not None:
+            self._sync_now()
         with anyio.CancelScope(shield=True):
             while self._writing:
                 self._idle.clear()

@@ -2,11 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from sqlite3 import Connection
+from sqlite3 import Connection, Cursor
 
 import msgspec
 
 from ... import LedgerError
+from ..._storage._ledger import PLAIN
 from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._clock import LATEST, Clock
 from ._database import Database
@@ -111,15 +112,18 @@ class SqliteLedger:
         return [_unpack(*row) for row in self._query(_READ, (log, after, -1 if limit is None else limit))]
 
     async def read_page(self, log: str, after: int, limit: int, max_bytes: int) -> list[Record]:
-        page: list[Record] = []
-        with self._database.rows(_READ, (log, after, limit)) as rows:
+        def fetch(rows: Cursor) -> list[Record]:
+            page = []
+            size = 0
             for row in rows:
                 record = _unpack(*row)
                 page.append(record)
-                max_bytes = max_bytes - len(record.value)
-                if max_bytes <= 0:
+                size += len(record.value)
+                if size >= max_bytes:
                     break
-        return page
+            return page
+
+        return self._query(_READ, (log, after, limit), fetch)
 
     async def last(self, log: str) -> Record | None:
         sql = "SELECT position, value, deflated FROM records WHERE log = ? ORDER BY position DESC LIMIT 1"
@@ -133,6 +137,8 @@ class SqliteLedger:
         return [log for (log,) in self._query(sql, (prefix, prefix + _LAST_CHARACTER * 2))]
 
     async def commit(self, batch: Batch) -> dict[str, int]:
+        leases: list[Lease] = []
+
         def apply(db: Connection) -> dict[str, int]:
             for sql, expected in ((_VERSION, batch.expect_keys), (_POSITION, batch.expect_logs)):
                 for name, version in expected.items():
@@ -156,11 +162,29 @@ class SqliteLedger:
             if batch.wakes:
                 now = self._clock.stamp(db)
                 db.executemany(_WAKE, [(*wake, now, token) for token, wake in enumerate(batch.wakes, first)])
+                if batch.claim:
+                    leases[:] = self._lease_if_unheld(db, batch.claim.sessions, now + batch.claim.ttl)
+            if batch.appends and not batch.durable:
+                self._database.sync_soon()
             if batch.lanes:
                 self._lanes.note(db, batch.lanes)
             return positions
 
-        return await self._database.write(apply, durable=batch.durable)
+        def grant() -> None:
+            for lease in leases:
+                assert batch.claim
+                self._lanes.woken.hold(lease.session, batch.lanes.get(lease.session, PLAIN))
+                batch.claim.grant(lease)
+
+        return await self._database.write(apply, durable=batch.durable, then=grant if batch.claim else None)
+
+    def _lease_if_unheld(self, db: Connection, sessions: Collection[str], until: float) -> list[Lease]:
+        leases = []
+        for session in sessions:
+            token = self._database.reserve(1)
+            if db.execute("INSERT OR IGNORE INTO leases VALUES (?, ?, ?)", (session, token, until)).rowcount:
+                leases.append(Lease(session, token))
+        return leases
 
     async def take(self, handlers: Collection[str], limit: int, ttl: float) -> list[Lease]:
         names = msgspec.json.encode(list(handlers)).decode()
