@@ -26,6 +26,7 @@ MAX_NAME = 512
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _SHALLOW = 2 * MAX_NESTING  # bytes, which are too few to nest too deep
+_NO_DATACLASSES = (str, dict, msgspec.Struct)
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
 
@@ -54,7 +55,8 @@ def write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes,
     try:
         if as_view:
             data = dumps(value)
-        elif may_hold_dataclass and is_pydantic_dataclass(value):  # msgspec would take it for a plain one
+        elif may_hold_dataclass and not isinstance(value, _NO_DATACLASSES) and is_pydantic_dataclass(value):
+            # msgspec would take it for a plain one
             data = _dumps_readably(to_readable(value))
         else:
             data = _dumps_readably(value)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -123,25 +123,26 @@ def _fields(value: Any) -> Iterable[tuple[str, Any]]:
     return (declared | (value.__pydantic_extra__ or {})).items()
 
 
-def _inside(value: Any) -> Iterator[Any]:
-    """The value and all that it holds, but for plain scalars."""
+def _inside(value: Any) -> list[Any]:
+    """The value and all that it holds, but for plain scalars, collections and structs."""
+    found = []
     pending = [value]
     seen = set()  # a field that is not written may refer to its owner
-    while pending:
-        yield (each := pending.pop())
-        if isinstance(each, dict):
-            inner: Iterable[Any] = each.values()
-        elif isinstance(each, _COLLECTIONS):
-            inner = each
-        elif isinstance(each, msgspec.Struct):
-            inner = msgspec.structs.astuple(each)
-        elif _has_fields(each):
-            inner = [field for _, field in _fields(each)]
-        else:
+    for each in pending:  # grows while it is read
+        if type(each) in _SCALARS or id(each) in seen:
             continue
-        if id(each) not in seen:
-            seen.add(id(each))
-            pending += [item for item in inner if type(item) not in _SCALARS]
+        seen.add(id(each))
+        if isinstance(each, msgspec.Struct):
+            pending += msgspec.structs.astuple(each)
+        elif isinstance(each, dict):
+            pending += each.values()
+        elif isinstance(each, _COLLECTIONS):
+            pending += each
+        else:
+            found.append(each)
+            if _has_fields(each):
+                pending += [field for _, field in _fields(each)]
+    return found
 
 
 def check_whole(value: Any, read_back: Any, *, has_null: bool, may_hold_dataclass: bool) -> None:

@@ -36,6 +36,11 @@ async def _wake(ledger: Ledger, session: str, handler: str = "h") -> None:
     await ledger.commit(Batch(appends=[("inbox/" + session, b"1")], wakes=[(session, handler)]))
 
 
+def _claiming(session: str, ttl: float, granted: list[Lease]) -> Batch:
+    claim = Claim([session], ttl, granted.append)
+    return Batch(appends=[("inbox/" + session, b"1")], wakes=[(session, "h"), (session, "g")], claim=claim)
+
+
 async def _take(ledger: Ledger, handlers: Sequence[str] = ("h",), ttl: float = _LONG) -> Lease:
     (lease,) = await _eventually(lambda: ledger.take(handlers, 1, ttl))
     return lease
@@ -320,7 +325,7 @@ class DriverContract:
         self, ledger: Ledger, peer: Driver
     ) -> None:
         granted: list[Lease] = []
-        await ledger.commit(Batch(wakes=[("s", "h"), ("s", "g")], claim=Claim(["s"], _LONG, granted.append)))
+        await ledger.commit(_claiming("s", _LONG, granted))
         (lease,) = granted or [await _take(ledger)]
         assert (lease.session, lease.taken_over, await peer.ledger.pending(["h"])) == ("s", False, True)
         assert (await peer.ledger.take(["h", "g"], 5, _LONG), await ledger.renew([lease], _LONG)) == ([], [])
@@ -333,20 +338,28 @@ class DriverContract:
         granted: list[Lease] = []
         held = await peer.ledger.claim("held", _LONG)
         assert held
-        await ledger.commit(
-            Batch(puts={"k": b"1"}, wakes=[("held", "h")], claim=Claim(["held"], _LONG, granted.append))
-        )
+        await ledger.commit(_claiming("held", _LONG, granted))
+        stale = _claiming("s", _LONG, granted)
+        stale.expect_logs["inbox/held"] = 0
         with pytest.raises(Conflict):
-            await ledger.commit(Batch({"k": 0}, wakes=[("s", "h")], claim=Claim(["s"], _LONG, granted.append)))
+            await ledger.commit(stale)
         await peer.ledger.release(held)
         assert (granted, (await _take(ledger)).session) == ([], "held")
         assert await peer.ledger.claim("s", _LONG)
+
+    async def test_a_wake_during_a_commits_lease_outlasts_it(self, ledger: Ledger, peer: Driver) -> None:
+        granted: list[Lease] = []
+        await ledger.commit(_claiming("s", _LONG, granted))
+        (lease,) = granted or [await _take(ledger)]
+        await peer.ledger.commit(_claiming("s", _LONG, granted))
+        await ledger.release(lease)
+        assert (len(granted) <= 1, (await _take(peer.ledger)).session) == (True, "s")
 
     async def test_a_session_that_a_commit_claimed_is_taken_over_once_its_lease_runs_out(
         self, ledger: Ledger, peer: Driver
     ) -> None:
         granted: list[Lease] = []
-        await ledger.commit(Batch(wakes=[("s", "h")], claim=Claim(["s"], self.ttl, granted.append)))
+        await ledger.commit(_claiming("s", self.ttl, granted))
         assert (await _take(peer.ledger)).taken_over == bool(granted)
 
     async def test_a_session_released_with_a_wake_goes_to_the_back(self, ledger: Ledger) -> None:

@@ -26,6 +26,7 @@ class Write:
     bases: dict[str, Stored] = field(default_factory=dict)  # what each updated key was last known to hold
     gated: bool = True  # False for one message with at most one guard, which a plain publish can store
     rivalry: str | None = None  # a name shared by writes that tend to lose together
+    on_landing: Callable[[dict[str, int]], None] | None = None  # gets the same, even if `done` is cancelled
     losses: int = 0
     done: asyncio.Future[dict[str, int]] = field(default_factory=asyncio.Future)
 

@@ -1,20 +1,23 @@
 """The ledger port on one JetStream stream. A version or a position is a sequence in that stream."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
+import anyio
+
 from ..._storage._ledger import Lane, Update
 from ..._values._errors import LedgerError
-from .. import Batch, Lease, Record, Span, Stored, Wake
+from ..._values._records import INBOX
+from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._directory import Directory
 from ._gate import Gate
 from ._group import Guards, Value, Write, guarded
 from ._names import Names
 from ._notices import Notices
 from ._parts import split
-from ._queue import Queue
+from ._queue import Bid, Queue
 from ._stream import ROLLUP, Message, Outgoing, Size, Stream
 from ._sweeper import Sweeper
 from ._table import lane_headers
@@ -27,7 +30,9 @@ _BATCH_MESSAGES = 1000
 _BATCH_BYTES = 32 << 20
 _DELETED = "Quiesce-Deleted"
 _TOMBSTONE = {**ROLLUP, _DELETED: "1", "Nats-TTL": "600"}  # its expiry costs a reader a second look, and no more
-_LONGEST_QUIET = 15.0
+_LONGEST_QUIET = 5.0  # no bell rings for a session that a commit has claimed, and its worker may have died
+_LARGEST_WITH_BIDS = 1 << 20
+_NO_BIDS_AFTER_A_LOSS = 1.0  # a lost bid fails its whole group, and shows that other workers have the same sessions
 _LAYOUT = 1  # of subjects and headers; the kernel's own format is a key inside
 
 
@@ -71,6 +76,7 @@ class NatsLedger:
         self._sweeper = sweeper
         self.writer = Writer(stream, self.gate, sweeper, names.guard, self._read)
         self._queue = Queue(stream, names, sweeper, self.writer)
+        self._bids_from = 0.0
         self._keys = Directory(stream, names.keys)
         self._logs = Directory(stream, names.logs)
 
@@ -125,6 +131,37 @@ class NatsLedger:
         return sorted(name for name in names if name.startswith(prefix))
 
     async def commit(self, batch: Batch) -> dict[str, int]:
+        bids = self._bids(batch)
+        if bids:
+            try:
+                return await self._commit(batch, bids)
+            except Conflict:
+                self._bids_from = anyio.current_time() + _NO_BIDS_AFTER_A_LOSS
+        return await self._commit(batch, [])
+
+    def _bids(self, batch: Batch) -> list[Bid]:
+        """Only for sessions that get a message. One that a key wakes may have a timer, which a release must purge."""
+        if batch.claim is None or batch.updates or anyio.current_time() < self._bids_from:
+            return []
+        values = [*batch.puts.values(), *(value for _, value in batch.appends)]
+        count = len(values) + len(batch.expect_keys) + len(batch.expect_logs) + 2 * len(batch.wakes)
+        if count > _BATCH_MESSAGES // 2 or sum(len(value or b"") for value in values) > _LARGEST_WITH_BIDS:
+            return []
+        logs = {log for log, _ in batch.appends}
+        bids = []
+        for session in batch.claim.sessions:
+            handlers = [handler for woken, handler in batch.wakes if woken == session]
+            bid = self._queue.bid(session, handlers, batch.lanes.get(session), batch.claim.ttl)
+            if bid and INBOX + session in logs:
+                bids.append(bid)
+        return bids
+
+    def _grant(self, grant: Callable[[Lease], None], bids: list[Bid], ends: dict[str, int]) -> None:
+        for bid in bids:
+            grant(self._queue.note_won(bid, ends[bid.message.subject]))
+
+    async def _commit(self, batch: Batch, bids: list[Bid]) -> dict[str, int]:
+        claimed = {bid.session for bid in bids}
         keys = self._names.keys
         logs = self._names.logs
         key_guards = {keys.subject(key): version for key, version in batch.expect_keys.items()}
@@ -133,10 +170,14 @@ class NatsLedger:
         values = [
             *(self._key(subject, value) for subject, value in puts.items()),
             *(self._value(logs.subject(log), value, {}) for log, value in batch.appends),
-            *self._wakes(batch.wakes, batch.lanes),
+            *self._wakes([wake for wake in batch.wakes if wake[0] not in claimed], batch.lanes),
+            *([bid.message] for bid in bids),
         ]
         updates = {keys.subject(key): partial(self._update, key, update) for key, update in batch.updates.items()}
         write = Write(values, key_guards | log_guards, puts, updates, await self._bases(updates) if updates else {})
+        if bids and batch.claim:
+            write.guards.update((bid.message.subject, bid.expected) for bid in bids)
+            write.on_landing = partial(self._grant, batch.claim.grant, bids)
         is_one_append = len(batch.appends) == len(values) == 1 and len(values[0]) == 1 and not updates
         write.gated = not is_one_append or len(write.guards) > 1
         ends = await self._write(write, log_guards)

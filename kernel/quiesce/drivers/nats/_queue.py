@@ -4,17 +4,19 @@ A session has three subjects: `wake`, which commits append to; `lease`; and `tim
 the server holds a distant wake, so that waiting sessions cost the workers nothing. A table that is out of date can
 only lose a swap or lease a session that has no work. A stream with `max_bytes` can have no schedules, so there a
 distant wake stays in the table like a near one.
+
+A commit that claims a session stores no wake. It stores a lease that names the wake, so nothing is left to purge.
 """
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
 
-from ..._storage._ledger import PLAIN
+from ..._storage._ledger import PLAIN, Lane
 from ..._values._errors import LedgerError
 from .. import Conflict, Lease, Wake
 from ._group import Write
@@ -30,6 +32,15 @@ _SMALL_ROUND = 16
 _LARGE_ROUND = 256
 
 
+class Bid(NamedTuple):
+    """A lease that is to be stored with a commit."""
+
+    session: str
+    hold: Hold
+    message: Outgoing
+    expected: int  # the last sequence on its subject
+
+
 class Queue:
     def __init__(self, stream: Stream, names: Names, sweeper: Sweeper, writer: Writer) -> None:
         self._stream = stream
@@ -38,6 +49,7 @@ class Queue:
         self._writer = writer
         self._table = Table()
         self._wanted: Collection[str] = ()
+        self._without_wake: set[int] = set()  # the tokens of the leases that came of bids
         self._round = _SMALL_ROUND
         self._position = 0
         self._looked = self._tidied = -FOREVER
@@ -91,6 +103,23 @@ class Queue:
         await self._reread(session)
         return await self._lease(session, ttl)
 
+    def bid(self, session: str, handlers: list[str], lane: Lane | None, ttl: float) -> Bid | None:
+        """None unless the session is at rest, as far as this process knows."""
+        entry = self._table[session]
+        if entry.token or entry.wakes:
+            return None
+        hold = Hold(ttl, woken=handlers, lane=lane)
+        message = Outgoing(self._subject(session, "lease"), msgspec.json.encode(hold), {})
+        return Bid(session, hold, message, entry.expected(anyio.current_time()))
+
+    def note_won(self, bid: Bid, sequence: int) -> Lease:
+        now = anyio.current_time()
+        self._table[bid.session].hold(bid.hold, sequence, now)
+        self._table.index(bid.session, now)
+        self._table.ready.hold(bid.session, bid.hold.lane or PLAIN)
+        self._without_wake.add(sequence)
+        return Lease(bid.session, sequence)
+
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
         def renewal(entry: Entry) -> Hold:
             return Hold(ttl, entry.token, entry.cleared, woken=list(entry.wakes))
@@ -108,10 +137,12 @@ class Queue:
             return Hold(cleared=lease.token, wake=wake, lane=entry.lane if wake and entry.lane != PLAIN else None)
 
         self._table.ready.let_go(lease.session)
+        was_woken = lease.token not in self._without_wake
+        self._without_wake.discard(lease.token)
         if wake and wake.idle and wake.delay > _DISTANT and self._stream.has_schedules:
             await self._schedule(lease, wake)
             wake = None
-        if await self._change(lease, ending):
+        if await self._change(lease, ending) and (was_woken or self._table[lease.session].last_wake):
             # The server looks at every message up to the bound, and behind a backlog the lease is far past the wakes.
             last_wake = self._table[lease.session].last_wake if self._position >= lease.token else 0
             self._sweeper.remove(self._subject(lease.session, ">"), 0, min(last_wake or lease.token, lease.token))

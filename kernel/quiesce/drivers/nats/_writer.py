@@ -202,6 +202,8 @@ class Writer:
                 self.remembered.put(subject, Stored(group.keys[subject][0], version))
         for write, ends in own.items():
             versions.update(ends)
+            if write.on_landing:
+                write.on_landing(ends)
             if not write.done.done():
                 write.done.set_result(ends)
         for write in self._ready:  # these would only fail the next batch

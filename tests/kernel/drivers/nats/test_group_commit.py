@@ -160,7 +160,7 @@ async def test_an_idle_worker_is_told_of_work_that_nobody_gave_notice_of(on_nats
         bare_client(on_nats) as client,
         kernel_with(take, config=on_nats, driver=driver) as kernel,
     ):
-        await until(lambda: driver.quiet_for() > 10 and driver.outside.gives_notice)
+        await until(lambda: driver.quiet_for() > 4 and driver.outside.gives_notice)
         mute.bus.publish = lambda *_: None
         async with Kernel(on_nats, role="client", driver=mute) as sender:
             with anyio.fail_after(8):  # well short of the worker's next look
