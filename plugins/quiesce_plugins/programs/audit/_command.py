@@ -116,8 +116,8 @@ def _rows(result: Audit) -> list[dict[str, str]]:
         }
 
     return [
-        row("context_efficiency", result.context_efficiency, "{:.0%}", "target above 70%"),
-        row("determinism", result.determinism, "{:.0%}", "target above 80%"),
+        row("context_efficiency", result.context_efficiency, "{:.0%}"),
+        row("determinism", result.determinism, "{:.0%}"),
         row("tokens", sum(result.tokens.values()), "{:,.0f}"),
         row("tokens_per_decision", result.tokens_per_decision, "{:,.0f}"),
         row("cache_hit_rate", result.cache_hit_rate, "{:.0%}"),
