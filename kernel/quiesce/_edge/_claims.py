@@ -214,10 +214,12 @@ class Claims:
         for key in keys:
             own = [claim for claim in self._on(key) if not claim.is_call]
             for id in [*(claim.entry for claim in own), *self._derived.get(key, ())]:
-                if entry := journal.entries.get(id):
+                entry = journal.entries.get(id)
+                if entry:
                     journal.put(_to_read_again(entry, self._staked[key]))
                     is_any_read_again = True
-        if tried := [(entry, self._staked[key]) for key in keys for entry in self._doubted.get(key, ())]:
+        tried = [(entry, self._staked[key]) for key in keys for entry in self._doubted.get(key, ())]
+        if tried:
             journal.begin_trial([entry for entry, _ in tried], [_to_read_again(*each) for each in tried])
         for id, args in self._keyed_calls if is_any_read_again or tried else ():
             journal.recheck_arguments(id, args)

@@ -56,7 +56,8 @@ class _Hooks:
         outcomes = frame.attempt.outcomes_of(frame)
         is_task = isinstance(subject, asyncio.Task)
         if is_task and subject not in outcomes.branches and not subject.done():
-            if call := call_of_as_completed():
+            call = call_of_as_completed()
+            if call:
                 return self._start_later(call, outcomes, FirstStep(subject, callback, context))
             outcomes.branches.add(subject, outcomes.branches.origin())
         if is_task and context is not None and _is_cancelled_by_a_scope(args):

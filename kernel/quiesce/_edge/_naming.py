@@ -41,7 +41,8 @@ def _name(attempt: "Attempt", parent: Frame, kind: bytes, counts: dict[bytes, in
     outcomes = attempt.outcomes_of(parent)
     step = Step("", parent)
     step.outcomes = outcomes
-    if branch := outcomes.branches.current():
+    branch = outcomes.branches.current()
+    if branch:
         branch.counts[kind] = branch.counts.get(kind, 0) + 1
         step.branch = branch.name
         step.line = branch.line

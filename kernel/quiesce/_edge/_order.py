@@ -316,7 +316,8 @@ class Outcomes:
 
     def skip_if_stuck(self) -> bool:
         """The whole turn is at rest, so the new steps that went first will bring nothing."""
-        if entry := self._next_recorded():
+        entry = self._next_recorded()
+        if entry:
             self._skip(entry)
             self.stir()
         return entry is not None

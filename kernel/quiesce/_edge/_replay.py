@@ -222,7 +222,8 @@ class Replay:
         if self.missing_effects:
             return
         for new in self._new_undos:
-            if left_out := self._old_undos.get(_undo_kind(new)):
+            left_out = self._old_undos.get(_undo_kind(new))
+            if left_out:
                 old = left_out.pop(min(left_out, key=lambda id: left_out[id].order))
                 new.order = old.order
                 self._journal.forget(old.id)

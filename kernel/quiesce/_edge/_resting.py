@@ -134,7 +134,8 @@ def place_of(task: Task) -> str:
 
 def _stack_of(awaitable: Any) -> Iterator[FrameType]:
     while awaitable is not None and not isinstance(awaitable, asyncio.Future):
-        if frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
+        frame = getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
+        if frame:
             yield frame
             awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
         else:  # the step of an async generator shows only the collector what it belongs to

@@ -33,7 +33,8 @@ class TurnState(StagingState):
 
     async def _read(self, name: str) -> Sight:
         attempt = self._attempt
-        if sight := self._frame.known.get(name):
+        sight = self._frame.known.get(name)
+        if sight:
             return sight
         step = name_observation(attempt, self._frame, name)
         if step.outcomes is None:

@@ -141,7 +141,8 @@ class Runner:
             self.attempt = calls.attempt
             self.progressed = True
             with self.host.pin(calls.attempt.flight):
-                if record := await self._run_attempt(calls):
+                record = await self._run_attempt(calls)
+                if record:
                     return await self._after_edge(calls.hooks, record)
             await anyio.lowlevel.checkpoint()
         await self._end_once_undone(Attempt(self.session, delivery, journal))
@@ -177,7 +178,8 @@ class Runner:
             return Interrupted("its handler was unloaded")
         status.attempts += 1
         attempt.broadcast.start(attempt.delivery.id, self.session.version, self.lease.token, status.attempts)
-        if refusal := self._refusal(attempt):
+        refusal = self._refusal(attempt)
+        if refusal:
             return Cancelled() if attempt.cancelled else Permanent(refusal)
         if attempt.cancelled:
             return Run(calls, handler, _REPLAY_DEADLINE)

@@ -142,7 +142,8 @@ class Journal:
 
     def recheck_arguments(self, id: str, args: Any) -> None:
         """Have the next attempt make a keyed call again, though it binds, unless it has the same arguments."""
-        if entry := self.entries.get(id):
+        entry = self.entries.get(id)
+        if entry:
             self.put(msgspec.structs.replace(entry, recheck=True, arguments=_digest(args)))
 
     @property

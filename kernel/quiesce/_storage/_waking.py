@@ -64,7 +64,8 @@ class Signal:
     _latch: Latch | None = None
 
     def fire(self, *_: object) -> None:
-        if latch := self._latch:
+        latch = self._latch
+        if latch:
             self._latch = None
             latch.set()
 

@@ -91,7 +91,8 @@ def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
     level = [value] if isinstance(value, (dict, list)) else []
     for _ in range(levels):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+        level = [child for child in children if isinstance(child, (dict, list))]
+        if not level:
             return False
     return True
 
@@ -100,7 +101,8 @@ def decode(data: bytes | str | msgspec.Raw, kind: Any = Any, what: str = "the va
     try:
         if kind is Any:
             return _loads(data)
-        if pydantic := adapter(kind):
+        pydantic = adapter(kind)
+        if pydantic:
             return _decode_foreign(data, kind, pydantic.validate_json)
         return msgspec.json.decode(data, type=kind, dec_hook=_build_foreign)
     except RecursionError:
@@ -137,7 +139,8 @@ def copy_object(value: Any, what: str) -> dict[str, Any]:
 
 def convert(value: Any, kind: Any) -> Any:
     """Check plain data against a type (a struct, dataclass, TypedDict, Pydantic model...) and build it."""
-    if pydantic := adapter(kind):
+    pydantic = adapter(kind)
+    if pydantic:
         return validated(pydantic.validate_json, encode(value))
     try:
         return msgspec.convert(value, kind, dec_hook=from_plain, str_keys=True)

@@ -34,7 +34,8 @@ def to_readable(value: Any) -> Any:
         plain = _dump(value, **options)
         if has_one_way_aliases(kind):
             plain = as_input(kind, plain)
-        if not (problem := _problem_in(plain, value)):
+        problem = _problem_in(plain, value)
+        if not problem:
             return plain
         problems.append(problem)
     raise ValueError(problems[0])
@@ -57,7 +58,8 @@ def _problem_in(plain: Any, value: Any) -> str | None:
 
 def check_same(value: Any, read_back: Any) -> None:
     """For a plugin with a codec of its own: raise `ValueError` unless a value has come back as it was."""
-    if problem := _difference(value, read_back, type(value).__name__, untyped=isinstance(value, dict)):
+    problem = _difference(value, read_back, type(value).__name__, untyped=isinstance(value, dict))
+    if problem:
         raise ValueError(problem)
 
 
@@ -73,7 +75,8 @@ def _difference(value: Any, read_back: Any, place: str, *, untyped: bool = False
         loose = _untyped_fields(value.__class__)
         theirs = dict(_fields(read_back))
         for name, inner in _fields(value):
-            if found := _difference(inner, theirs.get(name), f"{place}.{name}", untyped=loose.get(name, True)):
+            found = _difference(inner, theirs.get(name), f"{place}.{name}", untyped=loose.get(name, True))
+            if found:
                 return found
         return None
     pairs = _pairs(value, read_back)
@@ -221,7 +224,8 @@ def as_input(kind: Any, data: Any) -> Any:
 def _model_as_input(model: Any, data: dict[str, Any]) -> dict[str, Any]:
     data = dict(data)
     for name, field in model.__pydantic_fields__.items():
-        if (written := field.serialization_alias or name) in data:
+        written = field.serialization_alias or name
+        if written in data:
             data[written] = as_input(field.annotation, data[written])
     for written, path in _renames(model).items():
         if written in data and path[0] != written:

@@ -30,7 +30,8 @@ def is_rule(part: Any) -> bool:
 
 def _parts(kind: Any, seen: set[int], *, in_models: bool = False) -> Iterator[Any]:
     """Each class in a type, each note of `Annotated`, and each `Field` given as a default."""
-    named, inner = typing.get_origin(kind) or kind, list(typing.get_args(kind))
+    named = typing.get_origin(kind) or kind
+    inner = list(typing.get_args(kind))
     if named is typing.Annotated:
         yield from inner[1:]
         del inner[1:]
@@ -146,7 +147,8 @@ def json_schema(kind: Any, *, mode: Literal["validation", "serialization"] = "va
     pydantic = adapter(kind)
     root = pydantic.json_schema(mode=mode) if pydantic else msgspec.json.schema(kind, schema_hook=describe_other)
     definitions.update(root.pop("$defs", {}))
-    if reference := root.pop("$ref", None):
+    reference = root.pop("$ref", None)
+    if reference:
         name = reference.rpartition("/")[2]
         root = {**definitions[name], **root}
         if msgspec.json.encode(reference) not in msgspec.json.encode(definitions):

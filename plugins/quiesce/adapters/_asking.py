@@ -52,7 +52,8 @@ class Response(Generic[M]):
 
 class CountingListener:
     def __init__(self, meter: Turn | Metered) -> None:
-        self.meter, self.has_shown = meter, False
+        self.meter = meter
+        self.has_shown = False
         self.is_muted = False
         self.written = 0  # characters, for an estimate if the reply breaks off
 

@@ -68,7 +68,8 @@ class Dependencies:
 
     def restore(self, count: int, changed: dict[str, Any]) -> None:
         """Parallel calls may be answered in another order than they ended in, so the later change wins."""
-        self._count, hints = max(self._count, count), {}
+        self._count = max(self._count, count)
+        hints = {}
         with suppress(NameError, TypeError):
             hints = typing.get_type_hints(type(self.value))
         for name, data in changed.items():

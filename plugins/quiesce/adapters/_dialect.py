@@ -54,7 +54,8 @@ class Translator(Generic[M]):
 
     def rewritten(self, theirs: list[M], changed: list[Message]) -> list[M]:
         """Their messages as a hook left ours. One that it did not touch keeps its signatures and the like."""
-        dialect, kept = self._dialect, {msgspec.json.encode(message) for message in changed}
+        dialect = self._dialect
+        kept = {msgspec.json.encode(message) for message in changed}
         untouched: dict[bytes, list[list[M]]] = {}
         result: list[M] = []
         for ours, group in _joined([(message, dialect.to_ours(message)) for message in theirs]):

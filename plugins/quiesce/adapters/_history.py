@@ -27,7 +27,8 @@ class _Dumped(msgspec.Struct):
 
 class History(Generic[M]):
     def __init__(self, dialect: Dialect[M], turn: Turn) -> None:
-        self._dialect, self._turn = dialect, turn
+        self._dialect = dialect
+        self._turn = turn
         self._added = f"{dialect.name} message"
         self.messages: list[M] = []
         self.state: dict[str, Any] = {}
@@ -65,10 +66,13 @@ class History(Generic[M]):
 
     def _difference(self, messages: list[M]) -> tuple[int | None, list[M]]:
         """A framework may join or number the old messages. That is no rewrite, since they still say the same."""
-        old, same = self.messages, 0
+        old = self.messages
+        same = 0
         while same < min(len(old), len(messages)) and (old[same] is messages[same] or old[same] == messages[same]):
             same += 1
-        wanted, found, end = self._blocks(old[same:]), list[Any](), same
+        wanted = self._blocks(old[same:])
+        found = list[Any]()
+        end = same
         while len(found) < len(wanted) and end < len(messages):
             found += self._blocks([messages[end]])
             end += 1

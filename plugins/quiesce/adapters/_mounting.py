@@ -61,7 +61,9 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
     @provide
     def mount(plugin: Plugin) -> Hosted:
         count_imported_frameworks()
-        hosted, effects, tools = adapter.survey(), options.get("effects", {}), [*options.get("tools", ())]
+        hosted = adapter.survey()
+        effects = options.get("effects", {})
+        tools = [*options.get("tools", ())]
         for problem in (*hosted.not_durable, *_unused(effects, hosted)):
             logging.getLogger("quiesce").warning('agent "%s": %s', agent, problem)
         stream = options.get("stream", True)
@@ -90,7 +92,8 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
         return msgspec.structs.replace(hosted, name=agent)
 
     made: Any = mount
-    made.__name__, made.__module__ = f"durable-{agent}", None
+    made.__name__ = f"durable-{agent}"
+    made.__module__ = None
     made.start = made  # so that it is a plugin by itself too, as in Kernel(plugins=[...])
     return mount
 
@@ -102,9 +105,11 @@ def _check(name: str, options: Options) -> None:
         raise InvalidInput(f'durable() has no option "{key}".{suggest(key, Options.__annotations__)}')
     if options.get("stream", True) not in (True, False, "always"):
         raise InvalidInput('stream= takes True, False or "always"')
-    if isinstance(tools := options.get("tools", ()), str) or not all(isinstance(each, str) for each in tools):
+    tools = options.get("tools", ())
+    if isinstance(tools, str) or not all(isinstance(each, str) for each in tools):
         raise InvalidInput('tools= takes a list of the names of mounted tools, such as ["compose"]')
-    if not isinstance(effects := options.get("effects", {}), Mapping):
+    effects = options.get("effects", {})
+    if not isinstance(effects, Mapping):
         raise InvalidInput('effects= takes a mapping, such as {"find_*": "none"}')
     for pattern, effect in effects.items():
         if not isinstance(pattern, str) or effect not in get_args(Effect):
@@ -159,7 +164,8 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
         answer = answer if isinstance(answer, Answer) else Answer(answer)
         run.conclude(answer.text)
     except Exception as error:
-        if not (failure := failures.behind(error)):
+        failure = failures.behind(error)
+        if not failure:
             if isinstance(error, Permanent):  # the framework's own words say it all, as of a key that is missing
                 raise error from None
             if run.stop == "refusal":  # which is final, whatever the framework raises for it
@@ -179,8 +185,10 @@ async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, 
 async def _offers(setup: Setup, turn: Turn) -> dict[str, Offer]:
     if not setup.tools:
         return {}
-    if (catalogue := service(turn, Catalogue)) is None:
+    catalogue = service(turn, Catalogue)
+    if catalogue is None:
         raise InvalidInput(f'agent "{setup.name}" is given tools=, which needs the plugin "catalogue"')
-    offers, curator = catalogue.offers(turn), service(turn, Curator)
+    offers = catalogue.offers(turn)
+    curator = service(turn, Curator)
     shown = await curator.curate(turn, offers) if curator else offers
     return {name: offer for name, offer in shown.items() if name not in setup.own_tools}

@@ -42,7 +42,8 @@ _aside: ContextVar["Run[Any] | None"] = ContextVar("quiesce.adapters.aside", def
 
 def current_turn() -> Turn:
     """In a hosted agent's tool, that call's turn, with its `idempotency_key`, `scope`, `context` and `state`."""
-    if (current := _current.get()) is None:
+    current = _current.get()
+    if current is None:
         raise QuiesceError("there is no turn: this agent is not running through durable()")
     return current[1]
 
@@ -73,12 +74,19 @@ class Run(Generic[M]):
         transcript: Transcript,
         failures: Failures,
     ) -> None:
-        self.dialect, self.prompt = dialect, prompt
-        self.history, self.state = [*history.messages], dict(history.state)
+        self.dialect = dialect
+        self.prompt = prompt
+        self.history = [*history.messages]
+        self.state = dict(history.state)
         self.dependencies = dependencies.value
         self.mounted = [offer.spec for offer in offers.values()]
-        self._setup, self._root, self._offers = setup, turn, offers
-        self._stored, self._watched, self._transcript, self._failures = history, dependencies, transcript, failures
+        self._setup = setup
+        self._root = turn
+        self._offers = offers
+        self._stored = history
+        self._watched = dependencies
+        self._transcript = transcript
+        self._failures = failures
         self._translator = Translator(dialect)
         self.loop = asyncio.get_running_loop()  # the turn's
         self._thread = threading.current_thread()
@@ -139,7 +147,8 @@ class Run(Generic[M]):
         turn = current_turn()
 
         def record() -> None:
-            if meters := service(turn, Meters):
+            meters = service(turn, Meters)
+            if meters:
                 meters.record(turn, self._setup.name, billed.provider, billed.model, self._setup.price, billed.usage)
             else:
                 turn.record_usage(**billed.usage)
@@ -152,7 +161,8 @@ class Run(Generic[M]):
     async def _ask(self, dialect: Dialect[H], asking: Asking[H], send: Sender[H]) -> Response[H]:
         if asyncio.get_running_loop() is not self.loop:
             return await self._ask_from_a_thread(dialect, asking, send)
-        turn, is_nested = current_turn(), self.is_nested
+        turn = current_turn()
+        is_nested = self.is_nested
         translator: Translator[Any] = Translator(dialect) if is_nested else self._translator
         request = Request(translator.to_ours(asking.messages), asking.instructions, [*asking.tools], isolated=is_nested)
         if not is_nested:
@@ -292,7 +302,8 @@ class Run(Generic[M]):
             self._left_out.append((stopped, 0))
 
     def _metered(self, turn: Turn, request: Request, asking: Asking[Any]) -> Any:
-        if (meters := service(turn, Meters)) is None:
+        meters = service(turn, Meters)
+        if meters is None:
             return nullcontext(turn)
         return meters.meter(turn, request, self._setup.name, asking.provider, asking.model, self._setup.price)
 
@@ -401,7 +412,8 @@ class Run(Generic[M]):
     async def approve(self, call: ToolCall) -> str | None:
         """Have a person approve a call, as the agent's own code demands. Returns a denial's text, or None."""
         self._begin(call)
-        if (approvals := service(self._root, Approvals)) is None:
+        approvals = service(self._root, Approvals)
+        if approvals is None:
             return f'"{call.name}" needs approval, and the plugin "approvals" is not active'
 
         async def ask(turn: Turn, args: dict[str, Any]) -> str | None:

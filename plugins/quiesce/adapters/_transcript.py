@@ -33,12 +33,14 @@ class Transcript:
 
     def reply(self, message: Message, *, streamed: bool) -> None:
         if not streamed:
-            if thinking := "".join(block.text for block in message.content if isinstance(block, Thinking)):
+            thinking = "".join(block.text for block in message.content if isinstance(block, Thinking))
+            if thinking:
                 self._turn.output(outputs.THINKING, thinking)
             if message.text:
                 self._turn.output(outputs.TEXT, message.text)
         self._add(message)
-        self._calls, self._results = message.calls, [None for _ in message.calls]
+        self._calls = message.calls
+        self._results = [None for _ in message.calls]
         self.last_words = None if self._calls else message.text
         for call in self._calls:
             self._turn.output(outputs.TOOL_CALL, call)
@@ -87,7 +89,8 @@ class Transcript:
         """Each call gets exactly one result, however the turn ends."""
         pairs = zip(self._calls, self._results, strict=True)
         self._add(Message("user", [result or ToolResult(call.id, UNFINISHED, is_error=True) for call, result in pairs]))
-        self._calls, self._results = [], []
+        self._calls = []
+        self._results = []
 
 
 class HeldTranscript(Transcript):

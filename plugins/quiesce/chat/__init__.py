@@ -20,6 +20,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """A command that needs only a `Desk` starts without the rest."""
     for home in ("_index", "_messages", "_conversations", "_http") if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{home}"), name, None):
+        found = getattr(import_module(f"{__name__}.{home}"), name, None)
+        if found:
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -50,7 +50,8 @@ class Conversations:
         return await self._index.page(limit, after)
 
     async def get(self, id: str) -> Conversation:
-        if (found := await self._index.get(id)) is None:
+        found = await self._index.get(id)
+        if found is None:
             raise _no_conversation(id)
         return found
 
@@ -65,13 +66,15 @@ class Conversations:
     async def update(self, id: str, *, title: str | None = None, metadata: Context = None) -> Conversation:
         """Rename it, or replace its metadata."""
         described = _described(title, metadata)
-        if (changed := await self._index.change(id, lambda old: old and replace(old, **described))) is None:
+        changed = await self._index.change(id, lambda old: old and replace(old, **described))
+        if changed is None:
             raise _no_conversation(id)
         return changed
 
     async def delete(self, id: str) -> None:
         """Stop its turns, and remove it with its children. If this is interrupted, it can be done again."""
-        if (doomed := await self._index.change(id, lambda old: old and replace(old, deleting=True))) is None:
+        doomed = await self._index.change(id, lambda old: old and replace(old, deleting=True))
+        if doomed is None:
             raise _no_conversation(id)
         with suppress(InvalidInput):  # it has had no message, or someone else was quicker
             await admin.delete_session(self._kernel, doomed.session)
@@ -82,12 +85,15 @@ class Conversations:
         status = await admin.session_status(self._kernel, session)
         if status.state == "empty" or status.scope != self._scope:
             raise NotFound(f'there is no session "{session}" in this scope')
-        if found := await self._index.of_session(session):
+        found = await self._index.of_session(session)
+        if found:
             return found
-        agent, time = agent_of(status.handler or "") or "default", status.time or self._kernel.clock()
+        agent = agent_of(status.handler or "") or "default"
+        time = status.time or self._kernel.clock()
         new = replace(await self._new(session, agent), session=session, created=time, updated=time)
         new = replace(new, **_described(title, None))
-        if (found := await self._index.change(session, lambda old: old or new) or new).session != session:
+        found = await self._index.change(session, lambda old: old or new) or new
+        if found.session != session:
             raise InvalidInput(f'there is already another conversation "{session}"')
         return found
 
@@ -132,7 +138,8 @@ class Conversations:
             raise InvalidInput("an edit takes one message")
         conversation = await self.get(id)
         exchange, at = await self._find(conversation, message_id)
-        old, answer = exchange.entries[at].message, exchange.entries[-1].message
+        old = exchange.entries[at].message
+        answer = exchange.entries[-1].message
         unchanged = isinstance(old, UserMessage) and old.content == said.content
         if unchanged and isinstance(answer, AgentMessage) and not answer.ended:  # the same edit, sent again
             return answer.id
@@ -170,7 +177,8 @@ class Conversations:
         """
         if limit is not None and limit < 1:
             raise InvalidInput("limit must be at least 1")
-        conversation, found = await self.get(id), list[UserMessage | AgentMessage]()
+        conversation = await self.get(id)
+        found = list[UserMessage | AgentMessage]()
         async with aclosing(exchanges(self._kernel, conversation)) as newest_first:
             async for exchange in newest_first:
                 for message, _ in reversed(exchange.entries):

@@ -108,14 +108,16 @@ def exchange_of(conversation: Conversation, turn: TurnRecord | UnfinishedTurn) -
 
 
 def answer_of(turn: TurnRecord | UnfinishedTurn, agent: str, prompt: list[Message]) -> AgentMessage:
-    draft, imported = Draft(agent), sum(message.role == "assistant" for message in prompt)
+    draft = Draft(agent)
+    imported = sum(message.role == "assistant" for message in prompt)
     draft.read(turn.log, skipped=imported, ended=isinstance(turn, TurnRecord))
     if isinstance(turn, UnfinishedTurn):
         return AgentMessage(turn.id, turn.state, draft.agent, draft.steps)
     result = turn.result if isinstance(turn.result, dict) else {}
     error = turn.error if turn.status == "failed" else None
     steps = draft.steps
-    if notices := notices_in(turn.log):  # as text, which every client shows
+    notices = notices_in(turn.log)
+    if notices:  # as text, which every client shows
         steps = (*steps, Step(draft.agent, text="\n\n".join(notices)))
     return AgentMessage(
         turn.id, turn.status, draft.agent, steps, error, result.get("output"), stop=result.get("stop", "end")
@@ -131,7 +133,8 @@ def _prompt_of(
         return _logged_prompt(turn) or [Message("user", [Text(JOB_FINISHED)])], None, [HIDDEN]
     if event.subject == "message" and agent_of(turn.handler):
         with suppress(InvalidInput):
-            prompt, revision = read_prompt(event.data), revision_in(event.data)
+            prompt = read_prompt(event.data)
+            revision = revision_in(event.data)
             given, is_ours, _ = event.id.rpartition(f"@{conversation.nonce}")
             return prompt, revision, revision.ids if revision else [given] if is_ours else []
     return [Message("user", [Text(unmark(each.text))]) for each in _logged_prompt(turn)], None, []

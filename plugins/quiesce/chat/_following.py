@@ -16,7 +16,9 @@ from ._index import Conversation, NotFound
 from ._messages import AgentMessage, Asked, Draft, growth, with_questions
 
 # How long the turn may be quiet before the ledger is asked whether it waits for a person. It doubles.
-_IN_A_CALL, _IN_A_REPLY, _LONGEST = 0.025, 1.0, 2.0
+_IN_A_CALL = 0.025
+_IN_A_REPLY = 1.0
+_LONGEST = 2.0
 
 
 class Following:
@@ -38,7 +40,8 @@ class Following:
         self._last = False
 
     async def load(self) -> Self:
-        if not (turn := await find_turn(self._kernel, self._conversation.session, self._stream.turn)):
+        turn = await find_turn(self._kernel, self._conversation.session, self._stream.turn)
+        if not turn:
             raise NotFound(f'there is no answer "{self._stream.turn:.80}" in this conversation')
         self._agent = agent_of(turn.handler) or self._agent
         message = self._message = await self._stored(turn)
@@ -60,7 +63,8 @@ class Following:
                 self._patience = min(2 * self._patience, _LONGEST)
                 await self._stop_if_a_person_is_needed()
             while updates:
-                if isinstance(update := updates[0], Output):
+                update = updates[0]
+                if isinstance(update, Output):
                     self._hear(update)
                 else:
                     await self._start_or_end(update)
@@ -80,7 +84,8 @@ class Following:
 
     async def _start_or_end(self, update: Update) -> None:
         if isinstance(update, Started):
-            self._draft, self._catching_up = Draft(self._agent), True
+            self._draft = Draft(self._agent)
+            self._catching_up = True
             self._message = replace(self._message, status="running")
             if update.attempt > 1:
                 await self._read_questions()
@@ -88,7 +93,8 @@ class Following:
         # The ledger has the last word: output may have been lost, or a hook may have changed the reply.
         turn = await find_turn(self._kernel, self._conversation.session, update.turn, ended=True)
         gone = AgentMessage(update.turn, "failed", self._agent, error="the conversation was deleted")
-        self._message, self._last = await self._stored(turn) if turn else gone, True
+        self._message = await self._stored(turn) if turn else gone
+        self._last = True
 
     async def _stop_if_a_person_is_needed(self) -> None:
         if not await self._stream.waiting_for():
@@ -98,7 +104,8 @@ class Following:
             return
         for turn in (await unfinished_turns(self._kernel, self._conversation.session))[:1]:
             if turn.state == "waiting" and (ahead := await self._stored(turn)).questions:
-                self._message, self._last = ahead if ahead.id == self._stream.turn else self._message, True
+                self._message = ahead if ahead.id == self._stream.turn else self._message
+                self._last = True
 
     async def _stored(self, turn: TurnRecord | UnfinishedTurn) -> AgentMessage:
         exchange = exchange_of(self._conversation, turn)

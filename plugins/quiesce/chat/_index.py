@@ -46,7 +46,8 @@ class Index:
 
     async def of_session(self, session: str) -> Conversation | None:
         for name in {session.rpartition("/")[2], segment(session)} - {""}:  # as it was made, or adopted
-            if (found := await self._at(name)) and found.session == session:
+            found = await self._at(name)
+            if found and found.session == session:
                 return found
         return None
 
@@ -63,7 +64,8 @@ class Index:
 
         async def replace(keys: Transaction) -> Conversation | None:
             old = await keys.get(key, type=Conversation)
-            if (new := to(old)) == old:
+            new = to(old)
+            if new == old:
                 return new
             if old:
                 keys.delete(f"{self._root}/recent/{_place(old)}")

@@ -207,7 +207,8 @@ def growth(old: tuple[Step, ...], new: tuple[Step, ...]) -> list[Change] | None:
         was = old[at] if at < len(old) else Step(step.agent)
         if was is step:
             continue
-        if (said := _said_since(was, step, at)) is None or (said and at < len(old) - 1):
+        said = _said_since(was, step, at)
+        if said is None or (said and at < len(old) - 1):
             return None
         changes += [Change("step", at, step), *said] if at >= len(old) else said
         for place, use in enumerate(step.tools):
@@ -232,8 +233,10 @@ def _said_since(was: Step, now: Step, at: int) -> list[Change] | None:
     if any(before.call != use.call for before, use in zip(was.tools, now.tools, strict=False)):
         return None
     said = [Change("joined", at, now.joined[place], place) for place in range(len(was.joined), len(now.joined))]
-    if more := now.thinking[len(was.thinking) :]:
+    more = now.thinking[len(was.thinking) :]
+    if more:
         said.append(Change("thinking", at, more))
-    if more := now.text[len(was.text) :]:
+    more = now.text[len(was.text) :]
+    if more:
         said.append(Change("text", at, more))
     return said + [Change("call", at, now.tools[place], place) for place in range(len(was.tools), len(now.tools))]

@@ -57,7 +57,8 @@ class Busy(CallError):
         from email.utils import parsedate_to_datetime
 
         super().__init__(message, code=code, retry=retry)
-        asked, seconds = headers.get("retry-after", ""), 0.0
+        asked = headers.get("retry-after", "")
+        seconds = 0.0
         with suppress(ValueError, OverflowError):
             seconds = parsedate_to_datetime(asked).timestamp() - time.time()
         with suppress(ValueError):

@@ -59,7 +59,8 @@ class Collection(Generic[T]):
         if not (isinstance(self.type, type) and any(hasattr(self.type, sign) for sign in signs)):
             kinds = "a msgspec.Struct, a dataclass, a TypedDict or a Pydantic model"
             raise InvalidInput(f'collection "{self.name}" needs {kinds} as its type, not {self.type!r}')
-        if problem := _unstorable(cast(Any, self.type)):
+        problem = _unstorable(cast(Any, self.type))
+        if problem:
             raise InvalidInput(f'collection "{self.name}" cannot hold {self.type.__name__}: {problem}')
 
 

@@ -32,7 +32,8 @@ class Mirror:
         if not self._notices.may_have_changed():
             return
         with self._notices.reading():
-            if (change := await self._kernel.get(self._change_key)) != self._seen:
+            change = await self._kernel.get(self._change_key)
+            if change != self._seen:
                 adopt(await self._kernel.scan(self._collection))
                 self._seen = change
 

@@ -71,7 +71,8 @@ def delivered(answer: Answer, event: Event) -> Answer:
 def read_prompt(data: Any) -> list[Message]:
     """The messages that an event's data adds to a conversation. Data of any other shape is said as JSON."""
     items = data if isinstance(data, list) else [data]
-    if revision := revision_in(data):
+    revision = revision_in(data)
+    if revision:
         return _checked(revision.messages)
     if items and all(isinstance(item, dict) and item.get("role") in _ROLES and "content" in item for item in items):
         return _checked([*map(_message, items)])

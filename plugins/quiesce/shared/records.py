@@ -43,7 +43,8 @@ def read_records(path: Path) -> tuple[list[tuple[int, Any]], dict[int, str]]:
         if lines[0][1].strip() in ("[", "{", "[{") and (byte := re.search(r"\(byte (\d+)\)|truncated", str(error))):
             number = text.encode()[: int(byte[1])].count(b"\n") + 1 if byte[1] else lines[-1][0]
             return [], {number: f"{error}. A file holds one JSON value, or one on each line"}
-    records, problems = [], {}
+    records = []
+    problems = {}
     for number, line in lines:
         try:
             records.append((number, decode(line.strip("\ufeff\xa0"))))

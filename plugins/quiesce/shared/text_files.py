@@ -38,7 +38,8 @@ def walk(root: Path, failed: Callable[[OSError], None]) -> Iterator[tuple[str, l
             status = os.stat(folder)
         except OSError:  # it has just gone
             continue
-        if (identity := (status.st_dev, status.st_ino)) in seen:
+        identity = (status.st_dev, status.st_ino)
+        if identity in seen:
             folders.clear()
             continue
         seen.add(identity)

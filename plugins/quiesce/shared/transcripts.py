@@ -87,7 +87,8 @@ def performed(messages: Sequence[Message]) -> list[Performed]:
         ]
         for call in message.calls:
             result = ToolResult(call.id, "", is_error=True)
-            if answering := [each for each in results if each.call_id == call.id]:
+            answering = [each for each in results if each.call_id == call.id]
+            if answering:
                 results.remove(result := answering[0])
             text = "".join(part.text for part in result.parts if isinstance(part, Text))
             found.append(Performed(at, call.name, call.arguments, text, result.is_error or bool(call.error)))
@@ -172,7 +173,8 @@ def _transcript(name: str, record: Any) -> Transcript:
     if "input" in lists and "output" in lists and "messages" not in lists:  # a request, and its response
         items = items + fields.pop("output", [])
     opening = [{"role": "system", "content": fields.pop(key)} for key in ("system", "instructions") if key in fields]
-    messages, instructions = list[Message](), list[str]()
+    messages = list[Message]()
+    instructions = list[str]()
     for number, raw in enumerate([*opening, *items], 1 - len(opening)):
         try:
             item = convert(raw, _Item)

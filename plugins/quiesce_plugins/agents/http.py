@@ -34,10 +34,12 @@ class Settings(msgspec.Struct):
 
 @lifespan
 def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> Iterator[None]:
-    if (section := own.http) is None or kernel.role != "worker":
+    section = own.http
+    if section is None or kernel.role != "worker":
         yield
         return
-    if not (token := os.environ.get(section.token_env, "").strip()):
+    token = os.environ.get(section.token_env, "").strip()
+    if not token:
         raise config.error("http", f"needs a token in the variable {section.token_env}, which is not set")
     with ExitStack() as stack:
         try:  # other workers on this machine may share the port

@@ -21,7 +21,8 @@ def hide_exceptions(plugin: Plugin, own: Settings) -> None:
     def after_call(turn: Turn, call: Call, error: CallError | None) -> None:
         if error is None or error.__cause__ is None or call.tool.kind != "tool":
             return
-        if hidden := _hide(error.__cause__, f'session "{turn.session}": "{call.name}"'):
+        hidden = _hide(error.__cause__, f'session "{turn.session}": "{call.name}"')
+        if hidden:
             raise CallError(f'"{call.name}" {hidden}', code=error.code, retry=error.retry) from error.__cause__
 
     @hookimpl(trylast=True)
@@ -37,7 +38,8 @@ def hide_exceptions(plugin: Plugin, own: Settings) -> None:
 
 def _hide(error: BaseException, culprit: str) -> str | None:
     """Log an unplanned exception whole, and return what may be said of it."""
-    if not (unplanned := dict.fromkeys(_unplanned(error))):
+    unplanned = dict.fromkeys(_unplanned(error))
+    if not unplanned:
         return None
     # In the message, and not as exc_info, so that known secrets are redacted from it.
     whole = "".join(_without_the_kernel(traceback.TracebackException.from_exception(error)).format()).rstrip()

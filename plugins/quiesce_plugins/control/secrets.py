@@ -74,7 +74,8 @@ class _Vault:
             self.learn(name, unquote(password))
 
     def learn(self, name: str, value: str) -> None:
-        if len(value := value.strip()) >= _SHORTEST and value not in self._names:
+        value = value.strip()
+        if len(value) >= _SHORTEST and value not in self._names:
             forms = value, quote(value, safe=""), _escaped(value).decode()
             self._names |= dict.fromkeys(forms, name)
             self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
@@ -100,8 +101,10 @@ class _Vault:
         return self.redact(value) if isinstance(value, str) else value
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if (clean := self.redact(message := record.getMessage())) != message:
-            record.msg, record.args = clean, ()
+        clean = self.redact(message := record.getMessage())
+        if clean != message:
+            record.msg = clean
+            record.args = ()
         return True
 
 
@@ -118,7 +121,8 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
         except InvalidInput as error:
             raise config.error(f"secrets.{name}", str(error)) from None
     for variable in _key_variables(config):
-        if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
+        key = os.environ.get(variable, "").strip()
+        if len(key) >= _SHORTEST_KEY:
             vault.learn(variable, key)
     for keys, variable in texts_of(config):
         if keys[-1].endswith("_env") and keys[0] != "models":

@@ -88,7 +88,8 @@ class _Scripted:
         """Play the steps whose `when` matches the prompt, one for each reply since that prompt."""
         recent = request.messages[::-1] or [Message("user", [])]
         since = next((at for at, message in enumerate(recent) if message.role == "user" and message.text), 0)
-        prompt, taken = unmark(recent[since].text), sum(message.role == "assistant" for message in recent[:since])
+        prompt = unmark(recent[since].text)
+        taken = sum(message.role == "assistant" for message in recent[:since])
         results = [block.content for block in recent[0].content if isinstance(block, ToolResult)]
         fields = {"prompt": prompt, "result": "\n".join(result for result in results if isinstance(result, str))}
         steps = [(step, match) for step in self._settings.steps if (match := re.search(step.when, prompt))]

@@ -41,7 +41,8 @@ class _Timers:
         turn.deliver(Trigger("timer", ">", TIMER, "timer-{data.id}", scope), event)
 
     async def cancel(self, turn: Turn, name: str) -> bool:
-        if (id := await turn.state.get(_current(turn, name))) is not None:
+        id = await turn.state.get(_current(turn, name))
+        if id is not None:
             turn.state.delete(_current(turn, name))
             turn.state.put(_stopped(id), True)
         return id is not None

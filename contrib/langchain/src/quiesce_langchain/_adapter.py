@@ -44,7 +44,8 @@ class LangChain:
     dialect = MESSAGES
 
     def __init__(self, graph: Graph, config: RunnableConfig) -> None:
-        self._graph, self._config = graph.copy({"checkpointer": None}), config
+        self._graph = graph.copy({"checkpointer": None})
+        self._config = config
         self._graph.nodes = {name: _off_the_loop(name, node) for name, node in graph.nodes.items()}
         self._keys = {*graph.builder.channels} - _OF_EVERY_AGENT
         self._steps = sorted({name.rpartition(".")[0] for name in graph.nodes if "." in name})
@@ -82,7 +83,8 @@ class LangChain:
             raise Permanent("a middleware calls interrupt(), and only that of HumanInTheLoopMiddleware can be answered")
         await run.save(state["messages"], {key: dump(value) for key, value in state.items() if key in self._keys})
         last = state["messages"][-1]
-        if (output := state.get("structured_response")) is None:
+        output = state.get("structured_response")
+        if output is None:
             return str(last.text)
         return run.typed_answer(output)
 
@@ -90,12 +92,14 @@ class LangChain:
         """Only a checkpointer reaches a graph's private keys, or gets past an interrupt. This one lasts an attempt."""
         graph = self._graph.copy({"checkpointer": InMemorySaver()})
         given: Any = {"messages": [*run.history, *run.translated(run.prompt)]}
-        if kept := {key: load(value) for key, value in run.state.items() if key in self._keys}:
+        kept = {key: load(value) for key, value in run.state.items() if key in self._keys}
+        if kept:
             await graph.aupdate_state(config, kept, as_node="model")  # as input, its private keys would be dropped
         while True:
             result = await graph.ainvoke(given, config, context=run.dependencies, durability="exit")
             state: dict[str, Any] = (await graph.aget_state(config)).values
-            if not (interrupts := result.get("__interrupt__")):
+            interrupts = result.get("__interrupt__")
+            if not interrupts:
                 return state
             given = Command(resume=await _decisions(run, interrupts, state["messages"]))
 

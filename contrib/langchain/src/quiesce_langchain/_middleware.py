@@ -56,7 +56,8 @@ class Durability(AgentMiddleware[Any, Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        if (run := Run.current(MESSAGES)) is None:
+        run = Run.current(MESSAGES)
+        if run is None:
             return await handler(request)
         with run.aside() if _is_in_a_subgraph() else nullcontext():
             return await self._ask(run, request, handler)
@@ -99,7 +100,9 @@ class Durability(AgentMiddleware[Any, Any, Any]):
         return response.live or ModelResponse(response.messages, _typed(response.more, request.response_format))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        run, call, tool = Run.current(MESSAGES), call_of(request.tool_call), request.tool
+        run = Run.current(MESSAGES)
+        call = call_of(request.tool_call)
+        tool = request.tool
         if run and tool is None and not run.is_nested and any(spec.name == call.name for spec in run.mounted):
             outcome = await run.call_mounted(call)
             result = ToolResult(call.id, outcome.live or outcome.text, outcome.failed)

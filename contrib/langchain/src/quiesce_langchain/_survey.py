@@ -30,7 +30,8 @@ def middleware_of(graph: Any) -> list[Middleware]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(owner := getattr(value, "__self__", None), AgentMiddleware):
+        owner = getattr(value, "__self__", None)
+        if isinstance(owner, AgentMiddleware):
             found[id(owner)] = owner
         else:
             queue += _held_by(value)

@@ -21,7 +21,8 @@ _SERIALIZER = JsonPlusSerializer()
 def dump(value: Any) -> list[Any]:
     """Plain JSON stays readable, for hooks and people. Anything else is stored as a checkpointer would store it."""
     with suppress(TypeError, ValueError):
-        if (plain := json.loads(json.dumps(value, allow_nan=False))) == value:
+        plain = json.loads(json.dumps(value, allow_nan=False))
+        if plain == value:
             return ["plain", plain]
     kind, data = _SERIALIZER.dumps_typed(value)
     return [kind, base64.b64encode(data).decode()]

@@ -26,7 +26,9 @@ class OpenAIAgents:
     def __init__(self, agent: Agent[Any], stay: bool, options: Mapping[str, Any]) -> None:
         for key in sorted(_OURS & options.keys()):
             raise InvalidInput(f'run_options cannot have "{key}": the turn and its session give that')
-        self._agent, self._stay, self._options = agent, stay, options
+        self._agent = agent
+        self._stay = stay
+        self._options = options
 
     def survey(self) -> Hosted:
         given = self._options.get("run_config") or {}
@@ -55,7 +57,8 @@ class OpenAIAgents:
         )
 
     async def run(self, run: Run[Item]) -> Answer:
-        team, config = self._team, replace(self._config, group_id=self._config.group_id or current_turn().session)
+        team = self._team
+        config = replace(self._config, group_id=self._config.group_id or current_turn().session)
         agent = team.by_name.get(run.state.get("agent", ""), team.first) if self._stay else team.first
         if agent is not team.first:  # the SDK would check the input with this agent's guardrails alone
             config.input_guardrails = [*(config.input_guardrails or ()), *team.first.input_guardrails]

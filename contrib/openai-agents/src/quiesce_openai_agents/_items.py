@@ -14,7 +14,8 @@ class _Items:
     name = "openai-agents"
 
     def to_ours(self, message: Item) -> Message | None:
-        kind, role = message.get("type", "message"), message.get("role")
+        kind = message.get("type", "message")
+        role = message.get("role")
         if kind == "message":
             return Message(role, [*_blocks(message["content"])]) if role in ("user", "assistant") else None
         if kind == "function_call":
@@ -70,9 +71,11 @@ def _blocks(content: str | list[Item]) -> list[Text | Image]:
 
 
 def _block(part: Item) -> Text | Image | None:
-    if text := part.get("text") or part.get("refusal"):
+    text = part.get("text") or part.get("refusal")
+    if text:
         return Text(text)
-    url, name = part.get("image_url") or part.get("file_data") or part.get("file_url"), part.get("filename") or ""
+    url = part.get("image_url") or part.get("file_data") or part.get("file_url")
+    name = part.get("filename") or ""
     if not url:
         return None
     media_type, is_inline, data = url.removeprefix("data:").partition(";base64,")

@@ -134,7 +134,9 @@ def name_of(model: Any) -> str:
 
 async def _streamed(model: Model, listener: Listener, *args: Any, **kwargs: Any) -> tuple[ModelResponse | None, str]:
     """The response, or None if the model cannot stream, and the name of the model that gave it."""
-    done, items, has_begun = None, [], False
+    done = None
+    items = []
+    has_begun = False
     async with AsyncExitStack() as stack:
         try:
             events: AsyncIterator[Any] = model.stream_response(*args, **kwargs)
@@ -201,7 +203,8 @@ def _as_recorded(response: Response[Item]) -> ModelResponse:
 
 
 def _output_item(item: Item) -> TResponseOutputItem:
-    if not isinstance(text := item.get("content"), str):
+    text = item.get("content")
+    if not isinstance(text, str):
         return _OUTPUT.validate_python(item)
     content: list[Any] = [ResponseOutputText(type="output_text", text=text, annotations=[])]  # a hook wrote it
     return ResponseOutputMessage(

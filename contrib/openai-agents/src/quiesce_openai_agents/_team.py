@@ -113,7 +113,8 @@ async def _all_tools(
 ) -> list[Any]:
     """Those of its MCP servers too, which are new objects at each step."""
     tools: list[Any] = await get_all_tools(context)
-    if (run := Run.current(ITEMS)) is None:
+    run = Run.current(ITEMS)
+    if run is None:
         return tools
     own = [(known.get(id(t)) or JournalledTool(t)).in_a_turn if isinstance(t, FunctionTool) else t for t in tools]
     taken = {tool.name for tool in tools}
@@ -122,7 +123,8 @@ async def _all_tools(
 
 def journalled_guardrail(guardrail: Any) -> Any:
     """One that ran beside the model could trip after a tool had acted, so each runs before it."""
-    name, is_input = guardrail.get_name(), isinstance(guardrail, agents.InputGuardrail)
+    name = guardrail.get_name()
+    is_input = isinstance(guardrail, agents.InputGuardrail)
 
     async def judge(context: RunContextWrapper[Any], agent: Agent[Any], judged: Any) -> GuardrailFunctionOutput:
         async def run_guardrail() -> Outcome:
@@ -131,7 +133,8 @@ def journalled_guardrail(guardrail: Any) -> Any:
             info = to_jsonable_python(verdict.output_info, fallback=str)
             return Outcome({"output_info": info, "tripwire_triggered": bool(verdict.tripwire_triggered)}, live=verdict)
 
-        run, args = Run.current(ITEMS), {} if is_input else {"output": str(judged)}
+        run = Run.current(ITEMS)
+        args = {} if is_input else {"output": str(judged)}
         outcome = await (run.step(f"guardrail:{name}", run_guardrail, args) if run else run_guardrail())
         return outcome.live or GuardrailFunctionOutput(**outcome.value)
 

@@ -34,7 +34,8 @@ class JournalledTool:
         self.in_a_turn.timeout_seconds = None  # it is applied below, so that no wait is timed
 
     async def _invoke(self, context: ToolContext[Any], arguments: str) -> Any:
-        tool, run = self._tool, Run.current(ITEMS)
+        tool = self._tool
+        run = Run.current(ITEMS)
         call = call_of(context.tool_call_id, tool.name, arguments)
         assert run
         if call.error:

@@ -35,7 +35,8 @@ async def start(plugin: Plugin, own: Settings, schemas: Schemas) -> AsyncIterato
         for name, api in own.apis.items():
             from ._service import Service
 
-            if not (token := os.environ.get(api.token_env or "", "").strip()) and api.token_env:
+            token = os.environ.get(api.token_env or "", "").strip()
+            if not token and api.token_env:
                 raise InvalidInput(f"set {api.token_env} to the token of {name}")
             _mount(plugin, schemas, name, api, await stack.enter_async_context(aclosing(Service(api, token))))
         yield
@@ -50,7 +51,8 @@ def _mount(plugin: Plugin, schemas: Schemas, name: str, api: Api, service: "Serv
     def tool(listed: Listed) -> Tool:
         each = operations.build(listed)
         fields = {"description": each.description, "effect": each.effect, "output_schema": each.output_schema}
-        run, meta = partial(service.call, each), {"external": True}
+        run = partial(service.call, each)
+        meta = {"external": True}
         made = schemas.tool(f"{name}_{listed.name}", run, each.input_schema, meta=meta, **fields)
         return replace(made, validate=lambda args: made.validate(operations.without_read_only(each, args)))
 
@@ -63,7 +65,8 @@ def _mount(plugin: Plugin, schemas: Schemas, name: str, api: Api, service: "Serv
             document.problems.append(f'left out "{listed.name}": it is not written as OpenAPI 3 says ({error!r})')
     for problem in document.problems[:_NAMED]:
         logger.warning('API "%s": %s', name, problem)
-    if more := document.problems[_NAMED:]:
+    more = document.problems[_NAMED:]
+    if more:
         logger.warning('API "%s": and %s', name, "; ".join(problem.partition(":")[0] for problem in more))
 
 

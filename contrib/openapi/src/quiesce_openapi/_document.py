@@ -59,7 +59,8 @@ class Document:
     def follow(self, node: Any) -> dict[str, Any]:
         """An object, through its references. What stands beside one takes the place of what it leads to."""
         for _ in range(_LONGEST_CHAIN):
-            if not isinstance(node := {} if node is None else node, dict):
+            node = {} if node is None else node
+            if not isinstance(node, dict):
                 raise InvalidInput(f"{node!r:.40} stands where an object should")
             if "$ref" not in node:
                 return node

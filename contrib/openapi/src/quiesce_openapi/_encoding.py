@@ -28,7 +28,8 @@ def request_of(operation: Operation, args: dict[str, Any], key: str) -> dict[str
     elif operation.key and not any(each[:2] == operation.key[:2] for each in values):
         values[Parameter(*operation.key[:2], "simple" if operation.key.place == "header" else "form", False)] = key
     path, _, fixed = operation.path.partition("#")[0].partition("?")
-    query, cookies = [fixed], list[str]()
+    query = [fixed]
+    cookies = list[str]()
     headers = {"accept": f"{operation.accepts}, */*;q=0.5"} if operation.accepts else {}
     for parameter, value in values.items():
         value = msgspec.json.encode(value).decode() if parameter.is_json else value
@@ -71,7 +72,8 @@ def _expand(parameter: Parameter, value: Any) -> str:
 
 
 def _segment(parameter: Parameter, value: Any) -> str:
-    if (text := _expand(parameter, value)) in ("", ".", ".."):
+    text = _expand(parameter, value)
+    if text in ("", ".", ".."):
         raise InvalidInput(f'"{text}" cannot be a part of a path')
     return text
 
@@ -109,7 +111,8 @@ def _bracketed(name: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _content(body: Body, value: Any) -> dict[str, Any]:
-    kind, media_type = essence(body.media_type), body.media_type
+    kind = essence(body.media_type)
+    media_type = body.media_type
     if kind in (FORM, MULTIPART) and not isinstance(value, dict):
         raise InvalidInput("the body must be an object")
     if kind == MULTIPART:

@@ -8,7 +8,9 @@ from quiesce import InvalidInput
 from ._document import Document, Listed
 from ._schemas import Translator, is_file, is_true, marked
 
-FORM, MULTIPART, JSON = "application/x-www-form-urlencoded", "multipart/form-data", "application/json"
+FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+JSON = "application/json"
 _EFFECTS = {"get": "none", "head": "none", "options": "none", "put": "idempotent", "delete": "idempotent"}
 _STYLES = {
     "path": ("simple", "label", "matrix"),
@@ -72,16 +74,21 @@ def essence(media_type: str) -> str:
 
 class Operations:
     def __init__(self, document: Document, idempotency_header: str | None) -> None:
-        self._document, self._idempotency_header = document, idempotency_header
-        self._requests, self._uploads = Translator(document, "request"), Translator(document, "upload")
+        self._document = document
+        self._idempotency_header = idempotency_header
+        self._requests = Translator(document, "request")
+        self._uploads = Translator(document, "upload")
         self._responses = Translator(document, "response")
 
     def build(self, listed: Listed) -> Operation:
         spec = self._document.follow(listed.spec)
-        declared, request = self._declared(listed, spec), self._document.follow(spec.get("requestBody"))
+        declared = self._declared(listed, spec)
+        request = self._document.follow(spec.get("requestBody"))
         body = self._body(request)
         key = None if listed.method in _EFFECTS else self._key(declared, body)
-        parameters, properties, required = dict[str, Parameter](), {}, []
+        parameters = dict[str, Parameter]()
+        properties = {}
+        required = []
         for (place, name), each in declared.items():
             argument = name if name not in parameters else f"{place}_{name}"
             parameters[argument], properties[argument] = _parameter(each), _described(_schema_of(each), each)
@@ -114,7 +121,8 @@ class Operations:
         return declared
 
     def _body(self, request: dict[str, Any]) -> Body | None:
-        if not (content := request.get("content")):
+        content = request.get("content")
+        if not content:
             return None
         declared = min(content, key=_preference)
         media = self._document.follow(content[declared])
@@ -158,7 +166,8 @@ class Operations:
         try:
             answers = (answer for status, answer in (spec.get("responses") or {}).items() if status.startswith("2"))
             content = self._document.follow(next(answers, None)).get("content") or {}
-            if media_type := next(filter(is_json, content), None):
+            media_type = next(filter(is_json, content), None)
+            if media_type:
                 return media_type, self._responses.standalone(self._document.follow(content[media_type]).get("schema"))
         except (InvalidInput, AttributeError, TypeError) as error:
             self._document.problems.append(f'the result of "{name}" has no type: {error}')
@@ -176,7 +185,8 @@ class Operations:
             return [self._writable(item, items) for item in value]
         if not isinstance(value, dict):
             return value
-        hidden, inner = marked(self._document, schema, "readOnly"), dict[str, Any]()
+        hidden = marked(self._document, schema, "readOnly")
+        inner = dict[str, Any]()
         for part in self._document.parts(schema):
             inner |= part.get("properties") or {}
         return {name: self._writable(each, inner.get(name)) for name, each in value.items() if name not in hidden}

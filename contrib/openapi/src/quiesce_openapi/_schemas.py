@@ -57,7 +57,8 @@ class Translator:
     """Each component is translated when it is first reached, and then shared by the operations that use it."""
 
     def __init__(self, document: Document, use: Literal["request", "upload", "response"]) -> None:
-        self._document, self._use = document, use
+        self._document = document
+        self._use = use
         self._components: dict[str, tuple[Any, list[str]]] = {}  # by reference, with the references in each
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
@@ -65,9 +66,11 @@ class Translator:
     def standalone(self, schema: Any) -> dict[str, Any]:
         """The schema with the components that it uses. A response is typed only as far as the nearest of them."""
         reached: list[str] = []
-        root, definitions = self._translate(schema, reached, None), dict[str, Any]()
+        root = self._translate(schema, reached, None)
+        definitions = dict[str, Any]()
         for reference in reached:  # it grows as it is read
-            if (name := self._name(reference)) not in definitions:
+            name = self._name(reference)
+            if name not in definitions:
                 is_far = self._use == "response" and len(definitions) >= _TYPED_IN_A_RESPONSE
                 definitions[name], further = ({}, []) if is_far else self._component(reference)
                 reached += further
@@ -100,7 +103,8 @@ class Translator:
                 plain[key] = {name: self._translate(node[key][name], reached, within) for name in shown}
             elif key in _SEVERAL:
                 inherited = None if key == "prefixItems" else hidden
-                if branches := [self._translate(each, reached, within, inherited) for each in _listed(node[key])]:
+                branches = [self._translate(each, reached, within, inherited) for each in _listed(node[key])]
+                if branches:
                     # Branches often overlap, and a discriminator or the server tells them apart.
                     plain["anyOf" if key == "oneOf" and "anyOf" not in node else key] = branches
             elif key in _ONE:
@@ -108,7 +112,8 @@ class Translator:
                 plain[key] = self._translate(inner, reached, within)
         if isinstance(node.get("required"), list):
             plain["required"] = [name for name in dict.fromkeys(map(str, node["required"])) if name not in hidden]
-        if reference := node.get("$ref") or (within if any(key in node for key in _RECURSIVE) else None):
+        reference = node.get("$ref") or (within if any(key in node for key in _RECURSIVE) else None)
+        if reference:
             reached.append(reference)
             plain["$ref"] = f"#/$defs/{self._name(reference)}"
         return {"anyOf": [plain, {"type": "null"}]} if is_true(node.get("nullable")) else plain

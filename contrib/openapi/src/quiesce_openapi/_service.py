@@ -25,7 +25,9 @@ _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 class Service:
     def __init__(self, api: Api, token: str) -> None:
-        self._api, self._headers, self._query = api, dict(api.headers), ""
+        self._api = api
+        self._headers = dict(api.headers)
+        self._query = ""
         kind, _, name = api.auth.partition(" ")
         encoded = base64.b64encode(token.encode()).decode()
         self._secrets = [*filter(None, [token, quote(token, safe=""), encoded])]
@@ -70,7 +72,8 @@ class Service:
             raise failure(f"the request failed: {type(error).__name__}", effect, in_doubt=was_sent(error)) from None
         if response.is_success:
             return self._result(response, content)
-        status, said = response.status_code, response.headers.get("location") or self._text(response, content)
+        status = response.status_code
+        said = response.headers.get("location") or self._text(response, content)
         # With a key, a 409 says that an earlier try is still being carried out.
         is_passing = status in (408, 429, 503) or (status == 409 and operation.key is not None)
         raise failure(

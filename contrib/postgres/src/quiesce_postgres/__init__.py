@@ -70,7 +70,8 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
             message = f"PostgreSQL did not answer within {own.timeout:g} s"
             raise failure(message, effect, in_doubt=used is not None, code="timeout") from None
         except psycopg.Error as error:  # a server that is still there has said that it rolled back
-            in_doubt, passing = used is not None and used.closed, isinstance(error, psycopg.OperationalError)
+            in_doubt = used is not None and used.closed
+            passing = isinstance(error, psycopg.OperationalError)
             raise failure(str(error), effect, in_doubt=in_doubt, retry=passing) from None
 
     @tool(effect="none", meta={"external": True})

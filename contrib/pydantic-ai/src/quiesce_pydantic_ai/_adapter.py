@@ -46,14 +46,19 @@ class PydanticAI:
     ) -> None:
         for key in sorted(_OURS & options.keys()):
             raise InvalidInput(f'run_options cannot have "{key}": it comes from the turn, or from the agent')
-        self._agent, self._name, self._models, self._options = agent, name, models, options
+        self._agent = agent
+        self._name = name
+        self._models = models
+        self._options = options
         self._added: list[AbstractCapability[Any]] = []
 
     def survey(self) -> Hosted:
-        agent, leaves = self._agent, [*_leaves(*self._agent.toolsets, *self._options.get("toolsets", ()))]
+        agent = self._agent
+        leaves = [*_leaves(*self._agent.toolsets, *self._options.get("toolsets", ()))]
         if any(isinstance(leaf, ExternalToolset) for leaf in leaves):
             raise InvalidInput("the tools of an ExternalToolset run outside the agent, so they cannot be journalled")
-        if other := next((each for each in _capabilities(agent) if _is_another_engine(each)), None):
+        other = next((each for each in _capabilities(agent) if _is_another_engine(each)), None)
+        if other:
             raise InvalidInput(f"the agent has {type(other).__name__}, and can run on only one durable engine")
         if Durability.from_agent(agent) is None:
             try:

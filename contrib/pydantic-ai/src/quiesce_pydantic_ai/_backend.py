@@ -78,14 +78,16 @@ class Backend(DurableOperationBackend[dict[str, Any]]):
 
 class _Bound:
     def __init__(self, operation: Operation, backend: Backend) -> None:
-        self._operation, self._backend = operation, backend
+        self._operation = operation
+        self._backend = backend
 
     @property
     def operation(self) -> Operation:
         return self._operation
 
     async def __call__(self, params: Any, *, config: object | None = None) -> Any:
-        operation, run = self._operation, Run.current(MESSAGES)
+        operation = self._operation
+        run = Run.current(MESSAGES)
         if run is None:
             return await operation.handler(params)
         if isinstance(operation.operation_id, ModelRequestId):
@@ -160,7 +162,8 @@ def _is_correction(message: ModelMessage) -> bool:
 
 
 def _as_changed(params: ModelRequestParams, first: Asking[Any], final: Asking[Any]) -> ModelRequestParams:
-    given, kept = params.model_request_parameters, {tool.name for tool in final.tools}
+    given = params.model_request_parameters
+    kept = {tool.name for tool in final.tools}
     given = replace(given, function_tools=[tool for tool in given.function_tools if tool.name in kept])
     if final.instructions != first.instructions:
         given = replace(given, instruction_parts=[InstructionPart(final.instructions)])
@@ -184,7 +187,8 @@ def amounts_of(usage: RequestUsage) -> dict[str, float]:
 
 
 async def _call_tool(run: Run[Any], operation: Operation, params: ToolsetCallToolParams) -> Any:
-    call, tool = model_s_call.get(), params.tool
+    call = model_s_call.get()
+    tool = params.tool
     assert tool is not None
 
     def validated(args: dict[str, Any]) -> dict[str, Any]:
@@ -241,7 +245,8 @@ async def _step(run: Run[Any], operation: Operation, params: Any) -> Any:
         result = await _as_unit(operation, params)
         return Outcome(operation.result_codec.dump(result))
 
-    id, args = operation.operation_id, {}
+    id = operation.operation_id
+    args = {}
     if isinstance(id, CapabilityOperationId):
         given = getattr(params, "arguments", {})
         args = {name: value for name, value in given.items() if isinstance(value, str | int | bool)}

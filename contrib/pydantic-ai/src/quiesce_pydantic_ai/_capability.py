@@ -75,7 +75,8 @@ class Durability(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """The approvals that the agent's own capabilities have left open become ours."""
-        if (run := Run.current(MESSAGES)) is None or not requests.approvals:
+        run = Run.current(MESSAGES)
+        if run is None or not requests.approvals:
             return None
         results = DeferredToolResults()
 

@@ -25,7 +25,8 @@ class _Messages:
             parts: list[Any] = [theirs.TextPart(message.text), *calls] if message.text else calls
             return [ModelResponse(parts)] if parts else []
         parts = [_tool_return(block, called) for block in message.content if isinstance(block, ToolResult)]
-        if said := user_content(message.content):
+        said = user_content(message.content)
+        if said:
             parts.append(theirs.UserPromptPart(said))
         return [ModelRequest(parts)]
 
@@ -37,7 +38,8 @@ class _Messages:
 
     def dump(self, messages: list[ModelMessage]) -> list[Any]:
         """Each request holds the instructions. They are stored only where they differ from the last one's."""
-        dumped, last = [], object()
+        dumped = []
+        last = object()
         for whole in ModelMessagesTypeAdapter.dump_python(messages, mode="json"):
             dumped.append(message := {k: v for k, v in whole.items() if v is not None and k != "instructions"})
             if whole["kind"] == "request" and whole["instructions"] != last:
@@ -96,7 +98,8 @@ def _said(item: Any) -> Text | Image | None:
 
 
 def _tool_return(result: ToolResult, called: dict[str, str]) -> theirs.ToolReturnPart:
-    name, content = called.get(result.call_id, "unknown"), user_content(result.parts)
+    name = called.get(result.call_id, "unknown")
+    content = user_content(result.parts)
     return theirs.ToolReturnPart(name, content, result.call_id, outcome="failed" if result.is_error else "success")
 
 

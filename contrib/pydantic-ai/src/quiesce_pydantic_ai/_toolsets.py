@@ -64,7 +64,8 @@ async def _pass_the_guards(name: str, tool: ToolsetTool[Any]) -> None:
     async def nothing(args: dict[str, Any]) -> Outcome:
         return Outcome(None, is_final=False)
 
-    if run := Run.current(MESSAGES):
+    run = Run.current(MESSAGES)
+    if run:
         schema = tool.tool_def.parameters_json_schema
         outcome = await run.call(model_s_call.get(), nothing, schema=schema, known_as=name)
         if outcome.failed:

@@ -47,7 +47,8 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
     if own.token_env is None or kernel.role != "worker":
         yield
         return
-    if not (token := os.environ.get(own.token_env, "").strip()):
+    token = os.environ.get(own.token_env, "").strip()
+    if not token:
         raise InvalidInput(f"set {own.token_env} to the bot's token")
 
     async def send(turn: Turn, args: dict[str, Any]) -> None:
@@ -59,12 +60,14 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
         text = "Sorry, that did not work."
         if isinstance(ending, Committed):
             text = "\n\n".join([ending.result["text"], *ending.result.get("left_out", ())])
-        if (chat := int(event.subject.rpartition(".")[2])) in own.chats:
+        chat = int(event.subject.rpartition(".")[2])
+        if chat in own.chats:
             await _say(turn, chat, text)
 
     @on("approvals.requested", session="telegram-approvals-{data.id}")
     async def notify(turn: Turn, event: Event) -> None:
-        if (question := event.data_as(Question)).kind == "approval":
+        question = event.data_as(Question)
+        if question.kind == "approval":
             buttons = [{"text": word, "callback_data": f"{word}:{question.id}"} for word in ("Approve", "Deny")]
             for approver in own.approvers:
                 text = f"Allow {question.tool} {json.dumps(question.args, ensure_ascii=False)}?"
@@ -72,7 +75,8 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
 
     async with aclosing(Bot(own.base_url, token)) as bot:
         plugin.mount(Tool(_SEND, send, "Sends a message.", kind="telegram", meta={"external": True}))
-        chat, prompt = "telegram-{data.chat}", {"prompt": "{data.text}", "trusted": True}
+        chat = "telegram-{data.chat}"
+        prompt = {"prompt": "{data.text}", "trusted": True}
         plugin.mount(
             Trigger(
                 "telegram.chat",
@@ -98,10 +102,14 @@ async def _say(turn: Turn, chat: int, text: str, **on_the_last: Any) -> None:
 
 class _Poller:
     def __init__(self, bot: Bot, kernel: Kernel, approvals: Approvals, own: Settings) -> None:
-        self._bot, self._kernel, self._approvals, self._own = bot, kernel, approvals, own
+        self._bot = bot
+        self._kernel = kernel
+        self._approvals = approvals
+        self._own = own
 
     async def run(self) -> None:
-        offset, pause = 0, 0.1
+        offset = 0
+        pause = 0.1
         while True:
             try:
                 for update in await self._bot.call("getUpdates", offset=offset, timeout=25):
@@ -115,7 +123,8 @@ class _Poller:
                 await anyio.sleep(pause := min(pause * 2, 60))
 
     async def _take(self, update: dict[str, Any]) -> None:
-        message, press = update.get("message", {}), update.get("callback_query")
+        message = update.get("message", {})
+        press = update.get("callback_query")
         if "text" in message and message["chat"]["id"] in self._own.chats:
             data = {"chat": message["chat"]["id"], "text": message["text"]}
             await self._kernel.emit("telegram.message", data, id=f"telegram:{update['update_id']}")

@@ -42,12 +42,14 @@ class Bot:
     async def _post(self, method: str, parameters: dict[str, Any]) -> Any:
         import httpx2
 
-        effect, unanswered = "once" if method == "sendMessage" else "none", f"Telegram did not answer {method}"
+        effect = "once" if method == "sendMessage" else "none"
+        unanswered = f"Telegram did not answer {method}"
         try:
             response = await self._client.post(method, json=parameters)
         except httpx2.HTTPError as error:
             raise failure(f"{unanswered}: {type(error).__name__}", effect, in_doubt=was_sent(error)) from None
-        if not (in_doubt := leaves_doubt(response.status_code, response.headers)):
+        in_doubt = leaves_doubt(response.status_code, response.headers)
+        if not in_doubt:
             with suppress(ValueError):
                 return response.json()
         raise failure(f"{unanswered}: HTTP {response.status_code}", effect, in_doubt=in_doubt or response.is_success)

@@ -23,7 +23,8 @@ def file_from_url(url: str, media_type: str, name: str) -> Image:
 
 def file_from_data(data: str, media_type: str, name: str) -> Image:
     """A provider that refused it would refuse each later turn too, so it is checked here."""
-    called, data = f'the file "{name}"' if name else "a file", "".join(data.split())
+    called = f'the file "{name}"' if name else "a file"
+    data = "".join(data.split())
     try:
         size = len(base64.b64decode(data, validate=True))
     except ValueError:

@@ -44,7 +44,9 @@ class Conversations(Generic[T]):
         user: Callable[[Answered, list[Block]], list[T]],
         longest_id: int = 64,
     ) -> None:
-        self._assistant, self._user, self._longest_id = assistant, user, longest_id
+        self._assistant = assistant
+        self._user = user
+        self._longest_id = longest_id
         # By how each starts: the messages converted and the one after, and what they became.
         self._known: dict[int, tuple[list[Message], _Start]] = {}
 
@@ -54,7 +56,8 @@ class Conversations(Generic[T]):
         nothing = _Start([], set(), [])
         known, start = self._known.pop(key, ([], nothing))
         if messages[: len(known)] != known:
-            known, start = [], nothing
+            known = []
+            start = nothing
         done = max(len(known) - 1, 0)
         stable = next((at for at in range(len(messages) - 1, done, -1) if self._opens_a_run(messages, at)), done)
         start = self._extend(start, messages[done:stable])
@@ -76,14 +79,17 @@ class Conversations(Generic[T]):
         return messages[at].role == "user" and before.role == "assistant" and self._is_sent(before)
 
     def _extend(self, start: _Start, messages: list[Message]) -> _Start:
-        sent, ids, waiting = [*start.sent], start.ids, start.waiting
+        sent = [*start.sent]
+        ids = start.ids
+        waiting = start.waiting
         for role, run in groupby(filter(self._is_sent, messages), key=lambda message: message.role):
             blocks = [block for message in run for block in message.content]
             if role == "user":
                 sent += self._user(*_answers(blocks, waiting))
                 waiting = []
                 continue
-            ids, waiting = {*ids} if ids is start.ids else ids, []
+            ids = {*ids} if ids is start.ids else ids
+            waiting = []
             for at, block in enumerate(blocks):
                 if isinstance(block, ToolCall):
                     blocks[at] = call = self._renamed(block, ids)

@@ -16,15 +16,18 @@ def with_plain_root(schema: Schema) -> dict[str, Any]:
 def with_aliases(schema: Schema, aliases: dict[str, str]) -> dict[str, Any]:
     """The schema with an alias for each property whose name Claude refuses. They are added to `aliases`, by name."""
     changed = map_inner(schema, lambda inner: with_aliases(inner, aliases))
-    if isinstance(properties := changed.get("properties"), dict):
+    properties = changed.get("properties")
+    if isinstance(properties, dict):
         changed["properties"] = dict(_aliased(name, shape, aliases) for name, shape in properties.items())
-    if isinstance(required := changed.get("required"), list):
+    required = changed.get("required")
+    if isinstance(required, list):
         changed["required"] = [aliases.get(str(name), name) for name in required]
     return changed
 
 
 def _aliased(name: str, shape: Any, aliases: dict[str, str]) -> tuple[str, Any]:
-    if (alias := wire_key(name)) == name:
+    alias = wire_key(name)
+    if alias == name:
         return name, shape
     aliases[name] = alias
     if isinstance(shape, dict):  # the alias of a name in another script says nothing

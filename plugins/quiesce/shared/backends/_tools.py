@@ -23,7 +23,9 @@ class WireTools:
         self._names: dict[str, str] = {}
         self._aliases: dict[str, dict[str, str]] = {}  # of the few tools that need any
         for tool in tools:
-            name, schema, aliases = wire_name(tool.name), with_plain_root(tool.input_schema), dict[str, str]()
+            name = wire_name(tool.name)
+            schema = with_plain_root(tool.input_schema)
+            aliases = dict[str, str]()
             if alias_keys:
                 schema = with_aliases(schema, aliases)
             if aliases:
@@ -50,7 +52,8 @@ class WireTools:
         except (ValueError, RecursionError) as error:
             problem = f"not run: its arguments are not one JSON object ({error}): {arguments[:200]!a}"
             return ToolCall(id, name, error=problem)
-        if aliases := self._aliases.get(name):
+        aliases = self._aliases.get(name)
+        if aliases:
             read = _renamed(read, {alias: key for key, alias in aliases.items()})
         return ToolCall(id, name, read)
 

@@ -90,9 +90,11 @@ class _Recovery:
             has_suspects = self._attachments or self._unanswered
             if not (has_suspects and await self._accepts([Message("user", [_HARMLESS])])):
                 return None
-            if reply := await self._ask(self._messages):
+            reply = await self._ask(self._messages)
+            if reply:
                 return reply
-        if reply := await self._guess(with_text=self._conversation.is_kept):
+        reply = await self._guess(with_text=self._conversation.is_kept)
+        if reply:
             return reply
         prompt = [Message("user", [self._blocks[place] for place in self._prompt] or [_HARMLESS])]
         is_all = len(self._prompt) == len(self._blocks)
@@ -124,7 +126,8 @@ class _Recovery:
         for guess in map(set, self._guesses(with_text)):
             if guess not in tried:
                 tried.append(guess)
-                if reply := await self._leave_out(guess):
+                reply = await self._leave_out(guess)
+                if reply:
                     return reply
         return None
 
@@ -193,7 +196,8 @@ class _Recovery:
                 else:
                     refused = middle
             found.append(refused - 1)
-            if reply := await self._leave_out({place for at in found for place in exchanges[at]}):
+            reply = await self._leave_out({place for at in found for place in exchanges[at]})
+            if reply:
                 return reply
         return await self._leave_out({place for exchange in exchanges[found[0] :] for place in exchange})
 

@@ -19,7 +19,8 @@ async def attend(kernel: Kernel, stream: Stream) -> None:
     desk = kernel.mounts.services(Approvals).get("approvals")
     while True:
         await anyio.sleep(_LOOK)
-        if not (keys := await stream.waiting_for()):
+        keys = await stream.waiting_for()
+        if not keys:
             continue
         questions = await desk.pending(stream.session) if desk else []
         if desk and questions and sys.stdin.isatty():

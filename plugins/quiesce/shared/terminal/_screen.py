@@ -38,7 +38,8 @@ class Screen:
                     self._before_calls.append(self._text)
                     self.brief(f"[{name}] {dump_json(call.get('arguments', {})).decode()}", "cyan")
             case Output(kind=outputs.TOOL_RESULT, data={"call_id": id, "content": content} as result):
-                if name := self._calls.get(id):
+                name = self._calls.get(id)
+                if name:
                     self._calls[id] = None
                     self._result(name, content, bool(result.get("is_error")))
             case Output(kind=outputs.RETRACT):
@@ -56,7 +57,10 @@ class Screen:
                     self.markdown(text)  # live output may be lost, and the ending is not
                 for notice in answer.get("left_out", ()) if isinstance(answer, dict) else ():
                     self.line(notice, "yellow")
-                self._last, self._calls, self._before_calls, self._repeats = "", {}, [], []
+                self._last = ""
+                self._calls = {}
+                self._before_calls = []
+                self._repeats = []
 
     def line(self, text: str, style: str = "") -> None:
         self.close()
@@ -75,7 +79,9 @@ class Screen:
         """Finish the text that is streaming."""
         if self._live:
             self._live.stop()
-            self._live, self._last, self._text = None, self._text, ""
+            self._live = None
+            self._last = self._text
+            self._text = ""
             self._console.print(_markdown(self._last))
 
     def _result(self, name: str, content: Any, failed: bool) -> None:

@@ -64,8 +64,10 @@ class Thread:
 
     def agree_on(self, messages: list[Json], *, retracting: bool = False) -> list[Event]:
         """A snapshot adds what is new at the end. So where the order differs, the client first drops the rest."""
-        events, ids = self.close(), [message["id"] for message in messages]
-        held, self._held = self._held, None
+        events = self.close()
+        ids = [message["id"] for message in messages]
+        held = self._held
+        self._held = None
         order = [id for id in self._roles if id != _NO_REASONING["id"]]
         if not retracting and order == ids and (self._exact or held == messages):
             self._exact = True
@@ -78,7 +80,8 @@ class Thread:
         return [*events, self._snapshot(messages)]
 
     def of(self, message: AgentMessage, change: Change) -> list[Event]:
-        id, use = f"{message.id}-step{change.step}", change.value
+        id = f"{message.id}-step{change.step}"
+        use = change.value
         if change.kind == "text":
             opening = self._start("TEXT", id, "assistant", name=message.steps[change.step].agent)
             return [*opening, {"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": change.value}]
@@ -90,7 +93,8 @@ class Thread:
             events += self._start("TEXT", id := f"{id}-joined{change.place}", "user")
             events += [{"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": change.value}, *self.close()]
         elif change.kind == "call":
-            self._roles[id], call = "assistant", {"toolCallId": use.call.id}
+            self._roles[id] = "assistant"
+            call = {"toolCallId": use.call.id}
             events.append({"type": "TOOL_CALL_START", **call, "toolCallName": use.call.name, "parentMessageId": id})
             events.append({"type": "TOOL_CALL_ARGS", **call, "delta": _call(use.call)["function"]["arguments"]})
             events.append({"type": "TOOL_CALL_END", **call})
@@ -114,7 +118,8 @@ class Thread:
         if self._open.get(kind) == id:
             return []
         events = self.close()
-        self._open[kind], self._roles[id] = id, role
+        self._open[kind] = id
+        self._roles[id] = role
         events += [{"type": "REASONING_START", "messageId": id}] if kind == "REASONING" else []
         return [*events, {"type": f"{kind}_MESSAGE_START", "messageId": id, "role": role, **more}]
 

@@ -64,7 +64,8 @@ class _Said(msgspec.Struct):
 async def post(visit: Visit, agent: str) -> Response:
     """With nothing new in it, a run is a reconnect."""
     body = await visit.body(Body)
-    id, conversations = body.thread_id, visit.conversations
+    id = body.thread_id
+    conversations = visit.conversations
     said = _said(body.messages[-1]) if body.messages and body.messages[-1].get("role") == "user" else None
     messages = await conversations.messages(id, live=False) if await visit.index.get(id) else []
     await visit.decide(await _decisions(visit, body))
@@ -99,7 +100,8 @@ def _said(message: Json) -> UserMessage:
     except InvalidInput as error:
         raise InvalidInput(f"the last message does not fit its type: {error}") from None
     parts = [_Part("text", said.content)] if isinstance(said.content, str) else said.content
-    if not (content := [_block(part) for part in parts if part.type != "text" or part.text.strip()]):
+    content = [_block(part) for part in parts if part.type != "text" or part.text.strip()]
+    if not content:
         raise InvalidInput("the message is empty")
     return UserMessage(said.id, content)
 
@@ -121,7 +123,8 @@ async def _decisions(visit: Visit, body: Body) -> list[Decision]:
     still_open = {question.id: question for question in await visit.conversations.questions(body.thread_id)}
     decisions = []
     for entry in body.resume:
-        if (question := still_open.get(entry.interrupt_id)) is None:
+        question = still_open.get(entry.interrupt_id)
+        if question is None:
             if not await visit.was_asked(body.thread_id, entry.interrupt_id):
                 raise NotFound(f'there is no interrupt "{entry.interrupt_id:.80}" in this thread')
         elif entry.status == "resolved":
@@ -156,7 +159,8 @@ class _Run:
         last = None
         for at, message in enumerate(self._messages):
             if isinstance(message, AgentMessage) and not message.ended:
-                if not (last := await self._follow(emit, at, message)).ended:
+                last = await self._follow(emit, at, message)
+                if not last.ended:
                     break
                 await emit(self._agree())
         await emit([*self._agree(), self._ending(last)])
@@ -165,7 +169,8 @@ class _Run:
         async with self._conversations.follow(self._ids["threadId"], told.id) as values:
             async for message in values:
                 self._messages[at] = message
-                if (changes := growth(told.steps, message.steps)) is None:
+                changes = growth(told.steps, message.steps)
+                if changes is None:
                     await emit(self._agree(retracting=True))
                 else:
                     await emit([event for change in changes for event in self._thread.of(message, change)])

@@ -49,7 +49,8 @@ def preparing(agent: Agent) -> Tool:
 async def warn_of_unusable_briefings(config: Config, agents: list[Agent]) -> None:
     for agent in agents:
         try:
-            if field := _FIELD.search(agent.instructions):
+            field = _FIELD.search(agent.instructions)
+            if field:
                 raise InvalidInput(f'has {field[0]} in "instructions", which are sent as written: use "briefing"')
             if agent.prepare:
                 _function(agent)
@@ -75,7 +76,8 @@ def _value(turn: Turn, field: re.Match[str]) -> Any:
     value: Any = {"context": dict(turn.context), "scope": turn.scope}
     for step in field[1].split("."):
         known = value if isinstance(value, dict) else {}
-        if (value := known.get(step)) is None:
+        value = known.get(step)
+        if value is None:
             if field[2] is not None:
                 return field[2]
             fix = suggest(step, known.keys() - {step}) or f" Send one, or give a default: {{{field[1]}|TEXT}}."
@@ -89,7 +91,8 @@ def _text(value: Any) -> str:
 
 def _patterns(turn: Turn, template: str) -> list[str]:
     """A value is a name, and never a pattern. A field that stands alone may hold a list of names."""
-    if whole := _FIELD.fullmatch(template):
+    whole = _FIELD.fullmatch(template)
+    if whole:
         names = value if isinstance(value := _value(turn, whole), list) else [value]
         return [glob.escape(_text(name)) for name in names if name]
     return [_FIELD.sub(lambda field: glob.escape(_text(_value(turn, field))), template)]

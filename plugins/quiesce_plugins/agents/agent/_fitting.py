@@ -158,7 +158,8 @@ async def compact_session(
     """The handler `compact`. It returns the number of messages before and after."""
     before = after = await histories.load(turn)
     turn = turn.with_context(**{MODEL: await _last_model(turn, models)})
-    if compaction := await compactor.compact(turn, Request(before), "asked", "asked"):
+    compaction = await compactor.compact(turn, Request(before), "asked", "asked")
+    if compaction:
         turn.log(COMPACTION, compaction)
         after = compaction.apply(before)
     return {"before": len(before), "after": len(after)}

@@ -34,7 +34,8 @@ class _History:
         if record.status == "failed":
             self.failed.add(record.id)
         self.first = self.first or record.position
-        self.position, self.number = record.position, record.number
+        self.position = record.position
+        self.number = record.number
 
     def may_be_retold_by(self, turn: Turn | TurnRecord) -> bool:
         """A dead letter's event is older than its failure, so one that failed before `since` shows by its age."""
@@ -60,13 +61,15 @@ def _read(records: list[TurnRecord], turn: str) -> _History:
 async def _read_back(turn: Turn) -> tuple[_History, list[TurnRecord]]:
     """From the last compaction, with as much before it as that keeps."""
     records: list[TurnRecord] = []
-    size, unread = _FIRST_PAGE, turn.number - 1
+    size = _FIRST_PAGE
+    unread = turn.number - 1
     while unread > 2 * size:
         page = await turn.history(before=records[0].position if records else None, limit=size, reverse=True)
         if not page:
             break
         records = [*reversed(page), *records]
-        size, unread = 2 * size, records[0].number - 1
+        size = 2 * size
+        unread = records[0].number - 1
         compacted = [at for at, record in enumerate(records) if any(entry.kind == COMPACTION for entry in record.log)]
         if compacted and (history := _read(records, turn.id)).is_whole:
             sent = [turn.event.time, *(record.event.time for record in records[compacted[-1] :])]
@@ -102,7 +105,8 @@ class Histories:
         return list(history.messages)
 
     def _take(self, session: str) -> _History | None:
-        if history := self._cached.pop(session, None):
+        history = self._cached.pop(session, None)
+        if history:
             self._bytes -= history.size
         return history
 

@@ -67,7 +67,8 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         calls = reply.message.calls
         if reply.stop == "tool_calls" and calls:
             say(reply.message)
-            if successor := await speaker.tools.run(calls, say):
+            successor = await speaker.tools.run(calls, say)
+            if successor:
                 speaker = await speakers.hand_to(successor)
                 say(speaker.news)
             continue

@@ -25,9 +25,11 @@ class Output:
         self._corrected = False
         shape = _import(shape) if isinstance(shape, str) else shape
         if isinstance(shape, dict):
-            self.schema, self._validate = shape, schemas.validator(shape)
+            self.schema = shape
+            self._validate = schemas.validator(shape)
         elif shape is not None:
-            self.schema, self._validate = _schema(shape), lambda value: convert(value, shape)
+            self.schema = _schema(shape)
+            self._validate = lambda value: convert(value, shape)
 
     def check(self, reply: Reply) -> Message | None:
         """Keep the reply's value, or return a correction for the model. It gets only one."""

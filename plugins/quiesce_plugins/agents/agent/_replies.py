@@ -46,7 +46,8 @@ def json_in(text: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except ValueError:
-        if not (found := list(_embedded(text))):
+        found = list(_embedded(text))
+        if not found:
             fenced = _FENCED.search(text)
             return msgspec.json.decode(fenced[1] if fenced else text)  # a number or a string, or else the error
     if any(value != found[0] for value in found):
@@ -67,7 +68,8 @@ def _embedded(text: str) -> Iterator[Any]:
 def has_tagged_call(text: str, tools: Collection[str]) -> bool:
     """Whether a reply is a call in a chat template's own markup. A reply may quote or discuss the markup."""
     said = _CODE.sub("`", spoken(text))
-    if (tag := _CALL_TAG.search(said)) is None:
+    tag = _CALL_TAG.search(said)
+    if tag is None:
         python = _PYTHON_CALL.fullmatch(said)
         return python is not None and python[1] in tools
     return tag.start() == 0 or not set(tools).isdisjoint(re.findall(r"[\w-]+", said[tag.end() :][:80])[:4])

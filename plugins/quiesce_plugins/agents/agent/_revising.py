@@ -36,10 +36,12 @@ def _replaces(record: TurnRecord) -> str | None:
 
 def log_rewind(turn: Turn, messages: list[Message]) -> None:
     """Attachments can make it too large for one entry. Each further one puts its part in front of the others."""
-    end, size = len(messages), 0
+    end = len(messages)
+    size = 0
     for at in reversed(range(len(messages))):
         size += (more := len(msgspec.json.encode(messages[at])))
         if size > _LARGEST and at + 1 < end:
             turn.log(COMPACTION, Compaction(messages[at + 1 : end], len(messages) - end))
-            end, size = at + 1, more
+            end = at + 1
+            size = more
     turn.log(COMPACTION, Compaction(messages[:end], len(messages) - end))

@@ -25,13 +25,15 @@ async def single_turn(
     """For compose programs: summarise or classify a text. Returns text, or data that fits a JSON `schema`."""
     if not prompt.strip():
         raise InvalidInput("the prompt is empty")
-    name, output = model_call(model or turn.context.get(MODEL, "default")), Output(schema, schemas, lenience)
+    name = model_call(model or turn.context.get(MODEL, "default"))
+    output = Output(schema, schemas, lenience)
     messages = [Message("user", [Text(prompt)])]
     while True:
         request = Request(messages, instructions, output_schema=output.schema, isolated=True)
         reply = await turn.call(name, {"request": request}, key="ask", type=Reply)
         if reply.stop in ("max_tokens", "refusal"):
             raise Permanent(f"the model gave no whole answer: it stopped with {reply.stop}")
-        if not (correction := output.check(reply)):
+        correction = output.check(reply)
+        if not correction:
             return reply.message.text if schema is None else output.value
         messages = [*messages, *([reply.message] if reply.message.content else []), correction]

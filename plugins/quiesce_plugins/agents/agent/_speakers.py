@@ -54,13 +54,15 @@ class Speakers:
         return await self._speaker(agent)
 
     def _reachable(self) -> list[str]:
-        names, agents = [self._asked.name], self._services.agents
+        names = [self._asked.name]
+        agents = self._services.agents
         for name in names:  # grows while it is read
             names += [other for other in agents[name].handoffs if other in agents and other not in names]
         return names
 
     async def _speaker(self, agent: Agent) -> Speaker:
-        services, turn = self._services, self._in_context(agent)
+        services = self._services
+        turn = self._in_context(agent)
         now = pinned = Briefing("", agent.tools)
         if self._standing is not None:
             if is_briefed(agent):
@@ -100,7 +102,8 @@ class Speakers:
 
     async def _offers(self, turn: Turn, of: Briefing | None = None) -> tuple[Mapping[str, Offer], Mapping[str, Offer]]:
         """Those that may be called, and those that go in the prompt."""
-        turn, curator = turn.with_context(**{TOOLS: of.tools}) if of else turn, self._services.curator
+        turn = turn.with_context(**{TOOLS: of.tools}) if of else turn
+        curator = self._services.curator
         offers = self._services.catalogue.offers(turn)
         return offers, await curator.curate(turn, offers) if curator else offers
 

@@ -22,5 +22,6 @@ async def read_standing(turn: Turn, before: int | None) -> Standing:
             if entry.kind == STANDING:
                 standing: Standing = convert(entry.data, Standing)
                 return standing
-        before, limit = records[-1].position, _PAGE
+        before = records[-1].position
+        limit = _PAGE
     return Standing()

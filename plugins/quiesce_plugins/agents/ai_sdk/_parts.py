@@ -100,24 +100,28 @@ class Chunks:
 
     def of(self, change: Change) -> list[Event]:
         if change.kind in _PART_OF:
-            kind, opening = _PART_OF[change.kind], []
+            kind = _PART_OF[change.kind]
+            opening = []
             if kind not in self._open:
                 self._open[kind] = f"{kind}-{change.step}"
                 opening = [{"type": f"{kind}-start", "id": self._open[kind]}]
             return [*opening, {"type": f"{kind}-delta", "id": self._open[kind], "delta": change.value}]
         if change.kind == "step":
-            closing, self._in_step = self.close(), True
+            closing = self.close()
+            self._in_step = True
             return [*closing, {"type": "start-step"}]
         if change.kind == "joined":
             return [_joined(change.value)]
         return [*self._close_parts(), *_tool_chunks(change.kind, change.value)]
 
     def close(self) -> list[Event]:
-        was_in_step, self._in_step = self._in_step, False
+        was_in_step = self._in_step
+        self._in_step = False
         return [*self._close_parts(), *([{"type": "finish-step"}] if was_in_step else [])]
 
     def _close_parts(self) -> list[Event]:
-        parts, self._open = self._open, {}
+        parts = self._open
+        self._open = {}
         return [{"type": f"{kind}-end", "id": id} for kind, id in parts.items()]
 
 

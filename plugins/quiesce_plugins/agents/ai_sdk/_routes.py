@@ -78,7 +78,8 @@ async def resume(visit: Visit, chat: str) -> Response:
     """The answer in progress, or else the last one, if the client that asked for it did not get all of it."""
     answer = None
     with suppress(NotFound):
-        if named := visit.request.query_params.get("message"):
+        named = visit.request.query_params.get("message")
+        if named:
             answer = await _known(visit, chat, named)
         else:
             answer = await visit.conversations.in_progress(chat) or await _undelivered(visit, chat)
@@ -126,7 +127,8 @@ async def _decisions(visit: Visit, id: str, sent: list[_Message]) -> list[Decisi
     still_open = {question.id: question for question in await visit.conversations.questions(id)} if marked else {}
     decisions = []
     for part, approval in marked:
-        if question := still_open.get(approval.id):
+        question = still_open.get(approval.id)
+        if question:
             if part.state == "approval-responded" and approval.approved is not None:
                 decisions.append(Decision(question, approval.approved, approval.reason))
             elif part.state == "output-available" and question.kind == "question":
@@ -152,8 +154,10 @@ class _Telling:
     """The stream of one answer. A client that goes on after an approval already has the start of it: `held`."""
 
     def __init__(self, visit: Visit, id: str, answer: str, *, held: _Message | None = None, resumed: bool = False):
-        self._conversations, self._index = visit.conversations, visit.index
-        self._id, self._answer = id, answer
+        self._conversations = visit.conversations
+        self._index = visit.index
+        self._id = id
+        self._answer = answer
         self._parts = held.parts if held else []
         self._resumed = resumed
 
@@ -172,9 +176,11 @@ class _Telling:
                 if (message.agent, message.status) != (told.agent, told.status):
                     events.append({"type": "message-metadata", "messageMetadata": metadata(message)})
                 await emit(events)
-                if (later := await anext(values, None)) is None:
+                later = await anext(values, None)
+                if later is None:
                     break
-                told, message = message, later
+                told = message
+                message = later
         await emit(chunks.close())
         if changes is None:
             await emit([{"type": "data-retract", "transient": True, "data": {"message": ui_message(message)}}])

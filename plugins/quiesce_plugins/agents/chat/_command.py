@@ -54,7 +54,8 @@ async def chat(
             if text.startswith(_ATTACH):
                 attached += _attach(text.removeprefix(_ATTACH), screen)
                 continue
-            message, attached = [Text(text), *attached] if attached else text, []
+            message = [Text(text), *attached] if attached else text
+            attached = []
             await conversation.catch_up()  # someone else may have spoken meanwhile
             try:
                 with closing(screen), suppress(typer.Exit):  # it has said why the turn failed or waits

@@ -15,7 +15,8 @@ class Conversation:
         self.session = session
         self.agent = "default"
         self.said: list[str] = []
-        self._kernel, self._screen = kernel, screen
+        self._kernel = kernel
+        self._screen = screen
         self._position = 0
         self._watched: set[str] = set()
         self._context = self._tokens = self._cost = 0.0
@@ -44,7 +45,8 @@ class Conversation:
 
     def _count(self, turn: TurnRecord) -> None:
         self._position = turn.position
-        if agent := agent_of(turn.handler):
+        agent = agent_of(turn.handler)
+        if agent:
             self.agent = agent
         if turn.event.subject == "message" and isinstance(turn.event.data, str):
             self.said.append(turn.event.data)

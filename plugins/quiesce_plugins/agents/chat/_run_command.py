@@ -42,7 +42,8 @@ async def run(
     context: ContextOption = None,
 ) -> None:
     """Run one turn of an agent, and print its answer."""
-    if not (prompt := read_text(prompt) if prompt == "-" else prompt).strip():
+    prompt = read_text(prompt) if prompt == "-" else prompt
+    if not prompt.strip():
         raise InvalidInput("the prompt is empty")
     message = [Text(prompt), *map(read_attachment, attach)] if attach else prompt
     live = Screen() if sys.stdout.isatty() and not as_json else None
@@ -53,7 +54,8 @@ async def run(
             ending = await follow_turn(
                 kernel, agent_handler(agent), message, session=session, scope=scope, context=context, watch=live
             )
-    answer, usage = ending.result, Counter[str]()
+    answer = ending.result
+    usage = Counter[str]()
     for call in ending.usage:
         usage.update({name: amount for name, amount in call.amounts.items() if ":" not in name})  # not plugins' marks
     if as_json:

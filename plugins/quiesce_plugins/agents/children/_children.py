@@ -15,14 +15,17 @@ from quiesce.contracts.names import agent_handler, agent_of
 from ._endings import ending_of, outcome_of, own_key, start
 from ._lanes import run_in_lanes
 
-RUN, START, _JOB = "child:run", "child:start", "children.job"
+RUN = "child:run"
+START = "child:start"
+_JOB = "children.job"
 
 
 async def run_child(turn: Turn, args: dict[str, Any]) -> Any:
     """A call of its own, so that a child is known by its handler and input whatever order its siblings start in."""
     key = own_key(turn) if turn.version("key") else f"{scope_prefix(turn.scope)}children/{turn.idempotency_key}"
     ending = await ending_of(turn, await start(turn, args["handler"], args["data"], key), key)
-    if isinstance(outcome := outcome_of(args["handler"], ending), CallError):
+    outcome = outcome_of(args["handler"], ending)
+    if isinstance(outcome, CallError):
         raise CallError(str(outcome), retry=False)
     return outcome
 
@@ -47,7 +50,8 @@ class Family:
         partial: bool = False,
     ) -> list[Any]:
         _check_map(handler, inputs, limit, has_options=bool(limit or stop or partial))
-        inputs, stopped_by = list(inputs), None
+        inputs = list(inputs)
+        stopped_by = None
         if inputs and (limit or stop):
             outcomes, stopped_by = await run_in_lanes(turn, handler, inputs, limit or len(inputs), stop)
         elif turn.version("children.map"):

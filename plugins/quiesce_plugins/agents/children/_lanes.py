@@ -15,8 +15,13 @@ from quiesce.contracts.names import CHILD_KIND, child_session
 
 from ._endings import ChildEnding, ending_of, outcome_of, own_key, start
 
-_KEEPER, _STARTER, _LANE = "children.map", "children.start_lanes", "children.lane"
-_MAP, _STOPPED, _STOP, _LEAVE = "child:map", "child:stopped", "child:stop", "child:leave"
+_KEEPER = "children.map"
+_STARTER = "children.start_lanes"
+_LANE = "children.lane"
+_MAP = "child:map"
+_STOPPED = "child:stopped"
+_STOP = "child:stop"
+_LEAVE = "child:leave"
 _RUNNING = "child:lanes_running"
 _FIRST_LOOK = 60.0  # seconds until the keeper sees whether its lanes are still there
 _LATEST_LOOK = 6 * 3600.0
@@ -62,7 +67,8 @@ async def run_in_lanes(
 
 
 async def _map(turn: Turn, args: dict[str, Any]) -> tuple[str, int]:
-    key, inputs = own_key(turn), args["inputs"]
+    key = own_key(turn)
+    inputs = args["inputs"]
     job = _Map(key, args["handler"], len(inputs), min(args["limit"], len(inputs)), args["stop"])
     ending = await ending_of(turn, await start(turn, _KEEPER, _Step(job, inputs=inputs), key), key)
     if isinstance(ending, Failed):
@@ -75,7 +81,8 @@ async def _keep(turn: Turn, event: Event) -> int:
     key = f"{job.keys}/started"
     turn.undo(_STOP, {"keys": job.keys})
     starter = await start(turn, _STARTER, event.data, key)
-    if isinstance(ending := await ending_of(turn, starter, key), Failed):
+    ending = await ending_of(turn, starter, key)
+    if isinstance(ending, Failed):
         raise Permanent(ending.error)
     await _until_lanes_end(turn, job, child_session(starter))
     first: int = await turn.state.get(f"{job.keys}/stop", _FROM_OUTSIDE)
@@ -99,7 +106,8 @@ async def _until_lanes_end(turn: Turn, job: _Map, starter: str) -> None:
 
 async def _start_lanes(turn: Turn, event: Event) -> None:
     step = event.data_as(_Step)
-    job, context = step.map, step.context or dict(turn.context)
+    job = step.map
+    context = step.context or dict(turn.context)
     if step.index == 0:
         turn.state.put(f"{job.keys}/progress", _Progress(job.lanes, job.lanes))
         for at in range(0, job.count, _CHUNK):
@@ -128,7 +136,8 @@ class Lanes:
 
     async def _run_lane(self, turn: Turn, event: Event) -> None:
         step = event.data_as(_Step)
-        job, stop = step.map, f"{step.map.keys}/stop"
+        job = step.map
+        stop = f"{step.map.keys}/stop"
         turn.undo(_LEAVE, {"keys": job.keys})
         if not await turn.call(_STOPPED, {"keys": job.keys}):  # a call, so that a rerun takes the same path
             ending = await self._run_child(turn.with_context(**step.context), step)
@@ -142,7 +151,9 @@ class Lanes:
         turn.state.put(f"{job.keys}/progress", _Progress(progress.next + 1, progress.lanes))
 
     async def _run_child(self, turn: Turn, step: _Step) -> ChildEnding:
-        job, key, offset = step.map, own_key(turn), step.index % _CHUNK
+        job = step.map
+        key = own_key(turn)
+        offset = step.index % _CHUNK
         chunk = await turn.state.get(f"{job.keys}/inputs/{step.index - offset}")
         if chunk is None:
             raise Permanent("the session that began this map has been deleted")

@@ -72,7 +72,8 @@ async def list_sessions(
 async def show_session(session: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Show what a session runs or waits for, its queue, its children, its calls so far and its errors."""
     async with open_kernel(config) as kernel:
-        details, now = await admin.session_details(kernel, session), kernel.clock()
+        details = await admin.session_details(kernel, session)
+        now = kernel.clock()
     if not as_json:
         return print(harmless("\n".join(describe(details, now))))
     fields = msgspec.structs.asdict(details)

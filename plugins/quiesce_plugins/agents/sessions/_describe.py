@@ -52,7 +52,8 @@ def describe(details: SessionDetails, now: float) -> Iterator[str]:
 
 
 def _sections(details: SessionDetails, now: float) -> dict[str, list[str]]:
-    status, states = details.status, Counter(child.state for child in details.children)
+    status = details.status
+    states = Counter(child.state for child in details.children)
     turn = f"{status.turn} ({status.handler})" if status.turn else f"the last was {status.handler}'s"
     queue = [f"{each.subject} for {each.handler}, from {_moment(each.time, now)}" for each in details.queue[:5]]
     children = [_child(child) for child in details.children if child.state != "committed"]

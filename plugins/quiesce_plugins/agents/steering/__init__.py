@@ -84,7 +84,8 @@ def mount_take(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
         keys = [key for scope in {None, turn.scope} for key in await kernel.scan(_collection(scope, turn.session))]
         taken = []
         for key in sorted(keys, key=lambda key: key.rpartition("/")[2]):
-            if (text := await turn.state.get(key)) is not None:
+            text = await turn.state.get(key)
+            if text is not None:
                 turn.state.delete(key)
                 taken.append(text)
         return taken
@@ -97,10 +98,12 @@ def mount_take(plugin: Plugin, kernel: Kernel, own: Settings) -> None:
 @handler(name=DELIVER)
 async def deliver(turn: Turn, event: Event) -> Any:
     message = event.data_as(Joining)
-    if (text := await turn.state.get(message.key)) is None:
+    text = await turn.state.get(message.key)
+    if text is None:
         return {"text": "", "joined": True}
     turn.state.delete(message.key)
-    if (agent := turn.mounts.handlers.get(agent_handler(message.agent))) is None:
+    agent = turn.mounts.handlers.get(agent_handler(message.agent))
+    if agent is None:
         raise InvalidInput(f'there is no agent "{message.agent}"')
     return await agent.run(turn, msgspec.structs.replace(event, data=text))
 

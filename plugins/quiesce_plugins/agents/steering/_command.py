@@ -22,7 +22,8 @@ async def send(
 ) -> None:
     """Send a message to a session, and do not wait for the answer."""
     async with open_kernel(config, role="inspector") as kernel:
-        if not (steering := kernel.mounts.services(Steering).get("steering")):
+        steering = kernel.mounts.services(Steering).get("steering")
+        if not steering:
             raise InvalidInput('this command needs the plugin "steering", which is not active')
         # A message to an agent that nobody has would hold up all that follow it in the session.
         agents = agents_among(await admin.handlers(kernel))

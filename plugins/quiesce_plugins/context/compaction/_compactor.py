@@ -19,7 +19,11 @@ _Budget = Annotated[int, msgspec.Meta(ge=1000)]
 
 # Shares of the room that the instructions and the tools leave. A compaction costs the provider's cache, so it frees
 # enough for many steps.
-_FULL, _ENOUGH, _RECENT, _SUMMARY, _PROMPT = 0.9, 0.6, 0.3, 0.15, 0.15
+_FULL = 0.9
+_ENOUGH = 0.6
+_RECENT = 0.3
+_SUMMARY = 0.15
+_PROMPT = 0.15
 _SHORT = 300  # characters of a result that a handle would hardly shorten
 _SUMMARY_START = "Summary of the conversation so far:\n"
 
@@ -39,7 +43,8 @@ class StagedCompactor:
         self._gauge = Gauge()
 
     async def compact(self, turn: Turn, request: Request, cause: Cause, key: str) -> Compaction | None:
-        messages, budget = request.messages, self._budget(turn.context[MODEL])
+        messages = request.messages
+        budget = self._budget(turn.context[MODEL])
         fixed, size = self._gauge.measure(turn.session, request)
         if not messages or (cause == "budget" and size <= _room(budget, fixed) * _FULL):
             return None
@@ -47,7 +52,8 @@ class StagedCompactor:
         prompt = next(filter(_is_prompt, reversed(messages)), messages[0])
         stand_in = prompt if cause == "asked" else Message(prompt.role, [*map(_emptied, prompt.content)])
         held = size_of([prompt]) - size_of([stand_in])
-        room, size = _room(budget, fixed + held), size - held
+        room = _room(budget, fixed + held)
+        size = size - held
         if cause == "budget" and size <= room * _FULL:
             return None
         messages = [stand_in if message is prompt else message for message in messages]
@@ -55,12 +61,14 @@ class StagedCompactor:
             room = min(room, size * 3 // 4)
         pager = self._pager if any(tool.name == READ_RESULT for tool in request.tools) else None
         cut = _cut(messages, self._limits.keep, room * _RECENT)
-        old, recent = await self._to_handles(turn, pager, messages[:cut], messages), messages[cut:]
+        old = await self._to_handles(turn, pager, messages[:cut], messages)
+        recent = messages[cut:]
         if size_of(recent) > room * _RECENT:
             recent = await self._shorten(turn, pager, recent, int(room * _RECENT))
         if old and (cause == "asked" or size_of([*old, *recent]) > room * _ENOUGH):
             old = await self._to_summary(turn, old, recent, room, key)
-        if size_of(after := [*old, *recent]) >= size:
+        after = [*old, *recent]
+        if size_of(after) >= size:
             return None
         kept = next((at for at, (a, b) in enumerate(zip(after[::-1], messages[::-1], strict=False)) if a != b), 0)
         return Compaction([prompt if each == stand_in else each for each in after[: len(after) - kept]], kept)
@@ -78,14 +86,16 @@ class StagedCompactor:
             if not isinstance(block, ToolResult) or not isinstance(text := block.content, str) or len(text) <= _SHORT:
                 return block
             for evictor in self._evictors if block.call_id in calls else ():
-                if (left := evictor.evict(calls[block.call_id], text, later)) is not None:
+                left = evictor.evict(calls[block.call_id], text, later)
+                if left is not None:
                     return msgspec.structs.replace(block, content=left)
             return await _handle(turn, pager, block, text, 100) if pager else block
 
         shortened = []
         for message in old:
             shortened.append(Message(message.role, [await replaced(block) for block in message.content]))
-            calls, later = {call.id: call for call in message.calls}, later[len(message.calls) :]
+            calls = {call.id: call for call in message.calls}
+            later = later[len(message.calls) :]
         return shortened
 
     async def _shorten(self, turn: Turn, pager: Pager | None, recent: list[Message], room: int) -> list[Message]:

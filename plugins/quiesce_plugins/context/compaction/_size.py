@@ -38,7 +38,8 @@ class Gauge:
 
     def measure(self, session: str, request: Request) -> tuple[int, int]:
         """The size of all but the messages, and the size of those."""
-        messages, rest = request.messages, (request.instructions, request.tools, request.output_schema)
+        messages = request.messages
+        rest = (request.instructions, request.tools, request.output_schema)
         # Failing its own, another session's reading likely has the same instructions and tools.
         known = self._readings.pop(session, None) or next(reversed(self._readings.values()), _Reading())
         fixed = known.fixed if rest == known.rest else len(_encode(msgspec.structs.replace(request, messages=[])))

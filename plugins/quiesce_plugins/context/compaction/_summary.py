@@ -19,10 +19,12 @@ _SMALLEST_PIECE = 500
 async def summarise(turn: Turn, model: str, messages: list[Message], size: int, piece: int, key: str) -> str:
     """A summary of at most `size` bytes, from requests that each hold at most `piece` bytes of the transcript."""
     rest = "\n".join(f"{m.role}: {line}" for m in messages for block in m.content if (line := _line(block)))
-    summary, asked = "", 0
+    summary = ""
+    asked = 0
     instructions = _INSTRUCTIONS.format(words=min(size // 10, 1500))
     while rest:
-        part, asked = clip(rest[:piece], piece) or rest[0], asked + 1
+        part = clip(rest[:piece], piece) or rest[0]
+        asked = asked + 1
         earlier = f"<summary_so_far>\n{summary}\n</summary_so_far>\n" if summary else ""
         prompt = Message("user", [Text(f"{earlier}<transcript>\n{part}\n</transcript>")])
         arguments = {"request": Request([prompt], instructions, isolated=True)}
@@ -37,7 +39,8 @@ async def summarise(turn: Turn, model: str, messages: list[Message], size: int, 
             reply = Reply(Message("assistant", []), "refusal")
         # A refusal would come again on every turn and so end the session. An excerpt lets it go on.
         said = "" if reply.stop == "refusal" else reply.message.text.strip()
-        summary, rest = clip(said or f"{summary[: size // 2]}\n[...] {part[-size // 3 :]}", size), rest[len(part) :]
+        summary = clip(said or f"{summary[: size // 2]}\n[...] {part[-size // 3 :]}", size)
+        rest = rest[len(part) :]
     return summary
 
 

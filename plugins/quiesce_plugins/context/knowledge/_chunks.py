@@ -59,22 +59,27 @@ def _paragraphs(lines: list[str], start: int, end: int) -> Iterator[list[tuple[i
 def _sections(lines: list[str]) -> Iterator[tuple[str, int, int]]:
     """Each stretch of lines under one heading, with the headings above it. One with no text joins the next."""
     trail: dict[int, str] = {}
-    start, fence, has_text = 0, "", False
+    start = 0
+    fence = ""
+    has_text = False
     for at, line in enumerate(lines):
-        if marker := _FENCE.match(line):
+        marker = _FENCE.match(line)
+        if marker:
             fence = marker[1] if not fence else "" if marker[1].startswith(fence) else fence
         if fence or marker or not (heading := _heading(lines, at)):
             has_text = has_text or bool(line.strip() and not _UNDERLINE.fullmatch(line))
             continue
         if has_text:
             yield " > ".join(trail.values()), start, at
-            start, has_text = at, False
+            start = at
+            has_text = False
         trail = {level: title for level, title in trail.items() if level < heading[0]} | {heading[0]: heading[1][:100]}
     yield " > ".join(trail.values()), start, len(lines)
 
 
 def _heading(lines: list[str], at: int) -> tuple[int, str] | None:
-    if marked := _HEADING.fullmatch(lines[at]):
+    marked = _HEADING.fullmatch(lines[at])
+    if marked:
         return len(marked[1]), marked[2].strip().removesuffix(" " + marked[1]).strip()
     alone = lines[at].strip() and (at == 0 or not lines[at - 1].strip())
     if alone and at + 1 < len(lines) and (underline := _UNDERLINE.fullmatch(lines[at + 1])):

@@ -110,8 +110,10 @@ class Documents:
     async def remove(self, paths: Sequence[Path]) -> Report:
         async with self._lock:
             await self._load()
-            names, known = [self._name(path) for path in paths], [root.path for root in self._roots]
-            if unknown := [name for name in names if name not in known]:
+            names = [self._name(path) for path in paths]
+            known = [root.path for root in self._roots]
+            unknown = [name for name in names if name not in known]
+            if unknown:
                 raise InvalidInput(f"{unknown[0]} was not indexed. These were: {', '.join(known) or 'none'}")
             for name in names:
                 await self._kernel.delete(self._key(ROOTS, name))
@@ -120,7 +122,8 @@ class Documents:
 
     def _name(self, path: Path) -> str:
         """Relative to the project where it can be, so that the project can move."""
-        path, root = Path(os.path.abspath(path)), self._kernel.config.root
+        path = Path(os.path.abspath(path))
+        root = self._kernel.config.root
         return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
     async def _announce(self) -> None:
@@ -128,7 +131,8 @@ class Documents:
         await self._load()
 
     async def _load(self) -> None:
-        if (version := await self._kernel.get(self._prefix + _CHANGED)) == self._version:
+        version = await self._kernel.get(self._prefix + _CHANGED)
+        if version == self._version:
             return
         self._roots = [*(await self._kernel.scan(self._prefix + ROOTS, type=_Root)).values()]
         files = (await self._kernel.scan(self._prefix + _FILES, type=_File)).values()
@@ -144,7 +148,8 @@ class Documents:
 
     async def _follow(self, progress: Callable[[int, int], None] | None) -> Report:
         """Without `progress` a turn is waiting, so the files that are slow to read are left to the background."""
-        report, host = Report(), socket.gethostname()
+        report = Report()
+        host = socket.gethostname()
         if not self._roots and not self._files:
             return report
         stamps = await anyio.to_thread.run_sync(self._look, [r.path for r in self._roots if r.host == host], report)
@@ -153,7 +158,8 @@ class Documents:
         changed = {name: stamp for name, stamp in stamps.items() if self._has_changed(name, stamp)}
         slow = {} if progress else {name: stamp for name, stamp in changed.items() if is_converted(Path(name))}
         for done, name in enumerate((name for name in changed if name not in slow), 1):
-            if file := await self._read(name, changed[name]):
+            file = await self._read(name, changed[name])
+            if file:
                 await self._kernel.put(self._key(_FILES, name), file)
                 report.changed += 1
             if progress:
@@ -167,14 +173,16 @@ class Documents:
             await self._kernel.delete(self._key(_FILES, name))
         if gone or report.changed:
             await self._announce()
-        if (slow := {name: slow[name] for name in slow.keys() - unreadable.keys()}) and not self._converting:
+        slow = {name: slow[name] for name in slow.keys() - unreadable.keys()}
+        if slow and not self._converting:
             self._converting = True
             self._plugin.spawn(self._convert, slow)
         report.files, report.passages, report.removed = len(self._files), len(self._shelf.entries), len(gone)
         return report
 
     def _has_changed(self, name: str, stamp: _Stamp) -> bool:
-        if not (file := self._files.get(name)):
+        file = self._files.get(name)
+        if not file:
             return True
         return file.stamp != stamp or (is_converted(Path(name)) and not file.converted and can_convert())
 
@@ -193,7 +201,8 @@ class Documents:
     async def _convert(self, stamps: dict[str, _Stamp]) -> None:
         try:
             for name, stamp in stamps.items():
-                file, root = await self._read(name, stamp), self._kernel.config.root
+                file = await self._read(name, stamp)
+                root = self._kernel.config.root
                 async with self._lock:
                     await self._load()  # it may have been taken out meanwhile, or its scope erased
                     if file and any((root / name).is_relative_to(root / each.path) for each in self._roots):
@@ -207,7 +216,8 @@ class Documents:
             if not isinstance(error, FileNotFoundError):
                 report.problems.append(f"{error.filename}: it cannot be read: {error.strerror}")
 
-        began, stamps = time.thread_time(), {}
+        began = time.thread_time()
+        stamps = {}
         for path, why in (each for root in roots for each in _files_in(self._kernel.config.root / root, failed)):
             if self._owned.covers(self._name(path)):
                 why = _IS_OWNED
@@ -228,7 +238,8 @@ class Documents:
 
 
 def _check_exist(paths: Sequence[Path]) -> None:
-    if missing := [path for path in paths if not path.exists()]:
+    missing = [path for path in paths if not path.exists()]
+    if missing:
         raise InvalidInput(f"{missing[0]} does not exist")
 
 

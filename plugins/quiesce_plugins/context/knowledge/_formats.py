@@ -43,7 +43,8 @@ def passages(path: Path) -> list[Passage]:
 
     if not is_converted(path):
         return [*chunks(read_text(path, _LARGEST), markdown=path.suffix.lower() in _MARKDOWN)]
-    text, is_pdf = _convert(path), path.suffix.lower() == ".pdf"
+    text = _convert(path)
+    is_pdf = path.suffix.lower() == ".pdf"
     if not text.strip():
         raise InvalidInput("it holds no text" + (": if it is a scan, run OCR on it first" if is_pdf else ""))
     if len(text.encode()) > _LARGEST:

@@ -39,7 +39,8 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
     @tool(effect="none", meta=_META)
     async def remember(turn: Turn, text: Annotated[str, msgspec.Meta(max_length=2000)], replaces: str = "") -> str:
         """Keep one fact for later sessions, as a sentence that stands alone. It `replaces` an outdated one, by id."""
-        if not (text := text.strip()):
+        text = text.strip()
+        if not text:
             raise InvalidInput("there is nothing to remember: the text is empty")
         if replaces:
             await forget(turn, replaces)
@@ -51,7 +52,8 @@ def mount_tools(plugin: Plugin, kernel: Kernel, own: Settings, catalogue: Catalo
     async def recall(turn: Turn, query: str, limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 5) -> list[str]:
         """Search what earlier turns have remembered. Each memory comes with its id and where it came from."""
         # From the mounts, since the search plugin needs this one's source and so starts after it.
-        if not (search := turn.mounts.services(Search).get("search")):
+        search = turn.mounts.services(Search).get("search")
+        if not search:
             raise InvalidInput('recall needs the plugin "search", which is not active')
         return [f"{hit.name}: {hit.text}" for hit in await search.search(turn, query, limit, ["memory"])]
 

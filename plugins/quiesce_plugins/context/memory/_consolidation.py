@@ -28,16 +28,19 @@ class _Merges(msgspec.Struct):
 async def consolidate(turn: Turn, held: Memories, model: str) -> dict[str, int]:
     memories = await held.committed(turn)
     # By their text, so that those which are alike tend to meet when there are too many for one request.
-    ids, removed = sorted(memories, key=lambda id: memories[id].text.casefold()), 0
+    ids = sorted(memories, key=lambda id: memories[id].text.casefold())
+    removed = 0
     for at in range(0, len(ids) - 1, _AT_ONCE):
         left = {
             id: memories[id] for id in sorted(ids[at : at + _AT_ONCE], key=lambda id: memories[id].origins[-1].time)
         }
         listing = [{"id": id, "date": memory.date, "text": memory.text} for id, memory in left.items()]
-        prompt, schema = msgspec.json.encode(listing).decode(), json_schema(_Merges)
+        prompt = msgspec.json.encode(listing).decode()
+        schema = json_schema(_Merges)
         question = {"prompt": prompt, "instructions": _INSTRUCTIONS, "schema": schema, "model": model}
         for merge in (await turn.call(SINGLE_TURN, question, type=_Merges)).merges:
-            group, text = {id: left.get(id) for id in merge.ids}, merge.text.strip()
+            group = {id: left.get(id) for id in merge.ids}
+            text = merge.text.strip()
             # Nothing is lost to an id that was made up or used twice, nor brought back after it was forgotten.
             now = {id: await turn.state.get(held.key(turn, id), type=Memory) for id in group}
             if len(group) < 2 or not text or None in group.values() or now != group:

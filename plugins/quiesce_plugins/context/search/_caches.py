@@ -136,9 +136,8 @@ class LedgerCache:
     def finish(self, gone: Collection[int]) -> None:
         for number in self._changed | {id % _BUCKETS for id in gone}:
             key = f"{self._collection}/{number}"
-            if bucket := [
-                (id, each) for id, each in self._vectors.items() if id % _BUCKETS == number and id not in gone
-            ]:
+            bucket = [(id, each) for id, each in self._vectors.items() if id % _BUCKETS == number and id not in gone]
+            if bucket:
                 from_thread.run(self._kernel.put, key, bucket)
             else:
                 from_thread.run(self._kernel.delete, key)

@@ -30,7 +30,8 @@ async def search(
     if lines == (query is not None):
         raise InvalidInput("give either a query or --lines")
     async with open_kernel(config, role="inspector") as kernel:
-        if not (finder := kernel.mounts.services(Search).get("search")):
+        finder = kernel.mounts.services(Search).get("search")
+        if not finder:
             raise InvalidInput('the plugin "search" is not active: see `quiesce plugins`')
         view = View(kernel.mounts, scope, {"agent": agent})
         with progress_bar() if sys.stderr.isatty() else nullcontext() as advance:

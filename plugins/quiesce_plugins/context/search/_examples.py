@@ -19,7 +19,9 @@ from quiesce.contracts.tools import Catalogue, View, Viewer
 from quiesce.shared.mirror import Mirror
 
 _FORMAT = 1
-_NOTES, _USED, WRITTEN = "search/notes", "search/used", "search/written"
+_NOTES = "search/notes"
+_USED = "search/used"
+WRITTEN = "search/written"
 _A_TOOL = 10  # examples, in each scope
 _LONGEST = 300
 _SCOPES = 64
@@ -87,7 +89,8 @@ class Teacher:
 
     def note(self, turn: Turn, query: str, hits: Sequence[Hit]) -> None:
         if self._learns:
-            tools, text = [hit.name for hit in hits if hit.kind == "tool"], " ".join(query.split())[:_LONGEST]
+            tools = [hit.name for hit in hits if hit.kind == "tool"]
+            text = " ".join(query.split())[:_LONGEST]
             note = _Note(turn.session, turn.id, turn.number, text, tools, not hits or hits[0].kind == "tool")
             turn.state.put(f"{scope_prefix(turn.scope)}{_NOTES}/{turn.idempotency_key}", note)
 
@@ -110,7 +113,8 @@ class Teacher:
             return
         offers = self._catalogue.offers(View(viewer.mounts, viewer.scope))
         findable = {offer.tool.name: name for name, offer in offers.items() if not offer.tool.meta.get("pinned")}
-        turns, learnt = await self._turns(notes.values()), False
+        turns = await self._turns(notes.values())
+        learnt = False
         for note in sorted(notes.values(), key=lambda note: note.number):
             if note.turn in turns and (tool := _answer(note, turns[note.turn], findable)):
                 learnt |= await self._keep(f"{collection}/{segment(tool)}", tool, note)
@@ -123,11 +127,13 @@ class Teacher:
         """A long session is read from where it was last."""
         found: dict[str, TurnRecord] = {}
         for session in {note.session for note in notes}:
-            own, last = [note for note in notes if note.session == session], self._read.pop(session, None)
+            own = [note for note in notes if note.session == session]
+            last = self._read.pop(session, None)
             after = last.position if last and all(note.number > last.number for note in own) else 0
             turns = await self._kernel.history(session, after=after)
             found |= {turn.id: turn for turn in turns if turn.status == "committed"}
-            if noted := [found[note.turn] for note in own if note.turn in found]:
+            noted = [found[note.turn] for note in own if note.turn in found]
+            if noted:
                 self._read[session] = msgspec.structs.replace(max(noted, key=lambda turn: turn.number), log=[])
         while len(self._read) > _SESSIONS:
             self._read.popitem(last=False)
@@ -152,7 +158,8 @@ def _answer(note: _Note, turn: TurnRecord, findable: dict[str, str]) -> str | No
         for each in later
         if each.name in findable and each.result_bytes and each.caller not in findable
     }
-    if hits := [tool for tool in note.tools if tool in used]:
+    hits = [tool for tool in note.tools if tool in used]
+    if hits:
         return hits[0]
     return used.pop() if len(used) == 1 and note.for_a_tool else None
 
@@ -162,6 +169,7 @@ async def forget_session(kernel: Kernel, session: str, scope: str | None, cleanu
     notes = _readable(await kernel.scan(prefix + _NOTES), _Note)
     await cleanup.delete(*(key for key, note in notes.items() if note.session == session))
     for key, kept in _readable(await kernel.scan(prefix + _USED), Examples).items():
-        if (others := [each for each in kept.examples if each.session != session]) != kept.examples:
+        others = [each for each in kept.examples if each.session != session]
+        if others != kept.examples:
             await (cleanup.put(key, Examples(kept.tool, others)) if others else cleanup.delete(key))
             await cleanup.put(changed(prefix + _USED), f"{key}{kernel.clock()}")

@@ -53,7 +53,8 @@ async def examples(
             raise InvalidInput(f'there is no model "{model}": add [models.{model}], or give --model')
         offers = [each.offers(View(kernel.mounts)) for each in kernel.mounts.services(Catalogue).values()]
         findable = {name: o for each in offers for name, o in each.items() if not o.tool.meta.get("pinned")}
-        if not (described := {name: _described(offer) for name, offer in findable.items() if is_named(name)}):
+        described = {name: _described(offer) for name, offer in findable.items() if is_named(name)}
+        if not described:
             raise InvalidInput("no tool that a search can find has such a name" if tools else "there are no tools")
         digests = {} if again else {each.tool: each.digest for each in stored.values()}
         orders = [
@@ -71,7 +72,10 @@ async def examples(
 
 async def _write_all(kernel: Kernel, orders: list[Order]) -> tuple[dict[str, Any], dict[str, str], int]:
     """Each tool is a turn of its own, so an interrupted run keeps its work. It stops when the model fails."""
-    written, failed, tokens, queue = dict[str, Any](), dict[str, str](), list[float](), iter(orders)
+    written = dict[str, Any]()
+    failed = dict[str, str]()
+    tokens = list[float]()
+    queue = iter(orders)
 
     async def work() -> None:
         for order in queue:

@@ -74,7 +74,8 @@ class Finder:
         ranked = (await self._rank(viewer, shelves, query[:_LONGEST_QUERY], max(limit, _CANDIDATES), None))[:limit]
         if not ranked or ranked[0][0] < self._min_score:
             return []
-        hits, room = list[Hit](), _ROOM
+        hits = list[Hit]()
+        room = _ROOM
         for score, shelf, entry in ranked:
             # Only the best of each kind may take much, and never what the hits after it need.
             first = all(hit.kind != shelves[shelf].kind for hit in hits)
@@ -85,10 +86,12 @@ class Finder:
         return hits
 
     async def _shelves(self, viewer: Viewer, kinds: Collection[str]) -> dict[Shelf, Source]:
-        if problem := lacking():
+        problem = lacking()
+        if problem:
             raise InvalidInput(problem)
         known = sorted({source.kind for source in self._sources})
-        if unknown := [kind for kind in kinds if kind not in known]:
+        unknown = [kind for kind in kinds if kind not in known]
+        if unknown:
             raise InvalidInput(f'there is no kind "{unknown[0]}": use one of {", ".join(known)}')
         sources = [source for source in self._sources if not kinds or source.kind in kinds]
         return {shelf: source for source in sources for shelf in await source.shelves(viewer)}

@@ -84,7 +84,8 @@ class Index:
             return []
         owners, places, sheets, hidden, handicaps = zip(*parts, strict=True)
         scores = score(sheets, numpy.concatenate(hidden), query, vector)
-        similarity, starts = scores.similarity - numpy.concatenate(handicaps), numpy.cumsum([0, *map(len, places)])
+        similarity = scores.similarity - numpy.concatenate(handicaps)
+        starts = numpy.cumsum([0, *map(len, places)])
         found: Found = []
         for at in scores.best(count):
             part = int(starts.searchsorted(at, "right")) - 1
@@ -100,14 +101,16 @@ class Index:
         """A mean of the vectors finds more than the nearest example does, or than one text that holds them all."""
         stocked = [each for each in examples if each.entries]
         kept = self._of(next((each.scope for each in (*stocked, shelf) if each.scope is not None), None)).taught
-        if (taught := kept.get(shelf)) and taught.examples == stocked:
+        taught = kept.get(shelf)
+        if taught and taught.examples == stocked:
             return taught
         by_name = defaultdict[str, list[Row]](list)
         for each in stocked:
             for entry, row in zip(each.entries, examples[each].rows, strict=True):
                 by_name[entry.name].append(row)
         places = [at for at, entry in enumerate(shelf.entries) if entry.name in by_name]
-        merged, handicaps = [], []
+        merged = []
+        handicaps = []
         for own, rows in ((sheet.rows[at], by_name[shelf.entries[at].name]) for at in places):
             vector = sum((row.vector for row in rows), _DESCRIPTION * own.vector)
             merged.append(Row(vector / numpy.linalg.norm(vector), numpy.concatenate([r.terms for r in (own, *rows)])))
@@ -117,7 +120,8 @@ class Index:
 
     def _sheet(self, shelf: Shelf, size: int, progress: Progress) -> Sheet:
         held = self._of(shelf.scope).held.setdefault(shelf.name, _Held())
-        if sheet := held.sheets.get(shelf):
+        sheet = held.sheets.get(shelf)
+        if sheet:
             return sheet
         ids = [_id(shelf.name, entry) for entry in shelf.entries]
         while not held.lock.acquire(timeout=0.1):
@@ -144,7 +148,8 @@ class Index:
             if size and any(len(row.vector) != size for row in loaded.values()):
                 raise ValueError("its vectors are another model's")
             held.rows |= loaded
-            if unsaved := {id: held.rows[id] for id in texts if id in held.rows and id not in stored}:
+            unsaved = {id: held.rows[id] for id in texts if id in held.rows and id not in stored}
+            if unsaved:
                 cache.add(unsaved)
             new = [id for id in texts if id not in held.rows]
             for at in range(0, len(new), _BATCH):  # stored as it goes, so that an interrupted build keeps its work

@@ -59,7 +59,8 @@ async def call_tool(
     turn: Turn, catalogue: Catalogue, lenience: Lenience | None, name: str, arguments: dict[str, Any] | None = None
 ) -> Any:
     """Call a tool that contextual_search has found."""
-    if not (offer := catalogue.offers(turn).get(name)):
+    offer = catalogue.offers(turn).get(name)
+    if not offer:
         raise CallError(f'there is no tool "{name}": find one with contextual_search', code="not_found", retry=False)
     if lenience:
         arguments = lenience.read(offer.tool.input_schema, arguments)
@@ -80,9 +81,11 @@ class PagingCurator:
 
     async def curate(self, turn: Turn, offers: Mapping[str, Offer]) -> Mapping[str, Offer]:
         stocked = [s.kind for s in self._sources if any(shelf.entries for shelf in await s.shelves(turn))]
-        if (key := (id(offers), *stocked)) not in self._cached:
+        key = (id(offers), *stocked)
+        if key not in self._cached:
             if len(self._cached) > 256 or turn.mounts is not self._mounts:  # or it keeps replaced plugins alive
-                self._mounts, self._cached = turn.mounts, {}
+                self._mounts = turn.mounts
+                self._cached = {}
             self._cached[key] = offers, self._choose(turn, offers, stocked)  # holding `offers` keeps its id taken
         return self._cached[key][1]
 
@@ -93,11 +96,13 @@ class PagingCurator:
             if name not in _OWN and offer.tool.meta.get("source") in (None, *stocked)
         }
         loose = [name for name, offer in shown.items() if not self._is_pinned(name, offer)]
-        paged, searches = len(loose) > self._most, bool(stocked) and CONTEXTUAL_SEARCH in offers
+        paged = len(loose) > self._most
+        searches = bool(stocked) and CONTEXTUAL_SEARCH in offers
         if paged and (problem := lacking()):
             if not self._warned:
                 logging.getLogger("quiesce").warning("all %d tools go in each request, as %s", len(shown), problem)
-            paged, self._warned = False, True
+            paged = False
+            self._warned = True
         own = self._catalogue.offers(View(turn.mounts, turn.scope, {TOOLS: [*_OWN, *_composing(offers)]}))
         if paged:
             shown = {name: shown[name] for name in shown.keys() - loose} | {name: own[name] for name in _OWN}

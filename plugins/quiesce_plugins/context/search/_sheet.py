@@ -27,7 +27,8 @@ class Sheet:
         found = numpy.concatenate([numpy.empty(0, numpy.uint32), *(row.terms for row in rows)]).astype(numpy.uint64)
         places = numpy.repeat(numpy.arange(len(rows), dtype=numpy.uint64), self.lengths)
         pairs, counts = numpy.unique(found << numpy.uint64(32) | places, return_counts=True)
-        self._terms, self._places = (pairs >> numpy.uint64(32)).astype(numpy.uint32), pairs.astype(numpy.uint32)
+        self._terms = (pairs >> numpy.uint64(32)).astype(numpy.uint32)
+        self._places = pairs.astype(numpy.uint32)
         self._counts = counts.astype(numpy.uint32)
 
     def holding(self, term: int) -> tuple[Any, Any]:
@@ -59,9 +60,12 @@ def score(sheets: Sequence[Sheet], hidden: Any, query: str, vector: Any) -> Scor
     similarity = numpy.concatenate([numpy.einsum("ij,j->i", sheet.vectors, vector) for sheet in sheets])
     similarity[hidden] = -numpy.inf
     lengths = numpy.concatenate([sheet.lengths for sheet in sheets])
-    starts, visible = numpy.cumsum([0, *(len(sheet.rows) for sheet in sheets)]), lengths[~hidden]
+    starts = numpy.cumsum([0, *(len(sheet.rows) for sheet in sheets)])
+    visible = lengths[~hidden]
     damping = _K1 * (1 - _B + _B * lengths / max(visible.mean(), 1))
-    keywords, held, asked = numpy.zeros(len(lengths)), numpy.zeros(len(lengths)), 0.0
+    keywords = numpy.zeros(len(lengths))
+    held = numpy.zeros(len(lengths))
+    asked = 0.0
     for term in set(terms(query)):
         found = [sheet.holding(term) for sheet in sheets]
         places = numpy.concatenate([places + start for (places, _), start in zip(found, starts, strict=False)])

@@ -26,7 +26,8 @@ class ToolSource:
         offers = self._catalogue.offers(viewer)
         if id(offers) not in self._cached:
             if len(self._cached) >= _CACHED or viewer.mounts is not self._mounts:
-                self._mounts, self._cached = viewer.mounts, {}
+                self._mounts = viewer.mounts
+                self._cached = {}
             partial = viewer.context.get(TOOLS) is not None
             by_scope: dict[str | None, list[Entry]] = {None: []}
             for name, offer in offers.items():
@@ -44,7 +45,8 @@ class ToolSource:
 
 
 def _text(offer: Offer) -> str:
-    meta, properties = offer.tool.meta, offer.tool.input_schema.get("properties")
+    meta = offer.tool.meta
+    properties = offer.tool.input_schema.get("properties")
     name = re.sub(_WORD_BREAK, " ", meta.get("name", offer.tool.name)).strip()
     arguments = re.sub(_WORD_BREAK, " ", ", ".join(properties)) if isinstance(properties, Mapping) else ""
     return "\n".join(filter(None, [f"{name}: {offer.tool.description}", *meta.get("examples", ()), arguments]))

@@ -40,7 +40,8 @@ async def write_examples(turn: Turn, event: Event) -> list[str]:
     texts = [
         line[:_LONGEST] for line in dict.fromkeys(lines) if re.search(r"\w", line) and not re.search(r":$|^```", line)
     ]
-    if texts := [] if reply.stop == "refusal" else texts[: order.count]:
+    texts = [] if reply.stop == "refusal" else texts[: order.count]
+    if texts:
         written = Examples(order.tool, [Example(text) for text in texts], digest(order.described))
         turn.state.put(f"{WRITTEN}/{segment(order.tool)}", written)
         turn.state.put(changed(WRITTEN), turn.id)

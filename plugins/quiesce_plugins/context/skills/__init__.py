@@ -46,13 +46,16 @@ class _SkillSource:
         self._shelf = Shelf("skills", [])
 
     async def shelves(self, viewer: Viewer) -> Sequence[Shelf]:
-        if (skills := await self._skills.all()) is not self._shelved:
+        skills = await self._skills.all()
+        if skills is not self._shelved:
             entries = [Entry(s.name, f"{re.sub(r'[-_/]', ' ', s.name)}: {s.description}", s) for s in skills.values()]
-            self._shelved, self._shelf = skills, Shelf("skills", entries)
+            self._shelved = skills
+            self._shelf = Shelf("skills", entries)
             self._by_offers.clear()
         if not skills:
             return [self._shelf]
-        if id(offers := self._catalogue.offers(viewer)) not in self._by_offers:
+        offers = self._catalogue.offers(viewer)
+        if id(offers) not in self._by_offers:
             if len(self._by_offers) >= _CACHED:
                 self._by_offers.clear()
             self._by_offers[id(offers)] = offers, self._without_compiled(offers)
@@ -66,7 +69,8 @@ class _SkillSource:
 
     def page(self, entry: Entry, room: int) -> str:
         skill: Skill = entry.value
-        if len(whole := f"{skill.description}\n\n{skill.text}") <= room:
+        whole = f"{skill.description}\n\n{skill.text}"
+        if len(whole) <= room:
             return whole
         return f"{skill.description[: room - 100]}\n\n[Its instructions are long: get them with read_skill.]"
 
@@ -79,7 +83,8 @@ def skill_source(skills: Skills, catalogue: Catalogue) -> Source:
 @tool(effect="none", meta={"local": True, "pinned": True, "source": "skill"})
 async def read_skill(skills: Skills, name: str, file: str = "") -> str:
     """Read a skill's instructions, or a `file` that they refer to, by its path in the skill's folder."""
-    if not (skill := (await skills.all()).get(name)):
+    skill = (await skills.all()).get(name)
+    if not skill:
         raise CallError(f'there is no skill "{name}": find one with contextual_search', code="not_found", retry=False)
     return await anyio.to_thread.run_sync(_read, skill, file)
 

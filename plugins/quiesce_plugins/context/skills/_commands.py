@@ -16,7 +16,8 @@ skills = typer.Typer(help="List, show or check skills.", no_args_is_help=True, r
 
 
 def _service(kernel: Kernel) -> Folders:
-    if not isinstance(service := kernel.mounts.services(Skills).get("skills"), Folders):
+    service = kernel.mounts.services(Skills).get("skills")
+    if not isinstance(service, Folders):
         errors = "".join(f": {plugin.error}" for plugin in kernel.plugins if plugin.name == "skills" and plugin.error)
         raise InvalidInput(f'the plugin "skills" is not active{errors}')
     return service
@@ -43,7 +44,8 @@ async def show_skill(name: str, as_json: JsonOption = False, config: ConfigOptio
     """Print a skill as an agent reads it."""
     async with open_kernel(config, role="inspector") as kernel:
         found = await _service(kernel).all()
-    if not (skill := found.get(name)):
+    skill = found.get(name)
+    if not skill:
         raise InvalidInput(f'there is no skill "{name}".{suggest(name, found)}')
     show(_row(skill) if as_json else f"{skill.name}: {skill.description}\n\n{skill.text}")
 

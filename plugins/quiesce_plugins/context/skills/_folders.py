@@ -54,7 +54,8 @@ class Folders:
                     await anyio.to_thread.run_sync(self._look)
 
     def _look(self) -> None:
-        began, problems = time.thread_time(), list[Problem]()
+        began = time.thread_time()
+        problems = list[Problem]()
         stamps = dict(self._find(problems))
         self._fresh_until = time.monotonic() + (time.thread_time() - began) * _REST
         known = self._files
@@ -89,7 +90,8 @@ class Folders:
                 except OSError as error:
                     failed(error)
                     continue
-                if (identity := (status.st_dev, status.st_ino)) not in seen:  # paths may overlap
+                identity = (status.st_dev, status.st_ino)
+                if identity not in seen:  # paths may overlap
                     seen.add(identity)
                     yield file, (status.st_mtime_ns, status.st_ctime_ns, status.st_size)
 

@@ -16,17 +16,23 @@ _LONGEST_NAME = 200
 
 def parse(text: str, path: Path) -> tuple[Skill, list[str]]:
     """The skill, and what its author should mend."""
-    fields, body, warnings = dict[str, str](), text, []
-    if opening := _OPENING.match(text):
-        if not (closing := _CLOSING.search(text, opening.end())):
+    fields = dict[str, str]()
+    body = text
+    warnings = []
+    opening = _OPENING.match(text)
+    if opening:
+        closing = _CLOSING.search(text, opening.end())
+        if not closing:
             raise InvalidInput("its frontmatter never ends: add a line of --- after it")
-        fields, body = _fields(text[opening.end() : closing.start()]), text[closing.end() :]
+        fields = _fields(text[opening.end() : closing.start()])
+        body = text[closing.end() :]
     body = body.strip("\n").rstrip()
     name = " ".join(_value(fields.get("name", ""), comments=True).split())
     if not name or len(name) > _LONGEST_NAME:
         name = path.parent.name
         warnings.append("it has no usable name, so it takes its folder's")
-    if not (description := _value(fields.get("description", ""), comments=False)):
+    description = _value(fields.get("description", ""), comments=False)
+    if not description:
         if not body:
             raise InvalidInput("it is empty")
         description = _opening_words(body)
@@ -43,7 +49,8 @@ def _fields(frontmatter: str) -> dict[str, str]:
     for line in frontmatter.replace("\xa0", " ").split("\n"):
         field = _FIELD.fullmatch(line)
         if field and (margin is None or len(field[1]) <= margin):
-            margin, key = len(field[1]), field[2].lower()
+            margin = len(field[1])
+            key = field[2].lower()
             fields[key] = field[3]
         elif key and not line[margin:].startswith("#"):
             fields[key] += "\n " + line.expandtabs(2)

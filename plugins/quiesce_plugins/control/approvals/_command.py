@@ -72,7 +72,8 @@ def settle(
 async def _answer(config: Path | None, id: str, verb: str, by: str | None, value: Any) -> None:
     async with open_kernel(config) as kernel:
         desk = Desk(kernel)
-        if question := await desk.find(id):
+        question = await desk.find(id)
+        if question:
             what, fitting = _KINDS[question.kind]
             if verb not in (fitting, "deny"):  # or `answer ID no` would approve a call
                 raise InvalidInput(f'"{id}" is {what}: use `quiesce approvals {fitting}` or `deny`')

@@ -45,10 +45,12 @@ class LedgerDesk:
     async def ask(
         self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
     ) -> Verdict:
-        origin, prefix = turn.context.get(ORIGIN, {}).get("session", turn.session), scope_prefix(turn.scope)
+        origin = turn.context.get(ORIGIN, {}).get("session", turn.session)
+        prefix = scope_prefix(turn.scope)
         # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
         id = _digest(origin)[:_BUCKET] + _digest([turn.new_id(), kind, tool, args])[:16]
-        now, call = turn.now(), turn.context.get(TOOL_CALL)
+        now = turn.now()
+        call = turn.context.get(TOOL_CALL)
         asker = turn.session, turn.id, origin, turn.scope
         question = Question(id, kind, tool, args, *asker, now + self._timeout, call=call, asked=now)
         answer_key = _answer(prefix, id)
@@ -59,7 +61,8 @@ class LedgerDesk:
         await turn.send(APPROVAL_REQUESTED, question, key=id, optional=True)
         question = await self._kernel.get(_question(prefix, id), question, type=Question)
         with suppress(TimeoutError):
-            left, reason = question.expires - self._kernel.clock(), ("approval", f'{id}, of "{tool}"')
+            left = question.expires - self._kernel.clock()
+            reason = ("approval", f'{id}, of "{tool}"')
             verdict: Verdict = await turn.wait(answer_key, timeout=left, type=Verdict, reason=reason)
             return verdict
         await self._close(prefix, id, Verdict("expired", "", self._kernel.clock()))
@@ -75,7 +78,8 @@ class LedgerDesk:
 
     async def asked(self, origin: str, scope: str | None) -> list[tuple[Question, Verdict | None]]:
         """Every question of one session's family, open or not, with its answer if it has one."""
-        prefix, bucket = scope_prefix(scope), _digest(origin)[:_BUCKET]
+        prefix = scope_prefix(scope)
+        bucket = _digest(origin)[:_BUCKET]
 
         async def read(key: Callable[[str, str], str], kind: type) -> dict[str, Any]:
             span: dict[str, Any] = {"after": key(prefix, bucket), "before": key(prefix, bucket + "g")}  # past any hex

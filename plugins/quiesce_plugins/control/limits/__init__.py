@@ -27,7 +27,9 @@ class Settings(msgspec.Struct):
 class _OnModel:
     def __init__(self, permits: Permits, limits: list[Limit], name: str) -> None:
         self.counts_money = any(limit.money_per_minute for limit in limits)
-        self._permits, self._limits, self._name = permits, limits, name
+        self._permits = permits
+        self._limits = limits
+        self._name = name
 
     def permit(self, turn: Turn, expected: Callable[[], Spending]) -> AbstractAsyncContextManager[Spending]:
         weighed = any(limit.tokens_per_minute or limit.money_per_minute for limit in self._limits)
@@ -37,7 +39,8 @@ class _OnModel:
 
 class _Limits:
     def __init__(self, permits: Permits | None, limits: list[Limit]) -> None:
-        self._permits, self._limits = permits, limits
+        self._permits = permits
+        self._limits = limits
 
     def on_model(self, names: Collection[str]) -> ModelLimits | None:
         limits = [limit for limit in self._limits if limit.covers("model", *names)]
@@ -71,7 +74,8 @@ async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel, config: Conf
 
 def _named(limits: list[Limit], config: Config) -> list[Limit]:
     """In the order in which a call takes them: those with a key first, so that a held call keeps no shared place."""
-    seen, named = Counter[str](), []
+    seen = Counter[str]()
+    named = []
     for index, limit in enumerate(limits):
         seen[name := limit.name or limit.default_name] += 1
         if seen[name] > 1 and limit.name:
@@ -120,7 +124,8 @@ async def _warn_of_near_misses(kernel: Kernel, config: Config, limits: list[Limi
             problem = f'names "{pattern}", which is no {kind} here.{suggest(pattern, known[kind])}'
         elif limit.key.startswith("args."):
             schemas = [tool.input_schema for tool in tools if limit.covers("tool", tool.name)]
-            names, name = {key for schema in schemas for key in schema.get("properties", ())}, limit.key.split(".")[1]
+            names = {key for schema in schemas for key in schema.get("properties", ())}
+            name = limit.key.split(".")[1]
             if names and name not in names:
                 problem = f'has the key "{limit.key}", and the tool has no such argument.{suggest(name, names)}'
         if problem:

@@ -92,7 +92,8 @@ class Bucket(msgspec.Struct, omit_defaults=True):
 
     def give_back(self, id: str, spent: Spending | None, now: float) -> None:
         """Where nobody knows what was spent, it counts as what was expected."""
-        if permit := self.permits.pop(id, None):
+        permit = self.permits.pop(id, None)
+        if permit:
             spent = spent or permit.expected
             if self.limit.tokens_per_minute and spent.tokens:
                 _add(self.tokens, spent.tokens, now, _MINUTE)

@@ -27,7 +27,8 @@ T = TypeVar("T")
 logger = logging.getLogger("quiesce")
 
 # A held turn looks again by itself after as long as it has waited, within these bounds, in case its limit is gone.
-_SOONEST_LOOK, _LATEST_LOOK = 30.0, 600.0
+_SOONEST_LOOK = 30.0
+_LATEST_LOOK = 600.0
 _SOONEST_WATCH = 0.1
 _LATEST_WATCH = 0.5
 _WARN_EVERY = 60.0
@@ -38,7 +39,8 @@ class Permits:
     def __init__(self, kernel: Kernel, limits: list[Limit], tasks: TaskGroup) -> None:
         self.worker = uuid.uuid4().hex[:16]
         self.out: set[str] = set()  # the permits that it holds or is asking for
-        self._kernel, self._tasks = kernel, tasks
+        self._kernel = kernel
+        self._tasks = tasks
         self._limits = {limit.name: limit for limit in limits}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._awake: dict[str, anyio.Event] = {}  # by ticket, for those whose turns are not parked
@@ -64,7 +66,9 @@ class Permits:
         claim = Claim(segment(ticket), turn.session, turn.id, expected or Spending(), counts)
         claim.is_nested = bool(_inside.get())
         self._present.add(claim.ticket)
-        id, spent, may_hold = uuid.uuid4().hex[:16], Spending(), False
+        id = uuid.uuid4().hex[:16]
+        spent = Spending()
+        may_hold = False
         try:
             while wanted:
                 self.out.add(id)
@@ -149,10 +153,12 @@ class Permits:
                 await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
             result, queues = await self._retrying(lambda: self._kernel.transact(run))
         for ticket in queues.called:
-            if awake := self._awake.get(ticket):
+            awake = self._awake.get(ticket)
+            if awake:
                 awake.set()
         for name, delay in queues.look_again.items():
-            if (due := anyio.current_time() + delay) < self._looks.get(name, math.inf) - 0.001:
+            due = anyio.current_time() + delay
+            if due < self._looks.get(name, math.inf) - 0.001:
                 self._looks[name] = due
                 self._start(self._look_again, name, due)
         return result

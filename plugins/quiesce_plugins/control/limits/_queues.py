@@ -64,7 +64,10 @@ class Queues:
     def __init__(self, kernel: Kernel, keys: Transaction, limits: Mapping[str, Limit]) -> None:
         self.called: list[str] = []
         self.look_again: dict[str, float] = {}  # by bucket, in how many seconds its queue may move by itself
-        self._kernel, self._keys, self._limits, self._now = kernel, keys, limits, kernel.clock()
+        self._kernel = kernel
+        self._keys = keys
+        self._limits = limits
+        self._now = kernel.clock()
         self._buckets: dict[str, Bucket] = {}
         self._as_read: dict[str, tuple[bytes, str | None]] = {}
 
@@ -72,7 +75,8 @@ class Queues:
         if name not in self._buckets:
             found: Bucket | None = await self._keys.get(BUCKETS + name, type=Bucket)
             self._as_read[name] = _summary(name, found)
-            if (found := found or (Bucket(limit) if limit else None)) is None:
+            found = found or (Bucket(limit) if limit else None)
+            if found is None:
                 return None
             self._buckets[name] = found
             found.limit = self._limits.get(found.limit.name, found.limit)  # the config may have changed
@@ -89,19 +93,22 @@ class Queues:
         buckets = {name: bucket for name, limit in wanted.items() if (bucket := await self.bucket(name, limit))}
         if any(id in bucket.permits for bucket in buckets.values()):  # an earlier try landed after all
             return None
-        if ticket := await self._keys.get(_ticket_key(claim.ticket), type=Ticket):
+        ticket = await self._keys.get(_ticket_key(claim.ticket), type=Ticket)
+        if ticket:
             if ticket.bucket in buckets:
                 return Held(ticket.bucket, ticket.since)
             self._keys.delete(_ticket_key(claim.ticket))
         called_as = _called_as(claim, buckets.values(), present)
-        if (since := await self._keys.get(call_key(called_as))) is not None:
+        since = await self._keys.get(call_key(called_as))
+        if since is not None:
             self._keys.delete(call_key(called_as))
         calls = {name: bucket.called.pop(called_as) for name, bucket in buckets.items() if called_as in bucket.called}
         claim = msgspec.structs.replace(claim, misses=max((each.misses + 1 for each in calls.values()), default=0))
         passed: list[Bucket] = []
         for name, bucket in buckets.items():
             bucket.has_nested |= claim.is_nested
-            if newcomer := name not in calls:
+            newcomer = name not in calls
+            if newcomer:
                 await self._call_next(name, bucket)
             if (newcomer and bucket.queued) or not bucket.has_room(claim, behind_called=newcomer):
                 for earlier in passed:
@@ -118,7 +125,8 @@ class Queues:
         if at_front:
             number = bucket.first = bucket.first - 1
         else:
-            number, bucket.end = bucket.end, bucket.end + 1
+            number = bucket.end
+            bucket.end = bucket.end + 1
         ticket = Ticket(name, number, self._now if since is None else since)
         self._keys.put(_place_key(name, number), claim)
         self._keys.put(_ticket_key(claim.ticket), ticket)
@@ -126,12 +134,14 @@ class Queues:
 
     async def give_back(self, names: Iterable[str], id: str, spent: Spending | None) -> None:
         for name in names:
-            if bucket := await self.bucket(name):
+            bucket = await self.bucket(name)
+            if bucket:
                 bucket.give_back(id, spent, self._now)
 
     async def tidy(self, name: str, lost: Iterable[str], late: Container[str]) -> None:
         """Take back `lost` permits, and stop keeping the places of `late` tickets and of those that will not come."""
-        if (bucket := await self.bucket(name)) is None:
+        bucket = await self.bucket(name)
+        if bucket is None:
             return
         for id in lost:
             bucket.give_back(id, None, self._now)
@@ -179,7 +189,8 @@ class Queues:
                 return
             claim: Claim | None = await self._keys.get(_place_key(name, bucket.first), type=Claim)
             if claim and not bucket.has_room(claim, behind_called=True):
-                if (change := bucket.next_change) is not None:
+                change = bucket.next_change
+                if change is not None:
                     self.look_again[name] = change - self._now
                 return
             ticket = await self._keys.get(_ticket_key(claim.ticket), type=Ticket) if claim else None

@@ -39,19 +39,25 @@ class _Sightings:
         return self._now[thing]
 
     def next_round(self, *, forget: bool = False) -> None:
-        self._before, self._now = Counter() if forget else self._now, Counter()
+        self._before = Counter() if forget else self._now
+        self._now = Counter()
 
 
 class Sweeper:
     def __init__(self, kernel: Kernel, worker: str, out: Collection[str], change: Change) -> None:
-        self._kernel, self._worker, self._out, self._change = kernel, worker, out, change
+        self._kernel = kernel
+        self._worker = worker
+        self._out = out
+        self._change = change
         self.tick = kernel.config.data.get("worker", {}).get("lease", 5.0) / _LOOKS_A_LEASE
-        self._often, self._seldom = _Sightings(), _Sightings()
+        self._often = _Sightings()
+        self._seldom = _Sightings()
         self._tidied_to = ""
         self._in_use: list[str] = []  # buckets that had permits out at the last tidying, and so need another look
 
     async def beat(self) -> None:
-        key, beating = _BEATS + self._worker, False
+        key = _BEATS + self._worker
+        beating = False
         while True:
             await anyio.sleep(self.tick)
             with suppress(LedgerError):

@@ -71,7 +71,8 @@ class _Rule(NamedTuple):
             return False
         if self.holds is None:
             return True
-        answers, known = [], {"scope": turn.scope, "agent": turn.context.get(AGENT)}
+        answers = []
+        known = {"scope": turn.scope, "agent": turn.context.get(AGENT)}
         if self.reads_context:
             known["context"] = msgspec.to_builtins(dict(turn.context), enc_hook=repr)
         with suppress(InvalidInput):
@@ -142,7 +143,8 @@ def warn_of_near_misses(plugin: Plugin, kernel: Kernel, policy: Policy, config: 
         for pattern in sorted(policy.patterns):
             if pattern.startswith("transfer_to_") or any(fnmatchcase(name, pattern) for name in names):  # no mount
                 continue
-            if close := get_close_matches(pattern, names - policy.patterns, 1, _TYPO):
+            close = get_close_matches(pattern, names - policy.patterns, 1, _TYPO)
+            if close:
                 problem = f'names "{pattern}", which is no tool here.{suggest(pattern, close)}'
                 logging.getLogger("quiesce").warning("%s", config.error("permissions", problem))
 

@@ -18,7 +18,8 @@ from quiesce.shared.schemas import parts, types_of
 
 def readings(call: Call) -> list[dict[str, Any]]:
     """So "5" is a number if the tool takes it as one. Where only a schema says that it may, there are two readings."""
-    if (validated := call.tool.validate(call.args)) is call.args:  # it runs elsewhere, and builds its values there
+    validated = call.tool.validate(call.args)
+    if validated is call.args:  # it runs elsewhere, and builds its values there
         schema = call.tool.input_schema
         return [call.args, _with_numbers(schema, [schema], call.args)]
     return [dict(_as_sent(plain, call.args)) if isinstance(plain := _plain(validated), dict) else call.args]
@@ -68,7 +69,8 @@ def _plain(value: Any) -> Any:
         return {str(_plain(key)): _plain(item) for key, item in value.items() if item is not msgspec.UNSET}
     if hasattr(value, "get_secret_value"):
         return _plain(value.get_secret_value())
-    if (fields := _fields(value)) is not None:
+    fields = _fields(value)
+    if fields is not None:
         return _plain(fields)
     return msgspec.to_builtins(value, enc_hook=str)
 
@@ -86,7 +88,8 @@ def _fields(value: Any) -> Any:
     """A record's fields, by the names that a caller may write."""
     if isinstance(value, msgspec.Struct):
         return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
-    if declared := getattr(type(value), "model_fields", None):
+    declared = getattr(type(value), "model_fields", None)
+    if declared:
         if getattr(value, "__pydantic_root_model__", False):
             return value.root
         aliases = {name: field.validation_alias for name, field in declared.items()}

@@ -96,7 +96,8 @@ def _media(blocks: Iterable[Text | Image]) -> list[Json]:
 
 def _document(document: Image) -> Json:
     if document.media_type != "application/pdf":
-        if (image := _image(document))["type"] == "image" and document.data:  # an image under a vague label
+        image = _image(document)
+        if image["type"] == "image" and document.data:  # an image under a vague label
             return image
         raise CallError(f"Claude reads PDFs and text, and no document of type {document.media_type}", retry=False)
     source = {"type": "base64", "media_type": document.media_type, "data": document.data}

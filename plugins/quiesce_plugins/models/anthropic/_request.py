@@ -45,7 +45,8 @@ def _thinking(settings: Settings, messages: list[Json]) -> Json | None:
 def _mark_for_caching(body: Json, marker: Json) -> None:
     """One entry for the tools and instructions, which sessions share, and one that follows the conversation's end."""
     body["cache_control"] = marker
-    if shared := body["system"] or body["tools"]:
+    shared = body["system"] or body["tools"]
+    if shared:
         shared[-1]["cache_control"] = marker
     messages = body["messages"]
     if len(messages) > 2 and sum(len(message["content"]) for message in messages[-2:]) >= _LOOKBACK:

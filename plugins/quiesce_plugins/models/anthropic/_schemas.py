@@ -6,7 +6,8 @@ from quiesce.shared.schemas import COMBINATORS, resolve, types_of
 
 from ._messages import Json
 
-_MOST_OPTIONAL, _MOST_UNIONS = 24, 16
+_MOST_OPTIONAL = 24
+_MOST_UNIONS = 16
 
 
 def output_schema(schema: Json) -> Json | None:
@@ -21,7 +22,8 @@ def output_schema(schema: Json) -> Json | None:
 
 def _is_closed(schema: Json, root: Json, within: tuple[str, ...]) -> bool:
     """Whether a schema lists every key of its objects, has one type for each array's items, and does not recur."""
-    if reference := schema.get("$ref"):
+    reference = schema.get("$ref")
+    if reference:
         known = reference.startswith("#/$defs/") and reference.count("/") == 2 and reference not in within
         return (
             bool(known)

@@ -96,13 +96,15 @@ class Assembler:
             self._part(event.index).closed = True
         elif event.type == "message_delta":
             self._count(event.usage)
-            if stop := (event.delta or {}).get("stop_reason"):
+            stop = (event.delta or {}).get("stop_reason")
+            if stop:
                 self.stop = str(stop)
                 self._stop_details = (event.delta or {}).get("stop_details")
 
     def _count(self, usage: Any) -> None:
         for theirs, ours in _USAGE.items() if isinstance(usage, dict) else ():
-            if isinstance(amount := usage.get(theirs), int):  # running totals, which a gateway may later give as 0
+            amount = usage.get(theirs)
+            if isinstance(amount, int):  # running totals, which a gateway may later give as 0
                 self.usage[ours] = max(self.usage[ours], amount)
 
     def _open(self, index: int | None, block: Json) -> None:
@@ -177,7 +179,8 @@ class Assembler:
         return well_formed(f"{details.get('explanation') or ''} {category}".strip())
 
     def _call(self, part: _Part, index: int, earlier: list[Block], whole: bool) -> ToolCall:
-        id, name = str(part.start.get("id") or f"call_{index}"), part.start.get("name")
+        id = str(part.start.get("id") or f"call_{index}")
+        name = part.start.get("name")
         if not name or not isinstance(name, str):
             raise malformed("a call has no name")
         if any(isinstance(block, ToolCall) and block.id == id for block in earlier):

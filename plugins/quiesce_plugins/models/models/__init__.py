@@ -84,7 +84,8 @@ async def models(
 async def _open(
     stack: AsyncExitStack, config: Config, known: dict[str, Backend], name: str, section: dict[str, Any]
 ) -> Lane:
-    options, where = dict(section), f"models.{name}"
+    options = dict(section)
+    where = f"models.{name}"
     backend = known.get(str(options.pop("backend", "")))
     if backend is None:
         found = f'has the backend "{section["backend"]}"' if "backend" in section else 'has no key "backend"'

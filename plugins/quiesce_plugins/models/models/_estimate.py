@@ -24,7 +24,8 @@ class Estimator:
         self._price = 0.0  # of a token, for a backend that reports costs itself
 
     def expect(self, request: Request, cost: Cost | None) -> Spending:
-        size, beyond = _size(request), _FIRST_GUESS if self._beyond is None else max(self._beyond, 0)
+        size = _size(request)
+        beyond = _FIRST_GUESS if self._beyond is None else max(self._beyond, 0)
         money = cost({INPUT_TOKENS: size, "output_tokens": beyond}) if cost else (size + beyond) * self._price
         return Spending(size + beyond, money)
 

@@ -29,10 +29,12 @@ class Price(msgspec.Struct, frozen=True):
 
 def listed(backend: str, settings: Any) -> Cost | None:
     """From the data that genai-prices ships with; nothing is fetched. Slow the first time, so run it in a thread."""
-    provider, model = backend, settings.model
+    provider = backend
+    model = settings.model
     if backend == "pydantic-ai":
         provider, _, model = model.partition(":")
-    base_url, for_an_hour = getattr(settings, "base_url", None), getattr(settings, "cache", None) == "1h"
+    base_url = getattr(settings, "base_url", None)
+    for_an_hour = getattr(settings, "cache", None) == "1h"
     # An address that it does not know may be a proxy in front of the backend's own provider.
     places = [*([{"provider_api_url": base_url}] if base_url else []), {"provider_id": provider}]
     for name in (model, *_COUNTED_AS.get(model, ())):

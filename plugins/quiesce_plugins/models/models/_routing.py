@@ -18,7 +18,8 @@ from ._attachments import reply_despite_attachments
 from ._estimate import Estimator, spending_of
 from ._prices import Cost, Price
 
-_FIRST_REST, _LONGEST_REST = 1.0, 60.0
+_FIRST_REST = 1.0
+_LONGEST_REST = 60.0
 _LONGEST_HOLD = 3600.0
 _LONGEST_REASON = 500
 
@@ -36,7 +37,8 @@ class Meter:
     """Adds the cost to a request's usage."""
 
     def __init__(self, listener: Listener, cost: Cost | None) -> None:
-        self._listener, self._cost = listener, cost
+        self._listener = listener
+        self._cost = cost
         self.streamed = False
         self.spent: Spending | None = None  # counted only under a shared limit
 
@@ -49,7 +51,8 @@ class Meter:
             amounts["cost"] = self._cost(amounts)
         if self.spent is not None:
             more = spending_of(amounts)
-            self.spent.tokens, self.spent.money = self.spent.tokens + more.tokens, self.spent.money + more.money
+            self.spent.tokens = self.spent.tokens + more.tokens
+            self.spent.money = self.spent.money + more.money
         self._listener.record_usage(**amounts)
 
 
@@ -57,7 +60,9 @@ class Lane:
     """One model, with its limits and its health."""
 
     def __init__(self, name: str, model: Model, policy: Policy, look_up: Callable[[], Cost | None] | None) -> None:
-        self.name, self.model, self.policy = name, model, policy
+        self.name = name
+        self.model = model
+        self.policy = policy
         self._is_looked_up = look_up is not None  # or else it is scripted, or its backend reports costs itself
         self._look_up = None if policy.price else look_up
         self._cost: Cost | None = policy.price.cost if policy.price else None
@@ -135,7 +140,8 @@ def _is_outage(error: CallError) -> bool:
 async def route(lanes: list[Lane], request: Request, turn: Turn) -> Reply:
     if len(lanes) == 1:
         return await lanes[0].reply(request, await lanes[0].meter(turn), turn)
-    now, errors = anyio.current_time(), list[CallError]()
+    now = anyio.current_time()
+    errors = list[CallError]()
     for lane in (lanes := sorted(lanes, key=lambda lane: max(lane.rests_until, now))):
         meter = await lane.meter(turn)
         try:

@@ -29,7 +29,8 @@ class UnlistedMeters:
     ) -> AsyncIterator[Metered]:
         cost = convert(price, Price).cost if price else await self.cost_of(provider, model)
         meter = _AgentMeter(turn, cost, self, name, is_given=bool(price))
-        if not (shared := self._limits and self._limits.on_model([name, model])):
+        shared = self._limits and self._limits.on_model([name, model])
+        if not shared:
             yield meter
             return
         if shared.counts_money and cost is None:

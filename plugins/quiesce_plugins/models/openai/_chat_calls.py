@@ -46,7 +46,8 @@ class Calls:
         function = delta.function or _Function()
         piece = function.arguments or ""
         piece = piece if isinstance(piece, str) else as_json(piece)
-        if (call := self._continued(delta, function.name, piece)) is None:
+        call = self._continued(delta, function.name, piece)
+        if call is None:
             self._calls.append(call := _Call(delta.index, ""))
         call.id = call.id or delta.id or ""
         if function.name and function.name != call.name:  # it may come in pieces, or again with every delta

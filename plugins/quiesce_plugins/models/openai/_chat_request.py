@@ -22,7 +22,8 @@ def build(request: Request, messages: list[Json], tools: WireTools, settings: Se
     if tools.specs:
         functions = [{"name": t.name, "description": t.description, "parameters": t.input_schema} for t in tools.specs]
         body["tools"] = [{"type": "function", "function": function} for function in functions]
-    if schema := settings.enforced_schema(request):
+    schema = settings.enforced_schema(request)
+    if schema:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     if settings.max_tokens:  # OpenAI has renamed it, and other servers know only the old name
         body["max_completion_tokens" if settings.is_openai_or_azure() else "max_tokens"] = settings.max_tokens
@@ -32,7 +33,9 @@ def build(request: Request, messages: list[Json], tools: WireTools, settings: Se
 
 
 def _assistant(provider: str, blocks: list[Block]) -> list[Json]:
-    text, calls, notes = Message("assistant", blocks).text, list[Json](), list[Json]()
+    text = Message("assistant", blocks).text
+    calls = list[Json]()
+    notes = list[Json]()
     for block in blocks:
         if isinstance(block, ToolCall):
             function = {"name": block.name, "arguments": as_json(block.arguments)}
@@ -51,7 +54,8 @@ def _assistant(provider: str, blocks: list[Block]) -> list[Json]:
 
 def _reasoning(thinking: str, text: str, notes: list[Json]) -> Json:
     """It goes back in the field that it came in, since a server may refuse any other."""
-    if details := [detail for note in notes for detail in note.get("reasoning_details", ())]:
+    details = [detail for note in notes for detail in note.get("reasoning_details", ())]
+    if details:
         return {"reasoning_details": details}
     field = next((note["thinking_in"] for note in notes if "thinking_in" in note), None)
     if field == "content":

@@ -72,7 +72,8 @@ class ChatAssembler:
         self.ended = False
         self.usage: dict[str, float] | None = None
         self.written = 0
-        self._show, self._provider = show, provider
+        self._show = show
+        self._provider = provider
         self._pieces: dict[str, list[str]] = {"text": [], "thinking": []}
         self._thinking_in = ""
         self._details: list[Json] = []
@@ -85,14 +86,16 @@ class ChatAssembler:
             chunk = msgspec.convert(event, _Chunk)
         except msgspec.ValidationError as error:
             raise malformed(str(error)) from None
-        if usage := chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None):
+        usage = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None)
+        if usage:
             self.usage = usage.amounts()
         for choice in (chunk.choices or [])[:1]:
             if choice.error:
                 raise StreamFailed(choice.error)
             self._read(choice.delta or _Delta())
             if choice.finish_reason:
-                self._finish_reason, self.ended = choice.finish_reason, True
+                self._finish_reason = choice.finish_reason
+                self.ended = True
 
     def _read(self, delta: _Delta) -> None:
         detailed = "".join(map(self._add_detail, delta.reasoning_details or ()))
@@ -133,7 +136,8 @@ class ChatAssembler:
 
     def finish(self, closed_properly: bool) -> Reply:
         stop = self._stop(closed_properly)
-        thinking, text = "".join(self._pieces["thinking"]), "".join(self._pieces["text"])
+        thinking = "".join(self._pieces["thinking"])
+        text = "".join(self._pieces["text"])
         blocks: list[Block] = [Thinking(thinking, provider=self._provider)] if thinking else []
         if self._details:
             blocks.append(Opaque(self._provider, {"reasoning_details": self._details}))

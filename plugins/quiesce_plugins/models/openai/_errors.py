@@ -13,10 +13,12 @@ def refused(body: object, settings: Settings, status: int = 0, headers: Mapping[
     if isinstance(body, list) and body and isinstance(body[0], dict):  # Gemini's form
         body = body[0].get("error", body)
     details = body if isinstance(body, dict) else {"message": body}
-    said, code = str(details.get("message") or as_json(body)), str(details.get("code") or details.get("type") or "")
+    said = str(details.get("message") or as_json(body))
+    code = str(details.get("code") or details.get("type") or "")
     if code and not code.isdecimal():
         said += f" ({code})"
-    if isinstance(metadata := details.get("metadata"), dict) and (raw := metadata.get("raw")):
+    metadata = details.get("metadata")
+    if isinstance(metadata, dict) and (raw := metadata.get("raw")):
         said += f": {metadata.get('provider_name') or 'the provider'} said: {raw}"  # OpenRouter's own says nothing
     status = status or status_of(code) or status_of(str(details.get("type") or code))
     if status == 404 and not settings.address().rstrip("/").endswith("/v1"):

@@ -41,7 +41,8 @@ _APIS = {
 class OpenAIModel:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._api, self._provider = _APIS[settings.spoken_api()], settings.provider()
+        self._api = _APIS[settings.spoken_api()]
+        self._provider = settings.provider()
         self._conversations = self._api.new_conversations(self._provider)
         self._quirks = Quirks()
         self._client = SdkClient("openai", "AsyncOpenAI", settings)
@@ -60,7 +61,8 @@ class OpenAIModel:
                 if error.retry or error.code == SAFETY:
                     raise
                 request = self._quirks.learn(request, str(error))
-                sent, body = body, self._body(request, tools)
+                sent = body
+                body = self._body(request, tools)
                 if body == sent:
                     raise
                 logging.getLogger("quiesce").warning("%s. Sending the request again, changed to suit.", error)

@@ -17,7 +17,8 @@ def new_conversations(provider: str) -> Conversations[Json]:
 def build(request: Request, items: list[Json], tools: WireTools, settings: Settings) -> Json:
     body: Json = {"model": settings.model, "input": items, "stream": True}
     body |= {"store": False, "include": ["reasoning.encrypted_content"]}
-    if instructions := request.instructions_with_schema().strip():
+    instructions = request.instructions_with_schema().strip()
+    if instructions:
         body["instructions"] = instructions
     # Strict mode, which is this API's default, would make every optional parameter required.
     if tools.specs:
@@ -26,7 +27,8 @@ def build(request: Request, items: list[Json], tools: WireTools, settings: Setti
             | {"strict": False}
             for t in tools.specs
         ]
-    if schema := settings.enforced_schema(request):
+    schema = settings.enforced_schema(request)
+    if schema:
         body["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
     if settings.max_tokens:
         body["max_output_tokens"] = settings.max_tokens

@@ -41,7 +41,8 @@ class _Usage(msgspec.Struct):
 
     def amounts(self) -> dict[str, float]:
         details = self.input_tokens_details or _Details()
-        read, written = details.cached_tokens or 0, details.cache_write_tokens or 0
+        read = details.cached_tokens or 0
+        written = details.cache_write_tokens or 0
         return amounts(self.input_tokens, self.output_tokens, self.total_tokens or 0, read, written)
 
 
@@ -83,7 +84,9 @@ class ResponsesAssembler:
         self.ended = False
         self.usage: dict[str, float] | None = None
         self.written = 0
-        self._show, self._tools, self._provider = show, tools, provider
+        self._show = show
+        self._tools = tools
+        self._provider = provider
         self._items: list[Json] = []
         self._incomplete: _Incomplete | None = None
         self._refused = False
@@ -137,7 +140,8 @@ class ResponsesAssembler:
             thinking = "\n\n".join(part.text for part in item.content or item.summary or () if part.text)
             kept = Opaque(self._provider, whole)
             return [Thinking(thinking, provider=self._provider), kept] if thinking else [kept]
-        if not (block := self._text(item) if item.type == "message" else self._call(item)):
+        block = self._text(item) if item.type == "message" else self._call(item)
+        if not block:
             return []
         label = {key: whole[key] for key in (("id", "phase") if reasoned else ("phase",)) if whole.get(key)}
         return [block, Opaque(self._provider, {"label": {"type": item.type, **label}})] if label else [block]

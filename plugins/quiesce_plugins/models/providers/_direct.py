@@ -103,7 +103,8 @@ class Direct:
             and not tools.specs
             and self._model.profile.get("supports_json_schema_output")
         ):
-            parameters.output_mode, parameters.output_object = "native", OutputObjectDefinition(schema, name="answer")
+            parameters.output_mode = "native"
+            parameters.output_object = OutputObjectDefinition(schema, name="answer")
         return parameters
 
     def _key_variable(self) -> str:
@@ -138,7 +139,8 @@ class Direct:
 def _provider(settings: Settings, key: str | None, name: str) -> Provider[Any]:
     if not (settings.provider or settings.base_url or key):
         return infer_provider(name)
-    kind, options = infer_provider_class(name), dict(settings.provider)
+    kind = infer_provider_class(name)
+    options = dict(settings.provider)
     if settings.base_url:
         options["azure_endpoint" if "azure_endpoint" in signature(kind).parameters else "base_url"] = settings.base_url
     if key:

@@ -57,10 +57,12 @@ class Caller:
         self._in_flight: Counter[str] = Counter()
 
     async def call(self, offer: Offer, contract: str, turn: Turn, args: dict[str, Any]) -> Any:
-        refused, silent = set[str](), set[str]()
+        refused = set[str]()
+        silent = set[str]()
         waited = 0.0
         while waited < EXPIRY:
-            if not (providers := [p for p in self._providers(offer.name, contract) if p not in refused | silent]):
+            providers = [p for p in self._providers(offer.name, contract) if p not in refused | silent]
+            if not providers:
                 refused.clear()
                 waited += _PAUSE
                 await anyio.sleep(_PAUSE)
@@ -95,7 +97,8 @@ class Caller:
             turn.id, turn.session, turn.scope, turn.number, turn.handler, dict(turn.context), dict(turn.options),
             msgspec.Raw(encode(turn.event)),
         )  # fmt: skip
-        timeout, hooked = None if left == math.inf else max(left, 0), turn.mounts.hooked
+        timeout = None if left == math.inf else max(left, 0)
+        hooked = turn.mounts.hooked
         return encode(_wire.Call(id, offer.name, contract, args, turn.idempotency_key, timeout, context, hooked))
 
 
@@ -111,7 +114,8 @@ class _Exchange:
 
     async def run(self, request: bytes) -> Result | Problem | Unavailable | None:
         """None if the provider falls silent."""
-        outcome, reply = None, _wire.call_address(self.id)
+        outcome = None
+        reply = _wire.call_address(self.id)
         arrive, frames = anyio.create_memory_object_stream[bytes | None](math.inf)
         with arrive, frames:
             async with self._network.listen(reply, arrive.send_nowait):
@@ -124,7 +128,8 @@ class _Exchange:
                         while outcome is None and silence < EXPIRY:
                             silence += HEARTBEAT / 2  # in steps, so that a stall of our own counts as one
                             with anyio.move_on_after(HEARTBEAT / 2):
-                                frame, silence = _read(await frames.receive()), 0
+                                frame = _read(await frames.receive())
+                                silence = 0
                                 if isinstance(frame, Ask):
                                     tasks.start_soon(self._answer, frame)
                                 else:
@@ -152,7 +157,9 @@ class _Exchange:
         return frame if isinstance(frame, (Result, Problem, Unavailable)) else None
 
     async def _answer(self, ask: Ask) -> None:
-        answer, turn, absent = Answer(self.id, ask.number), self._turn, object()
+        answer = Answer(self.id, ask.number)
+        turn = self._turn
+        absent = object()
         try:
             if ask.verb == "get":
                 answer.value = [] if (value := await turn.state.get(ask.name, absent)) is absent else [value]

@@ -56,10 +56,15 @@ class Provider:
                     await self._advertise([])
 
     async def _keep_advertising(self) -> None:
-        shown, pages, due = None, list[bytes](), 0.0
+        shown = None
+        pages = list[bytes]()
+        due = 0.0
         while True:
-            if (now := (self._offers(), self._kernel.worker_id)) != shown:
-                shown, pages, due = now, list(self._pages(now[1])) if now[1] else [], 0.0
+            now = (self._offers(), self._kernel.worker_id)
+            if now != shown:
+                shown = now
+                pages = list(self._pages(now[1])) if now[1] else []
+                due = 0.0
             if anyio.current_time() >= due and await self._advertise(pages):
                 due = anyio.current_time() + HEARTBEAT
             await anyio.sleep(_TICK)
@@ -74,7 +79,8 @@ class Provider:
         return True
 
     def _offers(self) -> dict[str, tuple[Tool, str, Offer]]:
-        if (generation := self._kernel.mounts) is not self._generation:
+        generation = self._kernel.mounts
+        if generation is not self._generation:
             own = [m.service for m in generation.all if isinstance(m.service, Tool) and not m.fallback]
             self._generation = generation
             self._offered = {tool.name: self._offer(tool) for tool in own if not tool.meta.get("local")}
@@ -93,14 +99,17 @@ class Provider:
 
     def _pages(self, worker: str) -> Iterator[bytes]:
         room = self._network.capacity - 256
-        page, size = Advertisement(FORMAT, self._id, [], worker), 0
+        page = Advertisement(FORMAT, self._id, [], worker)
+        size = 0
         for _, _, offer in self._offered.values():
-            if len(data := encode(offer)) >= room:
+            data = encode(offer)
+            if len(data) >= room:
                 _logger.warning('tool "%s" is not shared: its schema is past the payload limit', offer.name)
                 continue
             if size + len(data) >= room:
                 yield encode(page)
-                page.tools, size = [], 0
+                page.tools = []
+                size = 0
             page.tools.append(msgspec.Raw(data))
             size += len(data) + 1
         if page.tools:

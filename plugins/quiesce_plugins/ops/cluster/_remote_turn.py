@@ -58,12 +58,14 @@ class Line:
             answer = await self._asks[number]
         finally:
             del self._asks[number]
-        if error := answer.error:
+        error = answer.error
+        if error:
             raise CallError(error.message, code=error.code, retry=error.retry)
         return answer.value
 
     def answered(self, answer: Answer) -> None:
-        if (future := self._asks.get(answer.number)) and not future.done():
+        future = self._asks.get(answer.number)
+        if future and not future.done():
             future.set_result(answer)
 
 

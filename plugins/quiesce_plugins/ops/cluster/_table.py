@@ -37,7 +37,8 @@ class Table:
         self._changed = anyio.Event()
 
     def hear(self, key: str, data: bytes | None) -> None:
-        if (page := self._pages.get(key)) and page.data == data:
+        page = self._pages.get(key)
+        if page and page.data == data:
             page.age = 0
             return
         self._pages.pop(key, None)
@@ -109,7 +110,8 @@ def _read_page(key: str, data: bytes) -> _Page:
     if advertisement.format != FORMAT:
         _logger.warning('the entry "%s" of the mount table is ignored: its format is not %d', key, FORMAT)
         return page
-    page.provider, page.worker = advertisement.provider, advertisement.worker or advertisement.provider
+    page.provider = advertisement.provider
+    page.worker = advertisement.worker or advertisement.provider
     for index, raw in enumerate(advertisement.tools):
         try:
             offer = msgspec.json.decode(raw, type=Offer)

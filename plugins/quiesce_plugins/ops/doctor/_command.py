@@ -74,7 +74,8 @@ def _keys(config: Config) -> Iterator[Finding]:
         variable = str(section.get("api_key_env") or f"{backend.upper()}_API_KEY")
         if not variable.isidentifier():  # perhaps the key itself; the check of plugins reports it
             continue
-        key, about = os.environ.get(variable, "").strip(), f'model "{name}": {variable}'
+        key = os.environ.get(variable, "").strip()
+        about = f'model "{name}": {variable}'
         own_server = backend == "openai" and (section.get("base_url") or os.environ.get("OPENAI_BASE_URL"))
         if not (key.isascii() and key.isprintable()):
             yield Finding("keys", "problem", f"{about} holds a character that no key has", f"Set {variable} again.")
@@ -98,7 +99,8 @@ async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[
     try:
         with anyio.fail_after(_PATIENCE):
             async with Kernel(config, role="client") as kernel:
-                workers, dead = await admin.workers(kernel), await admin.dead_letters(kernel)
+                workers = await admin.workers(kernel)
+                dead = await admin.dead_letters(kernel)
     except (QuiesceError, OSError) as error:
         fix = "Correct url or QUIESCE_URL. A SQLite file must be a quiesce ledger, in a folder that you can write to."
         if remote:
@@ -124,7 +126,8 @@ async def _plugins(config: Config, logged: _Logged) -> list[Finding]:
     logged.messages.clear()
     try:
         async with Kernel(config, role="inspector") as kernel:
-            plugins, stranded = kernel.plugins, await stranded_sessions(kernel)
+            plugins = kernel.plugins
+            stranded = await stranded_sessions(kernel)
             with anyio.move_on_after(1):  # their tasks make the checks that need every plugin to be loaded
                 await anyio.wait_all_tasks_blocked()
     except QuiesceError as error:

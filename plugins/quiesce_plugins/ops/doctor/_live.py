@@ -76,7 +76,8 @@ async def _converse(turn: Turn, model: str) -> Finding:
 
     started = time.monotonic()
     first = await ask(_PROMPT)
-    if fault := _fault_in(first):
+    fault = _fault_in(first)
+    if fault:
         return fault
     results = [ToolResult(call.id, "Sunny, 21 degrees.") for call in first.message.calls]
     second = await ask(_PROMPT, first.message, Message("user", [*results]))
@@ -87,7 +88,8 @@ async def _converse(turn: Turn, model: str) -> Finding:
 
 
 def _fault_in(reply: Reply) -> Finding | None:
-    text, calls = reply.message.text, reply.message.calls
+    text = reply.message.text
+    calls = reply.message.calls
     if reply.stop == "max_tokens":
         return _problem("it ran out of tokens before it made a call", 'Raise "max_tokens".')
     if not calls and _TOOL.name in text and "{" in text:

@@ -5,7 +5,8 @@ from quiesce import Kernel, admin
 
 async def stranded_sessions(kernel: Kernel) -> dict[str, list[str]]:
     """By the handler that they need."""
-    known, stranded = set(await admin.handlers(kernel)), dict[str, list[str]]()
+    known = set(await admin.handlers(kernel))
+    stranded = dict[str, list[str]]()
     for recorded in await admin.triggers(kernel):  # a worker that starts with these plugins will record any rename
         mounted = kernel.mounts.triggers.get(recorded.name)
         if mounted and mounted.handler.partition(".")[0] == recorded.handler.partition(".")[0]:

@@ -35,7 +35,8 @@ class Options(NamedTuple):
 
 @asynccontextmanager
 async def open_bench(config: Config, options: Options) -> AsyncIterator["Bench"]:
-    stage, scratch = Stage(), Config({**config.data, "url": "memory://"}, path=config.path)
+    stage = Stage()
+    scratch = Config({**config.data, "url": "memory://"}, path=config.path)
     # A caller routes no event and fires no schedule, so nothing runs but the case.
     async with Kernel(scratch, plugins=[stage.plugin()], services={Approvals: stage}, role="caller") as kernel:
         for key, value in options.copied.items():
@@ -71,7 +72,8 @@ class Bench:
         """What the case needs, and the project lacks."""
         scorers = self._kernel.mounts.services(Scorer)
         for checks in (case, *case.steps):
-            if unknown := [name for name in checks.scorers if name not in scorers]:
+            unknown = [name for name in checks.scorers if name not in scorers]
+            if unknown:
                 return f'no plugin provides the scorer "{unknown[0]}".{suggest(unknown[0], scorers)}'
             if checks.judge and model_call(self._judge) not in self._kernel.mounts.tools:
                 return f'there is no model "{self._judge}" to judge it: add [models.judge], or give --judge'
@@ -79,7 +81,9 @@ class Bench:
 
     async def run(self, case: Case) -> Outcome:
         self._runs += 1
-        outcome, tools, began = Outcome(), self.tools(case), time.perf_counter()
+        outcome = Outcome()
+        tools = self.tools(case)
+        began = time.perf_counter()
         scene = self._stage.scene = Scene(case, tools, self._options.allowed)
         runs: list[tuple[str, Checks, Run]] = []
         with anyio.move_on_after(self._options.timeout) as limit:
@@ -106,12 +110,16 @@ class Bench:
 
     async def _converse(self, case: Case, scene: Scene) -> list[tuple[str, Checks, Run]]:
         """Each turn's checks with what that turn did, and then the case's own with the whole conversation."""
-        kernel, session = self._kernel, f"case-{self._runs}"
-        handler, runs, messages = agent_handler(case.agent or self._options.agent), [], list[Message]()
+        kernel = self._kernel
+        session = f"case-{self._runs}"
+        handler = agent_handler(case.agent or self._options.agent)
+        runs = []
+        messages = list[Message]()
         for key, value in case.given.items():
             await kernel.put(key, value)
         for number, step in enumerate(case.steps, 1):
-            where, before = f"turn {number}: " if case.turns else "", len(scene.calls)
+            where = f"turn {number}: " if case.turns else ""
+            before = len(scene.calls)
             ending = await kernel.run(
                 handler, step.input, session=session, scope=case.scope, context=case.context, through_waits=True
             )
@@ -122,7 +130,8 @@ class Bench:
             await self._background_work(session)
             said = messages_of((await kernel.history(session))[-1])
             _note_unusable_calls(scene, said, before)
-            answer, messages = convert(ending.result, Answer), [*messages, *said]
+            answer = convert(ending.result, Answer)
+            messages = [*messages, *said]
             run = Run(messages, [*scene.calls.values()][before:], answer.text, answer.output, await kernel.scan())
             runs.append((where, step, run))
         return [*runs, ("", case, msgspec.structs.replace(run, calls=[*scene.calls.values()]))]

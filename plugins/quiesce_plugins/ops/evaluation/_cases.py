@@ -140,7 +140,8 @@ def _case(record: Any) -> Case:
             raise InvalidInput('"input" must be text, a list of blocks or an object')
         if not (step.input.strip() if isinstance(step.input, str) else step.input):
             raise InvalidInput('"input" is empty')
-    if idle := [call for call in case.results if isinstance(call, Wanted) and call not in case.stand_ins]:
+    idle = [call for call in case.results if isinstance(call, Wanted) and call not in case.stand_ins]
+    if idle:
         raise InvalidInput(f'"{idle[0].name}" in "results" needs a "result" or an "error"')
     for pattern in _patterns(case):
         try:

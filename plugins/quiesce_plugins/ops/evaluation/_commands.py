@@ -93,7 +93,8 @@ async def _copies(config: Path | None, collections: list[str]) -> dict[str, Any]
     copied: dict[str, Any] = {}
     async with open_kernel(config) as kernel:
         for collection in collections:
-            if not (found := await kernel.scan(collection)):
+            found = await kernel.scan(collection)
+            if not found:
                 raise InvalidInput(f'the ledger has no key under "{collection}": see `quiesce state list`')
             copied |= found
     return copied
@@ -112,7 +113,8 @@ async def cases(
 
     files = [source for source in sources if os.path.isfile(source)]
     found = [from_transcript(each) for source in files for each in read_transcripts(Path(source))]
-    if sessions := [source for source in sources if source not in files]:
+    sessions = [source for source in sources if source not in files]
+    if sessions:
         async with open_kernel(config, role="inspector") as kernel:
             for name in sessions:
                 history = await kernel.history(name)

@@ -61,7 +61,8 @@ def as_junit(report: Report, suite_name: str) -> bytes:
     for result in report.cases:
         seconds = round(sum(run.seconds for run in result.runs), 3)
         case = add(suite, "testcase", classname=suite_name, name=result.name, time=seconds)
-        if reasons := _reasons(result):
+        reasons = _reasons(result)
+        if reasons:
             kind = "failure" if any(run.failures for run in result.runs) else "error"
             add(case, kind, "\n".join(reasons), message=reasons[0])
     suite.attrib |= {f"{kind}s": str(len(suite.findall(f"*/{kind}"))) for kind in ("failure", "error")}

@@ -31,13 +31,15 @@ async def judge(turn: Turn, event: Event) -> Score:
     prompt = f"{mark(_as_text(question.messages))}{NOTICE}\n\nThe requirement: {question.requirement}"
     request = Request([Message("user", [Text(prompt)])], _INSTRUCTIONS, isolated=True)
     text = (await turn.call(model_call(question.model), {"request": request}, key="judge", type=Reply)).message.text
-    if not (verdict := _VERDICT.search(text)):
+    verdict = _VERDICT.search(text)
+    if not verdict:
         return Score(False, f"it ended with neither PASS nor FAIL: {text[-200:]!r}")
     return Score((verdict[1] or verdict[2]).upper() == "PASS", " ".join(text[: verdict.start()].split()))
 
 
 def _as_text(messages: list[Message]) -> str:
-    calls, lines = performed(messages), []
+    calls = performed(messages)
+    lines = []
     for at, message in enumerate(messages):
         lines += [f"{message.role}: {message.text}"] if message.text else []
         for call in (call for call in calls if call.at == at):

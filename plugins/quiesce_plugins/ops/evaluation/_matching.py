@@ -62,7 +62,8 @@ def pair(options: Sequence[Sequence[int]]) -> dict[int, int]:
 def in_order(options: Sequence[Sequence[int]]) -> bool:
     last = -1
     for calls in options:
-        if not (later := [call for call in calls if call > last]):
+        later = [call for call in calls if call > last]
+        if not later:
             return False
         last = later[0]
     return True

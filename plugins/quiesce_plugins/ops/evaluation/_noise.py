@@ -19,20 +19,24 @@ def chance_of_passes(cases: Sequence[tuple[Passes, Passes]]) -> float:
     """
     totals, seen, expected = {0: 1.0}, 0, 0.0  # the chance of each number of passes among the later runs
     for (passed_before, runs_before), (passed_now, runs_now) in cases:
-        passed, runs = passed_before + passed_now, runs_before + runs_now
+        passed = passed_before + passed_now
+        runs = runs_before + runs_now
         following = defaultdict[int, float](float)
         for later in range(max(0, passed - runs_before), min(passed, runs_now) + 1):
             chance = comb(passed, later) * comb(runs - passed, runs_now - later) / comb(runs, runs_now)
             for total, so_far in totals.items():
                 following[total + later] += so_far * chance
-        totals, seen, expected = following, seen + passed_now, expected + passed * runs_now / runs
+        totals = following
+        seen = seen + passed_now
+        expected = expected + passed * runs_now / runs
     distance = abs(seen - expected) - _ROUNDING
     return min(1.0, sum(chance for total, chance in totals.items() if abs(total - expected) >= distance))
 
 
 def chance_of_amounts(differences: Sequence[float]) -> float:
     """If nothing has changed, each case's difference is as likely to have the other sign."""
-    moved, choose = [each for each in differences if each], Random(0).choices
+    moved = [each for each in differences if each]
+    choose = Random(0).choices
     if 2 ** len(moved) <= _ROUNDS:
         rounds: list[Sequence[int]] = list(product((1, -1), repeat=len(moved)))
     else:

@@ -61,7 +61,8 @@ def _prompt(messages: list[Message]) -> str | list[Any]:
 
 def _own_calls(messages: list[Message]) -> Iterator[Performed]:
     for call in performed(messages):
-        name, arguments = call.arguments.get("name"), call.arguments.get("arguments") or {}
+        name = call.arguments.get("name")
+        arguments = call.arguments.get("arguments") or {}
         if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
             call = call._replace(name=name, arguments=arguments)
         if call.name not in MEANS and (call.text or not call.failed):

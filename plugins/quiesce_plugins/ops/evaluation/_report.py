@@ -104,7 +104,8 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def summarise(results: list[Result], seconds: float, scripted: list[str]) -> Report:
-    runs, repeat = [run for result in results for run in result.runs], len(results[0].runs)
+    runs = [run for result in results for run in result.runs]
+    repeat = len(results[0].runs)
     return Report(
         format=_FORMAT,
         passed=sum(result.passed for result in results),

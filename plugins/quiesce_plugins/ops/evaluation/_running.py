@@ -60,7 +60,8 @@ def _check(bench: Bench, file: CaseFile, cases: Sequence[Case], options: Options
             '%d of the cases name an agent of their own, and do not run on "%s"', len(others), options.agent
         )
     for case in {case.scope: case for case in cases}.values():
-        tools, own = bench.tools(case), [each for each in cases if each.scope == case.scope]
+        tools = bench.tools(case)
+        own = [each for each in cases if each.scope == case.scope]
         forbidden = [call for each in own for checks in (each, *each.steps) for call in checks.forbidden_calls]
         given = [call for each in own for call in each.stand_ins]
         for name in dict.fromkeys([*options.allowed, *(call.name for call in (*forbidden, *given))]):

@@ -30,7 +30,8 @@ class Scene:
 
     def enter(self, call: Call) -> None:
         if call.tool.kind == "tool":
-            name, effect = self._tools.shown(call.name), call.tool.effect != "none"
+            name = self._tools.shown(call.name)
+            effect = call.tool.effect != "none"
             made = self.calls[call.id] = Made(name, call.args, effect, "it was denied", failed=True)
             fitting = [each for each in self._stand_ins if self._tools.fits(each, made)]
             # Results that fit the same call are given in turn, and then the last for ever.
@@ -39,7 +40,8 @@ class Scene:
                 self._chosen.setdefault(call.id, fresh[0] if fresh else fitting[-1])
 
     def stand_in(self, call: Call) -> Tool | None:
-        tool, given = call.tool, self._chosen.get(call.id)
+        tool = call.tool
+        given = self._chosen.get(call.id)
         if given is None and (tool.effect == "none" or self._is_allowed(call.name)):
             return None
         answer = given or Wanted(tool.name, result=placeholder(tool.output_schema) if tool.output_schema else "done")
@@ -52,8 +54,10 @@ class Scene:
         return dataclasses.replace(tool, run=run)
 
     def leave(self, call: Call, error: CallError | None) -> None:
-        if made := self.calls.get(call.id):
-            made.refused, made.failed = None, error is not None
+        made = self.calls.get(call.id)
+        if made:
+            made.refused = None
+            made.failed = error is not None
             self.cost += call.tool.meta.get("price", 0)
 
     def approves(self, id: str) -> bool:

@@ -23,7 +23,8 @@ class Tools:
         self._shown = {name: name for name in mounts.tools}
         self._schemas: dict[str, Mapping[str, Any]] = {}
         for name in (name for agent in mounts.services(Hosted).values() for name in agent.tools):
-            self._shown[name], self._schemas[name] = name, {}
+            self._shown[name] = name
+            self._schemas[name] = {}
         for catalogue in mounts.services(Catalogue).values():
             for name, offer in catalogue.offers(View(mounts, scope)).items():
                 self._shown |= dict.fromkeys((offer.alias, offer.tool.name, name), name)

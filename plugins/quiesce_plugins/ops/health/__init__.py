@@ -14,7 +14,8 @@ from quiesce.shared.http import listening, serving
 if TYPE_CHECKING:
     from ._metrics import Metrics
 
-ROUTE, METRICS_ROUTE = "GET /health", "GET /metrics"
+ROUTE = "GET /health"
+METRICS_ROUTE = "GET /metrics"
 _PATIENCE = 3.0
 
 
@@ -64,7 +65,8 @@ async def _answer(kernel: Kernel, metrics: "Metrics | None", scope: dict[str, An
         state = await _state(kernel)
         status = 200 if state == "ok" else 503
     else:
-        state, status = f"ask for {ROUTE}", 404
+        state = f"ask for {ROUTE}"
+        status = 404
     await JSONResponse({"status": state}, status)(scope, receive, send)
 
 

@@ -29,7 +29,8 @@ class Metrics:
         self._tokens = self._counter("tokens", "Tokens of the turns that ended here.", "model", "kind")
         self._cost = self._counter("cost_dollars", "Cost of the turns that ended here.", "call")
         self._census: admin.Census | None = None
-        self._wanted, self._counted = anyio.Event(), anyio.Event()
+        self._wanted = anyio.Event()
+        self._counted = anyio.Event()
         self._rests_until = 0.0
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
@@ -55,7 +56,8 @@ class Metrics:
                 self._census = None
                 logging.getLogger("quiesce").warning("cannot count for /metrics: %s", error)
             self._counted.set()
-            self._wanted, self._counted = anyio.Event(), anyio.Event()
+            self._wanted = anyio.Event()
+            self._counted = anyio.Event()
             took = anyio.current_time() - began
             self._rests_until = anyio.current_time() + _REST * took if took > 0.1 else 0.0
 

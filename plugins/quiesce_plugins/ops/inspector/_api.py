@@ -69,7 +69,8 @@ class _Streamed(_Message):
 
 class Api:
     def __init__(self, deployment: Deployment, stopping: Callable[[], bool]) -> None:
-        self._deployment, self._kernel = deployment, deployment.kernel
+        self._deployment = deployment
+        self._kernel = deployment.kernel
         self._stopping = stopping
 
     @route("GET", "/api/overview", Figures)
@@ -94,12 +95,14 @@ class Api:
 
     @route("GET", "/api/attention", Nothing)
     async def attention(self, _: Nothing) -> Any:
-        questions, dead = self._deployment.questions, self._deployment.dead
+        questions = self._deployment.questions
+        dead = self._deployment.dead
         return {"approvals": await questions.get(newest=True), "dead": await dead.get(newest=True)}
 
     @route("GET", "/api/live", _Live)
     async def live(self, query: _Live) -> Any:
-        if session := query.session:
+        session = query.session
+        if session:
             await admin.session_status(self._kernel, session)  # refuses a bad name while an error can still be sent
         return event_stream(self._changes(session))
 
@@ -113,7 +116,9 @@ class Api:
         async with AsyncExitStack() as stack:
             if session:
                 await stack.enter_async_context(self._kernel.watch(session, receive))
-            seen, due, clock = None, 0.0, asyncio.get_running_loop().time
+            seen = None
+            due = 0.0
+            clock = asyncio.get_running_loop().time
             while not self._stopping():
                 if clock() >= due:
                     status = await admin.session_status(self._kernel, session) if session else None
@@ -174,7 +179,8 @@ class Api:
 
     @route("POST", "/api/answer", _Answer)
     async def answer(self, given: _Answer) -> Any:
-        if (desk := self._deployment.desk) is None:
+        desk = self._deployment.desk
+        if desk is None:
             raise InvalidInput('answering needs the plugin "approvals": see `quiesce plugins`')
         await desk.answer(given.id, given.approved, by=getpass.getuser(), answer=given.answer)
         self._deployment.questions.expire()

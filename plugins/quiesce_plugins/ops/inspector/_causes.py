@@ -27,5 +27,6 @@ def by_cause(letters: Iterable[DeadLetter]) -> dict[tuple[str, str], list[DeadLe
 def summary(handler: str, cause: str, letters: list[DeadLetter]) -> dict[str, object]:
     """`error` is the errors' own first line if they share it."""
     lines = {letter.error.partition("\n")[0][:300] for letter in letters}
-    error, time = lines.pop() if len(lines) == 1 else cause, max(letter.time for letter in letters)
+    error = lines.pop() if len(lines) == 1 else cause
+    time = max(letter.time for letter in letters)
     return {"handler": handler, "cause": cause, "error": error, "count": len(letters), "time": time}

@@ -47,11 +47,13 @@ async def replay(
     """Run a recorded turn again with no effects. Exits 1 if the code departs from the record."""
     async with open_kernel(config, role="inspector") as kernel:
         turns = await kernel.history(session)
-        if not (chosen := [record for record in turns if turn in (None, record.number)]):
+        chosen = [record for record in turns if turn in (None, record.number)]
+        if not chosen:
             lacks = f"turn {turn}: its last is {turns[-1].number}" if turns else "finished turn to replay"
             raise InvalidInput(f'session "{session}" has no {lacks}')
         record = chosen[-1]
-        if not (traces := await read_traces(kernel, session, record.scope, record.id, record.number)):
+        traces = await read_traces(kernel, session, record.scope, record.id, record.number)
+        if not traces:
             raise InvalidInput(f'turn {record.number} of "{session}" was not recorded. {HOW_TO_RECORD}')
         # The last attempt may have skipped calls that the journal answered, so the earlier ones say what they were.
         last = traces[-1]

@@ -23,7 +23,8 @@ class Figures(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def overview(deployment: Deployment, query: Figures) -> dict[str, Any]:
-    census, catalogue = await deployment.census.get(), deployment.catalogue
+    census = await deployment.census.get()
+    catalogue = deployment.catalogue
     await catalogue.keep_up()
     workers = await admin.workers(deployment.kernel)
     served = set(await admin.handlers(deployment.kernel, running=True))

@@ -10,14 +10,17 @@ from quiesce.contracts.keys import recordings
 
 from ._recordings import Recording, Shape, read_recordings, shape_of, turn_key
 
-_FIRST_PAGE, _LARGEST_PAGE = 8, 512
+_FIRST_PAGE = 8
+_LARGEST_PAGE = 512
 
 
 class RecordedTurn:
     def __init__(self, kernel: Kernel, session: str, scope: str | None, number: int) -> None:
         self.traces: list[Trace] = []  # its attempts, oldest first, without their requests
         self.requests: dict[str, tuple[str, str]] = {}  # by call: its last message, and the rest of the request
-        self._kernel, self._collection, self._number = kernel, recordings(session, scope), number
+        self._kernel = kernel
+        self._collection = recordings(session, scope)
+        self._number = number
         self._shapes: dict[str, Shape] = {}
         self._parts: dict[str, Any] = {}
         self._unread: str | None = turn_key(self._collection, number)  # the recordings before this key, if any
@@ -40,7 +43,8 @@ class RecordedTurn:
             is_answered = call.start is None and call.id in self.requests  # by the journal, so no model saw this one
             if call.id in recording.requests and not is_answered:
                 self.requests[call.id] = recording.requests[call.id]
-                if shape := recording.shapes.get(call.id):
+                shape = recording.shapes.get(call.id)
+                if shape:
                     self._shapes[call.id] = shape
 
     async def shape(self, call: str) -> Shape:
@@ -53,7 +57,8 @@ class RecordedTurn:
 
     async def messages(self, call: str, limit: int | None = None) -> list[tuple[str, Any]]:
         """The last messages of a request, newest first, each after the name of its part."""
-        name, found = self.requests[call][0], list[tuple[str, Any]]()
+        name = self.requests[call][0]
+        found = list[tuple[str, Any]]()
         while name and len(found) != limit and (part := await self._part(name)):
             found.append((name, part[1]))
             name = part[0]
@@ -61,7 +66,8 @@ class RecordedTurn:
 
     async def rest(self, call: str) -> dict[str, Any]:
         """A request without its messages."""
-        name, shape = self.requests[call][1], self._shapes.get(call)
+        name = self.requests[call][1]
+        shape = self._shapes.get(call)
         if name not in self._parts and shape and shape.home:
             home = await self._kernel.get(shape.home, type=Recording)
             heirs = [home] if home else (await read_recordings(self._kernel, self._collection, limit=1)).values()

@@ -66,7 +66,8 @@ class Recorder:
         oldest, known = self._known.pop(collection, ("", {}))
         if not oldest or await self._kernel.get(oldest, type=msgspec.Raw) is None:  # expired or deleted since
             stored = await read_recordings(self._kernel, collection)
-            oldest, known = min(stored, default=""), {name: key for key, each in stored.items() for name in each.parts}
+            oldest = min(stored, default="")
+            known = {name: key for key, each in stored.items() for name in each.parts}
         parts: dict[str, Any] = {}
         key = f"{turn_key(collection, trace.number)}-{uuid.uuid4().hex[:12]}"
 
@@ -76,11 +77,14 @@ class Recorder:
                 parts[name] = value
             return name
 
-        calls, requests, shapes = [], {}, {}
+        calls = []
+        requests = {}
+        shapes = {}
         for call in trace.calls:
             request = msgspec.json.decode(call.args).get("request") if call.kind in (MODEL_KIND, TOKENS_KIND) else None
             if isinstance(request, dict) and isinstance(request.get("messages"), list):
-                newest, messages = "", request.pop("messages")
+                newest = ""
+                messages = request.pop("messages")
                 for message in messages:
                     newest = part([newest, message])
                 requests[call.id] = newest, (rest := part(request))
@@ -115,9 +119,11 @@ class RecordingsExpiry:
             return 0
         stored = await read_recordings(self._kernel, collection)
         old = list(takewhile(is_old, stored))
-        if kept := list(stored)[len(old) :]:  # the first of them takes over the parts that any of them needs
+        kept = list(stored)[len(old) :]
+        if kept:  # the first of them takes over the parts that any of them needs
             parts = {name: value for each in stored.values() for name, value in each.parts.items()}
-            heir, needed = stored[kept[0]], _parts_of([stored[key] for key in kept], parts)
+            heir = stored[kept[0]]
+            needed = _parts_of([stored[key] for key in kept], parts)
             heir.parts |= {name: value for key in old for name, value in stored[key].parts.items() if name in needed}
             await self._kernel.put(kept[0], heir)
         for key in old:

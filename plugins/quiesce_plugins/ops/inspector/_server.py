@@ -63,7 +63,8 @@ class _App:
         await response(scope, receive, send)
 
     async def _respond(self, request: Request) -> Response:
-        host, path = request.headers.get("host"), request.scope["path"]
+        host = request.headers.get("host")
+        path = request.scope["path"]
         if host not in self._hosts or request.headers.get("origin") not in (None, f"http://{host}"):
             return json({"error": "the Host or Origin is foreign: use the link that `quiesce ui` printed"}, 403)
         if request.method == "GET" and path in self._assets:
@@ -71,7 +72,8 @@ class _App:
             return Response(content, media_type=kind)
         if not secrets.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
             return json({"error": "the token is missing or wrong: use the link that `quiesce ui` printed"}, 401)
-        if (route := self._routes.get((request.method, path))) is None:
+        route = self._routes.get((request.method, path))
+        if route is None:
             return json({"error": f"there is no route {request.method} {path}"}, 404)
         try:
             answer = await self._answers[route](await route.read(request))
@@ -83,7 +85,9 @@ class _App:
 @asynccontextmanager
 async def console(kernel: Kernel, listener: socket.socket) -> AsyncIterator[str]:
     """Yields the link."""
-    port, token, stopping = listener.getsockname()[1], secrets.token_urlsafe(24), anyio.Event()
+    port = listener.getsockname()[1]
+    token = secrets.token_urlsafe(24)
+    stopping = anyio.Event()
     async with watching(kernel) as deployment:
         answers = routes(Api(deployment, stopping.is_set)) | view_routes(deployment, stopping.is_set)
         async with serving(_App(answers, port, token), listener):

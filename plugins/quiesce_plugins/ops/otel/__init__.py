@@ -39,8 +39,10 @@ async def export(plugin: Plugin, kernel: Kernel, own: Settings) -> AsyncIterator
     if kernel.role == "inspector":
         yield
         return
-    resource, endpoint = Resource.create({"service.name": own.service}), own.endpoint.rstrip("/")
-    spans, metrics = Spans(endpoint, resource), Metrics(endpoint, resource, own.interval, kernel)
+    resource = Resource.create({"service.name": own.service})
+    endpoint = own.endpoint.rstrip("/")
+    spans = Spans(endpoint, resource)
+    metrics = Metrics(endpoint, resource, own.interval, kernel)
     mount_hooks(plugin, kernel, spans, metrics, own.content)
     if kernel.role == "worker":
         plugin.spawn(metrics.watch_queue)

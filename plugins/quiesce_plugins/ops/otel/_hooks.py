@@ -75,7 +75,9 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
 
     @hookimpl
     def after_edge(session: str, record: TurnRecord) -> None:
-        origin, event, name = origins.pop(record.id, None), record.event, f"turn {record.handler}"
+        origin = origins.pop(record.id, None)
+        event = record.event
+        name = f"turn {record.handler}"
         start = event.time or record.time
         attributes: dict[str, Any] = {"quiesce.handler": record.handler, "quiesce.turn.status": record.status}
         metrics.turns.record(max(record.time - start, 0), attributes)
@@ -86,7 +88,8 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
             "quiesce.event.cause": event.cause,
             "error.type": "failed" if record.status == "failed" else None,
         }
-        if agent := agent_of(record.handler):
+        agent = agent_of(record.handler)
+        if agent:
             name = f"invoke_agent {agent}"
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
         # A turn's span is named by its event, which is what its children know as their cause.

@@ -18,7 +18,8 @@ _TOKENS = [4**power for power in range(14)]
 
 class Metrics:
     def __init__(self, endpoint: str, resource: Resource, interval: float, kernel: Kernel) -> None:
-        self._kernel, self._interval = kernel, interval
+        self._kernel = kernel
+        self._interval = interval
         self._depth: list[Observation] = []
         reader = PeriodicExportingMetricReader(OTLPMetricExporter(f"{endpoint}/v1/metrics", timeout=3), interval * 1000)
         own = Resource({"service.instance.id": str(uuid4())}).merge(resource)  # or workers' counts would collide

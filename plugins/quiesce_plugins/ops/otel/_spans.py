@@ -44,7 +44,8 @@ class Spans:
         client: bool = False,
     ) -> None:
         """Send a span that has ended. None is ever held open, since a turn may end on another worker."""
-        self._ids.trace, self._ids.span = _number(family, 16), _number(f"{family} {id}", 8)
+        self._ids.trace = _number(family, 16)
+        self._ids.span = _number(f"{family} {id}", 8)
         context = Context()
         if parent:
             above = SpanContext(self._ids.trace, _number(f"{family} {parent}", 8), is_remote=False)

@@ -23,7 +23,8 @@ class Settings(msgspec.Struct):
 
 @provide
 def retention(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, expiries: list[Expiry]) -> Retention:
-    known, ages = [*KINDS, *(each.kind for each in expiries)], {}
+    known = [*KINDS, *(each.kind for each in expiries)]
+    ages = {}
     for kind, age in own.retention.items():
         if kind not in known:
             hint = suggest(kind, known) or f" It takes: {', '.join(known)}."
@@ -41,11 +42,13 @@ def retention(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, exp
 
 
 async def _keep_sweeping(kernel: Kernel, sweeper: Retention, interval: float) -> None:
-    logger, pause = logging.getLogger("quiesce"), min(interval, 10.0)
+    logger = logging.getLogger("quiesce")
+    pause = min(interval, 10.0)
 
     async def claim(keys: Transaction) -> bool:
         """One worker is enough. Two at once would only repeat each other."""
-        if due := not 0 <= kernel.clock() - await keys.get(_SWEPT, -math.inf) < interval * 0.9:
+        due = not 0 <= kernel.clock() - await keys.get(_SWEPT, -math.inf) < interval * 0.9
+        if due:
             keys.put(_SWEPT, kernel.clock())
         return due
 

@@ -18,7 +18,8 @@ async def prune(
 ) -> None:
     """Remove now what [retention] says is too old, and give free space back to the disk."""
     async with open_kernel(config, role="inspector") as kernel:
-        if not (found := kernel.mounts.services(Retention)):
+        found = kernel.mounts.services(Retention)
+        if not found:
             errors = [each.error for each in kernel.plugins if each.name == "data-retention" and each.error]
             raise InvalidInput(errors[0] if errors else 'this command needs the plugin "data-retention"')
         removed = await found["retention"].sweep(thorough=vacuum)

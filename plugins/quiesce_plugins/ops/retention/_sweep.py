@@ -21,18 +21,22 @@ _PAGE = 32  # their commits share the disk's time
 class Retention:
     def __init__(self, kernel: Kernel, ages: Mapping[str, float], expiries: list[Expiry]) -> None:
         self.ages = ages
-        self._kernel, self._expiries = kernel, expiries
+        self._kernel = kernel
+        self._expiries = expiries
 
     async def sweep(self, *, thorough: bool = False) -> Counter[str]:
         """Returns how many of each kind it removed, and the "bytes" that it gave back."""
         from quiesce import admin
 
-        removed, now = Counter[str](), self._kernel.clock()
+        removed = Counter[str]()
+        now = self._kernel.clock()
         before = {kind: now - age for kind, age in self.ages.items()}
-        spared, after = await self._expire_dead_letters(before.get("dead_letters"), removed), ""
+        spared = await self._expire_dead_letters(before.get("dead_letters"), removed)
+        after = ""
         kept: list[SessionStatus] = []
         while before.keys() - {"dead_letters"}:
-            if not (page := await admin.find_sessions(self._kernel, after=after, limit=_PAGE)):
+            page = await admin.find_sessions(self._kernel, after=after, limit=_PAGE)
+            if not page:
                 break
             await self._expire_page(page, before, spared, removed, kept)
             after = page[-1].name
@@ -56,7 +60,8 @@ class Retention:
         """Returns the sessions of those that are left, which a retry will need."""
         from quiesce import admin
 
-        spared, after = set[str | None](), ""
+        spared = set[str | None]()
+        after = ""
         while self.ages and (page := await admin.dead_letters(self._kernel, after=after, limit=100)):
             for letter in page:
                 if before is None or letter.time >= before:

@@ -71,7 +71,8 @@ def init(
 def _real_model(choice: str, base_url: str | None) -> tuple[_Provider, str]:
     """Its provider, and the config from the agent's last line to the end of the model's section."""
     kind, _, name = choice.strip().partition(":")
-    if (provider := _PROVIDERS.get(kind.lower())) is None:
+    provider = _PROVIDERS.get(kind.lower())
+    if provider is None:
         raise InvalidInput(f'--model has "{kind}". Use one of: {", ".join(_PROVIDERS)}.{suggest(kind, _PROVIDERS)}')
     keys = {"backend": provider.backend, "model": provider.prefix + (name or provider.model), **provider.keys}
     keys |= {"base_url": base_url} if base_url else {}
@@ -87,7 +88,8 @@ def write_templates(folder: Path, kind: str, names: Mapping[str, str], fill: Cal
     """Write each file from its template, unless it exists."""
     try:
         for name, template in names.items():
-            if not (file := folder / name).exists():
+            file = folder / name
+            if not file.exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(fill((files(__package__) / kind / template).read_text("utf-8")), "utf-8")
     except OSError as error:

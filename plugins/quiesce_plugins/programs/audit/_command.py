@@ -81,7 +81,8 @@ async def _mine(
 
 
 def _findings(mined: Mined, replayed: dict[str, Any]) -> Iterator[str]:
-    if blocked := [each for each in mined.recurring[:_SHOWN] if each.obstacle]:
+    blocked = [each for each in mined.recurring[:_SHOWN] if each.obstacle]
+    if blocked:
         yield ""
         yield from (f"{each.id} has no program: {each.obstacle}" for each in blocked)
     for each in (each for each in mined.recurring if each.program):
@@ -90,7 +91,9 @@ def _findings(mined: Mined, replayed: dict[str, Any]) -> Iterator[str]:
         where = (
             "the conversations of --verify" if replayed["held_out"] else "the conversations that they were mined from"
         )
-        calls, tokens, saved = replayed["model_calls"], replayed["tokens"], mined.saving
+        calls = replayed["model_calls"]
+        tokens = replayed["tokens"]
+        saved = mined.saving
         yield f"\nReplayed on {where}, the programs save"
         yield f"  {saved.model_calls:,} of {calls:,} model calls ({saved.model_calls / max(calls, 1):.1%})"
         yield f"  about {saved.tokens:,} of {tokens:,} billed tokens ({saved.tokens / max(tokens, 1):.1%})"

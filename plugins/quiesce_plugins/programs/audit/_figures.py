@@ -36,14 +36,17 @@ class Audit(msgspec.Struct):
 
 
 def audit_turns(turns: list[TurnRecord], tools: Mapping[str, Tool]) -> Audit:
-    counts, kept_out = Counter[str](), 0
+    counts = Counter[str]()
+    kept_out = 0
     for tally in (tally for turn in turns for tally in turn.calls):
         counts[tally.name] += tally.count
         kept_out += tally.result_bytes * (is_program(tally.caller) - is_program(tally.name))
     steps = [Step(name, _kind(name, tools), count) for name, count in sorted(counts.items()) if name not in _NOT_STEPS]
-    decisions, all_steps = sum(s.count for s in steps if s.kind == "model"), sum(step.count for step in steps)
+    decisions = sum(s.count for s in steps if s.kind == "model")
+    all_steps = sum(step.count for step in steps)
 
-    tokens, unpriced = Counter[str](), set[str]()
+    tokens = Counter[str]()
+    unpriced = set[str]()
     cost = float(sum(tools[name].meta.get("price", 0) * count for name, count in counts.items() if name in tools))
     usage = [usage for turn in turns for usage in turn.usage]
     for call in usage:
@@ -97,7 +100,9 @@ def audit_transcripts(transcripts: list[Transcript]) -> Audit:
         context = transcript.preamble
         for message, size in zip(transcript.messages, transcript.sizes(), strict=True):
             if message.role == "assistant":
-                sent, written, decisions = sent + context, written + size, decisions + 1
+                sent = sent + context
+                written = written + size
+                decisions = decisions + 1
             context += size
     decided, data = _context(transcripts)
     tokens = {INPUT_TOKENS: sent // BYTES_A_TOKEN, "output_tokens": written // BYTES_A_TOKEN}

@@ -61,7 +61,8 @@ async def compile_(
         show(f"no demonstration reached {branch}")
     if report.savings:
         _show_savings(report.savings)
-    if (model := kernel.mounts.tools.get(model_call(made.model))) and model.meta.get("backend") == "scripted":
+    model = kernel.mounts.tools.get(model_call(made.model))
+    if model and model.meta.get("backend") == "scripted":
         show("The model is scripted, and its tokens are bytes over four.")
 
 
@@ -79,7 +80,8 @@ def _show_savings(each: Savings) -> None:
 @synchronous
 async def verify(folder: Path, config: ConfigOption = None) -> None:
     """Replay a compiled skill's cases, with no real call. Exits 1 on a difference."""
-    compiled, failed = _folder.read(folder), False
+    compiled = _folder.read(folder)
+    failed = False
     if not compiled.cases:
         raise InvalidInput(f"{folder} has no cases")
     async with open_kernel(config, role="inspector") as kernel:

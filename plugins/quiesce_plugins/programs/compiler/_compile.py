@@ -86,13 +86,16 @@ class Build(msgspec.Struct):
             raise Permanent("a compiled skill serves every scope, so it cannot be made from one scope's data")
         offers = {o.alias: o for o in self.catalogue.offers(turn).values() if o.alias not in _NOT_FOR_PROGRAMS}
         shown: list[Demonstration] = []
-        code, rejected = None, list[str]()
+        code = None
+        rejected = list[str]()
         if order.recurrence:
-            name, digest = f"sequence_{order.recurrence}", ""
+            name = f"sequence_{order.recurrence}"
+            digest = ""
             text = "Make the demonstrated calls, and return the last result."
             code, cases = await self._from_audit(turn, order.recurrence, offers)
         elif skill := (await self.skills.all()).get(order.skill or ""):
-            name, digest = re.sub(r"\W|^(?=\d)", "_", skill.name), skill.digest
+            name = re.sub(r"\W|^(?=\d)", "_", skill.name)
+            digest = skill.digest
             text = f"{skill.description}\n\n{skill.text}"
             shown = await self._demonstrate(turn, order, text, offers)
             cases = [demonstration.case for demonstration in shown]
@@ -143,7 +146,8 @@ class Build(msgspec.Struct):
 
     async def _from_audit(self, turn: Turn, id: str, usable: dict[str, Offer]) -> tuple[str | None, list[Case]]:
         """The program and its cases or, if the flow of data does not give the program, cases to write it from."""
-        offers, conversations = self.catalogue.offers(turn), list[Conversation]()
+        offers = self.catalogue.offers(turn)
+        conversations = list[Conversation]()
         for session in await self.kernel.sessions():
             history = await self.kernel.history(session)
             conversations += [Conversation(each, offers) for each in transcripts_of(history, session)]
@@ -151,13 +155,17 @@ class Build(msgspec.Struct):
         if not found:
             raise InvalidInput(f'no sequence "{id}" recurs: see `quiesce audit`')
         tools, runs = found[0]
-        if unusable := [tool for tool in tools if tool not in usable]:
+        unusable = [tool for tool in tools if tool not in usable]
+        if unusable:
             raise InvalidInput(f"a program cannot call {unusable[0]}")
-        routine, used = Routine(tools, runs, offers), {tool: usable[tool] for tool in tools}
-        problem, cases = routine.obstacle, routine.shareable_cases()[-_MOST_CASES:]
+        routine = Routine(tools, runs, offers)
+        used = {tool: usable[tool] for tool in tools}
+        problem = routine.obstacle
+        cases = routine.shareable_cases()[-_MOST_CASES:]
         # A parameter's type is that of its values, which a tool that takes only a few texts, say, does not accept.
         for code in () if problem else (routine.code(), routine.code(typed=False)):
-            if not (problem := await self._verify(turn, code, routine.name, cases, used)):
+            problem = await self._verify(turn, code, routine.name, cases, used)
+            if not problem:
                 return code, cases
         unscoped = [run.steps for run in runs if run.conversation.scope is None]
         if unscoped and len(cases := cases_of(unscoped, offers)) > 1:
@@ -181,7 +189,8 @@ class Build(msgspec.Struct):
             code = (
                 found[1] if (found := re.search(r"```(?:python)?\n(.*)```", reply, re.DOTALL)) else reply
             ).strip() + "\n"
-            if not (problem := await self._verify(turn, code, name, cases, used)):
+            problem = await self._verify(turn, code, name, cases, used)
+            if not problem:
                 return code, rejected
             rejected.append(problem)
             prompt = f"{task}\n\nYour program (attempt {len(rejected)}):\n{code}\nIt was rejected: {problem}"
@@ -213,7 +222,8 @@ class Build(msgspec.Struct):
 
 
 def _savings(shown: list[Demonstration], own_tokens: int) -> Savings:
-    interpreted, compiled = mean(tokens(each.usage) for each in shown), mean(each.judged for each in shown)
+    interpreted = mean(tokens(each.usage) for each in shown)
+    compiled = mean(each.judged for each in shown)
     calls = [call for each in shown for call in each.case.calls]
     judgements = sum(call.tool == JUDGEMENT for call in calls)
     compiling = own_tokens + sum(tokens(each.usage) for each in shown)

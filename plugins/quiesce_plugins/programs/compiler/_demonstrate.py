@@ -80,7 +80,8 @@ class Demonstrator:
         turn = turn.with_context(**{MODEL: script.model})
         offers = {name: o for name, o in self._catalogue.offers(turn).items() if o.alias in (*script.tools, JUDGEMENT)}
         messages = [Message("user", [Text(f"Inputs: {msgspec.json.encode(script.inputs).decode()}")])]
-        calls, judged = list[Recorded](), 0
+        calls = list[Recorded]()
+        judged = 0
         for step in range(_MAX_STEPS):
             request = Request([*messages], _INSTRUCTIONS + script.text, [offer.spec for offer in offers.values()])
             reply = await turn.call(model_call(script.model), {"request": request}, key=f"step {step}", type=Reply)
@@ -104,7 +105,8 @@ class Demonstrator:
         raise Permanent(f"the demonstration did not finish within {_MAX_STEPS} steps")
 
     async def _call(self, turn: Turn, offer: Offer, call: ToolCall, step: int, approve: bool) -> Recorded:
-        tool, made = offer.tool, Recorded(step, offer.alias, as_written(offer, call.arguments))
+        tool = offer.tool
+        made = Recorded(step, offer.alias, as_written(offer, call.arguments))
         try:
             tool.validate(call.arguments)
             if tool.effect == "none":
@@ -115,9 +117,11 @@ class Demonstrator:
                 approve
                 and (await self._approvals.ask(turn, "approval", tool.name, call.arguments)).outcome == "approved"
             ):
-                made.result, made.effect = await turn.call(tool.name, call.arguments), True
+                made.result = await turn.call(tool.name, call.arguments)
+                made.effect = True
             else:
-                made.result, made.effect = placeholder(tool.output_schema), True
+                made.result = placeholder(tool.output_schema)
+                made.effect = True
         except (CallError, ValueError) as error:
             made.error = str(error)
         return made

@@ -99,6 +99,7 @@ def read(folder: Path) -> Compiled:
         except (OSError, ValueError, RecursionError) as error:
             raise InvalidInput(f"cannot read {folder / name}: {getattr(error, 'strerror', error)}") from None
 
-    if (found := load("provenance.json", dict).get("format")) != FORMAT:
+    found = load("provenance.json", dict).get("format")
+    if found != FORMAT:
         raise InvalidInput(f"{folder} has format {found}, and this quiesce reads {FORMAT}: upgrade quiesce")
     return Compiled(load("program.py", None), load("provenance.json", Provenance), load("cases.json", list[Case]))

@@ -23,7 +23,8 @@ from quiesce.shared.transcripts import transcripts_of
 from . import _folder
 from ._folder import FORMAT, Compiled, contract
 
-_COLLECTION, _CHANGES = "compiler/installed", "compiler/changed"
+_COLLECTION = "compiler/installed"
+_CHANGES = "compiler/changed"
 _logger = logging.getLogger("quiesce")
 
 
@@ -43,8 +44,12 @@ class Installed:
     def __init__(
         self, plugin: Plugin, kernel: Kernel, programs: Programs, catalogue: Catalogue, schemas: Schemas, skills: Skills
     ) -> None:
-        self._plugin, self._kernel, self._programs = plugin, kernel, programs
-        self._catalogue, self._schemas, self._skills = catalogue, schemas, skills
+        self._plugin = plugin
+        self._kernel = kernel
+        self._programs = programs
+        self._catalogue = catalogue
+        self._schemas = schemas
+        self._skills = skills
         self._mirror = Mirror(kernel, _COLLECTION, _CHANGES)
         self._stored: list[Compiled] = []
         self._folders: list[Compiled] = []
@@ -103,7 +108,8 @@ class Installed:
         return None
 
     async def _mount(self, compiled: Compiled) -> Callable[[], None]:
-        made, signature = compiled.provenance, self._programs.signature(compiled.code)
+        made = compiled.provenance
+        signature = self._programs.signature(compiled.code)
         skill = (await self._skills.all()).get(made.skill or "")
         tool = self._schemas.tool(
             COMPILED + made.tool,
@@ -118,7 +124,8 @@ class Installed:
 
     async def _run(self, compiled: Compiled, function: str, turn: Turn, args: dict[str, Any]) -> Any:
         try:
-            if why := await self.staleness(compiled, turn.mounts):
+            why = await self.staleness(compiled, turn.mounts)
+            if why:
                 raise CallError(f"it is stale, since {why}. Nothing was done")
             return await self._programs.call(turn, compiled.code, function, args)
         except CallError as error:

@@ -1,4 +1,6 @@
 """The handlers and calls that a build is made of."""
 
-COMPILE, DEMONSTRATE = "compiler.compile", "compiler.demonstrate"
-PERFORM, PROBE = "compiler:perform", "compiler:probe"
+COMPILE = "compiler.compile"
+DEMONSTRATE = "compiler.demonstrate"
+PERFORM = "compiler:perform"
+PROBE = "compiler:probe"

@@ -124,7 +124,8 @@ async def replay(
         raise Differs(recorded.problem or f"it fails: {error}") from None
     if recorded.problem:
         raise Differs(recorded.problem)
-    if skipped := [call for call in recorded.unused if call.effect]:
+    skipped = [call for call in recorded.unused if call.effect]
+    if skipped:
         raise Differs(f"it never calls {skipped[0].tool}({show(skipped[0].args)})")
     result = msgspec.json.decode(msgspec.json.encode(result))
     if not _same_shape(result, case.answer) or recorded.left_out(case.answer, result):

@@ -37,7 +37,8 @@ def lint(code: str, tree: ast.Module, tools: Collection[str]) -> None:
 
 
 def _unsupported(node: ast.AST) -> Iterator[str]:
-    if what := _UNSUPPORTED.get(type(node)):
+    what = _UNSUPPORTED.get(type(node))
+    if what:
         yield f"{what} is not supported"
     elif isinstance(node, ast.Name) and node.id in _ESCAPES:
         yield f"{node.id} is not allowed"

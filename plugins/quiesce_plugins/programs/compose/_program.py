@@ -84,7 +84,8 @@ class Runner:
         return program
 
     async def _run(self, turn: Turn, program: _Program, ending: str, inputs: dict[str, Any]) -> Any:
-        if (depth := turn.context.get(PROGRAM_DEPTH, 0)) >= self._limits.max_depth:
+        depth = turn.context.get(PROGRAM_DEPTH, 0)
+        if depth >= self._limits.max_depth:
             raise refusal([f"programs are nested more than {self._limits.max_depth} deep"])
         calls = _Calls(turn.with_context(**{PROGRAM_DEPTH: depth + 1}), self._limits)
         for handle in program.handles:

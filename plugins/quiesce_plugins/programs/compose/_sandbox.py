@@ -106,7 +106,9 @@ class Sandbox:
         """The clock stands at `now` and chance follows `seed`, so that a rerun makes the same calls."""
         from pydantic_monty import CollectString
 
-        limits, printed, calls = self._limits, CollectString(_PRINTED), HostCalls(functions)
+        limits = self._limits
+        printed = CollectString(_PRINTED)
+        calls = HostCalls(functions)
         bounds = {
             "max_feed_duration_secs": limits.cpu_timeout,
             "max_memory": limits.max_memory_mb << 20,

@@ -41,7 +41,9 @@ async def save_program(code: str, turn: Turn, programs: Programs, mounted: "Save
 
 class SavedPrograms:
     def __init__(self, plugin: Plugin, kernel: Kernel, programs: Programs, schemas: Schemas) -> None:
-        self._plugin, self._programs, self._schemas = plugin, programs, schemas
+        self._plugin = plugin
+        self._programs = programs
+        self._schemas = schemas
         self.saving: set[str] = set()  # sessions whose next edge may save one
         self._mirror = Mirror(kernel, PROGRAMS, PROGRAMS_CHANGED)
         self._mounted: dict[str, tuple[Any, Callable[[], None]]] = {}

@@ -26,7 +26,8 @@ class Settings(msgspec.Struct):
 @lifespan
 async def start(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> None:
     names = [schedule.name for schedule in own.schedules]
-    if twice := [name for name in names if names.count(name) > 1]:
+    twice = [name for name in names if names.count(name) > 1]
+    if twice:
         raise config.error("schedules", f'has two entries named "{twice[0]}"')
     for schedule in own.schedules if kernel.role == "worker" else ():
         await _fire_due(kernel, schedule)  # here, so that `serve --until-idle` handles what was missed
@@ -44,8 +45,10 @@ async def _keep(kernel: Kernel, schedule: Schedule) -> None:
 
 
 async def _fire_due(kernel: Kernel, schedule: Schedule) -> None:
-    key, now = f"schedules/{segment(schedule.name)}", kernel.clock()
-    if (last := await kernel.get(key)) is None:  # a new schedule has no past
+    key = f"schedules/{segment(schedule.name)}"
+    now = kernel.clock()
+    last = await kernel.get(key)
+    if last is None:  # a new schedule has no past
         await kernel.put(key, now, replace=False)
         return
     if schedule.every:  # after a long stop, do not count through every second of it

@@ -57,7 +57,8 @@ def mount_triggers(
         agents = ["default"]
     _check_agents(config, "triggers", own.triggers, [*agents, *(agent.name for agent in hosted)])
     _check_agents(config, "rules", own.rules, agents)  # a rule cannot speak into another framework's loop
-    gate, names = Gate(kernel, expressions, timers, _classifier(config)), Counter[str]()
+    gate = Gate(kernel, expressions, timers, _classifier(config))
+    names = Counter[str]()
     ordered = ordered_with_rules(own.triggers)
     for index, entry in enumerate(own.triggers):
         name = entry.name or f"{entry.target}:{entry.subject}"

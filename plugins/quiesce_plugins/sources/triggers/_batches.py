@@ -24,7 +24,8 @@ class Batches:
     async def add(self, turn: Turn, entry: Entry, event: Event) -> bool:
         """True if the event fills its batch, which is then delivered."""
         assert entry.batch
-        key, size = key_of("batch", entry, event), len(msgspec.json.encode(event))
+        key = key_of("batch", entry, event)
+        size = len(msgspec.json.encode(event))
         batch = await turn.state.get(key, type=_Open)
         if batch and batch.size + size > _LARGEST:
             await self._deliver(turn, key, batch)
@@ -33,9 +34,11 @@ class Batches:
             batch = _Open(turn.new_id(), entry)
             await self._timers.set(turn, key, SETTLED, (key, batch.token), after=entry.batch.seconds)
         turn.state.put(f"{key}/{batch.count}", [event])  # as deep as it will lie, so that it alone can be refused
-        batch.count, batch.size = batch.count + 1, batch.size + size
+        batch.count = batch.count + 1
+        batch.size = batch.size + size
         turn.state.put(key, batch)
-        if is_full := batch.count >= entry.batch.size:
+        is_full = batch.count >= entry.batch.size
+        if is_full:
             await self._deliver(turn, key, batch)
         return is_full
 
@@ -54,7 +57,8 @@ class Batches:
         await self._timers.cancel(turn, key)
         if not events:  # they have been erased
             return
-        first, depth = events[0], max(event.depth for event in events)
+        first = events[0]
+        depth = max(event.depth for event in events)
         trigger = batch.entry.trigger()
         templates = {name: getattr(batch.entry, name) for name in ("session", "scope", "reply")}
         filled = {name: literal(first.render(template)) for name, template in templates.items() if template}

@@ -41,7 +41,8 @@ async def list_(as_json: JsonOption = False, config: ConfigOption = None) -> Non
         msgspec.structs.asdict(trigger) | {"recorded": name in recorded} for name, trigger in triggers.items()
     ]
     for row in rows:  # a filtered trigger is mounted as its gate, which carries what the config said
-        if entry := row["options"].get(FILTERED_OPTION):
+        entry = row["options"].get(FILTERED_OPTION)
+        if entry:
             row |= {"session": None, "handler": agent_handler(entry.get("agent", "default")), **entry, "options": {}}
     filters = [name for name in ("when", "cooldown", "rule", "debounce", "batch") if any(name in row for row in rows)]
     show_table(rows, ["name", "subject", "handler", "session", "recorded", *filters], as_json=as_json)

@@ -17,7 +17,9 @@ from ._judge import judge
 from ._judging import DECIDED, Case, Decision, Docket, Waiter, docket_key, judge_mounts, judge_session, pass_on, text_of
 from ._lines import Line, Place
 
-GATE, EXPLAIN, MOVE_UP = "triggers.gate", "triggers.explain", "triggers.move_up"
+GATE = "triggers.gate"
+EXPLAIN = "triggers.explain"
+MOVE_UP = "triggers.move_up"
 _HELD = r"(?:scopes/[^/]+/)?triggers/(debounce|batch)/[^/]+/[^/]+"
 _AT_ONCE = 50  # events that one turn lets out of a line
 
@@ -67,7 +69,8 @@ class Gate:
 
     async def _filter(self, turn: Turn, event: Event) -> str:
         entry = convert(turn.options[FILTERED_OPTION], Entry)
-        if refusal := await self._cheap_refusal(turn, entry, event):
+        refusal = await self._cheap_refusal(turn, entry, event)
+        if refusal:
             return refusal
         if turn.session != JUDGED:
             return await self._let_through(turn, entry, event)
@@ -92,7 +95,8 @@ class Gate:
         if entry.rule not in docket.rules or docket.failed:
             others = [each for each in await self._to_judge(turn, event) if _scope_of(each, event) in (None, scope)]
             rules = [each.rule for each in others if each.rule]
-            docket.rules, docket.failed = list(dict.fromkeys([*rules, *docket.rules, entry.rule])), False
+            docket.rules = list(dict.fromkeys([*rules, *docket.rules, entry.rule]))
+            docket.failed = False
             pass_on(turn, JUDGE, name, Case(session, entry.target, event, docket.rules), scope)
         docket.waiters.append(Waiter(entry, session, await Line(turn, session).join(Place(judge=name))))
         turn.state.put(docket_key(name), docket)
@@ -103,7 +107,8 @@ class Gate:
         docket = await turn.state.get(key := docket_key(decision.judge), Docket([]), type=Docket)
         decided = [each for each in docket.waiters if not decision.event or each.entry.rule in decision.verdicts]
         for waiter in decided:
-            line, holds = Line(turn, waiter.session), decision.verdicts.get(waiter.entry.rule or "")
+            line = Line(turn, waiter.session)
+            holds = decision.verdicts.get(waiter.entry.rule or "")
             place = Place(waiter.entry, decision.event) if holds else Place()
             if not await line.decide(waiter.number, decision.judge, place) and holds:
                 await line.join(place)  # its judge had failed, and has been retried
@@ -141,7 +146,8 @@ class Gate:
 
     async def _let_through(self, turn: Turn, entry: Entry, event: Event) -> str:
         if entry.debounce:
-            key, token = key_of("debounce", entry, event), turn.new_id()
+            key = key_of("debounce", entry, event)
+            token = turn.new_id()
             turn.state.put(key, _Held(token, entry, event))
             await self._timers.set(turn, key, SETTLED, (key, token), after=entry.debounce)
             return "held until events stop"
@@ -154,7 +160,8 @@ class Gate:
     async def _release(self, turn: Turn, event: Event) -> str:
         # Anyone may publish on this subject, so the event only points to what the gate holds.
         key, token = event.data_as(tuple[str, str])
-        if (kind := re.fullmatch(_HELD, key)) and kind[1] == "batch":
+        kind = re.fullmatch(_HELD, key)
+        if kind and kind[1] == "batch":
             return await self._batches.time_is_up(turn, key, token)
         held = await turn.state.get(key, type=_Held) if kind else None
         if held is None or held.token != token:

@@ -20,7 +20,8 @@ class Place(msgspec.Struct, omit_defaults=True):
 
 class Line:
     def __init__(self, turn: Turn, session: str) -> None:
-        self._state, self._key = turn.state, f"{LINES}/{segment(session)}"
+        self._state = turn.state
+        self._key = f"{LINES}/{segment(session)}"
 
     async def _ends(self) -> tuple[int, int]:
         ends: tuple[int, int] = await self._state.get(self._key, (0, 0), type=tuple[int, int])
@@ -38,7 +39,8 @@ class Line:
     async def decide(self, number: int, judge: str, place: Place) -> bool:
         """False if the judge's place has been given up."""
         held = await self._state.get(f"{self._key}/{number}", type=Place)
-        if is_kept := held is not None and held.judge == judge:
+        is_kept = held is not None and held.judge == judge
+        if is_kept:
             self._state.put(f"{self._key}/{number}", place)
         return is_kept
 

@@ -20,7 +20,8 @@ class Settings(msgspec.Struct):
 
 @lifespan
 def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> Iterator[None]:
-    if (section := own.webhooks) is None or kernel.role != "worker":
+    section = own.webhooks
+    if section is None or kernel.role != "worker":
         yield
         return
     from ._listener import Listener

@@ -19,7 +19,8 @@ _BODY_DEADLINE = 10.0
 
 class _Refused(Exception):
     def __init__(self, status: int, reason: str) -> None:
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 class Listener:
@@ -34,11 +35,14 @@ class Listener:
         try:
             status, answer = await self._accept(scope, receive)
         except _Refused as refusal:
-            status, answer = refusal.status, {"error": refusal.reason}
+            status = refusal.status
+            answer = {"error": refusal.reason}
         except InvalidInput as error:
-            status, answer = 400, {"error": str(error)}
+            status = 400
+            answer = {"error": str(error)}
         except LedgerError:
-            status, answer = 503, {"error": "the event could not be stored"}
+            status = 503
+            answer = {"error": "the event could not be stored"}
         headers = [] if answer is None else [(b"content-type", b"application/json")]
         headers += [(b"retry-after", b"1")] if status in (429, 503) else []
         await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -55,17 +59,21 @@ class Listener:
         if not scheme.is_signed(request := Request(headers, body, self._kernel.clock())):
             raise _Refused(401, "the signature is missing, wrong or too old")
         self._spend(route.path)  # only now, or strangers could use up a real sender's allowance
-        if (answer := scheme.handshake(request)) is not None:
+        answer = scheme.handshake(request)
+        if answer is not None:
             return 200, answer
-        if not (delivery := scheme.delivery(request)).id:
+        delivery = scheme.delivery(request)
+        if not delivery.id:
             raise _Refused(400, "the delivery id is missing")
         tokens = [re.sub(r"[^\w-]", "_", token, flags=re.ASCII) for token in delivery.kind if token]
         kept = {name: headers[name] for name in map(str.lower, route.headers) if name in headers}
-        subject, id = ".".join([route.subject, *tokens]), f"{route.subject}:{delivery.id}"
+        subject = ".".join([route.subject, *tokens])
+        id = f"{route.subject}:{delivery.id}"
         return scheme.accepted, scheme.receipt(await self._kernel.emit(subject, delivery.data, id=id, headers=kept))
 
     async def _body(self, receive: _Receive, declared: int) -> bytes:
-        body, more = bytearray(), True
+        body = bytearray()
+        more = True
         with anyio.move_on_after(_BODY_DEADLINE):
             while more and max(declared, len(body)) <= self._max_bytes:
                 message = await receive()
@@ -79,12 +87,14 @@ class Listener:
 
     def _spend(self, path: str) -> None:
         (left, then), now = self._allowance[path], anyio.current_time()
-        if (left := min(left + (now - then) * self._rate, max(self._rate, 1))) < 1:
+        left = min(left + (now - then) * self._rate, max(self._rate, 1))
+        if left < 1:
             raise _Refused(429, f"more than {self._rate:g} requests a second")
         self._allowance[path] = left - 1, now
 
 
 def _scheme(route: Route) -> Scheme:
-    if not (secret := os.environ.get(route.secret_env, "").strip()):
+    secret = os.environ.get(route.secret_env, "").strip()
+    if not secret:
         raise InvalidInput(f"set {route.secret_env} to the secret of {route.path}")
     return SCHEMES[route.scheme](route, secret)

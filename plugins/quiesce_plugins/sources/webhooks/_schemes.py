@@ -25,7 +25,9 @@ class Request:
     """`headers` has its names in lower case."""
 
     def __init__(self, headers: Mapping[str, str], body: bytes, now: float) -> None:
-        self.headers, self.body, self._now = headers, body, now
+        self.headers = headers
+        self.body = body
+        self._now = now
 
     @cached_property
     def data(self) -> Any:
@@ -145,7 +147,8 @@ class Slack(Scheme):
 
     def delivery(self, request: Request) -> Delivery:
         """A retry has its event's id. A command or a button has none, and is never the same twice."""
-        if command := request.text("command"):
+        command = request.text("command")
+        if command:
             kind = ["command", command.removeprefix("/")]
         else:
             kind = [request.text("event", "type") or request.text("type"), request.text("event", "subtype")]
@@ -163,7 +166,8 @@ class Configured(Scheme):
 
     def __init__(self, route: Route, secret: str) -> None:
         assert route.hmac
-        self._key, self._how = secret.encode(), route.hmac
+        self._key = secret.encode()
+        self._how = route.hmac
 
     def is_signed(self, request: Request) -> bool:
         how = self._how

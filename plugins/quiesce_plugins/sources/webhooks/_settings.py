@@ -57,5 +57,6 @@ class Section(msgspec.Struct):
 
     def __post_init__(self) -> None:
         paths = [route.path for route in self.routes]
-        if twice := [path for path in paths if paths.count(path) > 1]:
+        twice = [path for path in paths if paths.count(path) > 1]
+        if twice:
             raise ValueError(f'has two routes with the path "{twice[0]}"')

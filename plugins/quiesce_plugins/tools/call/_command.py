@@ -20,7 +20,8 @@ async def call(
     config: ConfigOption = None,
 ) -> None:
     """Make one tool call as a turn of its own, and print its result."""
-    if not isinstance(arguments := read_json(args, "ARGS"), dict):
+    arguments = read_json(args, "ARGS")
+    if not isinstance(arguments, dict):
         raise InvalidInput("""ARGS must be a JSON object, such as '{"a": 1}'""")
     async with open_kernel(config, role="caller") as kernel:
         if not any(tool in (name, found.meta.get("name")) for name, found in kernel.mounts.tools.items()):

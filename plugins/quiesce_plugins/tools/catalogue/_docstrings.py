@@ -22,7 +22,8 @@ def move_descriptions(docstring: str, schema: dict[str, Any]) -> tuple[str, dict
         found = docstring_parser.parse("\n" + docstring).params
     except docstring_parser.ParseError:
         return docstring, schema
-    properties, moved = dict(schema["properties"]), set(_MARKUP)
+    properties = dict(schema["properties"])
+    moved = set(_MARKUP)
     for parameter in found:
         text = " ".join((parameter.description or "").split())
         for name in map(str.strip, parameter.arg_name.split(",")):

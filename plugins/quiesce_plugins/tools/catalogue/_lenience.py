@@ -81,15 +81,18 @@ def _allowed(root: Schema, schema: Any, entered: tuple[int, ...]) -> frozenset[s
     """The JSON types that a schema leaves open."""
     if not isinstance(schema, Mapping) or id(schema) in entered:
         return _ALL
-    entered, allowed = (*entered, id(schema)), _ALL
+    entered = (*entered, id(schema))
+    allowed = _ALL
     if "type" in schema:
         named = set(types_of(schema))
         allowed &= named | ({"integer"} if "number" in named else set())
-    if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices:
         allowed &= {_name(choice) for choice in choices}
     for part in always(root, schema):
         allowed &= _allowed(root, part, entered)
-    if branches := _branches(schema):
+    branches = _branches(schema)
+    if branches:
         allowed &= {name for branch in branches for name in _allowed(root, branch, entered)}
     return allowed
 

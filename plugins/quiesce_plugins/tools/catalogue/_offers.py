@@ -59,7 +59,8 @@ class Offers:
 
     def offers(self, viewer: Viewer) -> Mapping[str, _Offer]:
         if viewer.mounts is not self._mounts or len(self._cached) > _CACHED:
-            self._mounts, self._cached = viewer.mounts, {}
+            self._mounts = viewer.mounts
+            self._cached = {}
             self._scopes = {tool.meta["scope"] for tool in viewer.mounts.tools.values() if "scope" in tool.meta}
         patterns = viewer.context.get(TOOLS)
         key = None if patterns is None else tuple(patterns), viewer.scope if viewer.scope in self._scopes else False
@@ -69,7 +70,8 @@ class Offers:
 
 
 def _build(viewer: Viewer, patterns: tuple[str, ...] | None) -> dict[str, _Offer]:
-    mounted, tools = viewer.mounts.tools, dict[str, Tool]()
+    mounted = viewer.mounts.tools
+    tools = dict[str, Tool]()
     for tool in mounted.values():
         if tool.kind == "tool" and tool.meta.get("scope", viewer.scope) == viewer.scope:
             wanted = tool.meta.get("name", tool.name)

@@ -39,7 +39,8 @@ class _Types:
             return self._object(schema, depth)
         if "$ref" in schema:
             return self.of(resolve(self._root, schema["$ref"]), depth)
-        if parts := schema.get("allOf"):
+        parts = schema.get("allOf")
+        if parts:
             return self.of(parts[0], depth) if len(parts) == 1 else self._one(schema, "object", depth, otherwise="Any")
         if "type" not in schema:
             return _union([self.of(branch, depth) for branch in schema.get("anyOf") or schema.get("oneOf") or ()])
@@ -89,7 +90,8 @@ def parameters(tool: Tool) -> dict[str, str]:
 
 def stub(alias: str, tool: Tool, offered: Schema) -> str:
     """`offered` is the schema as models get it, with the descriptions from the docstring."""
-    inputs, outputs = _Types(tool.input_schema, f"{alias}__in"), _Types(tool.output_schema, f"{alias}__out")
+    inputs = _Types(tool.input_schema, f"{alias}__in")
+    outputs = _Types(tool.output_schema, f"{alias}__out")
     properties, required = members(tool.input_schema, tool.input_schema)
     declared = [
         f"{key}: {inputs.of(properties.get(name))}{'' if name in required else ' = ...'}"

@@ -15,7 +15,8 @@ class Settings(msgspec.Struct):
 
 @lifespan
 def mount_tools(plugin: Plugin, config: Config, own: Settings, secrets: Secrets) -> None:
-    section, tools = own.tools, []
+    section = own.tools
+    tools = []
     for name, rooted in (("files", section.files), ("shell", section.shell)):
         if rooted and not (rooted.root or config.root).is_dir():
             raise config.error(f"tools.{name}", f"has the root {rooted.root}, which is not a folder")

@@ -110,7 +110,8 @@ async def _page(url: "URL", response: "Response", most: int) -> Page | Image:
         raise CallError(f"{url} is {kind}, which is not text", retry=False)
     # Unpacked here, with a limit, since a small body can unpack to gigabytes.
     packed = response.headers.get("content-encoding", "").lower() == "gzip"
-    body, unpacker = bytearray(), zlib.decompressobj(wbits=31)
+    body = bytearray()
+    unpacker = zlib.decompressobj(wbits=31)
     async for chunk in response.aiter_raw():
         body += unpacker.decompress(chunk, most + 1 - len(body)) if packed else chunk
         if len(body) > most or unpacker.eof:
@@ -119,7 +120,8 @@ async def _page(url: "URL", response: "Response", most: int) -> Page | Image:
         raise CallError(f'{url} is a document of more than "max_bytes" ({most:,}), and half is of no use', retry=False)
     if media_type:
         return document(bytes(body), media_type, url.path)
-    data, text = bytes(body[:most]), None
+    data = bytes(body[:most])
+    text = None
     with suppress(LookupError):
         text = data.decode(response.charset_encoding, "replace") if response.charset_encoding else None
     if "html" in kind:

@@ -42,7 +42,8 @@ def file_tools(settings: Files, config: Config) -> list[Any]:
     @tool(effect="none", meta=_LOCAL)
     def read_file(turn: Turn, path: str, start: Count = 1, lines: Count | None = None) -> str:
         """Read a text file in the workspace, or some lines of it from the line `start`. It also shows you a PDF."""
-        if media_type := document_type(path):
+        media_type = document_type(path)
+        if media_type:
             return cast(str, for_a_model(turn, document(workspace.read_bytes(path), media_type, path)))
         return "".join(islice(_lines(workspace.read(path)), start - 1, lines and start - 1 + lines))
 
@@ -60,7 +61,8 @@ def file_tools(settings: Files, config: Config) -> list[Any]:
             text = workspace.read(path)
             if old not in text and "\r\n" in text:
                 old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
-            if not (count := text.count(old)):
+            count = text.count(old)
+            if not count:
                 raise refusal(f'"{path}" does not hold that text. It may have changed: read it again.', "conflict")
             if count > 1 and not every:
                 raise refusal(f'"{path}" holds that text {count} times: give more of it, or set every')
@@ -78,14 +80,17 @@ def file_tools(settings: Files, config: Config) -> list[Any]:
         """Find the lines that match a regular expression, in the text files that match the pattern `files`."""
         import regex  # unlike re, it can be given a time limit
 
-        found, deadline = list[Match](), time.monotonic() + _GREP_SECONDS
+        found = list[Match]()
+        deadline = time.monotonic() + _GREP_SECONDS
         try:
             search = regex.compile(pattern).search
             for path in workspace.find(files):
                 for number, line in enumerate(_lines(_text_or_nothing(workspace, path)), 1):
-                    if (left := deadline - time.monotonic()) <= 0:
+                    left = deadline - time.monotonic()
+                    if left <= 0:
                         raise TimeoutError
-                    if search(line := line.rstrip("\r\n"), timeout=left, concurrent=True):
+                    line = line.rstrip("\r\n")
+                    if search(line, timeout=left, concurrent=True):
                         if len(found) == limit:
                             return Matches(found, True)
                         found.append(Match(path, number, line[:_LONGEST_LINE]))

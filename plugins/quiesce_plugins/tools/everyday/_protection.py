@@ -45,7 +45,8 @@ class Protection:
     def why_closed(self, real: Path) -> str | None:
         """Why a file may be neither read nor written."""
         names = [part.lower() for part in real.relative_to(self._root).parts]
-        if folders := CLOSED_FOLDERS.intersection(names):
+        folders = CLOSED_FOLDERS.intersection(names)
+        if folders:
             return f"is in {min(folders)}, which is closed to these tools"
         name = real.name.lower()
         is_secret = any(fnmatchcase(name, pattern) for pattern in _SECRET_FILES) and not name.endswith(_SAMPLES)

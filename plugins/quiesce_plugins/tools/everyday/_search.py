@@ -32,7 +32,8 @@ class _Answer(msgspec.Struct):
 
 
 def search_tool(settings: Search, secrets: Secrets) -> Any:
-    key, url = secrets.expand(settings.key or ""), secrets.expand(settings.url or _URLS[settings.provider])
+    key = secrets.expand(settings.key or "")
+    url = secrets.expand(settings.url or _URLS[settings.provider])
 
     def request(query: str, limit: int) -> dict[str, Any]:
         bearer = {"authorization": f"Bearer {key}"} if key else {}
@@ -54,7 +55,8 @@ def search_tool(settings: Search, secrets: Secrets) -> Any:
             with anyio.fail_after(settings.timeout):
                 async with httpx2.AsyncClient(timeout=None, headers={"accept": "application/json"}) as client:
                     response = await client.request(url=url, **request(query, limit))
-            if (status := response.status_code) != 200:
+            status = response.status_code
+            if status != 200:
                 raise CallError(f"{failed} with status {status}", retry=status == 429 or status >= 500)
             answer = msgspec.json.decode(response.content, type=_Answer)
         except (httpx2.HTTPError, TimeoutError) as error:

@@ -28,14 +28,16 @@ class Finished(msgspec.Struct):
 
 class _Output:
     def __init__(self) -> None:
-        self._kept, self._dropped = bytearray(), 0
+        self._kept = bytearray()
+        self._dropped = 0
         self.ended = anyio.Event()
 
     async def read(self, process: Process) -> None:
         assert process.stdout
         async for chunk in process.stdout:
             self._kept += chunk
-            if (excess := len(self._kept) - 2 * _KEPT) > 0:
+            excess = len(self._kept) - 2 * _KEPT
+            if excess > 0:
                 del self._kept[_KEPT : _KEPT + excess]
                 self._dropped += excess
         self.ended.set()
@@ -55,7 +57,8 @@ def shell_tool(settings: Shell, root: Path, secrets: Secrets) -> Any:
         process = await anyio.open_process(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, cwd=root, env=env, start_new_session=True
         )
-        output, status = _Output(), None
+        output = _Output()
+        status = None
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(output.read, process)

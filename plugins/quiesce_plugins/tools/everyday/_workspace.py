@@ -33,7 +33,8 @@ class Workspace:
         # At a loop of links realpath gives up, and leaves the rest of the path unresolved.
         if not real.is_relative_to(self.root) or real != Path(os.path.realpath(real)):
             raise refusal(f'"{path}" is outside the workspace', "denied")
-        if why := self._protection.why_closed(real):
+        why = self._protection.why_closed(real)
+        if why:
             raise refusal(f'"{path}" {why}', "denied")
         return real
 
@@ -54,7 +55,8 @@ class Workspace:
         """All or nothing, keeping the file's mode."""
         with _explained(path):
             real = self.resolve(path)
-            if why := self._protection.why_read_only(real):
+            why = self._protection.why_read_only(real)
+            if why:
                 raise refusal(f'"{path}" {why}', "denied")
             if real.exists() and not real.is_file():
                 raise refusal(f'"{path}" is not a file')

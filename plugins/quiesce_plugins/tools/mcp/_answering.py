@@ -24,7 +24,9 @@ class Answering:
     """One request of a call."""
 
     def __init__(self, follower: Follower, context: ServerRequestContext[Any], ticket: Ticket) -> None:
-        self._follower, self._context, self._ticket = follower, context, ticket
+        self._follower = follower
+        self._context = context
+        self._ticket = ticket
         has = context.session.client_capabilities or types.ClientCapabilities()
         self._is_modern = context.protocol_version >= "2026"
         self._has_tasks = self._is_modern and EXTENSION in (has.extensions or {})
@@ -43,7 +45,8 @@ class Answering:
                 await self._follower.cancel(self._ticket)
 
     async def _wait(self, stream: Stream) -> Any:
-        ticket, progress = self._ticket, Progress(self._context.session.report_progress)
+        ticket = self._ticket
+        progress = Progress(self._context.session.report_progress)
         began = anyio.current_time()
         while not isinstance(found := await self._follower.look(stream, progress), Committed | Failed):
             waited = anyio.current_time() - began

@@ -35,8 +35,12 @@ class _Note(msgspec.Struct):
 
 class Exchange:
     def __init__(self, turn: Turn, servers: Servers, server: str, tool: str, args: dict[str, Any], effect: str) -> None:
-        self._turn, self._servers, self._server = turn, servers, server
-        self._tool, self._args, self._effect = tool, args, effect
+        self._turn = turn
+        self._servers = servers
+        self._server = server
+        self._tool = tool
+        self._args = args
+        self._effect = effect
         self._note: _Note = convert(turn.paused or {}, _Note)
         self._answers: list[types.ElicitResult] = []
 
@@ -51,7 +55,8 @@ class Exchange:
 
     async def _get_answers(self) -> None:
         """After a park all are asked again, in their order, and the journal answers the earlier ones."""
-        if unanswered := self._note.asked[len(self._answers) :]:
+        unanswered = self._note.asked[len(self._answers) :]
+        if unanswered:
             async with self._turn.pause(msgspec.to_builtins(self._note)):
                 for question in unanswered:
                     self._answers.append(await ask(self._turn, self._server, self._tool, question))
@@ -92,7 +97,8 @@ class Exchange:
                 self._tool, self._args, input_responses=answers or None, request_state=state, allow_input_required=True
             )
 
-        connection, pending = self._servers.connection(self._server, self._turn.scope), Pending(self._turn.session)
+        connection = self._servers.connection(self._server, self._turn.scope)
+        pending = Pending(self._turn.session)
         self._servers.start(pending.run, partial(connection.request, send, pending, self._effect))
         return await self._follow(pending)
 
@@ -126,11 +132,14 @@ class Exchange:
         self, by: Literal["result", "request", "error"], questions: dict[str, Question], state: str | None = None
     ) -> None:
         note = self._note
-        note.by, note.state, note.open = by, state, {}
+        note.by = by
+        note.state = state
+        note.open = {}
         for key, params in questions.items():
             shown = {"message", "requested_schema", "url"}
             question = params.model_dump(mode="json", include=shown, exclude_none=True)
-            if known := [place for place in note.spare if note.asked[place] == question]:
+            known = [place for place in note.spare if note.asked[place] == question]
+            if known:
                 note.spare.remove(known[0])
                 note.open[key] = known[0]
             else:

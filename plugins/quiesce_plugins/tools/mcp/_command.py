@@ -35,7 +35,8 @@ Scope = Annotated[str | None, typer.Option(help="Whose login it is, for a server
 async def list_(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     """Connect to each server, and show how many tools it has or why it has none. Exits 1 if one is down."""
     async with open_kernel(config, role="inspector") as kernel:
-        if not (servers := kernel.mounts.services(Servers).get("mcp_servers")):
+        servers = kernel.mounts.services(Servers).get("mcp_servers")
+        if not servers:
             raise InvalidInput('the plugin "mcp" is not active: see `quiesce plugins`')
         origins = [tool.meta["mcp"]["server"] for tool in kernel.mounts.tools.values() if "mcp" in tool.meta]
         rows = [

@@ -20,13 +20,16 @@ from ._transport import Line, needs_login
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
 _LOOK_FOR_LOGIN = 0.5
 logger = logging.getLogger("quiesce")
 
 
 async def every_page(fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
-    items, cursor, seen = [], None, set[str | None]()
+    items = []
+    cursor = None
+    seen = set[str | None]()
     while cursor not in seen:
         seen.add(cursor)
         page = await fetch(cursor=cursor)
@@ -37,7 +40,8 @@ async def every_page(fetch: Callable[..., Awaitable[Any]], field: str) -> list[A
 
 class Connection:
     def __init__(self, name: str, server: Server, line: Line) -> None:
-        self.name, self.server = name, server
+        self.name = name
+        self.server = server
         self.tools: list[types.Tool] = []
         self.capabilities = types.ServerCapabilities()
         self.tried = anyio.Event()
@@ -62,7 +66,9 @@ class Connection:
                 problem += await self._line.explain(error, self.server.start_timeout)
                 if problem != self.problem:
                     logger.error("%s", problem)
-                self._client, self.problem, self._needs_login = None, problem, needs_login(error)
+                self._client = None
+                self.problem = problem
+                self._needs_login = needs_login(error)
             if up.is_set():
                 pause = _FIRST_PAUSE  # calls that wait go on waiting, for the next connection
             else:
@@ -89,7 +95,8 @@ class Connection:
         if self._client is None:
             self._look.set()
             await self._tried.wait()
-        if (client := self._client) is None:
+        client = self._client
+        if client is None:
             problem = self.problem or f'MCP server "{self.name}" is reconnecting'
             raise CallError(problem, code="unavailable", retry=not self._needs_login)
         try:
@@ -127,8 +134,10 @@ class Connection:
                     self.tools = await every_page(client.list_tools, "tools") if self.capabilities.tools else []
                     self._check_alive()
                     on_listed()
-                    limit.deadline, self._client = math.inf, client
-                    self.problem, self._needs_login = "", False
+                    limit.deadline = math.inf
+                    self._client = client
+                    self.problem = ""
+                    self._needs_login = False
                     up.set()
                     self._note_try()
                     await self._look.wait()

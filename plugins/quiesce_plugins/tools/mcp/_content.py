@@ -24,7 +24,8 @@ def error_result(text: str) -> types.CallToolResult:
 
 
 def _result(value: Any) -> types.CallToolResult:
-    if blocks := _images(value):
+    blocks = _images(value)
+    if blocks:
         return types.CallToolResult(content=blocks)
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     structured: dict[str, Any] = {"structured_content": value} if isinstance(value, dict) else {}

@@ -107,7 +107,8 @@ def _server(entry: Any, folders: dict[str, str]) -> tuple[Server, list[str]]:
     own = {ours: entry[key] for ours, keys in _SPELLINGS.items() for key in keys if entry.get(key) not in _EMPTY}
     known = {key for keys in _SPELLINGS.values() for key in keys}
     unknown = [f'"{key}"' for key in entry if key not in known and not _IGNORED.fullmatch(key)]
-    kind, timeout = str(own.pop("type", "")).strip().lower(), own.pop("timeout", None)
+    kind = str(own.pop("type", "")).strip().lower()
+    timeout = own.pop("timeout", None)
     if kind in ("ws", "websocket", "sdk"):
         raise ValueError(f'its type is "{kind}", and only stdio, http and sse are spoken')
     if "command" in own and "url" in own and kind:
@@ -143,9 +144,11 @@ def _command_line(command: Any, args: Any) -> list[Any]:
 
 def _oauth(theirs: dict[str, Any]) -> dict[str, Any]:
     oauth = {ours: theirs[key] for key, ours in _OAUTH.items() if key in theirs}
-    if scopes := theirs.get("scopes") or theirs.get("scope"):
+    scopes = theirs.get("scopes") or theirs.get("scope")
+    if scopes:
         oauth["scopes"] = scopes.split() if isinstance(scopes, str) else scopes
-    if port := theirs.get("callbackPort"):
+    port = theirs.get("callbackPort")
+    if port:
         oauth.setdefault("redirect_uri", f"http://localhost:{port}/callback")
     return oauth
 
@@ -169,7 +172,8 @@ def _as_text(value: Any, folders: dict[str, str]) -> Any:
 
     def reference(found: re.Match[str]) -> str:
         name = (found[1] or found[2]).removeprefix("env:")
-        if asked := re.fullmatch(r"(?:input:|user_config\.)(.*)", name):  # another client would ask its user
+        asked = re.fullmatch(r"(?:input:|user_config\.)(.*)", name)
+        if asked:  # another client would ask its user
             return "${" + re.sub(r"\W", "_", asked[1]).upper() + "}"
         return folders.get(name, f"${{{name}}}")
 

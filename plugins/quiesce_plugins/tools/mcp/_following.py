@@ -38,11 +38,16 @@ class Progress:
     """Tells the client what its call is doing. Many clients go on waiting only while they hear something."""
 
     def __init__(self, report: Callable[[float, float | None, str | None], Awaitable[None]]) -> None:
-        self._report, self._count, self._message, self._at = report, 0, "working", anyio.current_time()
+        self._report = report
+        self._count = 0
+        self._message = "working"
+        self._at = anyio.current_time()
 
     async def say(self, message: str | None = None) -> None:
         if message not in (None, self._message) or anyio.current_time() > self._at + _HEARTBEAT:
-            self._count, self._message, self._at = self._count + 1, message or self._message, anyio.current_time()
+            self._count = self._count + 1
+            self._message = message or self._message
+            self._at = anyio.current_time()
             await self._report(self._count, None, self._message)
 
     async def show(self, output: Output) -> None:
@@ -54,7 +59,9 @@ class Progress:
 
 class Follower:
     def __init__(self, kernel: Kernel, scope: str | None, client_approves: bool) -> None:
-        self._kernel, self._scope, self._client_approves = kernel, scope, client_approves
+        self._kernel = kernel
+        self._scope = scope
+        self._client_approves = client_approves
         self.prefix = f"mcp/{scope or ''}/"  # of its sessions, so that a client cannot read or join any other
 
     async def ticket(self, text: str) -> Ticket:
@@ -92,18 +99,22 @@ class Follower:
 
     def elicitation(self, question: Question) -> types.ElicitRequestFormParams:
         if not self.is_for_client(question):
-            message, form = f"{waiting_for(question)} Accept to go on waiting, or decline to withdraw it.", _NOTHING
+            message = f"{waiting_for(question)} Accept to go on waiting, or decline to withdraw it."
+            form = _NOTHING
         elif question.kind == "approval":
-            message, form = f"Allow {question.tool} {msgspec.json.encode(question.args).decode()}?", _NOTHING
+            message = f"Allow {question.tool} {msgspec.json.encode(question.args).decode()}?"
+            form = _NOTHING
         else:
-            message, form = str(question.args.get("question")), question.args.get("form", _TEXT)
+            message = str(question.args.get("question"))
+            form = question.args.get("form", _TEXT)
         return types.ElicitRequestFormParams(message=message, requested_schema=form)
 
     async def answer(self, ticket: Ticket, responses: Mapping[str, Any]) -> None:
         """Only a question of this call's own session can be answered."""
         for desk in self._kernel.mounts.services(Approvals).values():
             for question in await desk.pending(ticket.session):
-                if isinstance(response := responses.get(question.id), types.ElicitResult):
+                response = responses.get(question.id)
+                if isinstance(response, types.ElicitResult):
                     with suppress(InvalidInput):  # someone else has answered
                         await self._answer(desk, question, response)
 

@@ -16,16 +16,19 @@ _Content = dict[str, str | int | float | bool | list[str]]
 
 async def ask(turn: Turn, server: str, tool: str, question: dict[str, Any]) -> types.ElicitResult:
     """One with nothing to fill in is an approval. An answer that does not fit is asked for again, with the reason."""
-    if not (desk := turn.mounts.services(Approvals).get("approvals")):
+    desk = turn.mounts.services(Approvals).get("approvals")
+    if not desk:
         raise CallError(f'MCP server "{server}" has a question, and the plugin "approvals" is not active', retry=False)
-    name, form = _mounted_name(turn, server, tool), question.get("requested_schema", {})
+    name = _mounted_name(turn, server, tool)
+    form = question.get("requested_schema", {})
     shown = {"question": question["message"], "server": server}
     if not form.get("properties"):
         verdict = await desk.ask(
             turn, "approval", name, shown | ({"url": question["url"]} if "url" in question else {})
         )
         return _unanswered(verdict) or types.ElicitResult(action="accept", content=None if "url" in question else {})
-    if len(fields := form["properties"]) > 1:  # for those who are shown only the text
+    fields = form["properties"]
+    if len(fields) > 1:  # for those who are shown only the text
         named = (f"{name} (needed)" if name in form.get("required", ()) else name for name in fields)
         shown["question"] += f"\nFields: {', '.join(named)}"
     asked = shown["question"]
@@ -61,7 +64,8 @@ def _filled(turn: Turn, form: dict[str, Any], verdict: Verdict) -> Any:
         if len(needed) != 1:
             raise InvalidInput(f"give a JSON object with {', '.join(needed)}")
         answer = {needed[0]: answer}
-    if unknown := answer.keys() - fields.keys():
+    unknown = answer.keys() - fields.keys()
+    if unknown:
         raise InvalidInput(f'there is no field "{min(unknown)}"')
     content = defaults | {name: _as_typed(value, fields[name]) for name, value in answer.items() if value is not None}
     for lenience in turn.mounts.services(Lenience).values():

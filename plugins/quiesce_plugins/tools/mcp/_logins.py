@@ -23,7 +23,11 @@ _NAME = "quiesce"
 
 class ServerLogins:
     def __init__(self, kernel: Kernel, config: Config, servers: dict[str, Server], key: str, secrets: Secrets) -> None:
-        self._kernel, self._config, self._servers, self._key, self._secrets = kernel, config, servers, key, secrets
+        self._kernel = kernel
+        self._config = config
+        self._servers = servers
+        self._key = key
+        self._secrets = secrets
         self._apps: dict[str | None, oauth.OAuthApp] = {}  # by the address of the client's metadata
         self._issuers: dict[str, str] = {}
 
@@ -32,7 +36,8 @@ class ServerLogins:
 
         if server not in self._servers:
             raise InvalidInput(f'there is no MCP server "{server}".{suggest(server, self._servers)}')
-        if not (url := self._servers[server].url):
+        url = self._servers[server].url
+        if not url:
             raise InvalidInput(f'"{server}" is a command, and only a server with a "url" has a login')
         if scope is not None and not self._servers[server].oauth.per_scope:
             raise InvalidInput(f'all scopes share the login of "{server}": set oauth.per_scope to give each its own')
@@ -41,10 +46,12 @@ class ServerLogins:
 
     async def start(self, server: str, *, scope: str | None, browser: str, redirect_uri: str | None = None) -> str:
         auth = self._interactive(server, scope)
-        if not (redirect_uri := self._servers[server].oauth.redirect_uri or redirect_uri):
+        redirect_uri = self._servers[server].oauth.redirect_uri or redirect_uri
+        if not redirect_uri:
             raise InvalidInput(f'set oauth.redirect_uri of "{server}" to the page that calls finish()')
         with _explained():
-            challenge, back = await self._refusal(auth, scope), self._secrets.expand(redirect_uri)
+            challenge = await self._refusal(auth, scope)
+            back = self._secrets.expand(redirect_uri)
             return (await auth.start_authorization(challenge, session_id=browser, redirect_uri=back)).url
 
     async def finish(self, url: str, *, scope: str | None, browser: str) -> str:
@@ -98,7 +105,8 @@ class ServerLogins:
         from ._tokens import Steps, TokenStore
 
         if metadata_url not in self._apps:
-            key, key_file = self._secrets.expand(self._key), self._config.root / ".quiesce" / "mcp.key"
+            key = self._secrets.expand(self._key)
+            key_file = self._config.root / ".quiesce" / "mcp.key"
             store = TokenStore(self._kernel, key, key_file, lasting=not self._config.url.startswith("memory:"))
             self._apps[metadata_url] = OAuthApp(
                 _NAME, store=store, client_metadata_url=metadata_url, server_settings=self._settings, steps=Steps(store)
@@ -108,7 +116,9 @@ class ServerLogins:
     async def _settings(self, context: "oauth.AuthContext") -> "oauth.ServerSettings":
         from mcp.client import oauth
 
-        own, expand, client = self._servers[str(context.account)].oauth, self._secrets.expand, None
+        own = self._servers[str(context.account)].oauth
+        expand = self._secrets.expand
+        client = None
         if own.client_id:
             client_id = expand(own.client_id)
             client = oauth.RegisteredClient(
@@ -144,7 +154,8 @@ async def _assertion(client_id: str, private_key: str, audience: str) -> str:
     from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
     from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-    is_rsa, now = isinstance(load_pem_private_key(private_key.encode(), None), RSAPrivateKey), int(time.time())
+    is_rsa = isinstance(load_pem_private_key(private_key.encode(), None), RSAPrivateKey)
+    now = int(time.time())
     claims = {"iss": client_id, "sub": client_id, "aud": audience, "iat": now, "exp": now + 60, "jti": uuid.uuid4().hex}
     return jwt.encode(claims, private_key, "RS256" if is_rsa else "ES256")
 

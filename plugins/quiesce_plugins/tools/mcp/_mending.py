@@ -18,7 +18,8 @@ _LISTS: dict[str, tuple[str, Any]] = {
 
 class Mender:
     def __init__(self, warn: Callable[[str], None], redact: Callable[[str], str]) -> None:
-        self._warn, self._redact = warn, redact
+        self._warn = warn
+        self._redact = redact
 
     async def __call__(self, message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
         result = await call_next(message)
@@ -41,7 +42,8 @@ class Mender:
         try:
             kind.model_validate(entry, by_name=False)
         except ValidationError as error:
-            name, first = entry.get("name") if isinstance(entry, dict) else entry, error.errors()[0]
+            name = entry.get("name") if isinstance(entry, dict) else entry
+            first = error.errors()[0]
             self._warn(f'left out "{name!s:.80}": {".".join(map(str, first["loc"]))}: {first["msg"]}')
             return False
         return True
@@ -58,7 +60,8 @@ def _with_object_schemas(tool: Any) -> Any:
     """Servers leave out the `type` that the protocol demands, or the whole schema of a tool with no arguments."""
     if not isinstance(tool, dict):
         return tool
-    schema, output = tool.get("inputSchema") or {}, tool.get("outputSchema")
+    schema = tool.get("inputSchema") or {}
+    output = tool.get("outputSchema")
     if isinstance(schema, dict):
         schema = {key: value for key, value in schema.items() if value is not None} | {"type": "object"}
     mended = {key: value for key, value in tool.items() if value is not None} | {"inputSchema": schema}

@@ -25,14 +25,17 @@ _TEXT = {"type": "string"}
 
 class Mounter:
     def __init__(self, plugin: Plugin, schemas: Schemas, servers: Servers) -> None:
-        self._plugin, self._schemas, self._servers = plugin, schemas, servers
+        self._plugin = plugin
+        self._schemas = schemas
+        self._servers = servers
         self._connections = servers.shared.values()
         self._undo: list[Callable[[], None]] = []
         self._listed: object = None
 
     def remount(self) -> None:
         """All servers, in the config's order, so that no name depends on which one answered first."""
-        if (listed := [(each.tools, each.capabilities) for each in self._connections]) == self._listed:
+        listed = [(each.tools, each.capabilities) for each in self._connections]
+        if listed == self._listed:
             return
         while self._undo:
             self._undo.pop()()

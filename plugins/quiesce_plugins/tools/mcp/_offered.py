@@ -20,6 +20,7 @@ class OfferedCall(msgspec.Struct):
 @handler(name=HANDLER, retries=0)
 async def call_offered(turn: Turn, event: Event) -> Any:
     call = event.data_as(OfferedCall)
-    if tool := turn.mounts.tools.get(call.tool):
+    tool = turn.mounts.tools.get(call.tool)
+    if tool:
         turn = for_model(turn, tool)
     return await turn.with_context(**{TOOLS: call.reach}).call(call.tool, call.args)

@@ -31,7 +31,9 @@ class Pending:
         self.outcome: Any = None  # its result or its error, once it has ended
         self._steps: asyncio.Queue[Any] = asyncio.Queue()
         self._answer: asyncio.Future[types.ElicitResult | None] | None = None
-        self._life, self._limit, self._timeout = anyio.CancelScope(), anyio.CancelScope(), 0.0
+        self._life = anyio.CancelScope()
+        self._limit = anyio.CancelScope()
+        self._timeout = 0.0
 
     @property
     def is_asking(self) -> bool:
@@ -104,8 +106,10 @@ class Pending:
 
 async def note_response(response: httpx2.Response) -> None:
     """The SDK turns every HTTP error into the same one. After a success, what follows is about other messages."""
-    if (pending := _current.get()) and response.request.method == "POST" and not 200 <= pending.status < 300:
-        pending.status, pending.headers = response.status_code, response.headers
+    pending = _current.get()
+    if pending and response.request.method == "POST" and not 200 <= pending.status < 300:
+        pending.status = response.status_code
+        pending.headers = response.headers
 
 
 class InFlight(list[Pending]):

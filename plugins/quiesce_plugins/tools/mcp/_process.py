@@ -25,7 +25,10 @@ _CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.Incomplet
 
 class Child:
     def __init__(self, command: list[str], env: dict[str, str], cwd: Path, on_end: Callable[[], None]) -> None:
-        self._command, self._env, self._cwd, self._on_end = command, env, cwd, on_end
+        self._command = command
+        self._env = env
+        self._cwd = cwd
+        self._on_end = on_end
         self.ending = ""
         self.stderr = b""
 

@@ -27,11 +27,13 @@ def for_a_program(result: types.CallToolResult, is_typed: bool) -> Any:
 
 def for_a_model(result: types.CallToolResult) -> Any:
     """All of it, and nothing twice."""
-    typed, named = result.structured_content, [part for block in result.content for part in _named(block)]
+    typed = result.structured_content
+    named = [part for block in result.content for part in _named(block)]
     if typed is None:
         return _joined(named)
     nodes = list(_nodes(typed))
-    if not (parts := [part for part in named if not (isinstance(part, Text) and _is_among(part.text, nodes))]):
+    parts = [part for part in named if not (isinstance(part, Text) and _is_among(part.text, nodes))]
+    if not parts:
         return typed
     if any(isinstance(part, Text) and _quotes(part.text, typed) for part in parts):
         return _joined(parts)
@@ -111,7 +113,8 @@ def _part(block: Any) -> Text | Image:
     if media_type.startswith("image/") and not _TEXTUAL.match(media_type):
         return Image(media_type, data)
     name = unquote(str(getattr(block, "uri", "")))
-    kind, size = document_type(name, getattr(block, "mime_type", None) or ""), len(data) * 3 // 4
+    kind = document_type(name, getattr(block, "mime_type", None) or "")
+    size = len(data) * 3 // 4
     if kind and 0 < size <= LARGEST_DOCUMENT:
         return document(base64.b64decode(data), kind, name)
     if _TEXTUAL.match(media_type):

@@ -73,7 +73,8 @@ class Offering:
                 raise InvalidInput(f'there is no agent "{agent}"')
         if self.gateway and (absent := _GATEWAY.keys() - self.kernel.mounts.tools.keys()):
             raise InvalidInput(f'a gateway needs the tool "{min(absent)}", whose plugin is disabled')
-        if clash := self._agents().keys() & self._offers().keys():
+        clash = self._agents().keys() & self._offers().keys()
+        if clash:
             raise InvalidInput(f'"{min(clash)}" would name both a tool and an agent: offer only one of them')
         server = _Server(
             "quiesce",
@@ -129,14 +130,18 @@ class Offering:
             return await Answering(self._follower, context, ticket).response(stream)
 
     async def _send(self, params: types.CallToolRequestParams) -> Ticket:
-        args, session = params.arguments or {}, secrets.token_hex(8)
+        args = params.arguments or {}
+        session = secrets.token_hex(8)
         data: Any
-        if agent := self._agents().get(params.name):
+        agent = self._agents().get(params.name)
+        if agent:
             question = convert(args, _Question)
             session = f"{agent}/{question.conversation}" if question.conversation else session
-            handler, data = agent_handler(agent), question.prompt
+            handler = agent_handler(agent)
+            data = question.prompt
         elif offer := self._offers().get(params.name):
-            handler, data = HANDLER, OfferedCall(offer.tool.name, args, self._reach())
+            handler = HANDLER
+            data = OfferedCall(offer.tool.name, args, self._reach())
         else:
             raise MCPError(types.INVALID_PARAMS, f'there is no tool "{params.name}"')
         session, turn = await self.kernel.send(handler, data, session=self._follower.prefix + session, scope=self.scope)
@@ -162,7 +167,9 @@ class Offering:
         while True:
             await anyio.sleep(_LOOK)
             if mounts is not self.kernel.mounts:
-                before, mounts, listed = listed, self.kernel.mounts, self._listed()
+                before = listed
+                mounts = self.kernel.mounts
+                listed = self._listed()
                 if listed != before:
                     await self._changes.publish(ToolsListChanged())
 

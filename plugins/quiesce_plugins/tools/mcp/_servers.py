@@ -31,7 +31,10 @@ class Servers:
     ) -> None:
         self.logins = ServerLogins(kernel, config, wanted, key, secrets)
         self.shared: dict[str, Connection] = {}
-        self._root, self._wanted, self._secrets, self._tasks = config.root, wanted, secrets, tasks
+        self._root = config.root
+        self._wanted = wanted
+        self._secrets = secrets
+        self._tasks = tasks
         self._scoped: dict[tuple[str, str], Connection] = {}
         self._held: dict[str, Pending] = {}
 

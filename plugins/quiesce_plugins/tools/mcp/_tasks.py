@@ -25,7 +25,8 @@ class _Params(types.RequestParams):
 
 
 def as_task(ticket: Ticket, status: str, *, is_modern: bool = True) -> dict[str, Any]:
-    created, now = datetime.fromtimestamp(ticket.created, UTC), datetime.now(UTC)
+    created = datetime.fromtimestamp(ticket.created, UTC)
+    now = datetime.now(UTC)
     times = {"createdAt": _stamp(created), "lastUpdatedAt": _stamp(now)}
     lasting = {"ttlMs": None, "pollIntervalMs": _POLL} if is_modern else {"ttl": None, "pollInterval": _POLL}
     return {"taskId": ticket.text, "status": status, **times, **lasting}
@@ -42,7 +43,8 @@ def _plain(model: Any) -> dict[str, Any]:
 
 class Tasks:
     def __init__(self, follower: Follower, send: Callable[[types.CallToolRequestParams], Awaitable[Ticket]]) -> None:
-        self._follower, self._send = follower, send
+        self._follower = follower
+        self._send = send
 
     def add_to(self, server: Server[Any]) -> None:
         server.extensions[EXTENSION] = {}
@@ -52,7 +54,8 @@ class Tasks:
             server.add_request_handler(f"tasks/{name}", _Params, handler)
 
     async def _get(self, context: _Context, params: _Params) -> dict[str, Any]:
-        ticket, is_modern = await self._follower.ticket(params.task_id), context.protocol_version > _EARLIER
+        ticket = await self._follower.ticket(params.task_id)
+        is_modern = context.protocol_version > _EARLIER
         async with self._follower.follow(ticket) as stream:
             found = await self._follower.look(stream)
         if isinstance(found, Failed) and found.cancelled:

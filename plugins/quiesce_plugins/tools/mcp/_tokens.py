@@ -18,7 +18,8 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthSteps, StepContext
 from quiesce import InvalidInput, Kernel
 from quiesce.contracts.keys import scope_prefix
 
-_LOGINS, _STARTED = "mcp/logins", "mcp/started"
+_LOGINS = "mcp/logins"
+_STARTED = "mcp/started"
 _NONCE = 12
 _SHORTEST_KEY = 32
 _OF_A_SCOPE = "scope:"
@@ -42,7 +43,10 @@ class TokenStore:
         if key and len(key) < _SHORTEST_KEY:
             raise InvalidInput(f'"key" of [mcp] must be {_SHORTEST_KEY} or more random characters')
         self.is_a_copy = False
-        self._kernel, self._key, self._key_file, self._lasting = kernel, key, key_file, lasting
+        self._kernel = kernel
+        self._key = key
+        self._key_file = key_file
+        self._lasting = lasting
         self._warned = False
 
     async def get(self, key: StoreKey, /) -> str | None:

@@ -45,8 +45,12 @@ class Line:
     def __init__(
         self, name: str, server: Server, root: Path, secrets: Secrets, logins: ServerLogins, scope: str | None
     ) -> None:
-        self._name, self._server, self._root, self._secrets = name, server, root, secrets
-        self._logins, self._scope = logins, scope
+        self._name = name
+        self._server = server
+        self._root = root
+        self._secrets = secrets
+        self._logins = logins
+        self._scope = scope
         self._child: Child | None = None
         self._auth: UserAuth | None = None
         self._from_file: list[str] = []  # secrets that only this server is given, so that only it could repeat them
@@ -58,7 +62,8 @@ class Line:
 
     async def open(self, stack: AsyncExitStack, on_end: Callable[[], None]) -> Any:
         """A transport for the SDK's client."""
-        server, expand = self._server, self._secrets.expand
+        server = self._server
+        expand = self._secrets.expand
         self._child = None
         if server.command:
             env = self._read_env_file() | {name: expand(value) for name, value in server.env.items()}
@@ -81,7 +86,8 @@ class Line:
     def _read_env_file(self) -> dict[str, str]:
         if not self._server.env_file:
             return {}
-        if not (path := self._root / self._secrets.expand(self._server.env_file)).is_file():
+        path = self._root / self._secrets.expand(self._server.env_file)
+        if not path.is_file():
             raise InvalidInput(f"there is no file {path}")
         try:
             text = io.StringIO(read_text(path, _LARGEST_ENV_FILE))

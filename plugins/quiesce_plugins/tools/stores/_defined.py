@@ -46,7 +46,8 @@ class Defined:
         if not names or len(set(names)) < len(names) or not all(each.isidentifier() for each in names):
             raise InvalidInput('a collection needs at least one field, each with its own name, such as "due_date"')
         new = _Definition(tuple(fields), description, 1)
-        if old := await self._definitions.get(name):
+        old = await self._definitions.get(name)
+        if old:
             added = {*fields} - {*old.fields}
             if {*old.fields} - {*fields} or any(field.required for field in added):
                 raise InvalidInput(

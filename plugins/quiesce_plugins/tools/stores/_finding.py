@@ -28,7 +28,8 @@ class OutOfOrder(Exception):
 
 def field_for(query: Query[Any]) -> str | None:
     """The indexed field that narrows a query most: one that it equates, or orders by, or else bounds."""
-    indexed, filters = query.collection.indexes, query.filters
+    indexed = query.collection.indexes
+    filters = query.filters
     equated = [each.field for each in filters if _options(each) is not None]
     ordered = [query.order_by] if query.order_by and query.limit is not None else []
     bounded = [each.field for each in filters if _is_bound(each)]
@@ -86,7 +87,8 @@ class IndexSearch(Generic[T]):
             return [("", NONE)]
         ranges = []
         for kind in sorted(set.intersection(*({code[0] for code in readings(plain(b.value))} for b in bounds))):
-            after, before = kind, chr(ord(kind) + 1)
+            after = kind
+            before = chr(ord(kind) + 1)
             for bound in bounds:
                 codes = [code for code in readings(plain(bound.value)) if code[0] == kind]
                 is_strict = bound.op in ("<", ">") and len(codes) == 1 and is_exact(codes[0])
@@ -114,8 +116,10 @@ class IndexSearch(Generic[T]):
 
     async def _ties(self, code: str, by_key: bool) -> Pages:
         """The entries of one code. Only a query with no `order_by` takes them in descending order."""
-        query, under = self._query, f"{self._prefix}{code}/"
-        reverse, past = query.descending and query.order_by is None, ""
+        query = self._query
+        under = f"{self._prefix}{code}/"
+        reverse = query.descending and query.order_by is None
+        past = ""
         if by_key and query.after and (query.order_by is None or self._cursor_code() == code):
             past = under + key_bound(query.after[0], reverse=reverse)
         after, before = ("", past or None) if reverse else (past, None)
@@ -189,14 +193,16 @@ async def first_by_key(turn: Turn, prefix: str, query: Query[T]) -> dict[str, T]
     if await turn.state.get(_unordered_key(prefix)):
         return None
     found: dict[str, T] = {}
-    size, past = query.limit, prefix + segment(query.after[0]) if query.after else ""
+    size = query.limit
+    past = prefix + segment(query.after[0]) if query.after else ""
     while True:
         after, before = ("", past or None) if query.descending else (past, None)
         page = await turn.state.scan(prefix, type=Row, after=after, before=before, limit=size, reverse=query.descending)
         found |= {row.key: read_row(query.collection, row) for row in page.values()}
         if len(page) < size or query.is_satisfied_by(found):
             break
-        size, past = min(2 * size, max(size, _LARGEST_PAGE)), next(reversed(page))
+        size = min(2 * size, max(size, _LARGEST_PAGE))
+        past = next(reversed(page))
     edges = [*query.select(found)][-1:] + ([query.after[0]] if query.after else [])
     # A long key is stored as "%-" and a digest.
     for after, before in sorted({("%-", "%."), *(span for key in edges for span in _misplaced_near(key))}):

@@ -77,7 +77,8 @@ class Keeper:
     def before_edge(self, turn: Turn, keys: Sequence[str]) -> Awaitable[None] | None:
         written: dict[tuple[str, str], list[str]] = {}
         for key in keys:
-            if promise := index_key(key):
+            promise = index_key(key)
+            if promise:
                 scope, _, name = promise.removesuffix("+").rpartition("stores/")
                 written.setdefault((scope, name), []).append(key)
         return self._keep_up(turn, written, keys) if written else None
@@ -85,7 +86,8 @@ class Keeper:
     async def _keep_up(self, turn: Turn, written: dict[tuple[str, str], list[str]], keys: Sequence[str]) -> None:
         staged = set(keys)
         for (scope, name), rows in written.items():
-            where, collection = f"{scope}stores/{name}+", self._opened.get(name)
+            where = f"{scope}stores/{name}+"
+            collection = self._opened.get(name)
             promise = await turn.state.get(where, type=Promise)
             is_kept = False
             if collection and collection.indexes:
@@ -152,7 +154,8 @@ class Keeper:
         return {row.key: read_row(index.collection, row) for row in found.values()}
 
     async def _build(self, index: Index[Any]) -> Promise:
-        kernel, collection = self._kernel, index.collection
+        kernel = self._kernel
+        collection = index.collection
         promise: Promise | None = await kernel.get(index.promise, type=Promise)
         if promise and _serves(promise, collection) and await kernel.get(index.built) == promise.build:
             return promise
@@ -164,7 +167,8 @@ class Keeper:
         return promise
 
     async def _add_missing_entries(self, index: Index[Any]) -> None:
-        kernel, present = self._kernel, set[str]()
+        kernel = self._kernel
+        present = set[str]()
         stored = list((await kernel.scan(index.rows, type=Row)).values())
         for field in index.collection.indexes:
             await anyio.lowlevel.checkpoint()
@@ -181,7 +185,8 @@ def _serves(promise: Promise, collection: Collection[Any]) -> bool:
 
 
 async def each_of(function: Callable[[Any], Awaitable[T]], items: Iterable[Any]) -> list[T]:
-    results, rest = list[T](), iter(items)
+    results = list[T]()
+    rest = iter(items)
     while some := list(islice(rest, _AT_ONCE)):
         results += await asyncio.gather(*map(function, some)) if len(some) > 1 else [await function(some[0])]
     return results

@@ -39,7 +39,10 @@ class Query(Generic[T]):
         if after is not None and not (isinstance(after, tuple) and len(after) == 2 and isinstance(after[0], str)):
             raise InvalidInput(f"after is the last key and row of a page, as page.popitem() gives: {after!r:.80}")
         self.collection = collection
-        self.order_by, self.descending, self.limit, self.after = order_by, descending, limit, after
+        self.order_by = order_by
+        self.descending = descending
+        self.limit = limit
+        self.after = after
         self.filters = [condition for condition in where if isinstance(condition, Filter)]
         self._tests = [_test(collection, condition) for condition in where]
         self._read = None if order_by is None else reader(collection, order_by)
@@ -61,7 +64,8 @@ class Query(Generic[T]):
         return self._passed[key]
 
     def _in_order(self, items: list[tuple[str, T]]) -> list[tuple[str, T]]:
-        if (read := self._read) is None:
+        read = self._read
+        if read is None:
             return sorted(items, key=lambda item: item[0], reverse=self.descending)
         by_key = sorted(items, key=lambda item: item[0])
         try:

@@ -41,7 +41,8 @@ class Rows(Generic[T]):
         return None if row is None else read_row(self.collection, row)
 
     def put(self, key: str, value: T) -> None:
-        where, kind = self._locate(key), self.collection.type
+        where = self._locate(key)
+        kind = self.collection.type
         if not isinstance(value, dict if issubclass(kind, dict) else kind):
             raise InvalidInput(
                 f"{name_of(self.collection, key)} must be of type {kind.__name__}, not {type(value).__name__}"

@@ -24,7 +24,8 @@ def name_of(collection: Collection[Any], key: str) -> str:
 
 def read_row(collection: Collection[T], row: Row) -> T:
     """Upgrades are not written back, so that reading never conflicts with another reader."""
-    version, kind = collection.version, collection.type
+    version = collection.version
+    kind = collection.type
     if row.version > version:
         raise Permanent(
             f"{name_of(collection, row.key)} is at version {row.version}, and this code reads up to {version}: "

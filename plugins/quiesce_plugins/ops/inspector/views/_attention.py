@@ -33,7 +33,8 @@ class _Bulk(msgspec.Struct, forbid_unknown_fields=True):
 
 class Attention:
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._kernel = deployment, deployment.kernel
+        self._deployment = deployment
+        self._kernel = deployment.kernel
 
     @route("GET", "/page/approvals", _Search)
     async def approvals(self, query: _Search) -> Any:
@@ -54,7 +55,8 @@ class Attention:
     @route("POST", "/page/dead", _Bulk)
     async def bulk(self, order: _Bulk) -> Any:
         groups = by_cause(_matching(await self._deployment.dead.get(newest=True), order.q))
-        done, refusals = 0, []
+        done = 0
+        refusals = []
         for letter in groups.get((order.handler, order.cause), ()):  # oldest first, so a session's keep their order
             if letter.time > order.through:
                 break
@@ -73,7 +75,8 @@ class Attention:
 
 async def with_prompt(kernel: Kernel, question: Question) -> dict[str, Any]:
     """`prompt` is the text that began the turn which waits for the answer, if there is one."""
-    status, prompt = await admin.session_status(kernel, question.origin), None
+    status = await admin.session_status(kernel, question.origin)
+    prompt = None
     if status.event and status.turn in (question.turn, question.call and question.call[0]):
         prompt = status.event.data[:300] if isinstance(status.event.data, str) else None
     return msgspec.structs.asdict(question) | {"prompt": prompt}

@@ -40,12 +40,14 @@ _Found = dict[str | tuple[str, float, str], _Outcome]  # by a turn's id, and by 
 
 class Events:
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._kernel = deployment, deployment.kernel
+        self._deployment = deployment
+        self._kernel = deployment.kernel
 
     @route("GET", "/page/events", _Search)
     async def events(self, query: _Search) -> Any:
         found, following = await self._search(query.q.casefold(), query.before)
-        triggers, dead = await admin.triggers(self._kernel), await self._deployment.dead.get()
+        triggers = await admin.triggers(self._kernel)
+        dead = await self._deployment.dead.get()
         tracer = _Tracer(self._kernel, [each.event for each in found], dead)
         await self._deployment.catalogue.keep_up()
         return {
@@ -68,7 +70,8 @@ class Events:
         return found, before
 
     def _describe_trigger(self, trigger: Trigger) -> dict[str, Any]:
-        target, entry = target_of(trigger), {} if target_of(trigger) is trigger else trigger.options[FILTERED_OPTION]
+        target = target_of(trigger)
+        entry = {} if target_of(trigger) is trigger else trigger.options[FILTERED_OPTION]
         return {name: getattr(target, name) for name in ("name", "subject", "handler", "session")} | {
             "filters": {name: entry[name] for name in _FILTERS if entry.get(name)},
             "last": self._deployment.activity.firings.get(trigger.name),
@@ -96,7 +99,9 @@ class _Tracer:
         self._sessions: dict[str, _Found] = {}
 
     async def outcome(self, trigger: Trigger, logged: LoggedEvent) -> _Outcome:
-        event, id, target = logged.event, logged.turn_for(trigger.name), target_of(trigger)
+        event = logged.event
+        id = logged.turn_for(trigger.name)
+        target = target_of(trigger)
         if id in self._unroutable:
             return _Outcome("dead", note=self._unroutable[id])
         try:

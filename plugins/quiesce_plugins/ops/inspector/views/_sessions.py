@@ -40,11 +40,14 @@ class _Turn(msgspec.Struct, forbid_unknown_fields=True):
 
 class Sessions:
     def __init__(self, deployment: Deployment, stopping: Callable[[], bool]) -> None:
-        self._deployment, self._kernel, self._stopping = deployment, deployment.kernel, stopping
+        self._deployment = deployment
+        self._kernel = deployment.kernel
+        self._stopping = stopping
 
     @route("GET", "/page/sessions", _Search)
     async def sessions(self, query: _Search) -> Any:
-        catalogue, before = self._deployment.catalogue, None if query.time is None else (query.time, query.name)
+        catalogue = self._deployment.catalogue
+        before = None if query.time is None else (query.time, query.name)
         await self._deployment.census.get()  # which tells the catalogue of the unfinished ones
         await catalogue.keep_up()
         places = catalogue.newest(PAGE + 1, query.state, query.scope, query.q, before)
@@ -59,7 +62,8 @@ class Sessions:
 
     @route("GET", "/page/session", _Turns)
     async def session(self, query: _Turns) -> Any:
-        kernel, name = self._kernel, query.session
+        kernel = self._kernel
+        name = query.session
         if query.before is not None:
             turns = await kernel.history(name, before=query.before, limit=_TURNS, reverse=True)
             return {"turns": await admin.with_whole_errors(kernel, turns[::-1])}
@@ -102,7 +106,8 @@ class Sessions:
         """Lists of updates, from the start of the attempt that is running."""
         async with self._kernel.follow(session, turn, through_waits=True) as stream:
             while not self._stopping():
-                if updates := await stream.take(_LISTEN):
+                updates = await stream.take(_LISTEN)
+                if updates:
                     yield updates
                     if isinstance(updates[-1], Committed | Failed):
                         return

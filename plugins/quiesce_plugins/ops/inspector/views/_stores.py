@@ -75,7 +75,8 @@ class Stores:
         rows = []
         for key in dict.fromkeys([prefix + name.strip("/"), prefix + segment(name)]):
             with suppress(InvalidInput):  # no key can be written so
-                if (value := await self._kernel.get(key, type=msgspec.Raw)) is not None:
+                value = await self._kernel.get(key, type=msgspec.Raw)
+                if value is not None:
                     rows.append(_row(prefix, key, value))
                 if await self._kernel.scan(key, type=msgspec.Raw, limit=1):
                     rows.append(_Row(f"{key}/", f"{key.removeprefix(prefix)}/"))
@@ -83,8 +84,12 @@ class Stores:
 
     async def _list(self, prefix: str, query: _Keys) -> tuple[list[_Row], str | None, int]:
         """The rows, the key to go on after, and how many were searched. A folder costs one key, whatever it holds."""
-        passes, rows, searched = _test(query) if query.value else None, list[_Row](), 0
-        after, size, deadline = query.after, 2, anyio.current_time() + _PATIENCE
+        passes = _test(query) if query.value else None
+        rows = list[_Row]()
+        searched = 0
+        after = query.after
+        size = 2
+        deadline = anyio.current_time() + _PATIENCE
         while page := await self._kernel.scan(prefix, type=msgspec.Raw, after=after, limit=size):
             size = min(4 * size, _SEARCHED if passes else max(PAGE + 1 - len(rows) - len(page), 2))
             for key, value in page.items():

@@ -14,12 +14,14 @@ _PATIENCE = 2.5
 
 class System:
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._kernel = deployment, deployment.kernel
+        self._deployment = deployment
+        self._kernel = deployment.kernel
 
     @route("GET", "/page/pulse", Nothing)
     async def pulse(self, _: Nothing) -> Any:
         with anyio.move_on_after(_PATIENCE) as waited:
-            workers, handlers = await admin.workers(self._kernel), await admin.handlers(self._kernel, running=True)
+            workers = await admin.workers(self._kernel)
+            handlers = await admin.handlers(self._kernel, running=True)
         if waited.cancelled_caught:
             raise LedgerError(f"no reply came within {_PATIENCE:g} s")
         found: dict[str, Any] = {"workers": len(workers), "handlers": handlers}

@@ -40,7 +40,8 @@ class Turns:
     async def turn(self, query: _Causes) -> Any:
         id, event, scope, record = await self._find(query.session, query.number)
         recorded = await RecordedTurn(self._kernel, query.session, scope, query.number).load(id)
-        traces, calls = recorded.traces, frames(recorded.traces)
+        traces = recorded.traces
+        calls = frames(recorded.traces)
         asked = [each["id"] for each in calls if each["kind"] == MODEL_KIND and each["id"] in recorded.requests]
         tallies = record.calls if record else []
         kept_out = sum(each.result_bytes * (is_program(each.caller) - is_program(each.name)) for each in tallies)
@@ -106,7 +107,8 @@ async def _changes(earlier: RecordedTurn, earlier_call: str, recorded: RecordedT
     had = (await earlier.shape(earlier_call)).messages
     added = (await recorded.shape(call)).messages - had
     names = [name for name, _ in await recorded.messages(call, added + 1)] if added >= 0 else []
-    old, new = await earlier.rest(earlier_call), await recorded.rest(call)
+    old = await earlier.rest(earlier_call)
+    new = await recorded.rest(call)
     old_tools, new_tools = ({tool["name"]: tool for tool in rest.get("tools", ())} for rest in (old, new))
     lines = [rest.get("instructions", "").splitlines() for rest in (old, new)]
     return {

@@ -36,14 +36,17 @@ class _Tally:
         self.latencies[round(math.log(max(turn.time - turn.event.time, 1e-4), _FINENESS))] += 1
 
     def merge(self, other: "_Tally") -> None:
-        self.turns, self.failed = self.turns + other.turns, self.failed + other.failed
-        self.tokens, self.cost = self.tokens + other.tokens, self.cost + other.cost
+        self.turns = self.turns + other.turns
+        self.failed = self.failed + other.failed
+        self.tokens = self.tokens + other.tokens
+        self.cost = self.cost + other.cost
         self.latencies.update(other.latencies)
 
     def latency(self, share: float) -> float | None:
         left = share * self.turns
         for power in sorted(self.latencies):
-            if (left := left - self.latencies[power]) <= 0:
+            left = left - self.latencies[power]
+            if left <= 0:
                 return _FINENESS**power
         return None
 
@@ -56,7 +59,8 @@ class _Range:
     """The last steps of one size, each with a tally for every handler and scope."""
 
     def __init__(self, clock: Callable[[], float], length: int, seconds: int) -> None:
-        self.length, self.seconds = length, seconds
+        self.length = length
+        self.seconds = seconds
         self.steps: dict[int, defaultdict[tuple[str, str], _Tally]] = {}
         self._clock = clock
 
@@ -65,7 +69,8 @@ class _Range:
         return int(self._clock() // self.seconds) - self.length + 1
 
     def count(self, turn: TurnRecord) -> None:
-        step, first = int(turn.time // self.seconds), self.first
+        step = int(turn.time // self.seconds)
+        first = self.first
         if step < first:
             return
         if step not in self.steps:
@@ -82,7 +87,8 @@ class Firing(msgspec.Struct):
 
 def target_of(trigger: Trigger) -> Trigger:
     """A trigger with filters leads to those first. This is where its events go if they pass."""
-    if not isinstance(entry := trigger.options.get(FILTERED_OPTION), dict):
+    entry = trigger.options.get(FILTERED_OPTION)
+    if not isinstance(entry, dict):
         return trigger
     handler = entry.get("handler") or agent_handler(entry.get("agent") or "default")
     return Trigger(trigger.name, trigger.subject, handler, entry.get("session") or "event-{id}", entry.get("scope"))
@@ -119,7 +125,8 @@ class Activity:
 
     def chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
         """With very many scopes this takes a while, so then it is kept for ten times as long."""
-        began, key = anyio.current_time(), (span, by, handler, scope)
+        began = anyio.current_time()
+        key = (span, by, handler, scope)
         self._charts = {asked: kept for asked, kept in self._charts.items() if kept[0] > began}
         if key not in self._charts:
             chart = self._chart(span, by, handler, scope)
@@ -128,7 +135,8 @@ class Activity:
 
     def _chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
         over = self._ranges[span]
-        first, steps = over.first, over.length
+        first = over.first
+        steps = over.length
         chosen = [
             (step, names[by == "scope"], tally)
             for step in range(steps)

@@ -42,12 +42,14 @@ class _Row:
 class Catalogue:
     def __init__(self, kernel: Kernel, activity: Activity) -> None:
         self.is_whole = False
-        self._kernel, self._activity = kernel, activity
+        self._kernel = kernel
+        self._activity = activity
         self._rows: dict[str, _Row] = {}
         self._lists = defaultdict[str, list[Place]](list)  # all sessions, and those of each state and each scope
         self._names = Names()  # and some that have gone, until the next sweep
         self._stirred: set[str] = set()
-        self._work, self._round = anyio.Event(), anyio.Event()
+        self._work = anyio.Event()
+        self._round = anyio.Event()
         self._next_sweep = 0.0
 
     def __len__(self) -> int:
@@ -56,7 +58,8 @@ class Catalogue:
     def newest(self, limit: int, state: str, scope: str, part: str, before: Place | None) -> list[Place]:
         """A `state` may be a kind of wait, and `part` is of the name."""
         wanted = {"", *([f"state {state}"] if state else []), *([f"scope {scope}"] if scope else [])}
-        places, part = min((self._lists.get(name, []) for name in wanted), key=len), part.casefold()
+        places = min((self._lists.get(name, []) for name in wanted), key=len)
+        part = part.casefold()
 
         def fits(place: Place) -> bool:
             return part in place[1].casefold() and wanted.issubset(self._rows[place[1]].lists)
@@ -93,7 +96,8 @@ class Catalogue:
             *(f"state {each}" for each in sorted(states)),
             *([f"scope {status.scope}"] if status.scope else []),
         )
-        place, row.version = (status.time or 0.0, status.name), status.version
+        place = (status.time or 0.0, status.name)
+        row.version = status.version
         if (row.place, row.lists) == (place, lists):
             return
         for name in row.lists:
@@ -103,7 +107,8 @@ class Catalogue:
         if status.state == "empty":
             del self._rows[status.name]
             return
-        row.place, row.lists = place, lists
+        row.place = place
+        row.lists = lists
         for name in lists:
             insort(self._lists[name], place)
 
@@ -138,7 +143,9 @@ class Catalogue:
             self._work = anyio.Event()
 
     async def _sweep(self) -> None:
-        began, unseen, batch = anyio.current_time(), set(self._rows), []
+        began = anyio.current_time()
+        unseen = set(self._rows)
+        batch = []
         async for name in admin.session_names(self._kernel):
             unseen.discard(name)
             batch.append(name)
@@ -149,11 +156,13 @@ class Catalogue:
         self._stirred |= {*batch, *unseen}
         await self._read_stirred()
         self._names = Names(self._rows)
-        now, self.is_whole = anyio.current_time(), True
+        now = anyio.current_time()
+        self.is_whole = True
         self._next_sweep = now + max(_REST * (now - began), _SHORTEST_REST)
 
     async def _read_stirred(self) -> None:
-        names, self._stirred = list(self._stirred), set()
+        names = list(self._stirred)
+        self._stirred = set()
         for at in range(0, len(names), _AT_ONCE):
             await self._follow(names[at : at + _AT_ONCE])
 
@@ -165,7 +174,9 @@ class Catalogue:
 
     async def _count(self, status: SessionStatus) -> None:
         """Pass its new turns to the activity."""
-        row, since, name = self._rows.get(status.name), self._activity.since, status.name
+        row = self._rows.get(status.name)
+        since = self._activity.since
+        name = status.name
         if row is None or row.counted >= status.version or not status.turns:
             return
         if not row.counted and status.turn is None and (status.time or 0) < since:

@@ -19,7 +19,8 @@ class Recent(Generic[T]):
         self._last: tuple[T] | Exception | None = None
         self._ended = 0.0
         self._took = 0.0  # the shorter of the last two readings, since one may have met an outage
-        self._wanted, self._next_read = anyio.Event(), anyio.Event()
+        self._wanted = anyio.Event()
+        self._next_read = anyio.Event()
 
     async def get(self, *, newest: bool = False) -> T:
         """The `newest` is of a reading that began after this call, however long that takes."""
@@ -41,13 +42,16 @@ class Recent(Generic[T]):
         before = 0.0
         while True:
             await self._wanted.wait()
-            done, began = self._next_read, anyio.current_time()
-            self._wanted, self._next_read = anyio.Event(), anyio.Event()
+            done = self._next_read
+            began = anyio.current_time()
+            self._wanted = anyio.Event()
+            self._next_read = anyio.Event()
             self._ended = float("inf")  # so that those who are given the last answer meanwhile ask for no other
             try:
                 self._last = (await self._read(),)
             except Exception as error:
                 self._last = error
             self._ended = anyio.current_time()
-            self._took, before = min(self._ended - began, before), self._ended - began
+            self._took = min(self._ended - began, before)
+            before = self._ended - began
             done.set()

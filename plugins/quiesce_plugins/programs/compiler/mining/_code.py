@@ -101,7 +101,8 @@ def _statements(step: Step, result: str, results: list[str], item: str) -> Itera
 
 
 def _clauses(value: str, path: Path, item: str) -> str:
-    clauses, left = [], path.count(EACH) + path.count(VALUES)
+    clauses = []
+    left = path.count(EACH) + path.count(VALUES)
     for part in path:
         if part in (EACH, VALUES):
             left -= 1

@@ -41,7 +41,8 @@ def flow(runs: list[_Run], plan: Plan | None) -> list[str]:
     sources = {(at, key): source for at, key, source in _arguments(runs)}
     for at, step in enumerate(plan.steps if plan else ()):
         for key, source in step.arguments.items():
-            if isinstance(taken := step.over if isinstance(source, Item) else source, Taken):
+            taken = step.over if isinstance(source, Item) else source
+            if isinstance(taken, Taken):
                 sources[at, key] = taken.step
     tools = [calls[0].tool for calls in runs[0]]
     return [f"{tools[source]} -> {tools[at]}.{key}" for (at, key), source in sources.items() if source is not None]

@@ -58,7 +58,8 @@ class _Inference:
         fixed = {key: self._source(at, tool, key) for key in keys}
         yield Step(tool, {**fixed})
         loops = [run.steps[at] for run in self._runs if len(run.steps[at]) > 1]
-        if not (varying := [key for key in keys if self._varies(key, loops)]):
+        varying = [key for key in keys if self._varies(key, loops)]
+        if not varying:
             return
         listed = self._name(f"{varying[0]}s" if len(varying) == 1 else f"{tool}_calls", tool)
         if listed in keys:
@@ -78,7 +79,8 @@ class _Inference:
 
     def _keys(self, at: int, tool: str) -> list[str]:
         """The arguments that most calls pass, and any with a default that some call does not leave at it."""
-        calls, usual = [call for run in self._runs for call in run.steps[at]], self.plan.usual.get(tool, {})
+        calls = [call for run in self._runs for call in run.steps[at]]
+        usual = self.plan.usual.get(tool, {})
         counts = Counter(key for call in calls for key in call.args if call.args[key] != usual.get(key, MISSING))
         keys = [key for key, count in counts.items() if key in usual or 2 * count > len(calls)]
         return [key for key in keys if self._offers is None or key in self._offers[tool].parameters]
@@ -93,7 +95,8 @@ class _Inference:
         )
         places = [{*self._where(index, value)} for index, value in enumerate(values)]
         found = self._shareable([*zip(self._runs, places, strict=True)])
-        name, is_constant = self._name(key, tool), len({canonical(value) for value in values}) == 1
+        name = self._name(key, tool)
+        is_constant = len({canonical(value) for value in values}) == 1
         known = sum(run.conversation.knew(value, run.start) for run, value in zip(self._runs, values, strict=True))
         own = {Given(name): len(values) if at == 0 or is_constant else known}
         support: list[tuple[Given | Taken, int]] = [*earlier.items(), *found.most_common(1), *own.items()]
@@ -128,7 +131,8 @@ class _Inference:
 
     def _shareable(self, found: list[tuple[Run, set[Taken]]]) -> Counter[Taken]:
         """How many runs have each path. A key may be one scope's data, unless a type declares it or others have it."""
-        counts, scopes = Counter[Taken](), defaultdict[Taken, set[str | None]](set)
+        counts = Counter[Taken]()
+        scopes = defaultdict[Taken, set[str | None]](set)
         for run, places in found:
             for place in sorted(places, key=lambda place: (len(place.path), repr(place))):
                 counts[place] += 1
@@ -152,7 +156,8 @@ def _places_in(result: Any) -> dict[bytes, list[Path]]:
     places = defaultdict[bytes, list[Path]](list)
 
     def walk(value: Any, path: Path) -> None:
-        if len(found := places[canonical(value)]) < _PLACES:
+        found = places[canonical(value)]
+        if len(found) < _PLACES:
             found.append(path)
         for part, inner in (
             value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

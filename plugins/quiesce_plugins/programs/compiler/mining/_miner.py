@@ -65,7 +65,8 @@ def id_of(tools: Tools) -> str:
 
 
 def _follow(plan: Plan, runs: list[Run]) -> tuple[list[tuple[Run, dict[str, Any]]], list[Differs]]:
-    followed, differences = [], []
+    followed = []
+    differences = []
     for run in runs:
         try:
             inputs = plan.inputs(run)
@@ -86,7 +87,8 @@ def describe(
     conversations: list[Conversation], offers: Mapping[str, Offer] | None
 ) -> list[tuple[Recurrence, Routine | None]]:
     """Those that would save most come first. Each has its routine, if that is fit to be a program."""
-    seen, found = sequences(conversations), list[tuple[Recurrence, Routine | None]]()
+    seen = sequences(conversations)
+    found = list[tuple[Recurrence, Routine | None]]()
     for rank, (tools, runs) in enumerate(sorted(recurring(seen).items(), key=lambda each: -_bytes_saved(each[1]))):
         routine = Routine(tools, runs, offers) if rank < _PLANNED else None
         obstacle = routine.obstacle or _is_a_choice(tools, seen) if routine else "others would save more"
@@ -112,7 +114,8 @@ def _loops(plan: Plan) -> list[str]:
 def _is_a_choice(tools: Tools, seen: Mapping[Tools, list[Run]]) -> str | None:
     """If the model seldom goes on, it decides to by what it has read, and a program would act without looking."""
     for length in range(1, len(tools)):
-        reached, went_on = len(seen[tools[:length]]), len(seen[tools[: length + 1]])
+        reached = len(seen[tools[:length]])
+        went_on = len(seen[tools[: length + 1]])
         if 2 * went_on < reached:
             return f"the model chooses to go on to {tools[length]}: it did in only {went_on} of {reached} turns"
     return None
@@ -123,7 +126,8 @@ async def mine(
 ) -> Mined:
     own = [Conversation(each, offers) for each in mined]
     others = own if tried is mined else [Conversation(each, offers) for each in tried]
-    found, seen = describe(own, offers), sequences(others)
+    found = describe(own, offers)
+    seen = sequences(others)
     routines = [routine for _, routine in found if routine]
     # Which programs pay is settled on the mined conversations, so that the others stay unseen.
     expected = _savings([(routine, [run for run, _ in routine.followed]) for routine in routines], own)
@@ -142,7 +146,9 @@ async def _replay(programs: Programs, routine: Routine, runs: list[Run]) -> tupl
     """The code itself runs, in the sandbox, and must make each recorded call and no other."""
     followed, found = _follow(routine.plan, runs)
     differences = Counter(map(str, found))
-    reproduced, queue, code = list[Run](), iter(followed), routine.code()
+    reproduced = list[Run]()
+    queue = iter(followed)
+    code = routine.code()
 
     async def work() -> None:
         for run, inputs in queue:
@@ -161,11 +167,14 @@ async def _replay(programs: Programs, routine: Routine, runs: list[Run]) -> tupl
 
 def _savings(routines: list[tuple[Routine, list[Run]]], conversations: list[Conversation]) -> dict[str, Saving]:
     """No call counts for two programs, and each pays for its place in every request that is left."""
-    claimed, saved, requests = set[int](), {}, sum(len(each.replies) for each in conversations)
+    claimed = set[int]()
+    saved = {}
+    requests = sum(len(each.replies) for each in conversations)
     for routine, runs in routines:
         own = [run for run in runs if not any(id(call) in claimed for calls in run.steps for call in calls)]
         claimed |= {id(call) for run in own for calls in run.steps for call in calls}
-        calls, plan = sum(len(run.needless_replies()) for run in own), routine.plan
+        calls = sum(len(run.needless_replies()) for run in own)
+        plan = routine.plan
         parameters = {each.name for step in plan.steps for each in step.arguments.values() if isinstance(each, Given)}
         declaration = _DECLARATION + len(_code.summary(plan)) + sum(2 * len(name) + 20 for name in parameters)
         declaration += sum(len(step.listed) + 50 for step in plan.steps if step.listed)

@@ -43,7 +43,8 @@ class Conversation:
         """The calls that succeeded. None is known to be a mere read, so all count as effects."""
         end = 0
         for exchange in exchanges(self._messages):
-            start, end = end, end + len(exchange)
+            start = end
+            end = end + len(exchange)
             calls = (self._recorded(call) for call in self._calls_between(start, end) if not call.failed)
             yield [call for call in calls if call]
 
@@ -55,7 +56,8 @@ class Conversation:
         if self._offers is None:
             arguments = {identifier(key): value for key, value in call.arguments.items()}
             return Recorded(call.at, identifier(call.name), arguments, call.value, effect=True)
-        if not (offer := self._offers.get(call.name)):
+        offer = self._offers.get(call.name)
+        if not offer:
             return None
         result = call.text if offer.tool.output_schema.get("type") == "string" else call.value
         return Recorded(call.at, offer.alias, as_written(offer, call.arguments), result, effect=True)
@@ -91,7 +93,8 @@ class Conversation:
 
     def _has(self, leaf: Any, start: int, end: int) -> bool:
         """As no part of a longer word. Compiling a pattern for each leaf would take far longer."""
-        text, word = self._text, _spelt(leaf).casefold()
+        text = self._text
+        word = _spelt(leaf).casefold()
         while word and (at := text.find(word, start, end)) >= 0:
             edges = text[at - 1 : at] + text[at + len(word) : at + len(word) + 1]
             if not any(each.isascii() and each.isalnum() for each in edges):
@@ -162,7 +165,8 @@ def sequences(conversations: Sequence[Conversation]) -> dict[Tools, list[Run]]:
     seen = defaultdict[Tools, list[Run]](list)
     for conversation in conversations:
         for calls in conversation.turns():
-            steps, found = [list(each) for _, each in groupby(calls, lambda call: call.tool)], dict[Tools, Run]()
+            steps = [list(each) for _, each in groupby(calls, lambda call: call.tool)]
+            found = dict[Tools, Run]()
             for start in range(len(steps)):
                 for end in range(start + 1, min(start + _LONGEST, len(steps)) + 1):
                     run = Run(conversation, steps[start:end], steps[start - 1] if start else ())
