@@ -147,7 +147,8 @@ async def test_a_queued_turn_uses_what_the_last_one_wrote_and_still_sees_a_cance
     assert max(reads.values()) < 10
 
 
-async def test_an_idle_worker_is_told_of_work_that_nobody_gave_notice_of(on_nats, requests):
+async def test_an_idle_worker_is_told_of_work_that_nobody_gave_notice_of(on_nats, monkeypatch, requests):
+    monkeypatch.setattr("quiesce.drivers.nats._ledger._LONGEST_QUIET", 60)
     heard = []
 
     @on("orders.*")
@@ -160,7 +161,7 @@ async def test_an_idle_worker_is_told_of_work_that_nobody_gave_notice_of(on_nats
         bare_client(on_nats) as client,
         kernel_with(take, config=on_nats, driver=driver) as kernel,
     ):
-        await until(lambda: driver.quiet_for() > 4 and driver.outside.gives_notice)
+        await until(lambda: driver.quiet_for() > 10 and driver.outside.gives_notice)
         mute.bus.publish = lambda *_: None
         async with Kernel(on_nats, role="client", driver=mute) as sender:
             with anyio.fail_after(8):  # well short of the worker's next look
