@@ -12,7 +12,7 @@ install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version
 	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
 	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
 
-.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate reruns bench-growth
+.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate reruns bench-growth bench-wide
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -62,6 +62,9 @@ bench-scale: $(INSTALLED)
 
 bench-growth: $(INSTALLED)
 	@$(BIN)/python tests/benchmarks/growth.py $(ARGS)
+
+bench-wide: nats-server
+	@$(BIN)/python -m tests.benchmarks.wide $(ARGS)
 
 soak: $(INSTALLED)
 	@$(BIN)/python tests/benchmarks/soak.py $(ARGS)

@@ -12,12 +12,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
-
-from quiesce import Config, Event, Kernel, TurnRecord
-from quiesce._kernel import core_of
-from quiesce._storage._ledger import Batch
-from quiesce._values._records import CURSOR, EVENTS, SESSION, STATE, Edge, Head, Usage
+from quiesce import Config, Kernel
+from tests.benchmarks.ledgers import add_rows, add_sessions
 from tests.nats_servers import Server
 from tests.plugins.ops.inspector.rig import serving
 from tests.plugins.ops.inspector.stage import chromium
@@ -31,35 +27,10 @@ triggers = [{ subject = "tickets.opened", session = "ticket-{data}" }]
 """
 
 
-async def write(kernel, count, add):
-    """Straight into the ledger, which is a hundred times faster than by turns."""
-    for start in range(0, count, 400):
-        batch = Batch(durable=False)
-        for number in range(start, min(start + 400, count)):
-            add(batch, number)
-        positions = await core_of(kernel).runtime.ledger.commit(batch)
-    return positions
-
-
 async def fill(config, sessions, turns, rows):
-    """Each session has one turn, for an event of the last day, and one of 100 scopes."""
-    encode, now = msgspec.json.encode, time.time()
-
-    def add_session(batch, number):
-        at, scope = now - 86_000 * (1 - number / sessions), f"tenant-{number % 100}"
-        event = Event("tickets.opened", number, f"event-{number}", at)
-        usage, status = [Usage("model:default", {"input_tokens": 900})], "committed" if number % 50 else "cancelled"
-        turn = TurnRecord(f"turn-{number}", 1, "agent:default", event, status, at + 1, scope, usage=usage)
-        batch.appends += [(f"{SESSION}ticket-{number}", encode(Edge(Head(0, 1, scope), turn))), (EVENTS, encode(event))]
-
-    def add_row(batch, number):
-        row = {"version": 1, "key": f"{number:06}", "value": {"cents": number, "city": f"city-{number % 7}"}}
-        batch.puts[f"{STATE}stores/orders/{number:06}"] = encode({"value": row})
-
     async with Kernel(config, role="caller") as kernel:
-        routed = (await write(kernel, sessions, add_session))[EVENTS]
-        await write(kernel, 1, lambda batch, _: batch.puts.update({CURSOR: b"%d" % routed}))
-        await write(kernel, rows, add_row)
+        await add_sessions(kernel, sessions)
+        await add_rows(kernel, rows)
         for number in range(turns):
             await kernel.run("agent:default", f"Note {number}", session="long")
     async with Kernel(config):  # which records the trigger

@@ -1,6 +1,8 @@
 """What other processes have used, from Linux's /proc."""
 
 import os
+import resource
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,3 +22,13 @@ def cpu_seconds(*pids):
         with suppress(OSError):
             ticks += sum(map(int, Path(f"/proc/{member}/stat").read_text().rpartition(")")[2].split()[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def own_cpu_seconds():
+    """Of this process and all its descendants. It is finer than `cpu_seconds`, which counts in steps of 10 ms."""
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = ended.ru_utime + ended.ru_stime
+    for member in _family(os.getpid()):
+        with suppress(OSError):
+            seconds += time.clock_gettime(~member << 3 | 2)  # the id that clock_getcpuclockid(3) gives
+    return seconds

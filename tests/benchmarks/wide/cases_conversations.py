@@ -1,0 +1,71 @@
+"""Conversations, with the scripted model."""
+
+from quiesce.chat import Caller, Conversations, asgi_app
+
+from .case import case, served, together
+
+
+async def say(chats, id, text):
+    async with chats.follow(id, await chats.send(id, text)) as values:
+        answers = [message.text async for message in values]
+    assert answers[-1].endswith(text)
+
+
+@case("conversations", "library", usual=20, each={"turn": 1, "commit": 1})
+async def long(project, size):
+    """{} messages in one conversation, each followed"""
+    async with project.kernel() as kernel:
+        chats = Conversations(kernel, scope="ann")
+        with project.timed():
+            for number in range(size):
+                await say(chats, "c", f"Note {number}")
+        assert len(await chats.messages("c", limit=2 * size)) == 2 * size
+
+
+@case("conversations", "library", usual=20, each={"turn": 1, "commit": 1})
+async def many(project, size):
+    """{} new conversations of one user, each followed, and the list of them"""
+    async with project.kernel() as kernel:
+        chats = Conversations(kernel, scope="ann")
+        with project.timed():
+            for number in range(size):
+                await say(chats, f"c{number}", "Hello")
+                assert (await chats.recent()).conversations[0].id == f"c{number}"
+
+
+@case("conversations", "CLI", usual=20, each={"read": 1}, once={"start": 1})
+async def log(project, size):
+    """`log` of {} turns"""
+    async with project.kernel() as kernel:
+        await together(lambda number: kernel.run("agent:default", f"Note {number}", session="s"), size)
+    with project.timed():
+        assert len(await project.json("log", "s", "--turns")) == size
+
+
+def app_of(kernel):
+    return asgi_app(kernel, lambda request: Caller("ann"))
+
+
+@case("conversations", "HTTP", usual=20, each={"request": 1, "turn": 1, "commit": 1})
+async def ai_sdk(project, size):
+    """{} messages in one conversation, by the AI SDK's protocol"""
+    async with project.kernel() as kernel, served(app_of(kernel)) as client:
+        with project.timed():
+            for number in range(size):
+                message = {"id": f"m{number}", "role": "user", "parts": [{"type": "text", "text": f"Note-{number}"}]}
+                response = await client.post("/ai-sdk/default", json={"id": "c", "message": message})
+                assert f"Note-{number}" in response.text
+
+
+@case("conversations", "HTTP", usual=20, once={"request": 20, "read": 200})
+async def last_page(project, size):
+    """20 reads of the last 10 messages of {} turns"""
+    async with project.kernel() as kernel, served(app_of(kernel)) as client:
+        chats = Conversations(kernel, scope="ann")
+        for number in range(size):
+            await chats.send("c", f"Note {number}")
+        await kernel.idle()
+        with project.timed():
+            for _ in range(20):
+                response = await client.get("/conversations/c/messages?limit=10")
+                assert f"You said: Note {size - 1}" in response.text
