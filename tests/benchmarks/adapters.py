@@ -1,6 +1,7 @@
 """What durability adds to a turn of W1 on another framework, over that framework alone, which stores nothing.
 
-All run in one process, on SQLite at full sync, in short interleaved rounds. Each turn is a new conversation.
+All run in one process, on SQLite at full sync, in short interleaved rounds. Each turn is a new conversation,
+but with --history one conversation grows.
 """
 
 import argparse
@@ -26,7 +27,7 @@ BARE = "alone"
 def reply(messages, *_):
     last = messages[-1].content[0]
     total = int(last.parts[0].text) if isinstance(last, ToolResult) else 0
-    return str(total) if total == workload.STEPS else [ToolCall(f"call_{total}", "add", {"a": total, "b": 1})]
+    return str(total) if total == workload.STEPS else [ToolCall(f"call_{len(messages)}", "add", {"a": total, "b": 1})]
 
 
 @asynccontextmanager
@@ -74,7 +75,7 @@ async def runners_of(framework, stack, folder, with_dbos):
         from w1_dbos import open_agent
 
         runners["DBOS"] = await stack.enter_async_context(open_agent(flags, folder / "dbos.db"))
-    return runners
+    return runners, bare
 
 
 def engine_that_does_nothing():
@@ -107,7 +108,8 @@ async def streamed(agent):
 
 async def measure(framework, folder, options):
     async with AsyncExitStack() as stack:
-        runners, sessions = await runners_of(framework, stack, folder, not options.no_dbos), map(str, count())
+        runners, _ = await runners_of(framework, stack, folder, not options.no_dbos)
+        sessions = map(str, count())
         times = {name: [] for name in runners}
         for round in range(options.rounds + 1):
             for name, run_turn in runners.items():
@@ -123,6 +125,43 @@ async def measure(framework, folder, options):
         print(f"| {framework} | {name} | {ms:.1f} | {ms - bare:.1f} | {ms / bare - 1:.0%} |")
 
 
+def conversation_alone(framework, agent):
+    """Runs turn after turn of one conversation, which is kept in memory."""
+    history = []
+
+    async def run_turn(session):
+        if framework == "pydantic_ai":
+            result = await agent.run(workload.PROMPT, message_history=history)
+            history[:] = result.all_messages()
+            return result.output
+        if framework == "langchain":
+            history[:] = (await agent.ainvoke({"messages": [*history, workload.PROMPT]}))["messages"]
+            return history[-1].text
+        result = await importlib.import_module("agents").Runner.run(
+            agent, [*history, {"role": "user", "content": workload.PROMPT}]
+        )
+        history[:] = result.to_input_list()
+        return result.final_output
+
+    return run_turn
+
+
+async def measure_history(framework, folder, options):
+    """In CPU time, as medians of the five turns up to a tenth of the length, and of the last five."""
+    async with AsyncExitStack() as stack:
+        runners, bare = await runners_of(framework, stack, folder, with_dbos=False)
+        pair = [conversation_alone(framework, bare), runners["quiesce"]]
+        times = [[], []]
+        for _ in range(options.history):
+            for run_turn, taken in zip(pair, times, strict=True):
+                with workload.Stopwatch() as watch:
+                    assert await run_turn("long") == str(workload.STEPS)
+                taken.append(watch.cpu_ms)
+    for end in (max(options.history // 10, 1), options.history):
+        alone, hosted = (statistics.median(taken[max(end - 5, 0) : end]) for taken in times)
+        print(f"| {framework} | turn {end} | {hosted:.1f} | {hosted - alone:.1f} | {hosted / alone - 1:.0%} |")
+
+
 def main():
     frameworks = ["pydantic_ai", "openai_agents", "langchain"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -130,12 +169,13 @@ def main():
     parser.add_argument("--rounds", type=workload.positive, default=8)
     parser.add_argument("--turns", type=workload.positive, default=5, help="in each round")
     parser.add_argument("--no-dbos", action="store_true")
+    parser.add_argument("--history", type=workload.positive, metavar="TURNS")
     options = parser.parse_args()
     workload.go_offline()
     print("| Framework | Run | Median, ms | Added, ms | Added |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for framework in options.only:
-            asyncio.run(measure(framework, Path(folder), options))
+            asyncio.run((measure_history if options.history else measure)(framework, Path(folder), options))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from ._frame import Frame
 from ._live_call import LiveCall
 from ._naming import name_step
 from ._performing import perform
-from ._places import calling_line
+from ._places import calling_place
 from ._step import Step
 from ._turn import Turn
 
@@ -106,7 +106,7 @@ class Calls:
         await attempt.flight.admit(parent)
         step = name_step(attempt, parent, name, identity)
         if step.outcomes or (tool and tool.effect != "none"):
-            step.line = calling_line() or step.line
+            step.place = calling_place() or step.place
         work = partial(self._answer_or_run, step, context, tool, args, key is not None)
         return await perform(attempt, step, name, work, entry_name=name)
 

@@ -213,6 +213,7 @@ class Flight:
         found = dict.fromkeys(self.resting)
         for frame in self.live:
             if frame.outcomes:
+                frame.outcomes.branches.prune()  # or what an ended task holds would seem to be held from outside
                 found.update(dict.fromkeys(frame.outcomes.branches))
             elif frame.task:
                 found[frame.task] = None

@@ -212,7 +212,7 @@ class LiveCall:
 
     async def _start_effect(self, tool: Tool) -> None:
         attempt = self._attempt
-        started = self._step.entry(tool.name, effect=tool.effect, done=False, line=self._step.line)
+        started = self._step.entry(tool.name, effect=tool.effect, done=False, line=self._step.line())
         started.time = attempt.runtime.clock()
         if tool.kind == "tool":
             started.sketch = sketch(self._frame.given)

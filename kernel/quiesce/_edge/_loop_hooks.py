@@ -124,7 +124,7 @@ def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Co
     frame = task_owner.get(None) if context is None else context.get(task_owner)
     if not (isinstance(frame, Frame) and frame.task and frame.attempt):
         return None
-    task = asyncio.current_task()
+    task = asyncio.current_task(frame.loop)
     if task is None:  # a connection's own callback sets timers too
         if not isinstance(getattr(callback, "__self__", None), (asyncio.Future, asyncio.Event, anyio.CancelScope)):
             return None

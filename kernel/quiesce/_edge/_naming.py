@@ -41,12 +41,12 @@ def _name(attempt: "Attempt", parent: Frame, kind: bytes, counts: dict[bytes, in
     outcomes = attempt.outcomes_of(parent)
     step = Step("", parent)
     step.outcomes = outcomes
-    branch = outcomes.branches.current()
+    branch = outcomes.branches.of(task)
     if branch:
         branch.counts[kind] = branch.counts.get(kind, 0) + 1
-        step.branch = branch.name
-        step.line = branch.line
-        step.alias = _id(parent.id + branch.name, branch.counts[kind], kind)
+        step.branch = branch.name()
+        step.place = branch.place
+        step.alias = _id(parent.id + step.branch, branch.counts[kind], kind)
     step.id = attempt.replay.aliases.get(step.alias, "")
     while not step.id or step.id in parent.taken_ids:
         step.id = _count_on(parent, kind, counts)

@@ -158,6 +158,7 @@ class Outcomes:
     def close(self) -> None:
         """The frame has ended. What it leaves behind goes its own way."""
         self.is_closed = True
+        self.branches.prune()
         self._stop_looking()
         for timer in [*self.timers]:
             timer.let_go()
@@ -343,7 +344,7 @@ class Outcomes:
             return
         is_inverted = (late.before or late.order) < (early.before or early.order)
         if is_inverted and not are_related(late.branch, early.branch):
-            self._flight.halt(self._replay.out_of_order(late, early, step.line))
+            self._flight.halt(self._replay.out_of_order(late, early, step.line()))
 
     def _has_nobody_at_work(self) -> bool:
         """If that is not yet known it looks soon, and then advances."""
@@ -364,6 +365,7 @@ class Outcomes:
         sleeping = next((timer.task for timer in sleeps), None)
         held: list[object] = [timer.action for timer in self.timers]
         resting = self._flight.tasks_at_rest()
+        self.branches.prune()
         at_work = sleeping or first_at_work({*self.branches}, resting, held, _EFFORT)
         # Its own tasks may hold what another turn needs before that one lets go of the lock.
         is_locked_out = at_work and waited > _LOCK_PATIENCE and is_behind_a_lock(at_work)

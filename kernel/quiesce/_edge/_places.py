@@ -2,10 +2,29 @@
 
 import sys
 from os.path import basename
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 _KERNEL = __name__.rpartition("._edge")[0] + "._"
 _PLUMBING = (_KERNEL, "asyncio.", "anyio.", "contextlib")
+
+
+class Place(NamedTuple):
+    """To find the line of an instruction takes long, and it is seldom needed."""
+
+    code: CodeType
+    instruction: int
+
+    def line(self) -> str:
+        number = next(line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
+        return f"{basename(self.code.co_filename)}:{number}"
+
+
+def calling_place() -> Place | None:
+    frame = calling_code()
+    if frame is None:
+        return None
+    return Place(frame.f_code, frame.f_lasti)
 
 
 def calling_code() -> FrameType | None:
@@ -19,10 +38,6 @@ def calling_code() -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
-
-
-def calling_line() -> str | None:
-    return line_of(calling_code())
 
 
 def line_of(frame: FrameType | None) -> str | None:

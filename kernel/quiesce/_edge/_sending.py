@@ -16,7 +16,7 @@ from ._drift import sketch
 from ._frame import Frame
 from ._naming import name_step
 from ._performing import perform
-from ._places import calling_line
+from ._places import calling_place
 from ._step import Step
 
 
@@ -40,7 +40,7 @@ async def send(attempt: Attempt, parent: Frame, context: Mapping[str, Any], mess
         identity = _json.canonical(message.key)
     await attempt.flight.admit(parent)
     step = name_step(attempt, parent, "send", identity)
-    step.line = calling_line() or step.line
+    step.place = calling_place() or step.place
     await perform(
         attempt, step, "send", partial(_send, attempt, step, context, message, event), entry_name=_name(event)
     )
@@ -59,7 +59,7 @@ async def _send(
     await attempt.begin(step, frame, message.subject)
     event = attempt.chained(event, step.id)
     frame.given = _json.decode(event.data)
-    entry = step.entry(_name(event), effect="none" if message.optional else "idempotent", line=step.line)
+    entry = step.entry(_name(event), effect="none" if message.optional else "idempotent", line=step.line())
     entry.sketch = sketch(frame.given)
     if message.handler is None:
         batch = Batch(appends=[(EVENTS, _json.dumps(event))])

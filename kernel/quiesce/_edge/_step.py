@@ -8,6 +8,7 @@ import msgspec
 
 from .._values._records import Entry
 from ._frame import Frame
+from ._places import Place
 
 if TYPE_CHECKING:
     from ._order import Outcomes
@@ -19,7 +20,7 @@ class Step(msgspec.Struct, eq=False):  # a turn makes many steps, and a struct i
     outcomes: "Outcomes | None" = None  # None while its frame has only one task, and so needs no order kept
     branch: str = ""  # the name of the task that asked
     alias: str = ""  # its id among that branch's steps alone
-    line: str | None = None  # that asked
+    place: Place | None = None  # of the code that asked
     rivals: tuple[Entry, ...] = ()  # entries that may be its own, unless another branch comes for them
     order: int = 0  # its place among the turn's outcomes
     before: int = 0  # the order of the recorded outcome that it came ahead of, if a rerun had to put it in
@@ -36,6 +37,9 @@ class Step(msgspec.Struct, eq=False):  # a turn makes many steps, and a struct i
         if self.outcomes or self.before:
             self.stamp(entry)
         return entry
+
+    def line(self) -> str | None:
+        return self.place.line() if self.place else None
 
     def stamp(self, entry: Entry) -> None:
         entry.order = self.order

@@ -22,11 +22,11 @@ class StableTask(asyncio.Task[Any]):
     """Its hash is the same on every attempt."""
 
     def __init__(self, coroutine: Any, stable_hash: int, **options: Any) -> None:
-        self._stable_hash = stable_hash
+        self.stable_hash = stable_hash
         super().__init__(coroutine, **options)
 
     def __hash__(self) -> int:
-        return self._stable_hash
+        return self.stable_hash
 
 
 class FirstStep(NamedTuple):

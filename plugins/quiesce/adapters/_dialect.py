@@ -42,15 +42,26 @@ class Translator(Generic[M]):
 
     def __init__(self, dialect: Dialect[M]) -> None:
         self._dialect = dialect
-        self._last: list[tuple[M, Message | None]] = []
+        self._pairs: list[tuple[M, Message | None]] = []  # of the last request
+        self._groups: list[tuple[Message | None, list[M]]] = []  # the same, joined
 
     def to_ours(self, messages: list[M]) -> list[Message]:
-        last = self._last
-        self._last = [
-            last[at] if at < len(last) and last[at][0] is message else (message, self._dialect.to_ours(message))
-            for at, message in enumerate(messages)
-        ]
-        return [ours for ours, _ in _joined(self._last) if ours]
+        last = self._pairs
+        pairs = []
+        unchanged = 0  # from the start
+        for at, message in enumerate(messages):
+            if at < len(last) and (last[at][0] is message or _is_copy(last[at][0], message)):
+                pairs.append(last[at])
+                unchanged += unchanged == at
+            else:
+                pairs.append((message, self._dialect.to_ours(message)))
+        joined = len(last)
+        while self._groups and joined >= unchanged:  # the last that is unchanged may join those after it
+            _, group = self._groups.pop()
+            joined -= len(group)
+        self._groups += _joined(pairs[joined:])
+        self._pairs = pairs
+        return [ours for ours, _ in self._groups if ours]
 
     def rewritten(self, theirs: list[M], changed: list[Message]) -> list[M]:
         """Their messages as a hook left ours. One that it did not touch keeps its signatures and the like."""
@@ -69,6 +80,11 @@ class Translator(Generic[M]):
             result += groups.pop(0) if groups else dialect.from_ours(message, called)
             called |= {call.id: call.name for call in message.calls}
         return result
+
+
+def _is_copy(one: object, other: object) -> bool:
+    """Only of plain JSON, which is quick to compare."""
+    return type(one) is dict and one == other
 
 
 def _joined(pairs: list[tuple[M, Message | None]]) -> list[tuple[Message | None, list[M]]]:

@@ -1,5 +1,6 @@
 """The conversation in the framework's own form, in the session's log. Each turn stores only what it changed."""
 
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 import msgspec
@@ -7,8 +8,10 @@ import msgspec
 from quiesce import Tool, Turn, TurnRecord, convert
 from quiesce.contracts.messages import Message
 from quiesce.contracts.names import STEP_KIND
+from quiesce.lowlevel import dump_json
 from quiesce.shared.conversation import Edits, extend, retellings
 from quiesce.shared.prompts import Revision, is_revision
+from quiesce.shared.recent import Reading, Readings
 
 from ._dialect import Dialect, M, from_ours
 
@@ -25,6 +28,15 @@ class _Dumped(msgspec.Struct):
     added: list[Any]
 
 
+@dataclass
+class Stored(Reading):
+    """As JSON, since a framework may change the messages and the state that it is given."""
+
+    messages: list[msgspec.Raw] = field(default_factory=list)
+    state: dict[str, msgspec.Raw] = field(default_factory=dict)
+    failed: set[str] = field(default_factory=set)  # the turns that a retry would tell again
+
+
 class History(Generic[M]):
     def __init__(self, dialect: Dialect[M], turn: Turn) -> None:
         self._dialect = dialect
@@ -33,21 +45,57 @@ class History(Generic[M]):
         self.messages: list[M] = []
         self.state: dict[str, Any] = {}
 
-    async def load(self, revision: Revision | None) -> None:
-        records = await self._turn.history() if self._turn.number > 1 else []
-        stored: list[Any] = []
+    async def load(self, revision: Revision | None, cached: Readings[Stored]) -> None:
+        turn = self._turn
+        stored = cached.take(turn.session)
+        if turn.number == 1:
+            return
+        if revision or stored is None or not await self._extend(stored):
+            stored = await self._read_all(revision)
+        if not revision and turn.id not in stored.failed:  # or it holds for this turn alone
+            cached.keep(turn.session, stored)
+        self.messages = self._dialect.load(msgspec.json.decode(dump_json(stored.messages)))
+        self.state = msgspec.json.decode(dump_json(stored.state))
+
+    async def _extend(self, stored: Stored) -> bool:
+        """Add the new turns. False if one of them drops or retells an earlier one."""
+        records = await stored.turns_since(self._turn)
+        if records is None:
+            return False
+        for record in records:
+            if record.id in stored.failed or is_revision(record.event.data):
+                return False
+            self._add(stored, record)
+            _note(stored, record)
+        return self._turn.id not in stored.failed
+
+    async def _read_all(self, revision: Revision | None) -> Stored:
+        records = await self._turn.history()
+        stored = Stored()
         for record in self._standing(records, revision):
-            change = self._change_in(record)
-            if change is None:  # it failed, was imported or is another agent's
-                said: list[Message] = []
-                extend(said, record.log, compactions=False, retracted=False)
-                stored += self._dialect.dump(from_ours(self._dialect, said))
-                continue
+            self._add(stored, record)
+        for record in records:
+            _note(stored, record)
+        return stored
+
+    def _add(self, stored: Stored, record: TurnRecord) -> None:
+        change = self._change_in(record)
+        if change is None:  # it failed, was imported or is another agent's
+            said: list[Message] = []
+            extend(said, record.log, compactions=False, retracted=False)
+            added = self._dialect.dump(from_ours(self._dialect, said))
+        else:
             if change.keep is not None:
-                del stored[change.keep :]
-            stored += [entry.data for entry in record.log if entry.kind == self._added]
-            self.state |= change.state
-        self.messages = self._dialect.load(stored)
+                stored.size -= sum(map(len, stored.messages[change.keep :]))
+                del stored.messages[change.keep :]
+            added = [entry.data for entry in record.log if entry.kind == self._added]
+            for key, value in change.state.items():
+                stored.size -= len(stored.state.get(key, b""))
+                stored.state[key] = msgspec.Raw(dump_json(value))
+                stored.size += len(stored.state[key])
+        for message in added:
+            stored.messages.append(msgspec.Raw(dump_json(message)))
+            stored.size += len(stored.messages[-1])
 
     async def save(self, messages: list[M], state: dict[str, Any]) -> None:
         keep, added = self._difference(messages)
@@ -104,3 +152,9 @@ class History(Generic[M]):
         rewrites = [each.position for each in kept if (change := self._change_in(each)) and change.keep is not None]
         dropped = {first for first, again in retold.items() if not any(first <= at < again for at in rewrites)}
         return [record for record in kept if record.position not in dropped]
+
+
+def _note(stored: Stored, record: TurnRecord) -> None:
+    stored.note_read(record)
+    if record.status == "failed":
+        stored.failed.add(record.id)

@@ -14,11 +14,12 @@ from quiesce.contracts.model import Meters
 from quiesce.contracts.names import agent_handler, agent_of
 from quiesce.contracts.tools import Catalogue, Curator, Offer
 from quiesce.shared.prompts import delivered, prompt_of
+from quiesce.shared.recent import Readings
 
 from . import _dependencies
 from ._dialect import Dialect, M
 from ._failures import Failures
-from ._history import History
+from ._history import History, Stored
 from ._run import Run
 from ._setup import Effect, Setup, service
 from ._transcript import HeldTranscript, Transcript
@@ -78,6 +79,7 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
             holds_back=holds_back,
             may_stay_silent=options.get("may_stay_silent", False),
         )
+        histories = Readings[Stored]()
         is_new = True
 
         async def run(turn: Turn, event: Event) -> Answer:
@@ -85,7 +87,7 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
             if is_new and (meters := service(turn, Meters)):
                 meters.forget(agent)  # it may now have a price, or another model
             is_new = False
-            return await _run_turn(adapter, setup, dependencies[1], turn, event)
+            return await _run_turn(adapter, setup, histories, dependencies[1], turn, event)
 
         for handler in {name, agent_handler(agent)}:
             plugin.mount(Handler(handler, run, deadline=options.get("deadline"), retries=options.get("retries")))
@@ -138,12 +140,14 @@ def _unused(effects: Collection[str], hosted: Hosted) -> list[str]:
     ]
 
 
-async def _run_turn(adapter: Adapter[M], setup: Setup, source: Any, turn: Turn, event: Event) -> Answer:
+async def _run_turn(
+    adapter: Adapter[M], setup: Setup, histories: Readings[Stored], source: Any, turn: Turn, event: Event
+) -> Answer:
     prompt, revision = prompt_of(turn, event)
     transcript = HeldTranscript(turn) if setup.holds_back else Transcript(turn)
     failures = Failures()
     history = History(adapter.dialect, turn)
-    await history.load(revision)
+    await history.load(revision, histories)
     asks = prompt[-1].role == "user"  # or else it is a history, which is only stored
     dependencies = await _dependencies.build(source if asks else None, turn)
     transcript.open(prompt)

@@ -22,9 +22,12 @@ from quiesce.adapters import current_turn
 from quiesce.chat import Caller, Conversations, Desk, asgi_app
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Backend
+from quiesce.drivers import Driver
+from quiesce.drivers.memory import MemoryBus
 from quiesce.testing._reruns import reruns
 from tests.kernel.rig import new_store
 from tests.plugins.adapters.recorded import serving_chat, serving_recorded_replies
+from tests.plugins.agents.test_long_history import Counting
 from tests.plugins.models.dialects import chat_answer
 from tests.plugins.models.refusing import Provider, converse, picture
 from tests.plugins.rig import subtree as play_subtree
@@ -163,6 +166,18 @@ class AdapterSuite:
                 await shop.text("find {}")
             sizes = [len(msgspec.json.encode(record.log)) for record in await kernel.history("s")]
         assert sizes[-1] < 1.05 * sizes[1] and len(shop.heard()) == 31
+
+    async def test_a_turn_reads_only_what_is_new_in_the_log_and_forgets_a_deleted_session(self, shop):
+        ledger = Counting()
+        async with shop.running(driver=Driver(ledger, MemoryBus())) as kernel:
+            for number in range(8):
+                ledger.turns_read = 0
+                await shop.text(f"word {number}")
+            assert (ledger.turns_read, len(shop.heard()), shop.heard()[0]) == (2, 15, "word 0")
+            await admin.delete_session(kernel, "s")
+            for word in ("afresh", "again"):
+                await shop.text(word)
+            assert shop.heard() == ["afresh", "You said afresh", "again"]
 
     async def test_the_agent_still_works_in_its_framework_s_own_way(self, shop):
         async with shop.running(agent := shop.agent()):

@@ -88,5 +88,5 @@ async def test_the_cache_is_bounded_by_bytes_and_not_by_sessions(monkeypatch):
         return ledger.turns_read / sessions
 
     assert await turns_read(260) == 2  # the new one, and the oldest, in case it has expired
-    monkeypatch.setattr(_history, "_CACHED_BYTES", 5000)
+    monkeypatch.setattr("quiesce.shared.recent._CACHED_BYTES", 5000)
     assert await turns_read(10) == 3

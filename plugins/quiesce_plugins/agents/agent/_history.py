@@ -1,6 +1,5 @@
 """A session's conversation, read from its log. Recent ones are cached, so a turn reads only what is new."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,19 +9,15 @@ from quiesce.contracts.compaction import COMPACTION
 from quiesce.contracts.messages import Message
 from quiesce.shared.conversation import extend, retellings
 from quiesce.shared.prompts import is_revision
+from quiesce.shared.recent import Reading, Readings
 
-_CACHED_BYTES = 32 << 20  # as JSON
 _FIRST_PAGE = 16
 
 
 @dataclass
-class _History:
-    position: int = 0  # of the last turn read
-    number: int = 0
-    first: int = 0  # the position of the first turn read
+class _History(Reading):
     messages: list[Message] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)
-    size: int = 1024
     is_whole: bool = True  # False while its messages may follow others, which were not read
     since: float | None = None  # when the first turn that was read ended, unless it is the session's first
 
@@ -33,9 +28,7 @@ class _History:
             self.size = 1024 + len(msgspec.json.encode(self.messages))
         if record.status == "failed":
             self.failed.add(record.id)
-        self.first = self.first or record.position
-        self.position = record.position
-        self.number = record.number
+        self.note_read(record)
 
     def may_be_retold_by(self, turn: Turn | TurnRecord) -> bool:
         """A dead letter's event is older than its failure, so one that failed before `since` shows by its age."""
@@ -86,42 +79,29 @@ async def messages_before(turn: Turn, record: TurnRecord) -> list[Message]:
 
 class Histories:
     def __init__(self) -> None:
-        self._cached: OrderedDict[str, _History] = OrderedDict()
-        self._bytes = 0
+        self._cached = Readings[_History]()
 
     async def load(self, turn: Turn) -> list[Message]:
-        history = self._take(turn.session)
+        history = self._cached.take(turn.session)
         if turn.number == 1:
             return []
         if history is None or not await _extend(history, turn):
             history, records = await _read_back(turn)
             if any(record.id == turn.id for record in records):
                 return history.messages  # it holds for this turn alone
-        self._take(turn.session)
-        self._cached[turn.session] = history
-        self._bytes += history.size
-        while self._bytes > _CACHED_BYTES and len(self._cached) > 1:
-            self._take(next(iter(self._cached)))
+        self._cached.keep(turn.session, history)
         return list(history.messages)
-
-    def _take(self, session: str) -> _History | None:
-        history = self._cached.pop(session, None)
-        if history:
-            self._bytes -= history.size
-        return history
 
 
 async def _extend(history: _History, turn: Turn) -> bool:
     """Add the new turns. False if the session is no longer the one that was cached, or a turn in it is told again."""
     if turn.number - history.number > 4 * _FIRST_PAGE:  # other workers have had it, and may have compacted it
         return False
-    if history.first:  # retention removes the oldest turns, and what they said must then be forgotten
-        oldest = await turn.history(after=history.first - 1, limit=1)
-        if [record.position for record in oldest] != [history.first]:
-            return False
-    # Positions are never used again, so a session that was deleted and begun afresh shows here as turn 1.
-    for record in await turn.history(after=history.position):
-        if record.number != history.number + 1 or history.may_be_retold_by(record):
+    records = await history.turns_since(turn)
+    if records is None:
+        return False
+    for record in records:
+        if history.may_be_retold_by(record):
             return False
         history.add(record)
-    return turn.number == history.number + 1 and not history.may_be_retold_by(turn)
+    return not history.may_be_retold_by(turn)
