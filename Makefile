@@ -82,4 +82,4 @@ $(READY): $(INSTALLED)
 	@$(call install,--editable '.[all]' --group dev)
 	@touch $@
 
--include contrib/contrib.mk examples/*/*.mk
+-include contrib/contrib.mk tests/benchmarks/postgres.mk examples/*/*.mk

@@ -21,6 +21,7 @@ PINS = {
     "dbos": ["pydantic-ai-slim[anthropic,dbos]==2.82.0", "dbos==3.9.0", "anthropic==2.25.0"],
     "openai-agents": ["openai-agents==0.28.0", "openai==3.76.1"],
     "race-dbos": ["dbos==3.9.0"],
+    "race-absurd": ["absurd-sdk==0.5.1", "absurdctl==0.5.1", "psycopg[binary]"],
     "race-temporal": ["temporalio==1.38.0"],
     "race-restate": ["restate-sdk==1.5.5", "hypercorn==0.18.0", "aiohttp"],
 }

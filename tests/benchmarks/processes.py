@@ -7,18 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def _family(pid):
+def family(pid):
     yield pid
     for listed in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             for child in listed.read_text().split():
-                yield from _family(int(child))
+                yield from family(int(child))
 
 
 def cpu_seconds(*pids):
     """Of some processes and all their descendants, those that have ended included."""
     ticks = 0
-    for member in {member for pid in pids for member in _family(pid)}:
+    for member in {member for pid in pids for member in family(pid)}:
         with suppress(OSError):
             ticks += sum(map(int, Path(f"/proc/{member}/stat").read_text().rpartition(")")[2].split()[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")

@@ -43,6 +43,7 @@ def test_a_script_prints_its_table(script, arguments, expected):
         ("wide --quick --drivers sqlite --only /library /HTTP emit/CLI", "| console, HTTP |"),
         pytest.param("wide --quick", "| eval, CLI |", marks=long),
         pytest.param("nats_costs --size 2 --only distance", "32 sessions add", marks=long),
+        pytest.param("race.postgres --peers --rounds 1 --share 0.01 --samples 2", "| 100 at once |", marks=long),
         pytest.param("race --peers --share 0.01 --samples 2", "| quiesce |", marks=long),
     ],
 )

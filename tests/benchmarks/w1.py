@@ -36,6 +36,7 @@ async def open_agent(flags, database):
     config = {
         "url": f"sqlite:///{database}" if flags.durable else "memory://",
         **({"url": flags.nats, "nats": {"namespace": f"w{os.getpid()}"}} if flags.nats else {}),
+        **({"url": flags.postgres} if getattr(flags, "postgres", None) else {}),
         "worker": {"concurrency": max(flags.concurrency, 128)},
         "models": {"default": model_settings(flags)},
     }
@@ -56,6 +57,7 @@ if __name__ == "__main__":
     parser = workload.parser(__doc__)
     parser.add_argument("--durable", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--nats", metavar="URL", help="keep the ledger on this server")
+    parser.add_argument("--postgres", metavar="URL", help="keep the ledger in this database")
     parser.add_argument("--effect", choices=["none", "idempotent", "once"], default="none", help="of the tool")
     flags = parser.parse_args()
     workload.run(open_agent, flags, peer="quiesce", durable=flags.durable)

@@ -1,17 +1,12 @@
-import glob
 import os
-import shutil
-import subprocess
-import tempfile
-import time
-from contextlib import suppress
-from pathlib import Path
+from contextlib import nullcontext, suppress
 
 import anyio
 import psycopg
 import pytest
 
 from quiesce import Committed, Kernel, Waiting
+from tests.postgres_servers import Pooler, Server
 
 
 @pytest.fixture
@@ -19,63 +14,19 @@ def anyio_backend():
     return "asyncio"
 
 
-USER = "nobody" if os.geteuid() == 0 else None  # the servers refuse to run as root
-POOLER = """
-[databases]
-postgres = host={server} user=test
-[pgbouncer]
-unix_socket_dir = {folder}
-listen_port = 5432
-auth_type = any
-pool_mode = transaction
-"""
-
-
 @pytest.fixture(scope="module")
 def server():
-    initdb = shutil.which("initdb") or next(iter(glob.glob("/usr/lib/postgresql/*/bin/initdb")), None)
-    if not initdb:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's initdb is not installed")
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.chown(folder, USER or os.geteuid())
-
-        def run(program, *arguments):
-            command = [os.path.join(os.path.dirname(initdb), program), "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=USER, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-        run("initdb", "--no-sync", "-U", "test", "-A", "trust")
-        run("pg_ctl", "-o", f"-k {folder} -h '' -F", "-l", f"{folder}/log", "start")
-        try:
-            with psycopg.connect(url_of(folder)) as connection:
-                connection.execute(
-                    "CREATE TABLE orders AS SELECT n AS id, 1.5 * n AS total FROM generate_series(1, 5) n"
-                )
-                connection.execute("CREATE FUNCTION wipe() RETURNS void AS 'DELETE FROM orders' LANGUAGE sql")
-            yield folder
-        finally:
-            run("pg_ctl", "-m", "immediate", "stop")
-
-
-def url_of(folder):
-    return f"host={folder} user=test dbname=postgres"
+    with Server() as server:
+        with psycopg.connect(server.url) as connection:
+            connection.execute("CREATE TABLE orders AS SELECT n AS id, 1.5 * n AS total FROM generate_series(1, 5) n")
+            connection.execute("CREATE FUNCTION wipe() RETURNS void AS 'DELETE FROM orders' LANGUAGE sql")
+        yield server
 
 
 @pytest.fixture(scope="module", params=["direct", "pgbouncer"])
 def url(server, request):
-    if request.param == "direct":
-        yield url_of(server)
-        return
-    if not (program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.chown(folder, USER or os.geteuid())
-        (config := Path(folder, "pooler.ini")).write_text(POOLER.format(server=server, folder=folder))
-        with subprocess.Popen([program, "-q", config], user=USER) as pooler:
-            while not Path(folder, ".s.PGSQL.5432").exists():
-                assert pooler.poll() is None
-                time.sleep(0.01)
-            yield url_of(folder)
-            pooler.kill()
+    with nullcontext(server) if request.param == "direct" else Pooler(server) as reached:
+        yield reached.url
 
 
 @pytest.fixture
@@ -155,7 +106,7 @@ async def test_a_write_whose_commit_is_not_answered_has_an_unknown_outcome(
                 elif fault == "hangs up":
                     tasks.cancel_scope.cancel()
 
-        upstream = await anyio.connect_unix(f"{server}/.s.PGSQL.5432")
+        upstream = await anyio.connect_tcp("127.0.0.1", server.port)
         async with client, upstream, anyio.create_task_group() as tasks:
             tasks.start_soon(answer)
             with suppress(anyio.BrokenResourceError):
@@ -167,7 +118,8 @@ async def test_a_write_whose_commit_is_not_answered_has_an_unknown_outcome(
     async def execute(sql):
         return (await kernel.run("call", {"tool": "sql_execute", "args": {"sql": sql}})).error
 
-    monkeypatch.setenv("RELAYED", url_of(folder := tmp_path_factory.mktemp("relay")))
+    folder = tmp_path_factory.mktemp("relay")
+    monkeypatch.setenv("RELAYED", f"host={folder} user=admin dbname=app")
     own = {"url_env": "RELAYED", "write": True, "timeout": 1}
     config = {"url": "memory://", "plugin": {"postgres": own}, "permissions": {"allow": ["*"]}}
     listener = await anyio.create_unix_listener(folder / ".s.PGSQL.5432")
@@ -177,5 +129,5 @@ async def test_a_write_whose_commit_is_not_answered_has_an_unknown_outcome(
             assert "unknown" not in await execute("UPDATE absent SET id = 1")
             assert "outcome unknown" in await execute("CREATE TABLE paid ()")
         relays.cancel_scope.cancel()
-    with psycopg.connect(url_of(server)) as connection:
+    with psycopg.connect(server.url.replace("app:", "admin:")) as connection:
         connection.execute("DROP TABLE paid")  # it did happen

@@ -40,6 +40,7 @@ class KernelKeys(msgspec.Struct):
     worker: WorkerSettings = WorkerSettings()
     plugin: dict[str, dict[str, Any]] = {}
     nats: dict[str, Any] = {}  # read by its driver, and allowed with any url, so that only the url need change
+    postgres: dict[str, Any] = {}  # likewise
 
 
 class Config:

@@ -163,7 +163,9 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     count = sum(isinstance(line, (_Key, _Record)) for line in _read(path))  # a damaged file changes nothing
     used = [key for key, _ in await ledger.scan("") if key not in (FORMAT_KEY, TRIGGERS) and not key.startswith(WORKER)]
     if await ledger.logs("") or set(used) - {FEEDS}:
-        raise InvalidInput("the ledger is not empty: import into a new SQLite file or a new NATS namespace")
+        raise InvalidInput(
+            "the ledger is not empty: import into a new SQLite file, PostgreSQL schema or NATS namespace"
+        )
     try:
         await ledger.commit(
             Batch(expect_keys={IMPORTING: (await ledger.get(IMPORTING)).version}, puts={IMPORTING: b"1"})

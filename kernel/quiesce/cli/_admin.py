@@ -36,7 +36,7 @@ async def export(file: Annotated[Path, typer.Argument(help="The file to write.")
 async def import_(
     file: Annotated[Path, typer.Argument(help="A file that `export` wrote.")], config: ConfigOption = None
 ) -> None:
-    """Fill an empty ledger, on SQLite or NATS, from an export."""
+    """Fill an empty ledger, on SQLite, PostgreSQL or NATS, from an export."""
     async with open_kernel(config) as kernel:
         show(f"imported {await admin.restore(kernel, file):,} keys and records from {file}")
 

@@ -1,4 +1,4 @@
-"""quiesce on NATS beside three durable engines, one after another on this machine. `job.py` says what a job is."""
+"""quiesce on NATS beside other durable engines, one after another on this machine. `job.py` says what a job is."""
 
 import argparse
 import json
@@ -17,19 +17,25 @@ from . import servers
 ENGINES = {
     "quiesce": (servers.nats, 40),
     "dbos": (servers.postgres, 5),
+    "absurd": (servers.postgres, 12),
     "temporal": (servers.temporal, 3),
     "restate": (servers.restate, 20),
 }
 
 
 def measure(name, share, samples):
-    serve, each = ENGINES[name]
-    python = sys.executable if name == "quiesce" else python_of(f"race-{name}")
+    serve, _ = ENGINES[name]
     with tempfile.TemporaryDirectory() as folder, serve(Path(folder)) as (address, pid):
-        numbers = map(str, (pid, max(round(each * share), 1), samples))
-        done = subprocess.run(
-            [python, Path(__file__).with_name(f"on_{name}.py"), address, *numbers], stdout=subprocess.PIPE
-        )
+        return measure_at(name, address, pid, share, samples)
+
+
+def measure_at(name, address, pid, share, samples):
+    _, each = ENGINES[name]
+    python = sys.executable if name == "quiesce" else python_of(f"race-{name}")
+    numbers = map(str, (pid, max(round(each * share), 1), samples))
+    done = subprocess.run(
+        [python, Path(__file__).with_name(f"on_{name}.py"), address, *numbers], stdout=subprocess.PIPE
+    )
     if done.returncode:
         raise servers.CannotRun(f"its worker ended with status {done.returncode}")
     return json.loads(done.stdout.splitlines()[-1])

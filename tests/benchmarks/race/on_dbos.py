@@ -12,6 +12,7 @@ _COUNT = "INSERT INTO counts VALUES (:key, 1) ON CONFLICT (key) DO UPDATE SET co
 
 @asynccontextmanager
 async def open_engine(url):
+    url = url.replace("postgresql://", "postgresql+psycopg://")
     with create_engine(url).begin() as connection:
         connection.execute(text("CREATE TABLE counts (key text PRIMARY KEY, count integer)"))
     DBOS(config={"name": "race", "system_database_url": url, "log_level": "ERROR"})

@@ -1,14 +1,13 @@
 """Each engine's server, on loopback and syncing every commit. Each gives its address and its process id."""
 
 import glob
-import os
 import shutil
 import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
+from tests import postgres_servers
 from tests.benchmarks.environments import FOLDER
 from tests.nats_servers import Server, free_port
 
@@ -59,18 +58,10 @@ def nats(folder):
 @contextmanager
 def postgres(folder):
     """With its defaults, which are `fsync` and `synchronous_commit`."""
-    initdb = shutil.which("initdb") or next(iter(glob.glob("/usr/lib/postgresql/*/bin/initdb")), None)
-    if not initdb:
+    if not postgres_servers.programs():
         raise CannotRun("PostgreSQL's initdb is not installed")
-    programs, port = Path(initdb).resolve().parent, str(free_port())
-    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
-    shutil.chown(folder, user or os.geteuid())
-    create = [initdb, "-D", "data", "-U", "race", "-A", "trust", "-E", "UTF8"]
-    subprocess.run(create, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", str(folder)]
-    asking = [programs / "pg_isready", "-h", "127.0.0.1", "-p", port]
-    with _running(command, folder, lambda: _succeeds(*asking), user=user) as pid:
-        yield f"postgresql+psycopg://race@127.0.0.1:{port}/postgres", pid
+    with postgres_servers.Server(synced=True) as server:
+        yield server.url, server.process.pid
 
 
 @contextmanager

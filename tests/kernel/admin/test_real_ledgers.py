@@ -8,6 +8,7 @@ import pytest
 from quiesce import Event, Kernel, Turn, admin, handler, hookimpl
 from quiesce.contracts.control import Children
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
+from tests.postgres_servers import on_postgres, postgres_server  # noqa: F401
 from tests.support import kernel_with, stored_bytes, until
 
 
@@ -16,7 +17,7 @@ def on_sqlite(tmp_path):
     return {"url": f"sqlite:///{tmp_path}/state.db"}
 
 
-@pytest.mark.parametrize("target", ["on_sqlite", "on_nats"])
+@pytest.mark.parametrize("target", ["on_sqlite", "on_nats", "on_postgres"])
 async def test_a_move_changes_the_order_of_no_turn(tmp_path, request, target):
     ran = []
 
@@ -43,6 +44,27 @@ async def test_a_move_changes_the_order_of_no_turn(tmp_path, request, target):
     assert moved == await order_on(source) and moved[0] == 15
 
 
+async def test_a_waiting_turn_moves_through_all_three_drivers(tmp_path, on_sqlite, on_nats, on_postgres):  # noqa: F811
+    @handler
+    async def work(turn: Turn):
+        return [await turn.wait(f"key{number}") for number in range(5)]
+
+    back_on_postgres = on_postgres | {"postgres": {"schema": on_postgres["postgres"]["schema"] + "_again"}}
+    last = {"url": f"sqlite:///{tmp_path}/last.db"}
+    for number, config in enumerate([on_sqlite, on_postgres, on_nats, back_on_postgres, last]):
+        async with kernel_with(config=config, role="client") as client:
+            if number:
+                await admin.restore(client, tmp_path / "export")
+            else:
+                await client.send("test.work", session="s")
+            async with kernel_with(work, config=config) as kernel:
+                await kernel.put(f"key{number}", number)
+                await kernel.idle()
+            await admin.export(client, tmp_path / "export")
+            results = [record.result for record in await client.history("s")]
+    assert results == [[0, 1, 2, 3, 4]]
+
+
 async def test_an_erasure_beside_running_workers_leaves_no_byte_in_any_file(tmp_path, on_sqlite):
     @handler
     async def work(turn: Turn, event: Event):
@@ -57,7 +79,7 @@ async def test_an_erasure_beside_running_workers_leaves_no_byte_in_any_file(tmp_
         assert b"a private word" not in stored_bytes(tmp_path / "state.db")
 
 
-@pytest.mark.parametrize("ledger", ["on_sqlite", "on_nats"])
+@pytest.mark.parametrize("ledger", ["on_sqlite", "on_nats", "on_postgres"])
 async def test_a_client_deletes_a_session_in_the_middle_of_a_map(request, ledger):
     began = []
 
@@ -80,7 +102,7 @@ async def test_a_client_deletes_a_session_in_the_middle_of_a_map(request, ledger
         assert (await kernel.sessions(), await kernel.scan(), max(began)) == ([], {}, 3)
 
 
-@pytest.mark.parametrize("ledger", ["on_sqlite", "on_nats"])
+@pytest.mark.parametrize("ledger", ["on_sqlite", "on_nats", "on_postgres"])
 async def test_a_message_that_comes_while_plugins_clean_up_an_expired_session_runs_afterwards(request, ledger):
     steps = []
 

@@ -53,6 +53,7 @@ async def doctor(
         findings += await live_findings(loaded) if live else []
     for finding in findings:
         finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
+        finding.detail = re.sub(r"(password=)[^&\s]*", r"\1...", finding.detail)
     if as_json:
         show(findings, as_json=True)
     for finding in () if as_json else findings:
@@ -105,6 +106,8 @@ async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[
         fix = "Correct url or QUIESCE_URL. A SQLite file must be a quiesce ledger, in a folder that you can write to."
         if remote:
             fix = _START_A_SERVER
+        elif config.url.startswith("postgres"):
+            fix = "Start PostgreSQL, or correct url, QUIESCE_URL, [postgres] or the rights of the role."
         yield Finding("server" if remote else "ledger", "problem", str(error) or f"{config.url} does not answer", fix)
         config = Config({**config.data, "url": "memory://"}, path=config.path)  # plugins can still be checked
     else:

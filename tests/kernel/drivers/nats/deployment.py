@@ -13,7 +13,7 @@ from tests.support import QUIESCE, until
 
 def write_config(folder, config, *plugins, **worker):
     folder.mkdir(exist_ok=True)
-    tables = {"nats": config["nats"], "worker": worker}
+    tables = {name: table for name, table in config.items() if name != "url"} | {"worker": worker}
     lines = [f"url = {json.dumps(config['url'])}", f"plugins = {json.dumps(plugins)}"]
     for name, table in tables.items():
         lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]

@@ -1,0 +1,45 @@
+"""The PostgreSQL driver. It needs asyncio, the extra `postgres`, and server 14 or later."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.util import find_spec
+
+import anyio
+
+from ..._storage._waking import background
+from ..._values._config import Config
+from .. import Driver
+
+__all__ = ["connect"]
+
+
+@asynccontextmanager
+async def connect(config: Config) -> AsyncIterator[Driver]:
+    """Open `postgresql://USER:PASSWORD@HOST:PORT/DATABASE`, as `[postgres]` says. libpq reads the URL."""
+    if not find_spec("psycopg"):
+        raise config.error("", "a PostgreSQL url needs an extra: pip install 'quiesce[postgres]'")
+    from ._bus import PostgresBus
+    from ._ledger import PostgresLedger
+    from ._link import Link
+    from ._schema import prepare
+    from ._settings import Server, Settings
+
+    settings = config.parse(config.data.get("postgres", {}), Settings, "postgres")
+    server = Server(config, config.url, "url", settings.timeout)
+    bus_server = Server(config, settings.listen_url or config.url, "listen_url", settings.timeout)
+    schema = f'"{settings.schema}"'
+    link = Link(server)
+    closing = AsyncExitStack()
+    closing.callback(link.close)
+    try:
+        await link.open()
+        await prepare(link, settings.schema)
+        ledger = PostgresLedger(server, schema, link)
+        closing.push_async_callback(ledger.aclose)
+        bus = PostgresBus(bus_server, schema)
+        async with background() as tasks:
+            await tasks.start(bus.run)
+            yield Driver(ledger, bus)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await closing.aclose()
