@@ -28,7 +28,7 @@ def own_cpu_seconds():
     """Of this process and all its descendants. It is finer than `cpu_seconds`, which counts in steps of 10 ms."""
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = ended.ru_utime + ended.ru_stime
-    for member in _family(os.getpid()):
+    for member in family(os.getpid()):
         with suppress(OSError):
             seconds += time.clock_gettime(~member << 3 | 2)  # the id that clock_getcpuclockid(3) gives
     return seconds
