@@ -14,6 +14,7 @@ PAGES = {
     "hooks": ("What each hook is given, and may return", []),
     "contracts": ("The types and names that plugins share", CONTRACTS),
     "chat": ("Conversations, approvals and the ASGI app", ["quiesce.chat", "quiesce.chat.protocols"]),
+    "postgres": ("Tools whose SQL commits with their result", ["quiesce.postgres"]),
     "admin": ("Operating on a ledger", ["quiesce.admin"]),
     "testing": ("The test kit", ["quiesce.testing"]),
     "cli": ("Writing a command", ["quiesce.cli"]),

@@ -15,6 +15,7 @@ from ._scheduler._control import Action, obey
 from ._scheduler._lending import Lender
 from ._scheduler._scheduler import Scheduler
 from ._storage._bus import Driver
+from ._storage._paging import Span
 from ._storage._runtime import Runtime, logger
 from ._storage._waking import POLL, background
 from ._triggers._format import check_format
@@ -24,8 +25,9 @@ from ._triggers._router import Router
 from ._triggers._service import service_of
 from ._values._config import Config, kernel_keys
 from ._values._errors import LedgerError, QuiesceError
+from ._values._event import Event
 from ._values._installed import entry_points
-from ._values._records import CHANGED, INSISTING
+from ._values._records import CHANGED, INSISTING, OUTBOX, Delivery
 
 Role = Literal["worker", "caller", "inspector", "client"]
 _LONGEST_ERROR = 1000  # in a heartbeat
@@ -92,6 +94,23 @@ class Core:
         tasks.start_soon(keep_expiring, runtime)
         if registry.bridge:
             tasks.start_soon(registry.bridge.run)
+        if runtime.app_database:
+            from ._storage import _outbox, _receipts  # here and below, so that only those who use them load them
+
+            tasks.start_soon(_outbox.keep_relaying, runtime)
+            tasks.start_soon(_receipts.keep_sweeping, runtime)
+
+    async def post(self, connection: Any, session: str | None, id: str | None, item: Event | Delivery) -> None:
+        from ._storage import _outbox
+
+        await _outbox.post(self.runtime, connection, session, id, item)
+
+    async def relay(self) -> None:
+        """Take in what apps' transactions have committed, without waiting for a worker to do so."""
+        if self.runtime.app_database:
+            from ._storage import _outbox
+
+            await _outbox.relay(self.runtime)
 
     def _plugins_in_charge(self) -> list[str]:
         """Those whose recorded triggers are gone if they lack them now.
@@ -134,10 +153,13 @@ class Core:
 
     async def _has_no_work(self, scheduler: Scheduler) -> bool:
         """A turn can emit an event, and an event can start a turn, so both are checked twice."""
+        await self.relay()
         routed_before = await self._router.caught_up()
         if routed_before is None or scheduler.busy:
             return False
         if await self.runtime.ledger.pending(scheduler.handlers()) or scheduler.busy:
+            return False
+        if self.runtime.app_database and await self.runtime.ledger.scan_page(Span(OUTBOX, limit=1)):
             return False
         return await self._router.caught_up() == routed_before
 

@@ -120,20 +120,32 @@ class Kernel:
     # Events and messages
 
     async def emit(
-        self, subject: str, data: Any = None, *, id: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        subject: str,
+        data: Any = None,
+        *,
+        id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        connection: Any = None,
     ) -> str:
-        """Store an event durably and return its id. An id that was seen within the retention time is ignored."""
+        """Store an event durably and return its id. An id that was seen within the retention time is ignored.
+
+        With the app's `connection` to the ledger's PostgreSQL database, it is stored if that transaction commits.
+        """
         runtime = self._runtime
         checked_headers = _json.convert(dict(headers or {}), dict[str, str])
         _json.encode(checked_headers, "the event's headers")
         dedupe_key = None
-        if id is None:
-            id = runtime.new_id()
+        if id is not None:
+            dedupe_key = _inbox.event_key(_json.check_name(id, "an id"))
+        event = Event(
+            check_subject(subject), snapshot(data), id or runtime.new_id(), self.clock(), headers=checked_headers
+        )
+        if connection is None:
+            await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), dedupe_key, event.id)
         else:
-            dedupe_key = "event/" + _json.check_name(id, "an id")
-        event = Event(check_subject(subject), snapshot(data), id, self.clock(), headers=checked_headers)
-        await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), dedupe_key, id)
-        return id
+            await self._core.post(connection, None, id, event)
+        return event.id
 
     async def ask(self, subject: str, data: Any = None, *, headers: Mapping[str, str] | None = None) -> Ending:
         """Emit an event, and wait for the ending that a trigger sends to its `reply` subject."""
@@ -182,10 +194,17 @@ class Kernel:
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
         priority: int = 0,
+        connection: Any = None,
     ) -> tuple[str, str]:
-        """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id."""
+        """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id.
+
+        `connection` is as for `emit`. A repeated `id` is then dropped later, and the turn that this names never runs.
+        """
         session = self._session_for(session, scope, id)
         delivery = self._delivery(handler, data, scope, id, context, priority)
+        if connection is not None:
+            await self._core.post(connection, session, id, delivery)
+            return session, delivery.id
         turn, _ = await _inbox.send(self._runtime, session, delivery, id)
         self._core.follow(session)
         return session, turn
@@ -218,6 +237,7 @@ class Kernel:
         """Follow a turn that has been sent. If it is running, its attempt's output comes from the start."""
         runtime = self._runtime
         session = _json.check_name(session, "a session")
+        await self._core.relay()
         follower = Follower(runtime, session, turn, None, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             await follower.start(turn, None, await runtime.ledger.last(SESSION + session))
@@ -280,6 +300,7 @@ class Kernel:
 
     async def cancel(self, session: str, turn: str | None = None) -> bool:
         """Cancel a turn, by default the session's current one, and its descendants. False if there was none."""
+        await self._core.relay()
         found = await cancel_turn(self._runtime, _json.check_name(session, "a session"), turn)
         if found:
             self._core.follow(session)

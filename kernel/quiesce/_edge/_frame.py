@@ -59,6 +59,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     has_parallel_calls: bool = False  # it has made a call from a second task
     usage: tuple[Usage, ...] = ()  # what hooks recorded for it before its tool was entered
     in_thread: bool = False
+    is_rolled_back: bool = False  # its tool has failed, and no try of it, in any attempt, has left an effect
     was_cancelled: bool = False  # and has ended by that
     parks_with_its_calls: bool = False  # whatever its own blocked tasks wait for
     in_once: bool = False  # at or below a "once" call that has started

@@ -118,6 +118,8 @@ class LiveCall:
         return Call(frame.id, frame.name, args, self._tool, frame.path[-1] if len(frame.path) > 1 else None)
 
     def _as_failure(self, error: BaseException) -> CallError:
+        if self._frame.is_rolled_back:
+            return as_call_error(error, "none")
         return as_call_error(error, self._effect, in_doubt=self._is_in_doubt)
 
     async def _settle(self, args: dict[str, Any]) -> msgspec.Raw:
@@ -198,7 +200,9 @@ class LiveCall:
             if tool.describe_error:
                 self._error_data = tool.describe_error(error)
             # That a call of its own has failed says nothing of what it did before that call.
-            if not is_certain(error) or any(map(is_of_a_call, leaves(error))):
+            if self._frame.is_rolled_back:
+                self._is_in_doubt = False
+            elif not is_certain(error) or any(map(is_of_a_call, leaves(error))):
                 self._is_in_doubt |= tool.effect != "none" or (tool.kind == "tool" and self._has_acted_below())
             raise
         self._is_in_doubt |= tool.effect != "none"

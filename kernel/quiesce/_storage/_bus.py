@@ -1,7 +1,7 @@
-"""The bus port, the optional port to the outside, and the driver that supplies the ports."""
+"""The bus port, the optional ports to the outside and to an app's database, and the driver that supplies the ports."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol
 
 import msgspec
@@ -60,6 +60,28 @@ class Outside(Protocol):
         """Return once the broker has them, but for those that it will not take: their ids, each with the reason."""
 
 
+class AppDatabase(Protocol):
+    """The database that holds the ledger, as an app's own connections reach it. Those raise their own errors."""
+
+    async def post(self, connection: Any, posted: bytes) -> None:
+        """Insert a key under `OUTBOX`, later in order than any so far. It suspends only if the connection is async."""
+
+    def begin(self) -> AbstractContextManager[Any]:
+        """A connection in a transaction, which commits as the block ends. This and the rest are for threads."""
+
+    def lock(self, connection: Any, receipt: str, timeout: float) -> None:
+        """Wait until no other transaction has this lock. It lasts until the transaction ends or stalls for so long."""
+
+    def keep(self, connection: Any, receipt: str, value: bytes) -> None:
+        """Insert the key that the transaction has locked."""
+
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether a new transaction may well succeed, as after a deadlock or a lost connection."""
+
+    def was_ended_early(self, error: BaseException) -> bool:
+        """Whether `keep` failed because the transaction that took the lock is over."""
+
+
 class Driver(msgspec.Struct, frozen=True):
     """An open ledger and bus, and any services that come with them."""
 
@@ -69,3 +91,4 @@ class Driver(msgspec.Struct, frozen=True):
     outside: Outside | None = None
     applies_updates: bool = False  # its ledger knows `Batch.updates`, so writers of one key need not queue
     quiet_for: Callable[[], float] = lambda: 0.0  # seconds for which it is sure to give notice of any new work
+    app_database: AppDatabase | None = None

@@ -17,14 +17,27 @@ from ._state import read_cell
 Awaits = Literal["receipt", "updates", "ending"]
 
 
+def event_key(id: str) -> str:
+    return f"event/{id}"
+
+
+def message_key(session: str, scope: str | None, id: str) -> str:
+    return f"message/{derive_id(session, scope, id)}"
+
+
+def remember(runtime: Runtime, batch: Batch, key: str, receipt: str) -> None:
+    """Note that an id has been seen, until it expires."""
+    now = runtime.clock()
+    batch.puts[key] = _json.dumps((receipt, now))
+    batch.appends.append((IDS, _json.dumps((now, key))))
+
+
 async def accept(runtime: Runtime, batch: Batch, id: str | None, receipt: str) -> tuple[str, dict[str, int] | None]:
     """Commit a batch, and return the receipt and its positions. If its id has been seen, return the first's receipt."""
     if id is None:
         return receipt, await runtime.commit(batch)
     key = SEEN + id
-    now = runtime.clock()
-    batch.puts[key] = _json.dumps((receipt, now))
-    batch.appends.append((IDS, _json.dumps((now, key))))
+    remember(runtime, batch, key, receipt)
     while True:
         seen = await runtime.ledger.get(key)
         if seen.value is not None:
@@ -47,7 +60,7 @@ async def send(
         # A sender that awaits only the ending is told nothing until a wait or the edge has synced this too, and no
         # effect begins before a sync. But a second sender of the same id would be told that it is stored.
         batch.durable = awaits != "ending" or id is not None
-    dedupe_key = id and f"message/{derive_id(name, delivery.scope, id)}"
+    dedupe_key = id and message_key(name, delivery.scope, id)
     turn, positions = await accept(runtime, batch, dedupe_key, delivery.id)
     if positions is None:
         return turn, None

@@ -76,9 +76,9 @@ class Batch(msgspec.Struct):
     claim: Claim | None = None
 
 
-def enqueue(batch: Batch, session: str, delivery: Delivery) -> Batch:
-    """Add a delivery to a session's inbox, and wake the session."""
-    batch.appends.append((INBOX + session, _json.dumps(delivery)))
+def enqueue(batch: Batch, session: str, delivery: Delivery, record: bytes | None = None) -> Batch:
+    """Add a delivery, or the `record` that it was read from, to a session's inbox, and wake the session."""
+    batch.appends.append((INBOX + session, record or _json.dumps(delivery)))
     if (session, delivery.handler) not in batch.wakes:
         batch.wakes.append((session, delivery.handler))
     if delivery.scope is not None or delivery.priority:

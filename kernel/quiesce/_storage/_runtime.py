@@ -31,6 +31,7 @@ class Runtime:
         self.ledger = driver.ledger
         self.bus = driver.bus
         self.outside = driver.outside
+        self.app_database = driver.app_database
         self.applies_updates = driver.applies_updates
         self._quiet_for = driver.quiet_for
         self.dispatcher: Dispatcher | None = None  # while this kernel is a worker that takes sessions

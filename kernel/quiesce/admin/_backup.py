@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from .._kernel import Kernel, core_of
+from .._storage import _outbox
 from .._storage._ledger import Batch, Lane, Ledger, Record, enqueue, read_page
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_head, with_positions
@@ -182,6 +183,7 @@ async def restore(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     if core_of(kernel).runtime.outside is None:
         writer.batch.puts[PUBLISHED] = None
     await writer.flush()
+    await _outbox.relay(core_of(kernel).runtime)  # only a worker on PostgreSQL would look there
     return count
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._mounts._hooks import Hooks
+from .._storage import _outbox, _receipts
 from .._storage._inbox import foreign, list_sessions
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
@@ -50,6 +51,7 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
     ledger = runtime.ledger
     erased = Erased()
     cleaner = Cleaner(runtime)
+    await _outbox.relay(runtime)
     own, strayed, handled, wrote = await _survey(runtime, scope)
     emptied: set[str] = set()
     events: set[tuple[str, float]] = set()
@@ -78,6 +80,7 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         own, strayed, handled, more = await _survey(runtime, scope)
         wrote |= more
     await _finish_trims(runtime)
+    await _receipts.sweep(ledger)
     if strayed or cleaner.shared_sessions & handled.keys():
         handled = (await _survey(runtime, scope)).handled
     for port in (ledger, runtime.bus):

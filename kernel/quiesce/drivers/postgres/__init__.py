@@ -16,8 +16,9 @@ __all__ = ["connect"]
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Driver]:
     """Open `postgresql://USER:PASSWORD@HOST:PORT/DATABASE`, as `[postgres]` says. libpq reads the URL."""
-    if not find_spec("psycopg"):
+    if not (find_spec("psycopg") and find_spec("psycopg_pool")):
         raise config.error("", "a PostgreSQL url needs an extra: pip install 'quiesce[postgres]'")
+    from ._app import PostgresApp
     from ._bus import PostgresBus
     from ._ledger import PostgresLedger
     from ._link import Link
@@ -33,13 +34,14 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
     closing.callback(link.close)
     try:
         await link.open()
-        await prepare(link, settings.schema)
+        app = PostgresApp(server, schema, await prepare(link, settings.schema))
+        closing.callback(app.close)
         ledger = PostgresLedger(server, schema, link)
         closing.push_async_callback(ledger.aclose)
         bus = PostgresBus(bus_server, schema)
         async with background() as tasks:
             await tasks.start(bus.run)
-            yield Driver(ledger, bus)
+            yield Driver(ledger, bus, app_database=app)
     finally:
         with anyio.CancelScope(shield=True):
             await closing.aclose()

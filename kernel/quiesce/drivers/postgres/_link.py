@@ -117,7 +117,7 @@ class Link:
             self._loop.add_writer(self._socket, lambda: self._progress.set())
             await self._wait(patience)
             self._loop.remove_writer(self._socket)
-        results = []
+        results: list[PGresult] = []
         while True:
             while wire.is_busy():
                 await self._wait(patience)

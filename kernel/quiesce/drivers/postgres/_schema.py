@@ -9,7 +9,7 @@ from ._link import Link, Refused, bytes_at, number_at
 from ._settings import Server
 
 # The scripts that lead to each version. Once a version is released its scripts never change.
-MIGRATIONS = [("tables.sql", "ledger.sql", "bus.sql")]
+MIGRATIONS = [("tables.sql", "ledger.sql", "bus.sql", "app.sql")]
 _SETTINGS = """SET search_path = @SCHEMA@, pg_temp SET plan_cache_mode = force_generic_plan SET jit = off
     SET enable_seqscan = off SET enable_bitmapscan = off"""
 _OLDEST_SERVER = 14

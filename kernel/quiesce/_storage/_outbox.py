@@ -1,0 +1,102 @@
+"""Events and messages that an app stores in its own transaction, and their way from there to the logs.
+
+An open transaction can take no place in a log, since whatever came after it would have to wait. So the app inserts a
+key under `OUTBOX`, and a worker that sees the key moves it, in a commit like any other. A key's value is two lines:
+`[session, id]`, each of which may be null, and then the event or the delivery.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from .._values import _json
+from .._values._decoding import decode_delivery, decode_event
+from .._values._errors import Conflict, InvalidInput, LedgerError
+from .._values._event import Event
+from .._values._records import EVENTS, OUTBOX, POSTED, SEEN, Delivery
+from ._inbox import event_key, message_key, remember
+from ._ledger import Batch, enqueue
+from ._paging import Span
+from ._runtime import Runtime, logger
+from ._waking import POLL, Signal
+
+_PAGE = 64
+_BATCH_BYTES = 4 << 20
+
+
+async def post(runtime: Runtime, connection: Any, session: str | None, id: str | None, item: Event | Delivery) -> None:
+    if not runtime.app_database:
+        raise InvalidInput('connection= needs the ledger in the same database: set url to "postgresql://..."')
+    await runtime.app_database.post(connection, _json.dumps((session, id)) + b"\n" + _json.dumps(item))
+
+
+async def keep_relaying(runtime: Runtime) -> None:
+    posted = Signal()
+    async with runtime.bus.subscribe(POSTED, posted.fire):
+        while True:
+            notice = posted.next
+            try:
+                while await _relay_page(runtime):
+                    pass
+                await notice.wait(10 * POLL)  # the driver repeats its notice while anything is there
+            except Conflict:  # another worker is at it
+                await anyio.sleep(runtime.random.uniform(0, 0.05))
+            except LedgerError as error:
+                logger.warning("cannot take in what apps have committed: %s", error)
+                await notice.wait(POLL)
+
+
+async def relay(runtime: Runtime) -> None:
+    """Move all that apps have committed so far. What they go on to commit cannot keep this from returning."""
+    for newest, _ in await runtime.ledger.scan_page(Span(OUTBOX, limit=1, reverse=True)):
+        while True:
+            with suppress(Conflict):
+                if not await _relay_page(runtime, before=newest + " "):
+                    return
+
+
+async def _relay_page(runtime: Runtime, before: str | None = None) -> bool:
+    """False if there was nothing to move."""
+    page = await runtime.ledger.scan_page(Span(OUTBOX, before=before, limit=_PAGE))
+    batch = Batch()
+    size = 0
+    for key, stored in page:
+        batch.expect_keys[key] = stored.version
+        batch.puts[key] = None
+        await _add(runtime, batch, stored.value or b"")
+        size += len(stored.value or b"")
+        if size >= _BATCH_BYTES:
+            break
+    if page:
+        await runtime.commit(batch)
+    return bool(page)
+
+
+async def _add(runtime: Runtime, batch: Batch, posted: bytes) -> None:
+    """The second line passes as it is. If it cannot be read, whoever meets it next makes it a dead letter."""
+    address, _, record = posted.partition(b"\n")
+    try:
+        session, id = _json.decode(address, tuple[str | None, str | None])
+    except InvalidInput:
+        batch.appends.append((EVENTS, posted))
+        return
+    if session is None:
+        if id is None or await _is_first(runtime, batch, event_key(id), decode_event(record).id):
+            batch.appends.append((EVENTS, record))
+        return
+    delivery = decode_delivery(record)
+    if id is None or await _is_first(runtime, batch, message_key(session, delivery.scope, id), delivery.id):
+        enqueue(batch, session, delivery, record)
+
+
+async def _is_first(runtime: Runtime, batch: Batch, id: str, receipt: str) -> bool:
+    key = SEEN + id
+    if key in batch.puts:
+        return False
+    seen = await runtime.ledger.get(key)
+    if seen.value is not None:
+        return False
+    batch.expect_keys[key] = seen.version
+    remember(runtime, batch, key, receipt)
+    return True

@@ -1,0 +1,106 @@
+"""The driver's part in an app's own transactions. `sql/app.sql` is its other half."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import psycopg
+from psycopg_pool import ConnectionPool
+
+from ..._values._errors import InvalidInput
+from ._settings import Server
+
+_MOST_CONNECTIONS = 10
+# A lost connection, a deadlock or a failure to serialize, a server that stops or starts, one that has no connection to
+# spare, one that is now a standby, and a transaction that the server ended for being idle.
+_PASSING = ("08", "40", "57P", "53300", "25006", "25P03")
+_ENDED_EARLY = "QU001"
+
+
+class PostgresApp:
+    """The port `AppDatabase`."""
+
+    def __init__(self, server: Server, schema: str, ledger_id: str) -> None:
+        self._server = server
+        self._schema = schema
+        self._ledger_id = ledger_id
+        self._pool: ConnectionPool[Any] | None = None
+        self._opening = threading.Lock()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close(timeout=0)
+
+    async def post(self, connection: Any, posted: bytes) -> None:
+        called = self._call(connection, "_post", self._ledger_id, posted.decode())
+        if inspect.isawaitable(called):
+            await called
+
+    @contextmanager
+    def begin(self) -> Iterator[Any]:
+        with self._opening:
+            if not self._pool:
+                # With the keepalives, a thread does not wait for ever on a machine that has gone.
+                options = {"prepare_threshold": None, "keepalives_idle": 10, "keepalives_interval": 3}
+                options |= self._server.options
+                self._pool = ConnectionPool(kwargs=options, min_size=0, max_size=_MOST_CONNECTIONS, open=True)
+        with self._pool.connection(self._server.timeout) as connection, connection.transaction():
+            yield connection
+
+    def lock(self, connection: Any, receipt: str, timeout: float) -> None:
+        self._call(connection, "_lock_call", self._ledger_id, receipt, f"{timeout * 1000:.0f}")
+        self._call(connection, "_keep_receipt", receipt, None)  # it fails if each statement commits by itself
+
+    def keep(self, connection: Any, receipt: str, value: bytes) -> None:
+        self._call(connection, "_keep_receipt", receipt, value.decode())
+
+    def is_passing(self, error: BaseException) -> bool:
+        for cause in _causes(error):
+            state = _state_of(cause)
+            if state:
+                return state.startswith(_PASSING)
+        # Each library has classes of these names, and the server gives no code for a connection that has gone.
+        return any(_is_lost_connection(cause) for cause in _causes(error))
+
+    def was_ended_early(self, error: BaseException) -> bool:
+        return _ENDED_EARLY in map(_state_of, _causes(error))
+
+    def _call(self, connection: Any, function: str, *arguments: str | None) -> Any:
+        """Returns something to await if the connection is async."""
+        start = f"SELECT {self._schema}.{function}"
+        named = {f"argument{number}": argument for number, argument in enumerate(arguments)}
+        if any(kind.__module__.startswith("sqlalchemy.") for kind in type(connection).__mro__):
+            if hasattr(connection, "execute"):  # an Engine has no transaction
+                sql = f"{start}({', '.join(f':{name}' for name in named)})"
+                return connection.execute(import_module("sqlalchemy").text(sql), named)
+        elif hasattr(connection, "cursor"):
+            sql = f"{start}({', '.join(f'%({name})s' for name in named)})"
+            if isinstance(connection, (psycopg.Connection, psycopg.AsyncConnection)):
+                return connection.execute(sql, named, prepare=False)
+            if getattr(connection, "vendor", None) == "postgresql":  # Django's
+                with connection.cursor() as cursor:
+                    cursor.execute(sql, named)
+                return None
+        raise InvalidInput(
+            "connection must be one to PostgreSQL: psycopg's, Django's, or a Connection or Session of SQLAlchemy. "
+            f"It is a {type(connection).__name__}."
+        )
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Django and SQLAlchemy raise errors of their own from those of psycopg."""
+    cause: BaseException | None = error
+    while cause:
+        yield cause
+        cause = cause.__cause__
+
+
+def _state_of(error: BaseException) -> str | None:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+
+
+def _is_lost_connection(error: BaseException) -> bool:
+    return any(kind.__name__ in ("OperationalError", "InterfaceError") for kind in type(error).__mro__)

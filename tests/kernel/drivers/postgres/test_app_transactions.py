@@ -1,0 +1,183 @@
+"""Events and messages that commit with an app's own rows."""
+
+import json
+from contextlib import asynccontextmanager
+
+import anyio
+import psycopg
+import pytest
+import sqlalchemy
+import sqlalchemy.ext.asyncio
+import sqlalchemy.orm
+
+from quiesce import Committed, Event, InvalidInput, admin, on
+from tests.postgres_servers import config_for, query
+from tests.support import kernel_with, until
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def note(seen):
+    @on("orders.*", session="orders")
+    async def note(event: Event):
+        seen.append(event.data)
+        return event.data
+
+    return note
+
+
+@pytest.fixture
+def sql(on_postgres):
+    return lambda text, *parameters: query(
+        on_postgres["url"], text.replace("@", on_postgres["postgres"]["schema"]), *parameters
+    )
+
+
+@asynccontextmanager
+async def opened(kind, url):
+    alchemy_url = url.replace("postgresql:", "postgresql+psycopg:")
+    if kind == "psycopg":
+        with psycopg.connect(url) as connection:
+            yield connection
+    elif kind == "psycopg, async":
+        async with await psycopg.AsyncConnection.connect(url) as connection:
+            yield connection
+    elif kind == "SQLAlchemy, async":
+        engine = sqlalchemy.ext.asyncio.create_async_engine(alchemy_url, poolclass=sqlalchemy.NullPool)
+        async with sqlalchemy.ext.asyncio.AsyncSession(engine) as session:
+            yield session
+    else:
+        engine = sqlalchemy.create_engine(alchemy_url, poolclass=sqlalchemy.NullPool)
+        with sqlalchemy.orm.Session(engine) if "Session" in kind else engine.connect() as connection:
+            yield connection
+
+
+@pytest.mark.parametrize(
+    "kind", ["psycopg", "psycopg, async", "SQLAlchemy", "SQLAlchemy's Session", "SQLAlchemy, async"]
+)
+async def test_a_turn_runs_if_and_only_if_the_transaction_commits(on_postgres, note, seen, kind):
+    odd = "100% :a '; \0 é"
+    async with kernel_with(note, config=on_postgres) as kernel, opened(kind, on_postgres["url"]) as connection:
+        for end in (connection.rollback, connection.commit):
+            await kernel.emit("orders.placed", [end.__name__, odd], connection=connection)
+            await kernel.send("test.note", end.__name__, session="direct", connection=connection)
+            await kernel.idle()
+            assert seen == []
+            if ended := end():
+                await ended
+        await until(lambda: len(seen) == 2)
+        await kernel.idle()
+    assert sorted(seen, key=str) == [["commit", odd], "commit"]
+
+
+async def test_an_open_transaction_holds_up_nothing_and_is_not_passed_over(pooler, note, seen):
+    async with kernel_with(note, config=config_for(pooler)) as kernel:
+        with psycopg.connect(pooler.url) as slow, psycopg.connect(pooler.url) as quick:
+            slow.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+            await kernel.emit("orders.placed", "slow", connection=slow, id="slow")
+            for number in range(150):
+                await kernel.emit("orders.placed", number, connection=quick)
+            quick.commit()
+            await until(lambda: len(seen) == 150)
+            await kernel.emit("orders.placed", "plain")
+        await kernel.idle()
+    assert seen == [*range(150), "plain", "slow"]
+
+
+async def test_an_id_counts_once_by_any_route_and_with_several_workers(on_postgres, note, seen, sql):
+    async with kernel_with(note, config=on_postgres) as kernel, kernel_with(note, config=on_postgres) as other:
+        await kernel.emit("orders.placed", "plain", id="a")
+        await kernel.send("test.note", "message", session="orders", id="m")
+        with psycopg.connect(on_postgres["url"]) as connection:
+            for id in "abb":
+                await kernel.emit("orders.placed", id, id=id, connection=connection)
+            await kernel.send("test.note", "again", session="orders", id="m", connection=connection)
+        assert sql("SELECT @.emit('orders.placed', '1', id => 'b')") == [("b",)]
+        sql("SELECT @.send('test.note', '2', 'orders', id => 'm')")
+        await other.idle()
+    assert sorted(seen) == ["b", "message", "plain"]
+
+
+async def test_a_message_can_be_followed_or_cancelled_as_soon_as_it_has_committed(on_postgres, note, seen):
+    async with kernel_with(config=on_postgres, role="client") as client:
+        with psycopg.connect(on_postgres["url"], autocommit=True) as connection:
+            assert await client.cancel(*await client.send("test.note", 1, connection=connection))
+            sent = await client.send("test.note", 2, connection=connection)
+        async with client.follow(*sent) as stream, kernel_with(note, config=on_postgres):
+            ending = await stream.ending()
+    assert isinstance(ending, Committed) and seen == [2]
+
+
+async def test_a_trigger_emits_for_a_role_that_can_touch_no_table(postgres_server, on_postgres, note, seen, sql):
+    role = on_postgres["postgres"]["schema"]
+    postgres_server.admin(f"CREATE ROLE {role} LOGIN")
+    async with kernel_with(note, config=on_postgres) as kernel:
+        sql("""CREATE TABLE @_orders (id integer); GRANT INSERT ON @_orders TO @; GRANT USAGE ON SCHEMA @ TO @;
+            CREATE FUNCTION @_placed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                PERFORM @.emit('orders.placed', to_jsonb(NEW), headers => '{"From": "SQL"}'); RETURN NULL; END $$;
+            CREATE TRIGGER placed AFTER INSERT ON @_orders FOR EACH ROW EXECUTE FUNCTION @_placed()""")
+        url = postgres_server.url.replace("app:", f"{role}:")
+        query(url, f"INSERT INTO {role}_orders VALUES (1), (2)")
+        [(turn,)] = query(url, f"SELECT {role}.send('test.note', NULL, 's', scope => 'ann')")
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            query(url, f"SELECT * FROM {role}.keys")
+        await kernel.idle()
+        records = await kernel.history("orders")
+        assert [(each.result, each.event.headers) for each in records] == [({"id": n}, {"From": "SQL"}) for n in (1, 2)]
+        assert abs(records[0].event.time - records[0].time) < 60
+        assert [(each.id, each.scope) for each in await kernel.history("s")] == [(turn, "ann")]
+
+
+async def test_the_sql_functions_refuse_what_python_refuses(on_postgres, note, seen, sql):
+    deepest = json.loads("[" * 64 + "1" + "]" * 64)
+    refused = {
+        "not a subject": ["emit('a..b')", "emit('a.*')", "emit('a b')"],
+        "1 to 512": ["emit(NULL)", "emit('a', id => '')", "send('h', '1', NULL)", "send('h', '1', 's', E'\\n')"],
+        "object of strings": ["emit('a', headers => '[]')", """emit('a', headers => '{"n": 1}')"""],
+        "64 levels": [f"emit('a', '{[deepest]}')"],
+        "8 MiB": ["emit('a', to_jsonb(repeat('x', 8 << 20)))"],
+    }
+    async with kernel_with(note, config=on_postgres) as kernel:
+        for message, calls in refused.items():
+            for call in calls:
+                with pytest.raises(psycopg.errors.InvalidParameterValue, match=message):
+                    sql(f"SELECT @.{call}")
+        sql("SELECT @.emit('orders.odd', '1e5000'), @.send('test.note', '1e5000', 's'), @._post(NULL, 'rubbish')")
+        sql(f"SELECT @.emit('orders.deep', '{deepest}')")
+        await kernel.idle()
+        assert (len(await admin.dead_letters(kernel)), seen) == (3, [deepest])
+
+
+async def test_a_connection_that_cannot_share_the_commit_is_refused(postgres_server, on_postgres):
+    name = on_postgres["postgres"]["schema"]
+    postgres_server.admin(f"CREATE DATABASE {name} OWNER app")
+    elsewhere = on_postgres | {"url": f"{postgres_server.url.rpartition('/')[0]}/{name}"}
+    async with kernel_with(config=on_postgres) as kernel, kernel_with(config=elsewhere), kernel_with() as in_memory:
+        with psycopg.connect(elsewhere["url"]) as connection:
+            with pytest.raises(InvalidInput, match="set url to"):
+                await in_memory.emit("a", connection=connection)
+            with pytest.raises(psycopg.Error, match="another database"):
+                await kernel.emit("a", connection=connection)
+        for wrong in ("postgresql://", sqlalchemy.create_engine("sqlite://")):
+            with pytest.raises(InvalidInput, match="connection must be"):
+                await kernel.emit("a", connection=wrong)
+
+
+async def test_an_erasure_and_an_export_reach_what_no_worker_has_taken_in(on_postgres, note, seen, sql, tmp_path):
+    async with kernel_with(config=on_postgres, role="client") as client:
+        sql("""SELECT @.send('test.note', '"private"', 'a', scope => 'eve')""")
+        await admin.erase(client, "eve")
+        sql("""SELECT @.send('test.note', '"kept"', 'b')""")
+        await admin.export(client, tmp_path / "export")
+    assert "private" not in (tmp_path / "export").read_text()
+    on_sqlite = {"url": f"sqlite:///{tmp_path}/state.db"}
+    async with kernel_with(config=on_sqlite, role="client") as client:
+        await admin.restore(client, tmp_path / "export")
+    async with kernel_with(note, config=on_sqlite) as kernel:
+        with anyio.fail_after(20):
+            await kernel.idle()
+    assert seen == ["kept"]
