@@ -30,6 +30,7 @@ from ._values._installed import entry_points
 from ._values._records import CHANGED, INSISTING, OUTBOX, Delivery
 
 Role = Literal["worker", "caller", "inspector", "client"]
+_CURRENT = ("active", "degraded")
 _LONGEST_ERROR = 1000  # in a heartbeat
 
 
@@ -124,7 +125,7 @@ class Core:
         return [name for name, plugin in self.host.plugins.items() if plugin.definition.is_configured(config)]
 
     def _plugins(self) -> tuple[dict[str, str], dict[str, str]]:
-        found = sorted(self.host.status(), key=lambda each: each.state == "active")  # it outranks an older version
+        found = sorted(self.host.status(), key=lambda each: each.state in _CURRENT)  # it outranks an older version
         errors = {each.name: each.error[:_LONGEST_ERROR] for each in found if each.error}
         return {each.name: each.state for each in found}, errors
 
@@ -171,7 +172,10 @@ class Core:
         self, load: list[_source.Source], unload: Iterable[str] = (), config: Config | None = None
     ) -> None:
         vet = self.registry.vet if self.registry else None
-        await self.host.change(load, list(unload), config, vet=vet)
+        unload = list(unload)
+        if unload and self.registry:
+            await self.registry.prepare_to_unload(unload)
+        await self.host.change(load, unload, config, vet=vet)
         if self.registry:
             await self.registry.record([source.name for source in load])
 

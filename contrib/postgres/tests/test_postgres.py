@@ -20,6 +20,9 @@ def server():
         with psycopg.connect(server.url) as connection:
             connection.execute("CREATE TABLE orders AS SELECT n AS id, 1.5 * n AS total FROM generate_series(1, 5) n")
             connection.execute("CREATE FUNCTION wipe() RETURNS void AS 'DELETE FROM orders' LANGUAGE sql")
+            connection.execute("CREATE MATERIALIZED VIEW totals AS SELECT sum(total) FROM orders")
+            for number in range(3):  # more than `max_rows` in all
+                connection.execute(f"CREATE VIEW view_{number} AS SELECT id FROM orders")
         yield server
 
 
@@ -55,7 +58,11 @@ async def test_it_reads_with_parameters_and_limits(kernel):
     ]
     assert (await query(kernel, "SELECT id FROM orders"))["more"]
     assert "statement timeout" in await query(kernel, "SELECT pg_sleep(60)")
-    assert (await kernel.run("call", {"tool": "sql_tables"})).result == {"public.orders": "id integer, total numeric"}
+    assert (await kernel.run("call", {"tool": "sql_tables"})).result == {
+        "public.orders": "id integer, total numeric",
+        "public.totals": "sum numeric",
+        **{f"public.view_{number}": "id integer" for number in range(3)},
+    }
 
 
 @pytest.mark.parametrize(

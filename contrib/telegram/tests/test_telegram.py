@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from quiesce import tool
+from quiesce import Kernel, tool
 
 TOKEN = "123:dummy-token"
 
@@ -70,7 +70,7 @@ def quiesce_plugins():
     async def refund() -> str:
         return "refunded"
 
-    return [SimpleNamespace(refund=refund)]
+    return [SimpleNamespace(__name__="shop", refund=refund)]
 
 
 async def received(bot, count):
@@ -92,6 +92,17 @@ async def test_a_long_answer_is_split_and_strangers_and_repeats_are_ignored(kern
     await received(bot, 3)
     assert [request.messages[-1].text for request in scripted_model.requests] == ["hello", "more"]
     assert TOKEN not in caplog.text
+
+
+async def test_an_approver_who_has_blocked_the_bot_keeps_no_other_from_being_asked(
+    quiesce_config, quiesce_plugins, bot, caplog
+):
+    quiesce_config["plugin"]["telegram"]["approvers"] = [8, 9]
+    bot.refusals["sendMessage"] = [403]
+    async with Kernel({"url": "memory://", **quiesce_config}, plugins=quiesce_plugins) as kernel:
+        await kernel.send("call", {"tool": "refund"})
+        assert [asked["chat_id"] for asked in await received(bot, 1)] == [9]
+    assert "the approver 8 could not be asked" in caplog.text
 
 
 async def test_only_an_approver_can_press_the_button(kernel, bot, scripted_model):

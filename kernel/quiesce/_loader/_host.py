@@ -30,10 +30,10 @@ Excusable = Callable[[Source, Definition | None], bool]
 
 
 class PluginStatus(msgspec.Struct, frozen=True):
-    """`error` on an active plugin is that of a failed reload or background task."""
+    """A degraded plugin runs, but a part of it does not. `error` on an active one is that of a failed reload."""
 
     name: str
-    state: Literal["loading", "active", "draining", "failed"]
+    state: Literal["loading", "active", "degraded", "draining", "failed"]
     source: str
     error: str | None = None
 
@@ -92,6 +92,9 @@ class Host:
             for listener in self._listeners:
                 listener()
 
+    async def redact(self, text: str) -> str:
+        return await self._hooks.run_redact_error(text)
+
     def check_free(self, plugin: Instance, mount: Mount) -> None:
         """Raise if another plugin of the same generation has mounted that name."""
         if mount.fallback:
@@ -123,6 +126,8 @@ class Host:
             _, error = self.failures[name]
         if plugin.closed.is_set:
             return PluginStatus(name, "failed", source, error)
+        if plugin.tasks.trouble:
+            return PluginStatus(name, "degraded", source, plugin.tasks.trouble)
         return PluginStatus(name, "active", source, error)
 
     async def change(

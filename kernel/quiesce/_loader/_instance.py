@@ -1,7 +1,7 @@
 """One running version of a plugin. It owns one exit stack, and unloading is that stack unwinding."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Protocol
 
@@ -12,18 +12,20 @@ from anyio.abc import TaskGroup
 from .._mounts._hooks import Hook, Hooks, bind_hook
 from .._mounts._mount import Mount, contract_of
 from .._storage._runtime import logger
-from .._storage._waking import Latch, Signal, background, task_owner
+from .._storage._waking import Latch, background, task_owner
 from .._values._errors import PluginError, locate
 from .._values._trigger import Trigger
 from ._definition import Definition, hook_signature
 from ._inject import Need, Signature, Signatures
 from ._marks import marks_of
 from ._plugin import Plugin
+from ._tasks import Tasks
 
 
 class Host(Protocol):
     def check_free(self, plugin: "Instance", mount: Mount) -> None: ...
     def touch(self, plugin: "Instance") -> None: ...
+    async def redact(self, text: str) -> str: ...
 
 
 def choose(need: Need, offered: Mapping[str, Any]) -> Any:
@@ -53,17 +55,14 @@ class Instance:
         self.closed = Latch()
         self._signatures = signatures
         self._host = host
-        handle = Plugin(self.name, self.mount, self.spawn)
+        self.tasks = Tasks(self.name, self.published, host.redact)
+        handle = Plugin(self.name, self.mount, self.tasks.spawn, self.tasks.report)
         self._offered = [*offered, Mount("plugin", contract_of(Plugin), self.name, handle)]
         self._contracts = contracts
         self._ready = Latch()
         self._drained = Latch()
         self._cancel_scope = anyio.CancelScope(shield=True)
-        self._tasks: TaskGroup | None = None
-        self._spawned: list[anyio.CancelScope] = []
-        self._task_ended = Signal()
         self._started = False
-        self._retired = False
 
     def mount(
         self, service: Any, name: str | None = None, contract: type | None = None, fallback: bool = False
@@ -92,25 +91,6 @@ class Instance:
             self._host.touch(self)
 
         return unmount
-
-    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
-        if self._tasks and not self._retired:
-            task = anyio.CancelScope()
-            self._spawned.append(task)
-            self._tasks.start_soon(self._run_task, task, function, args)
-
-    async def _run_task(self, task: anyio.CancelScope, function: Callable[..., Awaitable[object]], args: Any) -> None:
-        task_owner.set(None)  # even if a turn started it
-        try:
-            with task:
-                await self.published.wait()
-                await function(*args)
-        except (Exception, SystemExit) as error:
-            self.error = error
-            logger.error('a task of plugin "%s" failed: %s', self.name, locate(error))
-        finally:
-            self._spawned.remove(task)
-            self._task_ended.fire()
 
     def _add(self, mount: Mount) -> None:
         if (mount.contract, mount.name) in self.mounts:
@@ -204,7 +184,7 @@ class Instance:
         task_owner.set(None)
         try:
             with self._cancel_scope:
-                async with background() as self._tasks, AsyncExitStack() as stack:
+                async with background() as self.tasks.owner, AsyncExitStack() as stack:
                     try:
                         await self._open(stack)
                         self._started = True
@@ -219,7 +199,7 @@ class Instance:
             if self._started:
                 logger.error('plugin "%s" failed: %s', self.name, locate(error))
         finally:
-            self._retired = True
+            self.tasks.owner = None
             self._ready.set()
             self.closed.set()
 
@@ -235,8 +215,4 @@ class Instance:
 
     async def retire(self) -> None:
         """End the background tasks. Resources stay open for the turns that pinned them."""
-        self._retired = True
-        for task in self._spawned:
-            task.cancel()
-        while self._spawned:
-            await self._task_ended.next.wait()
+        await self.tasks.stop()

@@ -7,10 +7,17 @@ from typing import Any
 class Plugin:
     """What a plugin's own functions can ask for by type, to mount things and start tasks while it runs."""
 
-    def __init__(self, name: str, mount: Callable[..., Callable[[], None]], spawn: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        mount: Callable[..., Callable[[], None]],
+        spawn: Callable[..., None],
+        report: Callable[[str, str | None], Awaitable[None]],
+    ) -> None:
         self.name = name
         self._mount = mount
         self._spawn = spawn
+        self._report = report
 
     def mount(
         self, service: Any, *, name: str | None = None, contract: type | None = None, fallback: bool = False
@@ -23,5 +30,12 @@ class Plugin:
         return self._mount(service, name, contract, fallback)
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
-        """Run a background task from when this version goes live until it is replaced or unloaded."""
+        """Run a background task from when this version goes live until it is replaced or unloaded.
+
+        If it raises, the plugin is degraded, and the task starts again after a pause that grows.
+        """
         self._spawn(function, *args)
+
+    async def report(self, part: str, trouble: str | None) -> None:
+        """Say what is wrong with a part of the plugin that keeps trying by itself, or with None that it works again."""
+        await self._report(part, trouble)

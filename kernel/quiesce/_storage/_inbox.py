@@ -1,7 +1,10 @@
 """What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Literal
+
+import anyio.lowlevel
 
 from .._values import _json, _records
 from .._values._decoding import decode_delivery, decode_head
@@ -140,6 +143,19 @@ def _cancel(session: Session, current: str, turn: str) -> Batch:
     if turn == current:
         batch.appends.append((log, _json.dumps(Progress(session.head, session.since, turn, status, CANCEL + turn))))
     return batch
+
+
+async def waiting_sessions(runtime: Runtime, handlers: Collection[str], most: int = 5) -> dict[str, list[str]]:
+    """For each of the handlers, the first few sessions that wait in it. It reads every unfinished session."""
+    found: dict[str, list[str]] = {}
+    for name in await _names_under(runtime.ledger, INBOX, "", None):
+        session = await Session(runtime, name).load()
+        if session.latest and session.latest.status.waits:
+            delivery = await session.next_delivery()
+            if delivery and delivery.handler in handlers and len(found.setdefault(delivery.handler, [])) < most:
+                found[delivery.handler].append(name)
+        await anyio.lowlevel.checkpoint()
+    return found
 
 
 async def list_sessions(

@@ -6,6 +6,8 @@ import anyio
 import msgspec
 
 from .._mounts._mount import Generation, Mount
+from .._mounts._tool import Handler
+from .._storage._inbox import waiting_sessions
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Reminder, Runtime, logger
 from .._values import _json
@@ -17,6 +19,10 @@ from ._service import Service
 from ._workers import Heartbeat, Plugins
 
 _GONE = 'trigger "%s" is gone from its plugin, so its events on "%s" no longer reach the handler "%s"'
+_LEFT_WAITING = (
+    'these sessions wait in "%s", and cannot go on without its plugin: %s. Its triggers stay, so new events queue. '
+    "Load it again, or run `quiesce cancel SESSION` and `quiesce triggers forget NAME`."
+)
 _PERHAPS_GONE = (
     'trigger "%s" is not in this worker, and stays: it came from another copy of %s, which may be another service. '
     "If it is gone for good, run `quiesce triggers forget '%s'`. Give one service's releases the same worker.group."
@@ -72,6 +78,7 @@ class Registry:
         self._recorded: Generation | None = None
         self._own: Table = {}
         self._removed: set[str] = set()  # gone from this worker, but perhaps not yet from every other
+        self._spared: set[str] = set()  # they stay in the ledger, though their plugin is being unloaded
         self._lock = anyio.Lock()
         self._reminder = Reminder()
 
@@ -107,6 +114,16 @@ class Registry:
                     "internal=True in @on, or internal = true in [[triggers]]."
                 )
 
+    async def prepare_to_unload(self, plugins: Collection[str]) -> None:
+        """A turn that waits would miss the events that follow it, if its trigger went with its plugin."""
+        leaving = [mount for mount in self._mounts().all if mount.plugin in plugins]
+        handlers = {mount.name for mount in leaving if isinstance(mount.service, Handler)}
+        waiting = await waiting_sessions(self._runtime, handlers) if handlers else {}
+        for handler, sessions in waiting.items():
+            logger.warning(_LEFT_WAITING, handler, ", ".join(sessions))
+        triggers = [mount.service for mount in leaving if isinstance(mount.service, Trigger)]
+        self._spared |= {trigger.name for trigger in triggers if trigger.handler in waiting}
+
     async def record(self, plugins: Collection[str] = ()) -> None:
         """Record this worker's triggers. Those that it had, or that one of `plugins` had, and lacks now are removed."""
         async with self._lock:
@@ -120,7 +137,8 @@ class Registry:
             table, _ = await read_triggers(ledger)
             of_this_group = {name for name, old in table.items() if old.group == group and old.plugin in plugins}
             of_this_copy = {name for name in of_this_group if table[name].copy == copy}
-            self._removed = (self._removed | of_this_copy | self._own.keys()) - own.keys()
+            self._removed = (self._removed | of_this_copy | self._own.keys()) - own.keys() - self._spared
+            self._spared &= own.keys()
             if self.bridge and changed:  # first, so that whoever sees this worker listed can publish to it
                 await self.bridge.listen(_patterns_of(recorded.trigger for recorded in changed.values()))
 
@@ -131,7 +149,7 @@ class Registry:
             for name in sorted(of_this_group - of_this_copy - in_use - own.keys()):
                 logger.warning(_PERHAPS_GONE, name, group, name)
             merged = await edit_triggers(ledger, lambda stored: _merge(stored, own, changed, gone))
-            for name in gone & of_this_copy:
+            for name in gone & table.keys():
                 old = table[name].trigger
                 logger.warning(_GONE, old.name, old.subject, old.handler)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .. import admin
+from .. import Kernel, admin
 from .._scheduler._control import Action
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
@@ -68,6 +68,8 @@ async def plugins_unload(
 async def _command(action: Action, name: str, chosen: list[str] | None, as_json: bool, config: Path | None) -> None:
     async with open_kernel(config) as kernel:
         outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or ())
+        if action == "unload":
+            await _warn_of_stranded_sessions(kernel)
     if as_json:
         show([{"name": worker, "error": error} for worker, error in outcomes.items()], as_json=True)
     else:
@@ -78,6 +80,12 @@ async def _command(action: Action, name: str, chosen: list[str] | None, as_json:
                 print(harmless(f"{worker}: {action}ed {name}"))
     if any(outcomes.values()):
         raise typer.Exit(1)
+
+
+async def _warn_of_stranded_sessions(kernel: Kernel) -> None:
+    for status in await admin.find_sessions(kernel, states=["handler"], limit=10):
+        warning = f'session "{status.name}" cannot go on until a worker has the handler "{status.handler}"'
+        print(harmless(warning), file=sys.stderr)
 
 
 @synchronous

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from .. import Handler, Mount, Tool, Trigger
+from .. import Handler, Mount, Tool, Trigger, admin
 from ._command import ConfigOption, JsonOption, compact, open_kernel, show, show_table, synchronous
 
 
@@ -63,8 +63,19 @@ def _describe(mount: Mount) -> dict[str, Any]:
 
 @synchronous
 async def plugins(context: typer.Context, as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Show the plugins that a worker would load here, and why any fails."""
+    """Show the plugins that a worker would load here, and why any fails here or on a running worker."""
     if context.invoked_subcommand is None:
         async with open_kernel(config, role="inspector") as kernel:
-            rows = [msgspec.structs.asdict(status) for status in kernel.plugins]
-        show_table(rows, ["name", "state", "source", "error"], as_json=as_json)
+            rows = {status.name: msgspec.structs.asdict(status) for status in kernel.plugins}
+            for worker in await admin.workers(kernel):
+                _add_troubles(rows, worker)
+        show_table([*rows.values()], ["name", "state", "source", "error"], as_json=as_json)
+
+
+def _add_troubles(rows: dict[str, dict[str, Any]], worker: admin.Worker) -> None:
+    for name, error in worker.errors.items():
+        row = rows.setdefault(name, {"name": name, "state": "active", "source": "", "error": None})
+        if row["state"] == "active":
+            row["state"] = worker.plugins[name]
+        told = f"on worker {worker.id}: {error}"
+        row["error"] = f"{row['error']}; {told}" if row["error"] else told

@@ -108,6 +108,11 @@ class _Vault:
         return True
 
 
+def _without_password(url: re.Match[str]) -> str:
+    """A client's error often quotes its URL, which the config may never have named."""
+    return f"{url.string[url.start() : url.start(1)]}[secret]@"
+
+
 def _escaped(text: str) -> bytes:
     return msgspec.json.encode(text)[1:-1]
 
@@ -161,7 +166,7 @@ def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
 
     @hookimpl
     def redact_error(text: str) -> str:
-        return vault.redact(text)
+        return _A_PASSWORD.sub(_without_password, vault.redact(text))
 
     plugin.mount(show_error)
     plugin.mount(redact_error)

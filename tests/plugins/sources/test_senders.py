@@ -113,6 +113,13 @@ async def test_a_signed_request_is_one_event_however_often_it_comes_and_a_change
         assert (answer.status_code, events) == (status, [])
 
 
+async def test_slacks_unsigned_check_of_the_certificate_is_answered_and_makes_no_event(post):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    answer, events = await post("/slack", "ssl_check=1&token=abc", form)
+    assert (answer.status_code, answer.content, events) == (200, b"", [])
+    assert (await post("/stripe", "ssl_check=1&token=abc", form))[0].status_code == 401
+
+
 async def test_slacks_challenge_is_answered_and_its_forms_are_read(post):
     challenge = '{"type":"url_verification","challenge":"<c>","token":"t"}'
     answer, events = await post("/slack", challenge, slack(challenge))

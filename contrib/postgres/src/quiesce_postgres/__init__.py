@@ -12,9 +12,13 @@ from quiesce import InvalidInput, Plugin, lifespan, settings, tool
 from quiesce.contracts.effects import failure
 
 _GRACE = 2.0  # seconds past the time-out, in which the server would have said so
-_TABLES = """SELECT table_schema || '.' || table_name,
-string_agg(column_name || ' ' || data_type, ', ' ORDER BY ordinal_position)
-FROM information_schema.columns WHERE table_schema NOT IN ('pg_catalog', 'information_schema') GROUP BY 1 ORDER BY 1"""
+# The information schema has no materialized views.
+_TABLES = """SELECT nspname || '.' || relname,
+string_agg(attname || ' ' || format_type(atttypid, NULL), ', ' ORDER BY attnum)
+FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace JOIN pg_attribute ON attrelid = pg_class.oid
+WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND attnum > 0 AND NOT attisdropped
+AND nspname !~ '^pg_' AND nspname != 'information_schema'
+AND has_column_privilege(pg_class.oid, attnum, 'SELECT, INSERT, UPDATE, REFERENCES') GROUP BY 1 ORDER BY 1"""
 
 
 @settings
@@ -94,8 +98,9 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
 
     @tool(effect="none", meta={"external": True})
     async def sql_tables() -> dict[str, str]:
-        """List the tables, with their columns."""
-        return dict((await sql_query(_TABLES))["rows"])
+        """List the tables and views, with their columns."""
+        async with transaction("none") as connection:
+            return dict(await (await connection.execute(_TABLES)).fetchall())
 
     @tool(meta={"external": True, "ask": True})
     async def sql_execute(sql: str, parameters: list[Any] | None = None) -> int:

@@ -69,9 +69,8 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
         question = event.data_as(Question)
         if question.kind == "approval":
             buttons = [{"text": word, "callback_data": f"{word}:{question.id}"} for word in ("Approve", "Deny")]
-            for approver in own.approvers:
-                text = f"Allow {question.tool} {json.dumps(question.args, ensure_ascii=False)}?"
-                await _say(turn, approver, text, reply_markup={"inline_keyboard": [buttons]})
+            text = f"Allow {question.tool} {json.dumps(question.args, ensure_ascii=False)}?"
+            await _ask_each(turn, own.approvers, text, buttons)
 
     async with aclosing(Bot(own.base_url, token)) as bot:
         plugin.mount(Tool(_SEND, send, "Sends a message.", kind="telegram", meta={"external": True}))
@@ -90,7 +89,7 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
         )
         plugin.mount(answer)
         plugin.mount(notify)
-        plugin.spawn(_Poller(bot, kernel, approvals, own).run)
+        plugin.spawn(_Poller(plugin, bot, kernel, approvals, own).run)
         yield
 
 
@@ -100,8 +99,22 @@ async def _say(turn: Turn, chat: int, text: str, **on_the_last: Any) -> None:
         await turn.call(_SEND, {"chat_id": chat, "text": part, **(on_the_last if number == len(parts) else {})})
 
 
+async def _ask_each(turn: Turn, approvers: list[int], text: str, buttons: list[dict[str, str]]) -> None:
+    """One may have blocked the bot. It is a dead letter only if nobody could be asked."""
+    failures = []
+    for approver in approvers:
+        try:
+            await _say(turn, approver, text, reply_markup={"inline_keyboard": [buttons]})
+        except CallError as error:
+            logging.getLogger("quiesce").warning("the approver %d could not be asked: %s", approver, error)
+            failures.append(error)
+    if failures and len(failures) == len(approvers):
+        raise failures[0]
+
+
 class _Poller:
-    def __init__(self, bot: Bot, kernel: Kernel, approvals: Approvals, own: Settings) -> None:
+    def __init__(self, plugin: Plugin, bot: Bot, kernel: Kernel, approvals: Approvals, own: Settings) -> None:
+        self._plugin = plugin
         self._bot = bot
         self._kernel = kernel
         self._approvals = approvals
@@ -114,13 +127,14 @@ class _Poller:
             try:
                 for update in await self._bot.call("getUpdates", offset=offset, timeout=25):
                     await self._take(update)
-                    offset = (
-                        update["update_id"] + 1
-                    )  # Telegram forgets it with the next request, once it is durable here
+                    # Telegram forgets it with the next request, once it is durable here.
+                    offset = update["update_id"] + 1
                 pause = 0.1
+                await self._plugin.report("polling", None)
             except (CallError, LedgerError) as error:
-                logging.getLogger("quiesce").warning("%s", error)
-                await anyio.sleep(pause := min(pause * 2, 60))
+                await self._plugin.report("polling", str(error))
+                pause = min(pause * 2, 60)
+                await anyio.sleep(pause)
 
     async def _take(self, update: dict[str, Any]) -> None:
         message = update.get("message", {})

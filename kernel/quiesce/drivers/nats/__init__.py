@@ -29,7 +29,8 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
     settings = config.parse(config.data.get("nats", {}), Settings, "nats")
     names = Names(settings.namespace)
     size = Size(settings.replicas, settings.max_bytes)
-    connection = Connection(*servers(config), client_options(config, settings), settings.timeout)
+    options = client_options(config, settings)
+    connection = Connection(*servers(config), options, settings.timeout, settings.inbox_prefix)
     async with aclosing(connection):
         await connection.open()
         async with background() as tasks:

@@ -65,7 +65,8 @@ class Bell:
         """Returns how long to go without."""
         connection = self._stream.connection
         name = f"quiesce-{secrets.token_hex(8)}"
-        async with connection.listen(inbox := f"_INBOX.{name}", self._hear):
+        inbox = f"{connection.inbox_prefix}.{name}"
+        async with connection.listen(inbox, self._hear):
             opened = connection.openings
             await self._create(name, inbox)
             self.works = True

@@ -28,6 +28,7 @@ _MOST_UNSENT = 256 << 20
 _HAS_BATCHES = (2, 12, 0)
 _SOUND_BATCHES = (2, 14, 4)
 _FORBIDDEN = re.compile('permissions violation for publish to "(.*)"')
+_DEAF = re.compile('permissions violation for subscription to "(.*)"')
 _REFUSAL = re.compile("authorization|authentication", re.IGNORECASE)
 
 
@@ -105,17 +106,21 @@ def _dotted(version: tuple[int, ...]) -> str:
 
 
 class Connection:
-    def __init__(self, urls: list[str], where: str, options: dict[str, Any], timeout: float) -> None:
+    def __init__(
+        self, urls: list[str], where: str, options: dict[str, Any], timeout: float, inbox_prefix: str = "_INBOX"
+    ) -> None:
+        self.inbox_prefix = inbox_prefix
         self.where = where
         self.timeout = timeout
         self._urls = urls
         self._options = {**options, "ping_interval": timeout / 15}
         self._client = Client()
-        self._inbox = f"_INBOX.{secrets.token_hex(11)}."
+        self._inbox = f"{inbox_prefix}.{secrets.token_hex(11)}."
         self._numbers = itertools.count()
         self._pending: dict[str, _Pending] = {}
         self._listeners = {_Listener(self._inbox + "*", self._answered)}
         self._error: Exception | None = None
+        self._is_deaf = False  # the server will not let it hear answers
         self._open = False
         self._server = where  # the one that it is, or last was, connected to
         self._unserved: float | None = None  # seconds since a request failed, if none has succeeded since
@@ -177,6 +182,7 @@ class Connection:
                 self._server, _dotted(version), _dotted(_SOUND_BATCHES),
             )  # fmt: skip
         self._versions.add(version)
+        self._is_deaf = False
         self.openings += 1
         return version
 
@@ -237,8 +243,19 @@ class Connection:
             for pending in self._pending.values():
                 if pending.subject.lower() == refused[1]:
                     pending.end(Forbidden(pending.subject))
+        unheard = _DEAF.search(str(error))
+        if unheard and unheard[1] == f"{self._inbox}*".lower():
+            self._is_deaf = True
+            for pending in self._pending.values():
+                pending.end(self._deafness())
         if self._open and self.connected and not isinstance(error, (OSError, nats.errors.StaleConnectionError)):
             logger.warning("NATS at %s: %s", self.where, error)
+
+    def _deafness(self) -> LedgerError:
+        return LedgerError(
+            f'the NATS user may not subscribe to "{self.inbox_prefix}.>", so it hears no answer: '
+            "allow that, or set inbox_prefix in [nats] to a subject that it may"
+        )
 
     async def _disconnected(self) -> None:
         if self._open:
@@ -280,6 +297,8 @@ class Connection:
         is_last: Callable[[Msg], bool] | None = None,
     ) -> list[Msg]:
         """Send a request once, and wait a `share` of the timeout for each answer up to the last."""
+        if self._is_deaf:
+            raise self._deafness()
         reply = f"{self._inbox}{next(self._numbers)}"
         pending = self._pending[reply] = _Pending(subject, math.ceil(self.timeout * share / _TICK), is_last)
         try:

@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from ..._storage._bus import Feed, Letter
 from ..._storage._runtime import logger
 from ..._values._errors import InvalidInput
+from ..._values._event import matches
 from ..._values._json import check_name
 from ..._values._records import ARRIVED
 from ._bell import Bell
@@ -20,6 +21,7 @@ from ._connection import Connection
 from ._names import ROOT, STREAMS, Names
 from ._publisher import ID, ORIGIN, Publisher
 from ._stream import Message, Size, Stream, api, seconds
+from ._transform import Transform, transform_of
 
 _ADDED_BY_READING = {
     f"Nats-{name}" for name in ("Stream", "Subject", "Sequence", "Time-Stamp", "Num-Pending", "Last-Sequence")
@@ -64,6 +66,17 @@ def _is_reserved(subject: str) -> bool:
     return subject.startswith("$") or subject.partition(".")[0] in (ROOT, "*", ">")
 
 
+def _loses_subjects(config: Any, pattern: str) -> bool:
+    """Whether the subjects that a stream stores fail to say which of its messages were published on a pattern."""
+    transform = transform_of(config)
+    if transform is None:
+        return False
+    if not overlap(pattern, transform.source):
+        return overlap(pattern, transform.destination)
+    unchanged = [held for held in config["subjects"] if widen(held, transform.source) != transform.source]
+    return not transform.can_be_undone or any(overlap(held, transform.destination) for held in unchanged)
+
+
 class _Assignment(NamedTuple):
     own: list[str]  # the subjects for our stream
     borrowed: dict[str, list[str]]  # those to read from each of the user's streams
@@ -81,6 +94,7 @@ class NatsOutside:
         self._own = Stream(connection, names.inbound_stream)
         self._publisher = Publisher(connection, names, self._keeper)
         self._feeds: dict[str, tuple[Stream, str]] = {}  # each with the filter to read it by
+        self._transforms: dict[str, Transform] = {}  # by feed
         self._others: list[Any] = []
         self._listed_at: float | None = None
         self._warned: set[str] = set()
@@ -98,11 +112,13 @@ class NatsOutside:
         placeholder = f"{self._names.root}.inbound"  # a stream needs a subject
         config = {"subjects": [placeholder], "metadata": {"quiesce_id": secrets.token_hex(4)}}
         info = await self._own.ensure(config, self._size)
-        if sorted(info["config"]["subjects"]) != (subjects := sorted([placeholder, *own])):
+        subjects = sorted([placeholder, *own])
+        if sorted(info["config"]["subjects"]) != subjects:
             await self._own.update({**info["config"], "subjects": subjects})
         name = f"in-{info['config']['metadata']['quiesce_id']}"  # a stream that is made again starts again from 1
         feeds = [Feed(name, 0, info["state"]["last_seq"], 0.0)]
         streams = {name: (self._own, ">")}
+        transforms = {}
         for info in self._others:
             name = info["config"]["name"]
             wanted = borrowed.get(name)
@@ -110,10 +126,15 @@ class NatsOutside:
                 stream = Stream(self._connection, name)
                 info = await stream.info()
                 stream.adopt(info)
+                transform = transform_of(info["config"])
+                if transform and any(overlap(pattern, transform.source) for pattern in wanted):
+                    transforms[name] = transform
+                    wanted = [*wanted, transform.destination]
                 streams[name] = stream, reduce(widen, wanted)
                 last = info["state"]["last_seq"]
                 feeds.append(Feed(name, last, last, seconds(info["created"])))
         self._feeds = streams
+        self._transforms = transforms
         self._bells = {feed: bell for feed, bell in self._bells.items() if feed in streams}
         return feeds
 
@@ -124,7 +145,7 @@ class NatsOutside:
         unheard: dict[str, str] = {}
         for given in sorted(patterns):
             pattern = self._names.outside + given
-            if _is_reserved(pattern) or pattern.startswith("_INBOX."):
+            if _is_reserved(pattern) or pattern.startswith(("_INBOX.", f"{self._connection.inbox_prefix}.")):
                 unheard[given] = "it would take in the server's own subjects. Start it with a plain token."
             elif holders := self._holders(pattern):
                 if not any(widen(held, pattern) == held for config in holders for held in config["subjects"]):
@@ -134,6 +155,8 @@ class NatsOutside:
                         unheard[given] = f"it overlaps another namespace's stream, {config['name']}."
                     elif config["retention"] != "limits":
                         unheard[given] = f'the stream {config["name"]} has it, and its retention is not "limits".'
+                    elif _loses_subjects(config, pattern):
+                        unheard[given] = f"the subject_transform of the stream {config['name']} cannot be undone."
                     else:
                         borrowed.setdefault(config["name"], []).append(pattern)
             elif any(self._holders(merged) for merged in disjoint([*own, pattern])):
@@ -180,8 +203,13 @@ class NatsOutside:
             id = check_name(headers.get(ID) or id, ID)
         except InvalidInput as error:  # the header stays, so nothing is lost
             logger.warning('a message on "%.80s" has a bad id, so it has the id %s: %s', message.subject, id, error)
-        subject = message.subject.removeprefix(self._names.outside)
-        return Letter(subject, message.data, id, message.time, headers, message.sequence)
+        subject = message.subject
+        transform = self._transforms.get(feed)
+        if transform and matches(transform.destination, subject):
+            subject = transform.undo(subject)
+        return Letter(
+            subject.removeprefix(self._names.outside), message.data, id, message.time, headers, message.sequence
+        )
 
     async def discard(self, feed: str, through: int) -> None:
         if feed in self._feeds and self._feeds[feed][0] is self._own:

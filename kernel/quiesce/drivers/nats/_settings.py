@@ -25,6 +25,7 @@ class Settings(msgspec.Struct, frozen=True):
     replicas: Annotated[int, msgspec.Meta(ge=1, le=5)] | None = None  # None leaves a stream as it is
     max_bytes: Annotated[int, msgspec.Meta(ge=1 << 20)] | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 15.0
+    inbox_prefix: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]+(\.[\w-]+)*\Z")] = "_INBOX"
     credentials_file: Path | None = None
     nkey_file: Path | None = None
     nkey_env: str | None = None

@@ -119,10 +119,23 @@ async def _ledger_and_plugins(config: Config, logged: _Logged) -> AsyncIterator[
             yield Finding("ledger", "warning", f"dead letters: {len(dead)}", fix)
         if workers:
             yield Finding("workers", "ok", f"{len(workers)} running")
+            for finding in _troubles_of(workers):
+                yield finding
         else:
             yield Finding("workers", "warning", "none is running, so events wait", "Start one with `quiesce serve`.")
     for finding in await _plugins(config, logged):
         yield finding
+
+
+def _troubles_of(workers: list[admin.Worker]) -> Iterator[Finding]:
+    for worker in workers:
+        for name, error in worker.errors.items():
+            state = worker.plugins[name]
+            detail = f'on worker {worker.id}, plugin "{name}" is {state}: {error}'
+            if state == "degraded":
+                yield Finding("workers", "problem", detail, "Mend the cause. The plugin keeps trying by itself.")
+            else:
+                yield Finding("workers", "problem", detail, f"Correct it, and run `quiesce plugins reload {name}`.")
 
 
 async def _plugins(config: Config, logged: _Logged) -> list[Finding]:

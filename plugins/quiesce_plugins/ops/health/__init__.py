@@ -1,4 +1,4 @@
-"""Answers `GET /health` on a worker, for a load balancer or an orchestrator, and `GET /metrics` for Prometheus."""
+"""Says whether a worker is alive and ready, for a load balancer or an orchestrator, and serves its metrics."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ._metrics import Metrics
 
 ROUTE = "GET /health"
+LIVE_ROUTE = "GET /health/live"
+READY_ROUTE = "GET /health/ready"
 METRICS_ROUTE = "GET /metrics"
 _PATIENCE = 3.0
 
@@ -61,13 +63,19 @@ async def _answer(kernel: Kernel, metrics: "Metrics | None", scope: dict[str, An
     route = f"{scope['method']} {scope['path']}"
     if metrics and route == METRICS_ROUTE:
         return await Response(await metrics.page(), media_type=metrics.content_type)(scope, receive, send)
-    if route == ROUTE:
-        state = await _state(kernel)
-        status = 200 if state == "ok" else 503
-    else:
-        state = f"ask for {ROUTE}"
+    status = 200
+    answer: dict[str, Any] = {"status": "ok"}
+    if route in (ROUTE, READY_ROUTE):
+        answer["status"] = await _state(kernel)
+        troubles = {each.name: each.error for each in kernel.plugins if each.state in ("degraded", "failed")}
+        if answer["status"] != "ok":
+            status = 503
+        elif troubles:  # the rest of the worker serves, and a restart would not mend a broker
+            answer = {"status": "degraded", "plugins": troubles}
+    elif route != LIVE_ROUTE:
         status = 404
-    await JSONResponse({"status": state}, status)(scope, receive, send)
+        answer["status"] = f"ask for {ROUTE}"
+    await JSONResponse(answer, status)(scope, receive, send)
 
 
 async def _state(kernel: Kernel) -> str:

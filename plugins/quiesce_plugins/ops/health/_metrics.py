@@ -9,9 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from quiesce import Kernel, LedgerError, TurnRecord, admin
 from quiesce.contracts.names import model_of
+from quiesce.contracts.sources import Lag
 from quiesce.contracts.usage import COST, TOKENS
 
 _PATIENCE = 3.0
+_LONGEST_REASON = 200
 _REST = 9  # after a census, as many times its length go by before the next, so a large backlog cannot occupy a worker
 _USUAL_WAITS = ("approval", "child", "key", "limit", "retry", "time")
 
@@ -28,6 +30,7 @@ class Metrics:
         self._turns = self._counter("turns", "Turns that ended on this worker.", "handler", "status")
         self._tokens = self._counter("tokens", "Tokens of the turns that ended here.", "model", "kind")
         self._cost = self._counter("cost_dollars", "Cost of the turns that ended here.", "call")
+        self._lags: dict[str, int] = {}
         self._census: admin.Census | None = None
         self._wanted = anyio.Event()
         self._counted = anyio.Event()
@@ -55,11 +58,30 @@ class Metrics:
             except LedgerError as error:  # a gap is truer than a stale figure
                 self._census = None
                 logging.getLogger("quiesce").warning("cannot count for /metrics: %s", error)
+            self._lags = await self._read_lags()
             self._counted.set()
             self._wanted = anyio.Event()
             self._counted = anyio.Event()
             took = anyio.current_time() - began
             self._rests_until = anyio.current_time() + _REST * took if took > 0.1 else 0.0
+
+    async def _read_lags(self) -> dict[str, int]:
+        lags = {}
+
+        async def read(name: str, source: Lag) -> None:
+            try:
+                lag = await source.lag()
+            except Exception as error:  # its own plugin reports the cause
+                logging.getLogger("quiesce").info('the lag of "%s" is not known: %s', name, type(error).__name__)
+                return
+            if lag is not None:
+                lags[name] = lag
+
+        with anyio.move_on_after(_PATIENCE / 2):
+            async with anyio.create_task_group() as tasks:
+                for name, source in self._kernel.mounts.services(Lag).items():
+                    tasks.start_soon(read, name, source)
+        return lags
 
     async def page(self) -> bytes:
         if anyio.current_time() >= self._rests_until:
@@ -76,8 +98,25 @@ class Metrics:
                 yield family
         conflicts = admin.conflicts(self._kernel)
         yield CounterMetricFamily("quiesce_conflicts", "Attempts run again for a stale read.", conflicts)
+        yield from self._plugin_gauges()
+        lags = GaugeMetricFamily("quiesce_source_lag", "Messages that a source has yet to take in.", labels=["source"])
+        for name, lag in sorted(self._lags.items()):
+            lags.add_metric([name], lag)
+        yield lags
         if self._census:
             yield from _gauges(self._census, self._kernel.clock())
+            demand = self._census.busy + self._census.unrouted + sum(self._lags.values())
+            about = "Busy sessions, unrouted events and the sources' lag: what more workers would help with."
+            yield GaugeMetricFamily("quiesce_demand", about, demand)
+
+    def _plugin_gauges(self) -> Iterator[Metric]:
+        troubled = [each for each in self._kernel.plugins if each.state in ("degraded", "failed")]
+        yield GaugeMetricFamily("quiesce_troubled_plugins", "Plugins that are degraded or failed here.", len(troubled))
+        labels = ["plugin", "state", "reason"]
+        reasons = GaugeMetricFamily("quiesce_plugin_trouble", "1 for each of those plugins.", labels=labels)
+        for each in troubled:
+            reasons.add_metric([each.name, each.state, (each.error or "")[:_LONGEST_REASON]], 1)
+        yield reasons
 
 
 def _gauges(census: admin.Census, now: float) -> Iterator[Metric]:

@@ -56,7 +56,10 @@ class Listener:
         route, scheme = self._routes[scope["path"]]
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         body = await self._body(receive, int(headers.get("content-length", 0)))
-        if not scheme.is_signed(request := Request(headers, body, self._kernel.clock())):
+        request = Request(headers, body, self._kernel.clock())
+        if scheme.is_probe(request):
+            return 200, None
+        if not scheme.is_signed(request):
             raise _Refused(401, "the signature is missing, wrong or too old")
         self._spend(route.path)  # only now, or strangers could use up a real sender's allowance
         answer = scheme.handshake(request)

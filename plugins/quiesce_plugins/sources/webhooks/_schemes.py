@@ -18,6 +18,7 @@ from quiesce import InvalidInput
 from ._settings import FIELD, Route
 
 _TOLERANCE = 300.0  # seconds; an older request may be a replay
+_LONGEST_PROBE = 200  # bytes. It has only a token beside its mark.
 _MILLISECONDS = 1e11  # as seconds, this would be the year 5138
 
 
@@ -75,6 +76,10 @@ class Scheme(ABC):
 
     @abstractmethod
     def delivery(self, request: Request) -> Delivery: ...
+
+    def is_probe(self, request: Request) -> bool:
+        """Whether it is a request that the sender does not sign, and that needs nothing but a 200."""
+        return False
 
     def handshake(self, request: Request) -> Any:
         """The answer to a signed request that only tries the address out, and None for any other."""
@@ -143,7 +148,10 @@ class Slack(Scheme):
     def handshake(self, request: Request) -> Any:
         if request.text("type") == "url_verification":
             return {"challenge": request.text("challenge")}
-        return {} if request.text("ssl_check") else None
+        return None
+
+    def is_probe(self, request: Request) -> bool:
+        return b"ssl_check=1" in request.body.split(b"&") and len(request.body) < _LONGEST_PROBE
 
     def delivery(self, request: Request) -> Delivery:
         """A retry has its event's id. A command or a button has none, and is never the same twice."""

@@ -53,6 +53,16 @@ async def test_a_token_from_a_file_or_the_environment(tmp_path, monkeypatch):
     assert "wrong-secret" not in str(refusal.value)
 
 
+async def test_a_user_who_may_not_use_the_usual_inbox_is_told_so_and_can_name_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_PASSWORD", "word")
+    rights = 'permissions: { subscribe: ["_quiesce.>", "team.answers.>"] }'
+    with Server(tmp_path, f'authorization {{ users: [{{ user: "ann", password: "word", {rights} }}] }}') as server:
+        login = {"user": "ann", "password_env": "TEST_PASSWORD"}
+        with pytest.raises(LedgerError, match=r'may not subscribe to "_INBOX.>".*inbox_prefix'):
+            await works(config_for(server, **login))
+        assert await works(config_for(server, inbox_prefix="team.answers", **login))
+
+
 async def test_a_password_and_an_nkey(tmp_path, monkeypatch):
     seed, public = new_nkey(160)
     monkeypatch.setenv("TEST_PASSWORD", "sesame")

@@ -105,6 +105,44 @@ async def test_a_trigger_reads_the_users_own_stream_from_now_on_and_leaves_it_wh
     assert (await jetstream.stream_info(name)).state.messages == 4
 
 
+@pytest.mark.parametrize(
+    ("source", "destination"),
+    [
+        ("shop.>", "kept.{namespace}>"),
+        ("shop.*.*", "{namespace}kept.{{{{wildcard(2)}}}}.{{{{partition(3,1)}}}}.$1"),
+        ("shop.sold.*", "{namespace}archive.$1"),
+    ],
+)
+async def test_a_users_stream_with_a_subject_transform_is_heard_on_the_subjects_as_published(
+    on_nats, prefix, client, source, destination
+):
+    transform = {"src": prefix + source, "dest": destination.format(namespace=prefix)}
+    await add_stream(client, prefix, transform)
+
+    @on("shop.*.*", session="s")
+    async def record(event: Event):
+        return event.subject
+
+    async with kernel_with(record, config=on_nats) as kernel:
+        for subject in ("shop.sold.7", "shop.deep.down.8", "shop.returned.9"):
+            await client.jetstream().publish(prefix + subject, b"1")
+        assert await results(kernel, "s") == ["shop.sold.7", "shop.returned.9"]
+
+
+@pytest.mark.parametrize("destination", ["kept.$1", "kept.{{splitFromLeft(1,2)}}.$2", "shop.$2.$1"])
+async def test_a_subject_transform_that_cannot_be_undone_is_refused(on_nats, prefix, client, destination):
+    await add_stream(client, prefix, {"src": prefix + "shop.*.*", "dest": prefix + destination})
+    with pytest.raises(PluginError, match=r"subject_transform of the stream .* cannot be undone"):
+        async with kernel_with(recorder("shop.*.*"), config=on_nats):
+            pass
+
+
+async def add_stream(client, prefix, transform):
+    config = {"name": "USER" + prefix[:-1], "subjects": [prefix + "shop.>"], "subject_transform": transform}
+    answer = await client.request(f"$JS.API.STREAM.CREATE.{config['name']}", json.dumps(config).encode(), timeout=20)
+    assert "error" not in json.loads(answer.data), answer.data
+
+
 async def test_a_users_stream_that_is_made_again_is_read_from_its_start(on_nats, prefix, client):
     jetstream, name = client.jetstream(), "USER" + prefix[:-1]
     for payloads in ([b"1", b"2"], [b"3"]):

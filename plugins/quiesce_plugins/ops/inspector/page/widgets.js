@@ -25,7 +25,7 @@ export const Time = ({ at }) => at != null && html`<time title=${date(at)}>${rel
 const TONES = {
   good: ["committed", "active", "approved", "answered", "retried"],
   warn: ["busy", "running", "waiting", "loading", "draining", "cut off"],
-  bad: ["failed", "dead letter", "no worker", "refused", "failed again"],
+  bad: ["failed", "degraded", "dead letter", "no worker", "refused", "failed again"],
 };
 
 export function State({ is }) {

@@ -18,7 +18,7 @@ function Plugins({ workers, own }) {
     if (!Object.keys(plugins).length) return html`<${State} is="not reported" />`;
     return html`<${State} is=${plugins[name] ?? "not loaded"} />
       ${errors[name] &&
-        html`<div class="error">${plugins[name] === "active" && "It runs on, but a reload or one of its tasks failed: "}
+        html`<div class="error">${plugins[name] === "active" && "It runs on, but a reload failed: "}
         ${errors[name]}</div>`}`;
   }
   const table = (names) =>
@@ -47,7 +47,7 @@ export function System() {
     html`<${Fold} class="more" summary=${plural(handlers.length, "handler")}>${handlers.join(", ")}<//>`,
   ];
   const having = (plugin) =>
-    `${workers.filter((each) => each.plugins[plugin] === "active").length} of ${workers.length}`;
+    `${workers.filter((each) => ["active", "degraded"].includes(each.plugins[plugin])).length} of ${workers.length}`;
   const mountCells = ({ name, contract, plugin }) => [name, contract, plugin, having(plugin)];
   return html`<section class="page">
     <h1>System</h1>
