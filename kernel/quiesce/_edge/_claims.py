@@ -63,6 +63,7 @@ class Claims:
         self._superseded: dict[str, list[_Claim]] = {}
         self._doubted: dict[str, list[Entry]] = {}  # by key, the entries of those that a trial must try
         self._derived: dict[str, list[str]] = {}  # the entries of reads that saw what the turn had staged for a key
+        self._in_finished_calls: list[_Claim] = []  # reads whose claims have passed to the call that made them
         self._keyed_calls: list[tuple[str, Any]] = []
         self._staked: dict[str, bytes | None] = {}  # the keys that have been checked, with their values then
 
@@ -96,6 +97,8 @@ class Claims:
         for claim in self._all.pop(frame, ()):
             claim.only = ()
             self._on_span.pop(claim, None)
+            if not claim.is_call:
+                self._in_finished_calls.append(claim)
 
     def _add(self, frame: Frame, tool: str, claim: _Claim) -> None:
         latest = self._latest.setdefault(frame, {})
@@ -212,7 +215,7 @@ class Claims:
         keys = self._staked.keys() & changed
         is_any_read_again = False
         for key in keys:
-            own = [claim for claim in self._on(key) if not claim.is_call]
+            own = [claim for claim in self._on(key) if not claim.is_call] + self._in_calls_that_run_again(key)
             for id in [*(claim.entry for claim in own), *self._derived.get(key, ())]:
                 entry = journal.entries.get(id)
                 if entry:
@@ -223,6 +226,14 @@ class Claims:
             journal.begin_trial([entry for entry, _ in tried], [_to_read_again(*each) for each in tried])
         for id, args in self._keyed_calls if is_any_read_again or tried else ():
             journal.recheck_arguments(id, args)
+
+    def _in_calls_that_run_again(self, key: str) -> list[_Claim]:
+        """A call that does not bind is entered again. If its reads stood, it would lose like this for ever."""
+        entries = self._journal.entries
+        calls = [entries.get(claim.entry) for claim in self._on(key) if claim.is_call]
+        unbound = {call.id for call in calls if call and not call.binding}
+        reads = [claim for claim in self._in_finished_calls if claim.sight.covers(key) and claim.entry in entries]
+        return [claim for claim in reads if not unbound.isdisjoint(entries[claim.entry].path)]
 
 
 def _clears_a_signal(frame: Frame, key: str, claims: list[_Claim], value: bytes | None) -> bool:

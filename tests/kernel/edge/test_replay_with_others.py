@@ -706,3 +706,31 @@ async def test_a_turn_that_is_stopped_inside_a_wait_still_gets_the_result_of_its
         with anyio.fail_after(30):
             assert result_of(await finish(kernel)) == [None, 42]
     assert charges == [1]
+
+
+async def test_a_tool_that_reads_a_key_before_an_effect_and_then_writes_it_takes_the_new_value():
+    runs = []
+    charges = []
+
+    @tool
+    async def charge(kernel: Kernel):
+        charges.append(1)
+        await kernel.put("n", 10)
+
+    @tool(effect="none")
+    async def count(turn: Turn):
+        runs.append(1)
+        if len(runs) > 5:
+            raise Permanent("it keeps losing")
+        seen = await turn.state.get("n", 0)
+        await turn.call("charge")
+        turn.state.put("n", seen + 1)
+
+    @handler
+    async def work(turn, event):
+        await turn.call("count")
+
+    async with running(work, count, charge) as kernel:
+        result_of(await finish(kernel))
+        assert await kernel.get("n") == 11
+    assert charges == [1]
