@@ -306,3 +306,21 @@ async def test_an_erasure_names_the_session_that_has_had_its_event_in_a_batch():
             await kernel.run("test.speak", scope=scope)
         await anyio.sleep(10)
         assert (await admin.erase(kernel, "eve")).kept_sessions == ["x"]
+
+
+async def test_a_judged_event_arrives_though_its_judge_is_removed_before_the_decision_is_taken(note, fired):
+    go_on = anyio.Event()
+
+    @hookimpl
+    async def before_turn(turn):
+        if turn.handler == "triggers.decided":
+            await go_on.wait()
+
+    async with running(note, before_turn, slow_judge(Gauge()), triggers=[trigger(rule="is even")]) as kernel:
+        await kernel.emit("a.x", {"n": 0, "seconds": 1})
+        await anyio.sleep(5)
+        [judge] = await admin.find_sessions(kernel, handler="triggers.judge")
+        assert await admin.expire_session(kernel, judge)
+        go_on.set()
+        await kernel.idle()
+    assert fired == [("x", 0)]

@@ -13,10 +13,10 @@ from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
 from quiesce.shared.sections import agent_sections, model_sections
 
-from ._entry import JUDGED, Entry
-from ._erasure import erase_filtered
-from ._gate import GATE, MOVE_UP, Gate
-from ._judging import Docket, docket_key, giving_up_hook
+from ._entry import Entry
+from ._erasure import drop_docket, erase_filtered, has_a_queued_decision
+from ._gate import GATE, Gate
+from ._judging import giving_up_hook
 from ._order import ordered_with_rules
 from ._rules import Rule, Watcher
 
@@ -104,15 +104,8 @@ async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel) -> None:
 
 @hookimpl
 async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
-    if not is_child_session(session):
-        return
-    docket = await kernel.get(docket_key(session), type=Docket)
-    if docket is None:
-        return
-    await cleanup.delete(docket_key(session))
-    if scope is None and not docket.failed:  # a scope may be being erased, so its sessions are not named anew
-        for waiting in dict.fromkeys(waiter.session for waiter in docket.waiters):
-            await kernel.send(MOVE_UP, waiting, session=JUDGED)
+    if is_child_session(session) and not await has_a_queued_decision(kernel, session):
+        await drop_docket(kernel, session, scope, cleanup)
 
 
 def _classifier(config: Config) -> str:

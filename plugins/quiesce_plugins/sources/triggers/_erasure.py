@@ -11,8 +11,8 @@ from quiesce.contracts.control import JUDGE
 from quiesce.contracts.keys import Cleanup
 
 from ._entry import FILTERS, JUDGED, Entry
-from ._gate import GATE
-from ._judging import DECIDED
+from ._gate import GATE, MOVE_UP
+from ._judging import DECIDED, Decision, Docket, docket_key
 
 _IN_A_BATCH = re.compile(r"(?:scopes/[^/]+/)?triggers/batch/[^/]+/[^/]+/\d+")
 _HELD_ALONE = re.compile(r"(?:scopes/[^/]+/)?triggers/(?:debounce|lines)/[^/]+/[^/]+")
@@ -77,3 +77,24 @@ async def _delete_judges(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
         if any(_holds_owned(case.data, cleanup) for case in cases):
             with suppress(InvalidInput):  # retention was quicker
                 await admin.delete_session(kernel, judge.name, undo=False)
+            await drop_docket(kernel, judge.name, judge.scope, cleanup)  # its decision, if it made one, goes too
+
+
+async def has_a_queued_decision(kernel: Kernel, judge: str) -> bool:
+    """If so, its docket must outlast its session. Retention may remove that before a worker has taken the decision."""
+    from quiesce.admin import unfinished_turns
+
+    if await kernel.get(docket_key(judge), type=msgspec.Raw) is None:
+        return False
+    queued = [turn.event for turn in await unfinished_turns(kernel, JUDGED) if turn.handler == DECIDED]
+    return any(event.data_as(Decision).judge == judge for event in queued)
+
+
+async def drop_docket(kernel: Kernel, judge: str, scope: str | None, cleanup: Cleanup) -> None:
+    docket = await kernel.get(docket_key(judge), type=Docket)
+    if docket is None:
+        return
+    await cleanup.delete(docket_key(judge))
+    if scope is None and not docket.failed:  # a scope may be being erased, so its sessions are not named anew
+        for waiting in dict.fromkeys(waiter.session for waiter in docket.waiters):
+            await kernel.send(MOVE_UP, waiting, session=JUDGED)
