@@ -47,8 +47,13 @@ pins: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--extra all --group dev pyproject.toml --output-file .ci/constraints.txt $(ARGS)
 
+# To go on from a seed: make simulate SEED=4000
+SEED ?= 0
+TURNS ?= 1000000
+PROCESSES ?= $(shell getconf _NPROCESSORS_ONLN)
 simulate: $(INSTALLED)
-	$(BIN)/quiesce simulate --turns 1000000
+	$(BIN)/quiesce simulate --generated --turns $(TURNS) --seed $(SEED) --processes $(PROCESSES)
+	$(BIN)/quiesce simulate --kernel --turns $$(($(TURNS) / 20)) --seed $(SEED) --processes $(PROCESSES)
 
 reruns: $(READY)
 	$(BIN)/python -m tests.benchmarks.reruns $(ARGS)

@@ -27,7 +27,8 @@ def test_the_wheel_alone_runs_a_new_project(tmp_path):
 
 def test_heavy_libraries_are_not_imported_before_their_first_use(tmp_path):
     code = """
-import asyncio, sys, quiesce, quiesce.cli, quiesce.testing._checkup, quiesce.testing._seeded
+import asyncio, sys, quiesce, quiesce.cli, quiesce.testing._checkup, quiesce.testing._campaign
+import quiesce.testing._plugin_checks
 async def main():
     async with quiesce.Kernel(): pass
 asyncio.run(main())

@@ -27,7 +27,6 @@ _COMMANDS = {
     "workers": "_admin:workers",
     "export": "_admin:export",
     "import": "_admin:import_",
-    "simulate": "_simulate:simulate",
     "plugins.": "_inspect:plugins",
     "plugins.load": "_admin:plugins_load",
     "plugins.reload": "_admin:plugins_reload",

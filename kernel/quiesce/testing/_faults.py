@@ -5,20 +5,27 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from random import Random
-from typing import Any, Literal, cast
+from typing import Any, Literal, Protocol, cast
 
 import anyio
 
+from .._edge._timers import unrecorded_sleep
 from .._storage._waking import Signal
 from .._values._errors import LedgerError
 from .._values._records import CANCEL, SESSION
-from ..drivers import Batch, Driver, Ledger
+from ..drivers import Batch, Driver, Lease, Ledger, Wake
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
 _GARBLED = [[0.0], [0.0], [0.0], [], [0.7], [0.0, 0.3]]  # the delay of each copy of a notice
 _spent: ContextVar[list[int] | None] = ContextVar("spent", default=None)  # by the attempt that a task belongs to
 TREES = "tree-"  # the sessions of generated handlers, which may make any number of operations
 _is_tree = ContextVar("is_tree", default=False)
+
+
+class Observer(Protocol):
+    def fault_for(self, batch: Batch) -> Fault | None: ...
+    def note_commit(self, batch: Batch) -> None: ...
+    def note_release(self, lease: Lease, wake: Wake | None) -> None: ...
 
 
 class FaultyLink:
@@ -30,6 +37,8 @@ class FaultyLink:
         self.stalled = False
         self.garble: Random | None = None  # decides which notices are lost, late or repeated
         self.dearest = 0  # the most operations that one attempt has made, its edge included
+        self.observer: Observer | None = None
+        self.lag = 0.0  # seconds that each commit takes to reach the store
         self._real = real
         self._on_crash = on_crash
         self._armed: tuple[Fault, Callable[[Batch], bool]] | None = None
@@ -76,11 +85,17 @@ class FaultyLink:
         fault, heals = "", self._heals
         if self._armed and self._armed[1](batch):
             fault, self._armed = self._armed[0], None
-        await self._pass(fault if fault.endswith("before") else "", writing=True)
+        elif self.observer:
+            fault = self.observer.fault_for(batch) or ""
+        if self.lag:
+            await unrecorded_sleep(self.lag)
+        await self._pass(fault if fault.endswith("before") and heals == self._heals else "", writing=True)
         self._committing += 1
         try:
             with anyio.CancelScope(shield=True):
                 positions = await self._real.ledger.commit(batch)
+                if self.observer:
+                    self.observer.note_commit(batch)
         finally:
             self._committing -= 1
             self._changed.fire()
@@ -88,6 +103,13 @@ class FaultyLink:
             _spent.set([0])
         await self._pass(fault if fault.endswith("after") and heals == self._heals else "")  # unless healed meanwhile
         return positions
+
+    async def release(self, lease: Lease, wake: Wake | None = None) -> None:
+        self._count()
+        await self._pass()
+        await self._real.ledger.release(lease, wake)
+        if self.observer:
+            self.observer.note_release(lease, wake)
 
     def _count(self) -> None:
         if (spent := _spent.get()) and not _is_tree.get():
@@ -103,9 +125,11 @@ class FaultyLink:
             if name == "last" and args[0].startswith(SESSION + TREES):  # a worker begins to run that session
                 _is_tree.set(True)
             self._count()
-            await self._pass()
+            if self.crashed or self.stalled:
+                await self._pass()
             return await method(*args, **options)
 
+        setattr(self, name, forward)
         return forward
 
     def publish(self, topic: str, payload: bytes) -> None:

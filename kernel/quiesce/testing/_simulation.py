@@ -1,18 +1,18 @@
-"""Real workers on one store, and everything that can be done to them."""
+"""The kernel's own jobs on real workers, and everything that can be done to them."""
 
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from random import Random
 from types import SimpleNamespace
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 
-from .. import Event, Kernel, PluginError, admin
+from .. import Event, Kernel, PluginError, TurnRecord, admin
 from .._kernel import core_of
 from .._loader import _source
 from .._storage._session import Session
@@ -22,27 +22,18 @@ from .._values._decoding import decode_delivery
 from .._values._records import EVENTS, INBOX
 from ..drivers import Driver
 from . import _trees, _workload
-from ._faults import TREES, Fault, FaultyLink
+from ._faults import TREES, Fault
 from ._invariants import INVARIANTS, MAX_DEPTH, MAX_LOSSES, MAX_OPERATIONS, Observation, Violation
+from ._process import OpenDriver, Process
 from ._witness import Witness
 from ._workload import LIMIT_AT_ONCE, Job, Operation, Probe
 
-OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
 WORKERS = 2
 _GUEST = "_guest"
 _GUEST_MODULE = f"{__package__}.{_GUEST}"
 _PATIENCE = 30.0
 _CROWD = MAX_OPERATIONS + 8  # so that one operation for each rival is too many
 _HEAT = 8.0  # seconds, in which a turn that nothing protects loses too often
-
-
-class _Worker:
-    link: FaultyLink
-    kernel: Kernel
-
-    def __init__(self) -> None:
-        self.life = anyio.CancelScope()
-        self.leave, self.gone = anyio.Event(), anyio.Event()
 
 
 class Simulation:
@@ -58,7 +49,7 @@ class Simulation:
         self._probe = Probe()
         self._seen = Observation(self._probe, Witness(Random(0), self._tick))
         self._seeds, self._changes = count(), count()
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Process] = {}
         self._client = self._kernel(driver, "client")
 
     def _kernel(self, driver: Driver, role: Any) -> Kernel:
@@ -73,18 +64,6 @@ class Simulation:
             clock=lambda: self._true_clock() + self._clock_error,
             random=Random(next(self._seeds)),
         )
-
-    async def _live(self, worker: _Worker, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        async with self._open_driver() as driver:
-            worker.link = FaultyLink(driver, worker.life.cancel)
-            with worker.life:
-                async with self._kernel(worker.link.driver, "worker") as worker.kernel:
-                    if self._true_clock is time.time:  # a busy machine can stall it
-                        self._seen.stalled.add(worker.kernel)
-                    task_status.started()
-                    await worker.leave.wait()
-                    await worker.kernel.drain(timeout=0)
-        worker.gone.set()
 
     # Events
 
@@ -140,8 +119,7 @@ class Simulation:
         self._seen.losses[job] = self._probe.runs[job] - 1
 
     def _can_work(self) -> bool:
-        links = [worker.link for worker in self._workers.values() if not worker.leave.is_set()]
-        return any(not link.crashed and not link.stalled for link in links)
+        return any(worker.is_up and not worker.link.stalled for worker in self._workers.values())
 
     async def conflict(self, key: str) -> None:
         """Change a key from outside."""
@@ -173,25 +151,25 @@ class Simulation:
         self._clock_error = error
 
     async def crash(self, slot: int) -> None:
-        self._workers[slot].link.crash()
-        await self._workers[slot].gone.wait()
+        await self._workers[slot].crash()
 
     async def stop(self, slot: int) -> None:
         """Stop a worker cleanly, with no time for its turns to end."""
-        self._workers[slot].link.heal()
-        self._workers[slot].leave.set()
-        await self._workers[slot].gone.wait()
+        await self._workers[slot].stop()
 
     async def restart(self, slot: int) -> None:
         """End a worker's faults, and start it if it is down."""
         if worker := self._workers.get(slot):
             worker.link.heal()
-            if not worker.link.crashed and not worker.leave.is_set():
+            if worker.is_up:
                 return
             await worker.gone.wait()
         if slot == 0:
             sys.modules.pop(_GUEST_MODULE, None)  # as a new process would
-        await self._tasks.start(self._live, worker := _Worker())
+        worker = Process(self._open_driver, lambda driver: self._kernel(driver, "worker"))
+        await self._tasks.start(worker.live)
+        if self._true_clock is time.time:  # a busy machine can stall it
+            self._seen.stalled.add(worker.kernel)
         self._workers[slot] = worker
 
     # Plugins. Workers share this process's modules, so only the first has the guest.
@@ -210,6 +188,14 @@ class Simulation:
             await self._workers[0].kernel.unload(_GUEST)
             self._look_for_leftovers()
 
+    async def reload_in_mid_turn(self) -> None:
+        """Chance alone seldom has a turn under way on the worker that reloads."""
+        await self.load()
+        for number in self._workers:
+            await self.emit(f"pinning-{number}", [("version", "")])
+        await self.wait()
+        await self.load()
+
     def _has_guest(self) -> bool:
         return any(p.name == _GUEST and p.state == "active" for p in self._workers[0].kernel.plugins)
 
@@ -226,6 +212,11 @@ class Simulation:
         self._seen.leftovers += [what for what, left in found.items() if left]
 
     # Checking
+
+    @property
+    def histories(self) -> dict[str, list[TurnRecord]]:
+        """As of the last check."""
+        return self._seen.histories
 
     @asynccontextmanager
     async def _commits_held(self) -> AsyncIterator[None]:

@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer whenever every task is waiting."""
 
 import asyncio
+import math
 import selectors
 from collections.abc import Callable
 from typing import Any
@@ -24,9 +25,13 @@ class _JumpingSelector(selectors.DefaultSelector):
         self.busy_rounds = self.busy_rounds + 1 if timeout == 0 else 0
         if self.busy_rounds > _SPINNING:  # as a cancel scope does while a shielded task sleeps
             self.now += 0.001
-        ready = super().select(None if timeout is None else 0)
-        if timeout and not ready:
-            self.now += timeout + 1e-9  # real clocks never stand exactly on a deadline
+        ready = []
+        if timeout is None:
+            ready = super().select(None)
+        elif len(self.get_map()) > 1:  # the first is the loop's own pipe, which only ends a wait
+            ready = super().select(0)
+        if timeout and not ready:  # real clocks never stand exactly on a deadline
+            self.now = math.nextafter(self.now + timeout + 1e-9, math.inf)
         return ready
 
 
@@ -46,6 +51,10 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._jumping.now
+
+    def leap(self, seconds: float) -> None:
+        """Skip time, as a machine that sleeps does. What was due meanwhile runs once, late."""
+        self._jumping.now += seconds
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         done = self.create_future()

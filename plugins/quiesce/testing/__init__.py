@@ -11,18 +11,21 @@ if TYPE_CHECKING:
     from ._contract import DriverContract
     from ._invariants import INVARIANTS, Violation
     from ._machine import check_invariants
+    from ._mishaps import SimulatedFailure
     from ._model_contract import ModelContract
+    from ._outsiders import World
     from ._plugin_checks import check_plugin
     from ._pytest_plugin import virtual_time
+    from ._report import Report, Unreached
     from ._reruns import check_reruns
     from ._scripted import Recording, ScriptedModel
-    from ._stories import World
     from ._strategies import arguments, events
     from ._virtual_time import VirtualTimeLoop
 
 __all__ = [
-    "INVARIANTS", "DriverContract", "ModelContract", "Recording", "ScriptedModel", "Violation", "VirtualTimeLoop",
-    "World", "arguments", "check_invariants", "check_plugin", "check_reruns", "events", "virtual_time",
+    "INVARIANTS", "DriverContract", "ModelContract", "Recording", "Report", "ScriptedModel", "SimulatedFailure",
+    "Unreached", "Violation", "VirtualTimeLoop", "World", "arguments", "check_invariants", "check_plugin",
+    "check_reruns", "events", "virtual_time",
 ]  # fmt: skip
 
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -36,7 +39,9 @@ _MODULES = {
     "_scripted": ["Recording", "ScriptedModel"],
     "_plugin_checks": ["check_plugin"],
     "_reruns": ["check_reruns"],
-    "_stories": ["World"],
+    "_mishaps": ["SimulatedFailure"],
+    "_outsiders": ["World"],
+    "_report": ["Report", "Unreached"],
     "_strategies": ["arguments", "events"],
     "_virtual_time": ["VirtualTimeLoop"],
 }

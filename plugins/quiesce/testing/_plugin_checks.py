@@ -1,54 +1,116 @@
-"""`check_plugin`: the search for a story that breaks an invariant, with every model scripted."""
+"""`check_plugin`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import count
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-from hypothesis import strategies as st
-
-from quiesce import Event
-from quiesce.contracts.messages import ToolCall
+from quiesce import Config, Event
 from quiesce.contracts.model import Request
 
-from ._stories import World, search_stories
+from ._outsiders import World
+from ._project import Project
+from ._report import Report, Unreached, check_project
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+_DRAWN = 100  # events of a strategy
 
 
 def check_plugin(
     plugin: Any,
-    events: Sequence[Event] | st.SearchStrategy[Event],
-    invariant: Callable[[World], Any],
+    events: "Sequence[Event] | SearchStrategy[Event] | None" = None,
+    invariant: Callable[[World], Any] | None = None,
     *,
+    workers: int = 1,
     fakes: Mapping[type, Callable[[], Any]] | None = None,
+    sometimes: Mapping[str, Callable[[World], Any]] | None = None,
+    allow: Collection[str] = (),
+    answers: Mapping[str, Sequence[Any]] | None = None,
+    stand_in: Collection[str] = (),
     model: Callable[[Request, Random], Any] | None = None,
     upgrade: Any = None,
-    config: Mapping[str, Any] | None = None,
+    config: Config | Mapping[str, Any] | None = None,
     examples: int = 100,
-) -> None:
-    """Search for a story that breaks an invariant, and raise `Violation` with the shortest. Call it from a plain `def`.
+    seed: int = 0,
+    rerun: str | None = None,
+) -> Report:
+    """Search for a story in which something goes wrong, and raise `Violation` with it. Call it from a plain `def`.
 
-    `invariant(world)` asserts, and may be async. `fakes` make the services of each run. `model(request, random)` is the
-    default model, and should vary its words by chance. `upgrade` is the plugin's next version.
+    `plugin` is a plugin, a list of them, or a project: its `quiesce.toml` or the folder that holds that.
+    `invariant(world)` asserts, after each step. Each of `sometimes` must be true in some story. Both may be async.
+    `fakes` make the services of each story. `allow` has texts by which to know the dead letters that are meant.
+    `answers` has values for the keys that turns wait for, by pattern. Tools that `stand_in` names do not run.
+    `model(request, random)` answers for every model. `upgrade` is the next version of `plugin`.
+    It warns with `Unreached` of what no story reached.
     """
-    search_stories(
-        plugin,
-        events,
-        invariant,
+    __tracebackhide__ = True
+    loaded, plugins = _version(plugin, config)
+    project = Project(
+        config=loaded,
+        plugins=plugins,
+        events=_listed(events),
+        workers=workers,
+        invariant=invariant,
+        sometimes=sometimes or {},
+        allow=_texts(allow),
+        answers=answers or {},
         fakes=fakes or {},
-        upgrade=upgrade,
-        make_config=lambda: _with_scripted_models(config or {}, model),
-        examples=examples,
+        stand_in=_texts(stand_in),
+        model=model,
+        upgrade=None if upgrade is None else _version(upgrade, config),
     )
+    report = check_project(
+        project,
+        seed=seed,
+        go_on=lambda so_far: so_far.stories < examples,
+        rerun=rerun,
+        how_to_rerun=lambda story: f'pass rerun="{story}" to check_plugin',
+    )
+    if report.gaps:
+        warnings.warn(str(report), Unreached, stacklevel=2)
+    return report
 
 
-def _with_scripted_models(given: Mapping[str, Any], model: Callable[[Request, Random], Any] | None) -> dict[str, Any]:
-    chance, ids = Random(0), count()
+def _texts(given: Collection[str]) -> Collection[str]:
+    """A bare text would count as its letters, and allow nearly anything."""
+    return [given] if isinstance(given, str) else given
 
-    def reply(request: Request) -> Any:
-        said = model(request, chance) if model else "ok"
-        fresh = (msgspec.structs.replace(b, id=f"call_{next(ids)}") if isinstance(b, ToolCall) else b for b in said)
-        return list(fresh) if isinstance(said, list) else said
 
-    models = {name: {"backend": "scripted", "function": reply} for name in ["default", *given.get("models", ())]}
-    return {**given, "models": models}
+def _version(plugin: Any, config: Config | Mapping[str, Any] | None) -> tuple[Config, list[Any]]:
+    """What is in `config` replaces the sections of a project's own."""
+    given = config if isinstance(config, Config) else Config(config)
+    if isinstance(plugin, list | tuple):
+        return given, list(plugin)
+    if isinstance(plugin, str | os.PathLike):
+        for file in (Path(plugin), Path(plugin) / "quiesce.toml"):
+            if file.suffix == ".toml" and (file.is_file() or file == Path(plugin)):
+                own = Config.load(file)
+                return Config({**own.data, **given.data}, path=own.path), []
+    return given, [plugin]
+
+
+def _listed(events: Any) -> Sequence[Event] | None:
+    if events is None or isinstance(events, Sequence):
+        return events
+    from hypothesis import HealthCheck, Phase, given, settings
+
+    drawn = []
+
+    @settings(
+        max_examples=_DRAWN,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(events)
+    def draw(event: Event) -> None:
+        drawn.append(event)
+
+    draw()
+    return drawn

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,13 +15,15 @@ from quiesce import Config, Event, InvalidInput, Kernel, Turn, admin, on, tool
 from quiesce.contracts.messages import ToolCall
 from quiesce.testing import Recording, ScriptedModel, Violation, arguments, check_plugin, events, virtual_time
 from quiesce.testing._offline_checkup import check_offline
-from quiesce.testing._seeded import run_seed
+from quiesce.testing._plans import draw_plan
+from quiesce.testing._seeded import KernelJobs
 from tests.benchmarks import reloads
 from tests.kernel.loader.test_tool_types import Folder
 from tests.kernel.rig import INSTALLED
 from tests.kernel.testing.test_invariants import PLANTED, plant
 from tests.support import ROOT, kernel_with, plugin, quiesce, scripted
 
+pytestmark = pytest.mark.filterwarnings("ignore::quiesce.testing.Unreached")
 BARE = {"disabled": [name for name in INSTALLED if name not in ("models", "scripted")]}
 QUICK = settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -122,8 +125,8 @@ def test_the_example_shrinks_a_double_charge_to_a_short_story():
     out = subprocess.run(
         [sys.executable, ROOT / "examples/property_testing/search.py"], capture_output=True, text=True
     ).stdout
-    story = [line for line in out.splitlines() if line.startswith("  ")]
-    assert len(story) == 2 and "arrives" in story[0] and "dies just before it saves the turn's commit" in story[1]
+    story = re.findall(r"^ +\d+\. (.*)", out, re.M)
+    assert len(story) == 2 and "arrives" in story[0] and re.search("dies|freezes|then fails|hangs", story[1])
     assert "charged for ['a', 'a']" in out and "billing_fixed: no story" in out
 
 
@@ -199,23 +202,26 @@ for module in sys.argv[1:]:
     assert done.stdout.splitlines() == [f"{module} []" for module in modules], done.stderr
 
 
-def test_a_seed_replays_exactly_in_another_process(tmp_path):
-    runs = [
-        quiesce("simulate", "--seed", "7", "--runs", "3", cwd=tmp_path, env={"PYTHONHASHSEED": h}).stdout for h in "12"
-    ]
-    assert runs[0] == runs[1] and "no violation" in runs[0]
-    assert run_seed(7).digest != run_seed(8).digest
+def run_seed(seed):
+    return KernelJobs().play(draw_plan(KernelJobs(), seed))
+
+
+@pytest.mark.parametrize("kind", ["--kernel", "--generated"])
+def test_a_seed_replays_exactly_in_other_processes(kind, tmp_path):
+    def digest_of(seed, processes):
+        flags = [kind, "--seed", seed, "--runs", "2", "--processes", processes, "--json"]
+        return json.loads(quiesce("simulate", *flags, cwd=tmp_path, env={"PYTHONHASHSEED": processes}).stdout)["digest"]
+
+    assert digest_of("7", "1") == digest_of("7", "2") != digest_of("8", "1")
 
 
 @pytest.mark.parametrize("row", PLANTED, ids=lambda row: row[0])
 def test_the_simulator_finds_each_planted_bug_unaided(row, monkeypatch):
     plant(monkeypatch, *row[1:4])
     for seed in range(200):
-        try:
-            run_seed(seed)
-        except Violation as violation:
-            if f"{row[0]}: " in str(violation):
-                return
+        failure = run_seed(seed).failure
+        if failure and f"{row[0]}: " in failure.message:
+            return
     pytest.fail("no seed found it")
 
 
@@ -225,5 +231,5 @@ async def test_reloads_under_load_lose_no_turn(tmp_path):
 
 
 def test_without_its_extra_the_kit_says_what_to_install():
-    code = "import sys; sys.modules['hypothesis'] = None; from quiesce.testing import check_plugin"
+    code = "import sys; sys.modules['hypothesis'] = None; from quiesce.testing import events"
     assert "quiesce[testing]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -1,0 +1,214 @@
+"""Events for an application whose author has given none, from what its triggers and its source say of them."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from random import Random
+from typing import Any, NamedTuple
+
+from .. import Event, Kernel, Trigger, json_schema
+from .._kernel import core_of
+from .._values import _json
+from ._samples import Samples
+
+_FIELD = re.compile(r"\bdata((?:\.[A-Za-z_]\w*)+)(\()?")
+_MISFIT = re.compile(
+    r"KeyError|TypeError|AttributeError|ValueError|IndexError|does not fit|invalid arguments|has no|overload"
+)
+_KINDS: list[dict[str, Any]] = [
+    {"type": "string"},
+    {"type": "integer"},
+    {"type": "array", "items": {"type": "string"}},
+    {"type": "array", "items": {"type": "integer"}},
+    {"type": "boolean"},
+]
+_EVENTS_A_TRIGGER = 12
+_MOST_TRIES = 30
+Path = tuple[str, ...]
+
+
+class Trial(NamedTuple):
+    """What became of one event, with no faults."""
+
+    error: str | None
+    handlers: set[str]  # that ran
+
+
+class Clues(NamedTuple):
+    trigger: Trigger
+    schema: dict[str, Any] | None  # if the handler names a type
+    paths: list[Path]  # into the data, that something reads
+
+
+def own_functions(kernel: Kernel, is_own: Callable[[str], bool]) -> dict[str, list[Any]]:
+    """The handlers and tools of the application's own plugins, by plugin."""
+    plugins = core_of(kernel).host.plugins
+    return {
+        name: each.definition.marked("tool", "handler", "trigger") for name, each in plugins.items() if is_own(name)
+    }
+
+
+def _tree_of(function: Any) -> ast.AST:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return ast.Pass()
+
+
+def samples_for(functions: Iterable[Any], conditions: str) -> Samples:
+    """Values that meet the comparisons in these functions, and in the config's `conditions`."""
+    numbers = {float(each) for each in re.findall(r"[<>=] *(\d+)", conditions)}
+    texts = set(re.findall(r"== *\\?[\"']([\w -]+)", conditions))
+    for function in functions:
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        for node in ast.walk(_tree_of(function)):
+            for value in _compared(node, names):
+                if isinstance(value, str):
+                    texts.add(value)
+                elif type(value) in (int, float) and abs(value) < 1e15:
+                    numbers.add(value)
+    return Samples(numbers, texts)
+
+
+def _compared(node: ast.AST, names: dict[str, Any]) -> Iterator[Any]:
+    operands = []
+    if isinstance(node, ast.Compare):
+        operands = [node.left, *node.comparators]
+    elif isinstance(node, ast.MatchValue):
+        operands = [node.value]
+    for operand in operands:
+        for each in getattr(operand, "elts", [operand]):
+            if isinstance(each, ast.Constant):
+                yield each.value
+            elif isinstance(each, ast.Name):
+                yield names.get(each.id)
+
+
+def clues_for(trigger: Trigger, functions: dict[str, list[Any]]) -> Clues:
+    text = _json.dumps(trigger).decode()
+    paths = [tuple(path.split(".")[1 : -1 if call else None]) for path, call in _FIELD.findall(text)]
+    schema = None
+    for plugin, marked in functions.items():
+        for function in marked:
+            if f"{plugin}.{function.__name__}" in text or f'"{function.__name__}"' in text:
+                tree = _tree_of(function)
+                paths += filter(None, map(_path_into_data, ast.walk(tree)))
+                schema = schema or _named_schema(tree, getattr(inspect.unwrap(function), "__globals__", {}))
+    leaves = [path for path in paths if path and not any(other[:-1] == path for other in paths)]
+    return Clues(trigger, schema, list(dict.fromkeys(leaves)))
+
+
+def _path_into_data(node: ast.AST) -> Path | None:
+    """Of `event.data["a"]["b"]` and `event.data.get("a")`."""
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        return ()
+    if isinstance(node, ast.Subscript):
+        inner = node.value
+        key = node.slice
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "get" and node.args:
+        inner = node.func.value
+        key = node.args[0]
+    else:
+        return None
+    path = _path_into_data(inner)
+    if path is None or not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
+        return None
+    return *path, key.value
+
+
+def _named_schema(tree: ast.AST, names: dict[str, Any]) -> dict[str, Any] | None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "data_as" and node.args:
+            with suppress(NameError, TypeError):
+                return json_schema(eval(ast.unparse(node.args[0]), names))  # as the handler itself would
+    return None
+
+
+def guess_events(
+    clues: Sequence[Clues], samples: Samples, try_out: Callable[[Event], Trial]
+) -> tuple[list[Event], dict[str, str]]:
+    """The events, and the subjects for which no guess would do, each with the error."""
+    guessed: dict[str, tuple[list[Event], set[str]]] = {}
+    unfit = {}
+    for each in clues:
+        events, trial = _fit(each, samples, try_out)
+        if trial.error and _MISFIT.search(trial.error):
+            unfit[each.trigger.subject] = trial.error
+        else:
+            guessed[each.trigger.name] = events, trial.handlers
+    # What the application sends to itself, as a timer does, would make no sense from outside.
+    for each in clues:
+        own = guessed.get(each.trigger.name, ([], set()))[1]
+        if any(each.trigger.handler in handlers and not handlers <= own for _, handlers in guessed.values()):
+            guessed.pop(each.trigger.name, None)
+            unfit.pop(each.trigger.subject, None)
+    return [event for events, _ in guessed.values() for event in events], unfit
+
+
+def _fit(clues: Clues, samples: Samples, try_out: Callable[[Event], Trial]) -> tuple[list[Event], Trial]:
+    """A field is text until the handler fails on that. Then one field at a time tries the other kinds."""
+
+    def attempt(kinds: dict[Path, Any]) -> tuple[list[Event], Trial]:
+        events = _events(clues, kinds, samples)
+        trials = []
+        for event in events[:4]:
+            trials.append(try_out(event))
+            if trials[-1].error and _MISFIT.search(trials[-1].error):
+                return events, trials[-1]
+        return events, Trial(None, set().union(*(trial.handlers for trial in trials)))
+
+    kinds = dict.fromkeys(clues.paths, _KINDS[0])
+    events, trial = attempt(kinds)
+    errors = {trial.error}
+    changes = _changes(kinds)
+    for _ in range(_MOST_TRIES):
+        if not trial.error or clues.schema:
+            break
+        missing = re.search(r"KeyError: '(\w+)'", trial.error)
+        if missing and (missing[1],) not in kinds:
+            changes.insert(0, ((missing[1],), _KINDS[0]))
+        if not changes:
+            break
+        path, kind = changes.pop(0)
+        other_events, other = attempt({**kinds, path: kind})
+        if _is_further(other.error, errors):
+            errors.add(other.error)
+            kinds[path] = kind
+            events = other_events
+            trial = other
+            changes = [change for change in _changes(kinds) if change[0] != path or kind is _KINDS[0]]
+    return events, trial
+
+
+def _changes(kinds: dict[Path, Any]) -> list[tuple[Path, Any]]:
+    return [(path, kind) for kind in _KINDS[1:] for path in kinds if kinds[path] is _KINDS[0]]
+
+
+def _is_further(error: str | None, errors: set[str | None]) -> bool:
+    """An error at a later line than any before it shows that the handler has got past those."""
+    return error is None or _line_of(error) > max(_line_of(each or "") for each in errors)
+
+
+def _line_of(error: str) -> int:
+    found = re.search(r"\.py:(\d+)", error)
+    return int(found[1]) if found else 0
+
+
+def _events(clues: Clues, kinds: dict[Path, Any], samples: Samples) -> list[Event]:
+    chance = Random(0)
+    events = []
+    for _ in range(_EVENTS_A_TRIGGER):
+        data = samples.of(clues.schema, chance) if clues.schema else {}
+        for path, kind in kinds.items() if isinstance(data, dict) else ():
+            inner = data
+            for name in path[:-1]:
+                inner = inner.setdefault(name, {})
+            if isinstance(inner, dict):
+                inner.setdefault(path[-1], samples.of(kind, chance))
+        event = Event(re.sub(r"[*>]", lambda _: chance.choice("ab"), clues.trigger.subject), data)
+        if event not in events:
+            events.append(event)
+    return events

@@ -1,0 +1,136 @@
+"""The bundled plugins hold together in generated applications, and each check catches a bug that is planted for it."""
+
+import re
+
+import msgspec
+import pytest
+
+from quiesce._edge import _commit
+from quiesce.admin import _backup, _erasure, _rehearsal, _sessions
+from quiesce.drivers.sqlite import SqliteLedger
+from quiesce.testing import _generated
+from quiesce.testing._generated import PARTS, build, generated_applications
+from quiesce.testing._plans import draw_plan
+from quiesce_plugins.control.limits import _queues
+from quiesce_plugins.ops.retention import _sweep
+from quiesce_plugins.tools.stores import _finding
+from tests.kernel.testing.test_invariants import plant, spare_the_children
+
+SEEDS = range(5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_generated_application_breaks_nothing(seed):
+    scenario = generated_applications()
+    outcome = scenario.play(draw_plan(scenario, seed))
+    assert outcome.failure is None and outcome.turns > 20
+
+
+def test_those_applications_have_every_part():
+    assert {type(feature) for seed in SEEDS for feature in build(seed).features} >= set(PARTS)
+
+
+# Each bug is a function of the product, written wrongly. `real` is the one that it replaces.
+
+
+async def lose_a_row(real, self):
+    return dict(list((await real(self)).items())[1:])
+
+
+async def lose_the_ties_of_later_pages(real, self):
+    rows = await real(self)
+    after = self._query.after
+    return {key: row for key, row in rows.items() if not after or self._code_of(row) != self._cursor_code()}
+
+
+async def delete_without_undoing(real, kernel, session, undo):
+    return _sessions.Family([], [session])
+
+
+async def tell_no_parent(real, runtime, session, pending):
+    await real(runtime, session, [msgspec.structs.replace(each, reply_key=None) for each in pending])
+
+
+async def keep_the_events(real, runtime, belongs, known):
+    return []
+
+
+async def scrub_nothing(real, self):
+    pass
+
+
+def forget_the_priority(real, self, session, delivery):
+    real(self, session, msgspec.structs.replace(delivery, priority=0))
+
+
+async def forget_the_journals(real, self, log, value):
+    if not value.startswith(b'{"type":"progress"'):
+        await real(self, log, value)
+
+
+async def keep_the_permit(real, self, names, id, spent):
+    pass
+
+
+async def pass_everything(real, *args):
+    return "follows", ""
+
+
+async def remove_whatever_is_old(real, self, status, before, **options):
+    if (status.time or 0) < min(before.values()):
+        await _sessions.empty(self._kernel._runtime, status.name)
+    return {}
+
+
+PLANTED = {
+    "a query loses a row": ("queries", "Rows", [(_finding.IndexSearch, "rows", lose_a_row)]),
+    "pages lose ties": ("pages", "Rows", [(_finding.IndexSearch, "rows", lose_the_ties_of_later_pages)]),
+    "a cancel spares children": ("stopped", "Stopping Families", [(_commit, "cancel_family", spare_the_children)]),
+    "a deletion undoes nothing": (
+        "undone after a deletion",
+        "Stopping",
+        [(_sessions, "_stop_family", delete_without_undoing)],
+    ),
+    "a deletion leaves a parent waiting": (
+        "a session can never finish",
+        "Stopping Families",
+        [(_sessions, "_stop_family", delete_without_undoing), (_sessions, "_stop_turns", tell_no_parent)],
+    ),
+    "an erasure keeps events": ("erased", "Erasure", [(_erasure, "_drop_events", keep_the_events)]),
+    "an erasure leaves bytes on disk": ("erased from files", "Erasure", [(SqliteLedger, "scrub", scrub_nothing)]),
+    "a move forgets priorities": ("moved in order", "Moves", [(_backup._Writer, "_note_queued", forget_the_priority)]),
+    "a move forgets waits": ("moved", "Moves", [(_backup._Writer, "_append", forget_the_journals)]),
+    "a free permit is not handed on": ("permits", "Limits", [(_queues.Queues, "give_back", keep_the_permit)]),
+    "deploy check passes anything": (
+        "a session can never finish|a dead letter of .*",
+        "CheckedDeploys",
+        [(_rehearsal, "_judge", pass_everything)],
+    ),
+    "retention removes a live session": (
+        "retained",
+        "Retention",
+        [(_sweep.Retention, "_expire", remove_whatever_is_old)],
+    ),
+}
+# Only to save time: the seeds before these do not meet the bug.
+FIRST_SEEDS = {
+    "a query loses a row": 7,
+    "a cancel spares children": 2,
+    "a deletion leaves a parent waiting": 5,
+    "a move forgets priorities": 6,
+}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_check_catches_its_planted_bug(name, monkeypatch):
+    check, parts, bugs = PLANTED[name]
+    for bug in bugs:
+        plant(monkeypatch, *bug)
+    monkeypatch.setattr(_generated, "_ON_DISK", float("disk" in name))
+    scenario = generated_applications([kind for kind in PARTS if kind.__name__ in parts.split()])
+    first = FIRST_SEEDS.get(name, 0)
+    for seed in range(first, first + 40):
+        failure = scenario.play(draw_plan(scenario, seed)).failure
+        if failure and re.fullmatch(check, failure.kind):
+            return
+    pytest.fail("no seed found it")
