@@ -95,9 +95,9 @@ async def forget_started_effects(real, self, delivery):
     return journal
 
 
-async def keep_results_in_memory(real, self):
+async def keep_results_in_memory(real, self, **options):
     if not any(frame.in_once for frame in self.flight.live):
-        await real(self)
+        await real(self, **options)
 
 
 def pin_nothing(real, self, attempt):
