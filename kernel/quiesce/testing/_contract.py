@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from ..drivers import Batch, Claim, Conflict, Driver, Lease, Ledger, Span, Stored, Wake
-from ._simulation import OpenDriver
+from ._process import OpenDriver
 
 T = TypeVar("T")
 

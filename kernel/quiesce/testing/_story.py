@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import time
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
@@ -240,9 +240,9 @@ class Story:
             finally:
                 self.choose_fault = choose_fault
 
-    def in_background(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+    def in_background(self, function: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
         """Start a task that belongs to no turn, even from a turn's own commit."""
-        Context().run(self.tasks.start_soon, function, *args)
+        Context().run(lambda: self.tasks.start_soon(function, *args))
 
     async def export(self) -> Path:
         """The workers must be stopped."""

@@ -287,7 +287,8 @@ class Jobs(Part):
 
     def job_of(self, turn: str, event: Event) -> Job | None:
         if isinstance(event.data, dict) and "operations" in event.data:
-            return convert(event.data, Job)
+            job: Job = convert(event.data, Job)
+            return job
         return self.by_turn.get(turn)
 
     def unfinished_job(self, session: str, turn: str) -> Job | None:
