@@ -385,7 +385,7 @@ class Kernel:
         self, *, scope: str | None = None, containing: str = "", after: str = "", limit: int | None = None
     ) -> list[str]:
         """Names in order, of one `scope` or of all. Give the last one as `after` to read on."""
-        return await _inbox.list_sessions(self._runtime.ledger, containing, after, limit, scope)
+        return await _inbox.list_sessions(self._runtime, containing, after, limit, scope)
 
     @asynccontextmanager
     async def watch(self, session: str, receive: Callable[[Update], None]) -> AsyncIterator[None]:

@@ -1,12 +1,12 @@
 """The bus port, the optional ports to the outside and to an app's database, and the driver that supplies the ports."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol
 
 import msgspec
 
-from ._ledger import Ledger
+from ._ledger import Ledger, Record
 
 
 class Bus(Protocol):
@@ -92,3 +92,5 @@ class Driver(msgspec.Struct, frozen=True):
     applies_updates: bool = False  # its ledger knows `Batch.updates`, so writers of one key need not queue
     quiet_for: Callable[[], float] = lambda: 0.0  # seconds for which it is sure to give notice of any new work
     app_database: AppDatabase | None = None
+    # As the ledger's `last` for each of some logs, where asking for them together costs less.
+    last_of_each: Callable[[Sequence[str]], Awaitable[list[Record | None]]] | None = None

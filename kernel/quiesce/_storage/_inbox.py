@@ -1,6 +1,6 @@
 """What anyone may do to a session from outside: find it, send to it, and cancel its turn."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -10,7 +10,8 @@ from .._values import _json, _records
 from .._values._decoding import decode_delivery, decode_head
 from .._values._errors import Conflict
 from .._values._records import CANCEL, DEAD, IDS, INBOX, SEEN, SESSION, Dead, Delivery, Head, Progress, Status
-from ._ledger import Batch, Ledger, enqueue, read_page
+from ._at_rest import pages_of
+from ._ledger import Batch, Ledger, Record, enqueue, read_page
 from ._paging import Span, check_limit
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside
@@ -159,22 +160,33 @@ async def waiting_sessions(runtime: Runtime, handlers: Collection[str], most: in
 
 
 async def list_sessions(
-    ledger: Ledger, containing: str = "", after: str = "", limit: int | None = None, scope: str | None = None
+    runtime: Runtime, containing: str = "", after: str = "", limit: int | None = None, scope: str | None = None
 ) -> list[str]:
     check_limit(limit)
     found: list[str] = []
     wanted = limit if scope is None and not containing else None  # a search may have to pass any number of names
     while len(found) != limit:
-        with_log = await _names_under(ledger, SESSION, after, wanted)
-        with_inbox = await _names_under(ledger, INBOX, after, wanted)
-        names = sorted({*with_log, *with_inbox})[:wanted]
-        for name in names:
-            if len(found) != limit and containing in name and await session_exists(ledger, name, scope):
-                found.append(name)
+        names = await names_with_logs(runtime.ledger, after, wanted)
+        for page in pages_of([name for name in names if containing in name]):
+            found += await _existing(runtime, page, scope)
+            if limit is not None and len(found) >= limit:
+                return found[:limit]
         if len(names) != wanted:
             break
         after = names[-1]
     return found
+
+
+async def _existing(runtime: Runtime, names: Sequence[str], scope: str | None) -> list[str]:
+    lasts = await runtime.last_of_each([SESSION + name for name in names])
+    return [name for name, last in zip(names, lasts, strict=True) if await _exists(runtime.ledger, name, last, scope)]
+
+
+async def names_with_logs(ledger: Ledger, after: str = "", limit: int | None = None) -> list[str]:
+    """In order. Some may be of sessions that have been removed."""
+    with_log = await _names_under(ledger, SESSION, after, limit)
+    with_inbox = await _names_under(ledger, INBOX, after, limit)
+    return sorted({*with_log, *with_inbox})[:limit]
 
 
 async def _names_under(ledger: Ledger, prefix: str, after: str, limit: int | None) -> list[str]:
@@ -187,7 +199,10 @@ async def _names_under(ledger: Ledger, prefix: str, after: str, limit: int | Non
 
 
 async def session_exists(ledger: Ledger, name: str, scope: str | None = None) -> bool:
-    last = await ledger.last(SESSION + name)
+    return await _exists(ledger, name, await ledger.last(SESSION + name), scope)
+
+
+async def _exists(ledger: Ledger, name: str, last: Record | None, scope: str | None) -> bool:
     head = decode_head(last.value).head if last else Head()
     if head.turns:
         return scope in (None, head.scope)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context
 from random import Random
@@ -14,7 +14,8 @@ from .._values._config import WorkerSettings
 from .._values._records import ACCEPTED, EVENTS, LIVE, WOKEN
 from ._bus import Driver
 from ._contention import Lines
-from ._ledger import Batch
+from ._ledger import Batch, Record
+from ._many import read_many
 from ._waking import POLL
 
 logger = logging.getLogger("quiesce")
@@ -34,6 +35,7 @@ class Runtime:
         self.app_database = driver.app_database
         self.applies_updates = driver.applies_updates
         self._quiet_for = driver.quiet_for
+        self._last_of_each = driver.last_of_each
         self.dispatcher: Dispatcher | None = None  # while this kernel is a worker that takes sessions
         self.changes = 0  # `CHANGED` notices heard
         self.settings = settings
@@ -81,6 +83,11 @@ class Runtime:
             self.bus.publish(LIVE + session, update)
         else:
             self.loop.call_soon_threadsafe(self.bus.publish, LIVE + session, update)
+
+    async def last_of_each(self, logs: Sequence[str]) -> list[Record | None]:
+        if self._last_of_each:
+            return await self._last_of_each(logs)
+        return await read_many(self.ledger.last, logs)
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Commit, then tell the workers about any work that it made."""

@@ -16,6 +16,7 @@ from .._values._keys import index_key
 from .._values._records import NULL, STATE, Write, version_key, version_keys_above
 from ._contention import PlaceInLine
 from ._ledger import Batch, Ledger, Stored
+from ._many import read_many
 from ._paging import Span, span_named
 from ._runtime import Runtime
 
@@ -23,7 +24,6 @@ Writes = dict[str, list[Write]]
 Waiter = tuple[str, str]  # a session, and the handler that it needs
 Clock = Callable[[], float]
 _UNSET = msgspec.Raw()
-_AT_ONCE = 256
 _FRESH_FOR = 0.1
 
 
@@ -119,10 +119,7 @@ async def read_cell(ledger: Ledger, key: str) -> Cell:
 async def _read_each(ledger: Ledger, keys: list[str]) -> dict[str, Cell]:
     if len(keys) <= 2:  # a task would cost more than a local read
         return {key: await read_cell(ledger, key) for key in keys}
-    cells: list[Cell] = []
-    for at in range(0, len(keys), _AT_ONCE):
-        cells += await asyncio.gather(*(read_cell(ledger, key) for key in keys[at : at + _AT_ONCE]))
-    return dict(zip(keys, cells, strict=True))
+    return dict(zip(keys, await read_many(partial(read_cell, ledger), keys), strict=True))
 
 
 async def read_cells(ledger: Ledger, prefix: str) -> dict[str, Cell]:

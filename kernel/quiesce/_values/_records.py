@@ -70,7 +70,12 @@ def version_key(collection: str) -> str:
 
 
 def version_keys_above(key: str) -> list[str]:
-    return [version_key(key[: at + 1]) for at, char in enumerate(key) if char == "/"]
+    found = []
+    end = key.find("/") + 1
+    while end:
+        found.append(version_key(key[:end]))
+        end = key.find("/", end) + 1
+    return found
 
 
 class LogEntry(msgspec.Struct, frozen=True):

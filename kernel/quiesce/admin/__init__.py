@@ -16,7 +16,7 @@ from ._dead_letters import (
 from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
 from ._expiry import expire_session, expire_turns, reclaim
-from ._overview import SessionStatus, SessionWait, conflicts, session_status
+from ._overview import SessionStatus, SessionWait, conflicts, glance, session_status
 from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
 from ._sessions import delete_session, fork_session
@@ -27,8 +27,8 @@ __all__ = [
     "CallStatus", "Census", "DeadLetter", "Erased", "LoggedEvent", "PastError", "QueuedTurn", "Rehearsal", "Replayed",
     "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog", "causes", "census",
     "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "events",
-    "expire_session", "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "handlers",
-    "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names",
-    "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "whole_error",
+    "expire_session", "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "glance",
+    "handlers", "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details",
+    "session_names", "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "whole_error",
     "with_whole_errors", "workers",
 ]  # fmt: skip

@@ -11,7 +11,9 @@ import msgspec
 
 from .._kernel import Kernel, core_of
 from .._storage import _outbox
+from .._storage._at_rest import pages_of
 from .._storage._ledger import Batch, Lane, Ledger, Record, enqueue, read_page
+from .._storage._runtime import Runtime
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_head, with_positions
 from .._values._errors import Conflict, InvalidInput, QuiesceError
@@ -69,7 +71,7 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     """Write all that the ledger holds to a file, and return the number of keys and records. Stop workers first."""
     await _refuse_workers(kernel)
     # The ports have no snapshot, so this reads everything twice, and keeps the file only if nothing changed.
-    ledger = core_of(kernel).runtime.ledger
+    runtime = core_of(kernel).runtime
     path = Path(path)
     partial = path.with_name(path.name + ".partial")
     written = hashlib.sha256()
@@ -77,7 +79,7 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
     count = 0
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            async for line in _lines(ledger):
+            async for line in _lines(runtime):
                 data = _json.dumps(line) + b"\n"
                 file.write(data)
                 written.update(data)
@@ -85,7 +87,7 @@ async def export(kernel: Kernel, path: str | os.PathLike[str]) -> int:
             file.write(_json.dumps(_End(written.hexdigest())) + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        async for line in _lines(ledger):
+        async for line in _lines(runtime):
             again.update(_json.dumps(line) + b"\n")
         if again.digest() != written.digest():
             raise QuiesceError("the ledger changed during the export, so nothing was written: stop what writes to it")
@@ -105,7 +107,8 @@ async def _refuse_workers(kernel: Kernel) -> None:
         raise InvalidInput(f"stop the workers first: {names}")
 
 
-async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
+async def _lines(runtime: Runtime) -> AsyncIterator[_Line]:
+    ledger = runtime.ledger
     keys = {key: stored.value or b"" for key, stored in await ledger.scan("")}
     yield _Start(int(keys[FORMAT_KEY]))  # so that the backup from before an upgrade serves to go back
     routed = int(keys.pop(CURSOR, 0))
@@ -113,14 +116,14 @@ async def _lines(ledger: Ledger) -> AsyncIterator[_Line]:
     for key, value in keys.items():
         if key != FORMAT_KEY and not key.startswith(WORKER):
             yield _Key(key, _text(value))
-    for log in await ledger.logs(""):
+    async for log, newest in _logs(runtime):
         handled = 0
         if log.startswith(INBOX):
             last = await ledger.last(SESSION + log.removeprefix(INBOX))
             if last:
                 handled = decode_head(last.value).head.cursor
         journal: list[_Record] = []
-        async for record in _records(ledger, log, handled):
+        async for record in _records(ledger, log, handled, newest):
             for name in [name for name, at in cursors.items() if log == EVENTS and at < record.position]:
                 del cursors[name]
                 yield _Cursor(name)
@@ -147,8 +150,24 @@ def _text(value: bytes) -> str:
     return value.decode(errors="backslashreplace")
 
 
-async def _records(ledger: Ledger, log: str, after: int) -> AsyncIterator[Record]:
-    while page := await read_page(ledger, log, after):
+async def _logs(runtime: Runtime) -> AsyncIterator[tuple[str, Record]]:
+    """Each with its last record."""
+    for page in pages_of(await runtime.ledger.logs("")):
+        for log, last in zip(page, await runtime.last_of_each(page), strict=True):
+            if last:
+                yield log, last
+
+
+async def _records(ledger: Ledger, log: str, after: int, last: Record) -> AsyncIterator[Record]:
+    if log.startswith(SESSION):
+        known = decode_head(last.value)
+        if known.head.turns == 1 and not isinstance(known, Progress):  # only that turn's journal can come before it
+            yield last
+            return
+    while after < last.position:
+        page = await read_page(ledger, log, after)
+        if not page:
+            return
         for record in page:
             yield record
         after = page[-1].position

@@ -8,14 +8,15 @@ import anyio.lowlevel
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._inbox import list_sessions
+from .._storage._inbox import names_with_logs
 from .._storage._ledger import Ledger
 from .._storage._paging import Span, check_limit
 from .._storage._runtime import Runtime
 from .._storage._session import Session
-from .._values._records import CURSOR, EVENTS, INBOX
+from .._values._decoding import decode_head
+from .._values._records import CURSOR, EVENTS, INBOX, SESSION, Progress
 from ._dead_letters import is_within, pages_of_dead
-from ._overview import SessionStatus, SessionWait, count_after, session_status
+from ._overview import SessionStatus, SessionWait, count_after, glance, session_status
 from ._workers import handlers, workers
 
 _PAGE = 200
@@ -103,32 +104,48 @@ async def find_sessions(
     served = await handlers(kernel, running=True) if "handler" in states else None
     page_size = min(check_limit(limit) or _PAGE, _PAGE)
     only_unfinished = states and {"committed", "failed", "cancelled"}.isdisjoint(states)
-    names = logs_under(ledger, INBOX, after) if only_unfinished else _all_sessions(ledger, after, page_size)
     found: list[SessionStatus] = []
     while len(found) != limit:
-        name = await anext(names, None)
-        if name is None:
+        if only_unfinished:
+            names = await _page_under(ledger, INBOX, after, page_size)
+        else:
+            names = await names_with_logs(ledger, after, page_size)
+        for status, _ in await glance(kernel, names):
+            if served is not None and status.turn and status.handler not in served:
+                status.waits.append(SessionWait("handler", status.handler or "", None, status.time))
+            if (status.turns or status.turn) and fits(status) and len(found) != limit:
+                found.append(status)
+        if len(names) < page_size:
             break
-        status = await session_status(kernel, name)
-        if served is not None and status.turn and status.handler not in served:
-            status.waits.append(SessionWait("handler", status.handler or "", None, status.time))
-        if fits(status):
-            found.append(status)
+        after = names[-1]
+        page_size = min(2 * page_size, _PAGE)  # a search passes over many
+        await anyio.lowlevel.checkpoint()
     return found
 
 
-async def _all_sessions(ledger: Ledger, after: str, size: int) -> AsyncIterator[str]:
-    while page := await list_sessions(ledger, after=after, limit=size):
-        for name in page:
-            yield name
+async def _page_under(ledger: Ledger, prefix: str, after: str, size: int) -> list[str]:
+    return [log.removeprefix(prefix) for log in await ledger.logs_page(Span(prefix, prefix + after, limit=size))]
+
+
+async def pages_under(ledger: Ledger, prefix: str) -> AsyncIterator[list[str]]:
+    """The names of the logs, without the prefix."""
+    after = ""
+    while page := await _page_under(ledger, prefix, after, _PAGE):
+        yield page
         after = page[-1]
         await anyio.lowlevel.checkpoint()
 
 
-async def logs_under(ledger: Ledger, prefix: str, after: str = "") -> AsyncIterator[str]:
-    """Their names, without the prefix."""
-    while page := await ledger.logs_page(Span(prefix, prefix + after, limit=_PAGE)):
-        for log in page:
-            yield log.removeprefix(prefix)
-        after = page[-1].removeprefix(prefix)
-        await anyio.lowlevel.checkpoint()
+async def logs_under(ledger: Ledger, prefix: str) -> AsyncIterator[str]:
+    async for page in pages_under(ledger, prefix):
+        for name in page:
+            yield name
+
+
+async def removed_sessions(runtime: Runtime) -> AsyncIterator[str]:
+    """Those whose last record is the mark that a removal leaves."""
+    async for page in pages_under(runtime.ledger, SESSION):
+        for name, last in zip(page, await runtime.last_of_each([SESSION + name for name in page]), strict=True):
+            record = decode_head(last.value) if last else None
+            if isinstance(record, Progress) and not record.turn:
+                yield name

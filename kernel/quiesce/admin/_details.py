@@ -69,7 +69,7 @@ class SessionDetails(msgspec.Struct):
 async def session_details(kernel: Kernel, session: str) -> SessionDetails:
     """It reads the session's journal and queue, and little of its history."""
     runtime = core_of(kernel).runtime
-    await require_session(runtime.ledger, session)
+    await require_session(runtime, session)
     found = SessionDetails(await session_status(kernel, session))
     ended = await read_turns(runtime.ledger, session, limit=_LISTED, reverse=True)
     failed = await with_whole_errors(kernel, [turn for turn in ended[::-1] if turn.status == "failed"])

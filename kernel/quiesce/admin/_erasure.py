@@ -1,6 +1,6 @@
 """Removing all that belongs to a scope."""
 
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import msgspec
 from .._kernel import Kernel, core_of
 from .._mounts._hooks import Hooks
 from .._storage import _outbox, _receipts
-from .._storage._inbox import foreign, list_sessions
+from .._storage._at_rest import last_edges, pages_of
+from .._storage._inbox import foreign, names_with_logs
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session, read_turns
@@ -20,8 +21,9 @@ from .._values._decoding import decode_delivery, decode_event
 from .._values._errors import InvalidInput
 from .._values._event import Event
 from .._values._keys import scope_prefix
-from .._values._records import EVENTS, INBOX, SESSION
+from .._values._records import EVENTS, INBOX, SESSION, Delivery, Head, TurnRecord
 from .._values._updates import Committed, Failed
+from ._census import removed_sessions
 from ._cleanup import Cleaner, cleanup_hooks
 from ._dead_letters import read_dead
 from ._sessions import Trim, drop_keys, drop_turns, empty, remains, until_gone
@@ -127,10 +129,10 @@ async def _drop_state(runtime: Runtime, cleaner: Cleaner, prefixes: tuple[str, .
 async def _finish_trims(runtime: Runtime) -> None:
     """A driver that trims late loses the trims of a process that dies, and nothing else would ask for these again."""
     trims: list[Trim] = []
-    for log in await runtime.ledger.logs(SESSION):
-        session = await Session(runtime, log.removeprefix(SESSION)).load()
+    async for name in removed_sessions(runtime):
+        session = await Session(runtime, name).load()
         if session.latest and not session.latest.turn:
-            trims += [(log, 0, session.latest.since), (INBOX + session.name, 0, session.head.cursor)]
+            trims += [(SESSION + name, 0, session.latest.since), (INBOX + name, 0, session.head.cursor)]
     trims = [trim for trim in trims if await remains(runtime.ledger, trim)]
     if trims:
         await runtime.commit(Batch(trims=trims))
@@ -165,12 +167,27 @@ class _Survey(NamedTuple):
     wrote: set[str]  # the keys that the scope's turns wrote
 
 
+async def _whole_sessions(runtime: Runtime) -> AsyncIterator[tuple[str, Head, list[TurnRecord], list[Delivery]]]:
+    """Each one's name and head, its finished turns, and its inbox."""
+    ledger = runtime.ledger
+    for page in pages_of(await names_with_logs(ledger)):
+        edges = await last_edges(runtime, page)
+        for name in page:
+            edge = edges.get(name)
+            if edge and edge.head.turns == 1:
+                yield name, edge.head, [edge.turn], []
+            elif edge:
+                yield name, edge.head, await read_turns(ledger, name), []
+            else:
+                head = (await Session(runtime, name).load()).head
+                pending = [decode_delivery(record.value) for record in await ledger.read(INBOX + name, head.cursor)]
+                if head.turns or pending:
+                    yield name, head, await read_turns(ledger, name), pending
+
+
 async def _survey(runtime: Runtime, scope: str) -> _Survey:
     found = _Survey(set(), set(), {}, set())
-    for name in await list_sessions(runtime.ledger):
-        head = (await Session(runtime, name).load()).head
-        pending = [decode_delivery(record.value) for record in await runtime.ledger.read(INBOX + name, head.cursor)]
-        turns = await read_turns(runtime.ledger, name)
+    async for name, head, turns, pending in _whole_sessions(runtime):
         held = [*(turn.event for turn in turns), *(delivery.event for delivery in pending)]
         found.handled[name] = {identity for event in held for identity in _identities(event)}
         if head.scope_for(pending[0].scope if pending else None) == scope:

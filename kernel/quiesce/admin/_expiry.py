@@ -14,7 +14,7 @@ from .._values import _json
 from .._values._decoding import decode_session
 from .._values._errors import Conflict
 from .._values._records import INBOX, SESSION, Edge
-from ._census import logs_under
+from ._census import removed_sessions
 from ._cleanup import Cleaner, cleanup_hooks
 from ._overview import SessionStatus
 from ._sessions import blank_record, give_back
@@ -93,7 +93,7 @@ async def reclaim(kernel: Kernel, *, thorough: bool = False) -> int:
     Returns the bytes by which the ledger's file shrank. Only if `thorough` may it hold other writers back for long.
     """
     runtime = core_of(kernel).runtime
-    async for name in logs_under(runtime.ledger, SESSION):
+    async for name in removed_sessions(runtime):
         await _drop_mark(runtime, name)
     shrink = getattr(runtime.ledger, "shrink", None)
     return int(await shrink(thorough)) if shrink else 0

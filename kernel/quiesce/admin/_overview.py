@@ -1,16 +1,20 @@
 """Answers about the ledger, for whoever watches it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import anyio
 import msgspec
 
 from .._kernel import Kernel, core_of
+from .._storage._at_rest import last_edges, pages_of
 from .._storage._ledger import Ledger, read_page
+from .._storage._many import read_many
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_session
 from .._values._event import Event
-from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status, Wait
+from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status, TurnRecord, Wait
 
 
 class SessionWait(msgspec.Struct, frozen=True):
@@ -65,6 +69,27 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
         found.handler = record.turn.handler
         found.time = record.turn.time
     return found
+
+
+async def glance(kernel: Kernel, sessions: Sequence[str]) -> list[tuple[SessionStatus, TurnRecord | None]]:
+    """The status of each session and, if it is at rest, its last turn. It costs far less than asking for each."""
+    runtime = core_of(kernel).runtime
+    found: list[tuple[SessionStatus, TurnRecord | None]] = []
+    for page in pages_of([_json.check_name(name, "a session") for name in sessions]):
+        edges = await last_edges(runtime, page)
+        others = await read_many(partial(session_status, kernel), [name for name in page if name not in edges])
+        unfinished = {status.name: status for status in others}
+        for name in page:
+            if name in edges:
+                found.append((_status_at_rest(name, edges[name]), edges[name].turn))
+            else:
+                found.append((unfinished[name], None))
+    return found
+
+
+def _status_at_rest(name: str, edge: Edge) -> SessionStatus:
+    turn = edge.turn
+    return SessionStatus(name, edge.head.scope, edge.head.turns, turn.position, turn.status, turn.handler, turn.time)
 
 
 def _waits(status: Status) -> list[SessionWait]:

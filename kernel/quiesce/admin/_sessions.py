@@ -42,17 +42,17 @@ _NEAR = 200
 Trim = tuple[str, int, int]
 
 
-async def require_session(ledger: Ledger, name: str) -> None:
-    if not await session_exists(ledger, _json.check_name(name, "a session")):
+async def require_session(runtime: Runtime, name: str) -> None:
+    if not await session_exists(runtime.ledger, _json.check_name(name, "a session")):
         starts = {"", name[: len(name) // 2], name[:-1]}  # a large ledger is not listed whole for a hint
-        near = {each for start in starts for each in await list_sessions(ledger, after=start, limit=_NEAR)}
+        near = {each for start in starts for each in await list_sessions(runtime, after=start, limit=_NEAR)}
         raise InvalidInput(f'there is no session "{name}".{suggest(name, near)}')
 
 
 async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
     """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
     runtime = core_of(kernel).runtime
-    await require_session(runtime.ledger, session)
+    await require_session(runtime, session)
     turns = await read_turns(runtime.ledger, session)
     through = len(turns) if turn is None else turn
     if not 1 <= through <= len(turns):
@@ -79,7 +79,7 @@ async def delete_session(kernel: Kernel, session: str, *, undo: bool = True) -> 
     Its unfinished turns first make their undo calls, which takes a worker. With `undo=False` it does not wait for that.
     """
     runtime = core_of(kernel).runtime
-    await require_session(runtime.ledger, session)
+    await require_session(runtime, session)
     family = await _stop_family(kernel, session, undo)
     cleaner = Cleaner(runtime)
     scopes = {}

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import importlib
+import logging
 import os
 import pkgutil
 import sys
@@ -15,7 +16,7 @@ from tests.benchmarks.environments import FOLDER
 from tests.benchmarks.tables import machine, number, section
 
 from .case import CASES, Case, Cost, Project
-from .drivers import DRIVERS
+from .drivers import DRIVERS, USUAL
 from .floors import UNITS
 
 TINY = 3
@@ -89,7 +90,7 @@ def report(rows, units, where):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help='parts of names, such as "stores" or "erase/CLI"')
-    parser.add_argument("--drivers", nargs="+", choices=DRIVERS, default=list(DRIVERS))
+    parser.add_argument("--drivers", nargs="+", choices=DRIVERS, default=USUAL)
     parser.add_argument("--quick", action="store_true", help="one tiny size, which shows only that the cases work")
     flags = parser.parse_args()
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
@@ -100,6 +101,7 @@ def main():
         parser.error("no case has such a name. There are: " + ", ".join(case.name for case in CASES))
     os.environ.pop("QUIESCE_URL", None)  # it would send the cases to a real ledger
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    logging.getLogger("quiesce").setLevel(logging.ERROR)  # held calls and lost swaps are part of some cases
     FOLDER.mkdir(exist_ok=True)
     gc.freeze()  # or a case would pay for looking through what the others have imported
     where = machine(FOLDER)

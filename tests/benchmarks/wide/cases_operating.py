@@ -25,7 +25,7 @@ async def evaluate(project, size):
         assert (await project.json("eval", "cases.jsonl"))["passed"] == size
 
 
-@case("export", "library", usual=500, each={"read": 1, "row": 1})
+@case("export", "library", usual=500, each={"row": 2})
 async def export(project, size):
     """an export of {} sessions"""
     await fill(project, size)
@@ -34,7 +34,7 @@ async def export(project, size):
             assert await admin.export(kernel, project.folder / "export") >= 2 * size
 
 
-@case("export", "CLI", usual=300, each={"read": 1, "row": 1}, once={"start": 1})
+@case("export", "CLI", usual=300, each={"row": 2}, once={"start": 1})
 async def export_command(project, size):
     """`export` of {} sessions"""
     await fill(project, size)
@@ -43,7 +43,7 @@ async def export_command(project, size):
     assert len((project.folder / "export").read_bytes().splitlines()) > 2 * size
 
 
-@case("erase", "library", usual=500, each={"read": 1, "row": 1})
+@case("erase", "library", usual=500, each={"row": 2})
 async def erase(project, size):
     """erasing one scope in a hundred, of {} sessions"""
     await fill(project, size)
@@ -52,7 +52,7 @@ async def erase(project, size):
             assert (await admin.erase(kernel, "tenant-1")).sessions == len(range(1, size, SCOPES))
 
 
-@case("erase", "CLI", usual=300, each={"read": 1, "row": 1}, once={"start": 1})
+@case("erase", "CLI", usual=300, each={"row": 2}, once={"start": 1})
 async def erase_command(project, size):
     """`erase` of one scope in a hundred, of {} sessions"""
     await fill(project, size)
@@ -60,7 +60,7 @@ async def erase_command(project, size):
         assert (await project.json("erase", "tenant-1"))["sessions"] == len(range(1, size, SCOPES))
 
 
-@case("retention", "library", usual=500, each={"read": 1})
+@case("retention", "library", usual=500, each={"row": 1})
 async def sweep(project, size):
     """a sweep of {} sessions that finds none old enough"""
     await fill(project, size)
@@ -72,7 +72,7 @@ async def sweep(project, size):
         assert await kernel.history("ticket-0")
 
 
-@case("retention", "CLI", usual=100, each={"read": 1, "commit": 1}, once={"start": 1})
+@case("retention", "CLI", usual=100, each={"row": 1, "commit": 1}, once={"start": 1})
 async def prune(project, size):
     """`prune` of {} sessions that are all too old"""
     await fill(project, size)
@@ -81,7 +81,7 @@ async def prune(project, size):
         assert (await project.json("prune"))["sessions"] == size
 
 
-@case("console", "HTTP", usual=1000, each={"read": 1}, once={"request": 1})
+@case("console", "HTTP", usual=1000, each={"row": 1}, once={"request": 1})
 async def start(project, size):
     """the console's start on {} sessions, until its overview is whole"""
     await fill(project, size)
@@ -94,7 +94,7 @@ async def start(project, size):
     assert overview["sessions"] == size, overview
 
 
-@case("console", "CLI", usual=300, each={"read": 1}, once={"start": 1})
+@case("console", "CLI", usual=300, each={"row": 1}, once={"start": 1})
 async def list_sessions(project, size):
     """`sessions list` of {}"""
     await fill(project, size)

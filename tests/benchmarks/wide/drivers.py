@@ -16,4 +16,13 @@ def nats(folder):
         yield server.url
 
 
-DRIVERS = {"sqlite": sqlite, "nats": nats}
+@contextmanager
+def postgres(folder):
+    from tests.postgres_servers import Server as PostgresServer
+
+    with PostgresServer(synced=True) as server:
+        yield server.url
+
+
+DRIVERS = {"sqlite": sqlite, "nats": nats, "postgres": postgres}
+USUAL = ["sqlite", "nats"]  # the others need programs that `make` does not fetch

@@ -53,4 +53,12 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
             services: dict[type, Any] = {Network: NatsNetwork(connection, names, size)}
             outside = NatsOutside(connection, names, size, tasks, bus)
             async with aclosing(ledger.writer):
-                yield Driver(ledger, bus, services, outside, applies_updates=True, quiet_for=ledger.quiet_for)
+                yield Driver(
+                    ledger,
+                    bus,
+                    services,
+                    outside,
+                    applies_updates=True,
+                    quiet_for=ledger.quiet_for,
+                    last_of_each=ledger.last_of_each,
+                )

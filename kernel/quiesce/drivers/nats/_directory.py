@@ -4,7 +4,6 @@ A list is fetched once, without values, and then follows what the stream has sto
 gone: the reader finds that out, and they are dropped.
 """
 
-import asyncio
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -49,7 +48,7 @@ class Directory:
         self._tree = tree
         self._lists: OrderedDict[str, _List] = OrderedDict()  # by filter
 
-    async def page(self, span: Span, fetch: Callable[[str], Awaitable[T | None]]) -> list[tuple[str, T]]:
+    async def page(self, span: Span, fetch: Callable[[list[str]], Awaitable[list[T | None]]]) -> list[tuple[str, T]]:
         """The names of a span, each with what `fetch` finds under it. One for which it finds nothing has gone."""
         known = await self._up_to_date(self._tree.under(span.prefix))
         found: list[tuple[str, T]] = []
@@ -62,7 +61,7 @@ class Directory:
                 break
             position = known.position
             rest = rest.past(names[-1], None)
-            for name, value in zip(names, await asyncio.gather(*map(fetch, names)), strict=True):
+            for name, value in zip(names, await fetch(names), strict=True):
                 if value is not None:
                     found.append((name, value))
                     continue

@@ -1,6 +1,5 @@
 """The ledger port on one JetStream stream. A version or a position is a sequence in that stream."""
 
-import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import anyio
 
 from ..._storage._ledger import Lane, Update
 from ..._values._errors import LedgerError
-from ..._values._records import INBOX
+from ..._values._records import FORMAT_KEY, INBOX
 from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._directory import Directory
 from ._gate import Gate
@@ -21,7 +20,7 @@ from ._queue import Bid, Queue
 from ._stream import ROLLUP, Message, Outgoing, Size, Stream
 from ._sweeper import Sweeper
 from ._table import lane_headers
-from ._values import current_values, last_value, read_values, read_values_back
+from ._values import current_values, last_value, last_values, read_values, read_values_back
 from ._writer import Writer
 
 FEATURES = ("allow_atomic", "allow_msg_ttl", "allow_rollup_hdrs")
@@ -77,6 +76,7 @@ class NatsLedger:
         self.writer = Writer(stream, self.gate, sweeper, names.guard, self._read)
         self._queue = Queue(stream, names, sweeper, self.writer)
         self._bids_from = 0.0
+        self._witness = names.keys.subject(FORMAT_KEY)
         self._keys = Directory(stream, names.keys)
         self._logs = Directory(stream, names.logs)
 
@@ -94,18 +94,22 @@ class NatsLedger:
         return [(key, found[key]) for key in sorted(found) if key.startswith(prefix) and found[key].value is not None]
 
     async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
-        async def fetch(key: str) -> Stored | None:
-            stored = await self.get(key)
-            if stored.value is None:
-                return None
-            return stored
+        async def fetch(keys: list[str]) -> list[Stored | None]:
+            found = await self._read_each([self._names.keys.subject(key) for key in keys])
+            return [None if stored.value is None else stored for stored in found]
 
         await self.gate.wait()
         return await self._keys.page(span, fetch)
 
+    async def _read_each(self, subjects: Sequence[str]) -> list[Stored]:
+        return [_stored(message) for message in await last_values(self._stream, subjects, self._witness)]
+
     async def logs_page(self, span: Span) -> list[str]:
-        found = await self._logs.page(span, lambda log: self._stream.last(self._names.logs.subject(log)))
-        return [log for log, _ in found]
+        return [log for log, _ in await self._logs.page(span, self.last_of_each)]
+
+    async def last_of_each(self, logs: Sequence[str]) -> list[Record | None]:
+        values = await last_values(self._stream, [self._names.logs.subject(log) for log in logs], self._witness)
+        return [Record(value.sequence, value.data) if value else None for value in values]
 
     async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
         values = await read_values_back(self._stream, self._names.logs.subject(log), before, limit)
@@ -213,7 +217,7 @@ class NatsLedger:
     async def _bases(self, subjects: Collection[str]) -> dict[str, Stored]:
         known = {subject: stored for subject in subjects if (stored := self.writer.remembered.get(subject))}
         missing = [subject for subject in subjects if subject not in known]
-        return known | dict(zip(missing, await asyncio.gather(*map(self._read, missing)), strict=True))
+        return known | dict(zip(missing, await self._read_each(missing), strict=True))
 
     def _update(self, key: str, update: Update, old: bytes | None) -> tuple[bytes | None, list[Value]]:
         new, wakes = update(old)

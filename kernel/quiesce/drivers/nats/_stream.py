@@ -291,8 +291,18 @@ class Stream:
             return None
         return page
 
-    async def _page(self, request: dict[str, Any]) -> list[Message]:
-        """Empty unless one of the stream's own replicas gave a sound answer."""
+    async def last_of(self, subjects: Sequence[str]) -> dict[str, Message] | None:
+        """The last message of each that has one, in one request. None unless the answer is whole and not stale."""
+        if not self._direct or anyio.current_time() < self._doubted_until:
+            return None
+        newest = (await self.info())["state"]["last_seq"] if self._may_lag else 0
+        page = await self._page({"multi_last": subjects}, up_to=newest)
+        if not page or weigh(page) >= _PAGE_BYTES:  # the answer "there are none" does not say who gave it
+            return None
+        return {message.subject: message for message in page}
+
+    async def _page(self, request: dict[str, Any], up_to: int = 0) -> list[Message]:
+        """Empty unless one of the stream's own replicas gave a sound answer, and had the stream `up_to` a sequence."""
         data = _encode(request | {"max_bytes": _PAGE_BYTES})
         try:
             *answers, end = await self.connection.request(self._direct_get, data, share=0.1, is_last=_ends_page)
@@ -316,7 +326,8 @@ class Stream:
             page.append(
                 Message(headers["Nats-Subject"], int(previous), answer.data, headers, headers["Nats-Time-Stamp"])
             )
-        if (end.headers or {}).get("Nats-Last-Sequence") == previous:
+        ending = end.headers or {}
+        if ending.get("Nats-Last-Sequence") == previous and int(ending.get("Nats-UpTo-Sequence", 0)) >= up_to:
             return page
         return []
 

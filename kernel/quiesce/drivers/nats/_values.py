@@ -2,12 +2,15 @@
 
 import asyncio
 import math
+from collections.abc import Sequence
 
 from ..._values._errors import LedgerError
 from ._parts import PART, place
 from ._stream import Message, Stream, weigh
 
 _BLIND_PAGE = 512
+_WORTH_ASKING_TOGETHER = 8
+_TOGETHER = 256
 
 
 async def last_value(stream: Stream, subject: str) -> Message | None:
@@ -21,6 +24,24 @@ async def last_value(stream: Stream, subject: str) -> Message | None:
             raise LedgerError(f"the stream {stream.name} has lost part of the value at {message.sequence}")
         torn = message.sequence
     return message
+
+
+async def last_values(stream: Stream, subjects: Sequence[str], witness: str) -> list[Message | None]:
+    """As `last_value` for each. One request for many costs the two ends far less than a request each.
+
+    `witness` is a subject that has a message, so that the answer says who gave it even if none of these has one.
+    """
+    values: list[Message | None] = []
+    for at in range(0, len(subjects), _TOGETHER):
+        some = subjects[at : at + _TOGETHER]
+        found = None
+        if len(some) >= _WORTH_ASKING_TOGETHER:
+            found = await stream.last_of([*some, witness])
+        if found is None or any(PART in message.headers for message in found.values()):
+            values += await asyncio.gather(*(last_value(stream, subject) for subject in some))
+        else:
+            values += map(found.get, some)
+    return values
 
 
 async def current_values(stream: Stream, filter: str) -> list[Message]:

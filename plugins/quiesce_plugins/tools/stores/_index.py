@@ -11,6 +11,7 @@ import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -52,7 +53,7 @@ class Index(Generic[T]):
         self.built = self.promise + "built"
 
     def of(self, field: str) -> str:
-        return f"{self.promise}{hashlib.sha256(field.encode()).hexdigest()[:12]}/"
+        return f"{self.promise}{_field_code(field)}/"
 
     def entry(self, field: str, key: str, row: T) -> str:
         return f"{self.of(field)}{code_of(reader(self.collection, field)(row))}/{key_code(key)}"
@@ -177,7 +178,19 @@ class Keeper:
             await anyio.lowlevel.checkpoint()  # other turns and the leases must not wait for a large collection
             rows = {row.key: read_row(index.collection, row) for row in stored[start : start + _AT_ONCE]}
             entries = {index.entry(field, key, rows[key]): key for key in rows for field in index.collection.indexes}
-            await asyncio.gather(*(kernel.put(entry, key) for entry, key in entries.items() if entry not in present))
+            missing = [(entry, key) for entry, key in entries.items() if entry not in present]
+            for at in range(0, len(missing), _AT_ONCE):
+                await kernel.transact(partial(_put_each, missing[at : at + _AT_ONCE]))
+
+
+async def _put_each(entries: list[tuple[str, str]], keys: Transaction) -> None:
+    for entry, key in entries:
+        keys.put(entry, key)
+
+
+@lru_cache(1024)
+def _field_code(field: str) -> str:
+    return hashlib.sha256(field.encode()).hexdigest()[:12]
 
 
 def _serves(promise: Promise, collection: Collection[Any]) -> bool:

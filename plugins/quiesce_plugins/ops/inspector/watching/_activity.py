@@ -111,9 +111,6 @@ class Activity:
         for target in map(target_of, triggers):
             self._targets.setdefault(target.handler, []).append(target)
 
-    def has_trigger(self, handler: str | None) -> bool:
-        return handler in self._targets
-
     def add(self, session: str, turns: Iterable[TurnRecord]) -> None:
         for turn in turns:
             for each in self._ranges.values():

@@ -15,7 +15,7 @@ from itertools import islice
 
 import anyio
 
-from quiesce import Kernel, LedgerError, admin
+from quiesce import Kernel, LedgerError, TurnRecord, admin
 from quiesce.admin import SessionStatus
 
 from ._activity import Activity
@@ -23,7 +23,7 @@ from ._names import Names
 
 logger = logging.getLogger("quiesce")
 Place = tuple[float, str]  # a session's time, and its name
-_AT_ONCE = 32
+_AT_ONCE = 100
 _FEW_TURNS = 64
 _LOOKED_AT = 500  # of the newest, before a search goes by the names
 _REST = 19  # times as long as the last sweep took
@@ -77,10 +77,13 @@ class Catalogue:
 
     async def read(self, names: Collection[str]) -> list[SessionStatus]:
         """As they are now, less those that have gone."""
-        found = await asyncio.gather(*(admin.session_status(self._kernel, name) for name in names))
-        for status in found:
+        return [status for status, _ in await self._glance(names)]
+
+    async def _glance(self, names: Collection[str]) -> list[tuple[SessionStatus, TurnRecord | None]]:
+        found = await admin.glance(self._kernel, list(names))
+        for status, _ in found:
             self._file(status)
-        return [status for status in found if status.state != "empty"]
+        return [(status, last) for status, last in found if status.state != "empty"]
 
     def note(self, status: SessionStatus) -> None:
         if status.name not in self._rows or status.version >= self._rows[status.name].version:
@@ -167,10 +170,24 @@ class Catalogue:
             await self._follow(names[at : at + _AT_ONCE])
 
     async def _follow(self, names: list[str]) -> None:
-        counts = map(self._count, await self.read(names))
+        counts = []
+        for status, last in await self._glance(names):
+            if not (last and self._count_last(status, last)):
+                counts.append(self._count(status))
         for outcome in await asyncio.gather(*counts, return_exceptions=True):  # so that none runs on, to count twice
             if outcome:
                 raise outcome
+
+    def _count_last(self, status: SessionStatus, last: TurnRecord) -> bool:
+        """Pass the last turn of a session at rest to the activity. False if it needs more of its history than that."""
+        row = self._rows[status.name]
+        if row.counted >= status.version:
+            return True
+        if row.counted or (status.turns > 1 and last.time >= self._activity.since):
+            return False
+        self._activity.add(status.name, [last])
+        row.counted = status.version
+        return True
 
     async def _count(self, status: SessionStatus) -> None:
         """Pass its new turns to the activity."""
@@ -178,11 +195,6 @@ class Catalogue:
         since = self._activity.since
         name = status.name
         if row is None or row.counted >= status.version or not status.turns:
-            return
-        if not row.counted and status.turn is None and (status.time or 0) < since:
-            if self._activity.has_trigger(status.handler):
-                self._activity.add(name, await self._kernel.history(name, limit=1, reverse=True))
-            row.counted = status.version
             return
         if not row.counted and status.turns > _FEW_TURNS:
             row.counted = await admin.seek_turn(self._kernel, name, lambda turn: turn.time < since)
