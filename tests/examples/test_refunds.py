@@ -10,6 +10,7 @@ import pytest
 from quiesce.testing import Violation, _search
 from tests.support import ROOT
 
+LONG = os.environ.get("QUIESCE_LONG") == "1"
 EXAMPLE = ROOT / "examples/refunds"
 IMPORTS = "import time, uuid\nfrom quiesce import CallError, Kernel\nCLOSED = set()\n"
 UNDO = '    turn.undo("release", order)\n'
@@ -57,6 +58,7 @@ BUGS = {
         "departs from its earlier call",
     ),
 }
+QUICK = ["a wait for a key that nobody sets", "a time-out that skips the clean-up", "the clock in a call's arguments"]
 
 
 @pytest.fixture
@@ -70,13 +72,15 @@ def example(monkeypatch):
 
 
 def test_the_workflow_passes_and_all_of_it_is_reached(example, capsys):
-    example.test_refunds(examples=300 if os.environ.get("QUIESCE_LONG") else 40)
+    example.test_refunds(examples=300 if LONG else 40)
     assert "Every handler, tool and branch was reached" in capsys.readouterr().out
     assert len((EXAMPLE / "test_refunds.py").read_text().splitlines()) < 30
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(bug, example, tmp_path, monkeypatch):
+    if not LONG and bug not in QUICK:
+        pytest.skip("it takes up to 15 s: set QUIESCE_LONG=1")
     changes, said = BUGS[bug]
     code = (EXAMPLE / "refunds.py").read_text()
     for old, new in changes.items():
@@ -84,7 +88,7 @@ def test_a_planted_bug_is_found(bug, example, tmp_path, monkeypatch):
         code = code.replace(old, new)
     (tmp_path / "refunds.py").write_text(IMPORTS + code)
     shutil.copy(EXAMPLE / "quiesce.toml", tmp_path)
-    if not os.environ.get("QUIESCE_LONG"):
+    if not LONG:
         monkeypatch.setattr(_search, "_SHRINKING", 0)
     with pytest.raises(Violation, match=said):
         example.test_refunds(tmp_path)

@@ -43,6 +43,7 @@ class Mishaps(Feature):
     def __init__(self, fakes: Mapping[type, Callable[[], Any]], hang: float = 60.0) -> None:
         self._hang = hang  # seconds, after which the connection is given up
         self.fakes: dict[type, Any] = {}
+        self.watchers: list[Callable[[str], None]] = []  # told that a service has acted, before its caller is
         self._makers = fakes
         self._armed: list[_Armed] = []
         self._calls = Counter[str]()
@@ -103,6 +104,8 @@ class Mishaps(Feature):
             self.story.tell(f"{name} {kind}")
         if kind != "fails":
             result = await act()
+            for watch in self.watchers:
+                watch(name)
             await anyio.sleep(self._hang if kind == "hangs" else latency)
         if kind:
             raise SimulatedFailure(f"{name} did not answer")

@@ -67,7 +67,7 @@ class Events(Feature):
         self.sent: list[Event] = []
         self._events = events
         self._may_cancel = may_cancel
-        self._cancel_during: dict[str, Random] = {}  # by tool
+        self._cancel_during: dict[str, Random] = {}  # by a service's method
 
     def actions(self) -> dict[str, float]:
         if self._events:
@@ -77,6 +77,9 @@ class Events(Feature):
     async def begin(self) -> None:
         for number in range(min(len(self._events), 20)):
             self.story.offer("emit", str(number))
+        mishaps = self.story.feature(Mishaps)
+        assert mishaps
+        mishaps.watchers.append(self._cancel_if_due)
 
     @action(7)
     async def emit(self, chance: Random, target: str) -> None:
@@ -101,7 +104,7 @@ class Events(Feature):
     async def cancel(self, chance: Random, target: str) -> None:
         if chance.random() < 0.5:  # by then a turn has had its effects, and may be waiting
             await self.story.rest()
-        await self._cancel_one(chance, "")
+        await self._cancel_one(chance)
 
     @action(0)
     async def cancel_during(self, chance: Random, target: str) -> None:
@@ -109,18 +112,16 @@ class Events(Feature):
 
     def effect_started(self, session: str, turn: str, tool: str) -> None:
         self.story.offer("cancel", "")
-        self.story.offer("cancel_during", tool)
-        if tool in self._cancel_during:
-            self.story.in_background(self._cancel_soon, self._cancel_during.pop(tool), session)
 
-    async def _cancel_soon(self, chance: Random, session: str) -> None:
-        await anyio.sleep(chance.uniform(0.1, 0.25))  # about when its service acts
-        await self._cancel_one(chance, session)
+    def _cancel_if_due(self, method: str) -> None:
+        self.story.offer("cancel_during", method)
+        if method in self._cancel_during:
+            self.story.in_background(self._cancel_one, self._cancel_during.pop(method))
 
-    async def _cancel_one(self, chance: Random, preferred: str) -> None:
+    async def _cancel_one(self, chance: Random) -> None:
         found = [status for status in await self.story.unfinished() if self._may_cancel(status)]
         if found:
-            status = chance.choice([each for each in found if each.name == preferred] or found)
+            status = chance.choice([each for each in found if each.state == "busy"] or found)
             await self.story.cancel(status.name, status.turn or "")
 
 

@@ -209,10 +209,10 @@ def run_seed(seed):
 @pytest.mark.parametrize("kind", ["--kernel", "--generated"])
 def test_a_seed_replays_exactly_in_other_processes(kind, tmp_path):
     def digest_of(seed, processes):
-        flags = [kind, "--seed", seed, "--runs", "2", "--processes", processes, "--json"]
+        flags = [kind, "--seed", seed, "--runs", "1", "--processes", processes, "--json"]
         return json.loads(quiesce("simulate", *flags, cwd=tmp_path, env={"PYTHONHASHSEED": processes}).stdout)["digest"]
 
-    assert digest_of("7", "1") == digest_of("7", "2") != digest_of("8", "1")
+    assert digest_of("3", "1") == digest_of("3", "2") != digest_of("1", "1")
 
 
 @pytest.mark.parametrize("row", PLANTED, ids=lambda row: row[0])

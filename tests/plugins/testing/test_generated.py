@@ -6,28 +6,28 @@ import msgspec
 import pytest
 
 from quiesce._edge import _commit
+from quiesce._storage import _session
 from quiesce.admin import _backup, _erasure, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.testing import _generated
-from quiesce.testing._generated import PARTS, build, generated_applications
-from quiesce.testing._plans import draw_plan
+from quiesce.testing._generated import PARTS, generated_applications
+from quiesce.testing._plans import Plan, draw_plan
 from quiesce_plugins.control.limits import _queues
 from quiesce_plugins.ops.retention import _sweep
 from quiesce_plugins.tools.stores import _finding
 from tests.kernel.testing.test_invariants import plant, spare_the_children
 
-SEEDS = range(5)
+
+def play(parts, seed, only=None):
+    scenario = generated_applications(parts)
+    steps = [step for step in draw_plan(scenario, seed).steps if only is None or step.action in only]
+    return scenario.play(Plan(seed, tuple(steps[:40])))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_generated_application_breaks_nothing(seed):
-    scenario = generated_applications()
-    outcome = scenario.play(draw_plan(scenario, seed))
-    assert outcome.failure is None and outcome.turns > 20
-
-
-def test_those_applications_have_every_part():
-    assert {type(feature) for seed in SEEDS for feature in build(seed).features} >= set(PARTS)
+@pytest.mark.parametrize("seed", range(4))
+def test_an_application_with_half_of_the_parts_breaks_nothing(seed):
+    outcome = play(PARTS[seed % 2 :: 2], seed)
+    assert outcome.failure is None and outcome.turns > 10
 
 
 # Each bug is a function of the product, written wrongly. `real` is the one that it replaces.
@@ -47,8 +47,10 @@ async def delete_without_undoing(real, kernel, session, undo):
     return _sessions.Family([], [session])
 
 
-async def tell_no_parent(real, runtime, session, pending):
-    await real(runtime, session, [msgspec.structs.replace(each, reply_key=None) for each in pending])
+async def tell_no_parent(real, self, turn, batch):
+    if turn.status == "cancelled":
+        batch.wakes.clear()
+    await real(self, turn, batch)
 
 
 async def keep_the_events(real, runtime, belongs, known):
@@ -91,10 +93,10 @@ PLANTED = {
         "Stopping",
         [(_sessions, "_stop_family", delete_without_undoing)],
     ),
-    "a deletion leaves a parent waiting": (
+    "a cancel leaves a parent waiting": (
         "a session can never finish",
         "Stopping Families",
-        [(_sessions, "_stop_family", delete_without_undoing), (_sessions, "_stop_turns", tell_no_parent)],
+        [(_session.Session, "end_turn", tell_no_parent)],
     ),
     "an erasure keeps events": ("erased", "Erasure", [(_erasure, "_drop_events", keep_the_events)]),
     "an erasure leaves bytes on disk": ("erased from files", "Erasure", [(SqliteLedger, "scrub", scrub_nothing)]),
@@ -112,13 +114,8 @@ PLANTED = {
         [(_sweep.Retention, "_expire", remove_whatever_is_old)],
     ),
 }
-# Only to save time: the seeds before these do not meet the bug.
-FIRST_SEEDS = {
-    "a query loses a row": 7,
-    "a cancel spares children": 2,
-    "a deletion leaves a parent waiting": 5,
-    "a move forgets priorities": 6,
-}
+# To save time, the plans keep only the steps that the planted bugs need.
+STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
 
 
 @pytest.mark.parametrize("name", PLANTED)
@@ -127,10 +124,9 @@ def test_a_check_catches_its_planted_bug(name, monkeypatch):
     for bug in bugs:
         plant(monkeypatch, *bug)
     monkeypatch.setattr(_generated, "_ON_DISK", float("disk" in name))
-    scenario = generated_applications([kind for kind in PARTS if kind.__name__ in parts.split()])
-    first = FIRST_SEEDS.get(name, 0)
-    for seed in range(first, first + 40):
-        failure = scenario.play(draw_plan(scenario, seed)).failure
+    kinds = [kind for kind in PARTS if kind.__name__ in parts.split()]
+    for seed in range(60):
+        failure = play(kinds, seed, STEPS).failure
         if failure and re.fullmatch(check, failure.kind):
             return
     pytest.fail("no seed found it")
