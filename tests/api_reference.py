@@ -15,6 +15,7 @@ PAGES = {
     "contracts": ("The types and names that plugins share", CONTRACTS),
     "chat": ("Conversations, approvals and the ASGI app", ["quiesce.chat", "quiesce.chat.protocols"]),
     "postgres": ("Tools whose SQL commits with their result", ["quiesce.postgres"]),
+    "sync": ("The client for code that is not async", ["quiesce.sync"]),
     "admin": ("Operating on a ledger", ["quiesce.admin"]),
     "testing": ("The test kit", ["quiesce.testing"]),
     "cli": ("Writing a command", ["quiesce.cli"]),
@@ -23,7 +24,7 @@ PAGES = {
     "lowlevel": ("Extending the machine itself", ["quiesce.lowlevel"]),
 }
 NOT_CONSTRUCTED_BY_USERS = {
-    "Generation", "LowLevel", "Plugin", "Run", "State", "Stream", "Transaction", "Turn", "Visit", "World",
+    "Blocking", "Generation", "LowLevel", "Plugin", "Run", "State", "Stream", "Transaction", "Turn", "Visit", "World",
 }  # fmt: skip
 SHOWN_DUNDERS = {"__init__", "__call__", "__getitem__"}
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -19,8 +19,10 @@ import pytest
 
 from quiesce import Config, Kernel, QuiesceError
 from quiesce.drivers.nats._settings import Settings as NatsSettings
+from quiesce.drivers.postgres._settings import Settings as PostgresSettings
 from tests import api_reference
 from tests.nats_servers import free_port, server_program
+from tests.postgres_servers import postgres_server, programs  # noqa: F401
 from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -55,7 +57,9 @@ def blocks(language):
 def test_code_in_the_docs_runs_and_loads_as_a_plugin(code, tmp_path):
     (tmp_path / "shown.py").write_text(code)
     (tmp_path / "quiesce.toml").write_text('plugins = ["shown.py"]')
-    is_plugin = re.search(r"^@(tool|on|handler|hookimpl|provide|lifespan)", code, re.M) and "Kernel(" not in code
+    is_plugin = (
+        re.search(r"^@(tool|transactional|on|handler|hookimpl|provide|lifespan)", code, re.M) and "Kernel(" not in code
+    )
     arguments = ["-m", "quiesce", "serve", "--until-idle"] if is_plugin else ["shown.py"]
     done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr
@@ -76,11 +80,16 @@ def script_of(text):
 
 
 @pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
-def test_a_guide_works_as_it_is_written(page, tmp_path):
+def test_a_guide_works_as_it_is_written(page, tmp_path, request):
     script, steps = script_of(page.read_text().replace("4222", str(free_port())).replace("8000", str(free_port())))
     if "nats-server" in script:
         server_program()
     env = with_contrib() | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}
+    if "psql" in script:
+        server = request.getfixturevalue("postgres_server")
+        server.admin("CREATE DATABASE guide OWNER app")
+        env["QUIESCE_URL"] = server.url.removesuffix("app") + "guide"
+        env["PATH"] += f"{os.pathsep}{programs()}"
     with (tmp_path / "printed").open("w") as out:
         shell = subprocess.Popen(
             ["bash", "-c", script], cwd=tmp_path, env=env, stdout=out, stderr=out, start_new_session=True
@@ -122,6 +131,7 @@ def load_config(tmp_path, monkeypatch):
         try:
             config = Config(data, path=tmp_path / "quiesce.toml")
             config.parse(data.get("nats", {}), NatsSettings, "nats")
+            config.parse(data.get("postgres", {}), PostgresSettings, "postgres")
             async with Kernel(config, role="inspector") as kernel:
                 return [f"{plugin.name}: {plugin.error}" for plugin in kernel.plugins if plugin.error]
         except QuiesceError as error:

@@ -17,7 +17,7 @@ from typing import Any, Literal, overload
 
 import msgspec
 
-from ._edge._frame import Frame
+from ._edge._frame import Frame, Mark
 from ._loader._marks import tool
 from ._storage._receipts import Receipt
 from ._storage._runtime import logger
@@ -144,21 +144,24 @@ class _Call:
             if self._failure:
                 raise self._failure
             self._runs += 1
+            staged = self._staged()  # by hooks
             result = body(connection)
-            self._check_ending()
+            self._check_ending(staged)
             written, _ = _json.write_and_read(result, f'the result of "{self._frame.name}"', as_view=True)
             receipt = Receipt(self._attempt.session.name, self._attempt.delivery.id, msgspec.Raw(written))
             self._database.keep(connection, self._key, _json.dumps(receipt))
             self._stage = "committing"
         return result
 
-    def _check_ending(self) -> None:
-        frame = self._frame
+    def _staged(self) -> Mark:
+        return msgspec.structs.replace(self._frame.mark(), step_counts={})
+
+    def _check_ending(self, staged: Mark) -> None:
         if self._is_given_up():
             raise CallError("the call was cancelled")
-        if frame.writes or frame.log or frame.events or frame.deliveries or frame.has_steps:
+        if self._staged() != staged:
             raise Permanent(
-                f'"{frame.name}" is transactional, so it may not stage or call anything through its turn: after a '
+                f'"{self._frame.name}" is transactional, so it may not stage anything through its turn: after a '
                 "crash only its result would be known. Leave that to its caller, or emit with connection=."
             )
 

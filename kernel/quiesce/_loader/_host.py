@@ -3,7 +3,7 @@
 import graphlib
 import importlib
 from collections.abc import Awaitable, Callable, Collection, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Protocol
 
 import anyio
@@ -94,6 +94,9 @@ class Host:
 
     async def redact(self, text: str) -> str:
         return await self._hooks.run_redact_error(text)
+
+    def around_thread(self, name: str) -> AbstractContextManager[None]:
+        return self.table.hooks.around_thread(name)
 
     def check_free(self, plugin: Instance, mount: Mount) -> None:
         """Raise if another plugin of the same generation has mounted that name."""

@@ -6,7 +6,7 @@ import inspect
 import types
 import typing
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
@@ -25,6 +25,7 @@ from .._values._event import Event
 from ._marks import marks_of
 
 _AS_JSON = {"mode": "json", "by_alias": True, "warnings": False, "fallback": msgspec.to_builtins}
+AroundThread = Callable[[str], AbstractContextManager[None]]
 
 
 class Need(NamedTuple):
@@ -65,7 +66,7 @@ class Signature:
             problem = "a type that nothing provides" if name in self.hints else "no type to inject it by"
             raise PluginError(f'the parameter "{name}" of {self.function.__name__}() has {problem}')
 
-    def bind(self, services: Mapping[str, Any]) -> Callable[..., Awaitable[Any]]:
+    def bind(self, services: Mapping[str, Any], name: str, around: AroundThread) -> Callable[..., Awaitable[Any]]:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise PluginError(f"{self.function.__name__}() yields: return one value, and stream with turn.output")
         function = functools.partial(self.function, **services) if services else self.function
@@ -76,7 +77,7 @@ class Signature:
             frame = task_owner.get(None)
 
             def call() -> Any:
-                with frame.running_in_thread() if isinstance(frame, Frame) else nullcontext():
+                with frame.running_in_thread() if isinstance(frame, Frame) else nullcontext(), around(name):
                     return function(**arguments)
 
             async with awaited_threads():
@@ -89,14 +90,14 @@ class Signature:
     def _live(self, turn: Turn, event: Event) -> dict[str, Any]:
         return {name: turn if kind is Turn else event for name, kind in self.live.items()}
 
-    def handler(self, services: Mapping[str, Any], name: str, **options: Any) -> Handler:
+    def handler(self, services: Mapping[str, Any], around: AroundThread, name: str, **options: Any) -> Handler:
         self.refuse_arguments()
-        function = self.bind(services)
+        function = self.bind(services, name, around)
         return Handler(name, lambda turn, event: function(**self._live(turn, event)), **options)
 
-    def tool(self, services: Mapping[str, Any], name: str | None, **options: Any) -> Tool:
+    def tool(self, services: Mapping[str, Any], around: AroundThread, name: str | None, **options: Any) -> Tool:
         name = name or self.function.__name__
-        function = self.bind(services)
+        function = self.bind(services, name, around)
         returns = self.hints.get("return", Any)
         try:
             options["input_schema"], validate = self._read_arguments(f"{name}_arguments")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Protocol
 
 import anyio
@@ -23,6 +23,7 @@ from ._tasks import Tasks
 
 
 class Host(Protocol):
+    def around_thread(self, name: str) -> AbstractContextManager[None]: ...
     def check_free(self, plugin: "Instance", mount: Mount) -> None: ...
     def touch(self, plugin: "Instance") -> None: ...
     async def redact(self, text: str) -> str: ...
@@ -112,13 +113,14 @@ class Instance:
         signature = self._signatures.get(function) or Signature(function, self._contracts)
         services = self._services(signature)
         marks = marks_of(function)
-        made: list[Any] = [signature.tool(services, **mark.options) for mark in marks if mark.kind == "tool"]
+        around = self._host.around_thread
+        made: list[Any] = [signature.tool(services, around, **mark.options) for mark in marks if mark.kind == "tool"]
         triggers = [mark.options for mark in marks if mark.kind == "trigger"]
         options = next((mark.options for mark in marks if mark.kind == "handler"), {})
         if not triggers and not options:
             return made
         handler = options.get("name") or f"{self.name}.{function.__name__}"
-        made.append(signature.handler(services, **{**options, "name": handler}))
+        made.append(signature.handler(services, around, **{**options, "name": handler}))
         for fields in triggers:
             name = handler
             if fields["name"]:

@@ -1,7 +1,7 @@
 """Which hooks there are, and what each is given."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -84,6 +84,10 @@ class LowLevelSpecs:
     @_hookspec
     def around_turn(self, turn: "Turn", resumed: bool) -> AbstractAsyncContextManager[Any] | None:
         """Return a context to run an attempt's handler in. A `resumed` turn has a journal from an earlier one."""
+
+    @_hookspec
+    def around_thread(self, name: str) -> AbstractContextManager[Any] | None:
+        """Return a context to run a plain `def` tool or handler in. Both this and the context run in its own thread."""
 
     @_hookspec
     def settle_call(self, turn: "Turn", call: Call) -> Any:

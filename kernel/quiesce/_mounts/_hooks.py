@@ -3,8 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from types import CodeType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -86,6 +86,18 @@ class Hooks:
                     await stack.enter_async_context(context)
                     entered += 1
             yield entered
+
+    @contextmanager
+    def around_thread(self, name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for hook in self._by_name["around_thread"]:
+                try:
+                    context = hook.run(name)
+                    if context is not None:
+                        stack.enter_context(context)
+                except Exception as error:  # the function has not begun, so its failure is certain
+                    raise CallError(str(_failure(hook, f"failed: {locate(error)}"))) from error
+            yield
 
     async def run_each(self, name: str, **offered: Any) -> None:
         for hook in self._by_name[name]:

@@ -1,10 +1,12 @@
+import contextlib
 import dataclasses
+import threading
 
 import anyio
 import msgspec
 import pytest
 
-from quiesce import CallError, Denied, Permanent, handler, hookimpl, on, tool
+from quiesce import CallError, Committed, Denied, Permanent, Turn, handler, hookimpl, on, tool
 from tests.kernel.rig import EDGE, new_store, resume, run_until_crash, running
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.support import kernel_with
@@ -260,3 +262,41 @@ async def test_a_hook_sees_what_a_tool_raised_and_later_hooks_see_its_replacemen
     async with kernel_with(broken, reword, watch) as kernel:
         ending = await kernel.run("call", {"tool": "broken"})
     assert seen == ["it raised a KeyError"] and ending.error == seen[0]
+
+
+async def test_around_thread_runs_in_the_thread_of_each_plain_def_and_its_failure_is_certain():
+    seen = []
+
+    @contextlib.contextmanager
+    def noting(name):
+        seen.append((name, threading.get_ident()))
+        try:
+            yield
+        finally:
+            seen.append(("after", threading.get_ident()))
+
+    @hookimpl
+    def around_thread(name):
+        assert name != "refused"
+        return noting(name)
+
+    @tool
+    def plain() -> None:
+        seen.append(("inside", threading.get_ident()))
+        raise CallError("no")
+
+    @tool
+    def refused() -> None:
+        seen.append("refused has run")
+
+    @handler
+    async def work(turn: Turn):
+        for name in ("plain", "refused"):
+            with pytest.raises(CallError) as raised:
+                await turn.call(name)
+            assert raised.value.code == "error"
+
+    async with kernel_with(around_thread, plain, refused, work) as kernel:
+        assert isinstance(await kernel.run("test.work"), Committed)
+    thread = seen[0][1]
+    assert seen == [("plain", thread), ("inside", thread), ("after", thread)] and thread != threading.get_ident()

@@ -11,6 +11,7 @@ import sqlalchemy
 from quiesce import CallError, Failed, PluginError, Turn, admin, handler
 from quiesce._kernel import core_of
 from quiesce._storage._receipts import sweep
+from quiesce.chat import Desk
 from quiesce.postgres import transactional
 from tests.postgres_servers import config_for, query
 from tests.support import kernel_with, until
@@ -68,6 +69,20 @@ async def test_its_sql_commits_once_and_its_receipt_goes_after_the_turn(pooler):
         assert [*kernel.mounts.tools["refund"].input_schema["properties"]] == ["amount"]
         assert (await kernel.run("test.work", session="s")).result == {"s": "3"}
         await until(lambda: not shop.receipts())
+    assert shop.refunds() == 1
+
+
+async def test_it_runs_once_it_has_been_approved(shop):
+    @transactional(meta={"ask": True})
+    def refund(connection):
+        connection.execute(shop.insert)
+
+    async with shop.kernel(refund) as kernel:
+        await kernel.run("test.work")
+        (question,) = await Desk(kernel).pending()
+        assert shop.refunds() == 0
+        await Desk(kernel).answer(question.id, True, by="boss")
+        await kernel.idle()
     assert shop.refunds() == 1
 
 

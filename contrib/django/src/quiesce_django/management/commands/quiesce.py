@@ -1,0 +1,32 @@
+"""`manage.py quiesce ...`"""
+
+import os
+import sys
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+
+from quiesce import QuiesceError
+from quiesce.cli import main
+
+from ..._settings import config
+
+
+class Command(BaseCommand):  # type: ignore[misc]
+    help = "Runs a command of quiesce with Django set up. `quiesce serve` is the worker."
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        """The arguments are quiesce's own, so Django does not parse them."""
+        try:
+            loaded = config()
+        except QuiesceError as error:
+            self.stderr.write(str(error))
+            sys.exit(2)
+        os.environ["QUIESCE_URL"] = loaded.url
+        sys.argv = ["quiesce", *argv[2:]]
+        if loaded.path:
+            sys.argv[1:1] = ["--config", str(loaded.path)]
+        main()
+
+    def handle(self, *_: Any, **__: Any) -> None:
+        raise CommandError("run this from the command line. In code, use quiesce_django.client().")

@@ -1,0 +1,143 @@
+"""A client kernel on an event loop in a thread, which each process starts for itself when it first needs one."""
+
+import atexit
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, contextmanager
+from contextvars import Context
+from typing import Any
+
+import anyio
+from anyio.from_thread import BlockingPortal
+
+from quiesce import Config, Kernel, QuiesceError
+
+_lock = threading.RLock()  # for the set, and for each thread's count of users. A fork holds it.
+_threads: set["_KernelThread"] = set()
+_inherited: list["_KernelThread"] = []  # a child must not even collect these: their sockets are its parent's too
+
+
+class _KernelThread:
+    """All that must be closed lives in the thread's own frames, which a forked child never unwinds."""
+
+    def __init__(self, config: Config) -> None:
+        self.kernel = Kernel(config, role="client")
+        self.portal: Future[BlockingPortal] = Future()
+        self.is_on_sqlite = config.url.startswith("sqlite:")
+        self.users = 0
+        self._thread = threading.Thread(target=self._run, name="quiesce", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            Context().run(anyio.run, self._serve)
+        except BaseException as error:
+            if self.portal.done():
+                raise
+            self.portal.set_exception(error)
+
+    async def _serve(self) -> None:
+        async with self.kernel, BlockingPortal() as portal:
+            self.portal.set_result(portal)
+            await portal.sleep_until_stopped()
+
+    def stop(self) -> None:
+        """Calls that other threads are making are cancelled."""
+        with _lock:
+            if self not in _threads:
+                return
+            _threads.remove(self)
+        if not self.portal.exception():
+            portal = self.portal.result()
+            Context().run(portal.start_task_soon, portal.stop, True)
+        self._thread.join()
+
+
+class Loop:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._thread: _KernelThread | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[tuple[Kernel, BlockingPortal]]:
+        with _lock:
+            if self._thread is None or self._thread not in _threads:
+                self._thread = self._start()
+            thread = self._thread
+            thread.users += 1
+        try:
+            if thread.portal.exception():  # the next call tries again
+                thread.stop()
+            yield thread.kernel, thread.portal.result()
+        finally:
+            with _lock:
+                thread.users -= 1
+
+    def call(self, function: Callable[[Kernel], Any]) -> Any:
+        """Run a function on the loop, and await what it returns. Ctrl-C or a task's time limit cancels it."""
+
+        async def run(kernel: Kernel) -> Any:
+            result = function(kernel)
+            if inspect.isawaitable(result):
+                return await result
+            return result
+
+        with self.in_use() as (kernel, portal):
+            # In a context of its own, since the caller may be a tool, and the kernel follows what a turn starts.
+            future = Context().run(portal.start_task_soon, run, kernel)
+            try:
+                return future.result()
+            finally:
+                future.cancel()
+
+    @contextmanager
+    def enter(self, context: AbstractAsyncContextManager[Any]) -> Iterator[Any]:
+        with self.in_use() as (_, portal):
+            thread = self._thread
+            entered = portal.wrap_async_context_manager(context)
+            value = Context().run(entered.__enter__)
+            try:
+                yield value
+            finally:
+                if thread in _threads:  # or it has been stopped, or is a parent's
+                    entered.__exit__(None, None, None)  # the caller's own exception means nothing on the loop
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.stop()
+
+    def _start(self) -> _KernelThread:
+        if self._thread in _inherited and self._thread.is_on_sqlite:
+            raise QuiesceError(
+                "this process was forked while a thread used the client, and SQLite cannot be opened safely after that"
+            )
+        thread = _KernelThread(self._config)
+        _threads.add(thread)
+        return thread
+
+
+def _before_fork() -> None:
+    """SQLite's locks do not survive a fork while its file is open. Any other driver's sockets can just be left."""
+    _lock.acquire()
+    for thread in [*_threads]:
+        if thread.is_on_sqlite and not thread.users:
+            thread.stop()
+
+
+def _after_fork_in_child() -> None:
+    _inherited.extend(_threads)
+    _threads.clear()
+    _lock.release()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for thread in [*_threads]:
+        thread.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
