@@ -58,7 +58,7 @@ BUGS = {
         "departs from its earlier call",
     ),
 }
-QUICK = ["a wait for a key that nobody sets", "a time-out that skips the clean-up", "the clock in a call's arguments"]
+QUICK = ["a wait for a key that nobody sets", "the clock in a call's arguments"]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`quiesce simulate`."""
 
+import os
 import shlex
 import sys
 import time
@@ -56,6 +57,7 @@ def simulate(
     """
     from ._invariants import Violation  # the list of commands is printed without these
 
+    _fix_the_order_of_sets()
     loaded = open_kernel(config).config
     progress = _Progress()
     try:
@@ -75,6 +77,12 @@ def simulate(
         raise typer.Exit(1) from None
     progress.clear()
     show(result if as_json else str(result), as_json=as_json)
+
+
+def _fix_the_order_of_sets() -> None:
+    """Python orders a set of texts differently in each process, and a story must be the same in all. So start again."""
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
 
 
 class _Given:
