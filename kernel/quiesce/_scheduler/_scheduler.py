@@ -21,6 +21,7 @@ _GRACE = 5.0  # for interrupted turns to store their journals
 # A commit leases what it wakes only while the worker has fewer sessions than this, or a caller here awaits the turn.
 # Beyond that one `take` serves many sessions, and the other workers get their share.
 _FEW_SESSIONS = 8
+_LATE_GRANT = 1.0  # how long a commit may take to land after its caller was cancelled
 
 
 class Scheduler:
@@ -40,6 +41,8 @@ class Scheduler:
         self._taking = False  # it has asked the ledger for leases, and has no answer yet
         self._claims = 0  # sessions that commits on their way may lease
         self._notices = 0  # of woken sessions
+        self._notices_served = 0  # those that came before the last take that has ended
+        self._may_have_backlog = False  # that take left over half the slots in use
         self._is_closed = False
         self._due: list[float] = []  # when to look for work, sooner than the usual poll
         self._cancel_scope = anyio.CancelScope()
@@ -106,28 +109,44 @@ class Scheduler:
     async def commit_and_take(self, batch: Batch) -> tuple[dict[str, int], bool]:
         sessions = self._sessions_to_claim(batch)
         notices = self._notices
-        granted = []
+        awaited = set(sessions)
 
         def grant(lease: Lease) -> None:
-            granted.append(lease)
+            if lease.session in awaited:
+                awaited.remove(lease.session)
+                self._claims -= 1
             self._start(lease, notices)
 
         batch.claim = Claim(sessions, self._runtime.settings.lease, grant) if sessions else None
         self._claims += len(sessions)
+        is_cancelled = False
         try:
             positions = await self._runtime.ledger.commit(batch)
+            return positions, bool(sessions) and not awaited
+        except asyncio.CancelledError:
+            is_cancelled = True
+            raise
         finally:
-            self._claims -= len(sessions)
-            if self._draining:
-                self.released.fire()
-        return positions, 0 < len(granted) == len(sessions)
+            if awaited and is_cancelled:  # the commit may still land, and a drain must wait to give its leases back
+                self._runtime.loop.call_later(_LATE_GRANT, self._stop_awaiting, awaited, context=Context())
+            elif awaited:
+                self._stop_awaiting(awaited)
+
+    def _stop_awaiting(self, sessions: set[str]) -> None:
+        self._claims -= len(sessions)
+        sessions.clear()
+        if self._draining:
+            self.released.fire()
 
     def _sessions_to_claim(self, batch: Batch) -> list[str]:
-        """All that a batch wakes, or none. With half the slots free no session waits for one, so none is passed."""
+        """All that a batch wakes, or none. It passes no session that waits for a slot, as far as this worker knows."""
         most = self._runtime.settings.concurrency // 2
         if not batch.is_awaited:
             most = min(most, _FEW_SESSIONS)
         if self._draining or len(self._runners) + self._claims + len(batch.wakes) > most:
+            return []
+        # A take that is on its way counts on the free slots, and would give a scope those that are kept for others.
+        if self._may_have_backlog or (batch.lanes and self._notices != self._notices_served):
             return []
         mounted = self._host.table.generation.handlers
         sessions = []
@@ -167,10 +186,11 @@ class Scheduler:
     async def _fill_slots(self) -> None:
         ledger = self._runtime.ledger
         settings = self._runtime.settings
-        free = settings.concurrency - len(self._runners)
+        free = settings.concurrency - len(self._runners) - self._claims
         if self._draining or free <= 0:
             return
         self._taking = True
+        notices = self._notices
         try:
             if not self._only_followed:
                 for lease in await ledger.take(self.handlers(), free, settings.lease):
@@ -181,6 +201,8 @@ class Scheduler:
             logger.warning("cannot take sessions: %s", error)
             self._due.append(self._runtime.loop.time() + POLL)
         self._taking = False
+        self._notices_served = notices
+        self._may_have_backlog = len(self._runners) > settings.concurrency // 2
         if self._draining:
             self.released.fire()
 
@@ -238,7 +260,7 @@ class Scheduler:
             self._after_release(runner, wake)
 
     def _after_release(self, runner: Runner, wake: Wake | None) -> None:
-        if wake and not wake.delay and (runner.progressed or self._draining):
+        if wake and not wake.delay and (runner.progressed or self._draining or self._is_for_another(wake)):
             self._runtime.bus.publish(WOKEN, b"")  # an idle worker may take it
         if wake and 0 < wake.delay < POLL:
             self._due.append(self._runtime.loop.time() + wake.delay)
@@ -253,6 +275,10 @@ class Scheduler:
         if runner.progressed or asked_again:
             self._followed.update(dict.fromkeys(fresh))
             self._work.fire()
+
+    def _is_for_another(self, wake: Wake) -> bool:
+        """Never said by a caller, which would hear its own notice and claim the session again."""
+        return not self._only_followed and wake.handler not in self.handlers()
 
     async def _renew_leases(self) -> None:
         runtime = self._runtime

@@ -114,7 +114,7 @@ def main():
             print(progress, end=" ", file=sys.stderr, flush=True)
             sizes = [TINY] if flags.quick else [case.usual, 10 * case.usual]
             rows.append(measure_case(case, driver, sizes, units[driver]))
-            print(number(rows[-1].ratios[-1]), file=sys.stderr)
+            print(" | ".join(cells(rows[-1])[-4:]), file=sys.stderr)
     report(rows, units, where)
 
 

@@ -1,5 +1,6 @@
 """The ledger port on one JetStream stream. A version or a position is a sequence in that stream."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -76,6 +77,7 @@ class NatsLedger:
         self.writer = Writer(stream, self.gate, sweeper, names.guard, self._read)
         self._queue = Queue(stream, names, sweeper, self.writer)
         self._bids_from = 0.0
+        self._bidding: dict[str, asyncio.Event] = {}  # by session, the end of the commit that bids for it
         self._witness = names.keys.subject(FORMAT_KEY)
         self._keys = Directory(stream, names.keys)
         self._logs = Directory(stream, names.logs)
@@ -135,13 +137,25 @@ class NatsLedger:
         return sorted(name for name in names if name.startswith(prefix))
 
     async def commit(self, batch: Batch) -> dict[str, int]:
+        for session, _ in batch.wakes:
+            while session in self._bidding:  # a lost bid is tried again, and this message must not pass it
+                await self._bidding[session].wait()
         bids = self._bids(batch)
-        if bids:
-            try:
-                return await self._commit(batch, bids)
-            except Conflict:
-                self._bids_from = anyio.current_time() + _NO_BIDS_AFTER_A_LOSS
-        return await self._commit(batch, [])
+        if not bids:
+            return await self._commit(batch, [])
+        ended = asyncio.Event()
+        for bid in bids:
+            self._bidding[bid.session] = ended
+        try:
+            return await self._commit(batch, bids)
+        except Conflict:
+            self._bids_from = anyio.current_time() + _NO_BIDS_AFTER_A_LOSS
+            return await self._commit(batch, [])
+        finally:
+            for bid in bids:
+                if self._bidding.get(bid.session) is ended:
+                    del self._bidding[bid.session]
+            ended.set()
 
     def _bids(self, batch: Batch) -> list[Bid]:
         """Only for sessions that get a message. One that a key wakes may have a timer, which a release must purge."""
