@@ -99,12 +99,15 @@ class Server(_Process):
             self._run("pg_basebackup", "-d", standby_of.admin_url, "-R", "-c", "fast", "--no-sync")
             self.start()
             return
-        self._run("initdb", "--no-sync", "-U", "admin", "-E", "UTF8", "--locale", "C.UTF-8", "-A", "trust")
+        self._run("initdb", "--no-sync", "-U", "admin", "-E", "UTF8", "--locale", "C", "-A", "trust")
         rules = self.folder / "data/pg_hba.conf"
         rules.write_text("host all app 127.0.0.1/32 password\n" + rules.read_text())
         self.start()
         self.admin(f"CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'")
-        self.admin("CREATE DATABASE app OWNER app")
+        try:  # most databases sort by a language's rules, and not by bytes
+            self.admin("CREATE DATABASE app OWNER app TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'")
+        except psycopg.Error:  # a server that was built without them
+            self.admin("CREATE DATABASE app OWNER app")
 
     def _run(self, program, *arguments):
         command = [programs() / program, "-D", "data", *arguments]

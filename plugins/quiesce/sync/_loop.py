@@ -4,6 +4,7 @@ import atexit
 import inspect
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
@@ -116,7 +117,15 @@ class Loop:
             )
         thread = _KernelThread(self._config)
         _threads.add(thread)
+        weakref.finalize(self, _stop_soon, weakref.ref(thread)).atexit = False
         return thread
+
+
+def _stop_soon(reference: "weakref.ref[_KernelThread]") -> None:
+    """For a client that was dropped and not closed. The collector may be running in that very thread."""
+    thread = reference()
+    if thread and thread in _threads:
+        threading.Thread(target=thread.stop, daemon=True).start()
 
 
 def _before_fork() -> None:

@@ -6,11 +6,12 @@ import pytest
 
 from quiesce import Config
 from quiesce._edge import _order, _replay
-from quiesce.drivers import nats, sqlite
+from quiesce.drivers import nats, postgres, sqlite
 from quiesce.testing import Violation, check_reruns
 from quiesce.testing._reruns import reruns
 from quiesce.testing._trees import tree_of
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
+from tests.postgres_servers import on_postgres, postgres_server  # noqa: F401
 from tests.support import long
 
 
@@ -24,10 +25,12 @@ def test_a_tool_that_is_cancelled_while_it_replays():
 
 
 @pytest.mark.parametrize("handlers", [12, pytest.param(500, marks=long)])
-@pytest.mark.parametrize("ledger", ["SQLite", "NATS"])
+@pytest.mark.parametrize("ledger", ["SQLite", "NATS", "PostgreSQL"])
 async def test_in_real_time(ledger, handlers, request, tmp_path):
     if ledger == "NATS":
         opened = nats.connect(Config(request.getfixturevalue("on_nats")))
+    elif ledger == "PostgreSQL":
+        opened = postgres.connect(Config(request.getfixturevalue("on_postgres")))
     else:
         opened = sqlite.connect(Config({"url": f"sqlite:///{tmp_path}/state.db"}))
     async with reruns(opened, tick=0.02) as worker:

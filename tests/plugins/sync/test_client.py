@@ -1,5 +1,6 @@
 """The client for threads, against a worker in another process."""
 
+import gc
 import inspect
 import os
 import subprocess
@@ -76,6 +77,13 @@ def test_it_has_each_of_a_kernels_methods_and_leaves_no_thread():
         with pytest.raises(InvalidInput, match="not a subject"):
             client.emit("a b")
     assert set(threading.enumerate()) <= before
+
+
+def test_one_that_is_dropped_stops_its_thread():
+    before = set(threading.enumerate())
+    Client({"url": "memory://"}).get("k")
+    gc.collect()
+    eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_a_failure_to_connect_is_raised_as_it_is_and_leaves_no_thread():

@@ -17,6 +17,7 @@ _MOST_CONNECTIONS = 10
 # A lost connection, a deadlock or a failure to serialize, a server that stops or starts, one that has no connection to
 # spare, one that is now a standby, and a transaction that the server ended for being idle.
 _PASSING = ("08", "40", "57P", "53300", "25006", "25P03")
+_TIMED_OUT = {"55P03", "57014"}  # by the lock_timeout or the statement_timeout that the app has set
 _ENDED_EARLY = "QU001"
 
 
@@ -51,7 +52,12 @@ class PostgresApp:
             yield connection
 
     def lock(self, connection: Any, receipt: str, timeout: float) -> None:
-        self._call(connection, "_lock_call", self._ledger_id, receipt, f"{timeout * 1000:.0f}")
+        try:
+            self._call(connection, "_lock_call", self._ledger_id, receipt, f"{timeout * 1000:.0f}")
+        except Exception as error:
+            if _TIMED_OUT.isdisjoint(map(_state_of, _causes(error))):
+                raise
+            raise psycopg.OperationalError("an earlier try of this call is still in its transaction") from None
         self._call(connection, "_keep_receipt", receipt, None)  # it fails if each statement commits by itself
 
     def keep(self, connection: Any, receipt: str, value: bytes) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psycopg
 from psycopg import pq
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 from ..._storage._waking import Latch
 from ..._values._errors import LedgerError
@@ -103,6 +103,9 @@ class Link:
                 self._on_notify()
             return
         self._progress.set()
+        self._pass_on_notifies(wire)
+
+    def _pass_on_notifies(self, wire: PGconn) -> None:
         while self._on_notify and wire.notifies():
             self._on_notify()
 
@@ -123,6 +126,7 @@ class Link:
                 await self._wait(patience)
             result = wire.get_result()
             if result is None:
+                self._pass_on_notifies(wire)  # libpq holds back those that came behind the answer
                 return self._checked(results[-1])
             results.append(result)
 

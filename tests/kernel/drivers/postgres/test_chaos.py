@@ -17,7 +17,7 @@ from tests.kernel.drivers.nats.deployment import Workers, write_config
 from tests.kernel.drivers.nats.test_chaos import SHOP, effects_in
 from tests.nats_servers import frozen
 from tests.postgres_servers import Server, programs
-from tests.support import ROOT, missing, until
+from tests.support import ROOT, long, missing, until
 
 LONG = os.environ.get("QUIESCE_LONG") == "1"
 EVENTS, SESSIONS, IN_FLIGHT = (10_000, 200, 50) if LONG else (240, 20, 10)
@@ -148,9 +148,10 @@ async def test_nothing_is_lost_repeated_or_reordered_under_faults(tmp_path):
     print(f"{EVENTS} events, {len(plan)} faults; {sum(not record.result for record in records)} outcomes unknown")
 
 
+@long
 def test_rows_events_and_effects_agree_after_apps_and_workers_are_killed():
     if not programs():
         missing("PostgreSQL's initdb is not installed")
-    command = [sys.executable, "-m", "tests.benchmarks.postgres_kills", "--kills", "10"]
+    command = [sys.executable, "-m", "tests.benchmarks.postgres_kills", "--kills", "100"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "Each has one event and one refund" in done.stdout, done.stderr

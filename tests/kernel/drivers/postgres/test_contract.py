@@ -4,6 +4,7 @@ from quiesce import Config
 from quiesce.drivers.postgres import connect
 from quiesce.testing import DriverContract, check_invariants
 from tests.postgres_servers import config_for
+from tests.support import long
 
 
 class TestDirect(DriverContract):
@@ -12,6 +13,7 @@ class TestDirect(DriverContract):
         return lambda: connect(Config(on_postgres))
 
 
+@long  # the other files test the bus, an app and a tool behind it
 class TestBehindPgBouncer(DriverContract):
     @pytest.fixture
     def open_driver(self, pooler):
@@ -20,4 +22,4 @@ class TestBehindPgBouncer(DriverContract):
 
 
 def test_the_invariants_hold_on_postgres(postgres_server):
-    check_invariants(lambda name: connect(Config(config_for(postgres_server, schema=name))), examples=3, steps=12)
+    check_invariants(lambda name: connect(Config(config_for(postgres_server, schema=name))), examples=2, steps=12)

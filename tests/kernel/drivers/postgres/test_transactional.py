@@ -182,7 +182,7 @@ async def test_a_worker_that_stalled_and_lost_the_session_adds_nothing(shop, sta
         pause("in its transaction")
         return "first"
 
-    @transactional(name="refund")
+    @transactional(name="refund", begin=lambda: psycopg.connect(shop.url, options="-c lock_timeout=20"))
     def second(connection):
         connection.execute(shop.insert)
         assert not second_fails
