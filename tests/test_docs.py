@@ -21,6 +21,7 @@ from quiesce import Config, Kernel, QuiesceError
 from quiesce.drivers.nats._settings import Settings as NatsSettings
 from quiesce.drivers.postgres._settings import Settings as PostgresSettings
 from tests import api_reference
+from tests.broker_servers import program
 from tests.nats_servers import free_port, server_program
 from tests.postgres_servers import postgres_server, programs  # noqa: F401
 from tests.support import ROOT
@@ -81,7 +82,12 @@ def script_of(text):
 
 @pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
 def test_a_guide_works_as_it_is_written(page, tmp_path, request):
-    script, steps = script_of(page.read_text().replace("4222", str(free_port())).replace("8000", str(free_port())))
+    text = page.read_text()
+    for port in ("4222", "6379", "8000"):
+        text = text.replace(port, str(free_port()))
+    script, steps = script_of(text)
+    if "redis-server" in script:
+        program("redis-server")
     if "nats-server" in script:
         server_program()
     env = with_contrib() | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}

@@ -1,10 +1,14 @@
 """What a plugin needs only if it extends the machine itself: the kernel's own rules for values, keys and tasks."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from ._kernel import Kernel, core_of
 from ._storage._runtime import Reminder
 from ._storage._waking import background
+from ._triggers import _intake
+from ._triggers._intake import Arrival, read_payload
 from ._triggers._registry import read_triggers
 from ._values._ages import seconds_in
 from ._values._context import check_context
@@ -23,10 +27,10 @@ from ._values._text import decode_text, well_formed
 from ._values._trigger import Trigger
 
 __all__ = [
-    "ChangeNotices", "background", "canonical_json", "check_context", "check_name", "check_same", "check_template",
-    "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
-    "index_key", "is_quiesce_file", "is_too_deep", "recorded_triggers", "scope_prefix", "seconds_in", "segment",
-    "well_formed",
+    "Arrival", "ChangeNotices", "admit", "background", "canonical_json", "check_context", "check_name", "check_same",
+    "check_template", "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json",
+    "entry_points", "index_key", "is_quiesce_file", "is_too_deep", "read_payload", "recorded_triggers", "scope_prefix",
+    "seconds_in", "segment", "well_formed",
 ]  # fmt: skip
 
 
@@ -34,6 +38,15 @@ async def recorded_triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
     table, _ = await read_triggers(core_of(kernel).runtime.ledger)
     return [recorded.trigger for recorded in table.values()]
+
+
+async def admit(kernel: Kernel, arrivals: Sequence[Arrival], *, key: str, held: Any, becomes: Any) -> bool:
+    """For a source of events: store a batch in order, and move its own key on, in one commit.
+
+    It stores nothing, and returns False, unless the key's JSON is still that of `held`. Ids are told apart only from
+    those stored before, so they must be the source's own.
+    """
+    return await _intake.admit(core_of(kernel).runtime, arrivals, key, held, becomes)
 
 
 class ChangeNotices:

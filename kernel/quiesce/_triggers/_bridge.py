@@ -1,6 +1,5 @@
 """Between the event log and the other clients of a broker: their messages come in, and what turns emit goes out."""
 
-import base64
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
@@ -9,13 +8,14 @@ import msgspec
 
 from .._storage._bus import Feed, Letter, Outside
 from .._storage._ledger import Batch, Lease, read_page
-from .._storage._runtime import Runtime, derive_id, logger
+from .._storage._runtime import Runtime, logger
 from .._storage._waking import POLL, Signal, background
 from .._values import _json
 from .._values._decoding import decode_event
-from .._values._errors import Conflict, InvalidInput, LedgerError
+from .._values._errors import Conflict, LedgerError
 from .._values._event import Event, matches
-from .._values._records import ACCEPTED, ANY_WORKER, ARRIVED, DEAD, EVENTS, FEEDS, PUBLISHED, Dead, Delivery
+from .._values._records import ACCEPTED, ARRIVED, EVENTS, FEEDS, PUBLISHED
+from ._intake import add_dead_letter, add_event, read_payload
 
 # Leases under names that no session can have.
 _CARRYING = "\0carrying"
@@ -180,7 +180,7 @@ class Bridge:
             letters, through = await self._outside.read(name, progress.position, _BATCH)
             for letter in letters:
                 if progress.wants(letter):
-                    self._admit(batch, _event_of(letter))
+                    add_event(self._runtime, batch, _event_of(letter))
             if through != progress.position:
                 progress.position = through
                 moved.append(name)
@@ -190,20 +190,6 @@ class Bridge:
             for name in moved:
                 await self._outside.discard(name, progress_by_feed[name].position)
         return bool(moved)
-
-    def _admit(self, batch: Batch, event: Event) -> None:
-        try:
-            _json.check_name(event.subject, "a subject")
-            _json.encode(event.data, "its data")
-            batch.appends.append((EVENTS, _json.dumps(event)))
-        except InvalidInput as error:
-            self._add_dead_letter(batch, event, ANY_WORKER, f"a message from another client is past a limit: {error}")
-
-    def _add_dead_letter(self, batch: Batch, event: Event, handler: str, error: str) -> None:
-        id = derive_id(event.id, event.time, handler)
-        dead = Dead(None, Delivery(id, event, handler, event.scope), error, self._runtime.clock())
-        batch.puts[DEAD + id] = _json.dumps(dead)
-        logger.warning('the event on "%.80s" becomes dead letter %s: %s', event.subject, id, error)
 
     async def _send_out(self) -> bool:
         records = await read_page(self._ledger, EVENTS, await self._published_through())
@@ -215,25 +201,14 @@ class Bridge:
         # Unguarded, which is cheaper: a stalled worker can only move it back, and so repeat some events.
         batch = Batch(puts={PUBLISHED: b"%d" % records[-1].position}, durable=bool(refused))
         for id, error in refused.items():
-            self._add_dead_letter(batch, events[id], PUBLISH, error)
+            add_dead_letter(self._runtime, batch, events[id], PUBLISH, error)
         await self._ledger.commit(batch)
         return True
 
 
 def _event_of(letter: Letter) -> Event:
-    """JSON is read as JSON, and other text as a string. Anything else is kept, in base64."""
-    data: object = None
-    headers = letter.headers
-    try:
-        text = letter.payload.decode()
-        if text:
-            data = text
-            with suppress(InvalidInput):
-                data = msgspec.Raw(_json.encode(_json.decode(text)))
-    except UnicodeDecodeError:
-        data = base64.b64encode(letter.payload).decode()
-        headers = {**headers, "Quiesce-Encoding": "base64"}
-    return Event(letter.subject, data, letter.id, letter.time, headers=headers)
+    data, added = read_payload(letter.payload)
+    return Event(letter.subject, data, letter.id, letter.time, headers=letter.headers | added)
 
 
 def letter_of(event: Event) -> Letter:

@@ -3,7 +3,7 @@
 from .._triggers._workers import Worker
 from ._backup import export, restore
 from ._browsing import LoggedEvent, causes, events, seek_turn, session_names, watch_endings
-from ._census import Census, backlog, census, find_sessions
+from ._census import Census, backlog, census, find_sessions, ready_turns
 from ._dead_letters import (
     DeadLetter,
     dead_letter,
@@ -28,7 +28,7 @@ __all__ = [
     "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog", "causes", "census",
     "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "events",
     "expire_session", "expire_turns", "export", "find_sessions", "forget_trigger", "fork_session", "glance",
-    "handlers", "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details",
-    "session_names", "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "whole_error",
-    "with_whole_errors", "workers",
+    "handlers", "ready_turns", "reclaim", "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn",
+    "session_details", "session_names", "session_status", "tell_workers", "triggers", "unfinished_turns",
+    "watch_endings", "whole_error", "with_whole_errors", "workers",
 ]  # fmt: skip

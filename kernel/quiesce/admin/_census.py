@@ -66,6 +66,20 @@ async def backlog(kernel: Kernel) -> int:
     return sum([await _in_inbox(runtime, name) async for name in logs_under(runtime.ledger, INBOX)])
 
 
+async def ready_turns(kernel: Kernel, *, most: int) -> int:
+    """How many events and turns lack only a worker, up to `most`. A session that waits for a key counts for none."""
+    runtime = core_of(kernel).runtime
+    ledger = runtime.ledger
+    total = await count_after(ledger, EVENTS, int((await ledger.get(CURSOR)).value or 0))
+    async for name in logs_under(ledger, INBOX):
+        if total >= most:
+            break
+        session = await Session(runtime, name).load()
+        if not (session.latest and session.latest.status.waiting):
+            total += await count_after(ledger, INBOX + name, session.head.cursor)
+    return min(total, most)
+
+
 async def _in_inbox(runtime: Runtime, session: str) -> int:
     loaded = await Session(runtime, session).load()
     return await count_after(runtime.ledger, INBOX + session, loaded.head.cursor)

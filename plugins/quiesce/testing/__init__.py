@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._broker_contract import BrokerContract
     from ._contract import DriverContract
     from ._invariants import INVARIANTS, Violation
     from ._machine import check_invariants
@@ -23,14 +24,15 @@ if TYPE_CHECKING:
     from ._virtual_time import VirtualTimeLoop
 
 __all__ = [
-    "INVARIANTS", "DriverContract", "ModelContract", "Recording", "Report", "ScriptedModel", "SimulatedFailure",
-    "Unreached", "Violation", "VirtualTimeLoop", "World", "arguments", "check_invariants", "check_plugin",
-    "check_reruns", "events", "virtual_time",
+    "INVARIANTS", "BrokerContract", "DriverContract", "ModelContract", "Recording", "Report", "ScriptedModel",
+    "SimulatedFailure", "Unreached", "Violation", "VirtualTimeLoop", "World", "arguments", "check_invariants",
+    "check_plugin", "check_reruns", "events", "virtual_time",
 ]  # fmt: skip
 
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 _MODULES = {
+    "_broker_contract": ["BrokerContract"],
     "_contract": ["DriverContract"],
     "_invariants": ["INVARIANTS", "Violation"],
     "_machine": ["check_invariants"],

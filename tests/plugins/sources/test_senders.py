@@ -38,7 +38,7 @@ async def post(monkeypatch):
     monkeypatch.setenv("ENCODED", ENCODED)
     shown = re.search(r"### Other senders\s+```toml(.*?)```", (ROOT / "docs/reference/sources.md").read_text(), re.S)
     routes = [each | {"secret_env": "SECRET"} for each in tomllib.loads(shown[1])["webhooks"]["routes"]]
-    routes += [route("stripe"), route("slack"), route("svix", "standard", secret_env="ENCODED")]
+    routes += [route("cloudevents"), route("stripe"), route("slack"), route("svix", "standard", secret_env="ENCODED")]
     seen, config = [], {"webhooks": {"port": free_port(), "routes": [*routes, route("timed", "hmac", hmac=TIMED)]}}
 
     @on(">")
@@ -118,6 +118,20 @@ async def test_slacks_unsigned_check_of_the_certificate_is_answered_and_makes_no
     answer, events = await post("/slack", "ssl_check=1&token=abc", form)
     assert (answer.status_code, answer.content, events) == (200, b"", [])
     assert (await post("/stripe", "ssl_check=1&token=abc", form))[0].status_code == 401
+
+
+async def test_a_cloud_event_in_either_mode_needs_the_token_and_is_taken_once(post):
+    attributes = {"specversion": "1.0", "id": "7", "source": "/shop", "type": "order.placed"}
+    token = {"Authorization": f"Bearer {SECRET}"}
+    binary = {f"Ce-{name}": value for name, value in attributes.items()} | {"Ce-Subject": "caf%C3%A9"}
+    assert (await post("/cloudevents", '{"total": 5}', binary))[0].status_code == 401
+    assert (await post("/cloudevents", '{"total": 5}', token))[0].status_code == 400
+    answer, (event,) = await post("/cloudevents", '{"total": 5}', binary | token)
+    assert (answer.status_code, event.subject, event.data) == (202, "cloudevents.order.placed", {"total": 5})
+    assert event.headers == {f"ce-{name}": value for name, value in attributes.items()} | {"ce-subject": "café"}
+    for id, expected in (("7", []), ("8", [[1]])):
+        _, events = await post("/cloudevents", json.dumps(attributes | {"id": id, "data": [1]}), token)
+        assert [each.data for each in events] == expected
 
 
 async def test_slacks_challenge_is_answered_and_its_forms_are_read(post):

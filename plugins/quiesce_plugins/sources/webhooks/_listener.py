@@ -70,6 +70,7 @@ class Listener:
             raise _Refused(400, "the delivery id is missing")
         tokens = [re.sub(r"[^\w-]", "_", token, flags=re.ASCII) for token in delivery.kind if token]
         kept = {name: headers[name] for name in map(str.lower, route.headers) if name in headers}
+        kept |= delivery.headers
         subject = ".".join([route.subject, *tokens])
         id = f"{route.subject}:{delivery.id}"
         return scheme.accepted, scheme.receipt(await self._kernel.emit(subject, delivery.data, id=id, headers=kept))

@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
 from quiesce import InvalidInput
+from quiesce.lowlevel import read_payload
+from quiesce.shared.cloudevents import read_cloud_event
 
 from ._settings import FIELD, Route
 
@@ -63,6 +65,7 @@ class Delivery(NamedTuple):
     id: str
     kind: list[str]  # the tokens that follow the route's subject
     data: Any
+    headers: Mapping[str, str] = {}
 
 
 class Scheme(ABC):
@@ -169,6 +172,25 @@ class Slack(Scheme):
         """Slack would show it to whoever typed the command."""
 
 
+class CloudEvents(Scheme):
+    """Its HTTP binding has no signature, and senders give a token."""
+
+    def is_signed(self, request: Request) -> bool:
+        kind, _, token = request.headers.get("authorization", "").partition(" ")
+        return kind.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), self._key)
+
+    def delivery(self, request: Request) -> Delivery:
+        data, added = read_payload(request.body)
+        headers = {
+            name: unquote(value) for name, value in request.headers.items() if name.startswith(("ce-", "content-"))
+        }
+        event = read_cloud_event(headers, data)
+        if event is None:
+            raise InvalidInput("the request is not a CloudEvent")
+        id = hashlib.sha256(event.id.encode()).hexdigest()
+        return Delivery(id, event.headers["ce-type"].split("."), event.data, added | event.headers)
+
+
 class Configured(Scheme):
     accepted = 200  # some senders take any other status for a failure
 
@@ -207,4 +229,5 @@ SCHEMES: dict[str, type[Scheme]] = {
     "stripe": Stripe,
     "slack": Slack,
     "hmac": Configured,
+    "cloudevents": CloudEvents,
 }

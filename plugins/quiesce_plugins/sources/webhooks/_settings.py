@@ -34,7 +34,7 @@ class Hmac(msgspec.Struct):
 
 class Route(msgspec.Struct):
     path: str
-    scheme: Literal["github", "standard", "stripe", "slack", "hmac"]
+    scheme: Literal["github", "standard", "stripe", "slack", "hmac", "cloudevents"]
     secret_env: str
     subject: str
     hmac: Hmac | None = None

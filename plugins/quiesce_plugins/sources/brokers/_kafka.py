@@ -1,0 +1,153 @@
+"""Kafka, through librdkafka. The reader takes all partitions itself, so a new one need not wait for a rebalance."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+from anyio.to_thread import run_sync
+from confluent_kafka import OFFSET_STORED, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+from quiesce.contracts.sources import BrokerMessage, Endpoint, Outgoing, Refused
+
+from ._pushed import text_of
+
+_WAIT = 0.5
+_PATIENCE = 5.0
+_FOR_GOOD = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
+_TELLING = (KafkaError._AUTHENTICATION, KafkaError._SSL)  # noqa: SLF001  # the library's names for its own errors
+_ALL_DOWN = KafkaError._ALL_BROKERS_DOWN  # noqa: SLF001
+
+
+def _settings(endpoint: Endpoint) -> dict[str, Any]:
+    settings: dict[str, Any] = {"bootstrap.servers": urlsplit(endpoint.url).netloc, "log_level": 0}
+    protocol = "SSL" if endpoint.tls else "PLAINTEXT"
+    if endpoint.user:
+        protocol = f"SASL_{protocol}"
+        settings |= {"sasl.mechanism": "PLAIN", "sasl.username": endpoint.user, "sasl.password": endpoint.password}
+    if endpoint.tls:
+        files = {"ca": endpoint.tls.ca_file, "certificate": endpoint.tls.cert_file, "key": endpoint.tls.key_file}
+        settings |= {f"ssl.{name}.location": str(file) for name, file in files.items() if file}
+    return settings | {"security.protocol": protocol}
+
+
+class _Reader:
+    def __init__(self, endpoint: Endpoint, positions: Mapping[str, str]) -> None:
+        self._topic = endpoint.topic
+        self._offsets = {int(partition): int(offset) for partition, offset in positions.items()}
+        self._assigned: set[int] = set()
+        self._error: KafkaError | None = None
+        own = {"group.id": endpoint.group, "auto.offset.reset": "earliest", "queued.max.messages.kbytes": 8192}
+        fixed = {"enable.auto.commit": False, "error_cb": self._note_error}
+        self.consumer = Consumer(_settings(endpoint) | own | {"fetch.queue.backoff.ms": 20} | endpoint.options | fixed)
+
+    def _note_error(self, error: KafkaError) -> None:
+        if error.code() in _TELLING or (self._error is None and (error.code() == _ALL_DOWN or error.fatal())):
+            self._error = error
+
+    def assign_new_partitions(self) -> None:
+        try:
+            topic = self.consumer.list_topics(self._topic, timeout=_PATIENCE).topics[self._topic]
+        except KafkaException:
+            self.consumer.poll(0)  # which may tell of the cause
+            self._raise_if_failed()
+            raise
+        if topic.error:
+            raise KafkaException(topic.error)
+        new = sorted(topic.partitions.keys() - self._assigned)
+        if new:
+            starts = [TopicPartition(self._topic, each, self._offsets.get(each, OFFSET_STORED)) for each in new]
+            self.consumer.incremental_assign(starts)
+            self._assigned.update(new)
+
+    def _raise_if_failed(self) -> None:
+        if self._error:
+            raise KafkaException(self._error)
+
+    async def fetch(self, limit: int) -> list[BrokerMessage]:
+        return await run_sync(self._fetch, limit)
+
+    def _fetch(self, limit: int) -> list[BrokerMessage]:
+        records = self.consumer.consume(1, _WAIT)  # asked for more, it would wait for them all
+        if records and limit > 1:
+            records += self.consumer.consume(limit - 1, 0)
+        self._raise_if_failed()
+        return [*map(self._message, records)]
+
+    def _message(self, record: Any) -> BrokerMessage:
+        if record.error():
+            raise KafkaException(record.error())
+        headers = {name: text_of(value) for name, value in record.headers() or ()}
+        if record.key() is not None:
+            headers["key"] = text_of(record.key())
+        partition = record.partition()
+        self._offsets[partition] = record.offset() + 1
+        position = (str(partition), str(record.offset() + 1))
+        return BrokerMessage(record.value() or b"", f"{partition}-{record.offset()}", headers, position)
+
+    async def acknowledge(self, messages: Sequence[BrokerMessage]) -> None:
+        """Only for Kafka's own tools to show. The ledger has the offsets that count."""
+        offsets = [
+            TopicPartition(self._topic, each, self._offsets[each]) for each in self._offsets.keys() & self._assigned
+        ]
+        self.consumer.commit(offsets=offsets, asynchronous=True)
+
+    async def lag(self) -> int | None:
+        return await run_sync(self._lag)
+
+    def _lag(self) -> int | None:
+        self.assign_new_partitions()
+        total = 0
+        for partition in self._assigned:
+            low, high = self.consumer.get_watermark_offsets(TopicPartition(self._topic, partition), timeout=_PATIENCE)
+            total += max(high - max(self._offsets.get(partition, low), low), 0)
+        return total
+
+
+class _Writer:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._topic = endpoint.topic
+        own = {"enable.idempotence": True, "linger.ms": 0, "message.timeout.ms": 10_000}
+        self._producer = Producer(_settings(endpoint) | own | endpoint.options)
+
+    async def publish(self, message: Outgoing) -> None:
+        try:
+            await run_sync(self._publish, message)
+        except KafkaException as error:
+            if error.args[0].code() in _FOR_GOOD:
+                raise Refused(error.args[0].str()) from None
+            raise
+
+    def _publish(self, message: Outgoing) -> None:
+        outcomes: list[KafkaError | None] = []
+        headers: dict[str, Any] = {f"ce_{name}": value for name, value in message.attributes.items()}
+        headers["content-type"] = "application/json"
+        self._producer.produce(
+            self._topic, message.payload, message.key, headers=headers, on_delivery=lambda why, _: outcomes.append(why)
+        )
+        while not outcomes:
+            self._producer.poll(_WAIT)
+        if outcomes[0]:
+            raise KafkaException(outcomes[0])
+
+
+class _Kafka:
+    schemes = ("kafka",)
+
+    @asynccontextmanager
+    async def reader(self, endpoint: Endpoint, positions: Mapping[str, str]) -> AsyncIterator[_Reader]:
+        reader = _Reader(endpoint, positions)
+        try:
+            await run_sync(reader.assign_new_partitions)
+            yield reader
+        finally:
+            with anyio.move_on_after(_PATIENCE, shield=True):
+                await run_sync(reader.consumer.close, abandon_on_cancel=True)
+
+    @asynccontextmanager
+    async def writer(self, endpoint: Endpoint) -> AsyncIterator[_Writer]:
+        yield _Writer(endpoint)
+
+
+BROKER = _Kafka()

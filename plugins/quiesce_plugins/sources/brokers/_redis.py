@@ -1,0 +1,82 @@
+"""Redis streams. The position is kept in the ledger, so no consumer group is needed."""
+
+import base64
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import ResponseError
+
+from quiesce.contracts.sources import BrokerMessage, Endpoint, Outgoing
+
+_BLOCK_MS = 1000
+_MOST_COUNTED = 10_000  # Redis can count entries only by reading them, and does nothing else meanwhile
+_COUNT = "return #redis.call('XRANGE', KEYS[1], '(' .. ARGV[1], '+', 'COUNT', ARGV[2])"
+
+
+class _Stream:
+    def __init__(self, client: Any, name: str, after: str) -> None:
+        self._client = client
+        self._name = name
+        self._after = after
+
+    async def fetch(self, limit: int) -> list[BrokerMessage]:
+        found = await self._client.xread({self._name: self._after}, count=limit, block=_BLOCK_MS)
+        messages = [_message(id.decode(), fields) for _, entries in found or () for id, fields in entries]
+        if messages:
+            self._after = messages[-1].id or ""
+        return messages
+
+    async def acknowledge(self, messages: Sequence[BrokerMessage]) -> None:
+        pass
+
+    async def lag(self) -> int | None:
+        try:
+            return int(await self._client.eval(_COUNT, 1, self._name, self._after, _MOST_COUNTED))
+        except ResponseError:  # this user may run no script
+            return None
+
+    async def publish(self, message: Outgoing) -> None:
+        await self._client.xadd(self._name, {**message.attributes, "data": message.payload})
+
+
+def _message(id: str, fields: dict[bytes, bytes]) -> BrokerMessage:
+    position = ("", id)
+    try:
+        texts = {name.decode(): value.decode() for name, value in fields.items()}
+    except UnicodeDecodeError:
+        kept = {name.decode(errors="replace"): base64.b64encode(value).decode() for name, value in fields.items()}
+        problem = "a field is not UTF-8 text, so all are kept in base64"
+        return BrokerMessage(msgspec.json.encode(kept), id, position=position, problem=problem)
+    if "specversion" in texts:  # a CloudEvent
+        return BrokerMessage(texts.pop("data", "").encode(), id, texts, position)
+    return BrokerMessage(msgspec.json.encode(texts), id, position=position)
+
+
+class _Redis:
+    schemes = ("redis", "rediss")
+
+    @asynccontextmanager
+    async def reader(self, endpoint: Endpoint, positions: Mapping[str, str]) -> AsyncIterator[_Stream]:
+        url = endpoint.url
+        options: dict[str, Any] = {
+            "username": endpoint.user,
+            "password": endpoint.password,
+            "socket_connect_timeout": 5,
+        }
+        if endpoint.tls:
+            url = url.replace("redis://", "rediss://", 1)
+            files = endpoint.tls.ca_file, endpoint.tls.cert_file, endpoint.tls.key_file
+            options |= dict(zip(("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"), files, strict=True))
+        async with Redis.from_url(url, protocol=2, **options, **endpoint.options) as client:
+            yield _Stream(client, endpoint.topic, positions.get("", "0-0"))
+
+    @asynccontextmanager
+    async def writer(self, endpoint: Endpoint) -> AsyncIterator[_Stream]:
+        async with self.reader(endpoint, {}) as stream:
+            yield stream
+
+
+BROKER = _Redis()

@@ -1,0 +1,95 @@
+"""Publishing events to one sink.
+
+A sink is a trigger with a session of its own. So its events queue in the ledger, go out in order, and outlast any
+crash, and one that the broker will never take becomes a dead letter.
+"""
+
+import asyncio
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+import anyio
+
+from quiesce import CallError, Event, Handler, Plugin, Tool, Trigger, Turn
+from quiesce.contracts.sources import Broker, Endpoint, Outgoing, Refused, Writer
+from quiesce.lowlevel import dump_json
+
+from ._settings import SinkSection
+from ._trouble import describe
+
+_PATIENCE = 20.0
+_Request = tuple[Outgoing, asyncio.Future[CallError | None]]
+
+
+class Sink:
+    def __init__(self, plugin: Plugin, section: SinkSection, broker: Broker, endpoint: Endpoint) -> None:
+        self._plugin = plugin
+        self._section = section
+        self._broker = broker
+        self._endpoint = endpoint
+        self._name = f"sink:{section.label}"
+        self._part = f'the sink "{section.label}"'
+        self._requests: asyncio.Queue[_Request] = asyncio.Queue()
+        self._tool = Tool(self._name, self._publish, effect="idempotent", kind="sink", retries=0, timeout=2 * _PATIENCE)
+
+    def mount(self) -> None:
+        self._plugin.mount(Handler(self._name, self._handle, retries=sys.maxsize))  # to give up would break the order
+        self._plugin.mount(Trigger(self._name, self._section.subject, self._name, internal=True))
+
+    async def _handle(self, turn: Turn, event: Event) -> None:
+        key = event.render(self._section.key) if self._section.key else self._section.label
+        await turn.invoke(self._tool, {"key": key})
+
+    async def _publish(self, turn: Turn, args: dict[str, Any]) -> None:
+        done: asyncio.Future[CallError | None] = asyncio.get_running_loop().create_future()
+        self._requests.put_nowait((_outgoing(turn.event, args["key"]), done))
+        failure = await done
+        if failure:
+            raise failure
+
+    async def run(self) -> None:
+        """The connection lives in this task, since one that a turn opened would count as that turn's work."""
+        while True:
+            request = await self._requests.get()
+            try:
+                async with self._broker.writer(self._endpoint) as writer:
+                    while True:
+                        await self._send(writer, request)
+                        request = await self._requests.get()
+            except Exception as error:
+                trouble = describe(error, self._endpoint)
+                await self._plugin.report(self._part, trouble)
+                _answer(request, CallError(trouble, retry=True))
+
+    async def _send(self, writer: Writer, request: _Request) -> None:
+        message, done = request
+        if done.done():  # its turn has stopped, and another worker may have gone on
+            return
+        try:
+            with anyio.fail_after(_PATIENCE):
+                await writer.publish(message)
+        except Refused as error:
+            _answer(request, CallError(f"{self._part} refuses the event: {error}", retry=False))
+        else:
+            _answer(request, None)
+        await self._plugin.report(self._part, None)
+
+
+def _answer(request: _Request, failure: CallError | None) -> None:
+    _, done = request
+    if not done.done():
+        done.set_result(failure)
+
+
+def _outgoing(event: Event, key: str) -> Outgoing:
+    attributes = {
+        "specversion": "1.0",
+        "id": event.id,
+        "source": "quiesce",
+        "type": event.subject,
+        "time": datetime.fromtimestamp(event.time, UTC).isoformat(),
+    }
+    if event.scope:
+        attributes["scope"] = event.scope
+    return Outgoing(dump_json(event.data), attributes, key)

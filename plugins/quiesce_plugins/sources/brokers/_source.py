@@ -1,0 +1,144 @@
+"""Reading one source.
+
+One worker at a time reads it, which keeps its order. Who that is, and how far it has come, is one key in the ledger.
+Each batch of events swaps that key, so a worker that has stalled and been replaced can store nothing.
+"""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+
+import anyio
+import msgspec
+
+from quiesce import Kernel, LedgerError, Plugin, Transaction, admin
+from quiesce.contracts.sources import Broker, BrokerMessage, Endpoint, Reader
+from quiesce.lowlevel import admit, digest, segment
+
+from ._arrivals import arrival_of
+from ._settings import SourceSection
+from ._trouble import describe
+
+_BATCH = 200
+_STANDBY_POLL = 1.0
+_LOOK_EVERY = 5.0  # at the lag, and at whether this worker is still the reader
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5.0
+_PATIENCE = 30.0  # for any one request to the broker
+
+
+class _Progress(msgspec.Struct, frozen=True):
+    worker: str | None = None  # that reads it
+    term: str = ""  # new each time that one begins to
+    batches: int = 0
+    topic: str = ""  # that the positions are of
+    positions: dict[str, str] = {}
+
+
+class Source:
+    def __init__(self, plugin: Plugin, kernel: Kernel, section: SourceSection, broker: Broker, endpoint: Endpoint):
+        self._plugin = plugin
+        self._kernel = kernel
+        self._section = section
+        self._broker = broker
+        self._endpoint = endpoint
+        self._key = f"broker-sources/{segment(section.label)}"
+        self._part = f'the source "{section.label}"'
+        self._progress = _Progress()
+        self._lag: int | None = None
+        self._pause = _FIRST_PAUSE
+
+    async def lag(self) -> int | None:
+        return self._lag
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._read_if_nobody_does()
+            except Exception as error:
+                await self._plugin.report(self._part, describe(error, self._endpoint))
+                await anyio.sleep(self._pause)
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    async def _read_if_nobody_does(self) -> None:
+        if self._kernel.worker_id is None:  # it is starting or draining
+            await anyio.sleep(_FIRST_PAUSE)
+            return
+        if not await self._kernel.transact(self._become_reader):
+            await self._plugin.report(self._part, None)
+            await anyio.sleep(_STANDBY_POLL)
+            return
+        try:
+            async with self._broker.reader(self._endpoint, self._progress.positions) as reader:
+                await self._read(reader)
+        finally:
+            self._lag = None
+            with anyio.move_on_after(1, shield=True), suppress(LedgerError):
+                await self._kernel.transact(self._step_down)
+
+    async def _become_reader(self, state: Transaction) -> bool:
+        me = self._kernel.worker_id
+        stored = await state.get(self._key, _Progress(), type=_Progress)
+        if stored.worker not in (None, me):
+            workers = await admin.workers(self._kernel)
+            if any(each.id == stored.worker and self._plugin.name in each.plugins for each in workers):
+                return False
+        topic = self._endpoint.topic
+        positions = stored.positions if stored.topic == topic else {}
+        self._progress = _Progress(me, secrets.token_hex(8), 0, topic, positions)
+        state.put(self._key, self._progress)
+        return True
+
+    async def _step_down(self, state: Transaction) -> None:
+        stored = await state.get(self._key, _Progress(), type=_Progress)
+        if stored.term == self._progress.term:
+            state.put(self._key, msgspec.structs.replace(stored, worker=None))
+
+    async def _read(self, reader: Reader) -> None:
+        """Until another worker has become the reader, or this one drains."""
+        room = 0
+        look_at = 0.0
+        while self._kernel.worker_id:
+            if anyio.current_time() >= look_at:
+                if await self._kernel.get(self._key, type=_Progress) != self._progress:
+                    return
+                with anyio.fail_after(_PATIENCE):
+                    self._lag = await reader.lag()
+                look_at = anyio.current_time() + _LOOK_EVERY
+            room = room or await self._room()
+            if not room:
+                continue
+            with anyio.fail_after(_PATIENCE):
+                messages = await reader.fetch(min(room, _BATCH))
+            if messages:
+                if not await self._store(messages):
+                    return
+                with anyio.fail_after(_PATIENCE):
+                    await reader.acknowledge(messages)
+                room = max(room - len(messages), 0)
+            self._pause = _FIRST_PAUSE
+            await self._plugin.report(self._part, None)
+
+    async def _room(self) -> int:
+        """How many messages may come in before the backlog is counted again. If none, it rests first."""
+        began = anyio.current_time()
+        bound = self._section.backlog
+        room = bound - await admin.ready_turns(self._kernel, most=bound)
+        if room >= bound / 4:  # or it would count again after every few messages
+            return room
+        await anyio.sleep(max(4 * (anyio.current_time() - began), 0.05))
+        return 0
+
+    async def _store(self, messages: Sequence[BrokerMessage]) -> bool:
+        held = self._progress
+        now = self._kernel.clock()
+        arrivals = []
+        positions = dict(held.positions)
+        for number, message in enumerate(messages):
+            fallback_id = "" if message.id else digest(f"{held.term} {held.batches} {number}".encode())
+            arrivals.append(arrival_of(message, self._section, now, fallback_id))
+            if message.position:
+                partition, position = message.position
+                positions[partition] = position
+        self._progress = msgspec.structs.replace(held, batches=held.batches + 1, positions=positions)
+        return await admit(self._kernel, arrivals, key=self._key, held=held, becomes=self._progress)

@@ -1,0 +1,269 @@
+"""What holds for any broker, shown on one that a third party provides."""
+
+import json
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from quiesce import Event, Kernel, QuiesceError, Turn, admin, handler, on, provide
+from quiesce.contracts.sources import Broker, BrokerMessage, Lag, Refused
+from quiesce.drivers import Driver
+from quiesce.drivers.memory import MemoryBus, MemoryLedger
+from quiesce.lowlevel import read_payload
+from quiesce_plugins.sources.brokers import _source
+from tests.support import kernel_with, plugin, until
+
+SOURCE = {"url": "fake://host", "topic": "orders", "subject": "orders.placed"}
+CLOUD = {"specversion": "1.0", "id": "7", "source": "/shop", "type": "order.placed"}
+
+
+class Fake:
+    """A queue that gives a new reader all that has not been acknowledged."""
+
+    schemes = ("fake",)
+
+    def __init__(self, *messages):
+        self.queue = list(messages)
+        self.published = []
+        self.failures = {"fetch": 0, "acknowledge": 0, "publish": 0}
+        self.readers = 0
+        self.before_return = None
+
+    def fail_if_due(self, method):
+        if self.failures[method]:
+            self.failures[method] -= 1
+            raise ConnectionError("it has gone")
+
+    @asynccontextmanager
+    async def reader(self, endpoint, positions):
+        self.readers += 1
+        yield self
+
+    @asynccontextmanager
+    async def writer(self, endpoint):
+        yield self
+
+    async def fetch(self, limit):
+        await anyio.sleep(0.005)
+        self.fail_if_due("fetch")
+        messages = self.queue[:limit]
+        if messages and self.before_return:
+            stall, self.before_return = self.before_return, None
+            await stall()
+        return messages
+
+    async def acknowledge(self, messages):
+        self.fail_if_due("acknowledge")
+        del self.queue[: len(messages)]
+
+    async def lag(self):
+        return len(self.queue)
+
+    async def publish(self, message):
+        self.fail_if_due("publish")
+        if b"huge" in message.payload:
+            raise Refused("it is too large")
+        self.published.append(message)
+
+    def kernel(self, *members, config=None, **options):
+        @provide
+        def fake() -> Broker:
+            return self
+
+        config = {"url": "memory://", "worker": {"backoff": 0.001, "drain": 0}, **(config or {"sources": [SOURCE]})}
+        return Kernel(config, plugins=[plugin(fake, name="fake"), plugin(*members)], **options)
+
+
+def numbered(count):
+    return [BrokerMessage(b"%d" % number, f"id {number}") for number in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    for name in ("_FIRST_PAUSE", "_STANDBY_POLL", "_LOOK_EVERY"):
+        monkeypatch.setattr(_source, name, 0.02)
+
+
+@pytest.fixture
+def heard():
+    return []
+
+
+@pytest.fixture
+def hear(heard):
+    @on("orders.>")
+    async def hear(event: Event):
+        heard.append(event)
+
+    return hear
+
+
+async def drained(broker, kernel):
+    await until(lambda: not broker.queue)
+    await kernel.idle()
+
+
+def state_of(kernel):
+    return next(each.state for each in kernel.plugins if each.name == "brokers")
+
+
+async def test_a_message_whose_acknowledgement_was_lost_is_dropped_when_it_comes_again(hear, heard):
+    broker = Fake(*numbered(5), BrokerMessage(b"9", "id 2"))
+    broker.failures["acknowledge"] = 1
+    async with broker.kernel(hear) as kernel:
+        await drained(broker, kernel)
+    assert ([event.data for event in heard], broker.readers) == ([0, 1, 2, 3, 4], 2)
+
+
+async def test_a_source_is_degraded_while_its_broker_is_gone_and_then_goes_on(hear, heard):
+    broker = Fake(*numbered(2))
+    broker.failures["fetch"] = 1000
+    async with broker.kernel(hear) as kernel:
+        await until(lambda: state_of(kernel) == "degraded")
+        broker.failures["fetch"] = 0
+        await until(lambda: len(heard) == 2 and state_of(kernel) == "active")
+
+
+async def test_a_reader_that_stalled_and_was_replaced_stores_nothing(hear, heard):
+    """Its messages have no id, so only the swap can stop it."""
+    broker = Fake(BrokerMessage(b"1"))
+    store = Driver(MemoryLedger(), MemoryBus())
+
+    async def stall():
+        progress = await kernel.get("broker-sources/orders")
+        broker.queue.clear()  # as the other worker would have
+        await kernel.put("broker-sources/orders", {**progress, "term": "another's", "worker": None})
+
+    broker.before_return = stall
+    async with broker.kernel(hear, driver=store) as kernel:
+        await until(lambda: broker.readers == 2)
+        await kernel.idle()
+    assert heard == []
+
+
+async def test_one_of_two_workers_reads_and_the_other_takes_over_when_it_drains(hear, heard):
+    broker = Fake(*numbered(3))
+    store = Driver(MemoryLedger(), MemoryBus())
+    async with broker.kernel(hear, driver=store) as first:
+        await drained(broker, first)
+        async with broker.kernel(hear, driver=store) as second:
+            await anyio.sleep(0.1)
+            assert broker.readers == 1
+            await first.drain()
+            await until(lambda: broker.readers == 2)
+            broker.queue += numbered(5)[3:]
+            await drained(broker, second)
+    assert [event.data for event in heard] == [0, 1, 2, 3, 4]
+
+
+async def test_a_backlog_stays_in_the_broker_and_turns_that_wait_are_no_backlog():
+    go_on = anyio.Event()
+
+    @on("orders.placed", session="{data}")
+    async def work(turn: Turn):
+        await go_on.wait()
+        await turn.wait("never")
+
+    broker = Fake(*numbered(100))
+    async with broker.kernel(work, config={"sources": [SOURCE | {"backlog": 20}]}) as kernel:
+        (source,) = kernel.mounts.services(Lag).values()
+
+        async def is_held_back():
+            return await source.lag() == 80
+
+        await until(is_held_back)
+        await anyio.sleep(0.2)
+        assert len(broker.queue) == 80
+        go_on.set()
+        await drained(broker, kernel)
+
+
+@pytest.mark.parametrize(
+    ("message", "why"),
+    [
+        (BrokerMessage(b"x" * 101), "101 bytes, and max_bytes is 100"),
+        (BrokerMessage(b'{"order": ', headers={"content-type": "application/json"}), "is not JSON"),
+        (BrokerMessage(b'{"other": 1}'), 'has no "order"'),
+        (BrokerMessage(b'{"order": null}'), "is empty"),
+        (BrokerMessage(b'{"order": 1}', headers={"ce_specversion": "1.0"}), 'CloudEvent with no "id"'),
+        (BrokerMessage(b"{}", problem="it is torn"), "it is torn"),
+    ],
+)
+async def test_a_message_that_cannot_be_read_is_a_dead_letter_and_blocks_nothing(hear, heard, message, why):
+    broker = Fake(message, BrokerMessage(b'{"order": 2}'), BrokerMessage(b'{"order": 2}'))
+    async with broker.kernel(hear, config={"sources": [SOURCE | {"max_bytes": 100, "id": "{data.order}"}]}) as kernel:
+        await drained(broker, kernel)
+        (dead,) = await admin.dead_letters(kernel)
+        assert why in dead.error and [event.data for event in heard] == [{"order": 2}]
+    assert dead.event.data == read_payload(message.payload)[0]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        *(
+            BrokerMessage(b'{"total": 5}', headers={prefix + name: value for name, value in CLOUD.items()})
+            for prefix in ("ce_", "ce-", "cloudEvents_", "cloudEvents:", "")
+        ),
+        BrokerMessage(json.dumps(CLOUD | {"data": {"total": 5}}).encode()),
+    ],
+)
+async def test_a_cloud_event_keeps_its_id_type_and_attributes(hear, heard, message):
+    broker = Fake(message, message)
+    async with broker.kernel(hear, config={"sources": [SOURCE | {"subject": "orders.{headers.ce-type}"}]}) as kernel:
+        await drained(broker, kernel)
+    (event,) = heard
+    assert (event.subject, event.data, event.id) == ("orders.order.placed", {"total": 5}, "orders:/shop 7")
+    assert event.headers["ce-source"] == "/shop"
+
+
+async def test_text_and_bytes_are_kept_as_they_are(hear, heard):
+    broker = Fake(*map(BrokerMessage, [b"plain words", b"\xff\x00", b"", b'"\\ud83d"']))
+    async with broker.kernel(hear) as kernel:
+        await drained(broker, kernel)
+    assert [event.data for event in heard] == ["plain words", "/wA=", None, '"\\ud83d"']
+
+
+async def test_a_sink_keeps_its_order_through_an_outage_and_passes_over_what_is_refused():
+    @handler
+    async def work(turn: Turn):
+        for word in ("one", "huge", "two"):
+            turn.emit("out.a", {"word": word})
+
+    @handler(retries=0)
+    async def fail(turn: Turn):
+        turn.emit("out.a", {"word": "never committed"})
+        raise ValueError
+
+    broker = Fake()
+    broker.failures["publish"] = 8  # more than `worker.retries`
+    sink = {"url": "fake://host", "topic": "out", "subject": "out.*", "key": "{data.word}"}
+    async with broker.kernel(work, fail, config={"sinks": [sink]}) as kernel:
+        await kernel.run("test.fail")
+        await kernel.run("test.work")
+        await until(lambda: len(broker.published) == 2)
+        await kernel.idle()
+        ids = [turn.event.id for turn in await kernel.history("sink:out") if turn.status == "committed"]
+        assert sum("it is too large" in dead.error for dead in await admin.dead_letters(kernel)) == 1
+        assert state_of(kernel) == "active"
+    assert [(each.key, each.attributes["id"]) for each in broker.published] == [("one", ids[0]), ("two", ids[1])]
+
+
+@pytest.mark.parametrize(
+    ("sources", "problem"),
+    [
+        ([SOURCE], "url must start with one of: amqp://"),
+        ([SOURCE | {"url": "redis://host"}] * 2, 'two entries named "orders"'),
+        ([SOURCE | {"url": "redis://host", "password": "${NOT_SET}"}], '"NOT_SET" has no value'),
+        ([SOURCE | {"url": "redis://:pa55word@[host"}], "is not valid"),
+        ([SOURCE | {"url": "redis://host", "tls": {"ca_file": "none.pem"}}], "cannot load the tls files"),
+        ([SOURCE | {"id": "order"}], "must name a field"),
+        ([SOURCE | {"subject": "orders.*"}], "is not a subject"),
+    ],
+)
+async def test_a_mistake_in_the_config_is_named(sources, problem):
+    with pytest.raises(QuiesceError, match=problem) as raised:
+        async with kernel_with(config={"sources": sources}):
+            pass
+    assert "pa55word" not in str(raised.value)
