@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -5,6 +8,7 @@ import anyio
 import django
 import pytest
 import quiesce_django
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
@@ -13,6 +17,26 @@ from quiesce_django import _settings
 from quiesce import Config, Event, Kernel, handler, on, tool
 from tests.postgres_servers import PASSWORD, query
 from tests.support import plugin
+
+OUTLAST = """
+import os
+import psycopg
+from django.db import connection
+from quiesce import tool
+
+def backend():
+    with connection.cursor() as cursor:
+        [(pid,)] = cursor.execute("SELECT pg_backend_pid()")
+    connection.close()  # which gives it back to the pool
+    return pid
+
+@tool
+def outlast() -> bool:
+    first = backend()
+    with psycopg.connect(os.environ["QUIESCE_URL"]) as other:
+        other.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
+    return backend() != first
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -81,6 +105,38 @@ async def test_a_dropped_connection_fails_no_later_tool(postgres_server, has_plu
         postgres_server.admin("SELECT pg_terminate_backend(%s, 5000)", first.result)
         second = await kernel.run("call", {"tool": "backend"})
     assert hasattr(second, "result") == has_plugin
+
+
+@pytest.mark.parametrize("mark", [tool, handler])
+async def test_a_dropped_connection_fails_no_later_async_code(postgres_server, mark):
+    async def backend() -> int:
+        return await sync_to_async(execute)("SELECT pg_backend_pid()")  # as the ORM's async methods do
+
+    message = ("call", {"tool": "backend"}) if mark is tool else ("test.backend",)
+    async with Kernel({"url": "memory://"}, plugins=[plugin(mark(backend))]) as kernel:
+        first = await kernel.run(*message)
+        assert (await kernel.run(*message)).result == first.result
+        postgres_server.admin("SELECT pg_terminate_backend(%s, 5000)", first.result)
+        assert (await kernel.run(*message)).result != first.result
+
+
+def test_the_command_has_a_pool_test_its_connections_and_refuses_sqlite_in_a_line(postgres_server, tmp_path):
+    def call_with(database):
+        databases = {"default": database}
+        (tmp_path / "project.py").write_text(f"INSTALLED_APPS = ['quiesce_django']\nDATABASES = {databases}")
+        command = [sys.executable, "-B", "-m", "django", "quiesce", "call", "outlast"]
+        environment = os.environ | {"DJANGO_SETTINGS_MODULE": "project"}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    (tmp_path / "quiesce.toml").write_text('plugins = ["tools.py"]\n[postgres]\nschema = "pooled"')
+    (tmp_path / "tools.py").write_text(OUTLAST)
+    login = {"NAME": "app", "USER": "app", "PASSWORD": PASSWORD, "HOST": "127.0.0.1", "PORT": postgres_server.port}
+    pooled = call_with(
+        {"ENGINE": "django.db.backends.postgresql", **login, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}}
+    )
+    assert (pooled.returncode, pooled.stdout.strip()) == (0, "true"), pooled.stderr
+    refused = call_with({"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"})
+    assert refused.returncode == 2 and refused.stderr.startswith("quiesce can share only")
 
 
 async def test_a_transactional_tool_outlasts_a_dropped_connection_and_may_emit(postgres_server):

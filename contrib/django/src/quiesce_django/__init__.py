@@ -6,8 +6,8 @@ from typing import Any
 
 from quiesce import postgres
 
+from ._connections import drop_broken_connections
 from ._settings import client, config, database_alias
-from .plugin import drop_broken_connections
 
 __all__ = ["client", "config", "emit", "send", "transactional"]
 

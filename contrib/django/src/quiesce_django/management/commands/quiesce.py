@@ -4,7 +4,9 @@ import os
 import sys
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
+from django.db import connections
 
 from quiesce import QuiesceError
 from quiesce.cli import main
@@ -19,9 +21,12 @@ class Command(BaseCommand):  # type: ignore[misc]
         """The arguments are quiesce's own, so Django does not parse them."""
         try:
             loaded = config()
-        except QuiesceError as error:
+        except (QuiesceError, ImproperlyConfigured) as error:
             self.stderr.write(str(error))
             sys.exit(2)
+        for database in connections.settings.values():
+            if database["OPTIONS"].get("pool"):  # or it would hand a tool a connection that has been dropped
+                database["CONN_HEALTH_CHECKS"] = True
         os.environ["QUIESCE_URL"] = loaded.url
         sys.argv = ["quiesce", *argv[2:]]
         if loaded.path:
