@@ -16,7 +16,7 @@ from tests.benchmarks.environments import FOLDER
 from tests.benchmarks.tables import machine, number, section
 
 from .case import CASES, Case, Cost, Project
-from .drivers import DRIVERS, USUAL
+from .drivers import DRIVERS, installed
 from .floors import UNITS
 
 TINY = 3
@@ -90,7 +90,7 @@ def report(rows, units, where):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help='parts of names, such as "stores" or "erase/CLI"')
-    parser.add_argument("--drivers", nargs="+", choices=DRIVERS, default=USUAL)
+    parser.add_argument("--drivers", nargs="+", choices=DRIVERS, default=installed())
     parser.add_argument("--quick", action="store_true", help="one tiny size, which shows only that the cases work")
     flags = parser.parse_args()
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):

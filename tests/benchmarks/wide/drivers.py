@@ -1,6 +1,6 @@
 """Each driver is given a new folder, and yields the `url` of an empty ledger."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tests.nats_servers import Server
 
@@ -25,4 +25,13 @@ def postgres(folder):
 
 
 DRIVERS = {"sqlite": sqlite, "nats": nats, "postgres": postgres}
-USUAL = ["sqlite", "nats"]  # the others need programs that `make` does not fetch
+
+
+def installed():
+    """`make` fetches NATS, but neither PostgreSQL nor its extra."""
+    with suppress(ImportError):
+        from tests.postgres_servers import programs
+
+        if programs():
+            return [*DRIVERS]
+    return ["sqlite", "nats"]
