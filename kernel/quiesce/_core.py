@@ -55,6 +55,7 @@ class Core:
         if role in ("worker", "caller"):
             self.scheduler = Scheduler(runtime, self.host, self._renamed, role == "caller")
         self.registry: Registry | None = None  # of a worker whose plugins have started
+        self._has_posted = False  # through an app's connection
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -105,6 +106,7 @@ class Core:
         from ._storage import _outbox
 
         await _outbox.post(self.runtime, connection, session, id, item)
+        self._has_posted = True
 
     async def relay(self) -> None:
         """Take in what apps' transactions have committed, without waiting for a worker to do so."""
@@ -112,6 +114,11 @@ class Core:
             from ._storage import _outbox
 
             await _outbox.relay(self.runtime)
+
+    async def relay_own(self) -> None:
+        """Keep what this kernel stores next from overtaking what it has committed through an app's connection."""
+        if self._has_posted:
+            await self.relay()
 
     def _plugins_in_charge(self) -> list[str]:
         """Those whose recorded triggers are gone if they lack them now.

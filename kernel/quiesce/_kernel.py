@@ -142,6 +142,7 @@ class Kernel:
             check_subject(subject), snapshot(data), id or runtime.new_id(), self.clock(), headers=checked_headers
         )
         if connection is None:
+            await self._core.relay_own()
             await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), dedupe_key, event.id)
         else:
             await self._core.post(connection, None, id, event)
@@ -205,6 +206,7 @@ class Kernel:
         if connection is not None:
             await self._core.post(connection, session, id, delivery)
             return session, delivery.id
+        await self._core.relay_own()
         turn, _ = await _inbox.send(self._runtime, session, delivery, id)
         self._core.follow(session)
         return session, turn
@@ -293,6 +295,7 @@ class Kernel:
         core = self._core
         if not (core.scheduler and delivery.handler in core.host.table.generation.handlers):
             follower.foreign_handler = delivery.handler
+        await core.relay_own()
         last = await core.runtime.ledger.last(SESSION + follower.session)
         turn, place = await _inbox.send(core.runtime, follower.session, delivery, id, awaits)
         core.follow(follower.session)

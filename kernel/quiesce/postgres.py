@@ -151,6 +151,8 @@ class _Call:
             receipt = Receipt(self._attempt.session.name, self._attempt.delivery.id, msgspec.Raw(written))
             self._database.keep(connection, self._key, _json.dumps(receipt))
             self._stage = "committing"
+        if self._stage != "committing":  # the transaction has swallowed an exception, as psycopg's does a `Rollback`
+            raise CallError(f'"{self._frame.name}" rolled its transaction back')
         return result
 
     def _staged(self) -> Mark:

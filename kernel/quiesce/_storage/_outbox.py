@@ -21,6 +21,7 @@ from ._paging import Span
 from ._runtime import Runtime, logger
 from ._waking import POLL, Signal
 
+_FIRST_PAGE = 8
 _PAGE = 64
 _BATCH_BYTES = 4 << 20
 
@@ -37,8 +38,7 @@ async def keep_relaying(runtime: Runtime) -> None:
         while True:
             notice = posted.next
             try:
-                while await _relay_page(runtime):
-                    pass
+                await _relay_pages(runtime)
                 await notice.wait(10 * POLL)  # the driver repeats its notice while anything is there
             except Conflict:  # another worker is at it
                 await anyio.sleep(runtime.random.uniform(0, 0.05))
@@ -52,25 +52,27 @@ async def relay(runtime: Runtime) -> None:
     for newest, _ in await runtime.ledger.scan_page(Span(OUTBOX, limit=1, reverse=True)):
         while True:
             with suppress(Conflict):
-                if not await _relay_page(runtime, before=newest + " "):
-                    return
+                return await _relay_pages(runtime, before=newest + " ")
 
 
-async def _relay_page(runtime: Runtime, before: str | None = None) -> bool:
-    """False if there was nothing to move."""
-    page = await runtime.ledger.scan_page(Span(OUTBOX, before=before, limit=_PAGE))
-    batch = Batch()
-    size = 0
-    for key, stored in page:
-        batch.expect_keys[key] = stored.version
-        batch.puts[key] = None
-        await _add(runtime, batch, stored.value or b"")
-        size += len(stored.value or b"")
-        if size >= _BATCH_BYTES:
-            break
-    if page:
+async def _relay_pages(runtime: Runtime, before: str | None = None) -> None:
+    """Each page is as long as the last one's values suggest will fill a batch, since a value may have megabytes."""
+    limit = _FIRST_PAGE
+    while page := await runtime.ledger.scan_page(Span(OUTBOX, before=before, limit=limit)):
+        batch = Batch()
+        size = 0
+        for key, stored in page:
+            if size >= _BATCH_BYTES:
+                await runtime.commit(batch)
+                batch = Batch()
+                size = 0
+            batch.expect_keys[key] = stored.version
+            batch.puts[key] = None
+            await _add(runtime, batch, stored.value or b"")
+            size += len(stored.value or b"")
         await runtime.commit(batch)
-    return bool(page)
+        largest = max(len(stored.value or b" ") for _, stored in page)
+        limit = min(_BATCH_BYTES // largest + 1, _PAGE)
 
 
 async def _add(runtime: Runtime, batch: Batch, posted: bytes) -> None:

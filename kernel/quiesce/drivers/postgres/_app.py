@@ -33,7 +33,7 @@ class PostgresApp:
 
     def close(self) -> None:
         if self._pool:
-            self._pool.close(timeout=0)
+            self._pool.close(timeout=1)  # it warns of each thread that has not stopped by then
 
     async def post(self, connection: Any, posted: bytes) -> None:
         called = self._call(connection, "_post", self._ledger_id, posted.decode())
@@ -84,15 +84,19 @@ class PostgresApp:
                 return connection.execute(import_module("sqlalchemy").text(sql), named)
         elif hasattr(connection, "cursor"):
             sql = f"{start}({', '.join(f'%({name})s' for name in named)})"
-            if isinstance(connection, (psycopg.Connection, psycopg.AsyncConnection)):
-                return connection.execute(sql, named, prepare=False)
+            # The connection's own kind of cursor may take other placeholders.
+            if isinstance(connection, psycopg.Connection):
+                return psycopg.Cursor(connection).execute(sql, named, prepare=False)
+            if isinstance(connection, psycopg.AsyncConnection):
+                return psycopg.AsyncCursor(connection).execute(sql, named, prepare=False)
             if getattr(connection, "vendor", None) == "postgresql":  # Django's
                 with connection.cursor() as cursor:
                     cursor.execute(sql, named)
                 return None
         raise InvalidInput(
-            "connection must be one to PostgreSQL: psycopg's, Django's, or a Connection or Session of SQLAlchemy. "
-            f"It is a {type(connection).__name__}."
+            "connection must be one to PostgreSQL: psycopg 3's, Django's, or a Connection or Session of SQLAlchemy. "
+            f"It is a {type(connection).__module__}.{type(connection).__name__}. "
+            f"Any other can call {self._schema}.emit or {self._schema}.send in SQL."
         )
 
 

@@ -11,6 +11,8 @@ import sqlalchemy.ext.asyncio
 import sqlalchemy.orm
 
 from quiesce import Committed, Event, InvalidInput, admin, on
+from quiesce._kernel import core_of
+from quiesce._storage import _outbox
 from tests.postgres_servers import config_for, query
 from tests.support import kernel_with, until
 
@@ -41,7 +43,7 @@ def sql(on_postgres):
 async def opened(kind, url):
     alchemy_url = url.replace("postgresql:", "postgresql+psycopg:")
     if kind == "psycopg":
-        with psycopg.connect(url) as connection:
+        with psycopg.connect(url, cursor_factory=psycopg.RawCursor) as connection:
             yield connection
     elif kind == "psycopg, async":
         async with await psycopg.AsyncConnection.connect(url) as connection:
@@ -86,6 +88,40 @@ async def test_an_open_transaction_holds_up_nothing_and_is_not_passed_over(poole
             await kernel.emit("orders.placed", "plain")
         await kernel.idle()
     assert seen == [*range(150), "plain", "slow"]
+
+
+async def test_what_a_kernel_stores_next_does_not_overtake_what_it_has_committed(on_postgres, note, seen):
+    async with kernel_with(config=on_postgres, role="client") as client:
+        with psycopg.connect(on_postgres["url"], autocommit=True) as connection:
+            await client.send("test.note", 0, session="orders", connection=connection)
+            await client.send("test.note", 1, session="orders")
+            await client.send("test.note", 2, session="orders", connection=connection)
+            async with client.stream("test.note", 3, session="orders"):
+                await client.emit("orders.placed", 4, connection=connection)
+            await client.emit("orders.cancelled", 5)
+    async with kernel_with(note, config=on_postgres) as kernel:
+        await kernel.idle()
+    assert seen == [*range(6)]
+
+
+async def test_large_events_are_read_once_and_a_few_at_a_time(on_postgres, sql, monkeypatch):
+    monkeypatch.setattr(_outbox, "_BATCH_BYTES", 1000)
+    async with kernel_with(config=on_postgres, role="client") as client:
+        sql("SELECT @.emit('orders.placed', to_jsonb(repeat('x', 2000))) FROM generate_series(1, 30)")
+        ledger = core_of(client).runtime.ledger
+        scan_page = ledger.scan_page
+        pages = []
+
+        async def counting(span):
+            page = await scan_page(span)
+            if not span.reverse:
+                pages.append(len(page))
+            return page
+
+        monkeypatch.setattr(ledger, "scan_page", counting)
+        await core_of(client).relay()
+        assert len(await ledger.read("events")) == sum(pages) == 30
+        assert max(pages) <= 8
 
 
 async def test_an_id_counts_once_by_any_route_and_with_several_workers(on_postgres, note, seen, sql):

@@ -56,7 +56,7 @@ def cut(connection):
     connection.execute("SELECT pg_terminate_backend(pg_backend_pid())")
 
 
-async def test_its_sql_commits_once_and_its_receipt_goes_after_the_turn(pooler):
+async def test_its_sql_commits_once_and_its_receipt_goes_after_the_turn(pooler, caplog):
     shop = Shop(config_for(pooler))
 
     @transactional
@@ -70,6 +70,18 @@ async def test_its_sql_commits_once_and_its_receipt_goes_after_the_turn(pooler):
         assert (await kernel.run("test.work", session="s")).result == {"s": "3"}
         await until(lambda: not shop.receipts())
     assert shop.refunds() == 1
+    assert not [record.message for record in caplog.records if record.name.startswith("psycopg")]
+
+
+async def test_it_may_roll_back_as_psycopg_does(shop):
+    @transactional
+    def refund(connection):
+        connection.execute(shop.insert)
+        raise psycopg.Rollback
+
+    async with shop.kernel(refund) as kernel:
+        assert (await kernel.run("call", {"tool": "refund"})).error == '"refund" rolled its transaction back'
+    assert shop.refunds() == 0
 
 
 async def test_it_runs_once_it_has_been_approved(shop):
