@@ -21,21 +21,39 @@ from tests.support import plugin
 OUTLAST = """
 import os
 import psycopg
+from asgiref.sync import sync_to_async
 from django.db import connection
-from quiesce import tool
+from quiesce import Turn, tool
 
-def backend():
+def pid():
     with connection.cursor() as cursor:
-        [(pid,)] = cursor.execute("SELECT pg_backend_pid()")
-    connection.close()  # which gives it back to the pool
-    return pid
+        return cursor.execute("SELECT pg_backend_pid()").fetchone()[0]
 
 @tool
-def outlast() -> bool:
-    first = backend()
-    with psycopg.connect(os.environ["QUIESCE_URL"]) as other:
-        other.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
-    return backend() != first
+def plain() -> int:
+    return pid()
+
+@tool
+async def awaiting() -> int:
+    return await sync_to_async(pid)()
+
+@tool
+async def outlast(turn: Turn) -> int:
+    pids = set()
+    for name in ("plain", "awaiting", "awaiting"):
+        found = await turn.call(name)
+        pids.add(found)
+        with psycopg.connect(os.environ["QUIESCE_URL"]) as other:
+            other.execute("SELECT pg_terminate_backend(%s, 5000)", [found])
+    return len(pids)
+"""
+EMITTING = """
+import quiesce_django
+from django.test import TestCase
+
+class Orders(TestCase):
+    def test_it(self):
+        quiesce_django.emit("orders.placed")
 """
 
 
@@ -120,23 +138,39 @@ async def test_a_dropped_connection_fails_no_later_async_code(postgres_server, m
         assert (await kernel.run(*message)).result != first.result
 
 
-def test_the_command_has_a_pool_test_its_connections_and_refuses_sqlite_in_a_line(postgres_server, tmp_path):
-    def call_with(database):
-        databases = {"default": database}
+@pytest.fixture
+def manage(postgres_server, tmp_path):
+    """Runs a command in a project of its own, with some settings of its database changed."""
+
+    def manage(*arguments, **changes):
+        login = {"NAME": "app", "USER": "app", "PASSWORD": PASSWORD, "HOST": "127.0.0.1", "PORT": postgres_server.port}
+        databases = {"default": {"ENGINE": "django.db.backends.postgresql", **login, **changes}}
         (tmp_path / "project.py").write_text(f"INSTALLED_APPS = ['quiesce_django']\nDATABASES = {databases}")
-        command = [sys.executable, "-B", "-m", "django", "quiesce", "call", "outlast"]
         environment = os.environ | {"DJANGO_SETTINGS_MODULE": "project"}
+        command = [sys.executable, "-m", "django", *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
+    return manage
+
+
+def test_a_pooled_connection_that_was_dropped_fails_no_later_tool(manage, tmp_path):
     (tmp_path / "quiesce.toml").write_text('plugins = ["tools.py"]\n[postgres]\nschema = "pooled"')
     (tmp_path / "tools.py").write_text(OUTLAST)
-    login = {"NAME": "app", "USER": "app", "PASSWORD": PASSWORD, "HOST": "127.0.0.1", "PORT": postgres_server.port}
-    pooled = call_with(
-        {"ENGINE": "django.db.backends.postgresql", **login, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}}
-    )
-    assert (pooled.returncode, pooled.stdout.strip()) == (0, "true"), pooled.stderr
-    refused = call_with({"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"})
-    assert refused.returncode == 2 and refused.stderr.startswith("quiesce can share only")
+    done = manage("quiesce", "call", "outlast", OPTIONS={"pool": {"min_size": 1, "max_size": 1}})
+    assert (done.returncode, done.stdout.strip()) == (0, "3"), done.stderr
+
+
+def test_the_command_refuses_another_engine_in_a_line(manage):
+    done = manage("quiesce", "workers", ENGINE="django.db.backends.sqlite3")
+    assert done.returncode == 2 and done.stderr.startswith("quiesce can share only")
+
+
+def test_a_projects_tests_may_emit_and_their_database_is_dropped(postgres_server, manage, tmp_path):
+    postgres_server.admin("ALTER ROLE app CREATEDB")
+    (tmp_path / "test_orders.py").write_text(EMITTING)
+    done = manage("test", "--noinput")
+    assert done.returncode == 0 and "Ran 1 test" in done.stderr, done.stderr
+    assert not postgres_server.admin("SELECT FROM pg_database WHERE datname = 'test_app'")
 
 
 async def test_a_transactional_tool_outlasts_a_dropped_connection_and_may_emit(postgres_server):

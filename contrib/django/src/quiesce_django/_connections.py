@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -44,8 +45,16 @@ def check_others_at_next_use() -> None:
     with _others_lock:
         for connection in _others:
             if not connection.in_atomic_block:  # where the test could fail on a sound connection
-                connection.health_check_enabled = True
-                connection.health_check_done = False
+                _check_at_next_use(connection)
+
+
+def _check_at_next_use(connection: Any) -> None:
+    from django.db.backends.base.base import BaseDatabaseWrapper
+
+    connection.health_check_enabled = True
+    connection.health_check_done = False
+    # With a pool, Django's PostgreSQL backend leaves the test out, since it expects each request to take a new one.
+    connection.close_if_health_check_failed = partial(BaseDatabaseWrapper.close_if_health_check_failed, connection)
 
 
 def _watch_for_connections() -> None:

@@ -40,10 +40,22 @@ def config() -> Config:
 
 def client() -> Client:
     """The process's `quiesce.sync.Client`."""
+    from django.db.backends.signals import connection_created
+
     name = str(_database().settings_dict["NAME"])  # Django's test runner changes it
     if name not in _clients:
         _clients.setdefault(name, Client(config()))  # it has not connected yet, so a rival's can be dropped
+        connection_created.connect(_let_databases_be_dropped)
     return _clients[name]
+
+
+def _let_databases_be_dropped(connection: Any, **_: Any) -> None:
+    """Django's test runner connects to no database in order to drop or copy one, which must then have no sessions."""
+    from django.db.backends.base.base import NO_DB_ALIAS
+
+    if connection.alias == NO_DB_ALIAS:
+        for each in [*_clients.values()]:
+            each.close()
 
 
 def _database() -> Any:
