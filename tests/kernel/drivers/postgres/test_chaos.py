@@ -128,7 +128,9 @@ async def test_nothing_is_lost_repeated_or_reordered_under_faults(tmp_path):
                 await orders.reach(due)
                 struck = time.monotonic()
                 async with fault():
-                    await orders.reach(min(orders.sent + IN_FLIGHT, EVENTS))
+                    # With no more sent, this waits for the very orders that the fault has held up.
+                    orders.allowed = min(orders.sent + IN_FLIGHT, EVENTS)
+                    await orders.reach(orders.allowed)
                     print(f"{fault.__name__}: {time.monotonic() - struck:.1f} s", flush=True)
             await orders.reach(EVENTS)
 
