@@ -40,6 +40,7 @@ def test_a_script_prints_its_table(script, arguments, expected):
     ("arguments", "expected"),
     [
         ("fairness --events 100 --seconds 0.01 --drivers sqlite", "| sqlite |"),
+        ("isolation --rounds 1 --faults exits", "| exits |"),
         ("wide --quick --drivers sqlite --only /library /HTTP emit/CLI", "| console, HTTP |"),
         pytest.param("wide --quick", "| eval, CLI |", marks=long),
         pytest.param("nats_costs --size 2 --only distance", "32 sessions add", marks=long),

@@ -18,7 +18,7 @@ from ._frame import Frame
 from ._order import Outcomes
 from ._replay import Replay
 from ._step import Step
-from ._timers import store_deadlines
+from ._timers import Action, Timer, TimerKind, store_deadlines
 
 _SIBLINGS_CATCH_UP = 0.02
 _KEYS_NOTED = 16
@@ -52,6 +52,9 @@ class Attempt:
         if frame.outcomes is None:
             frame.outcomes = Outcomes(frame, self.flight, self.replay)
         return frame.outcomes
+
+    def new_timer(self, frame: Frame, when: float, action: Action, kind: TimerKind) -> Timer:
+        return Timer(self, frame, when, action, kind)
 
     def rename(self, step: Step, id: str) -> None:
         if step.outcomes:

@@ -9,6 +9,7 @@ A framework may start a hundred tasks in a turn, and few of them make a call. So
 import asyncio
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -79,6 +80,7 @@ class Branches:
         self._uncounted: list[Branch] = []
         self._unlisted: list[Branch] = []  # in `_by_name`
         self._prune_at = _FEWEST_TO_PRUNE
+        self._far_counts = {FIRST: counts}  # of the branches of code in another process, by their names
 
     def __contains__(self, task: object) -> bool:
         return task in self._by_task
@@ -103,6 +105,20 @@ class Branches:
         branch = Branch(task, origin.parent, origin.place)
         self._by_task[task] = branch
         self._uncounted.append(branch)
+
+    @contextmanager
+    def acting_as(self, name: str, place: Place | None) -> Iterator[None]:
+        """The running task makes its steps as a branch of code in another process."""
+        task = asyncio.current_task(self._loop)
+        assert task
+        own = self._by_task[task]
+        branch = self._by_task[task] = Branch(task, None, place)
+        branch._name = name  # noqa: SLF001
+        branch.counts = self._far_counts.setdefault(name, {})
+        try:
+            yield
+        finally:
+            self._by_task[task] = own
 
     def next_hash(self, frame_id: str, coroutine: Any, name: object) -> int:
         parent = self._starter()

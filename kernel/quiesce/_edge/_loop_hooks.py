@@ -18,7 +18,7 @@ from ._branches import Origin
 from ._frame import Frame
 from ._order import Outcomes
 from ._task_order import FirstStep, StableTask, Unstarted, call_of_as_completed
-from ._timers import Timer
+from ._timers import Timer, kind_of
 
 _MARK = "_quiesce_hooks"
 
@@ -131,4 +131,5 @@ def _own_timer(when: float, callback: Callable[..., Any], args: Any, context: Co
     elif not (task is frame.task or (frame.outcomes and task in frame.outcomes.branches)):
         return None
     frame.attempt.outcomes_of(frame)
-    return Timer(frame.attempt, frame, when, callback, args, copy_context() if context is None else context)
+    action = (callback, args, copy_context() if context is None else context)
+    return frame.attempt.new_timer(frame, when, action, kind_of(when, callback))

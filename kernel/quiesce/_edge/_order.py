@@ -51,6 +51,7 @@ class Outcomes:
         self.claimed_timers: set[str] = set()  # the entries of pending timers that the code has set again
         self.open: dict[str, Step] = {}
         self.is_closed = False
+        self.is_running_elsewhere = False  # the code is in another process, and has not blocked since its last outcome
         self._frame = frame
         self._flight = flight
         self._replay = replay
@@ -205,12 +206,12 @@ class Outcomes:
 
     @property
     def is_busy(self) -> bool:
-        return self._is_pumping or self._handing is not None or self._next_look is not None
+        return self._is_pumping or self._is_handing() or self._next_look is not None
 
     # Choosing the next outcome
 
     def _advance(self) -> None:
-        if self._flight.is_frozen or (self._handing and not self._is_stopping()):
+        if self._flight.is_frozen or (self._is_handing() and not self._is_stopping()):
             return
         if self._joiners:
             self._resolve_all(self._joiners)
@@ -226,6 +227,9 @@ class Outcomes:
                 return None
             self._skip(entry)
         return self._go_on_live()
+
+    def _is_handing(self) -> bool:
+        return self._handing is not None or self.is_running_elsewhere
 
     def _is_stopping(self) -> bool:
         """The stop waits until each effect's result is stored, so that result must not wait for a step that has met

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Work = Callable[[Frame], Awaitable[T]]
 
 
-class _Uncancellable(asyncio.Future[None]):
+class Uncancellable(asyncio.Future[None]):
     """A task that awaits one, and is cancelled, learns of it only when the future is done."""
 
     def cancel(self, msg: Any = None) -> bool:
@@ -61,7 +61,7 @@ async def perform(attempt: Attempt, step: Step, name: str, work: Work[T], *, ent
         except asyncio.CancelledError:
             if not task.done():
                 step.give_up()
-                step.delivered = _Uncancellable()
+                step.delivered = Uncancellable()
                 with anyio.CancelScope(shield=True):
                     await step.delivered
             raise

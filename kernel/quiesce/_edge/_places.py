@@ -12,10 +12,12 @@ _PLUMBING = (_KERNEL, "asyncio.", "anyio.", "contextlib")
 class Place(NamedTuple):
     """To find the line of an instruction takes long, and it is seldom needed."""
 
-    code: CodeType
+    code: CodeType | str  # or the line itself, as another process has found it
     instruction: int
 
     def line(self) -> str:
+        if isinstance(self.code, str):
+            return self.code
         number = next(line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
         return f"{basename(self.code.co_filename)}:{number}"
 

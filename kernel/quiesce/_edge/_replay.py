@@ -26,11 +26,16 @@ class Unbound(NamedTuple):
     taken_from: list[tuple[list[Entry], int]]  # each list, and how many from its start
 
 
+def version_id(frame: str, change: str) -> str:
+    return _json.digest(f"{frame} version {change}".encode())
+
+
 class Replay:
     def __init__(self, journal: Journal, reads: Reads, flight: Flight) -> None:
         self.unmatched: dict[str, Entry] = {}  # the entries that bind, and that this attempt has yet to repeat
         self.missing_effects: dict[str, Entry] = {}  # those of them that are effects
         self.aliases: dict[str, str] = {}
+        self.versions: dict[str, dict[str, int]] = {}  # by their frame and their id
         self.is_acknowledged = False
         self.effects = 0  # that this attempt has repeated or started
         self._journal = journal
@@ -56,6 +61,8 @@ class Replay:
             self.aliases[entry.alias] = entry.id
         if entry.name == TIMER and not entry.done:
             self._pending_timers.setdefault(entry.path[-1], []).append(entry)
+        if entry.name == VERSION:
+            self.versions.setdefault(entry.path[-1], {})[entry.id] = int(bytes(entry.result))
         if entry.name == UNDO:
             self._old_undos.setdefault(_undo_kind(entry), {})[entry.id] = entry
         if not entry.binding and entry.effect == "none":
@@ -183,17 +190,20 @@ class Replay:
             self._journal.put(entry)
 
     def version(self, frame: Frame, change: str, latest: int) -> int:
-        id = _json.digest(f"{frame.id} version {change}".encode())
+        id = version_id(frame.id, change)
         entry = self._journal.entries.get(id)
         if entry is None:
-            answer = 0 if self._has_passed(frame) else latest
+            answer = 0 if self.has_passed(frame) else latest
             entry = Entry(id, VERSION, (*frame.path, frame.id), result=msgspec.Raw(b"%d" % answer))
+            self.versions.setdefault(frame.id, {})[id] = answer
         if not entry.binding:
             self.record_unless_stopped(frame, entry)
         return int(bytes(entry.result))
 
-    def _has_passed(self, frame: Frame) -> bool:
+    def has_passed(self, frame: Frame) -> bool:
         """Whether an earlier attempt went on from here to an effect or a wait that this one has not asked for yet."""
+        if not self.unmatched:
+            return False
         asked = frame.outcomes.open if frame.outcomes else {}
         depth = len(frame.path) + 1
         for entry in self.unmatched_below(frame):

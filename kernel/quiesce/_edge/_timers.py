@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 import msgspec
@@ -29,12 +29,37 @@ _MOST_SLEPT_AGAIN = 60.0  # in one attempt
 _counts_time_awake: ContextVar[Frame | None] = ContextVar("_counts_time_awake", default=None)
 
 
+Action = tuple[Callable[..., Any], Any, Context]  # a callback, its arguments and its context
+
+
+class TimerKind(NamedTuple):
+    """A timer's length may be random, or what is left of some other time. So it is known by what sets it."""
+
+    set_by: str | None
+    is_sleep: bool
+
+
+def kind_of(when: float, callback: Callable[..., Any]) -> TimerKind:
+    function = getattr(callback, "__qualname__", "")
+    is_sleep = function.endswith(("set_result", "_set_result_unless_cancelled")) and math.isfinite(when)
+    code = calling_code()
+    return TimerKind(code.f_code.co_name if code else None, is_sleep)
+
+
+def run_action(action: Action, when: float, loop: asyncio.AbstractEventLoop) -> None:
+    callback, args, _ = action
+    scope = getattr(callback, "__self__", None)
+    if isinstance(scope, anyio.CancelScope) and scope.deadline == when:
+        # A rerun is early, and anyio looks at the clock before it believes its timer.
+        scope.deadline = min(when, loop.time())
+    else:
+        callback(*args)
+
+
 class Timer:
     """Stands in for the `TimerHandle` that the event loop would give."""
 
-    def __init__(
-        self, attempt: "Attempt", frame: Frame, when: float, callback: Callable[..., Any], args: Any, context: Context
-    ) -> None:
+    def __init__(self, attempt: "Attempt", frame: Frame, when: float, action: Action, kind: TimerKind) -> None:
         assert frame.outcomes
         self.task = asyncio.current_task()
         self.is_idle = self.task is not None and is_idle(self.task)
@@ -43,17 +68,14 @@ class Timer:
         self._outcomes = frame.outcomes
         self._loop = attempt.runtime.loop
         self._when = when
-        self.action = (callback, args, context)
+        self.action = action
         self._is_cancelled = False
         self.is_due = False
         self._handle: asyncio.TimerHandle | None = None
         self._left = 0.0  # while it is paused
 
-        function = getattr(callback, "__qualname__", "")
-        self.is_sleep = function.endswith(("set_result", "_set_result_unless_cancelled")) and math.isfinite(when)
-        # Its length may be random, or what is left of some other time. So it is known by the function that sets it.
-        code = calling_code()
-        self._step = name_observation(attempt, frame, f"timer {code and code.f_code.co_name} {self.is_sleep}")
+        self.is_sleep = kind.is_sleep
+        self._step = name_observation(attempt, frame, f"timer {kind.set_by} {kind.is_sleep}")
         self._step.is_timer = True
         self.branch = self._step.branch
         self._clock_ahead = attempt.runtime.clock() - self._loop.time()  # of the event loop's
@@ -191,15 +213,8 @@ class Timer:
         self._loop.call_soon(self._call, context=self.action[2])
 
     def _call(self) -> None:
-        callback, args, _ = self.action
-        if self._is_cancelled:
-            return
-        scope = getattr(callback, "__self__", None)
-        if isinstance(scope, anyio.CancelScope) and scope.deadline == self._when:
-            # A rerun is early, and anyio looks at the clock before it believes its timer.
-            scope.deadline = min(self._when, self._loop.time())
-        else:
-            callback(*args)
+        if not self._is_cancelled:
+            run_action(self.action, self._when, self._loop)
 
     def let_go(self) -> None:
         """Its frame has ended, so it is an ordinary timer from now on."""

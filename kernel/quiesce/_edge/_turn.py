@@ -211,17 +211,13 @@ class Turn(LowLevel):
 
         `reason` is for whoever looks at the session: a kind, such as "approval", and which one.
         """
-        if timeout is not None and not _is_seconds(timeout):
-            raise InvalidInput(f"the timeout of wait() needs a number of seconds, not {timeout!r:.80}")
+        check_timeout(timeout)
         value = await _waits.wait(self._attempt, self._frame, check_key(key), timeout, checked_reason(reason))
         return _json.decode(value, type, f'"{key}"')
 
     async def sleep(self, seconds: float | timedelta) -> None:
         """Park the turn for a time, which counts from the first attempt. Its session's later turns wait too."""
-        length = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not _is_seconds(length):
-            raise InvalidInput(f"sleep() needs a number of seconds or a timedelta, not {seconds!r:.80}")
-        await _waits.sleep(self._attempt, self._frame, length)
+        await _waits.sleep(self._attempt, self._frame, seconds_to_sleep(seconds))
 
     def undo(self, name: str, args: Mapping[str, Any] | None = None) -> None:
         """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""
@@ -247,9 +243,26 @@ class Turn(LowLevel):
 
         It is `latest`, or the one that the turn first met here, or 0 if it had passed this point before the change.
         """
-        if not (isinstance(latest, int) and latest >= 1):
-            raise InvalidInput(f"the latest version of a change must be 1 or more, not {latest!r:.80}")
+        check_latest(latest)
         return self._attempt.replay.version(self._frame, _json.check_name(change, "a change"), int(latest))
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not _is_seconds(timeout):
+        raise InvalidInput(f"the timeout of wait() needs a number of seconds, not {timeout!r:.80}")
+    return timeout
+
+
+def seconds_to_sleep(seconds: float | timedelta) -> float:
+    length = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+    if not _is_seconds(length):
+        raise InvalidInput(f"sleep() needs a number of seconds or a timedelta, not {seconds!r:.80}")
+    return length
+
+
+def check_latest(latest: int) -> None:
+    if not (isinstance(latest, int) and latest >= 1):
+        raise InvalidInput(f"the latest version of a change must be 1 or more, not {latest!r:.80}")
 
 
 def _is_seconds(length: object) -> bool:

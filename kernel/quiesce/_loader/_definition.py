@@ -4,19 +4,27 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
+import anyio
+
 from .._mounts._hook_specs import Specs
 from .._mounts._mount import contract_of
 from .._values._config import Config, fields_of, refuse_unknown, type_info
+from ._elsewhere import StandIn
 from ._inject import Signature, provided_by
 from ._marks import MARKED_HERE, Kind, Mark, marks_of
-from ._source import Source
+from ._source import Imported, Source
 
 
 class Definition:
-    def __init__(self, source: Source, *, fresh: bool = False) -> None:
+    def __init__(self, source: Source, *, fresh: bool = False, stand_in: StandIn | None = None) -> None:
         self.source = source
         self.name = source.name
-        module, self.imported = source.load(fresh=fresh)
+        self.stand_in = stand_in
+        if stand_in:
+            module = stand_in.plugin
+            self.imported = Imported("", {})
+        else:
+            module, self.imported = source.load(fresh=fresh)
         try:
             members = _own_members(module)
             self._marks = [(member, mark) for member in members for mark in marks_of(member)]
@@ -34,9 +42,17 @@ class Definition:
                 struct: _claimed_sections(struct, mark) for struct, mark in self._marks if mark.kind == "config"
             }
             self.sections = [name for claimed in self._claims.values() for name in claimed or ()]
+            self.sections += stand_in.sections if stand_in else ()
         except BaseException:
             self.imported.undo()
             raise
+
+    async def discard(self) -> None:
+        """It will not be started after all."""
+        self.imported.undo()
+        if self.stand_in:
+            with anyio.CancelScope(shield=True):
+                await self.stand_in.discard()
 
     def marked(self, *kinds: Kind) -> list[Any]:
         return list(dict.fromkeys(member for member, mark in self._marks if mark.kind in kinds))
@@ -62,7 +78,7 @@ class Definition:
         """The plugin's config structs, by contract."""
         section = f"plugin.{self.name}"
         own = config.data.get("plugin", {}).get(self.name, {})
-        if None not in self._claims.values():  # nothing reads the plugin's own section
+        if None not in self._claims.values() and not self.stand_in:  # nothing reads the plugin's own section
             refuse_unknown(config, own, [], section)
         parsed = {}
         for struct, claimed in self._claims.items():

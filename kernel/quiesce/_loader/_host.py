@@ -18,7 +18,9 @@ from .._storage._runtime import logger
 from .._storage._waking import Signal
 from .._values._config import Config, KernelKeys, kernel_keys, refuse_unknown
 from .._values._errors import Interrupted, InvalidInput, PluginError, locate
+from .._values._installed import entry_points
 from ._definition import Definition
+from ._elsewhere import LOADERS, StandIn, stand_in_for
 from ._inject import Signatures
 from ._instance import Instance
 from ._plugin import Plugin
@@ -153,7 +155,7 @@ class Host:
             try:
                 for source in load:
                     with self._blaming(source, excusable(source, None)):
-                        definition = Definition(source, fresh=source.name in self.plugins)
+                        definition = await self._read(source, config or self.config)
                         imported.append(definition)
                         definitions[source.name] = definition
                         self.failures.pop(source.name, None)
@@ -172,11 +174,17 @@ class Host:
                 self.failures.pop(name, None)
             for definition in imported:
                 if definition.name not in started:
-                    definition.imported.undo()
+                    await definition.discard()
                 elif definition.name in self.plugins:  # an unload goes back to before the first version
                     definition.imported.replaced = self.plugins[definition.name].definition.imported.replaced
             in_load_order = {name: started[name] for name in definitions if name in started}
             await self._publish(in_load_order, config or self.config)
+
+    async def _read(self, source: Source, config: Config) -> Definition:
+        fresh = source.name in self.plugins
+        if source.loader:
+            return Definition(source, stand_in=await stand_in_for(source, config, fresh=fresh))
+        return Definition(source, fresh=fresh)
 
     async def _abandon(self, imported: list[Definition]) -> None:
         """Undo a change that has failed: close what it started, and put back the modules that it replaced."""
@@ -184,11 +192,12 @@ class Host:
         for plugin in reversed(unpublished):
             await self._close(plugin)
         for definition in reversed(imported):
-            definition.imported.undo()
+            await definition.discard()
 
     def _check_claimed(self, config: Config, definitions: Mapping[str, Definition]) -> None:
         keys = kernel_keys(config)
         sections = [name for each in definitions.values() for name in each.sections]
+        sections += entry_points(LOADERS)
         try:
             refuse_unknown(config, config.data, [*KernelKeys.__struct_fields__, *sections], "")
             refuse_unknown(config, keys.plugin, [*definitions, *keys.disabled], "plugin")
@@ -230,6 +239,12 @@ class Host:
             with self._blaming(definition.source, excusable(definition.source, definition)):
                 signatures[name] = definition.analyse(contracts)
                 needs[name] = {need.contract for signature in signatures[name].values() for need in signature.needs}
+        for name, definition in definitions.items():
+            if definition.stand_in and name in needs:
+                with self._blaming(definition.source, excusable(definition.source, definition)):
+                    own = needs.pop(name)
+                    _refuse_shared_services(definition.stand_in, needs, definitions, supplied_contracts)
+                    needs[name] = own
         providers = _providers(needs, definitions)
         order = _in_order(providers, [name for name in providers if only(definitions[name])])
 
@@ -326,6 +341,21 @@ class Host:
 
 def _mounts_of(plugins: Mapping[str, Instance]) -> list[Mount]:
     return [mount for plugin in plugins.values() for mount in plugin.mounts.values()]
+
+
+def _refuse_shared_services(
+    stand_in: StandIn, needs: Mapping[str, set[str]], definitions: Mapping[str, Definition], supplied: set[str]
+) -> None:
+    """`needs` are those of the other plugins."""
+    why = "A service is a live object, which cannot pass between processes. Load it under `plugins` instead."
+    for contract in supplied.intersection(stand_in.needs):
+        raise PluginError(f"it needs a {contract} of the worker's. {why}")
+    for other, needed in needs.items():
+        elsewhere = definitions[other].stand_in
+        for contract in {*needed, *(elsewhere.needs if elsewhere else ())}.intersection(stand_in.provides):
+            raise PluginError(f'plugin "{other}" needs its {contract}. {why}')
+        for contract in set(definitions[other].provides.values()).intersection(stand_in.needs):
+            raise PluginError(f'it needs the {contract} of plugin "{other}". {why}')
 
 
 def _providers(needs: Mapping[str, set[str]], definitions: Mapping[str, Definition]) -> dict[str, list[str]]:

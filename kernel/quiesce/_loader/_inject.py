@@ -117,6 +117,7 @@ class Signature:
             return result
 
         vars(run)["in_thread"] = not inspect.iscoroutinefunction(self.function)
+        vars(run)["takes_turn"] = bool(self.live)
         return Tool(name, run, inspect.getdoc(self.function) or "", validate=validate, **options)
 
     def _read_arguments(self, name: str) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]]]:

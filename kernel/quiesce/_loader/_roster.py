@@ -10,6 +10,7 @@ from .._values._errors import InvalidInput, PluginError, suggest
 from .._values._installed import look_for_new_packages
 from . import _source
 from ._definition import Definition
+from ._elsewhere import sources_elsewhere
 from ._host import Host
 from ._source import Source
 
@@ -50,6 +51,12 @@ class Roster:
                     fix = f', or add disabled = ["{source.name}"] to the config' if other.installed else ""
                     raise InvalidInput(f'two plugins are named "{source.name}": {other} and {source}. Rename one{fix}.')
                 sources[source.name] = source
+        for source, in_process in sources_elsewhere(config):
+            sources = {name: each for name, each in sources.items() if not _is_same_code(each, in_process)}
+            if source.name in sources:
+                problem = f"has the name of another plugin, {sources[source.name]}. Rename it."
+                raise config.error(f"{source.loader}.{source.name}", problem)
+            sources[source.name] = source
         return sources
 
     def known(self) -> dict[str, Source]:
@@ -98,6 +105,10 @@ class Roster:
         named = [config.root / entry for entry in kernel_keys(config).plugins]
         files = [file for source in self.known().values() for file in source.files()]
         return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})
+
+
+def _is_same_code(one: Source, other: Source) -> bool:
+    return not one.loader and (one.path, one.module) == (other.path, other.module)
 
 
 def _owns_any(source: Source, paths: list[Path]) -> bool:

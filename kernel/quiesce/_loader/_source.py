@@ -24,8 +24,12 @@ class Source:
     path: Path | None = None  # a file, or a package's folder
     given: Any = None  # a module or object that the application passed
     installed: bool = False
+    loader: str = ""  # the section of the config that runs it outside this process
+    table: str = ""  # a digest of its table there, so that an edit of that loads it again
 
     def __str__(self) -> str:
+        if self.loader:
+            return f"{self.path or self.module} ({self.loader})"
         return str(self.path or self.module or "the application")
 
     def files(self) -> list[Path]:

@@ -71,6 +71,11 @@ def _is_edited(value: Any, data: bytes) -> bool:
         return True
 
 
+def write_result(result: Any, what: str) -> bytes:
+    """A tool's result as JSON, as its caller would get it. Raises `InvalidInput`, which names it as `what`."""
+    return _write_result(result, what)[0]
+
+
 def _write_result(result: Any, what: str) -> tuple[bytes, Any]:
     """The tool has acted by now, so half of a character in its result must not cost the caller the rest."""
     try:

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+RAISED_AT = "_quiesce_raised_at"  # on an exception from another process: what `raised_at` gave there
+
 
 class QuiesceError(Exception):
     """An error whose message is meant for a person, and needs no traceback."""
@@ -187,6 +189,8 @@ def raised_at(error: BaseException) -> str | None:
     """The file and line, of a plugin's own code where there is any, from which an error or its cause came."""
     while isinstance(error, QuiesceError) and error.__cause__:
         error = error.__cause__
+    if hasattr(next(leaves(error)), RAISED_AT):
+        return getattr(next(leaves(error)), RAISED_AT)  # type: ignore[no-any-return]
     frames = plugin_frames(error)
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     if own:

@@ -19,7 +19,7 @@ def identities(given: Any, plain: Any) -> list[bytes]:
     as_written = _json.canonical(plain)
     if _is_plain(given, plain):
         return [as_written]
-    return [_json.canonical(_with_sets_sorted(given, plain)), as_written]
+    return [_json.canonical(with_sets_sorted(given, plain)), as_written]
 
 
 def _is_plain(given: Any, plain: Any) -> bool:
@@ -29,7 +29,7 @@ def _is_plain(given: Any, plain: Any) -> bool:
         return False
 
 
-def _with_sets_sorted(given: Any, plain: Any) -> Any:
+def with_sets_sorted(given: Any, plain: Any) -> Any:
     if not isinstance(plain, (list, dict)):
         return plain
     parts = _parts_of(given)
@@ -38,12 +38,12 @@ def _with_sets_sorted(given: Any, plain: Any) -> Any:
             return plain
         if len(parts) == len(plain) and parts.keys() != plain.keys():  # JSON has turned its keys into text
             parts = dict(zip(plain, parts.values(), strict=True))
-        return {name: _with_sets_sorted(parts.get(name), each) for name, each in plain.items()}
+        return {name: with_sets_sorted(parts.get(name), each) for name, each in plain.items()}
     if isinstance(parts, dict):  # a struct that is written as an array
         parts = [*parts.values()]
     if not isinstance(parts, (list, tuple, set, frozenset, deque)) or len(parts) != len(plain):
         return plain
-    items = [_with_sets_sorted(*pair) for pair in zip(parts, plain, strict=True)]
+    items = [with_sets_sorted(*pair) for pair in zip(parts, plain, strict=True)]
     return sorted(items, key=_json.canonical) if isinstance(parts, (set, frozenset)) else items
 
 

@@ -17,7 +17,7 @@ from .._values._records import SESSION
 from ..drivers import Batch, Driver, Ledger, Stored
 from ..drivers.memory import MemoryBus, MemoryLedger
 from ._invariants import Violation
-from ._trees import as_plugin, runs_in, tree_of
+from ._trees import FAR, as_plugin, runs_in, tree_of
 from ._virtual_time import VirtualTimeLoop
 from ._witness import Witness
 
@@ -100,6 +100,7 @@ class Reruns:
     def __init__(self, kernel: Kernel, ledger: _StoppingLedger, witness: Witness) -> None:
         self.kernel = kernel
         self.witness = witness
+        self.context: dict[str, Any] | None = None  # of each turn
         self.runs = 0
         self._ledger = ledger
 
@@ -120,7 +121,7 @@ class Reruns:
         self.runs += 1
         ending: object = "it never ended"
         with anyio.move_on_after(_PATIENCE * self.witness.tick):
-            ending = await self.kernel.run(handler, data, session=session, through_waits=True)
+            ending = await self.kernel.run(handler, data, session=session, context=self.context, through_waits=True)
         self.witness.expect(isinstance(ending, Committed), f"{session}/1 did not commit: {ending}")
         for record in await self.kernel.history(session):
             for run in runs_in(record):
@@ -146,23 +147,25 @@ async def reruns(
             await kernel.drain(timeout=0)
 
 
-def check_reruns(seeds: Iterable[int]) -> int:
+def check_reruns(seeds: Iterable[int], *, far: bool = False) -> int:
     """Check the generated handler of each seed, in memory and in virtual time. Returns the number of runs.
 
-    Raises `Violation`, with the handler, if an attempt sees anything other than an earlier one saw.
+    Raises `Violation`, with the handler, if an attempt sees anything other than an earlier one saw. With `far`, the
+    handlers run as an isolated plugin's do.
     """
     seeds = list(seeds)
     runs = 0
     for at in range(0, len(seeds), _PROGRAMS_A_KERNEL):
         with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
-            runs += runner.run(_check(seeds[at : at + _PROGRAMS_A_KERNEL]))
+            runs += runner.run(_check(seeds[at : at + _PROGRAMS_A_KERNEL], far))
     return runs
 
 
-async def _check(seeds: list[int]) -> int:
+async def _check(seeds: list[int], far: bool) -> int:
     slow = _SlowLedger(MemoryLedger())
     store = nullcontext(Driver(cast(Ledger, slow), MemoryBus()))
     async with reruns(store, tick=_TICK, clock=asyncio.get_running_loop().time, random=Random(0)) as worker:
+        worker.context = {FAR: True} if far else None
         for seed in seeds:
             worker.witness.random.seed(seed)
             slow.start_over(seed)

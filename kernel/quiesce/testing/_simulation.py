@@ -77,7 +77,8 @@ class Simulation:
 
     async def tree(self, seed: int) -> None:
         """Start a generated handler, in a session of its own."""
-        await self._client.send("tree", _trees.tree_of(seed), session=f"{TREES}{next(self._seeds)}")
+        context = {_trees.FAR: seed % 4 == 0}
+        await self._client.send("tree", _trees.tree_of(seed), session=f"{TREES}{next(self._seeds)}", context=context)
 
     async def step(self, which: int = 0) -> None:
         """Let one paused handler or call go on."""

@@ -14,6 +14,7 @@ import anyio
 import msgspec
 
 from .. import CallError, Event, Turn, TurnRecord, handler, tool
+from ._far_away import far_away
 from ._witness import Sights, Witness
 
 _LEAVES = {
@@ -27,6 +28,7 @@ _FORKS = {
 }  # fmt: skip
 _WRAPPERS = ("timeout", "wait_for", "move_on", "fail_after", "shield", "tool")  # which have one child
 _LONG_JOURNAL = 40
+FAR = "far"  # in a turn's context, it has the code run as an isolated plugin's does
 RUN = "tree.run"  # the kind of log entry that names a run which the turn's commit rests on
 
 
@@ -78,6 +80,13 @@ def _grow(random: Random, size: int) -> Node:
 
 async def play(turn: Turn, witness: Witness, tree: Node) -> str:
     """Returns the name of this run, for `Witness.note_committed`."""
+    if not turn.context.get(FAR):
+        return await _play(turn, witness, tree)
+    name: str = await far_away(turn, lambda far: _play(far, witness, tree), witness.random, witness.tick)
+    return name
+
+
+async def _play(turn: Turn, witness: Witness, tree: Node) -> str:
     sights = witness.begin(turn, turn.context.get("seen", []))
     await _Player(turn, witness, sights).play(tree)
     witness.note_finished(sights)

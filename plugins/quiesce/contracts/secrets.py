@@ -1,8 +1,11 @@
 """Secrets, which the config names and never holds."""
 
+import re
 from typing import Protocol
 
-__all__ = ["Secrets"]
+__all__ = ["REFERENCE", "Secrets"]
+
+REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")  # a name, and perhaps a default
 
 
 class Secrets(Protocol):

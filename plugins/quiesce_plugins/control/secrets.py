@@ -4,18 +4,16 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
-from quiesce.contracts.secrets import Secrets
-from quiesce.lowlevel import decode_text
+from quiesce.contracts.secrets import REFERENCE, Secrets
+from quiesce.shared.secrets import SecretSource
 from quiesce.shared.sections import model_sections, texts_of
 
-_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _A_TOKEN = re.compile(r"(?=.*[A-Za-z])(?=.*\d)(?=.*[A-Za-z0-9]{12})[\w+=-][\w+/=-]{15,}", re.ASCII)  # whatever its name
 _A_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")  # in a URL
@@ -24,42 +22,24 @@ _A_PROVIDERS_KEY = re.compile(r"_API_KEY$|^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN|
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
 
 
-class _Source(msgspec.Struct):
-    env: str | None = None
-    file: Path | None = None
-
-    def __post_init__(self) -> None:
-        if (self.env is None) == (self.file is None):
-            raise ValueError('needs either "env" or "file"')
-        if self.env is not None and not self.env.isidentifier():
-            raise ValueError('"env" must be the name of an environment variable, not the secret itself')
-
-
 @settings(top_level=True)
 class Settings(msgspec.Struct):
-    secrets: dict[str, _Source] = {}
+    secrets: dict[str, SecretSource] = {}
 
 
 class _Vault:
-    def __init__(self, sources: dict[str, _Source]) -> None:
+    def __init__(self, sources: dict[str, SecretSource]) -> None:
         self._sources = sources
         self._names: dict[str, str] = {}  # by each form in which a value may appear
         self._pattern: re.Pattern[str] | None = None
         self._in_json: list[bytes] = []
 
     def expand(self, text: str) -> str:
-        return _REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
+        return REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
 
     def read(self, name: str, default: str | None = None) -> str:
-        source = self._sources.get(name) or _Source(env=name if name.isidentifier() else "_" + name)
-        try:
-            value = decode_text(source.file.read_bytes()) if source.file else os.environ.get(source.env or "", "")
-        except (OSError, UnicodeDecodeError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise InvalidInput(f'cannot read the secret "{name}" from {source.file}: {why}') from None
-        value = value.strip()
-        if not value and default is None:
-            raise InvalidInput(f'"{name}" has no value: set {source.file or source.env}')
+        source = self._sources.get(name) or SecretSource(env=name if name.isidentifier() else "_" + name)
+        value = source.read(name, required=default is None)
         if name in self._sources:
             self.learn(name, value)
         self.learn_if_secret(name, value)

@@ -10,7 +10,7 @@ from quiesce.contracts.tools import View
 from quiesce_plugins.tools.mcp._server import Offering
 from tests.support import QUIESCE, ROOT
 
-from .case import call, case, result, served
+from .case import PLUGIN, call, case, result, served
 
 PROGRAM = "total = 0\nfor number in range({}):\n    total += await double(number=number)\ntotal"
 
@@ -113,3 +113,13 @@ async def serve_http(project, size):
                 for number in range(size):
                     answer = await client.call_tool("double", {"number": number})
                     assert answer.content[0].text == str(2 * number)
+
+
+@case("isolation", "library", usual=100, each={"turn": 1})
+async def isolated_calls(project, size):
+    """{} turns, each with a call into an isolated plugin"""
+    project.configure(f"isolated.plugin.plugin = {json.dumps(str(PLUGIN))}")
+    async with project.kernel() as kernel:
+        with project.timed():
+            for number in range(size):
+                assert await result(kernel, *call("double", number=number)) == 2 * number

@@ -6,6 +6,7 @@ import pytest
 
 from quiesce import Config
 from quiesce._edge import _order, _replay
+from quiesce._remote import _far
 from quiesce.drivers import nats, postgres, sqlite
 from quiesce.testing import Violation, check_reruns
 from quiesce.testing._reruns import reruns
@@ -18,6 +19,17 @@ from tests.support import long
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_in_memory(first):
     assert check_reruns(range(first, first + 100)) > 400
+
+
+def test_as_an_isolated_plugin():
+    assert check_reruns(range(100), far=True) > 400
+
+
+def test_an_isolated_plugin_that_is_not_kept_in_lockstep_is_found(monkeypatch):
+    monkeypatch.setattr(_far.Code, "receive", lambda self, answer: (self._hand_over(answer), self._settle()))
+    monkeypatch.setattr(_order.Outcomes, "_is_handing", lambda self: self._handing is not None)
+    with pytest.raises(Violation, match=r"^repeatable: "):
+        check_reruns(range(300), far=True)
 
 
 def test_a_tool_that_is_cancelled_while_it_replays():

@@ -109,7 +109,7 @@ async def test_a_handlers_exception_is_whole_only_in_its_dead_letter():
         ending = await kernel.run("job", None)
         [dead] = await admin.dead_letters(kernel)
     assert ending.error == "a plugin failed with ConnectionError. The details are in the operator's log."
-    assert dead.error.startswith("test_errors.py:17: ConnectionError: postgres://app:hunter2")
+    assert dead.error.startswith("test_errors.py:17: ConnectionError: postgres://app:[secret]@db refused the token s")
 
 
 async def test_a_known_secret_is_redacted_from_a_turns_ending(monkeypatch):
@@ -148,7 +148,7 @@ async def order(turn: Turn) -> None:
 
 async def test_operators_get_a_tools_whole_error_with_its_own_line_and_no_known_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "sesame-1234")
-    whole = "test_errors.py:17: ConnectionError: postgres://app:hunter2@db refused the token [secret shop]"
+    whole = "test_errors.py:17: ConnectionError: postgres://app:[secret]@db refused the token [secret shop]"
     config = {"url": f"sqlite:///{tmp_path}/.quiesce/state.db", "secrets": {"shop": {"env": "SHOP_TOKEN"}}}
     async with kernel_with(connect, nested, order, config=config) as kernel:
         await kernel.run("order", session="s", id="m")

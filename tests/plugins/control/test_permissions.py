@@ -187,17 +187,18 @@ async def test_a_deferred_call_lets_the_conversation_go_on(pay, paid):
 
 
 @pytest.mark.parametrize("used_again", [False, True])
-async def test_approving_a_deferred_call_does_not_bring_a_deleted_session_back(pay, paid, used_again):
+async def test_a_deferred_call_ends_with_the_session_that_asked_for_it(pay, paid, used_again):
     model = Replies([calling("pay", amount=9)], "asked", "hello")
     async with running(pay, model=model, permissions={"defer": ["pay"]}) as kernel:
         await kernel.run("agent:default", "pay", session="s")
         await kernel.idle()
+        assert len(await desk(kernel).pending()) == 1
         await admin.delete_session(kernel, "s")
         if used_again:
             await kernel.run("agent:default", "hi", session="s")
-        await desk(kernel).answer((await desk(kernel).pending())[0].id, True, by="ann")
         await kernel.idle()
-        assert paid == [9] and len(await kernel.history("s")) == used_again
+        assert await desk(kernel).pending() == []
+        assert paid == [] and len(await kernel.history("s")) == used_again
         assert ("s" in await kernel.sessions()) == used_again
 
 
@@ -208,6 +209,7 @@ async def test_a_sessions_questions_are_deleted_with_it(pay):
         assert await kernel.scan("approvals") == {}
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # virtual time does not wait for the sandbox
 async def test_a_program_that_waits_for_approval_is_parked_only_once_its_other_parts_have_run(pay, paid):
     @tool
     async def notify() -> None:

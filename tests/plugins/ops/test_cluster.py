@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from quiesce import Call, CallError, Committed, Denied, Kernel, Output, Turn, handler, hookimpl, tool
-from quiesce_plugins.ops.cluster import _caller, _table
+from quiesce_plugins.ops.cluster import _caller, _provider, _table
 from tests.kernel.drivers.nats.deployment import Workers, write_config
 from tests.nats_servers import bare_client, nats_server, on_nats  # noqa: F401
 from tests.support import ROOT, kernel_with, missing, plugin, until
@@ -155,15 +155,27 @@ async def test_a_remote_tool_fails_and_is_tried_again_as_a_local_one_is(config, 
     assert keys == [keys[0]] * tries
 
 
-@pytest.mark.parametrize("misdeed", [lambda turn: turn.state.put("k", 1), lambda turn: turn.emit("x")])
-async def test_a_remote_tool_may_not_stage_anything(config, misdeed):
+@pytest.mark.parametrize("fails", [False, True])
+async def test_what_a_remote_tool_stages_commits_with_its_callers_turn(config, fails):
     @tool
     async def write(turn: Turn) -> None:
-        misdeed(turn)
+        turn.state.put("k", 1)
+        if fails:
+            raise CallError("no")
 
     async with providing(config, write), calling(config, "write") as caller:
-        assert '"write" runs in another process than its caller, so it cannot' in await call(caller, "write")
-        assert await caller.scan() == {}
+        await call(caller, "write")
+        assert await caller.scan() == ({} if fails else {"k": 1})
+
+
+async def test_a_remote_call_whose_staged_write_is_lost_on_the_way_does_not_succeed(config, monkeypatch):
+    @tool
+    async def write(turn: Turn) -> None:
+        turn.state.put("k", 1)
+
+    monkeypatch.setattr(_provider._Served, "tell", lambda self, message: setattr(self, "told", self.told + 1))
+    async with providing(config, write), calling(config, "write") as caller:
+        assert "outcome unknown" in await call(caller, "write")
 
 
 async def test_output_streams_and_a_cancel_or_a_timeout_reaches_the_provider(config):

@@ -1,22 +1,22 @@
 """Advertises this worker's tools, and runs them for other processes."""
 
+import asyncio
 import logging
-import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import anyio
 import msgspec
 
-from quiesce import CallError, Generation, Kernel, LedgerError, Tool
+from quiesce import CallError, Generation, Kernel, LedgerError, QuiesceError, Tool, Turn
 from quiesce.contracts.names import ERRORS_PLUGIN, SECRETS_PLUGIN
 from quiesce.contracts.network import Network
+from quiesce.lowlevel import FarEnd
+from quiesce.shared.offers import Offer, offer_of, takes_turn
 
 from . import _wire
-from ._remote_turn import Line, RemoteTurn
-from ._wire import FORMAT, HEARTBEAT, Advertisement, Call, Cancel, Offer, Problem, encode
+from ._wire import FORMAT, HEARTBEAT, Advertisement, Aside, Call, Cancel, Problem, encode
 
 _TICK = 0.1
 _GRACE = 1.0  # so that it is the caller's deadline that ends a call, unless the caller has gone
@@ -31,7 +31,7 @@ class Provider:
         self._generation: Generation | None = None
         self._offered: dict[str, tuple[Tool, str, Offer]] = {}
         self._advertised = 0
-        self._calls: dict[str, tuple[anyio.CancelScope, Line]] = {}
+        self._calls: dict[str, _Served] = {}
 
     async def run(self) -> None:
         def receive(data: bytes | None) -> None:
@@ -42,11 +42,10 @@ class Provider:
                 return
             if isinstance(frame, Call):
                 if frame.id not in self._calls:
-                    self._calls[frame.id] = anyio.CancelScope(), Line(frame.tool)
+                    self._calls[frame.id] = _Served(frame.id)
                     tasks.start_soon(self._serve, frame)
             elif frame.id in self._calls:
-                cancel_scope, line = self._calls[frame.id]
-                cancel_scope.cancel() if isinstance(frame, Cancel) else line.answered(frame)
+                self._calls[frame.id].take(frame)
 
         async with anyio.create_task_group() as tasks, self._network.listen(_wire.provider_address(self._id), receive):
             try:
@@ -90,9 +89,7 @@ class Provider:
         old = self._offered.get(tool.name)
         if old and old[0] is tool:
             return old
-        meta = {name: value for name, value in tool.meta.items() if _has_json_form(value)}
-        schemas = dict(tool.input_schema), dict(tool.output_schema)
-        offer = Offer(tool.name, tool.description, tool.effect, tool.kind, *schemas, tool.timeout, tool.retries, meta)
+        offer = offer_of(tool)
         contract = offer.contract()
         since = old[2].since if old and old[1] == contract else self._kernel.clock()
         return tool, contract, msgspec.structs.replace(offer, since=since)
@@ -116,37 +113,78 @@ class Provider:
             yield encode(page)
 
     async def _serve(self, call: Call) -> None:
-        cancel_scope, line = self._calls[call.id]
-        cancel_scope.deadline = math.inf if call.timeout is None else anyio.current_time() + call.timeout + _GRACE
+        served = self._calls[call.id]
+        if call.timeout is not None:
+            served.cancel_scope.deadline = anyio.current_time() + call.timeout + _GRACE
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(line.forward, lambda frame: self._send(call, frame))
-                with cancel_scope:
-                    ending = await self._run(call, RemoteTurn(call, self._kernel, line))
+                tasks.start_soon(served.forward, lambda frame: self._send(call, frame))
+                with served.cancel_scope:
+                    ending = await self._run(call, served)
                     tasks.cancel_scope.shield = True  # a result that is ready still leaves a worker that is closing
-                    line.say(ending)
-                line.close()
+                    served.frames.put_nowait(encode(ending))
+                if served.has_missed_one:
+                    served.frames.put_nowait(encode(Problem("a message was lost", "interrupted", asides=served.told)))
+                served.frames.put_nowait(None)
         finally:
             del self._calls[call.id]
 
-    async def _run(self, call: Call, turn: RemoteTurn) -> _wire.ToCaller:
+    async def _run(self, call: Call, served: "_Served") -> _wire.ToCaller:
         offered = self._offers().get(call.tool)
         if not offered or offered[1] != call.contract or not self._kernel.worker_id:
             return _wire.Unavailable()
+        kernel = self._kernel
+        tool = offered[0]
         hooked = [plugin for plugin in call.hooked if plugin not in (ERRORS_PLUGIN, SECRETS_PLUGIN)]
+
+        async def run(turn: Turn) -> bytes:
+            return await kernel.lend(tool, call.args, turn, hooked=hooked)
+
+        journals_timers = tool.kind == "tool" and takes_turn(tool)
         try:
-            return _wire.Result(msgspec.Raw(await self._kernel.lend(offered[0], call.args, turn, hooked=hooked)))
+            served.far = FarEnd(
+                call.turn, served.tell, journals_timers=journals_timers, clock=kernel.clock, mounts=kernel.mounts
+            )
+            return _wire.Result(msgspec.Raw(await served.far.run(run)), served.told)
         except CallError as error:
-            return Problem(str(error), error.code, error.retry)
+            return Problem(str(error), error.code, error.retry, served.told)
+        except (QuiesceError, ValueError) as error:
+            return Problem(str(error), retry=False, asides=served.told)
 
     async def _send(self, call: Call, frame: bytes) -> None:
         with suppress(LedgerError):
             await self._network.send(_wire.call_address(call.id), frame)
 
 
-def _has_json_form(value: Any) -> bool:
-    try:
-        encode(value)
-    except (TypeError, ValueError, RecursionError):
-        return False
-    return True
+class _Served:
+    """The provider's end of one call."""
+
+    def __init__(self, id: str) -> None:
+        self.cancel_scope = anyio.CancelScope()
+        self.far: FarEnd | None = None
+        self.frames: asyncio.Queue[bytes | None] = asyncio.Queue()  # for the caller, and then None
+        self.told = 0  # asides
+        self.has_missed_one = False
+        self._id = id
+        self._heard = 0
+
+    def tell(self, message: bytes) -> None:
+        self.told += 1
+        self.frames.put_nowait(encode(Aside(self._id, self.told, msgspec.Raw(message))))
+
+    def take(self, frame: Cancel | Aside) -> None:
+        if isinstance(frame, Aside) and frame.number == self._heard + 1 and self.far:
+            self._heard += 1
+            self.far.receive(frame.message)
+        else:
+            self.has_missed_one |= isinstance(frame, Aside)
+            self.cancel_scope.cancel()
+
+    async def forward(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        while True:
+            frame: bytes | None = encode(_wire.Alive())
+            with anyio.move_on_after(HEARTBEAT):
+                frame = await self.frames.get()
+            if frame is None:
+                return
+            await send(frame)

@@ -8,11 +8,12 @@ from functools import partial
 import anyio
 import msgspec
 
-from quiesce import InvalidInput, Plugin, Tool
+from quiesce import InvalidInput, Plugin
 from quiesce.contracts.network import EXPIRY, Network
+from quiesce.shared.offers import Offer
 
-from ._caller import Caller, validator
-from ._wire import FORMAT, Advertisement, Offer
+from ._caller import Caller
+from ._wire import FORMAT, Advertisement
 
 _TICK = 0.25
 _logger = logging.getLogger("quiesce")
@@ -77,19 +78,7 @@ class Table:
 
     def _mount(self, offer: Offer, contract: str, workers: list[str]) -> Callable[[], None]:
         try:
-            tool = Tool(
-                offer.name,
-                partial(self._caller.call, offer, contract),
-                description=offer.description,
-                effect=offer.effect,
-                input_schema=offer.input_schema,
-                output_schema=offer.output_schema,
-                validate=validator(offer),
-                timeout=offer.timeout,
-                retries=offer.retries,
-                kind=offer.kind,
-                meta={**offer.meta, "workers": workers},
-            )
+            tool = offer.as_tool(partial(self._caller.call, offer, contract), {"workers": workers})
         except InvalidInput as error:
             _logger.warning("a tool of %s is not mounted: %s", workers[0], error)
             return lambda: None
