@@ -124,7 +124,7 @@ class Branches:
         parent = self._starter()
         function = f"{getattr(coroutine, '__qualname__', '')} {str(name).rpartition('.')[2]}"
         number = parent.hashed[function] = parent.hashed.get(function, 0) + 1
-        above = 0 if parent is self._first else getattr(parent.task, "stable_hash", 0)
+        above = 0 if parent is self._first else getattr(parent.task, "seed", 0)
         return zlib.crc32(f"{frame_id} {function} {number}".encode(), above)
 
     def of(self, task: Task) -> Branch | None:

@@ -79,7 +79,7 @@ class _Hooks:
         self._unstarted[call].steps.append(step)
 
     def _start(self, call: FrameType, outcomes: Outcomes, origin: Origin) -> None:
-        for step in self._unstarted.pop(call).in_order():
+        for step in self._unstarted.pop(call).settle():
             outcomes.branches.add(step.task, origin)
             self.call_soon(step.callback, context=step.context)
 

@@ -23,6 +23,7 @@ class StableTask(asyncio.Task[Any]):
 
     def __init__(self, coroutine: Any, stable_hash: int, **options: Any) -> None:
         self.stable_hash = stable_hash
+        self.seed = stable_hash  # of the hashes of the tasks that it starts
         super().__init__(coroutine, **options)
 
     def __hash__(self) -> int:
@@ -42,7 +43,15 @@ class Unstarted:
         self.steps: list[FirstStep] = []
         self._given = call.f_locals.get("fs", call.f_locals.get("aws"))
 
-    def in_order(self) -> list[FirstStep]:
+    def settle(self) -> list[FirstStep]:
+        """The steps in order. Their tasks drew hashes as they were made, so which has which does not repeat."""
+        steps = self._in_order()
+        tasks = [step.task for step in steps if isinstance(step.task, StableTask)]
+        for task, seed in zip(tasks, sorted(task.seed for task in tasks), strict=True):
+            task.seed = seed
+        return steps
+
+    def _in_order(self) -> list[FirstStep]:
         """That of the list. A generator leaves no trace of its order, so its coroutines go by their arguments."""
         if not isinstance(self._given, (list, tuple)):
             return sorted(self.steps, key=lambda step: _arguments_of(step.task.get_coro()))

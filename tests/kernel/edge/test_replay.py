@@ -110,6 +110,28 @@ async def test_a_race_keeps_its_winner(first_of, loser_takes, begin):
         assert (await finish(kernel)).result == 0.1
 
 
+async def test_sets_of_tasks_keep_their_order_below_as_completed():
+    seen = []
+
+    @handler
+    async def work(turn: Turn):
+        async def number(value):
+            return value
+
+        async def shuffle(name):
+            done, _ = await asyncio.wait([asyncio.create_task(number(each)) for each in range(8)])
+            return name, [task.result() for task in done]
+
+        orders = dict([await one for one in asyncio.as_completed([shuffle(name) for name in "abcdef"])])
+        seen.append(orders)
+        for _ in range(5):
+            await turn.sleep(1)
+
+    async with running(work) as kernel:
+        assert isinstance(await finish(kernel), Committed)
+    assert seen == 6 * seen[:1]
+
+
 async def test_a_sleep_can_win_a_race_with_a_call():
     @handler
     async def work(turn: Turn):
