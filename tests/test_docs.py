@@ -20,6 +20,7 @@ import pytest
 from quiesce import Config, Kernel, QuiesceError
 from quiesce.drivers.nats._settings import Settings as NatsSettings
 from quiesce.drivers.postgres._settings import Settings as PostgresSettings
+from quiesce_plugins.ops.isolation._settings import Settings as IsolatedSettings
 from tests import api_reference
 from tests.broker_servers import program
 from tests.nats_servers import free_port, server_program
@@ -134,8 +135,10 @@ def load_config(tmp_path, monkeypatch):
         data |= {"url": "memory://", "plugins": []}
         for agent in re.findall(r'^agent = "([\w-]+)"', text, re.M):  # a listing may name one that it does not show
             data.setdefault("agents", {}).setdefault(agent, {})
+        isolated = data.pop("isolated", {})  # to load one starts a program
         try:
             config = Config(data, path=tmp_path / "quiesce.toml")
+            config.parse(isolated, dict[str, IsolatedSettings], "isolated")
             config.parse(data.get("nats", {}), NatsSettings, "nats")
             config.parse(data.get("postgres", {}), PostgresSettings, "postgres")
             async with Kernel(config, role="inspector") as kernel:

@@ -18,8 +18,11 @@ class Place(NamedTuple):
     def line(self) -> str:
         if isinstance(self.code, str):
             return self.code
-        number = next(line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
-        return f"{basename(self.code.co_filename)}:{number}"
+        file = basename(self.code.co_filename)
+        for start, end, number in self.code.co_lines():
+            if start <= self.instruction < end:
+                return f"{file}:{number}"
+        return file
 
 
 def calling_place() -> Place | None:
