@@ -15,6 +15,7 @@ from .._values import _json
 from ._samples import Samples
 
 _FIELD = re.compile(r"\bdata((?:\.[A-Za-z_]\w*)+)(\()?")
+_HEADER = re.compile(r"""\{headers\.([\w-]+)|\bheaders(?:\.get\(|\[)\\?["']([\w-]+)|\bheaders\.(?!get\b)([\w-]+)""")
 _MISFIT = re.compile(
     r"KeyError|TypeError|AttributeError|ValueError|IndexError|does not fit|invalid arguments|has no|overload"
 )
@@ -41,6 +42,8 @@ class Clues(NamedTuple):
     trigger: Trigger
     schema: dict[str, Any] | None  # if the handler names a type
     paths: list[Path]  # into the data, that something reads
+    headers: list[str]  # that something reads
+    subjects: list[str]  # on which events are known to come from outside
 
 
 def own_functions(kernel: Kernel, is_own: Callable[[str], bool]) -> dict[str, list[Any]]:
@@ -87,18 +90,36 @@ def _compared(node: ast.AST, names: dict[str, Any]) -> Iterator[Any]:
                 yield names.get(each.id)
 
 
-def clues_for(trigger: Trigger, functions: dict[str, list[Any]]) -> Clues:
+def clues_for(trigger: Trigger, functions: dict[str, list[Any]], outside: Sequence[str] = ()) -> Clues:
+    """`outside` are the subjects of the application's sources. They may have fields."""
     text = _json.dumps(trigger).decode()
     paths = [tuple(path.split(".")[1 : -1 if call else None]) for path, call in _FIELD.findall(text)]
     schema = None
+    headers = _headers_in(text)
     for plugin, marked in functions.items():
         for function in marked:
             if f"{plugin}.{function.__name__}" in text or f'"{function.__name__}"' in text:
                 tree = _tree_of(function)
                 paths += filter(None, map(_path_into_data, ast.walk(tree)))
+                headers += _headers_in(ast.unparse(tree))
                 schema = schema or _named_schema(tree, getattr(inspect.unwrap(function), "__globals__", {}))
     leaves = [path for path in paths if path and not any(other[:-1] == path for other in paths)]
-    return Clues(trigger, schema, list(dict.fromkeys(leaves)))
+    subjects = [subject for each in outside if (subject := subject_heard(trigger, each))]
+    return Clues(trigger, schema, list(dict.fromkeys(leaves)), list(dict.fromkeys(headers)), subjects)
+
+
+def _headers_in(text: str) -> list[str]:
+    return ["".join(groups) for groups in _HEADER.findall(text)]
+
+
+def subject_heard(trigger: Trigger, template: str) -> str | None:
+    """A subject that a source's template can give, and that the trigger hears. A field is taken for any text."""
+    own = re.sub(r"[*>]", "a", trigger.subject)
+    parts = re.split(r"\{[^{}]*\}", template)
+    if re.fullmatch(".+".join(map(re.escape, parts)), own):
+        return own
+    filled = "a".join(parts)
+    return filled if trigger.matches(filled) else None
 
 
 def _path_into_data(node: ast.AST) -> Path | None:
@@ -141,6 +162,8 @@ def guess_events(
             guessed[each.trigger.name] = events, trial.handlers
     # What the application sends to itself, as a timer does, would make no sense from outside.
     for each in clues:
+        if each.subjects:
+            continue
         own = guessed.get(each.trigger.name, ([], set()))[1]
         if any(each.trigger.handler in handlers and not handlers <= own for _, handlers in guessed.values()):
             guessed.pop(each.trigger.name, None)
@@ -168,8 +191,12 @@ def _fit(clues: Clues, samples: Samples, try_out: Callable[[Event], Trial]) -> t
         if not trial.error or clues.schema:
             break
         missing = re.search(r"KeyError: '(\w+)'", trial.error)
-        if missing and (missing[1],) not in kinds:
-            changes.insert(0, ((missing[1],), _KINDS[0]))
+        if missing and (missing[1],) not in kinds:  # the same line may now fail on the field's kind
+            kinds[missing[1],] = _KINDS[0]
+            events, trial = attempt(kinds)
+            errors.add(trial.error)
+            changes = _changes(kinds)
+            continue
         if not changes:
             break
         path, kind = changes.pop(0)
@@ -179,7 +206,7 @@ def _fit(clues: Clues, samples: Samples, try_out: Callable[[Event], Trial]) -> t
             kinds[path] = kind
             events = other_events
             trial = other
-            changes = [change for change in _changes(kinds) if change[0] != path or kind is _KINDS[0]]
+            changes = [change for change in _changes(kinds) if change[0] != path]
     return events, trial
 
 
@@ -200,7 +227,7 @@ def _line_of(error: str) -> int:
 def _events(clues: Clues, kinds: dict[Path, Any], samples: Samples) -> list[Event]:
     chance = Random(0)
     events = []
-    for _ in range(_EVENTS_A_TRIGGER):
+    for number in range(_EVENTS_A_TRIGGER):
         data = samples.of(clues.schema, chance) if clues.schema else {}
         for path, kind in kinds.items() if isinstance(data, dict) else ():
             inner = data
@@ -208,7 +235,12 @@ def _events(clues: Clues, kinds: dict[Path, Any], samples: Samples) -> list[Even
                 inner = inner.setdefault(name, {})
             if isinstance(inner, dict):
                 inner.setdefault(path[-1], samples.of(kind, chance))
-        event = Event(re.sub(r"[*>]", lambda _: chance.choice("ab"), clues.trigger.subject), data)
+        if clues.subjects:
+            subject = clues.subjects[number % len(clues.subjects)]
+        else:
+            subject = re.sub(r"[*>]", lambda _: chance.choice("ab"), clues.trigger.subject)
+        headers = {name: samples.of(_KINDS[0], chance) for name in clues.headers}
+        event = Event(subject, data, headers=headers)
         if event not in events:
             events.append(event)
     return events

@@ -86,7 +86,8 @@ class Events(Feature):
         number = int(target or chance.randrange(len(self._events))) % len(self._events)
         event = msgspec.structs.replace(self._events[number], id=f"event-{len(self.sent) + 1}")
         self.sent.append(event)
-        self.story.tell(f"{event.id} arrives: {event.subject} {brief(event.data)}")
+        headers = f", with the headers {brief(event.headers)}" if event.headers else ""
+        self.story.tell(f"{event.id} arrives: {event.subject} {brief(event.data)}{headers}")
         await self._send(event)
 
     @action(0.5)

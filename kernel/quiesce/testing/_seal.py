@@ -1,14 +1,16 @@
 """Keeps simulated code from the network, from other programs and from the user's files.
 
-It uses Python's audit events, so it does not see a C library that opens sockets or files of its own.
+It uses Python's audit events, so it does not see a C library that opens sockets or files of its own. The exception is
+psycopg, which an application on PostgreSQL is sure to have.
 """
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ _NETWORK_AND_PROGRAMS = {
     "socket.connect": ("connect to", 1),
     "socket.bind": ("listen on", 1),
     "socket.sendto": ("send to", 1),
+    "socket.sendmsg": ("send to", 1),
     "socket.getaddrinfo": ("look up the host", 0),
     "socket.gethostbyname": ("look up the host", 0),
     "socket.gethostbyaddr": ("look up the host", 0),
@@ -28,6 +31,10 @@ _NETWORK_AND_PROGRAMS = {
     "os.exec": ("run", 0),
     "os.posix_spawn": ("run", 0),
     "os.fork": ("start a process", None),
+    "os.forkpty": ("start a process", None),
+    "os.kill": ("signal the process", 0),
+    "os.killpg": ("signal the processes of", 0),
+    "psycopg.connect": ("connect to PostgreSQL", None),  # the address may hold a password
 }
 # For each event: which arguments are paths.
 _FILES = {
@@ -38,6 +45,13 @@ _FILES = {
     "os.rmdir": (0,),
     "os.truncate": (0,),
     "os.rename": (0, 1),
+    "os.link": (0, 1),
+    "os.symlink": (1,),
+    "os.chmod": (0,),
+    "os.chown": (0,),
+    "os.utime": (0,),
+    "os.setxattr": (0,),
+    "os.removexattr": (0,),
     "shutil.rmtree": (0,),
 }
 
@@ -73,7 +87,21 @@ def sealed(writable: Sequence[Path], note: Callable[[str], None]) -> Iterator[No
 
 @cache
 def _listen() -> None:
+    with suppress(ImportError):
+        _audit_psycopg()
     sys.addaudithook(_audit)  # a hook cannot be removed
+
+
+def _audit_psycopg() -> None:
+    """libpq opens its own sockets. Every connection, pooled or not, first asks one of these for its addresses."""
+    for module, name in (("connection", "conninfo_attempts"), ("connection_async", "conninfo_attempts_async")):
+        imported = import_module(f"psycopg.{module}")
+        setattr(imported, name, partial(_audit_and_call, "psycopg.connect", getattr(imported, name)))
+
+
+def _audit_and_call(event: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    _audit(event, ())
+    return function(*args, **options)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -97,6 +125,10 @@ def _seal_of_this_thread() -> _Seal | None:
 
 
 def _what_is_tried(seal: _Seal, event: str, arguments: tuple[Any, ...]) -> str | None:
+    if event == "socket.sendmsg" and arguments[1] is None:  # asyncio writes so to a pair of sockets
+        return None
+    if event == "os.kill" and arguments[1] == 0:  # it only asks whether the process lives
+        return None
     if event in _NETWORK_AND_PROGRAMS:
         verb, at = _NETWORK_AND_PROGRAMS[event]
         if at is None:

@@ -20,7 +20,7 @@ from quiesce.shared.sections import agent_sections
 
 from ._application import Application, Feature, action
 from ._calls import Calls
-from ._guessing import Clues, Trial, clues_for, guess_events, own_functions, samples_for
+from ._guessing import Clues, Trial, clues_for, guess_events, own_functions, samples_for, subject_heard
 from ._inside import installed_plugins, provided_contracts, sections_of
 from ._mishaps import Mishaps
 from ._outsiders import Check, Deploys, Events, Expectations, Keys, own_sources
@@ -36,8 +36,9 @@ from ._trouble import Crashes, Time
 
 # They listen, connect, watch files, run programs or download. The simulator rings the schedules itself.
 _LEFT_OUT = (
-    "ag-ui", "ai-sdk", "anthropic", "audit", "chat-http", "cluster", "compiler", "compose", "health", "inspector",
-    "knowledge", "mcp", "memory", "openai", "otel", "providers", "schedules", "search", "watch", "watchdog", "webhooks",
+    "ag-ui", "ai-sdk", "anthropic", "audit", "brokers", "chat-http", "cluster", "compiler", "compose", "health",
+    "inspector", "knowledge", "mcp", "memory", "openai", "otel", "providers", "schedules", "search", "watch",
+    "watchdog", "webhooks",
 )  # fmt: skip
 _NEVER_RUN = "everyday"  # the plugin of the tools for files, the shell and the web
 _BUNDLED = "quiesce_plugins."
@@ -76,6 +77,7 @@ class _Survey(Feature):
         self.handlers = [each.name for each in mounts.all if each.plugin in own and each.name in mounts.handlers]
         self.handlers = [*dict.fromkeys([*self.handlers, *map(agent_handler, agent_sections(application.config))])]
         self.agents = agents_among(mounts.handlers)
+        self.all_triggers = [each.service for each in mounts.all if isinstance(each.service, Trigger)]
         self.triggers: list[Trigger] = [
             each.service
             for each in mounts.all
@@ -92,7 +94,7 @@ class _Trial(Feature):
 
     @action(1)
     async def try_out(self, chance: Random, target: str) -> None:
-        await self.story.kernel.emit(self._event.subject, self._event.data)
+        await self.story.kernel.emit(self._event.subject, self._event.data, headers=self._event.headers)
 
     def excuses(self, session: str | None, error: str) -> bool:
         self.errors.append(error)
@@ -106,6 +108,8 @@ class SimulatedProject:
         self.project = project
         self.left_out = [name for name in _LEFT_OUT if name != "schedules" and _is_configured(name, project.config)]
         self.unguessed: dict[str, str] = {}  # subjects, each with the error that the guesses met
+        self.unheard: list[str] = []  # the subjects of sources
+        self._source_subjects: list[str] = [each.get("subject", "") for each in project.config.data.get("sources", ())]
         self._samples = Samples()
         self._events: Sequence[Event] = ()
         self._agents: Sequence[str] = ()
@@ -123,6 +127,9 @@ class SimulatedProject:
         self._files = [file for function in functions for file in _files_of(function)]
         conditions = repr([project.config.data.get(name) for name in ("permissions", "triggers")])
         self._samples = samples_for(functions, conditions)
+        for subject in self._source_subjects:
+            if not any(subject_heard(trigger, subject) for trigger in self.survey.all_triggers):
+                self.unheard.append(subject)
         if project.events is None:
             self._guess()
         else:
@@ -132,7 +139,7 @@ class SimulatedProject:
     def _guess(self) -> None:
         scheduled = [each.get("subject", "") for each in self.project.config.data.get("schedules", ())]
         clues: list[Clues] = [
-            clues_for(trigger, self.survey.functions)
+            clues_for(trigger, self.survey.functions, self._source_subjects)
             for trigger in self.survey.triggers
             if not any(map(trigger.matches, [*scheduled, "jobs.finished", "approvals.requested"]))
         ]

@@ -29,6 +29,7 @@ class Report:
     stood_in: list[str] = field(default_factory=list)  # tools that did not run, and gave a made-up result
     left_out: list[str] = field(default_factory=list)  # plugins that the config uses, and that were not loaded
     unguessed: dict[str, str] = field(default_factory=dict)  # subjects, each with the error that the guesses met
+    unheard: list[str] = field(default_factory=list)  # subjects of `[[sources]]` that no trigger hears
 
     @property
     def gaps(self) -> list[str]:
@@ -40,6 +41,7 @@ class Report:
             *(f"the tool {name} did not run: its results were made up" for name in self.stood_in),
             *(f"the plugin {name} was left out, since it reaches outside" for name in self.left_out),
             *(f'no event on "{subject}" could be guessed: {error}' for subject, error in self.unguessed.items()),
+            *(f'no trigger hears the source of "{subject}"' for subject in self.unheard),
         ]
 
     def __str__(self) -> str:
@@ -73,6 +75,7 @@ def check_project(
         if loading.failure:
             raise Violation(loading.failure.message)
         report.unguessed = simulated.unguessed
+        report.unheard = simulated.unheard
         if not simulated.has_something_to_do:
             raise InvalidInput("; ".join(["there is nothing to simulate: give it events", *report.gaps]))
         untraced = simulated.stories(traced=False)  # so that a debugger can stop in a rerun

@@ -12,6 +12,7 @@ from ._jobs import SCOPES, Part
 class Erasure(Part):
     def __init__(self) -> None:
         self._erased: dict[str, admin.Erased] = {}  # by word
+        self._gone: set[tuple[str | None, str]] = set()  # dead letters, by session and error
 
     @action(1)
     async def erase(self, chance: Random, target: str) -> None:
@@ -19,11 +20,20 @@ class Erasure(Part):
         word = self.jobs.words[scope]
         self.jobs.words[scope] = f"secret-{scope}-{len(self._erased) + 1}-"
         self.story.tell(f"the scope {scope} is erased")
+        earlier = set(self.story.audit.dead)
         erased = await admin.erase(self.story.kernel, scope)
+        left = {letter.id for letter in await admin.dead_letters(self.story.kernel)}
+        for id, dead in self.story.audit.dead.items():
+            if dead.delivery.scope == scope and id not in earlier and id not in left:
+                self._gone.add((dead.session, dead.error))
         self._erased[word] = erased
         await self._look_for(word, erased)
         if not any(await places_holding(self.story.kernel, word.encode())):
             self._look_in_files(word)
+
+    def excuses(self, session: str | None, error: str) -> bool:
+        """A turn may fail as its keys are erased under it, if the erasure then removes its dead letter."""
+        return (session, error) in self._gone
 
     async def _look_for(self, word: str, erased: admin.Erased) -> None:
         sessions, keys, others = await places_holding(self.story.kernel, word.encode())
