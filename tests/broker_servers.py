@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quiesce.contracts.sources import Endpoint
+from tests.certificates import write_certificates
 from tests.nats_servers import free_port
 from tests.support import missing
 
@@ -37,6 +38,8 @@ class _Server:
         self.port = free_port()
         self.url = f"{self.scheme}://127.0.0.1:{self.port}"
         self.process = None
+        self.tls_port = free_port()  # where the real ones listen too, and ask for a client's certificate
+        write_certificates(self.folder)
 
     def __enter__(self):
         self.start()
@@ -80,7 +83,10 @@ class Redis(_Server):
 
     def start(self):
         durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", "", "--requirepass", PASSWORD]
-        self._run(program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), *durable)
+        tls = (
+            f"--tls-port {self.tls_port} --tls-cert-file server.pem --tls-key-file server.key --tls-ca-cert-file ca.pem"
+        )
+        self._run(program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), *durable, *tls.split())
 
     def client(self):
         import redis.asyncio
@@ -100,6 +106,14 @@ class RabbitMq(_Server):
 
     def start(self):
         config = f"listeners.tcp.1 = 127.0.0.1:{self.port}\ndefault_user = app\ndefault_pass = {PASSWORD}\n"
+        config += f"""
+listeners.ssl.1 = 127.0.0.1:{self.tls_port}
+ssl_options.cacertfile = {self.folder}/ca.pem
+ssl_options.certfile = {self.folder}/server.pem
+ssl_options.keyfile = {self.folder}/server.key
+ssl_options.verify = verify_peer
+ssl_options.fail_if_no_peer_cert = true
+"""
         (self.folder / "rabbitmq.conf").write_text(config + "distribution.listener.interface = 127.0.0.1\n")
         names = ("MNESIA_BASE", "LOG_BASE", "ENABLED_PLUGINS_FILE", "CONF_ENV_FILE", "PLUGINS_EXPAND_DIR")
         env = {f"RABBITMQ_{name}": str(self.folder / name.lower()) for name in names} | {
@@ -148,6 +162,8 @@ class Mosquitto(_Server):
         subprocess.run([program("mosquitto_passwd"), "-c", "-b", logins, "app", PASSWORD], check=True)
         lines = [
             f"listener {self.port} 127.0.0.1",
+            f"listener {self.tls_port} 127.0.0.1",
+            "cafile ca.pem\ncertfile server.pem\nkeyfile server.key\nrequire_certificate true",
             f"password_file {logins}",
             f"persistence true\npersistence_location {self.folder}/",
             "max_queued_messages 0",

@@ -27,7 +27,7 @@ async def bare(name, server, count):
         began = time.perf_counter()
         taken = 0
         while taken < count:
-            messages = await reader.fetch(200)
+            messages = await reader.fetch(500)
             if messages:
                 await reader.acknowledge(messages)
             taken += len(messages)

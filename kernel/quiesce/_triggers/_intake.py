@@ -33,7 +33,7 @@ def read_payload(payload: bytes) -> tuple[Any, dict[str, str]]:
     except UnicodeDecodeError:
         return base64.b64encode(payload).decode(), {"Quiesce-Encoding": "base64"}
     with suppress(InvalidInput):
-        return _json.copy(_json.decode(text), "its data"), {}
+        return _json.copy(_json.decode(text.removeprefix("\ufeff")), "its data"), {}
     return text or None, {}
 
 

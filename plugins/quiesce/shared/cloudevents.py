@@ -11,6 +11,7 @@ __all__ = ["CloudEvent", "read_cloud_event"]
 
 _PREFIX = re.compile(r"ce[-_]|cloudevents[_:]", re.IGNORECASE)  # of HTTP, Kafka and AMQP. MQTT has none.
 _REQUIRED = ("specversion", "id", "source", "type")
+_REQUIRED_NAMES = frozenset(_REQUIRED)
 
 
 class CloudEvent(NamedTuple):
@@ -35,7 +36,7 @@ def read_cloud_event(headers: Mapping[str, str], data: Any) -> CloudEvent | None
     if "specversion" in headers:
         return _checked(data, {name: value for name, value in headers.items() if name.isalnum()})
     is_labelled = any(value.startswith("application/cloudevents") for value in headers.values())
-    if isinstance(data, dict) and (is_labelled or all(name in data for name in _REQUIRED)):
+    if isinstance(data, dict) and (is_labelled or data.keys() >= _REQUIRED_NAMES):
         return _structured(data)
     if is_labelled:
         raise InvalidInput("it is labelled as CloudEvents, and is not one event in JSON")

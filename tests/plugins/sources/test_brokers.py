@@ -1,16 +1,19 @@
 """Each bundled broker, against a server."""
 
 import json
+import logging
 import random
 import subprocess
 from importlib import import_module
 
 import anyio
+import httpx2
 import pytest
 
 from quiesce import Config, Event, Kernel, Turn, admin, handler, on
 from quiesce.testing import BrokerContract
-from tests.broker_servers import PASSWORD, SERVERS
+from tests.broker_servers import PASSWORD, SERVERS, Kafka, Redis
+from tests.nats_servers import free_port
 from tests.support import QUIESCE, kernel_with, long, until
 
 KEYS = 8
@@ -87,6 +90,87 @@ async def test_a_wrong_password_shows_as_trouble_and_is_not_quoted(name, server,
         await until(lambda: state_of(kernel).state == "degraded")
         assert server.url in state_of(kernel).error
     assert "wr0ng-word" not in caplog.text and PASSWORD not in caplog.text
+
+
+def over_tls(name, server, topic, *, host="127.0.0.1", authority="ca", client="client"):
+    if name in ("kafka", "sqs"):
+        pytest.skip("its stand-in has no TLS")
+    files = {"ca_file": authority and f"{authority}.pem", "cert_file": f"{client}.pem", "key_file": f"{client}.key"}
+    tls = {key: str(server.folder / file) for key, file in files.items() if file}
+    return {"url": f"{server.scheme}://{server.user}:{PASSWORD}@{host}:{server.tls_port}", "topic": topic, "tls": tls}
+
+
+async def test_a_sink_and_a_source_work_over_tls_with_a_clients_certificate(name, server, caplog):
+    caplog.set_level(logging.DEBUG)
+    heard = []
+
+    @on("in")
+    async def hear(event: Event):
+        heard.append(event.data)
+
+    link = over_tls(name, server, await server.new_topic())
+    caplog.clear()
+    config = {"sinks": [link | {"subject": "out"}], "sources": [link | {"subject": "in"}]}
+    async with kernel_with(hear, config=config) as kernel:
+        await kernel.emit("out", {"number": 1})
+        await until(lambda: heard)
+    assert heard == [{"number": 1}]
+    assert PASSWORD not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mistake", "said"),
+    [
+        ({"authority": "stranger"}, "certificate verify failed"),
+        ({"authority": None}, "certificate verify failed"),
+        ({"host": "localhost"}, "Hostname mismatch"),
+        ({"client": "stranger"}, "Error"),
+    ],
+)
+async def test_a_bad_certificate_is_refused_and_no_password_is_shown(name, server, caplog, mistake, said):
+    caplog.set_level(logging.INFO)
+    link = over_tls(name, server, await server.new_topic(), **mistake)
+    port = free_port()
+    config = {"sources": [link | {"subject": "in"}], "plugin": {"health": {"port": port}}}
+    async with kernel_with(config=config) as kernel, httpx2.AsyncClient(trust_env=False) as client:
+        await until(lambda: state_of(kernel).state == "degraded")
+        health = (await client.get(f"http://127.0.0.1:{port}/health")).text
+        metrics = (await client.get(f"http://127.0.0.1:{port}/metrics")).text
+    assert said in health
+    assert PASSWORD not in health + metrics + caplog.text
+
+
+async def heard_from(server, ledger, count):
+    """What a worker hears of the topic "orders", until it has `count` events."""
+    heard = []
+
+    @on("in")
+    async def hear(event: Event):
+        heard.append(event.data["word"])
+
+    async with kernel_with(hear, config={"url": ledger, "sources": [server.section("orders", subject="in")]}) as kernel:
+        await until(lambda: len(heard) >= count)
+        await kernel.idle()
+    return heard
+
+
+async def test_a_kafka_topic_that_is_made_again_is_read_from_its_start(tmp_path):
+    for words in (["a", "b"], ["c", "d", "e"], ["f"]):
+        with Kafka() as server:
+            await server.send("orders", [("key", {"word": word}) for word in words])
+            assert await heard_from(server, f"sqlite:///{tmp_path}/state.db", len(words)) == words
+
+
+async def test_a_redis_stream_that_is_made_again_is_read_from_its_start_and_one_that_is_trimmed_is_not(tmp_path):
+    with Redis() as server:
+        async with server.client() as client:
+            for words in (["a", "b"], ["c", "d", "e"], ["f", "g"]):
+                await client.delete("orders")
+                for number, word in enumerate(words, 1):
+                    await client.xadd("orders", {"word": word}, id=f"{number}-0")
+                assert await heard_from(server, f"sqlite:///{tmp_path}/state.db", len(words)) == words
+            await client.xadd("orders", {"word": "h"}, maxlen=2, approximate=False)
+            assert await heard_from(server, f"sqlite:///{tmp_path}/state.db", 1) == ["h"]
 
 
 @pytest.mark.parametrize(("count", "kills"), [(400, 1), pytest.param(100_000, 100, marks=long)])

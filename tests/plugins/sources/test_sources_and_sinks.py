@@ -12,9 +12,11 @@ from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus, MemoryLedger
 from quiesce.lowlevel import read_payload
 from quiesce_plugins.sources.brokers import _source
-from tests.support import kernel_with, plugin, until
+from tests.support import kernel_with, plugin, stored_bytes, until
 
 SOURCE = {"url": "fake://host", "topic": "orders", "subject": "orders.placed"}
+SINK = {"url": "fake://host", "topic": "out", "subject": "out.*"}
+ORDERED = SOURCE | {"order": "{data.at}", "order_key": "{data.key}", "order_wait": 0.1}
 CLOUD = {"specversion": "1.0", "id": "7", "source": "/shop", "type": "order.placed"}
 
 
@@ -225,6 +227,125 @@ async def test_text_and_bytes_are_kept_as_they_are(hear, heard):
     assert [event.data for event in heard] == ["plain words", "/wA=", None, '"\\ud83d"']
 
 
+async def test_json_after_a_byte_order_mark_is_json_and_a_torn_header_blocks_nothing(hear, heard):
+    labelled = {"content-type": "application/json"}
+    broker = Fake(BrokerMessage(b'\xef\xbb\xbf{"a": 1}', headers=labelled), BrokerMessage(b"2", None, {"h": "\udc80"}))
+    async with broker.kernel(hear) as kernel:
+        await drained(broker, kernel)
+    assert [(event.data, event.headers) for event in heard] == [({"a": 1}, labelled), (2, {"h": "\ufffd"})]
+
+
+async def test_large_messages_are_stored_a_few_at_a_time(hear, heard):
+    broker = Fake(*(BrokerMessage(b"%d" % number + b" " * 1_000_000) for number in range(9)))
+    async with broker.kernel(hear) as kernel:
+        await drained(broker, kernel)
+        assert (await kernel.get("broker-sources/orders"))["batches"] == 3
+    assert [event.data for event in heard] == [*range(9)]
+
+
+def placed(*values, key="a"):
+    return [BrokerMessage(json.dumps({"key": key, "at": value}).encode(), f"{key} {value}") for value in values]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [-1, 2, "9", 10, 10.5, 2**63, 2**63 + 1],
+        ["2026-01-01T12:00:00+02:00", "2026-01-01T11:00:00Z", "2026-01-01T11:00:00.5Z", "2026-01-01T11:30:00"],
+        ["01H0A", "01H0B", "01H1A"],
+    ],
+)
+async def test_a_field_gives_the_order_where_the_broker_keeps_none(hear, heard, values):
+    broker = Fake(*placed(*values[::-1], values[0], None))
+    async with broker.kernel(hear, config={"sources": [ORDERED | {"backlog": 2}]}) as kernel:  # so in several batches
+        await until(lambda: len(heard) == len(values))
+        await kernel.idle()
+        (dead,) = await admin.dead_letters(kernel)
+    assert [event.data["at"] for event in heard] == values
+    assert "its order, {data.at}, is empty" in dead.error
+
+
+@pytest.mark.parametrize(("later", "wanted"), [(ORDERED, [1, 2, 3]), (SOURCE, [2, 3, 1])])
+async def test_messages_that_are_held_for_their_order_outlast_their_worker(hear, heard, later, wanted):
+    broker = Fake(*placed(3, 2))
+    store = Driver(MemoryLedger(), MemoryBus())
+    async with broker.kernel(hear, config={"sources": [ORDERED | {"order_wait": 60}]}, driver=store) as kernel:
+        await drained(broker, kernel)
+    assert heard == []
+    broker.queue += placed(1)
+    async with broker.kernel(hear, config={"sources": [later]}, driver=store):
+        await until(lambda: len(heard) == 3)
+    assert [event.data["at"] for event in heard] == wanted
+
+
+async def test_no_more_than_a_thousand_are_held_and_one_key_lets_go_of_no_other(hear, heard):
+    broker = Fake(*placed(5000), *placed(*range(1, 1000), key="b"), *placed(4999), *placed(0, key="b"))
+    async with broker.kernel(hear, config={"sources": [ORDERED | {"order_wait": 60}]}) as kernel:
+        await drained(broker, kernel)
+    assert [event.data["at"] for event in heard] == [0, 1, 4999, 5000]
+
+
+async def test_a_sink_that_feeds_its_own_source_is_stopped_as_any_loop_is():
+    class Looped(Fake):
+        async def publish(self, message):
+            await super().publish(message)
+            self.queue.append(BrokerMessage(message.payload, headers=message.attributes))
+
+    broker = Looped(*numbered(1))
+    config = {"sources": [SOURCE], "sinks": [SINK | {"subject": "orders.*"}], "worker": {"max_depth": 3}}
+    async with broker.kernel(config=config) as kernel:
+        (dead,) = await until(lambda: admin.dead_letters(kernel))
+    assert "max_depth" in dead.error and len(broker.published) == 4
+
+
+async def test_a_reload_in_the_middle_of_a_publish_holds_nothing_up():
+    entered = anyio.Event()
+
+    class Slow(Fake):
+        async def publish(self, message):
+            if not entered.is_set():
+                entered.set()
+                await anyio.sleep_forever()
+            await super().publish(message)
+
+    broker = Slow(*numbered(3))
+    async with broker.kernel(config={"sources": [SOURCE], "sinks": [SINK | {"subject": "orders.*"}]}) as kernel:
+        await entered.wait()
+        await kernel.reload("brokers")
+        await until(lambda: len(broker.published) == 3, 10)
+    assert [each.payload for each in broker.published] == [b"0", b"1", b"2"]
+
+
+async def test_an_erasure_reaches_what_a_sink_has_published_is_publishing_and_has_queued(tmp_path):
+    @on("orders.placed", session="{data.who}", scope="{data.who}")
+    async def work(turn: Turn, event: Event):
+        turn.emit("out.a", event.data)
+
+    def order(who, word):
+        return BrokerMessage(json.dumps({"who": who, "word": word}).encode())
+
+    broker = Fake(order("ann", "private-1"))
+    config = {"url": f"sqlite:///{tmp_path}/state.db", "sources": [SOURCE], "sinks": [SINK]}
+    async with broker.kernel(work, config=config) as kernel:
+        await until(lambda: broker.published)
+        broker.failures["publish"] = 10**6
+        broker.queue.append(order("ann", "private-2"))
+        await until(lambda: state_of(kernel) == "degraded")
+        broker.queue += [order("bob", "public"), order("ann", "private-3")]
+
+        async def are_all_queued():
+            return len(await admin.unfinished_turns(kernel, "sink:out")) == 3
+
+        await until(are_all_queued)
+        async with Kernel(config, role="client") as client:
+            assert (await admin.erase(client, "ann")).kept_sessions == []
+        broker.failures["publish"] = 0
+        await until(lambda: len(broker.published) == 2)
+        await kernel.idle()
+        assert b"private-" not in stored_bytes(tmp_path / "state.db")
+    assert [json.loads(each.payload)["word"] for each in broker.published] == ["private-1", "public"]
+
+
 async def test_a_sink_keeps_its_order_through_an_outage_and_passes_over_what_is_refused():
     @handler
     async def work(turn: Turn):
@@ -238,7 +359,7 @@ async def test_a_sink_keeps_its_order_through_an_outage_and_passes_over_what_is_
 
     broker = Fake()
     broker.failures["publish"] = 8  # more than `worker.retries`
-    sink = {"url": "fake://host", "topic": "out", "subject": "out.*", "key": "{data.word}"}
+    sink = SINK | {"key": "{data.word}"}
     async with broker.kernel(work, fail, config={"sinks": [sink]}) as kernel:
         await kernel.run("test.fail")
         await kernel.run("test.work")
@@ -258,6 +379,10 @@ async def test_a_sink_keeps_its_order_through_an_outage_and_passes_over_what_is_
         ([SOURCE | {"url": "redis://host", "password": "${NOT_SET}"}], '"NOT_SET" has no value'),
         ([SOURCE | {"url": "redis://:pa55word@[host"}], "is not valid"),
         ([SOURCE | {"url": "redis://host", "tls": {"ca_file": "none.pem"}}], "cannot load the tls files"),
+        ([SOURCE | {"url": "redis://:pa55word/more@host"}], 'give it as "password"'),
+        ([SOURCE | {"url": "redis:///0"}], "must be SCHEME://HOST"),
+        ([SOURCE | {"order": "number"}], "must name a field"),
+        ([SOURCE | {"order_key": "{data.key}"}], 'needs "order"'),
         ([SOURCE | {"id": "order"}], "must name a field"),
         ([SOURCE | {"subject": "orders.*"}], "is not a subject"),
     ],

@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
+from quiesce import Config, InvalidInput, Kernel, Plugin, hookimpl, lifespan, settings
+from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.secrets import Secrets
 from quiesce.contracts.sources import Broker, Endpoint, Lag
 
@@ -34,7 +35,7 @@ class Settings(msgspec.Struct):
 def start(
     plugin: Plugin, kernel: Kernel, config: Config, own: Settings, secrets: Secrets, provided: list[Broker]
 ) -> None:
-    if not (own.sources or own.sinks):
+    if not (own.sources or own.sinks) or kernel.role == "client":  # which starts it only to erase
         return
     from ._sink import Sink
     from ._source import Source
@@ -58,6 +59,13 @@ def start(
         sink.mount()
         if kernel.role == "worker":
             plugin.spawn(sink.run)
+
+
+@hookimpl
+async def erase_scope(cleanup: Cleanup, kernel: Kernel) -> None:
+    from ._erasure import erase_from_sinks
+
+    await erase_from_sinks(kernel, cleanup)
 
 
 def _broker_for(endpoint: Endpoint, provided: list[Broker]) -> Broker:

@@ -1,31 +1,45 @@
 """From a broker's message to an event, or to a dead letter."""
 
+from codecs import BOM_UTF8
+from functools import cache
+
 import msgspec
 
 from quiesce import Event, InvalidInput, check_subject
 from quiesce.contracts.sources import BrokerMessage
-from quiesce.lowlevel import Arrival, digest, read_payload, segment
+from quiesce.lowlevel import Arrival, digest, read_payload, segment, well_formed
 from quiesce.shared.cloudevents import read_cloud_event
 
 from ._settings import SourceSection
 
+DEPTH = "quiescedepth"  # the attribute by which `worker.max_depth` ends a loop that passes through a broker
 _MOST_KEPT = 16 << 20  # of a message that is too large
 _LONGEST_ID = 250
+_segment = cache(segment)
 
 
 def arrival_of(message: BrokerMessage, section: SourceSection, now: float, fallback_id: str) -> Arrival:
     """`fallback_id` is for a message that has none."""
     data, added = read_payload(message.payload[:_MOST_KEPT])
+    headers = _storable(message.headers) | added if message.headers else added
     subject = section.subject
     if "{" in subject:  # a template, which may not fit
         subject = f"sources.{digest(section.label.encode())}"
-    event = Event(subject, data, _id(section, message.id or fallback_id), now, headers=message.headers | added)
+    event = Event(subject, data, _id(section, message.id or fallback_id), now, headers=headers)
     may_repeat = message.id is not None and message.position is None  # a position is stored with its event
     try:
         _check_readable(message, section, data)
         return _as_configured(event, section, may_repeat)
     except InvalidInput as error:
-        return Arrival(event, may_repeat, f'a message of the source "{section.label}" cannot be read: {error}')
+        return unreadable(Arrival(event, may_repeat), section, error)
+
+
+def unreadable(arrival: Arrival, section: SourceSection, error: InvalidInput) -> Arrival:
+    return arrival._replace(problem=f'a message of the source "{section.label}" cannot be read: {error}')
+
+
+def _storable(headers: dict[str, str]) -> dict[str, str]:
+    return {well_formed(name): well_formed(value) for name, value in headers.items()}
 
 
 def _check_readable(message: BrokerMessage, section: SourceSection, data: object) -> None:
@@ -42,7 +56,7 @@ def _check_readable(message: BrokerMessage, section: SourceSection, data: object
 
 def _is_json_text(payload: bytes) -> bool:
     try:
-        msgspec.json.decode(payload, type=str)
+        msgspec.json.decode(payload.removeprefix(BOM_UTF8), type=str)
     except (msgspec.DecodeError, UnicodeError):
         return False
     return True
@@ -54,6 +68,9 @@ def _as_configured(event: Event, section: SourceSection, may_repeat: bool) -> Ar
     if cloud:
         event = msgspec.structs.replace(event, data=cloud.data, headers=event.headers | cloud.headers)
         own_id = cloud.id
+        depth = cloud.headers.get(f"ce-{DEPTH}", "")
+        if depth.isdecimal() and len(depth) < 10:
+            event = msgspec.structs.replace(event, depth=int(depth) + 1)
     if section.id:
         own_id = event.render(section.id)
         if own_id in ("", "null"):  # all such messages would pass for one
@@ -68,4 +85,4 @@ def _as_configured(event: Event, section: SourceSection, may_repeat: bool) -> Ar
 def _id(section: SourceSection, own: str) -> str:
     if len(own) > _LONGEST_ID or not own.isprintable():
         own = digest(own.encode(errors="surrogatepass"))
-    return f"{segment(section.label)}:{own}"
+    return f"{_segment(section.label)}:{own}"

@@ -1,4 +1,8 @@
-"""Kafka, through librdkafka. The reader takes all partitions itself, so a new one need not wait for a rebalance."""
+"""Kafka, through librdkafka. The reader takes all partitions itself, so a new one need not wait for a rebalance.
+
+A position is the offset and the timestamp of the last record. A reader begins with that record. If it has another
+timestamp, the topic has been made again or is on another cluster, and the partition is read from its start.
+"""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -7,7 +11,15 @@ from urllib.parse import urlsplit
 
 import anyio
 from anyio.to_thread import run_sync
-from confluent_kafka import OFFSET_STORED, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_STORED,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 
 from quiesce.contracts.sources import BrokerMessage, Endpoint, Outgoing, Refused
 
@@ -32,10 +44,19 @@ def _settings(endpoint: Endpoint) -> dict[str, Any]:
     return settings | {"security.protocol": protocol}
 
 
+def _position_of(record: Any) -> str:
+    return f"{record.offset()}@{record.timestamp()[1]}"
+
+
+def _offset_in(position: str) -> int:
+    return int(position.partition("@")[0])
+
+
 class _Reader:
     def __init__(self, endpoint: Endpoint, positions: Mapping[str, str]) -> None:
         self._topic = endpoint.topic
-        self._offsets = {int(partition): int(offset) for partition, offset in positions.items()}
+        self._to_confirm = {int(partition): position for partition, position in positions.items()}
+        self._offsets = {partition: _offset_in(position) + 1 for partition, position in self._to_confirm.items()}
         self._assigned: set[int] = set()
         self._error: KafkaError | None = None
         own = {"group.id": endpoint.group, "auto.offset.reset": "earliest", "queued.max.messages.kbytes": 8192}
@@ -57,9 +78,13 @@ class _Reader:
             raise KafkaException(topic.error)
         new = sorted(topic.partitions.keys() - self._assigned)
         if new:
-            starts = [TopicPartition(self._topic, each, self._offsets.get(each, OFFSET_STORED)) for each in new]
-            self.consumer.incremental_assign(starts)
+            self.consumer.incremental_assign([TopicPartition(self._topic, each, self._start(each)) for each in new])
             self._assigned.update(new)
+
+    def _start(self, partition: int) -> int:
+        if partition not in self._to_confirm:
+            return OFFSET_STORED
+        return _offset_in(self._to_confirm[partition])
 
     def _raise_if_failed(self) -> None:
         if self._error:
@@ -69,22 +94,35 @@ class _Reader:
         return await run_sync(self._fetch, limit)
 
     def _fetch(self, limit: int) -> list[BrokerMessage]:
-        records = self.consumer.consume(1, _WAIT)  # asked for more, it would wait for them all
+        records: list[Any] = self.consumer.consume(1, _WAIT)  # asked for more, it would wait for them all
         if records and limit > 1:
             records += self.consumer.consume(limit - 1, 0)
         self._raise_if_failed()
-        return [*map(self._message, records)]
+        messages = []
+        rewound = set()
+        for record in records:
+            if record.error():
+                raise KafkaException(record.error())
+            partition = record.partition()
+            last = self._to_confirm.pop(partition, None)
+            if partition in rewound or last == _position_of(record):
+                continue
+            if last and record.offset() == _offset_in(last):
+                self.consumer.seek(TopicPartition(self._topic, partition, OFFSET_BEGINNING))
+                self._offsets[partition] = 0
+                rewound.add(partition)
+                continue
+            messages.append(self._message(record))
+        return messages
 
     def _message(self, record: Any) -> BrokerMessage:
-        if record.error():
-            raise KafkaException(record.error())
         headers = {name: text_of(value) for name, value in record.headers() or ()}
         if record.key() is not None:
             headers["key"] = text_of(record.key())
         partition = record.partition()
         self._offsets[partition] = record.offset() + 1
-        position = (str(partition), str(record.offset() + 1))
-        return BrokerMessage(record.value() or b"", f"{partition}-{record.offset()}", headers, position)
+        position = _position_of(record)
+        return BrokerMessage(record.value() or b"", f"{partition}-{position}", headers, (str(partition), position))
 
     async def acknowledge(self, messages: Sequence[BrokerMessage]) -> None:
         """Only for Kafka's own tools to show. The ledger has the offsets that count."""

@@ -1,4 +1,8 @@
-"""Redis streams. The position is kept in the ledger, so no consumer group is needed."""
+"""Redis streams. The position is kept in the ledger, so no consumer group is needed.
+
+A position is the id of the last entry, and the id and a digest of the first that was ever seen. A stream's start can
+only move on. So if it has moved back or changed, this is another stream of the same name, and is read from its start.
+"""
 
 import base64
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -10,24 +14,38 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from quiesce.contracts.sources import BrokerMessage, Endpoint, Outgoing
+from quiesce.lowlevel import digest
 
+_START = "0-0"
 _BLOCK_MS = 1000
 _MOST_COUNTED = 10_000  # Redis can count entries only by reading them, and does nothing else meanwhile
 _COUNT = "return #redis.call('XRANGE', KEYS[1], '(' .. ARGV[1], '+', 'COUNT', ARGV[2])"
 
 
 class _Stream:
-    def __init__(self, client: Any, name: str, after: str) -> None:
+    def __init__(self, client: Any, name: str, position: str) -> None:
         self._client = client
         self._name = name
-        self._after = after
+        self._after, _, self._origin = position.partition(" ")
 
     async def fetch(self, limit: int) -> list[BrokerMessage]:
-        found = await self._client.xread({self._name: self._after}, count=limit, block=_BLOCK_MS)
-        messages = [_message(id.decode(), fields) for _, entries in found or () for id, fields in entries]
+        async with self._client.pipeline(transaction=False) as pipeline:
+            pipeline.xread({self._name: self._after}, count=limit, block=_BLOCK_MS)
+            pipeline.xrange(self._name, count=1)
+            found, first = await pipeline.execute()
+        if first and self._is_another_stream(*first[0]):
+            self._after = _START
+            self._origin = ""
+            return []
+        messages = [_message(id.decode(), fields, self._origin) for _, entries in found or () for id, fields in entries]
         if messages:
             self._after = messages[-1].id or ""
         return messages
+
+    def _is_another_stream(self, first_id: bytes, fields: dict[bytes, bytes]) -> bool:
+        origin = f"{first_id.decode()} {digest(repr(fields).encode())}"
+        self._origin = self._origin or origin
+        return origin != self._origin and _id_in(origin) <= _id_in(self._origin)
 
     async def acknowledge(self, messages: Sequence[BrokerMessage]) -> None:
         pass
@@ -42,8 +60,12 @@ class _Stream:
         await self._client.xadd(self._name, {**message.attributes, "data": message.payload})
 
 
-def _message(id: str, fields: dict[bytes, bytes]) -> BrokerMessage:
-    position = ("", id)
+def _id_in(origin: str) -> list[int]:
+    return [int(part) for part in origin.partition(" ")[0].split("-")]
+
+
+def _message(id: str, fields: dict[bytes, bytes], origin: str) -> BrokerMessage:
+    position = ("", f"{id} {origin}")
     try:
         texts = {name.decode(): value.decode() for name, value in fields.items()}
     except UnicodeDecodeError:
@@ -71,7 +93,7 @@ class _Redis:
             files = endpoint.tls.ca_file, endpoint.tls.cert_file, endpoint.tls.key_file
             options |= dict(zip(("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"), files, strict=True))
         async with Redis.from_url(url, protocol=2, **options, **endpoint.options) as client:
-            yield _Stream(client, endpoint.topic, positions.get("", "0-0"))
+            yield _Stream(client, endpoint.topic, positions.get("", _START))
 
     @asynccontextmanager
     async def writer(self, endpoint: Endpoint) -> AsyncIterator[_Stream]:

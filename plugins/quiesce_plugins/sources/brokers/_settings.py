@@ -1,7 +1,7 @@
 """An entry of `[[sources]]` or `[[sinks]]`."""
 
 from typing import Annotated, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 
@@ -10,6 +10,7 @@ from quiesce.contracts.secrets import Secrets
 from quiesce.contracts.sources import Endpoint, Tls
 from quiesce.lowlevel import check_template
 
+SINK_PREFIX = "sink:"  # of its session
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
 
@@ -29,10 +30,7 @@ class Link(msgspec.Struct, kw_only=True):
 
     def endpoint(self, secrets: Secrets) -> Endpoint:
         """The login leaves the URL here, so that no client can quote it."""
-        try:
-            url = urlsplit(secrets.expand(self.url))
-        except ValueError:  # its message would quote the URL
-            raise InvalidInput(f'the url of "{self.label}" is not valid') from None
+        url = self._split(secrets.expand(self.url))
         user = secrets.expand(self.user) if self.user else unquote(url.username or "")
         password = secrets.expand(self.password) if self.password else unquote(url.password or "")
         options = {
@@ -46,12 +44,30 @@ class Link(msgspec.Struct, kw_only=True):
         bare = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
         return Endpoint(bare, self.topic, self.group_name(), user or None, password or None, self.tls, options)
 
+    def _split(self, text: str) -> SplitResult:
+        """No error quotes the URL."""
+        try:
+            url = urlsplit(text.strip())
+        except ValueError:
+            raise InvalidInput(f'the url of "{self.label}" is not valid') from None
+        if text.count("@") > url.netloc.count("@"):  # a part of the password would pass for the host, and be shown
+            raise InvalidInput(
+                f'the url of "{self.label}" has an "@" after its host. '
+                'If the password holds "/", "?" or "#", give it as "password". Elsewhere, write "%40".'
+            )
+        if url.scheme and not url.netloc:  # some clients would try this machine
+            raise InvalidInput(f'the url of "{self.label}" must be SCHEME://HOST')
+        return url
+
     def group_name(self) -> str:
         return f"quiesce-{self.label}"
 
 
 class SourceSection(Link, kw_only=True):
     id: str | None = None
+    order: str | None = None
+    order_key: str | None = None
+    order_wait: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 2.0
     group: _Name | None = None
     backlog: Annotated[int, msgspec.Meta(ge=1)] = 10_000
     max_bytes: Annotated[int, msgspec.Meta(ge=1, le=4 << 20)] = 1 << 20
@@ -60,10 +76,13 @@ class SourceSection(Link, kw_only=True):
         check_template(self.subject)
         if "{" not in self.subject:
             check_subject(self.subject)
-        if self.id is not None:
-            check_template(self.id)
-            if "{" not in self.id:  # every message but the first would be dropped
-                raise ValueError('"id" must name a field, as in "{data.order}"')
+        for name, template in {"id": self.id, "order": self.order, "order_key": self.order_key}.items():
+            if template is not None:
+                check_template(template)
+                if "{" not in template:  # it would be the same for every message
+                    raise ValueError(f'"{name}" must name a field, as in "{{data.number}}"')
+        if self.order_key and not self.order:
+            raise ValueError('"order_key" needs "order"')
 
     def group_name(self) -> str:
         return self.group or super().group_name()

@@ -15,7 +15,8 @@ from quiesce import CallError, Event, Handler, Plugin, Tool, Trigger, Turn
 from quiesce.contracts.sources import Broker, Endpoint, Outgoing, Refused, Writer
 from quiesce.lowlevel import dump_json
 
-from ._settings import SinkSection
+from ._arrivals import DEPTH
+from ._settings import SINK_PREFIX, SinkSection
 from ._trouble import describe
 
 _PATIENCE = 20.0
@@ -28,9 +29,11 @@ class Sink:
         self._section = section
         self._broker = broker
         self._endpoint = endpoint
-        self._name = f"sink:{section.label}"
+        self._name = SINK_PREFIX + section.label
         self._part = f'the sink "{section.label}"'
         self._requests: asyncio.Queue[_Request] = asyncio.Queue()
+        self._unanswered: set[asyncio.Future[CallError | None]] = set()
+        self._has_stopped = False
         self._tool = Tool(self._name, self._publish, effect="idempotent", kind="sink", retries=0, timeout=2 * _PATIENCE)
 
     def mount(self) -> None:
@@ -43,13 +46,32 @@ class Sink:
 
     async def _publish(self, turn: Turn, args: dict[str, Any]) -> None:
         done: asyncio.Future[CallError | None] = asyncio.get_running_loop().create_future()
+        if self._has_stopped:
+            raise self._stopped()
         self._requests.put_nowait((_outgoing(turn.event, args["key"]), done))
-        failure = await done
+        self._unanswered.add(done)
+        try:
+            failure = await done
+        finally:
+            self._unanswered.discard(done)
         if failure:
             raise failure
 
     async def run(self) -> None:
         """The connection lives in this task, since one that a turn opened would count as that turn's work."""
+        try:
+            await self._serve()
+        except anyio.get_cancelled_exc_class():  # a reload ends this task, and then waits for the turn
+            self._has_stopped = True
+            for done in self._unanswered:
+                if not done.done():
+                    done.set_result(self._stopped())
+            raise
+
+    def _stopped(self) -> CallError:
+        return CallError(f"{self._part} has stopped on this worker", retry=True)
+
+    async def _serve(self) -> None:
         while True:
             request = await self._requests.get()
             try:
@@ -89,6 +111,7 @@ def _outgoing(event: Event, key: str) -> Outgoing:
         "source": "quiesce",
         "type": event.subject,
         "time": datetime.fromtimestamp(event.time, UTC).isoformat(),
+        DEPTH: str(event.depth),
     }
     if event.scope:
         attributes["scope"] = event.scope

@@ -4,22 +4,24 @@ One worker at a time reads it, which keeps its order. Who that is, and how far i
 Each batch of events swaps that key, so a worker that has stalled and been replaced can store nothing.
 """
 
-import secrets
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import anyio
 import msgspec
 
-from quiesce import Kernel, LedgerError, Plugin, Transaction, admin
+from quiesce import InvalidInput, Kernel, LedgerError, Plugin, Transaction, admin
 from quiesce.contracts.sources import Broker, BrokerMessage, Endpoint, Reader
-from quiesce.lowlevel import admit, digest, segment
+from quiesce.lowlevel import Arrival, admit, digest, segment
 
-from ._arrivals import arrival_of
+from ._arrivals import arrival_of, unreadable
+from ._order import Held, hold, release
 from ._settings import SourceSection
 from ._trouble import describe
 
-_BATCH = 200
+_BATCH = 500
+_BATCH_BYTES = 4 << 20  # of messages in one commit
 _STANDBY_POLL = 1.0
 _LOOK_EVERY = 5.0  # at the lag, and at whether this worker is still the reader
 _FIRST_PAUSE = 0.25
@@ -33,6 +35,7 @@ class _Progress(msgspec.Struct, frozen=True):
     batches: int = 0
     topic: str = ""  # that the positions are of
     positions: dict[str, str] = {}
+    held: list[Held] = []  # until they are in order
 
 
 class Source:
@@ -47,6 +50,7 @@ class Source:
         self._progress = _Progress()
         self._lag: int | None = None
         self._pause = _FIRST_PAUSE
+        self._listened = 0.0  # seconds spent fetching, in this term
 
     async def lag(self) -> int | None:
         return self._lag
@@ -85,7 +89,10 @@ class Source:
                 return False
         topic = self._endpoint.topic
         positions = stored.positions if stored.topic == topic else {}
-        self._progress = _Progress(me, secrets.token_hex(8), 0, topic, positions)
+        term = digest(f"{stored.term} {me} {self._kernel.clock()}".encode())
+        held = [msgspec.structs.replace(each, since=0.0) for each in stored.held]
+        self._listened = 0.0
+        self._progress = _Progress(worker=me, term=term, topic=topic, positions=positions, held=held)
         state.put(self._key, self._progress)
         return True
 
@@ -108,11 +115,14 @@ class Source:
             room = room or await self._room()
             if not room:
                 continue
+            began = anyio.current_time()
             with anyio.fail_after(_PATIENCE):
                 messages = await reader.fetch(min(room, _BATCH))
-            if messages:
-                if not await self._store(messages):
+            self._listened += anyio.current_time() - began
+            for part in _in_parts(messages):
+                if not await self._store(part):
                     return
+            if messages:
                 with anyio.fail_after(_PATIENCE):
                     await reader.acknowledge(messages)
                 room = max(room - len(messages), 0)
@@ -130,15 +140,50 @@ class Source:
         return 0
 
     async def _store(self, messages: Sequence[BrokerMessage]) -> bool:
-        held = self._progress
+        before = self._progress
         now = self._kernel.clock()
         arrivals = []
-        positions = dict(held.positions)
+        positions = dict(before.positions)
         for number, message in enumerate(messages):
-            fallback_id = "" if message.id else digest(f"{held.term} {held.batches} {number}".encode())
+            fallback_id = "" if message.id else digest(f"{before.term} {before.batches} {number}".encode())
             arrivals.append(arrival_of(message, self._section, now, fallback_id))
             if message.position:
                 partition, position = message.position
                 positions[partition] = position
-        self._progress = msgspec.structs.replace(held, batches=held.batches + 1, positions=positions)
-        return await admit(self._kernel, arrivals, key=self._key, held=held, becomes=self._progress)
+        arrivals, held = self._put_in_order(arrivals)
+        if not (messages or arrivals):
+            return True
+        self._progress = msgspec.structs.replace(before, batches=before.batches + 1, positions=positions, held=held)
+        return await admit(self._kernel, arrivals, key=self._key, held=before, becomes=self._progress)
+
+    def _put_in_order(self, arrivals: list[Arrival]) -> tuple[list[Arrival], list[Held]]:
+        """Those to store now, and those to hold."""
+        section = self._section
+        held = [*self._progress.held]
+        if not section.order:
+            left_over, _ = release(held, math.inf)  # from when it had one
+            return left_over + arrivals, []
+        dead = []
+        for arrival in arrivals:
+            if arrival.problem:
+                dead.append(arrival)
+                continue
+            try:
+                held.append(hold(arrival, section, self._listened))
+            except InvalidInput as error:
+                dead.append(unreadable(arrival, section, error))
+        due, held = release(held, self._listened - section.order_wait)
+        return dead + due, held
+
+
+def _in_parts(messages: Sequence[BrokerMessage]) -> Iterator[Sequence[BrokerMessage]]:
+    """Each small enough for one commit. There is always one, even if it is empty."""
+    start = 0
+    size = 0
+    for index, message in enumerate(messages):
+        size += len(message.payload)
+        if size > _BATCH_BYTES and index > start:
+            yield messages[start:index]
+            start = index
+            size = len(message.payload)
+    yield messages[start:]
