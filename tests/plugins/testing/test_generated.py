@@ -7,6 +7,7 @@ import pytest
 
 from quiesce._edge import _commit
 from quiesce._storage import _session
+from quiesce._triggers import _intake
 from quiesce.admin import _backup, _erasure, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.testing import _generated
@@ -14,6 +15,7 @@ from quiesce.testing._generated import PARTS, generated_applications
 from quiesce.testing._plans import Plan, draw_plan
 from quiesce_plugins.control.limits import _queues
 from quiesce_plugins.ops.retention import _sweep
+from quiesce_plugins.sources.brokers import _sink, _source
 from quiesce_plugins.tools.stores import _finding
 from tests.kernel.testing.test_invariants import plant, spare_the_children
 
@@ -84,7 +86,27 @@ async def remove_whatever_is_old(real, self, status, before, **options):
     return {}
 
 
+async def keep_the_repeats(real, runtime, arrivals):
+    return arrivals
+
+
+def lose_the_last_of_a_batch(real, self, arrivals):
+    return real(self, arrivals[:-1])
+
+
+def hold_none_back(real, self, arrivals):
+    return arrivals, []
+
+
+def pass_over_a_failure(real, request, failure):
+    real(request, None)
+
+
 PLANTED = {
+    "a source repeats": ("sources", "Brokers", [(_intake, "_without_repeats", keep_the_repeats)]),
+    "a source loses": ("sources", "Brokers", [(_source.Source, "_put_in_order", lose_the_last_of_a_batch)]),
+    "a source ignores its order": ("sources", "Brokers", [(_source.Source, "_put_in_order", hold_none_back)]),
+    "a sink loses": ("sinks", "Brokers", [(_sink, "_answer", pass_over_a_failure)]),
     "a query loses a row": ("queries", "Rows", [(_finding.IndexSearch, "rows", lose_a_row)]),
     "pages lose ties": ("pages", "Rows", [(_finding.IndexSearch, "rows", lose_the_ties_of_later_pages)]),
     "a cancel spares children": ("stopped", "Stopping Families", [(_commit, "cancel_family", spare_the_children)]),
@@ -116,6 +138,7 @@ PLANTED = {
 }
 # To save time, the plans keep only the steps that the planted bugs need.
 STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
+STEPS |= {"send_to_the_broker", "upset_the_broker"}
 
 
 @pytest.mark.parametrize("name", PLANTED)

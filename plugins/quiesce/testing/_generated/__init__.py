@@ -17,6 +17,7 @@ from .._outsiders import Deploys
 from .._stories import Stories
 from .._story import LEASE
 from .._trouble import Crashes, Time
+from ._brokers import Brokers
 from ._children import Families
 from ._conversations import Talk
 from ._deploys import CheckedDeploys
@@ -32,7 +33,7 @@ from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers,
+    Talk, Timers, Brokers,
 ]  # fmt: skip
 _ON_DISK = 0.1  # of the applications that erase
 
