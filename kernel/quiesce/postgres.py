@@ -3,7 +3,8 @@
 Each try opens a transaction and takes a lock that is the call's own. Under it, the try looks for the call's receipt,
 and checks that its worker still has the session. Only then does it run the tool, and it inserts the receipt before it
 commits. So a commit whose answer was lost is found by the next try, in any worker. And once a try has rolled back, no
-earlier one can still commit: it would need the lock, and would then find that its session has been taken.
+earlier one can still commit: it would need the lock, and would then find that its session has been taken. The server
+refuses any commit that comes before the receipt, such as the tool's own.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import functools
 import inspect
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import Context
 from typing import Any, Literal, overload
 
@@ -98,6 +99,7 @@ class _Call:
             raise Permanent(f'"{name}" is transactional, so it needs a url that starts with postgresql://')
         self._database = self._runtime.app_database
         self._begin = begin or self._database.begin
+        self._is_sure_to_commit = begin is None
         self._timeout = timeout
         self._key = RECEIPT + frame.id
         self._runs = 0
@@ -114,6 +116,9 @@ class _Call:
                 if self._is_final(error):
                     raise
                 logger.warning('the transaction of "%s" will be tried again: %s', self._frame.name, describe(error))
+            except BaseException:  # such as the tool's SystemExit
+                self._frame.is_rolled_back = self._stage == "running"
+                raise
             time.sleep(pause)
             pause = min(2 * pause + 0.05, 2.0)
 
@@ -137,6 +142,7 @@ class _Call:
             self._database.lock(connection, self._key, self._timeout)
             stored, has_session = self._look()
             if stored is not None:
+                self._database.keep(connection, self._key, None)
                 return _json.decode(_json.decode(stored, Receipt).result)
             self._stage = "running"
             if not has_session:
@@ -153,7 +159,18 @@ class _Call:
             self._stage = "committing"
         if self._stage != "committing":  # the transaction has swallowed an exception, as psycopg's does a `Rollback`
             raise CallError(f'"{self._frame.name}" rolled its transaction back')
+        if not self._is_sure_to_commit:
+            self._check_committed()
         return result
+
+    def _check_committed(self) -> None:
+        """SQLAlchemy's `engine.connect` and `Session` look like its `begin`, and roll back without a word."""
+        with suppress(CallError):  # the call was cancelled meanwhile
+            if self._look()[0] is None:
+                raise Permanent(
+                    f'"{self._frame.name}" has done nothing, since its begin= does not commit as its block ends. '
+                    "With SQLAlchemy, give it engine.begin, or the begin of a sessionmaker."
+                )
 
     def _staged(self) -> Mark:
         return msgspec.structs.replace(self._frame.mark(), step_counts={})

@@ -70,10 +70,13 @@ class AppDatabase(Protocol):
         """A connection in a transaction, which commits as the block ends. This and the rest are for threads."""
 
     def lock(self, connection: Any, receipt: str, timeout: float) -> None:
-        """Wait until no other transaction has this lock. It lasts until the transaction ends or stalls for so long."""
+        """Wait until no other transaction has this lock. It lasts until the transaction ends or stalls for so long.
 
-    def keep(self, connection: Any, receipt: str, value: bytes) -> None:
-        """Insert the key that the transaction has locked."""
+        From now until `keep`, a commit fails.
+        """
+
+    def keep(self, connection: Any, receipt: str, value: bytes | None) -> None:
+        """Insert any value under the key that the transaction has locked, and let it commit."""
 
     def is_passing(self, error: BaseException) -> bool:
         """Whether a new transaction may well succeed, as after a deadlock or a lost connection."""

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import psycopg
+from psycopg.rows import tuple_row
 from psycopg_pool import ConnectionPool
 
 from ..._values._errors import InvalidInput
@@ -49,6 +50,7 @@ class PostgresApp:
                 options |= self._server.options
                 self._pool = ConnectionPool(kwargs=options, min_size=0, max_size=_MOST_CONNECTIONS, open=True)
         with self._pool.connection(self._server.timeout) as connection, connection.transaction():
+            connection.row_factory = tuple_row  # an earlier tool may have set another
             yield connection
 
     def lock(self, connection: Any, receipt: str, timeout: float) -> None:
@@ -58,10 +60,9 @@ class PostgresApp:
             if _TIMED_OUT.isdisjoint(map(_state_of, _causes(error))):
                 raise
             raise psycopg.OperationalError("an earlier try of this call is still in its transaction") from None
-        self._call(connection, "_keep_receipt", receipt, None)  # it fails if each statement commits by itself
 
-    def keep(self, connection: Any, receipt: str, value: bytes) -> None:
-        self._call(connection, "_keep_receipt", receipt, value.decode())
+    def keep(self, connection: Any, receipt: str, value: bytes | None) -> None:
+        self._call(connection, "_keep_receipt", receipt, value.decode() if value else None)
 
     def is_passing(self, error: BaseException) -> bool:
         for cause in _causes(error):

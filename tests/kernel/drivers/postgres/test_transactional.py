@@ -7,6 +7,7 @@ import anyio
 import psycopg
 import pytest
 import sqlalchemy
+import sqlalchemy.orm
 
 from quiesce import CallError, Failed, PluginError, Turn, admin, handler
 from quiesce._kernel import core_of
@@ -24,6 +25,9 @@ class Shop:
         self.table = config["postgres"]["schema"] + "_refunds"
         self.insert = f"INSERT INTO {self.table} VALUES (1)"
         query(self.url, f"CREATE TABLE {self.table} (id integer)")
+
+    def engine(self):
+        return sqlalchemy.create_engine(self.url.replace(":", "+psycopg:", 1), poolclass=sqlalchemy.NullPool)
 
     def refunds(self):
         return len(query(self.url, f"SELECT FROM {self.table}"))
@@ -99,17 +103,59 @@ async def test_it_runs_once_it_has_been_approved(shop):
 
 
 async def test_it_takes_a_transaction_of_sqlalchemy(shop):
-    engine = sqlalchemy.create_engine(shop.url.replace(":", "+psycopg:", 1), poolclass=sqlalchemy.NullPool)
-
-    @transactional(begin=engine.begin)
+    @transactional(begin=shop.engine().begin)
     def refund(connection: sqlalchemy.Connection) -> int:
         return connection.execute(sqlalchemy.text(shop.insert)).rowcount
 
     assert (await shop.outcome(refund), shop.refunds(), shop.receipts()) == (1, 1, 1)
 
 
+@pytest.mark.parametrize("kind", ["Connection", "Session"])
+async def test_a_begin_that_never_commits_is_no_success(shop, kind):
+    @transactional(begin=shop.engine().connect if kind == "Connection" else sqlalchemy.orm.sessionmaker(shop.engine()))
+    def refund(connection):
+        connection.execute(sqlalchemy.text(shop.insert))
+
+    async with shop.kernel(refund) as kernel:
+        assert "does not commit" in (await kernel.run("call", {"tool": "refund"})).error
+        assert (await kernel.run("test.work")).result == "error"
+    assert shop.refunds() == 0
+
+
+async def test_the_server_refuses_a_commit_of_the_tools_own(shop):
+    @transactional(begin=sqlalchemy.orm.sessionmaker(shop.engine()).begin)
+    def refund(connection):
+        connection.execute(sqlalchemy.text(shop.insert))
+        connection.commit()
+
+    assert (await shop.outcome(refund), shop.refunds()) == ("error", 0)
+
+
+async def test_it_may_use_savepoints_and_check_its_constraints_early(shop):
+    @transactional
+    def refund(connection):
+        with connection.transaction(force_rollback=True):
+            connection.execute(shop.insert)
+        connection.execute(f"{shop.insert}; SET CONSTRAINTS ALL IMMEDIATE")
+        return "done"
+
+    assert (await shop.outcome(refund), shop.refunds()) == ("done", 1)
+
+
+async def test_a_row_factory_does_not_pass_to_the_next_call(shop):
+    @transactional
+    def refund(connection):
+        row = connection.execute("SELECT 1 AS one").fetchone()
+        connection.row_factory = psycopg.rows.dict_row
+        return row
+
+    async with shop.kernel(refund) as kernel:
+        assert [(await kernel.run("test.work")).result for _ in range(4)] == [[1]] * 4
+
+
 @pytest.mark.parametrize(
-    "fault", ["raises", "is always cut off", "fails at the commit", "stages", "has no JSON", "is slow"]
+    "fault",
+    ["raises", "exits", "commits", "is always cut off", "fails at the commit", "stages", "has no JSON", "is slow"],
 )
 async def test_a_failure_is_certain_and_leaves_nothing(shop, fault):
     query(shop.url, f"ALTER TABLE {shop.table} ADD UNIQUE (id) DEFERRABLE INITIALLY DEFERRED")
@@ -120,6 +166,10 @@ async def test_a_failure_is_certain_and_leaves_nothing(shop, fault):
         match fault:
             case "raises":
                 raise ValueError
+            case "exits":
+                raise SystemExit
+            case "commits":
+                connection.execute("COMMIT")
             case "is always cut off":
                 cut(connection)
             case "fails at the commit":
@@ -241,7 +291,7 @@ async def test_a_wrong_use_is_named(shop):
 
     @transactional(name="refund")
     def committing(connection):
-        connection.execute(f"{shop.insert}; COMMIT")
+        connection.execute(f"ROLLBACK; {shop.insert}; COMMIT")
 
     assert (await shop.outcome(with_no_transaction), shop.refunds()) == ("error", 0)
     assert (await shop.outcome(committing), shop.refunds()) == ("outcome_unknown", 1)

@@ -74,7 +74,15 @@ BEGIN
     RETURN turn;
 END $$;
 
+CREATE FUNCTION _refuse_commit() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'a transactional tool must run in one transaction, which it does not commit itself'
+    USING ERRCODE = 'invalid_transaction_termination';
+END $$;
+
 -- Waits for any other transaction of the same call. If that one's worker has frozen, the server ends it after `patience`.
+-- The server runs a held cursor's query as it commits, so nothing can commit until `_keep_receipt` has closed this one.
+-- A deferred trigger would do the same, but would also fire at a tool's SET CONSTRAINTS ALL IMMEDIATE.
 CREATE FUNCTION _lock_call(ledger text, receipt text, patience text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER @SETTINGS@ AS $$
 BEGIN
@@ -82,14 +90,16 @@ BEGIN
     PERFORM set_config('idle_in_transaction_session_timeout', patience, true);
     PERFORM pg_advisory_xact_lock(hashtextextended(receipt, 'meta'::regclass::bigint));
     PERFORM set_config('statement_timeout', patience, true), set_config('quiesce.call', receipt, true);
+    EXECUTE 'DECLARE quiesce_call NO SCROLL CURSOR WITH HOLD FOR SELECT _refuse_commit()';
 END $$;
 
--- Fails unless this is still the transaction that took the call's lock. Then it stores any result.
+-- Fails unless this is still the transaction that took the call's lock. Then it stores any result, and lets it commit.
 CREATE FUNCTION _keep_receipt(receipt text, result text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER @SETTINGS@ AS $$
 BEGIN
     IF receipt IS DISTINCT FROM current_setting('quiesce.call', true) OR receipt NOT LIKE 'receipt/%' THEN
         RAISE 'a transactional tool must run in one transaction, which it does not end itself' USING ERRCODE = 'QU001';
     END IF;
+    EXECUTE 'CLOSE quiesce_call';
     IF result IS NOT NULL THEN
         INSERT INTO keys VALUES (receipt, 1, convert_to(result, 'UTF8'));
     END IF;
