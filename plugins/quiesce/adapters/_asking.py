@@ -13,7 +13,29 @@ from quiesce.shared.backends import SAFETY_STOPS, estimate_usage
 
 from ._dialect import Dialect, M, Translator
 
-_CUT_SHORT = ("length", "max_tokens", "incomplete", "error", "context_exceeded", "model_context_window_exceeded")
+_CUT_SHORT = (
+    "length",
+    "max_tokens",
+    "incomplete",
+    "error",
+    "context_exceeded",
+    "model_length",  # Mistral
+    # Anthropic
+    "model_context_window_exceeded",
+    "schema_enforcement_failed",
+    "server_timeout",
+    # Gemini
+    "continuation",
+    "image_other",
+    "language",
+    "malformed_function_call",
+    "malformed_response",
+    "missing_thought_signature",
+    "no_image",
+    "other",
+    "too_many_tool_calls",
+    "unexpected_tool_call",
+)
 
 
 class Billed(NamedTuple):

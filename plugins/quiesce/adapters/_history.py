@@ -21,6 +21,12 @@ class Change(msgspec.Struct, omit_defaults=True):
 
     keep: int | None = None  # how many earlier messages stand, if the framework has rewritten the rest
     state: dict[str, Any] = {}
+    dropped: int | None = None  # how many those were. Unlike `keep`, it stays true when retention removes old turns.
+
+    def standing(self, earlier: int) -> int:
+        if self.keep and self.dropped is not None:
+            return max(earlier - self.dropped, 0)
+        return earlier if self.keep is None else self.keep
 
 
 class _Dumped(msgspec.Struct):
@@ -85,9 +91,9 @@ class History(Generic[M]):
             extend(said, record.log, compactions=False, retracted=False)
             added = self._dialect.dump(from_ours(self._dialect, said))
         else:
-            if change.keep is not None:
-                stored.size -= sum(map(len, stored.messages[change.keep :]))
-                del stored.messages[change.keep :]
+            standing = change.standing(len(stored.messages))
+            stored.size -= sum(map(len, stored.messages[standing:]))
+            del stored.messages[standing:]
             added = [entry.data for entry in record.log if entry.kind == self._added]
             for key, value in change.state.items():
                 stored.size -= len(stored.state.get(key, b""))
@@ -99,10 +105,11 @@ class History(Generic[M]):
 
     async def save(self, messages: list[M], state: dict[str, Any]) -> None:
         keep, added = self._difference(messages)
+        dropped = None if keep is None else len(self.messages) - keep
         changed = {key: value for key, value in state.items() if key not in self.state or self.state[key] != value}
 
         async def dump(turn: Turn, args: Any) -> _Dumped:
-            return _Dumped(Change(keep, changed), self._dialect.dump(added))
+            return _Dumped(Change(keep, changed, dropped), self._dialect.dump(added))
 
         # As a call, so that hooks keep secrets out of it, and a replay gets the same times and ids.
         tool = Tool("conversation:save", dump, effect="none", kind=STEP_KIND)

@@ -20,6 +20,7 @@ from . import _dependencies
 from ._dialect import Dialect, M
 from ._failures import Failures
 from ._history import History, Stored
+from ._overhearing import overhear_http_clients
 from ._run import Run
 from ._setup import Effect, Setup, service
 from ._transcript import HeldTranscript, Transcript
@@ -62,6 +63,7 @@ def host(adapter: Adapter[Any], name: str, options: Options, dependencies: tuple
     @provide
     def mount(plugin: Plugin) -> Hosted:
         count_imported_frameworks()
+        overhear_http_clients()
         hosted = adapter.survey()
         effects = options.get("effects", {})
         tools = [*options.get("tools", ())]

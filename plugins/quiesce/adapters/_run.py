@@ -5,7 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -30,6 +30,7 @@ from ._dialect import Dialect, M, Translator, from_ours
 from ._failures import REFUSED, Failures, describe, is_told_by, of_model
 from ._history import History
 from ._outcome import Outcome, pack, unpack
+from ._overhearing import Hearing, overhearing
 from ._setup import Setup, service
 from ._transcript import Transcript
 
@@ -106,10 +107,13 @@ class Run(Generic[M]):
         return current[0] if current and not is_counted() else None
 
     @contextmanager
-    def entered(self, turn: Turn | None) -> Iterator[None]:
+    def entered(self, turn: Turn | None, hearing: Hearing | None = None) -> Iterator[None]:
+        if turn and hearing is None:
+            hearing = Hearing(partial(self._count, turn))
         token = _current.set((self, turn) if turn else None)
         try:
-            yield
+            with overhearing(hearing):
+                yield
         finally:
             _current.reset(token)
 
@@ -144,8 +148,9 @@ class Run(Generic[M]):
 
     def count(self, billed: Billed) -> None:
         """Count and price a request that can be no call of the turn, as one for embeddings. Any thread may call it."""
-        turn = current_turn()
+        self._count(current_turn(), billed)
 
+    def _count(self, turn: Turn, billed: Billed) -> None:
         def record() -> None:
             meters = service(turn, Meters)
             if meters:
@@ -170,6 +175,7 @@ class Run(Generic[M]):
         sent: list[tuple[Response[H], _Replied]] = []
         raised: list[Exception] = []
         listener = CountingListener(turn)
+        may_stream = self.streams
         key = "aside" if is_nested and turn is self._root else "step"  # a helper takes no step's place
 
         async def run(turn: Turn, final: Request) -> _Replied:
@@ -180,12 +186,16 @@ class Run(Generic[M]):
                 asked = Asking(asking.provider, asking.model, messages, final.instructions, final.tools)
             async with self._metered(turn, final, asking) as listener.meter:
                 listener.written = 0
+                hearing = Hearing(partial(self._count, turn), keeps_reported=True)
                 try:
-                    with self.entered(turn), counted_request():
+                    with self.entered(turn, hearing), counted_request():
                         response = await send(asked, listener)
                 except BaseException as error:
-                    billed = asking.billed_in(error)
-                    if listener.written and not billed:
+                    # The framework tells of whole replies at most. HTTP also shows one that broke off.
+                    billed = max(asking.billed_in(error), hearing.reported(), key=len)
+                    # A reply that is not streamed gives no sign of having begun.
+                    may_have_begun = isinstance(error, asyncio.CancelledError) and not may_stream
+                    if (listener.written or may_have_begun) and not billed:
                         listener.record_usage(**estimate_usage(final, listener.written))
                     await listener.record(billed)
                     if isinstance(error, QuiesceError) or not isinstance(error, Exception):

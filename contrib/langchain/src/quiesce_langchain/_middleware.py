@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from quiesce import Permanent
-from quiesce.adapters import Asking, Outcome, Response, Run
+from quiesce.adapters import Asking, Billed, Outcome, Response, Run
 from quiesce.contracts import outputs
 from quiesce.contracts.messages import Message, ToolResult
 from quiesce.contracts.model import Listener, ToolSpec
@@ -69,8 +69,9 @@ class Durability(AgentMiddleware[Any, Any, Any]):
         specs = [*(self._spec_of(tool) for tool in request.tools if isinstance(tool, BaseTool)), *mounted]
         instructions = str(request.system_message.text) if request.system_message else ""
         answers = _AllBut({spec.name for spec in specs}) if request.response_format else ()
+        paid_before_failing: list[Billed] = []
         asking: Asking[BaseMessage] = Asking(
-            *names_of(request.model), [*request.messages], instructions, specs, answers
+            *names_of(request.model), [*request.messages], instructions, specs, answers, lambda _: paid_before_failing
         )
 
         async def send(final: Asking[BaseMessage], listener: Listener) -> Response[BaseMessage]:
@@ -88,8 +89,7 @@ class Durability(AgentMiddleware[Any, Any, Any]):
                 with counted_request(False):  # middleware after this one may ask a model of another framework
                     response = await handler(request.override(**changes))
             except BaseException:
-                for billed in (*step.others, *step.replies):
-                    run.count(billed)
+                paid_before_failing[:] = [*step.others, *step.replies]
                 raise
             finally:
                 sending.reset(token)

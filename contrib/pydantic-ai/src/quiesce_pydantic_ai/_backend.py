@@ -141,7 +141,8 @@ async def _ask(run: Run[ModelMessage], operation: Operation, sending: Operation,
 
 
 def response_of(asking: Asking[ModelMessage], response: ModelResponse, more: Any, live: Any) -> Response[ModelMessage]:
-    stop = stop_for(response.finish_reason)
+    as_given = (response.provider_details or {}).get("finish_reason")  # Pydantic AI has no word for some
+    stop = stop_for(response.finish_reason, as_given and str(as_given))
     answered_by = response.provider_name or asking.provider, response.model_name or asking.model
     discarded = _billed(response.failed_attempts or ())
     return Response([response], amounts_of(response.usage), more, stop, live, answered_by, discarded)

@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.images import ImageGenerationModel
 from pydantic_ai.messages import ModelMessage, ModelResponse
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.transcription import TranscriptionModel
@@ -71,19 +71,28 @@ class _Journalled(AbstractCapability[Any]):
         run = Run.current(MESSAGES)
         assert run
 
-        def request(messages: list[ModelMessage]) -> Any:
-            return handler(replace(request_context, messages=messages, model=_AlreadyCounted(request_context.model)))
+        model = _AlreadyCounted(request_context.model)
 
-        return await _ask(run, request_context.model, request_context.messages, request)
+        def request(messages: list[ModelMessage]) -> Any:
+            return handler(replace(request_context, messages=messages, model=model))
+
+        def billed(error: BaseException) -> list[Billed]:
+            if model.stream is None:
+                return billed_in(error)
+            return [_billed_so_far(model, request_context.messages, model.stream)]
+
+        return await _ask(run, request_context.model, request_context.messages, request, billed)
 
 
 class _AlreadyCounted(WrapperModel):
     """An agent's stream is opened by the task that reads it, which is outside the call."""
 
+    stream: StreamedResponse | None = None
+
     @asynccontextmanager
     async def request_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with _opened(self.wrapped.request_stream(*args, **kwargs)) as stream:
-            yield stream
+        async with _opened(self.wrapped.request_stream(*args, **kwargs)) as self.stream:
+            yield self.stream
 
 
 @asynccontextmanager
@@ -95,13 +104,17 @@ async def _opened(request: AbstractAsyncContextManager[Any]) -> AsyncIterator[An
 
 
 async def _ask(
-    run: Run[Any], model: Model, messages: list[ModelMessage], request: Callable[[Any], Awaitable[ModelResponse]]
+    run: Run[Any],
+    model: Model,
+    messages: list[ModelMessage],
+    request: Callable[[Any], Awaitable[ModelResponse]],
+    billed: Callable[[BaseException], list[Billed]] = billed_in,
 ) -> ModelResponse:
     async def send(final: Asking[ModelMessage], listener: Listener) -> Response[ModelMessage]:
         reply = await request(final.messages)
         return response_of(final, reply, None, reply)
 
-    asking = Asking(model.system, model.model_name, messages, billed_in=billed_in)
+    asking = Asking(model.system, model.model_name, messages, billed_in=billed)
     response = await run.ask_aside(MESSAGES, asking, send)
     reply = response.live or response.messages[0]
     assert isinstance(reply, ModelResponse)
@@ -136,13 +149,17 @@ def _streamed(request_stream: Any) -> Any:
             try:
                 yield stream
             finally:
-                reply = stream.get()
-                usage = amounts_of(reply.usage)
-                if not reply.usage.output_tokens:
-                    usage = estimated(MESSAGES, messages, [reply])
-                run.count(Billed(model.system, reply.model_name or model.model_name, usage))
+                run.count(_billed_so_far(model, messages, stream))
 
     return stream_in_a_turn
+
+
+def _billed_so_far(model: Model, messages: list[ModelMessage], stream: StreamedResponse) -> Billed:
+    reply = stream.get()
+    usage = amounts_of(reply.usage)
+    if not reply.usage.output_tokens:
+        usage = estimated(MESSAGES, messages, [reply])
+    return Billed(model.system, reply.model_name or model.model_name, usage)
 
 
 def _counted(ask: Any, helped_by: Callable[[Any], Run[Any] | None] = lambda model: Run.helped()) -> Any:

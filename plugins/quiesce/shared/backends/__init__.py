@@ -2,7 +2,7 @@
 
 from ._conversation import Answered, Conversations
 from ._counted import counted_request, is_counted
-from ._estimate import estimate_tokens, estimate_usage
+from ._estimate import estimate_body, estimate_tokens, estimate_usage, tokens_of
 from ._refusals import (
     NO_STATUS,
     SAFETY_STOPS,
@@ -24,6 +24,7 @@ __all__ = [
     "SdkClient",
     "WireTools",
     "counted_request",
+    "estimate_body",
     "estimate_tokens",
     "estimate_usage",
     "is_counted",
@@ -33,5 +34,6 @@ __all__ = [
     "reason_for_refusing",
     "refusal",
     "status_of",
+    "tokens_of",
     "window_filled",
 ]

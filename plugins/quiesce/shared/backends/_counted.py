@@ -1,7 +1,7 @@
 """A mark for the time of a request whose sender counts its tokens.
 
 An adapter counts what any model of a framework is asked in a hosted agent's turn. The mark keeps it from counting a
-request twice, where one model passes it to another or where a backend of ours is built on that framework.
+request twice, where one model passes it to another or to an SDK, or where the model is one of our own backends.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _is_counted = ContextVar("quiesce.counted", default=False)
 
 @contextmanager
 def counted_request(is_counted: bool = True) -> Iterator[None]:
-    """Put it around a request whose usage you record yourself, if it goes through another framework's model.
+    """Put it around a request whose usage you record yourself, in a hosted agent's turn.
 
     With False, it lifts the mark for code of the user's that runs within such a request.
     """

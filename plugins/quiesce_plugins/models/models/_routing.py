@@ -13,6 +13,7 @@ from quiesce import CallError, Turn
 from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
+from quiesce.shared.backends import counted_request
 
 from ._attachments import reply_despite_attachments
 from ._estimate import Estimator, spending_of
@@ -105,10 +106,11 @@ class Lane:
             if self.policy.requests_per_minute or (self._held_until and self._held_until > anyio.current_time()):
                 await self._wait_for_turn()
             try:
-                if turn.context.get(HANDLES_REFUSALS):
-                    reply = await self.model.reply(request, meter)
-                else:
-                    reply = await reply_despite_attachments(self.model, request, meter)
+                with counted_request():  # a hosted agent's tool may be the caller
+                    if turn.context.get(HANDLES_REFUSALS):
+                        reply = await self.model.reply(request, meter)
+                    else:
+                        reply = await reply_despite_attachments(self.model, request, meter)
             except CallError as error:
                 if _is_outage(error):
                     self._back_off(error)

@@ -1,15 +1,12 @@
 """One configured model, and its client."""
 
 import logging
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
-
 from quiesce import CallError
 from quiesce.contracts.model import SAFETY, Listener, Reply, Request
-from quiesce.shared.backends import Conversations, SdkClient, WireTools, read_key
+from quiesce.shared.backends import Conversations, SdkClient, WireTools, estimate_body, read_key, tokens_of
 
 from . import _chat_request, _responses_request
 from ._chat_stream import ChatAssembler
@@ -20,9 +17,6 @@ from ._settings import Settings
 from ._wire import Assembler, Json, Show, StreamFailed, amounts
 
 _NO_KEY = "no-key-is-set"  # the SDK wants one, and local servers do not
-_MEDIA_TOKENS = 1000
-_MEDIA = re.compile(rb'"data:[^";]*;base64,[^"]*"')
-_SIGNED = re.compile(rb'"(encrypted_content|signature|data)":"[^"]{200,}"')
 
 
 class _Api(NamedTuple):
@@ -68,7 +62,7 @@ class OpenAIModel:
                 logging.getLogger("quiesce").warning("%s. Sending the request again, changed to suit.", error)
 
     async def count_tokens(self, request: Request) -> int:
-        return _estimate(self._body(request, self._tools(request)))
+        return estimate_body(self._body(request, self._tools(request)))
 
     def _tools(self, request: Request) -> WireTools:
         return WireTools(request.tools, alias_keys="claude" in self._settings.model.lower())  # behind a gateway
@@ -104,11 +98,4 @@ class OpenAIModel:
 def _estimated_usage(body: Json, assembler: Assembler) -> dict[str, float]:
     """Where the server began a reply and gave no count, so that budgets still hold."""
     began = assembler.written or assembler.ended
-    return amounts(_estimate(body) if began else 0, -(-assembler.written // 4), 0, 0, 0)
-
-
-def _estimate(body: Json) -> int:
-    """Compatible servers cannot count tokens."""
-    prompt = msgspec.json.encode([body[key] for key in ("instructions", "input", "messages", "tools") if key in body])
-    text, media = _MEDIA.subn(b"", prompt)
-    return len(_SIGNED.sub(b"", text)) // 4 + media * _MEDIA_TOKENS
+    return amounts(estimate_body(body) if began else 0, tokens_of(assembler.written), 0, 0, 0)

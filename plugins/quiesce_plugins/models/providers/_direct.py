@@ -19,7 +19,6 @@ from quiesce.contracts.model import Listener, Reply, Request
 from quiesce.shared.backends import (
     Conversations,
     WireTools,
-    counted_request,
     estimate_usage,
     reason_for_refusing,
     window_filled,
@@ -66,11 +65,10 @@ class Direct:
         tools = WireTools(request.tools, alias_keys=True)
         stream: StreamedResponse | None = None
         try:
-            with counted_request():
-                async with self._stream(request, tools) as stream:
-                    async for event in stream:
-                        if not request.isolated:
-                            _show(event, listener)
+            async with self._stream(request, tools) as stream:
+                async for event in stream:
+                    if not request.isolated:
+                        _show(event, listener)
         except Exception as error:
             failure = explain(error, self._settings, self._key_variable())
         else:
