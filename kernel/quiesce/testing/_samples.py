@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from random import Random
 from typing import Any
+from urllib.parse import unquote
 
 _FORMATS = {
     "date": "2026-01-01",
@@ -88,7 +89,12 @@ class Samples:
 
 
 def _referred(root: Mapping[str, Any], reference: str) -> Any:
+    """Follows a JSON Pointer. `referencing` would, but it is not among the kernel's libraries."""
     found: Any = root
-    for part in reference.split("/")[1:]:
-        found = found.get(part, {})
+    for part in unquote(reference).split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        try:
+            found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return {}
     return found
