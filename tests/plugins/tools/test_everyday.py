@@ -121,6 +121,7 @@ async def test_a_page_comes_as_its_main_text():
         "/page": (200, {"content-type": "text/html"}, html),
         "/big": (200, {"content-encoding": "gzip"}, gzip.compress(b"a" * 10**7)),
         "/latin": (200, {"content-type": "text/plain; charset=latin-1"}, b"caf\xe9"),
+        "/windows": (200, {"content-type": "text/csv"}, "café".encode("utf-16")),
         "/image": (200, {"content-type": "image/png"}, ""),
         "/loop": (302, {"location": "/loop"}, ""),
         "/gone": (404, {}, ""),
@@ -132,6 +133,7 @@ async def test_a_page_comes_as_its_main_text():
             big = await call(kernel, "web_fetch", url=f"{url}/big")
             assert big["truncated"] and big["text"] == "a" * 5000
             assert (await call(kernel, "web_fetch", url=f"{url}/latin"))["text"] == "café"
+            assert (await call(kernel, "web_fetch", url=f"{url}/windows"))["text"] == "café"
             for path, problem in [("image", "not text"), ("loop", "redirects"), ("gone", "status 404")]:
                 assert problem in await failure(kernel, "web_fetch", url=f"{url}/{path}")
 

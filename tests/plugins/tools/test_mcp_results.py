@@ -1,5 +1,6 @@
 """What comes back from a server over HTTP, however odd."""
 
+import base64
 import json
 import sys
 from contextlib import asynccontextmanager
@@ -167,3 +168,11 @@ async def test_half_of_a_character_over_stdio_costs_nothing_else(tmp_path):
     server = {"command": sys.executable, "args": [str(tmp_path / "server.py")], "legacy": True, "timeout": 5}
     async with kernel_with(config={"mcp": {"servers": {"up": server}}}) as kernel:
         assert await call(kernel, "up_pay") == MENDED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_in_a_blob_is_read_as_any_other_is(encoding):
+    blob = base64.b64encode("café".encode(encoding)).decode()
+    resource = {"type": "resource", "resource": {"uri": "file:///menu.csv", "mimeType": "text/csv", "blob": blob}}
+    result = types.CallToolResult.model_validate({"content": [resource]})
+    assert for_a_model(result) == "[resource file:///menu.csv]\ncafé"

@@ -14,6 +14,7 @@ import msgspec
 
 from quiesce import CallError, Denied, PluginError, Turn, tool
 from quiesce.contracts.messages import Image
+from quiesce.lowlevel import decode_text
 from quiesce.shared.documents import document, document_type
 
 from ._addresses import is_allowed
@@ -126,7 +127,7 @@ async def _page(url: "URL", response: "Response", most: int) -> Page | Image:
         text = data.decode(response.charset_encoding, "replace") if response.charset_encoding else None
     if "html" in kind:
         text = await anyio.to_thread.run_sync(_main_text, text or data, abandon_on_cancel=True)
-    return Page(str(url), data.decode(errors="replace") if text is None else text, len(body) > most)
+    return Page(str(url), decode_text(data, "replace") if text is None else text, len(body) > most)
 
 
 def _main_text(html: str | bytes) -> str:

@@ -12,6 +12,7 @@ import msgspec
 from mcp import types
 
 from quiesce.contracts.messages import Image, Text
+from quiesce.lowlevel import decode_text
 from quiesce.shared.documents import LARGEST_DOCUMENT, document, document_type
 
 _TEXTUAL = re.compile(r"text/|.*[/+](json|xml|yaml)\b")
@@ -118,5 +119,5 @@ def _part(block: Any) -> Text | Image:
     if kind and 0 < size <= LARGEST_DOCUMENT:
         return document(base64.b64decode(data), kind, name)
     if _TEXTUAL.match(media_type):
-        return Text(base64.b64decode(data).decode(errors="replace"))
+        return Text(decode_text(base64.b64decode(data), "replace"))
     return Text(f"[{media_type} content of about {size} bytes was left out]")
