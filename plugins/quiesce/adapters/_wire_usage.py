@@ -93,11 +93,11 @@ def _amounts(api: Api, model: str, usage: Json) -> dict[str, float]:
         used = extract_usage(reply, provider_id=api.provider, api_flavor=api.flavor).usage
     except (ValueError, LookupError, TypeError):
         return {}
-    read = used.cache_read_tokens or 0
-    written = used.cache_write_tokens or 0
+    read = int(used.cache_read_tokens or 0)
+    written = int(used.cache_write_tokens or 0)
     amounts: dict[str, float] = {
-        "input_tokens": max((used.input_tokens or 0) - read - written, 0),
-        "output_tokens": used.output_tokens or 0,
+        "input_tokens": max(int(used.input_tokens or 0) - read - written, 0),
+        "output_tokens": int(used.output_tokens or 0),
         "cache_read_tokens": read,
         "cache_write_tokens": written,
     }

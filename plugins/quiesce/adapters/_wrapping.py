@@ -13,7 +13,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from quiesce import InvalidInput
+from quiesce import InvalidInput, PluginError
 
 Wrapper = Callable[[Any], Any]  # from a method to the one that takes its place
 
@@ -81,6 +81,9 @@ def count_imported_frameworks() -> None:
 @cache
 def _count(framework: str, adapter: str) -> None:
     if find_spec(adapter):
+        if not find_spec(f"{adapter}._helping"):
+            package = adapter.replace("_", "-")
+            raise PluginError(f"{package} does not fit this quiesce: install it again, from the same version")
         import_module(f"{adapter}._helping").count_every_model()
         return
     warning = "a model of %s that a hosted agent's own code asks is not counted: install %s"

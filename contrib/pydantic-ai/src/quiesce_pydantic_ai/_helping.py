@@ -158,7 +158,8 @@ def _billed_so_far(model: Model, messages: list[ModelMessage], stream: StreamedR
     reply = stream.get()
     usage = amounts_of(reply.usage)
     if not reply.usage.output_tokens:
-        usage = estimated(MESSAGES, messages, [reply])
+        replies: list[ModelMessage] = [reply]
+        usage = estimated(MESSAGES, messages, replies)
     return Billed(model.system, reply.model_name or model.model_name, usage)
 
 
