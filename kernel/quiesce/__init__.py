@@ -8,6 +8,7 @@ from ._loader._host import PluginStatus
 from ._loader._marks import handler, lifespan, on, provide, settings, tool
 from ._loader._plugin import Plugin
 from ._mounts._hook_specs import Call, hookimpl
+from ._mounts._marked import injected
 from ._mounts._mount import Generation, Mount
 from ._mounts._tool import Handler, Tool
 from ._scheduler._stream import Stream
@@ -29,6 +30,7 @@ from ._values._errors import (
 from ._values._event import Event, check_subject
 from ._values._json import convert
 from ._values._records import LogEntry, Tally, TurnRecord, Usage
+from ._values._subject import Subject
 from ._values._trace import Trace
 from ._values._trigger import Trigger
 from ._values._types import json_schema
@@ -37,9 +39,9 @@ from ._values._updates import Committed, Ending, Failed, Output, Started, Update
 __all__ = [
     "Call", "CallError", "Committed", "Config", "Denied", "Diverged", "Ending", "Event", "Failed", "Generation",
     "Handler", "InvalidInput", "Kernel", "LedgerError", "LogEntry", "Mount", "OutcomeUnknown", "Output", "Permanent",
-    "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Tally", "Tool", "Trace",
-    "Transaction", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert", "handler",
-    "hookimpl", "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
+    "Plugin", "PluginError", "PluginStatus", "QuiesceError", "Started", "State", "Stream", "Subject", "Tally", "Tool",
+    "Trace", "Transaction", "Trigger", "Turn", "TurnRecord", "Update", "Usage", "Waiting", "check_subject", "convert",
+    "handler", "hookimpl", "injected", "json_schema", "lifespan", "on", "provide", "settings", "suggest", "tool",
 ]  # fmt: skip
 
 # In a checkout, some subpackages are beside the bundled plugins, in a second folder. A wheel has them all in one.

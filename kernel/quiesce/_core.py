@@ -12,6 +12,7 @@ from ._loader import _source
 from ._loader._host import Host
 from ._loader._roster import Roster, is_blank
 from ._scheduler._control import Action, obey
+from ._scheduler._kept_orders import read_kept_orders
 from ._scheduler._lending import Lender
 from ._scheduler._scheduler import Scheduler
 from ._storage._bus import Driver
@@ -62,6 +63,7 @@ class Core:
         await check_format(self.runtime, upgrade=self.scheduler is not None)
         try:
             if self.role != "client":
+                self.roster.keep(await read_kept_orders(self.runtime.ledger))
                 await self.roster.start(tolerant=self.role == "inspector")
             async with (
                 self.runtime.bus.subscribe(INSISTING, self.runtime.lines.hear),
@@ -196,8 +198,12 @@ class Core:
         self.roster.configured = change.wanted
 
     async def _obey(self, action: Action, name: str) -> None:
+        self.roster.keep(await read_kept_orders(self.runtime.ledger))
         if action == "unload":
-            await self.change([], [self.roster.loaded(name).name])
+            if name in self.roster.kept and name not in self.roster.known():
+                self.roster.available(name, self.host.config)  # it is unloaded already, unless the name is wrong
+            else:
+                await self.change([], [self.roster.loaded(name).name])
             return
         config = self._config_now()
         source = self.roster.loaded(name) if action == "reload" else self.roster.available(name, config)

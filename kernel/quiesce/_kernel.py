@@ -14,6 +14,7 @@ import msgspec
 from ._core import Core, Role, connect
 from ._loader import _source
 from ._loader._host import PluginStatus
+from ._mounts._marked import handler_name
 from ._mounts._mount import Generation
 from ._mounts._tool import Tool
 from ._scheduler._collector import pace
@@ -37,6 +38,7 @@ from ._values._decoding import decode_event
 from ._values._errors import InvalidInput, QuiesceError
 from ._values._event import Event, check_subject, snapshot
 from ._values._records import ACCEPTED, EVENTS, LIVE, NULL, SESSION, Delivery, TurnRecord
+from ._values._subject import Subject
 from ._values._trigger import check_priority
 from ._values._updates import RECAPPED, Ending, Update
 
@@ -121,8 +123,8 @@ class Kernel:
 
     async def emit(
         self,
-        subject: str,
-        data: Any = None,
+        subject: str | Subject[T],
+        data: T | None = None,
         *,
         id: str | None = None,
         headers: Mapping[str, str] | None = None,
@@ -132,6 +134,8 @@ class Kernel:
 
         With the app's `connection` to the ledger's PostgreSQL database, it is stored if that transaction commits.
         """
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
         runtime = self._runtime
         checked_headers = _json.convert(dict(headers or {}), dict[str, str])
         _json.encode(checked_headers, "the event's headers")
@@ -148,8 +152,12 @@ class Kernel:
             await self._core.post(connection, None, id, event)
         return event.id
 
-    async def ask(self, subject: str, data: Any = None, *, headers: Mapping[str, str] | None = None) -> Ending:
+    async def ask(
+        self, subject: str | Subject[T], data: T | None = None, *, headers: Mapping[str, str] | None = None
+    ) -> Ending:
         """Emit an event, and wait for the ending that a trigger sends to its `reply` subject."""
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
         runtime = self._runtime
         event = Event(
             check_subject(subject), _json.decode(snapshot(data)), runtime.new_id(), headers={**(headers or {})}
@@ -187,7 +195,7 @@ class Kernel:
 
     async def send(
         self,
-        handler: str,
+        handler: str | Callable[..., Any],
         data: Any = None,
         *,
         session: str | None = None,
@@ -214,7 +222,7 @@ class Kernel:
     @asynccontextmanager
     async def stream(
         self,
-        handler: str,
+        handler: str | Callable[..., Any],
         data: Any = None,
         *,
         session: str | None = None,
@@ -248,7 +256,7 @@ class Kernel:
 
     async def run(
         self,
-        handler: str,
+        handler: str | Callable[..., Any],
         data: Any = None,
         *,
         session: str | None = None,
@@ -276,8 +284,10 @@ class Kernel:
         return self._runtime.new_id()[:12]
 
     def _delivery(
-        self, handler: str, data: Any, scope: str | None, id: str | None, context: Any, priority: int
+        self, handler: Any, data: Any, scope: str | None, id: str | None, context: Any, priority: int
     ) -> Delivery:
+        if callable(handler):
+            handler = handler_name(handler)
         for name, what in ((handler, "a handler"), (scope, "a scope"), (id, "an id")):
             if name is not None:
                 _json.check_name(name, what)

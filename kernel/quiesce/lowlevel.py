@@ -7,6 +7,7 @@ from typing import Any
 from ._kernel import Kernel, core_of
 from ._loader._alone import LonePlugin
 from ._loader._elsewhere import StandIn
+from ._mounts._marked import handler_name
 from ._mounts._table import write_result
 from ._remote._far import FarEnd
 from ._remote._faults import pack_error, unpack_error
@@ -36,9 +37,9 @@ from ._values._trigger import Trigger
 __all__ = [
     "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "StandIn", "admit", "background", "canonical_json",
     "check_context", "check_name", "check_same", "check_template", "copy_json", "copy_json_object", "decode_json",
-    "decode_text", "digest", "dump_json", "entry_points", "index_key", "is_quiesce_file", "is_too_deep", "pack_error",
-    "read_payload", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn", "unpack_error",
-    "well_formed", "write_result",
+    "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_quiesce_file", "is_too_deep",
+    "pack_error", "read_payload", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn",
+    "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 

@@ -117,7 +117,7 @@ class _Call:
                     raise
                 logger.warning('the transaction of "%s" will be tried again: %s', self._frame.name, describe(error))
             except BaseException:  # such as the tool's SystemExit
-                self._frame.is_rolled_back = self._stage == "running"
+                self._frame.is_rolled_back = self._is_in_the_tool()
                 raise
             time.sleep(pause)
             pause = min(2 * pause + 0.05, 2.0)
@@ -136,6 +136,9 @@ class _Call:
             self._frame.is_rolled_back = True
             return True
         return self._is_given_up()  # or the next try shows whether the commit landed
+
+    def _is_in_the_tool(self) -> bool:
+        return self._stage == "running"
 
     def _try(self, body: Callable[[Any], Any]) -> Any:
         with self._begin() as connection:

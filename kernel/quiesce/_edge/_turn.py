@@ -1,12 +1,13 @@
 """The turn, as handlers, tools and hooks use it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import msgspec
 
+from .._mounts._marked import call_by_function, call_by_name, handler_name
 from .._mounts._mount import Generation
 from .._storage._session import read_turns
 from .._storage._state import check_key
@@ -16,8 +17,10 @@ from .._values._errors import Diverged, InvalidInput, suggest
 from .._values._event import Event, check_subject, snapshot
 from .._values._identity import identities
 from .._values._records import ID, NOW, READ, UNDO, LogEntry, TurnRecord, Usage
+from .._values._subject import Subject
 from .._values._updates import Output
 from . import _waits
+from ._children import run_child
 from ._frame import Frame
 from ._low_level import LowLevel, checked_reason
 from ._naming import name_observation, name_step
@@ -25,7 +28,9 @@ from ._performing import perform
 from ._sending import Message, send
 from ._state import TurnState
 
+P = ParamSpec("P")
 T = TypeVar("T")
+D = TypeVar("D")
 
 
 class Turn(LowLevel):
@@ -114,20 +119,30 @@ class Turn(LowLevel):
         return step.id
 
     @overload
-    async def call(self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None) -> Any: ...
+    async def call(self, /, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None) -> Any: ...
     @overload
     async def call(
-        self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: type[T]
+        self, /, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: type[T]
     ) -> T: ...
-    async def call(
-        self, name: str, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: Any = Any
-    ) -> Any:
-        """Call a tool or raise `CallError`. A `key` names the call in the journal in place of its arguments."""
+    @overload
+    async def call(self, tool: Callable[P, Awaitable[T]], /, *args: P.args, **keywords: P.kwargs) -> T: ...
+    @overload
+    async def call(self, tool: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> T: ...
+    async def call(self, /, *given: Any, **keywords: Any) -> Any:
+        """Call a tool or raise `CallError`: `call(refund, order, euros=5)`, or `call("refund", {...})`.
+
+        With the function, the result has the type that it declares. With a name it is plain data unless `type` is
+        given, and a `key` names the call in the journal in place of its arguments.
+        """
+        read = call_by_function if given and callable(given[0]) else call_by_name
+        name, args, key, type = read(*given, **keywords)
         result = await self._caller.call(self._frame, self.context, name, {} if args is None else args, key)
         return _json.decode(result, type, f'the result of "{name}"')
 
-    def emit(self, subject: str, data: Any = None) -> None:
+    def emit(self, subject: str | Subject[T], data: T | None = None) -> None:
         """Stage an event. It is published at the edge."""
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
         self._attempt.flight.check_open(self._frame)
         self._frame.events.append(Event(check_subject(subject), snapshot(data)))
 
@@ -184,10 +199,10 @@ class Turn(LowLevel):
 
     async def send(
         self,
-        subject: str,
-        data: Any = None,
+        subject: str | Subject[T],
+        data: T | None = None,
         *,
-        handler: str | None = None,
+        handler: str | Callable[..., Any] | None = None,
         session: str | None = None,
         reply_key: str | None = None,
         key: str | None = None,
@@ -201,8 +216,32 @@ class Turn(LowLevel):
         """
         if handler is None and (session or reply_key):
             raise InvalidInput("send() needs a handler to go with session or reply_key")
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
+        if callable(handler):
+            handler = handler_name(handler)
         message = Message(check_subject(subject), data, handler, session, reply_key, key, optional)
         return await send(self._attempt, self._frame, self.context, message)
+
+    @overload
+    async def run(
+        self,
+        handler: Callable[Concatenate["Turn", Event[D], ...], Awaitable[T]],
+        data: D,
+        *,
+        session: str | None = None,
+    ) -> T: ...
+    @overload
+    async def run(
+        self, handler: Callable[Concatenate[Event[D], ...], Awaitable[T]], data: D, *, session: str | None = None
+    ) -> T: ...
+    @overload
+    async def run(
+        self, handler: Callable[["Turn"], Awaitable[T]] | Callable[[], Awaitable[T]], *, session: str | None = None
+    ) -> T: ...
+    async def run(self, handler: Callable[..., Any], data: Any = None, *, session: str | None = None) -> Any:
+        """Start a child turn, in `session` or a new one, and wait for its result. If it fails, raise `CallError`."""
+        return await run_child(self, handler, data, session)
 
     async def wait(
         self, key: str, *, timeout: float | None = None, type: Any = Any, reason: tuple[str, str] = ("key", "")
@@ -219,13 +258,19 @@ class Turn(LowLevel):
         """Park the turn for a time, which counts from the first attempt. Its session's later turns wait too."""
         await _waits.sleep(self._attempt, self._frame, seconds_to_sleep(seconds))
 
-    def undo(self, name: str, args: Mapping[str, Any] | None = None) -> None:
+    @overload
+    def undo(self, /, name: str, args: Mapping[str, Any] | None = None) -> None: ...
+    @overload
+    def undo(self, tool: Callable[P, Any], /, *args: P.args, **keywords: P.kwargs) -> None: ...
+    def undo(self, /, *given: Any, **keywords: Any) -> None:
         """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""
+        read = call_by_function if given and callable(given[0]) else call_by_name
+        name, args, _, _ = read(*given, **keywords)
         attempt = self._attempt
-        given = {"tool": _json.check_name(name, "the name of a tool"), "args": args or {}}
+        written = {"tool": _json.check_name(name, "the name of a tool"), "args": args or {}}
         args = _json.copy_object({} if args is None else args, "the argument object")
         attempt.flight.check_open(self._frame)
-        calls = identities(given, {"tool": name, "args": args})
+        calls = identities(written, {"tool": name, "args": args})
         step = name_step(attempt, self._frame, UNDO, attempt.replay.identity_of(self._frame, UNDO, calls, {}, None))
         if not attempt.replay.register(self._frame, step.entry(UNDO, result=msgspec.Raw(calls[0]))):
             return

@@ -50,7 +50,8 @@ class LonePlugin:
             settings = self._definition.settings(config)
         offered += [Mount("settings", contract, self._definition.name, value) for contract, value in settings.items()]
         host = _Host(on_change, around_thread)
-        instance = self._instance = Instance(self._definition, self._signatures, host, offered, self._contracts)
+        instance = Instance(self._definition, self._signatures, host, offered, self._contracts, is_configured=True)
+        self._instance = instance
         async with background() as tasks:
             try:
                 if not await instance.start(tasks, _START_DEADLINE):

@@ -7,11 +7,12 @@ from typing import Any
 import anyio
 
 from .._mounts._hook_specs import Specs
+from .._mounts._marked import Kind, Mark, marks_of
 from .._mounts._mount import contract_of
 from .._values._config import Config, fields_of, refuse_unknown, type_info
 from ._elsewhere import StandIn
 from ._inject import Signature, provided_by
-from ._marks import MARKED_HERE, Kind, Mark, marks_of
+from ._marks import MARKED_HERE
 from ._source import Imported, Source
 
 

@@ -3,7 +3,7 @@
 import graphlib
 import importlib
 from collections.abc import Awaitable, Callable, Collection, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Literal, Protocol
 
 import anyio
@@ -23,6 +23,7 @@ from ._definition import Definition
 from ._elsewhere import LOADERS, StandIn, stand_in_for
 from ._inject import Signatures
 from ._instance import Instance
+from ._own_modules import Renewal, is_third_party, note_imports
 from ._plugin import Plugin
 from ._source import Source
 
@@ -51,6 +52,7 @@ class Host:
         self.config = config
         self.plugins: dict[str, Instance] = {}  # in load order, which a reload keeps
         self.failures: dict[str, tuple[Source, str]] = {}
+        self.left_out: Collection[str] = ()  # by an order. The config may still have their sections.
         self._tasks = tasks
         self._supplied = [Mount(kind.__name__, contract_of(kind), "", service) for kind, service in services.items()]
         self._table: MountTable | None = None
@@ -152,7 +154,11 @@ class Host:
             definitions = {name: plugin.definition for name, plugin in self.plugins.items() if name not in unload}
             imported: list[Definition] = []
             importlib.invalidate_caches()
+            renewal = Renewal()
+            third_party = [source for source in load if is_third_party(source)]
             try:
+                if third_party:
+                    load = self._renew(renewal, load, definitions)
                 for source in load:
                     with self._blaming(source, excusable(source, None)):
                         definition = await self._read(source, config or self.config)
@@ -166,8 +172,11 @@ class Host:
                     await vet(_mounts_of(self._next))
             except BaseException:
                 await self._abandon(imported)
+                renewal.undo()
                 raise
             finally:
+                if third_party:
+                    note_imports(third_party)
                 started = self._next
                 self._next = {}
             for name in unload:
@@ -179,6 +188,21 @@ class Host:
                     definition.imported.replaced = self.plugins[definition.name].definition.imported.replaced
             in_load_order = {name: started[name] for name in definitions if name in started}
             await self._publish(in_load_order, config or self.config)
+
+    def _renew(self, renewal: Renewal, load: Collection[Source], running: Mapping[str, Definition]) -> list[Source]:
+        """All that must load, now that some modules may have changed."""
+        third_party = [*filter(is_third_party, load)]
+        is_start = not self.plugins
+        note_imports(third_party, by_application=is_start, just_now=is_start)
+        if is_start:  # an earlier kernel of this process may have imported them
+            with suppress(PluginError):
+                renewal.begin(third_party, [])
+            return [*load]
+        with self._blaming(third_party[0], excused=False):
+            renewed = renewal.begin(
+                third_party, [each.source for each in running.values() if is_third_party(each.source)]
+            )
+        return [*(source for source in load if source not in third_party), *renewed]
 
     async def _read(self, source: Source, config: Config) -> Definition:
         fresh = source.name in self.plugins
@@ -199,8 +223,9 @@ class Host:
         sections = [name for each in definitions.values() for name in each.sections]
         sections += entry_points(LOADERS)
         try:
-            refuse_unknown(config, config.data, [*KernelKeys.__struct_fields__, *sections], "")
-            refuse_unknown(config, keys.plugin, [*definitions, *keys.disabled], "plugin")
+            if not self.left_out:
+                refuse_unknown(config, config.data, [*KernelKeys.__struct_fields__, *sections], "")
+            refuse_unknown(config, keys.plugin, [*definitions, *keys.disabled, *self.left_out], "plugin")
         except InvalidInput as error:
             if not self.failures:
                 raise
@@ -257,7 +282,10 @@ class Host:
             running = self._next.pop(name, None)
             settings = definition.settings(config)
             its_providers = [self._next[other] for other in providers[name] if other in self._next]
+            is_configured = definition.is_configured(config)
             inputs: list[Any] = [settings, its_providers]
+            if contract_of(Plugin) in needs[name]:
+                inputs.append(is_configured)
             if contract_of(Config) in needs[name]:
                 inputs.append(config.data)
             if running and running.inputs == inputs:
@@ -268,7 +296,8 @@ class Host:
             for provider in its_providers:
                 offered += [mount for mount in provider.mounts.values() if mount.contract not in supplied_contracts]
             with self._blaming(definition.source, excusable(definition.source, definition)):
-                await self._start(Instance(definition, signatures[name], self, offered, contracts), inputs)
+                plugin = Instance(definition, signatures[name], self, offered, contracts, is_configured)
+                await self._start(plugin, inputs)
 
     async def _start(self, plugin: Instance, inputs: Any) -> None:
         plugin.inputs = inputs

@@ -11,18 +11,18 @@ from importlib import import_module
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
 
-import anyio.to_thread
 import msgspec.inspect
 
 from .._edge._frame import Frame
 from .._edge._turn import Turn
+from .._mounts._marked import injected, marks_of
 from .._mounts._mount import contract_of
 from .._mounts._tool import Handler, Tool
-from .._storage._waking import awaited_threads, task_owner
+from .._storage._waking import task_owner
 from .._values import _json, _types
 from .._values._errors import PluginError
-from .._values._event import Event
-from ._marks import marks_of
+from .._values._event import Event, matches
+from ._threads import Threads
 
 _AS_JSON = {"mode": "json", "by_alias": True, "warnings": False, "fallback": msgspec.to_builtins}
 AroundThread = Callable[[str], AbstractContextManager[None]]
@@ -42,6 +42,7 @@ class Signature:
         self.hints = hints_of(function)
         self.needs: list[Need] = []
         self.live: dict[str, type] = {}  # the parameters that take the Turn or the Event
+        self.data_type: Any = Any  # as in `Event[Order]`
         self.arguments: dict[str, inspect.Parameter] = {}
         is_tool = any(mark.kind == "tool" for mark in marks_of(function))
         for name, parameter in inspect.signature(function).parameters.items():
@@ -51,11 +52,14 @@ class Signature:
             kind, many = _unwrap(hint)
             is_injected = name in self.hints
             if is_tool:
-                is_injected = contract_of(kind) in contracts or _is_opaque(kind)
+                is_injected = contract_of(kind) in contracts or _is_opaque(kind) or parameter.default is injected
             if name in given:
                 self.arguments[name] = parameter
             elif hint in (Turn, Event):
                 self.live[name] = hint
+            elif typing.get_origin(hint) is Event:
+                self.live[name] = Event
+                [self.data_type] = typing.get_args(hint)
             elif is_injected:
                 self.needs.append(Need(name, contract_of(kind), many))
             else:
@@ -72,6 +76,7 @@ class Signature:
         function = functools.partial(self.function, **services) if services else self.function
         if inspect.iscoroutinefunction(self.function):
             return function
+        threads = Threads(name)
 
         async def in_thread(**arguments: Any) -> Any:
             frame = task_owner.get(None)
@@ -80,20 +85,41 @@ class Signature:
                 with frame.running_in_thread() if isinstance(frame, Frame) else nullcontext(), around(name):
                     return function(**arguments)
 
-            async with awaited_threads():
-                # With a limiter of its own it never waits here. A call queues before its effect is journalled.
-                result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+            result = await threads.run(call)
             return await result if inspect.isawaitable(result) else result
 
         return in_thread
 
     def _live(self, turn: Turn, event: Event) -> dict[str, Any]:
+        if self.data_type is not Any:
+            event = msgspec.structs.replace(event, data=_data_of(event, self.data_type))
         return {name: turn if kind is Turn else event for name, kind in self.live.items()}
 
     def handler(self, services: Mapping[str, Any], around: AroundThread, name: str, **options: Any) -> Handler:
         self.refuse_arguments()
         function = self.bind(services, name, around)
-        return Handler(name, lambda turn, event: function(**self._live(turn, event)), **options)
+        subjects = self._typed_subjects()
+
+        def run(turn: Turn, event: Event) -> Awaitable[Any]:
+            for pattern, data_type in subjects:
+                if matches(pattern, event.subject):
+                    _data_of(event, data_type)
+            return function(**self._live(turn, event))
+
+        return Handler(name, run, data_type=self.data_type, **options)
+
+    def _typed_subjects(self) -> list[tuple[str, Any]]:
+        """Those of its triggers whose type is not checked already as that of its parameter."""
+        triggers = [mark.options for mark in marks_of(self.function) if mark.kind == "trigger"]
+        subjects = [(each["subject"], each["data_type"]) for each in triggers if each["data_type"] is not Any]
+        for kind in [self.data_type, *(data_type for _, data_type in subjects)]:
+            if kind is not Any:
+                _check_usable(kind, self.function.__name__)
+        for subject, data_type in subjects:
+            if not _is_one_of(data_type, self.data_type):
+                taken = f"{self.function.__name__}() takes an Event[{_name_of(self.data_type)}]"
+                raise PluginError(f'{taken}, but the data of "{subject}" is of the type {_name_of(data_type)}')
+        return [(subject, data_type) for subject, data_type in subjects if data_type != self.data_type]
 
     def tool(self, services: Mapping[str, Any], around: AroundThread, name: str | None, **options: Any) -> Tool:
         name = name or self.function.__name__
@@ -165,6 +191,32 @@ class Signature:
 
 
 Signatures = dict[Any, Signature]  # by function
+
+
+def _data_of(event: Event, kind: Any) -> Any:
+    """It is read as JSON, as it was written, so that a date or a strict model comes back."""
+    return _json.decode(_json.dumps(event.data), kind, f'the data of "{event.subject}"')
+
+
+def _check_usable(kind: Any, function: str) -> None:
+    try:
+        _types.json_schema(kind)
+    except (TypeError, RuntimeError) as error:  # the second is Pydantic's
+        raise PluginError(f"the type of the data that {function}() takes cannot be used: {error}") from None
+
+
+def _is_one_of(kind: Any, allowed: Any) -> bool:
+    """By name, since a module that two plugins use may have been imported twice."""
+    members = [allowed]
+    if typing.get_origin(allowed) in (typing.Union, types.UnionType):
+        members += typing.get_args(allowed)
+    return allowed is Any or not {*map(contract_of, members)}.isdisjoint(
+        map(contract_of, getattr(kind, "__mro__", [kind]))
+    )
+
+
+def _name_of(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else repr(kind)
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:

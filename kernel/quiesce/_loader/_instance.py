@@ -10,14 +10,15 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from .._mounts._hooks import Hook, Hooks, bind_hook
+from .._mounts._marked import marks_of, note_handler
 from .._mounts._mount import Mount, contract_of
 from .._storage._runtime import logger
 from .._storage._waking import Latch, background, task_owner
 from .._values._errors import PluginError, locate
+from .._values._subject import check_templates
 from .._values._trigger import Trigger
 from ._definition import Definition, hook_signature
 from ._inject import Need, Signature, Signatures
-from ._marks import marks_of
 from ._plugin import Plugin
 from ._tasks import Tasks
 
@@ -44,7 +45,13 @@ def choose(need: Need, offered: Mapping[str, Any]) -> Any:
 
 class Instance:
     def __init__(
-        self, definition: Definition, signatures: Signatures, host: Host, offered: Iterable[Mount], contracts: set[str]
+        self,
+        definition: Definition,
+        signatures: Signatures,
+        host: Host,
+        offered: Iterable[Mount],
+        contracts: set[str],
+        is_configured: bool,
     ) -> None:
         self.name = definition.name
         self.definition = definition
@@ -57,7 +64,7 @@ class Instance:
         self._signatures = signatures
         self._host = host
         self.tasks = Tasks(self.name, self.published, host.redact)
-        handle = Plugin(self.name, self.mount, self.tasks.spawn, self.tasks.report)
+        handle = Plugin(self.name, is_configured, self.mount, self.tasks.spawn, self.tasks.report)
         self._offered = [*offered, Mount("plugin", contract_of(Plugin), self.name, handle)]
         self._contracts = contracts
         self._ready = Latch()
@@ -121,13 +128,18 @@ class Instance:
             return made
         handler = options.get("name") or f"{self.name}.{function.__name__}"
         made.append(signature.handler(services, around, **{**options, "name": handler}))
-        for fields in triggers:
+        note_handler(function, handler)
+        for marked in triggers:
+            fields = dict(marked)
+            data_type = fields.pop("data_type")
             name = handler
             if fields["name"]:
                 name = fields["name"]
             elif len(triggers) > 1:
                 name = f"{handler}:{fields['subject']}"
-            made.append(Trigger(**{**fields, "name": name, "handler": handler}))
+            trigger = Trigger(**{**fields, "name": name, "handler": handler})
+            check_templates(trigger, signature.data_type if data_type is Any else data_type)
+            made.append(trigger)
         return made
 
     def _hook(self, function: Any) -> Hook:

@@ -3,25 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
+from .._mounts._marked import MARKS, Kind, Mark, marks_of
 from .._values._records import Effect
+from .._values._subject import Subject
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
-Kind = Literal["tool", "handler", "trigger", "provide", "lifespan", "config"]
-_MARKS = "_quiesce_marks"
 MARKED_HERE = "__quiesce_marked__"  # in a module: each mark that its top level and classes made, with what it is on
-
-
-class Mark(NamedTuple):
-    kind: Kind
-    options: dict[str, Any]
-
-
-def marks_of(target: Any) -> tuple[Mark, ...]:
-    found = getattr(target, "__dict__", {}).get(_MARKS) if callable(target) else None
-    return found if isinstance(found, tuple) else ()
 
 
 def _as_function(target: Any) -> Any:
@@ -57,7 +47,7 @@ def _mark(target: Any, kind: Kind, /, **options: Any) -> Any:
         if inspect.ismethod(marked) or not (hasattr(marked, "__dict__") and hasattr(marked, "__name__")):
             marked = _as_function(marked)
         mark = Mark(kind, options)
-        setattr(marked, _MARKS, (mark, *marks_of(marked)))
+        setattr(marked, MARKS, (mark, *marks_of(marked)))
         if not caller.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is not in a function
             caller.f_globals.setdefault(MARKED_HERE, []).append((mark, getattr(marked, "__qualname__", "")))
             if isinstance(marked, functools.partial):
@@ -106,7 +96,7 @@ def handler(
 
 
 def on(
-    subject: str,
+    subject: str | Subject[Any],
     *,
     session: str | None = None,
     scope: str | None = None,
@@ -117,10 +107,15 @@ def on(
     internal: bool = False,
 ) -> Callable[[F], F]:
     """Make a function a handler, with a `Trigger` that sends it the events on a subject pattern."""
+    data_type: Any = Any
+    if isinstance(subject, Subject):
+        data_type = subject.type
+        subject = subject.name
     if not isinstance(subject, str):
         raise TypeError('@on needs a subject, as in @on("orders.*")')
     fields = {"subject": subject, "session": session, "scope": scope, "reply": reply, "options": dict(options or {})}
-    return cast(Callable[[F], F], _mark(None, "trigger", name=name, priority=priority, internal=internal, **fields))
+    mark = _mark(None, "trigger", name=name, priority=priority, internal=internal, data_type=data_type, **fields)
+    return cast(Callable[[F], F], mark)
 
 
 def provide(function: F, /) -> F:

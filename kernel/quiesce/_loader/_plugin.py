@@ -5,16 +5,21 @@ from typing import Any
 
 
 class Plugin:
-    """What a plugin's own functions can ask for by type, to mount things and start tasks while it runs."""
+    """What a plugin's own functions can ask for by type, to mount things and start tasks while it runs.
+
+    An installed plugin loads in every project. `is_configured` says that this one lists it, or has a section for it.
+    """
 
     def __init__(
         self,
         name: str,
+        is_configured: bool,
         mount: Callable[..., Callable[[], None]],
         spawn: Callable[..., None],
         report: Callable[[str, str | None], Awaitable[None]],
     ) -> None:
         self.name = name
+        self.is_configured = is_configured
         self._mount = mount
         self._spawn = spawn
         self._report = report

@@ -12,6 +12,7 @@ from . import _source
 from ._definition import Definition
 from ._elsewhere import sources_elsewhere
 from ._host import Host
+from ._own_modules import files_imported_by
 from ._source import Source
 
 
@@ -24,6 +25,7 @@ class Change(NamedTuple):
 class Roster:
     def __init__(self, host: Host, given: list[Any]) -> None:
         self.configured: dict[str, Source] = {}  # as of the last config that was applied
+        self.kept: dict[str, bool] = {}  # whether to load each, by the orders that the ledger keeps
         self._host = host
         self._given = given
 
@@ -41,9 +43,17 @@ class Roster:
         self.configured = self.wanted(config)
         await self._host.change(self.configured.values(), config=config, excusable=excusable)
 
+    def keep(self, kept: dict[str, bool]) -> None:
+        self.kept = kept
+        self._host.left_out = [name for name, is_loaded in kept.items() if not is_loaded]
+
     def wanted(self, config: Config) -> dict[str, Source]:
+        return {name: source for name, source in self._named(config).items() if self.kept.get(name, True)}
+
+    def _named(self, config: Config) -> dict[str, Source]:
         keys = kernel_keys(config)
-        sources = {source.name: source for source in _source.installed() if source.name not in keys.disabled}
+        disabled = [name for name in keys.disabled if not self.kept.get(name)]
+        sources = {source.name: source for source in _source.installed() if source.name not in disabled}
         for target in [*keys.plugins, *self._given]:
             for source in _source.resolve(target, config.root):
                 other = sources.get(source.name, source)
@@ -73,7 +83,7 @@ class Roster:
     def available(self, name: str, config: Config) -> Source:
         """A plugin that is installed or configured here, perhaps only since the start."""
         look_for_new_packages()
-        found = {source.name: source for source in _source.installed()} | self.wanted(config)
+        found = {source.name: source for source in _source.installed()} | self._named(config)
         if name not in found:
             raise PluginError(f'no plugin "{name}" is installed or in the config here.{suggest(name, found)}')
         return found[name]
@@ -87,7 +97,7 @@ class Roster:
         for name, source in self.known().items():
             if name in self.configured and name not in wanted:
                 unload.append(name)
-            elif not _owns_any(source, paths):
+            elif not _uses_any(source, paths):
                 continue
             elif any(map(is_blank, source.files())):
                 logger.warning(
@@ -103,7 +113,7 @@ class Roster:
     def watched_paths(self) -> list[Path]:
         config = self._host.config
         named = [config.root / entry for entry in kernel_keys(config).plugins]
-        files = [file for source in self.known().values() for file in source.files()]
+        files = [file for source in self.known().values() for file in _files_of(source)]
         return sorted({path.resolve() for path in [config.path, *named, *files] if path and path.exists()})
 
 
@@ -111,8 +121,12 @@ def _is_same_code(one: Source, other: Source) -> bool:
     return not one.loader and (one.path, one.module) == (other.path, other.module)
 
 
-def _owns_any(source: Source, paths: list[Path]) -> bool:
-    return any(path.is_relative_to(file.resolve()) for file in source.files() for path in paths)
+def _files_of(source: Source) -> list[Path]:
+    return [*source.files(), *files_imported_by(source)]
+
+
+def _uses_any(source: Source, paths: list[Path]) -> bool:
+    return any(path.is_relative_to(file.resolve()) for file in _files_of(source) for path in paths)
 
 
 def is_blank(path: Path) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._mounts._marked import RENAMED_MODULE
 from .._values._errors import InvalidInput
 from .._values._installed import entry_points
 
@@ -47,9 +48,8 @@ class Source:
         imported = Imported(name, {})
         if fresh or self.path:
             imported.replaced = _take_modules(name)
-        for old in imported.replaced.values():  # bytecode is keyed by the second, and would hide a quick edit
-            with suppress(OSError, TypeError):
-                os.unlink(getattr(old.__spec__, "cached", None))  # type: ignore[arg-type]
+        for old in imported.replaced.values():
+            forget_bytecode(old)
         shared = name in sys.modules
         bytecode = sys.dont_write_bytecode
         sys.dont_write_bytecode = bytecode or self.path is not None
@@ -76,7 +76,7 @@ class Source:
         with suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(name) if name.isidentifier() else None
         if not (spec and spec.origin and Path(spec.origin) in (self.path, self.path / "__init__.py")):
-            name = "_quiesce_plugin_" + name.replace(".", "_")
+            name = RENAMED_MODULE + name.replace(".", "_")
         if ours:
             _added_folders[name] = folder
         return name
@@ -109,6 +109,12 @@ class Imported:
             sys.path.remove(folder)
 
 
+def forget_bytecode(module: ModuleType) -> None:
+    """It is keyed by the second, and would hide a quick edit."""
+    with suppress(OSError, TypeError):
+        os.unlink(getattr(module.__spec__, "cached", None))  # type: ignore[arg-type]
+
+
 def _take_modules(name: str) -> dict[str, ModuleType]:
     return {key: sys.modules.pop(key) for key in list(sys.modules) if name and (key + ".").startswith(name + ".")}
 
@@ -130,6 +136,9 @@ def installed() -> list[Source]:
 
 def resolve(target: Any, root: Path) -> Iterator[Source]:
     """The plugins that a file, folder, module name or module stands for. A folder that is no package holds many."""
+    if isinstance(target, Source):
+        yield target
+        return
     if not isinstance(target, (str, os.PathLike)):
         yield Source(getattr(target, "__name__", type(target).__name__).rpartition(".")[2], given=target)
         return

@@ -54,13 +54,17 @@ class Tool:
 
 @dataclass(frozen=True, eq=False)
 class Handler:
-    """What a turn runs. `deadline` and `retries` replace the worker's own."""
+    """What a turn runs. `deadline` and `retries` replace the worker's own.
+
+    `data_type` is the type that it takes an event's data for. The templates of its triggers are checked against it.
+    """
 
     name: str
     run: Callable[["Turn", Event], Awaitable[Any]]
     _: KW_ONLY
     deadline: float | None = None
     retries: int | None = None
+    data_type: Any = Any
 
     def __post_init__(self) -> None:
         check_name(self.name, "a handler's name")

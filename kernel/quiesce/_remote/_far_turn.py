@@ -4,15 +4,17 @@ A member that is not awaited cannot wait for the near end to refuse its argument
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import msgspec
 
+from .._edge._children import run_child
 from .._edge._replay import version_id
 from .._edge._turn import Turn, check_latest, check_timeout, seconds_to_sleep
+from .._mounts._marked import call_by_function, call_by_name, handler_name
 from .._mounts._mount import Generation
 from .._mounts._tool import Tool
 from .._storage._state import Writes, check_key
@@ -22,6 +24,7 @@ from .._values._errors import CallError, Diverged, InvalidInput
 from .._values._event import Event, check_subject, snapshot
 from .._values._identity import with_sets_sorted
 from .._values._records import TurnRecord, Usage
+from .._values._subject import Subject
 from .._values._trigger import Trigger
 
 if TYPE_CHECKING:
@@ -92,9 +95,9 @@ class FarTurn:
         self._code.act("version", change=change, latest=int(latest), followed=followed)
         return followed
 
-    async def call(
-        self, name: str | Any, args: Mapping[str, Any] | None = None, *, key: str | None = None, type: Any = Any
-    ) -> Any:
+    async def call(self, /, *given: Any, **keywords: Any) -> Any:
+        read = call_by_function if given and callable(given[0]) else call_by_name
+        name, args, key, type = read(*given, **keywords)
         try:
             plain = _plain_object(args)
         except InvalidInput as error:
@@ -105,12 +108,19 @@ class FarTurn:
     async def invoke(self, tool: Tool, args: Mapping[str, Any], **options: Any) -> Any:
         _refuse("invoke")
 
-    async def send(self, subject: str, data: Any = None, **options: Any) -> str:
+    async def send(self, subject: str | Subject[Any], data: Any = None, **options: Any) -> str:
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
+        if callable(options.get("handler")):
+            options["handler"] = handler_name(options["handler"])
         plain = with_sets_sorted(data, _json.copy(data, "the event's data"))
         id: str = _json.decode(
             await self._code.ask("send", subject=subject, data=plain, context=self._more_context, **options)
         )
         return id
+
+    async def run(self, handler: Callable[..., Any], data: Any = None, *, session: str | None = None) -> Any:
+        return await run_child(self, handler, data, session)
 
     async def wait(
         self, key: str, *, timeout: float | None = None, type: Any = Any, reason: tuple[str, str] = ("key", "")
@@ -128,13 +138,17 @@ class FarTurn:
         turns: list[TurnRecord] = _json.decode(await self._code.ask("history", **span), list[TurnRecord])
         return turns
 
-    def emit(self, subject: str, data: Any = None) -> None:
+    def emit(self, subject: str | Subject[Any], data: Any = None) -> None:
+        if isinstance(subject, Subject):
+            subject = subject.name_for(data)
         self._code.act("emit", subject=check_subject(subject), data=snapshot(data))
 
     def log(self, kind: str, data: Any) -> None:
         self._code.act("log", kind=_json.check_name(kind, "a kind"), data=_json.copy(data, "a log entry"))
 
-    def undo(self, name: str, args: Mapping[str, Any] | None = None) -> None:
+    def undo(self, /, *given: Any, **keywords: Any) -> None:
+        read = call_by_function if given and callable(given[0]) else call_by_name
+        name, args, _, _ = read(*given, **keywords)
         self._code.act("undo", name=_json.check_name(name, "the name of a tool"), args=_plain_object(args))
 
     def deliver(self, trigger: Trigger, event: Event | None = None) -> None:

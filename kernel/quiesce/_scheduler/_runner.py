@@ -19,7 +19,7 @@ from .._storage._journal import Journal
 from .._storage._ledger import Batch, Lease, Wake
 from .._storage._runtime import MAX_BACKOFF, Runtime, logger
 from .._storage._session import Session
-from .._storage._waking import Signal
+from .._storage._waking import POLL, Signal
 from .._values._decoding import UNREADABLE, Unreadable
 from .._values._errors import (
     Cancelled,
@@ -35,13 +35,13 @@ from .._values._errors import (
 from .._values._records import ENDING, Delivery, TurnRecord
 from ._kept import KeptTurns
 from ._retrying import back_off
+from ._suspects import Suspects
 
 # After a slice, a session with more to do goes to the back of the queue. It is short while every slot is busy.
 _SLICE = 1.0
 _SHORT_SLICE = 0.1
 _TURNS_A_SHORT_SLICE = 32
 _REPLAY_DEADLINE = 2.0
-_MAX_TAKEOVERS = 20  # a turn that keeps killing its worker must not do so for ever
 _LONGEST_STAY = 1.0
 
 
@@ -52,7 +52,14 @@ class _Leave(Exception):
 
 class Runner:
     def __init__(
-        self, runtime: Runtime, host: Host, lease: Lease, renamed: Mapping[str, str], kept: KeptTurns, woken: Signal
+        self,
+        runtime: Runtime,
+        host: Host,
+        lease: Lease,
+        renamed: Mapping[str, str],
+        kept: KeptTurns,
+        woken: Signal,
+        suspects: Suspects,
     ) -> None:
         self.runtime = runtime
         self.host = host
@@ -66,6 +73,7 @@ class Runner:
         self._renamed = renamed
         self._kept = kept
         self._woken = woken
+        self._suspects = suspects
         self._is_crowded: Callable[[], bool] = lambda: False
         self._parked: Run | None = None  # the current turn, if it is in memory
         self._is_taken_over = lease.taken_over
@@ -141,7 +149,12 @@ class Runner:
             self.attempt = calls.attempt
             self.progressed = True
             with self.host.pin(calls.attempt.flight):
-                record = await self._run_attempt(calls)
+                if self._is_taken_over:
+                    await self._take_over(calls.attempt)
+                if journal.status.deaths and not self._parked and self._suspects.is_suspect(journal.status):
+                    record = await self._run_as_suspect(calls)
+                else:
+                    record = await self._run_attempt(calls)
                 if record:
                     return await self._after_edge(calls.hooks, record)
             await anyio.lowlevel.checkpoint()
@@ -152,15 +165,38 @@ class Runner:
         attempt = Attempt(self.session, delivery, journal, cancelled=cancelled)
         return Calls(attempt, table.generation, table.hooks, traced=bool(table.hooks.after_attempt))
 
+    async def _run_as_suspect(self, calls: Calls) -> TurnRecord | None:
+        attempt = calls.attempt
+        status = attempt.journal.status
+        is_alone = self._suspects.must_be_alone(status)
+        if not self._suspects.admit(self, status):
+            raise _Leave(Wake(attempt.delivery.handler, POLL))
+        try:
+            if is_alone:
+                await self._wait_for_the_others(attempt)
+                status.alone = True
+                await attempt.save()
+            return await self._run_attempt(calls)
+        finally:
+            self._suspects.dismiss(self, was_alone=is_alone)
+
+    async def _wait_for_the_others(self, attempt: Attempt) -> None:
+        """Only for so long, since one of them may be waiting for a turn that cannot start meanwhile."""
+        logger.warning('session "%s" runs alone, since workers keep dying on it%s', self.session.name, _during(attempt))
+        with anyio.move_on_after(self.runtime.settings.drain):
+            while self._suspects.count_running() > 1 and not self.draining:
+                await self._woken.next.wait(POLL / 10)
+        if self.draining:
+            raise _Leave(Wake(attempt.delivery.handler))
+
     async def _run_attempt(self, calls: Calls) -> TurnRecord | None:
         """Returns the ended turn, or None if it should run again."""
-        if self._is_taken_over:
-            await self._take_over(calls.attempt)
         run = self._parked or self._start(calls)
         self._parked = None
         if not isinstance(run, Run):
             return await self._end(calls, run, None)
         outcome = await run.until_stopped()
+        calls.attempt.journal.status.deaths = 0
         if run.is_kept:
             self._parked = run
         elif calls.hooks.after_attempt and not isinstance(outcome, Fenced):
@@ -191,8 +227,9 @@ class Runner:
             return f"the chain of events that led here is longer than max_depth ({limit})"
         if attempt.journal.damaged:
             return f"its journal is lost, since {UNREADABLE}. A retry may repeat its effects"
-        if attempt.journal.status.takeovers > _MAX_TAKEOVERS:
-            return f"{_MAX_TAKEOVERS} workers died or stalled while running this turn{_during(attempt)}"
+        deaths = attempt.journal.status.takeovers and self._suspects.fatal_deaths(attempt.journal.status)
+        if deaths:
+            return f"{deaths} workers died or stalled while running this turn{_during(attempt)}"
         return None
 
     async def _drop_parked(self) -> None:
@@ -231,7 +268,7 @@ class Runner:
     async def _take_over(self, attempt: Attempt) -> None:
         self._is_taken_over = False
         status = attempt.journal.status
-        status.takeovers += 1
+        self._suspects.count_death(attempt.journal)
         if not self.session.latest:  # the lost attempt left no record
             status.attempts += 1
         await attempt.save()  # moves the fence

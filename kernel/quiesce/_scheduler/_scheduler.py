@@ -16,6 +16,7 @@ from .._values._records import ANY_WORKER, CANCELLED, RECAP, WOKEN
 from ._collector import pace
 from ._kept import KeptTurns
 from ._runner import Runner
+from ._suspects import Suspects
 
 _GRACE = 5.0  # for interrupted turns to store their journals
 # A commit leases what it wakes only while the worker has fewer sessions than this, or a caller here awaits the turn.
@@ -35,6 +36,7 @@ class Scheduler:
         self._running = 0  # of those. The rest wait for a slot.
         self._context = Context()  # for the runners, so that nothing of a sender's reaches a turn
         self._kept = KeptTurns(runtime, host)
+        self._suspects = Suspects(runtime.settings, lambda: self._running)
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False
@@ -143,7 +145,9 @@ class Scheduler:
         most = self._runtime.settings.concurrency // 2
         if not batch.is_awaited:
             most = min(most, _FEW_SESSIONS)
-        if self._draining or len(self._runners) + self._claims + len(batch.wakes) > most:
+        if self._draining or self._suspects.is_reserved:
+            return []
+        if len(self._runners) + self._claims + len(batch.wakes) > most:
             return []
         # A take that is on its way counts on the free slots, and would give a scope those that are kept for others.
         if self._may_have_backlog or (batch.lanes and self._notices != self._notices_served):
@@ -187,7 +191,7 @@ class Scheduler:
         ledger = self._runtime.ledger
         settings = self._runtime.settings
         free = settings.concurrency - len(self._runners) - self._claims
-        if self._draining or free <= 0:
+        if self._draining or self._suspects.is_reserved or free <= 0:
             return
         self._taking = True
         notices = self._notices
@@ -219,11 +223,13 @@ class Scheduler:
         """`claimed_at` is the count of notices when a commit asked for the lease, if one did."""
         if self._is_closed:
             return
-        runner = Runner(self._runtime, self._host, lease, self._renamed, self._kept, self._work)
+        runner = Runner(self._runtime, self._host, lease, self._renamed, self._kept, self._work, self._suspects)
         runner.draining = self._draining
         self._runners[runner] = asyncio.Task(self._run_session(runner, claimed_at), context=self._context.copy())
 
     async def _run_in_slot(self, runner: Runner) -> Wake | None:
+        if self._suspects.is_reserved:  # its lease was on the way
+            return Wake(ANY_WORKER, POLL)
         while self._running >= self._runtime.settings.concurrency:  # a `take` and a claim have crossed
             await self.released.next.wait()
         self._running += 1

@@ -28,6 +28,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     lease: Seconds = 5.0
     drain: Annotated[float, msgspec.Meta(ge=0)] = 30.0
     max_depth: Annotated[int, msgspec.Meta(ge=0)] = 32
+    max_deaths: Annotated[int, msgspec.Meta(ge=2)] = 5
     retention: Seconds = 7 * 86400.0
     group: str | None = None
     threads: Annotated[int, msgspec.Meta(ge=1)] = 40

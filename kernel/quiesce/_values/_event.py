@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
@@ -10,17 +10,26 @@ from . import _json
 from ._errors import InvalidInput, suggest
 
 T = TypeVar("T")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Data = typing_extensions.TypeVar("Data", default=Any)  # so that a plain `Event` needs no argument
+else:
+    Data = TypeVar("Data")
 
 _TOKEN = re.compile(r"[^\s.*>]+")
 _FIELD = re.compile(r"\{\{|\}\}|\{([A-Za-z_][^{}\s:\"]*)\}")
 _ROOTS = ("data", "subject", "tokens", "headers", "id", "scope")
 
 
-class Event(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Something that happened. `depth` counts the events in the chain that caused it."""
+class Event(msgspec.Struct, Generic[Data], frozen=True, omit_defaults=True):
+    """Something that happened. `depth` counts the events in the chain that caused it.
+
+    A parameter of the type `Event[Order]` gets the event with its data checked, and made into an `Order`.
+    """
 
     subject: str
-    data: Any = None
+    data: Data = None  # type: ignore[assignment]
     id: str = ""
     time: float = 0.0
     cause: str | None = None
@@ -66,6 +75,10 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def _steps(path: str) -> list[str]:
     return path.replace("[", ".").replace("]", "").split(".")
+
+
+def template_paths(template: str) -> list[list[str]]:
+    return [_steps(path) for path in _FIELD.findall(template) if path]
 
 
 def check_template(template: str) -> None:

@@ -21,6 +21,11 @@ def scope_prefix(scope: str | None) -> str:
     return "" if scope is None else f"scopes/{segment(scope)}/"
 
 
+def endings_of(session: str, scope: str | None) -> str:
+    """Where the children of `turn.run` leave their endings. Those that no turn has read go with the session."""
+    return f"{scope_prefix(scope)}endings/{segment(session)}"
+
+
 def index_key(key: str) -> str | None:
     """If this is a row, `stores/NAME/KEY`, the key `stores/NAME+`, which vouches for the indexes of its collection.
 

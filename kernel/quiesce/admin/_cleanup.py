@@ -17,6 +17,7 @@ from .._storage._waking import background
 from .._values import _json
 from .._values._errors import InvalidInput
 from .._values._event import Event
+from .._values._keys import endings_of
 from .._values._records import NULL
 
 PAGE = 200
@@ -32,6 +33,11 @@ class Cleaner:
         self.shared_sessions: set[str] = set()
         self.belongs: Callable[[Event], bool] = lambda event: False
         self._runtime = runtime
+
+    async def forget_session(self, hooks: Hooks, session: str, scope: str | None) -> None:
+        """Remove what the plugins and the kernel keep of a session outside its logs."""
+        await hooks.run_each("delete_session", session=session, scope=scope, cleanup=self)
+        await self.drop(endings_of(session, scope))
 
     async def drop(self, collection: str) -> None:
         cells = await read_cells(self._runtime.ledger, check_collection(collection))

@@ -72,7 +72,7 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         emptied |= own
         trims += await _drop_from_other_sessions(runtime, hooks, cleaner, scope, belongs, strayed, handled.keys())
         for name in sorted(own or emptied):  # the last round is for what their turns wrote meanwhile
-            await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
+            await cleaner.forget_session(hooks, name, scope)
         left = await _drop_state(runtime, cleaner, prefixes, emptied)
         for name in own:
             trims += await empty(runtime, name)

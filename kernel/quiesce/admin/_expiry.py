@@ -48,7 +48,7 @@ async def _remove_unless_changed(core: Core, seen: SessionStatus) -> bool:
     if session.version != seen.version or await session.next_delivery():
         return False
     async with cleanup_hooks(core) as hooks:
-        await hooks.run_each("delete_session", session=seen.name, scope=seen.scope, cleanup=Cleaner(core.runtime))
+        await Cleaner(core.runtime).forget_session(hooks, seen.name, seen.scope)
     blank = _json.dumps(blank_record(session, session.head.cursor))
     batch = Batch(expect_logs={log: session.version}, appends=[(log, blank)], trims=[(log, 0, session.version)])
     with suppress(Conflict):

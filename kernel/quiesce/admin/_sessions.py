@@ -88,11 +88,11 @@ async def delete_session(kernel: Kernel, session: str, *, undo: bool = True) -> 
         for name in reversed(family.sessions):  # so that after a failure, the root still leads to all that is left
             if await session_exists(runtime.ledger, name):
                 scopes[name] = (await session_status(kernel, name)).scope
-                await hooks.run_each("delete_session", session=name, scope=scopes[name], cleanup=cleaner)
+                await cleaner.forget_session(hooks, name, scopes[name])
                 trims += await empty(runtime, name)
         await drop_keys(runtime, [key async for key, dead in each_dead(runtime.ledger) if dead.session in scopes])
         for name, scope in scopes.items():  # for what their last turns wrote meanwhile
-            await hooks.run_each("delete_session", session=name, scope=scope, cleanup=cleaner)
+            await cleaner.forget_session(hooks, name, scope)
     await until_gone(runtime.ledger, trims)
 
 

@@ -6,6 +6,7 @@ import anyio
 
 from .._kernel import Kernel, core_of
 from .._scheduler._control import Action, Order
+from .._scheduler._kept_orders import keep_order, read_kept_orders
 from .._storage._runtime import Runtime
 from .._storage._waking import POLL, Signal
 from .._triggers._registry import edit_triggers, read_triggers
@@ -15,6 +16,8 @@ from .._values._errors import InvalidInput, suggest
 from .._values._records import CONTROL
 from .._values._trigger import Trigger
 from ..lowlevel import recorded_triggers
+
+_SILENT = "it did not answer"
 
 
 async def workers(kernel: Kernel) -> list[Worker]:
@@ -51,10 +54,47 @@ async def forget_trigger(kernel: Kernel, name: str) -> None:
 
 
 async def tell_workers(
-    kernel: Kernel, action: Action, plugin: str, *, workers: Iterable[str] = (), timeout: float = 60.0
+    kernel: Kernel,
+    action: Action,
+    plugin: str,
+    *,
+    workers: Iterable[str] = (),
+    timeout: float = 60.0,
+    keep: bool = False,
 ) -> dict[str, str | None]:
-    """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None."""
+    """Have running workers, by default all, load, reload or unload a plugin. Returns each one's error, or None.
+
+    With `keep`, workers that start later do the same, unless every running one refuses.
+    """
     runtime = core_of(kernel).runtime
+    if not keep:
+        return await _tell(runtime, action, plugin, workers, timeout)
+    if action == "reload" or list(workers):
+        raise InvalidInput("only an order to load or to unload that goes to all workers can be kept")
+    # It is stored first, so that no worker can start in between and miss it.
+    earlier = await keep_order(runtime.ledger, _json.check_name(plugin, "a plugin's name"), action == "load")
+    outcomes = await _tell(runtime, action, plugin, (), timeout) if await _alive(runtime) else {}
+    if outcomes and all(error and not error.startswith(_SILENT) for error in outcomes.values()):
+        await keep_order(runtime.ledger, plugin, earlier)
+    return outcomes
+
+
+async def kept_orders(kernel: Kernel) -> dict[str, bool]:
+    """The plugins that `tell_workers` has kept an order for, each with whether it is to be loaded."""
+    return await read_kept_orders(core_of(kernel).runtime.ledger)
+
+
+async def forget_order(kernel: Kernel, plugin: str) -> None:
+    """Leave it to each worker's config again whether a plugin loads. Running workers do not change."""
+    known = await kept_orders(kernel)
+    if plugin not in known:
+        raise InvalidInput(f'no order is kept for the plugin "{plugin}".{suggest(plugin, known)}')
+    await keep_order(core_of(kernel).runtime.ledger, plugin, None)
+
+
+async def _tell(
+    runtime: Runtime, action: Action, plugin: str, workers: Iterable[str], timeout: float
+) -> dict[str, str | None]:
     alive = [worker.id for worker in await _alive(runtime)]
     chosen = list(workers) or alive
     unknown = [id for id in chosen if id not in alive]
@@ -64,7 +104,7 @@ async def tell_workers(
         raise InvalidInput("no worker is running: start one with `quiesce serve`")
     order = _json.convert({"id": runtime.new_id(), "action": action, "plugin": plugin, "workers": chosen}, Order)
     answers = await _repeat(runtime, order, timeout)
-    return {id: answers.get(id, f"it did not answer within {timeout:g} s, and may yet do it") for id in chosen}
+    return {id: answers.get(id, f"{_SILENT} within {timeout:g} s, and may yet do it") for id in chosen}
 
 
 async def _repeat(runtime: Runtime, order: Order, timeout: float) -> dict[str, str | None]:

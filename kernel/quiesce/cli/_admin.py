@@ -12,6 +12,7 @@ from .._scheduler._control import Action
 from ._command import ConfigOption, JsonOption, harmless, open_kernel, show, show_table, synchronous
 
 _Name = Annotated[str, typer.Argument(help="The plugin's name.")]
+_Keep = Annotated[bool, typer.Option("--keep", help="Have workers that start later do the same.")]
 _Workers = Annotated[
     list[str] | None, typer.Option("--worker", help="Only this worker. Repeat it for more.", metavar="ID")
 ]
@@ -43,10 +44,10 @@ async def import_(
 
 @synchronous
 async def plugins_load(
-    name: _Name, worker: _Workers = None, as_json: JsonOption = False, config: ConfigOption = None
+    name: _Name, worker: _Workers = None, keep: _Keep = False, as_json: JsonOption = False, config: ConfigOption = None
 ) -> None:
     """Have running workers load a plugin that is installed or configured there."""
-    await _command("load", name, worker, as_json, config)
+    await _command("load", name, worker, as_json, config, keep=keep)
 
 
 @synchronous
@@ -59,19 +60,34 @@ async def plugins_reload(
 
 @synchronous
 async def plugins_unload(
-    name: _Name, worker: _Workers = None, as_json: JsonOption = False, config: ConfigOption = None
+    name: _Name, worker: _Workers = None, keep: _Keep = False, as_json: JsonOption = False, config: ConfigOption = None
 ) -> None:
     """Have running workers unload a plugin."""
-    await _command("unload", name, worker, as_json, config)
+    await _command("unload", name, worker, as_json, config, keep=keep)
 
 
-async def _command(action: Action, name: str, chosen: list[str] | None, as_json: bool, config: Path | None) -> None:
+@synchronous
+async def plugins_forget(name: _Name, config: ConfigOption = None) -> None:
+    """Drop a plugin's kept order, so that workers which start go by their config."""
     async with open_kernel(config) as kernel:
-        outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or ())
+        await admin.forget_order(kernel, name)
+
+
+async def _command(
+    action: Action, name: str, chosen: list[str] | None, as_json: bool, config: Path | None, *, keep: bool = False
+) -> None:
+    async with open_kernel(config) as kernel:
+        outcomes = await admin.tell_workers(kernel, action, name, workers=chosen or (), keep=keep)
         if action == "unload":
             await _warn_of_stranded_sessions(kernel)
     if as_json:
         show([{"name": worker, "error": error} for worker, error in outcomes.items()], as_json=True)
+    elif not outcomes:
+        print(
+            harmless(
+                f"no worker is running. Those that start will {'load' if action == 'load' else 'leave out'} {name}."
+            )
+        )
     else:
         for worker, error in outcomes.items():
             if error:

@@ -28,6 +28,7 @@ _COMMANDS = {
     "export": "_admin:export",
     "import": "_admin:import_",
     "plugins.": "_inspect:plugins",
+    "plugins.forget": "_admin:plugins_forget",
     "plugins.load": "_admin:plugins_load",
     "plugins.reload": "_admin:plugins_reload",
     "plugins.unload": "_admin:plugins_unload",

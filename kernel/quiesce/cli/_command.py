@@ -13,6 +13,7 @@ import typer
 from .. import Config, Kernel
 from .._core import Role
 from .._values import _json
+from ._forks import keep_signals_apart
 
 P = ParamSpec("P")
 
@@ -28,6 +29,7 @@ def synchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, 
 
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        keep_signals_apart()
         asyncio.run(command(*args, **kwargs))
 
     return run

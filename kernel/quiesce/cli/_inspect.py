@@ -67,6 +67,10 @@ async def plugins(context: typer.Context, as_json: JsonOption = False, config: C
     if context.invoked_subcommand is None:
         async with open_kernel(config, role="inspector") as kernel:
             rows = {status.name: msgspec.structs.asdict(status) for status in kernel.plugins}
+            for name, is_loaded in (await admin.kept_orders(kernel)).items():
+                if not (is_loaded and name in rows):
+                    order = f"plugins {'load' if is_loaded else 'unload'} --keep"
+                    rows[name] = {"name": name, "state": "absent", "source": order, "error": None}
             for worker in await admin.workers(kernel):
                 _add_troubles(rows, worker)
         show_table([*rows.values()], ["name", "state", "source", "error"], as_json=as_json)

@@ -25,6 +25,10 @@ from .._values import _json
 from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
 from ..admin import with_whole_errors
+from ._guessing import clues_for, own_functions
+from ._inside import brought_in
+from ._names import unknown_fields, unknown_names
+from ._samples import Samples
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
 _PATIENCE = 5.0
@@ -38,7 +42,10 @@ class Finding(NamedTuple):
     detail: str = ""
 
 
-async def check_up(config: Config, target: str, events: Sequence[Event], check_tools: _ToolCheck) -> list[Finding]:
+async def check_up(
+    config: Config, target: str, events: Sequence[Event], check_tools: _ToolCheck, elsewhere: Sequence[str]
+) -> list[Finding]:
+    """`elsewhere` are patterns for the tools and handlers that only other workers have."""
     sources = list(_source.resolve(target, Path.cwd()))
     if len(sources) != 1:
         raise InvalidInput(f"{target} holds {len(sources)} plugins: name one")
@@ -46,7 +53,7 @@ async def check_up(config: Config, target: str, events: Sequence[Event], check_t
     before = asyncio.all_tasks(), set(threading.enumerate())
     try:
         async with _watching_for_blocks(checkup) as blocks:
-            findings = [Finding("load", "ok"), *await checkup.run(events, check_tools)]
+            findings = [Finding("load", "ok"), *await checkup.run(events, check_tools, elsewhere)]
     except PluginError as error:
         return [Finding("load", "problem", str(error))]
     await anyio.sleep(0.05)
@@ -70,21 +77,21 @@ def _finding(check: str, problems: list[str]) -> Finding:
 class _Checkup:
     def __init__(self, config: Config, source: _source.Source) -> None:
         self.files: tuple[str, ...] = ()
-        self._source = source
-        listed = [str(source.path or source.module)]
+        config, isolated = brought_in(config, only=source)
+        self._source = next(iter(isolated), source)
         others = [entry for entry in kernel_keys(config).plugins if source not in _source.resolve(entry, config.root)]
         changes = {
             "url": "memory://",
             "worker": {"retries": 0, "drain": 0},
-            "plugins": others + listed,
+            "plugins": others,
         }
         self._config = Config({**config.data, **changes}, path=config.path)
 
     def _kernel(self) -> Kernel:
         """Each has the same ids and the same time, as the attempts at one turn do."""
-        return Kernel(self._config, role="caller", clock=lambda: 1e9, random=Random(0))
+        return Kernel(self._config, role="caller", plugins=[self._source], clock=lambda: 1e9, random=Random(0))
 
-    async def run(self, events: Sequence[Event], check_tools: _ToolCheck) -> list[Finding]:
+    async def run(self, events: Sequence[Event], check_tools: _ToolCheck, elsewhere: Sequence[str]) -> list[Finding]:
         name = self._source.name
         self.files = (str(self._source.path),) if self._source.path else ()
         async with self._kernel() as kernel:
@@ -92,6 +99,9 @@ class _Checkup:
             self.files = (str(file.parent if file.name == "__init__.py" else file),)
             own = [mount.service for mount in kernel.mounts.all if mount.plugin == name]
             findings = [_finding("schemas and stubs", check_tools(kernel, [t for t in own if isinstance(t, Tool)]))]
+            functions = own_functions(kernel, name.__eq__)
+            unknown = [*unknown_names(Path(self.files[0]), kernel.mounts, elsewhere), *unknown_fields(functions[name])]
+            findings.append(_finding("names", unknown))
             await kernel.reload(name)
             try:
                 await kernel.unload(name)
@@ -99,15 +109,19 @@ class _Checkup:
             except PluginError as error:
                 findings.append(Finding("reload and unload", "ok", f"it stays while others need it: {error}"))
         for trigger in (service for service in own if isinstance(service, Trigger)):
-            given: list[Event | None] = [event for event in events if trigger.matches(event.subject)]
-            findings += [await self._replays(trigger, event) for event in given or [None]]
+            given = [event for event in events if trigger.matches(event.subject)]
+            findings += [await self._replays(trigger, event, is_given=True) for event in given]
+            if not given:
+                guess = _guess(trigger, clues_for(trigger, functions).schema)
+                findings.append(await self._replays(trigger, guess, is_given=False))
         return findings
 
-    async def _replays(self, trigger: Trigger, given: Event | None) -> Finding:
-        check, event = f"replay of {trigger.name}", given or _guess(trigger)
+    async def _replays(self, trigger: Trigger, event: Event, *, is_given: bool) -> Finding:
+        check = f"replay of {trigger.name}"
         first, error = await self._observe(trigger, event)
         while (
-            not given
+            not is_given
+            and isinstance(event.data, dict)
             and (missing := _MISSING.search(error or ""))
             and (key := missing[1] or missing[2]) not in event.data
         ):
@@ -157,19 +171,23 @@ async def end_sleeps(kernel: Kernel) -> list[str]:
 
 
 def _disarm(kernel: Kernel, effects: list[Any]) -> None:
-    """Every tool with an effect only notes its call, and returns None."""
+    """Every tool with an effect only notes its call, and returns a value that fits its result's schema."""
     for plugin in core_of(kernel).host.plugins.values():
         for key, mount in plugin.mounts.items():
             if isinstance(tool := mount.service, Tool) and tool.effect != "none":
 
-                async def note(turn: Turn, args: Any, name: str = tool.name) -> None:
-                    effects.append([name, _json.decode(_json.dumps(args))])
+                async def note(turn: Turn, args: Any, tool: Tool = tool) -> Any:
+                    effects.append([tool.name, _json.decode(_json.dumps(args))])
+                    return Samples().of(tool.output_schema, Random(0)) if tool.output_schema else None
 
                 plugin.mounts[key] = msgspec.structs.replace(mount, service=dataclasses.replace(tool, run=note))
     core_of(kernel).host.touch()
 
 
-def _guess(trigger: Trigger) -> Event:
+def _guess(trigger: Trigger, schema: dict[str, Any] | None) -> Event:
+    subject = re.sub(r"[*>]", "x", trigger.subject)
+    if schema:
+        return Event(subject, Samples().of(schema, Random(0)), "event", 1e9)
     data: dict[str, Any] = {}
     for path in re.findall(r"\{data\.([\w.]+)\}", f"{trigger.session} {trigger.scope} {trigger.reply}"):
         *parents, last = path.split(".")
@@ -177,7 +195,7 @@ def _guess(trigger: Trigger) -> Event:
         for step in parents:
             inner = inner.setdefault(step, {})
         inner[last] = "1"
-    return Event(re.sub(r"[*>]", "x", trigger.subject), data, "event", 1e9)
+    return Event(subject, data, "event", 1e9)
 
 
 @asynccontextmanager

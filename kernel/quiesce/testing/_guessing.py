@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
+import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from random import Random
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 from .. import Event, Kernel, Trigger, json_schema
 from .._kernel import core_of
+from .._loader._inject import hints_of
+from .._mounts._marked import marks_of
 from .._values import _json
 from ._samples import Samples
 
@@ -54,7 +57,7 @@ def own_functions(kernel: Kernel, is_own: Callable[[str], bool]) -> dict[str, li
     }
 
 
-def _tree_of(function: Any) -> ast.AST:
+def tree_of(function: Any) -> ast.AST:
     try:
         return ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
@@ -67,7 +70,7 @@ def samples_for(functions: Iterable[Any], conditions: str) -> Samples:
     texts = set(re.findall(r"== *\\?[\"']([\w -]+)", conditions))
     for function in functions:
         names = getattr(inspect.unwrap(function), "__globals__", {})
-        for node in ast.walk(_tree_of(function)):
+        for node in ast.walk(tree_of(function)):
             for value in _compared(node, names):
                 if isinstance(value, str):
                     texts.add(value)
@@ -99,9 +102,10 @@ def clues_for(trigger: Trigger, functions: dict[str, list[Any]], outside: Sequen
     for plugin, marked in functions.items():
         for function in marked:
             if f"{plugin}.{function.__name__}" in text or f'"{function.__name__}"' in text:
-                tree = _tree_of(function)
-                paths += filter(None, map(_path_into_data, ast.walk(tree)))
+                tree = tree_of(function)
+                paths += filter(None, map(path_into_data, ast.walk(tree)))
                 headers += _headers_in(ast.unparse(tree))
+                schema = schema or _declared_schema(function, trigger)
                 schema = schema or _named_schema(tree, getattr(inspect.unwrap(function), "__globals__", {}))
     leaves = [path for path in paths if path and not any(other[:-1] == path for other in paths)]
     subjects = [subject for each in outside if (subject := subject_heard(trigger, each))]
@@ -122,7 +126,7 @@ def subject_heard(trigger: Trigger, template: str) -> str | None:
     return filled if trigger.matches(filled) else None
 
 
-def _path_into_data(node: ast.AST) -> Path | None:
+def path_into_data(node: ast.AST) -> Path | None:
     """Of `event.data["a"]["b"]` and `event.data.get("a")`."""
     if isinstance(node, ast.Attribute) and node.attr == "data":
         return ()
@@ -134,10 +138,28 @@ def _path_into_data(node: ast.AST) -> Path | None:
         key = node.args[0]
     else:
         return None
-    path = _path_into_data(inner)
+    path = path_into_data(inner)
     if path is None or not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
         return None
     return *path, key.value
+
+
+def declared_types(function: Any) -> dict[str, Any]:
+    """The types of a handler's data, by subject. That of an `Event[T]` parameter is under ">"."""
+    hints = [hint for hint in hints_of(function).values() if typing.get_origin(hint) is Event]
+    if hints and typing.get_args(hints[0])[0] is not Any:
+        return {">": typing.get_args(hints[0])[0]}
+    triggers = [mark.options for mark in marks_of(function) if mark.kind == "trigger"]
+    if any(each["data_type"] is Any for each in triggers):
+        return {}
+    return {each["subject"]: each["data_type"] for each in triggers}
+
+
+def _declared_schema(function: Any, trigger: Trigger) -> dict[str, Any] | None:
+    """A subject's own type comes first, since the parameter may take any of several."""
+    kinds = [mark.options["data_type"] for mark in marks_of(function) if mark.options.get("subject") == trigger.subject]
+    kinds.append(declared_types(function).get(">", Any))
+    return next((json_schema(kind) for kind in kinds if kind is not Any), None)
 
 
 def _named_schema(tree: ast.AST, names: dict[str, Any]) -> dict[str, Any] | None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
-from .. import Kernel
+from .. import Config, Kernel
 from .._kernel import core_of
 from .._loader import _source
 from .._loader._definition import Definition
+from .._loader._elsewhere import sources_elsewhere
 from .._values._records import INBOX, SESSION, STATE, Progress
 from ..drivers import Batch
 from ._audit import records_in
@@ -74,3 +76,22 @@ def provided_contracts(sources: Sequence[_source.Source]) -> list[str]:
             contracts += definition.provides.values()
             definition.imported.undo()
     return contracts
+
+
+def brought_in(config: Config, only: _source.Source | None = None) -> tuple[Config, list[_source.Source]]:
+    """A config without the plugins that it runs in other processes, and those plugins, to be loaded in this one."""
+    data = dict(config.data)
+    sources = []
+    for source, in_process in sources_elsewhere(config):
+        if only and (only.path, only.module) != (in_process.path, in_process.module):
+            continue
+        tables = data[source.loader] = dict(data[source.loader])
+        if tables.pop(source.name).get("requires") is not None:
+            fix = "Check it from an environment that has them and quiesce, with a config that lists it under `plugins`."
+            raise config.error(
+                f"{source.loader}.{source.name}", f"has libraries of its own, so it cannot load here. {fix}"
+            )
+        if not in_process.path and in_process.name in installed_plugins():
+            data["disabled"] = [*data.get("disabled", ()), in_process.name]
+        sources.append(replace(in_process, name=source.name))
+    return Config(data, path=config.path), sources

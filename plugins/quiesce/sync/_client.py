@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import anyio.to_thread
 
-from quiesce import Config, InvalidInput, Kernel, Transaction, chat
+from quiesce import Config, InvalidInput, Kernel, Subject, Transaction, chat
 
 from ._blocking import Blocking
 from ._loop import Loop
@@ -40,12 +40,12 @@ class Client(Blocking):
         """Disconnect, and stop the client's thread. A later call starts it again."""
         self._loop.close()
 
-    def emit(self, subject: str, data: Any = None, **options: Any) -> str:
+    def emit(self, subject: str | Subject[T], data: T | None = None, **options: Any) -> str:
         """As `Kernel.emit`. A `connection` is used in the calling thread."""
         id: str = self._store(Kernel.emit, subject, data, **options)
         return id
 
-    def send(self, handler: str, data: Any = None, **options: Any) -> tuple[str, str]:
+    def send(self, handler: str | Callable[..., Any], data: Any = None, **options: Any) -> tuple[str, str]:
         """As `Kernel.send`. A `connection` is used in the calling thread."""
         sent: tuple[str, str] = self._store(Kernel.send, handler, data, **options)
         return sent

@@ -15,6 +15,9 @@ from quiesce.cli import ConfigOption, JsonOption, open_kernel, read_json, show_t
 async def check(
     plugin: Annotated[str, typer.Argument(help="A file, a package's folder, a module, or an installed plugin.")],
     event: Annotated[list[str] | None, typer.Option(help="SUBJECT=DATA, to try its triggers with. Repeatable.")] = None,
+    elsewhere: Annotated[
+        list[str] | None, typer.Option(help="A tool or a handler that only other workers have. Takes *. Repeatable.")
+    ] = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
@@ -33,6 +36,6 @@ async def check(
         target = installed[plugin].module
     elif project:
         target = str(project[0].parent)
-    findings = await check_offline(open_kernel(config).config, target, events)
+    findings = await check_offline(open_kernel(config).config, target, events, elsewhere or ())
     show_table([finding._asdict() for finding in findings], ["check", "status", "detail"], as_json=as_json)
     raise typer.Exit(any(finding.status == "problem" for finding in findings))

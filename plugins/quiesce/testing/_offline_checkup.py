@@ -10,10 +10,12 @@ from quiesce.shared.sections import model_sections
 from ._checkup import Finding, check_up
 
 
-async def check_offline(config: Config, target: str, events: Sequence[Event] = ()) -> list[Finding]:
+async def check_offline(
+    config: Config, target: str, events: Sequence[Event] = (), elsewhere: Sequence[str] = ()
+) -> list[Finding]:
     models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
     offline = Config({**config.data, "models": models}, path=config.path)
-    return await check_up(offline, target, events, _schema_problems)
+    return await check_up(offline, target, events, _schema_problems, elsewhere)
 
 
 def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:

@@ -6,7 +6,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from quiesce.shared.sections import agent_sections
 from ._application import Application, Feature, action
 from ._calls import Calls
 from ._guessing import Clues, Trial, clues_for, guess_events, own_functions, samples_for, subject_heard
-from ._inside import installed_plugins, provided_contracts, sections_of
+from ._inside import brought_in, installed_plugins, provided_contracts, sections_of
 from ._mishaps import Mishaps
 from ._outsiders import Check, Deploys, Events, Expectations, Keys, own_sources
 from ._people import Approvers, Schedules, Talkers, may_be_cancelled
@@ -105,6 +105,12 @@ class SimulatedProject:
     def __init__(self, project: Project) -> None:
         if not (isinstance(project.workers, int) and project.workers >= 1):
             raise InvalidInput(f"workers must be 1 or more, not {project.workers!r}")
+        # No other process can follow virtual time.
+        config, isolated = brought_in(project.config)
+        project = replace(project, config=config, plugins=[*project.plugins, *isolated])
+        if project.upgrade:
+            config, isolated = brought_in(project.upgrade[0])
+            project.upgrade = config, [*project.upgrade[1], *isolated]
         self.project = project
         self.left_out = [name for name in _LEFT_OUT if name != "schedules" and _is_configured(name, project.config)]
         self.unguessed: dict[str, str] = {}  # subjects, each with the error that the guesses met

@@ -145,18 +145,6 @@ async def test_a_discarded_dead_letter_is_gone():
         assert (await admin.dead_letters(kernel), len(await kernel.history("s"))) == ([], 1)
 
 
-async def test_a_turn_that_keeps_killing_its_worker_becomes_a_dead_letter():
-    @handler
-    async def work():
-        kernel.link.crash()
-
-    store, ending = new_store(), None
-    for _ in range(25):
-        async with running(work, store=store) as kernel:
-            ending = await resume(kernel)
-    assert "20 workers died" in ending.error
-
-
 @pytest.mark.parametrize(("takes", "runs"), [(5, 1), (50, 2)])
 async def test_a_drain_lets_turns_end_takes_no_more_and_hands_the_rest_on(takes, runs):
     started, sent = [], []

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from quiesce import Config, Ending, InvalidInput, Kernel, TurnRecord
+from quiesce import Config, Ending, InvalidInput, Kernel, Subject, TurnRecord
 from quiesce.contracts.secrets import REFERENCE
-from quiesce.lowlevel import copy_json, decode_json
+from quiesce.lowlevel import copy_json, decode_json, handler_name
 
 from ._channel import Channel
 from ._hooks import refuse
@@ -32,6 +32,10 @@ CLEANUP_METHODS = ("drop", "delete", "put")
 
 def _method(channel: Channel, target: str, result: Any) -> Callable[..., Awaitable[Any]]:
     async def method(*args: Any, **options: Any) -> Any:
+        if args and isinstance(args[0], Subject):
+            args = (args[0].name_for(args[1] if args[1:] else options.get("data")), *args[1:])
+        elif args and callable(args[0]):
+            args = (handler_name(args[0]), *args[1:])
         return decode_json(await channel.request(target, copy_json([args, options], "the value")), result)
 
     return method

@@ -1,0 +1,126 @@
+"""Names in a plugin's source that stand for nothing: tools, their arguments, handlers, and fields of typed events.
+
+It reads the source, so it also sees the branches that no trial reaches. Only names that are written out are checked.
+"""
+
+import ast
+import inspect
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from .. import Generation, Tool, suggest
+from .._values._subject import missing_field
+from ._guessing import declared_types, path_into_data, tree_of
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -> Iterator[str]:
+    """In a file or a package. `elsewhere` are patterns for the names that only other workers have."""
+    for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
+        tree = ast.parse(file.read_bytes())
+        # Code that asks whether a name is mounted can do without it.
+        optional = [*elsewhere, *filter(None, map(_name_looked_for, ast.walk(tree)))]
+        problems: dict[str, None] = {}
+        for function in (node for node in ast.walk(tree) if isinstance(node, Function)):
+            for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+                for problem in _problems_of(call, function, mounts, optional):
+                    problems[f"{file.name}:{call.lineno}: {problem}"] = None
+        yield from problems
+
+
+def _text(node: ast.AST | None) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def _name_looked_for(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Compare) and getattr(node.comparators[0], "attr", None) in ("tools", "handlers"):
+        return _text(node.left)
+    return None
+
+
+def _argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+    if position is not None and position < len(call.args):
+        return call.args[position]
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+
+
+def _class_of(receiver: ast.expr, function: Function) -> str:
+    """By its annotation, or else by the names that a turn and a kernel usually have."""
+    if isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute):
+        return _class_of(receiver.func.value, function) if receiver.func.attr == "with_context" else ""
+    name = getattr(receiver, "id", None) or getattr(receiver, "attr", "")
+    for parameter in [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]:
+        if parameter.arg == name and parameter.annotation:
+            return ast.unparse(parameter.annotation).strip("'").rpartition(".")[2]
+    return name.lstrip("_").capitalize()
+
+
+def _problems_of(call: ast.Call, function: Function, mounts: Generation, optional: list[str]) -> Iterator[str]:
+    if not isinstance(call.func, ast.Attribute):
+        return
+    method = f"{_class_of(call.func.value, function)}.{call.func.attr}"
+    tool = None
+    handler = None
+    if method in ("Turn.call", "Turn.undo"):
+        tool = _text(_argument(call, "name", 0))
+    elif method == "Turn.send":
+        handler = _text(_argument(call, "handler"))
+    elif method in ("Kernel.run", "Kernel.send", "Kernel.stream"):
+        handler = _text(_argument(call, "handler", 0))
+    for kind, name, known in [("tool", tool, mounts.tools), ("handler", handler, mounts.handlers)]:
+        if name and name not in known and not any(fnmatchcase(name, pattern) for pattern in optional):
+            yield f'there is no {kind} "{name}".{suggest(name, known)}'
+    if tool and tool in mounts.tools:
+        yield from _argument_problems(mounts.tools[tool], _argument(call, "args", 1) or ast.Dict([], []))
+
+
+def _argument_problems(tool: Tool, args: ast.expr) -> Iterator[str]:
+    if not isinstance(args, ast.Dict):
+        return
+    schema = tool.input_schema
+    given = [_text(key) for key in args.keys]
+    known = schema.get("properties", {})
+    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+        for name in filter(None, given):
+            if name not in known:
+                yield f'"{tool.name}" takes no "{name}".{suggest(name, known)}'
+    if None not in given:
+        yield from (f'"{tool.name}" needs "{name}"' for name in schema.get("required", ()) if name not in given)
+
+
+def unknown_fields(functions: Iterable[Any]) -> Iterator[str]:
+    """What these handlers read of their event's data, and none of the types that they declare for it has."""
+    for function in functions:
+        declared = declared_types(function)
+        if not declared:
+            continue
+        events = [name for name, each in inspect.signature(function).parameters.items() if _is_event(name, each)]
+        problems: dict[str, None] = {}
+        for node in ast.walk(tree_of(function)):
+            if isinstance(node, ast.expr) and ast.unparse(node).startswith(tuple(f"{name}.data" for name in events)):
+                found = [_missing_in(kind, node) for kind in declared.values()]
+                if all(found):
+                    problems[f"{function.__name__}() reads {ast.unparse(node)}, but {found[0]}"] = None
+        yield from problems
+
+
+def _is_event(name: str, parameter: inspect.Parameter) -> bool:
+    return name == "event" or "Event" in str(parameter.annotation)
+
+
+def _missing_in(kind: Any, node: ast.expr) -> str | None:
+    if isinstance(node, ast.Subscript):
+        return missing_field(kind, path_into_data(node) or ())
+    is_attribute = isinstance(node, ast.Attribute) and path_into_data(node.value) == ()
+    if not (is_attribute and isinstance(kind, type)) or issubclass(kind, dict):
+        return None
+    assert isinstance(node, ast.Attribute)
+    if getattr(kind, "model_config", {}).get("extra") == "allow" or hasattr(dict, node.attr):
+        return None
+    fields = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
+    if node.attr in fields or hasattr(kind, node.attr):
+        return None
+    return f'{kind.__name__} has no "{node.attr}".{suggest(node.attr, fields)}'
