@@ -5,6 +5,8 @@ It reads the source, so it also sees the branches that no trial reaches. Only na
 
 import ast
 import inspect
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,6 +23,7 @@ def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -
     """In a file or a package. `elsewhere` are patterns for the names that only other workers have."""
     for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
         tree = ast.parse(file.read_bytes())
+        tree = _WrittenOut(tree).visit(tree)
         # Code that asks whether a name is mounted can do without it.
         optional = [*elsewhere, *filter(None, map(_name_looked_for, ast.walk(tree)))]
         problems: dict[str, None] = {}
@@ -29,6 +32,44 @@ def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -
                 for problem in _problems_of(call, function, mounts, optional):
                     problems[f"{file.name}:{call.lineno}: {problem}"] = None
         yield from problems
+
+
+class _WrittenOut(ast.NodeTransformer):
+    """Puts constant texts and renamed imports in place of their names, and `{...}` in place of `dict(...)`."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self._meanings: dict[str, ast.expr] = {}
+        for statement in tree.body:
+            match statement:
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant(value=str()) as text)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.Constant(value=str()) as text)
+                ):
+                    self._meanings[name] = text
+                case ast.ImportFrom(module="quiesce", names=aliases):
+                    self._meanings |= {alias.asname: ast.Name(alias.name) for alias in aliases if alias.asname}
+        for bound, times in Counter(map(_name_bound_by, ast.walk(tree))).items():
+            if bound and times > 1:
+                self._meanings.pop(bound, None)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._meanings.get(node.id, node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if getattr(node.func, "id", None) != "dict" or node.args:
+            return node
+        keys: list[ast.expr | None] = [ast.Constant(each.arg) if each.arg else None for each in node.keywords]
+        return ast.Dict(keys, [each.value for each in node.keywords])
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+            return name
+        case ast.alias():
+            return node.asname or node.name
+    return None
 
 
 def _text(node: ast.AST | None) -> str | None:
@@ -54,7 +95,8 @@ def _class_of(receiver: ast.expr, function: Function) -> str:
     name = getattr(receiver, "id", None) or getattr(receiver, "attr", "")
     for parameter in [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]:
         if parameter.arg == name and parameter.annotation:
-            return ast.unparse(parameter.annotation).strip("'").rpartition(".")[2]
+            words = re.findall(r"\w+\b(?!\.)", ast.unparse(parameter.annotation))
+            return " ".join(word for word in words if word not in ("Optional", "None"))
     return name.lstrip("_").capitalize()
 
 

@@ -166,6 +166,7 @@ def test_mypy_finds_each_planted_mistake(tmp_path, pytestconfig):
         ('await turn.with_context(a=1).call("refund", {"order": "a", "euro": 1})', 'takes no "euro"'),
         ('turn.undo("refund", {"order": "a"})', 'needs "euros"'),
         ('await turn.send("x", handler="shop.shp")', 'mean "shop.ship"'),
+        ('await turn.call("refund", dict(order="a"))', 'needs "euros"'),
         ("print(event.data.euro)", 'Order has no "euro"'),
     ],
 )
@@ -174,3 +175,20 @@ async def test_the_check_reads_the_names_in_a_branch_that_no_event_reaches(line,
     findings = await check_offline(Config(), str(tmp_path / "shop.py"), elsewhere=["billing.*"])
     details = [finding.detail for finding in findings if finding.status != "ok"]
     assert len(details) == bool(problem) and all(problem in detail for detail in details), details
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_found"),
+    [
+        ("t: Turn | None", True),
+        ("t: 'Optional[quiesce.Turn]'", True),
+        ("t: Renamed", True),
+        ("t: list[Turn]", False),
+        ("t: Turn, TOOL: str", False),
+    ],
+)
+async def test_the_check_follows_constants_and_other_spellings_of_turn(parameters, is_found, tmp_path):
+    head = "from quiesce import Turn, Turn as Renamed, tool\nTOOL = 'refnud'\n@tool\ndef refund() -> None: 'Pay back.'"
+    (tmp_path / "shop.py").write_text(f"{head}\nasync def helper({parameters}): await t.call(TOOL)")
+    findings = await check_offline(Config(), str(tmp_path / "shop.py"))
+    assert any('no tool "refnud"' in finding.detail for finding in findings) == is_found
