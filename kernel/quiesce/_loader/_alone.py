@@ -1,15 +1,16 @@
 """One plugin in a process that has no kernel."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from .._mounts._hooks import Hook, Hooks
+from .._mounts._marked import note_plugin_elsewhere
 from .._mounts._mount import Mount, contract_of
 from .._storage._waking import background
 from .._values._config import Config
-from .._values._errors import PluginError, locate
+from .._values._errors import InvalidInput, PluginError, locate
 from ._definition import Definition
 from ._inject import AroundThread
 from ._instance import Instance
@@ -24,10 +25,17 @@ class LonePlugin:
     """Imports a plugin, to run it without a kernel. `supplied` are the types that `running` will be given.
 
     `sections` are those of the config that it claims. `provides` and `needs` are the contracts of the services that it
-    offers, and of those that it asks other plugins for.
+    offers, and of those that it asks other plugins for. `others` gives the targets of the plugins that have names of
+    their own, by those names, so that it can refer to their handlers by function.
     """
 
-    def __init__(self, name: str, target: str, config: Config, supplied: list[type]) -> None:
+    def __init__(
+        self, name: str, target: str, config: Config, supplied: list[type], others: Mapping[str, str] | None = None
+    ) -> None:
+        for other_name, other_target in (others or {}).items():
+            with suppress(InvalidInput):  # it is not installed here, so none of its functions can be imported
+                for other in resolve(other_target, config.root):
+                    note_plugin_elsewhere(other.imported_as(), other_name)
         with _as_plugin_error():
             source = next(resolve(target, config.root))
             self._definition = Definition(replace(source, name=name))

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._mounts._marked import note_plugin_elsewhere
 from .._values import _json
 from .._values._config import Config
 from .._values._installed import entry_points
@@ -41,6 +42,7 @@ def sources_elsewhere(config: Config) -> Iterator[tuple[Source, Source]]:
             found = list(resolve(target, config.root))
             if len(found) != 1:
                 raise config.error(f"{section}.{name}", f'"{target}" must be one plugin, and holds {len(found)}')
+            note_plugin_elsewhere(found[0].imported_as(), name)
             yield replace(found[0], name=name, loader=section, table=_json.digest(repr(table).encode())), found[0]
 
 

@@ -33,6 +33,10 @@ class Source:
             return f"{self.path or self.module} ({self.loader})"
         return str(self.path or self.module or "the application")
 
+    def imported_as(self) -> str:
+        """The name by which another plugin imports it."""
+        return self.path.name.removesuffix(".py") if self.path else self.module
+
     def files(self) -> list[Path]:
         """What to watch for changes: the plugin's own file or folder, unless an installer put it there."""
         file = self.path or getattr(sys.modules.get(self.module), "__file__", None)

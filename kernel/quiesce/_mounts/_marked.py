@@ -15,6 +15,8 @@ RENAMED_MODULE = "_quiesce_plugin_"  # begins the name of a plugin's module, whe
 
 # By module and qualified name. One plugin may hold a copy of another's function, from before that one was loaded.
 _handler_names: dict[tuple[str, str], str] = {}
+# By module, the names that the config gives to plugins which run in other processes.
+_plugins_elsewhere: dict[str, str] = {}
 
 
 class _Injected:
@@ -86,6 +88,10 @@ def note_handler(function: Callable[..., Any], name: str) -> None:
     _handler_names[_origin(function)] = name
 
 
+def note_plugin_elsewhere(module: str, name: str) -> None:
+    _plugins_elsewhere[module] = name
+
+
 def handler_name(function: Callable[..., Any]) -> str:
     """The name of a `@handler` or `@on` function's handler, even in a process that has not loaded its plugin."""
     marks = [mark for mark in marks_of(function) if mark.kind in ("handler", "trigger")]
@@ -98,6 +104,9 @@ def handler_name(function: Callable[..., Any]) -> str:
 
 def _plugin_of(function: Callable[..., Any]) -> str:
     module, qualified_name = _origin(function)
+    for known, name in _plugins_elsewhere.items():
+        if f"{module}.".startswith(f"{known}."):
+            return name
     installed = entry_points("quiesce")
     for name, point in installed.items():
         if f"{module}.".startswith(f"{point.module}."):

@@ -413,3 +413,23 @@ async def test_another_worker_calls_an_isolated_tool_that_writes_and_waits(proje
         await kernel.put("seat", 12)
         assert (await kernel.run("trip", session="s", id="m", through_waits=True)).result == [12, True]
         assert await kernel.get("booked")
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_a_handler_is_found_by_its_function_under_the_name_that_the_config_gives(
+    project, tmp_path, monkeypatch, isolated
+):
+    module = f"carrier_{isolated}"
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / f"{module}.py").write_text("from quiesce import handler\n@handler\nasync def ship(): return 3")
+    code = f"""
+    import {module}
+
+    @tool(effect="none")
+    async def order(turn: Turn) -> int:
+        return await turn.run({module}.ship)
+    """
+    config = project(code, more=f'[isolated.post]\nplugin = "{module}.py"', isolated=isolated)
+    async with Kernel(config=config) as kernel:
+        with anyio.fail_after(20):
+            assert await call(kernel, "order") == 3

@@ -69,10 +69,10 @@ class Guest:
     # The plugin's life
 
     async def _on_declare(self, serving: Serving, name: str) -> bytes:
-        target, root = decode_json(serving.request.args)
+        target, root, others = decode_json(serving.request.args)
         config = Config()
         config.root = Path(root)
-        self._plugin = LonePlugin(name, target, config, [Kernel, Secrets])
+        self._plugin = LonePlugin(name, target, config, [Kernel, Secrets], others)
         provides = [contract for contract in self._plugin.provides if contract != _BACKEND]
         backends = self._plugin.provides.count(_BACKEND)
         return dump_json(Declared(self._plugin.sections, provides, self._plugin.needs, backends))

@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     settings: Settings
     root: Path
     environment: Environment | None
+    others: dict[str, str]  # the `plugin` of each other isolated plugin, by its name
 
 
 class Process(asyncio.SubprocessProtocol):
@@ -80,7 +81,8 @@ class Process(asyncio.SubprocessProtocol):
         self._watching = apart(self._watch(psutil))
         try:
             with anyio.move_on_after(_IMPORT_DEADLINE):
-                declared = await self.request(f"declare {launch.name}", [launch.settings.plugin, launch.root])
+                args = [launch.settings.plugin, launch.root, launch.others]
+                declared = await self.request(f"declare {launch.name}", args)
                 return cast(Declared, decode_json(declared, Declared))
             raise PluginError(f"it was not imported within {_IMPORT_DEADLINE:g} s")
         except BaseException:
