@@ -132,8 +132,31 @@ def _reached_from(source: Source, own: dict[str, ModuleType]) -> set[str]:
 
 def files_imported_by(source: Source) -> list[Path]:
     own = _own() if is_third_party(source) and source.given is None else {}
-    files = [str(own[name].__file__) for name in own.keys() & _reached_from(source, own)] if own else []
+    if not own:
+        return []
+    names = [*_reached_from(source, own)]
+    files = []
+    for name in names:  # grows while it is read
+        if name in own:
+            files.append(str(own[name].__file__))
+        elif file := _file_not_yet_imported(name):
+            # A function imports it. If it were listed only from then on, that would look like a change.
+            files.append(file)
+            package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
+            names += _imports_in(file, _version_of(file), package).difference(names)
     return [Path(file) for file in files if not any(folder in file for folder in _libraries.FOLDERS)]
+
+
+def _file_not_yet_imported(name: str) -> str | None:
+    package = name.partition(".")[0]
+    if package in _seen.libraries or package in sys.stdlib_module_names:
+        return None
+    for folder in sys.path:
+        stem = os.path.join(os.path.abspath(folder), *name.split("."))
+        for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+            if os.path.isfile(file):
+                return None if _is_library(package, file) else file
+    return None
 
 
 class Renewal:
