@@ -5,7 +5,7 @@ import anyio
 import psycopg
 import pytest
 
-from quiesce import Committed, Kernel, Waiting
+from quiesce import Committed, Config, Kernel, Waiting
 from tests.postgres_servers import Pooler, Server
 
 
@@ -138,3 +138,15 @@ async def test_a_write_whose_commit_is_not_answered_has_an_unknown_outcome(
         relays.cancel_scope.cancel()
     with psycopg.connect(server.url.replace("app:", "admin:")) as connection:
         connection.execute("DROP TABLE paid")  # it did happen
+
+
+async def test_it_works_isolated(server, monkeypatch):
+    monkeypatch.setenv("TEST_DATABASE", server.url)
+    config = {
+        "url": "memory://",
+        "isolated": {"postgres": {"plugin": "postgres", "env": ["TEST_DATABASE"]}},
+        "plugin": {"postgres": {"url_env": "TEST_DATABASE"}},
+    }
+    async with Kernel(config=Config(config)) as kernel:
+        ending = await kernel.run("call", {"tool": "sql_query", "args": {"sql": "SELECT 6 * 7"}})
+    assert ending.result["rows"] == [[42]]
