@@ -53,6 +53,11 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_the_check(tmp_path):
         text=True,
     )
     assert "3 passed" in tests.stdout, tests.stdout
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(tmp_path / "acme-crm")]
+    # In a source tree quiesce.testing lies in two folders, and mypy does not find its names.
+    mypy.append("--disable-error-code=attr-defined")
+    typed = subprocess.run(mypy, cwd=ROOT, capture_output=True, text=True)
+    assert typed.returncode == 0, typed.stdout
     assert quiesce("call", "acme_crm_greet", '{"name": "you"}', cwd=tmp_path, env=installed).stdout == "Hello, you!\n"
     assert {
         row["status"] for row in json.loads(quiesce("check", "acme-crm", "--json", cwd=tmp_path, env=installed).stdout)
