@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import re
 import sys
 import threading
@@ -198,6 +199,18 @@ def _guess(trigger: Trigger, schema: dict[str, Any] | None) -> Event:
     return Event(subject, data, "event", 1e9)
 
 
+def _stack_of(thread: int) -> traceback.StackSummary:
+    """Python 3.11 may collect garbage in the middle of reading a frame. A finalizer then lets the other thread run and
+    leave that frame, and the process crashes."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return traceback.extract_stack(sys._current_frames()[thread])  # noqa: SLF001
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 @asynccontextmanager
 async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, None]]:
     """A thread looks at the loop's stack whenever the loop has missed its beats. Imports do not count."""
@@ -205,7 +218,7 @@ async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, Non
 
     def watch() -> None:
         while not done.wait(_SAMPLE):
-            stack = traceback.extract_stack(sys._current_frames()[loop_thread])  # noqa: SLF001
+            stack = _stack_of(loop_thread)
             own = [frame for frame in stack if frame.filename.startswith(checkup.files)]
             missed[0] = missed[0] + 1 if own and not any("importlib" in frame.filename for frame in stack) else 0
             if missed[0] == _BLOCKED_SAMPLES:
