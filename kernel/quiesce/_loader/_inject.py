@@ -194,7 +194,7 @@ Signatures = dict[Any, Signature]  # by function
 
 
 def _data_of(event: Event, kind: Any) -> Any:
-    """It is read as JSON, as it was written, so that a date or a strict model comes back."""
+    """It is read as JSON, as it was written, so that a date or a strict type comes back."""
     return _json.decode(_json.dumps(event.data), kind, f'the data of "{event.subject}"')
 
 
