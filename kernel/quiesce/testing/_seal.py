@@ -9,12 +9,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 # For each event: what it does, and which argument says to what.
@@ -67,7 +67,8 @@ class _Seal(NamedTuple):
 
 
 _seals: list[_Seal] = []
-_abandoned = WeakKeyDictionary[threading.Thread, _Seal]()  # a plain `def` tool runs on after its worker has died
+# anyio runs a plain `def` tool on any thread of the process's pool, and the tool may outlast the simulation.
+_seal_of_code: ContextVar[_Seal | None] = ContextVar("_seal_of_code", default=None)
 
 
 @contextmanager
@@ -76,12 +77,11 @@ def sealed(writable: Sequence[Path], note: Callable[[str], None]) -> Iterator[No
     _listen()
     bystanders = set(threading.enumerate()) - {threading.current_thread()}
     _seals.append(_Seal([folder.resolve() for folder in writable], note, bystanders))
+    token = _seal_of_code.set(_seals[-1])
     try:
         yield
     finally:
-        for thread in set(threading.enumerate()) - bystanders:
-            if thread.name.startswith("AnyIO"):
-                _abandoned[thread] = _seals[-1]
+        _seal_of_code.reset(token)
         _seals.pop()
 
 
@@ -117,11 +117,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _seal_of_this_thread() -> _Seal | None:
-    thread = threading.current_thread()
     for seal in _seals[-1:]:
-        if thread not in seal.bystanders:
+        if threading.current_thread() not in seal.bystanders:
             return seal
-    return _abandoned.get(thread)
+    return _seal_of_code.get()
 
 
 def _what_is_tried(seal: _Seal, event: str, arguments: tuple[Any, ...]) -> str | None:

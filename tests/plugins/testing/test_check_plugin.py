@@ -6,6 +6,7 @@ import shlex
 import socket
 import time
 
+import anyio
 import pytest
 
 from quiesce import Denied, Event, InvalidInput, Permanent, Turn, handler, on, tool
@@ -131,6 +132,7 @@ def test_with_no_help_schedules_ring_people_answer_and_services_fail_in_every_wa
 
 
 def test_a_tool_that_reaches_outside_is_stopped_and_named():
+    anyio.run(anyio.to_thread.run_sync, int)  # which leaves a thread from before the simulation in the pool
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
 
