@@ -60,7 +60,7 @@ async def open_agent(folder, *, kill_at=None, reword=False, instructions="old", 
         {
             "url": f"sqlite:///{folder}/state.db",
             "disabled": [p.name for p in entry_points(group="quiesce") if p.name not in NEEDED],
-            "worker": {"lease": lease},
+            "worker": {"lease": lease, "max_deaths": 20},
             "models": {"default": {"backend": "scripted", "function": model}},
             "agents": {"default": {"instructions": instructions, "tools": list(kinds)}},
         }

@@ -44,7 +44,10 @@ def test_nothing_under_kernel_imports_what_is_under_plugins():
 def test_the_kernel_imports_only_its_three_libraries():
     found = imports_under(KERNEL, "quiesce/*.py") + imports_under(KERNEL, "quiesce/_*/*.py")
     libraries = {name.split(".")[0] for _, name in found} - sys.stdlib_module_names
-    assert libraries - {"pydantic", "quiesce"} == {"anyio", "msgspec", "pluggy"}
+    assert libraries - {"pydantic", "quiesce", "typing_extensions"} == {"anyio", "msgspec", "pluggy"}
+    # Only for type checkers, which bring their own copy of it.
+    assert {module for module, name in found if name.startswith("typing_extensions")} == {"quiesce._values._event"}
+    assert "typing_extensions" not in vars(sys.modules["quiesce._values._event"])
     # Only for a user's own Pydantic types, and only once one is used.
     assert {module for module, name in found if name.startswith("pydantic")} == {"quiesce._values._types"}
 

@@ -2,11 +2,9 @@
 
 import asyncio
 import dataclasses
-import gc
 import re
 import sys
 import threading
-import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -25,6 +23,7 @@ from .._triggers._router import deliver
 from .._values import _json
 from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
+from .._values._stacks import stack_of
 from ..admin import with_whole_errors
 from ._guessing import clues_for, own_functions
 from ._inside import brought_in
@@ -199,18 +198,6 @@ def _guess(trigger: Trigger, schema: dict[str, Any] | None) -> Event:
     return Event(subject, data, "event", 1e9)
 
 
-def _stack_of(thread: int) -> traceback.StackSummary:
-    """Python 3.11 may collect garbage in the middle of reading a frame. A finalizer then lets the other thread run and
-    leave that frame, and the process crashes."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return traceback.extract_stack(sys._current_frames()[thread])  # noqa: SLF001
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 @asynccontextmanager
 async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, None]]:
     """A thread looks at the loop's stack whenever the loop has missed its beats. Imports do not count."""
@@ -218,7 +205,7 @@ async def _watching_for_blocks(checkup: _Checkup) -> AsyncIterator[dict[str, Non
 
     def watch() -> None:
         while not done.wait(_SAMPLE):
-            stack = _stack_of(loop_thread)
+            stack = stack_of(loop_thread)
             own = [frame for frame in stack if frame.filename.startswith(checkup.files)]
             missed[0] = missed[0] + 1 if own and not any("importlib" in frame.filename for frame in stack) else 0
             if missed[0] == _BLOCKED_SAMPLES:

@@ -24,8 +24,8 @@ def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -
     for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
         tree = ast.parse(file.read_bytes())
         tree = _WrittenOut(tree).visit(tree)
-        # Code that asks whether a name is mounted can do without it.
-        optional = [*elsewhere, *filter(None, map(_name_looked_for, ast.walk(tree)))]
+        # Code that asks whether a name is mounted can do without it, and some mount one only if they are configured to.
+        optional = [*elsewhere, *filter(None, map(_optional_name, ast.walk(tree)))]
         problems: dict[str, None] = {}
         for function in (node for node in ast.walk(tree) if isinstance(node, Function)):
             for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
@@ -76,9 +76,11 @@ def _text(node: ast.AST | None) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 
-def _name_looked_for(node: ast.AST) -> str | None:
+def _optional_name(node: ast.AST) -> str | None:
     if isinstance(node, ast.Compare) and getattr(node.comparators[0], "attr", None) in ("tools", "handlers"):
         return _text(node.left)
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("Tool", "Handler"):
+        return _text(_argument(node, "name", 0))
     return None
 
 

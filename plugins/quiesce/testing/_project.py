@@ -252,7 +252,8 @@ def _offline(config: Config, models: Models) -> Config:
     disabled = data.get("disabled", [])
     data["url"] = "memory://"
     data["disabled"] = [*disabled, *_LEFT_OUT]
-    data["worker"] = {"backoff": 0.1, **data.get("worker", {}), "lease": LEASE}
+    # A story may kill more workers on one turn than a deployment would bear, and that is no fault of the project.
+    data["worker"] = {"backoff": 0.1, **data.get("worker", {}), "lease": LEASE, "max_deaths": 20}
     if "models" not in disabled and "scripted" not in disabled:
         data["models"] = models.sections(data.get("models", {}))
     return Config(data, path=config.path)

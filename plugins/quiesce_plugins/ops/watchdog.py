@@ -1,11 +1,9 @@
 """Names the line that blocks a worker's event loop. While that lasts no other turn runs, and no lease is renewed."""
 
 import logging
-import sys
 import sysconfig
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +11,7 @@ import anyio
 import msgspec
 
 from quiesce import Kernel, Plugin, lifespan, settings
-from quiesce.lowlevel import is_quiesce_file
+from quiesce.lowlevel import is_quiesce_file, stack_of
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
@@ -52,7 +50,7 @@ class _Watchdog:
 
     def _places(self) -> list[str]:
         """The innermost functions of the running task, leaving out libraries if there are others."""
-        stack = traceback.extract_stack(sys._current_frames().get(self._loop_thread))  # noqa: SLF001
+        stack = stack_of(self._loop_thread)
         steps = [at for at, frame in enumerate(stack) if frame.name == "_run" and frame.filename.endswith("events.py")]
         task = stack[steps[-1] :] if steps else []
         if any("importlib" in frame.filename for frame in task):  # a first use of a heavy library

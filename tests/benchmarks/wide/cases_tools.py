@@ -118,8 +118,8 @@ async def serve_http(project, size):
 @case("isolation", "library", usual=100, each={"turn": 1})
 async def isolated_calls(project, size):
     """{} turns, each with a call into an isolated plugin"""
-    project.configure(f"isolated.plugin.plugin = {json.dumps(str(PLUGIN))}")
+    project.configure(f"isolated.far.plugin = {json.dumps(str(PLUGIN.with_name('isolated_plugin.py')))}")
     async with project.kernel() as kernel:
         with project.timed():
             for number in range(size):
-                assert await result(kernel, *call("double", number=number)) == 2 * number
+                assert await result(kernel, *call("triple", number=number)) == 3 * number

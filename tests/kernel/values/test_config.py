@@ -31,7 +31,7 @@ class Files(msgspec.Struct):
         ("[plugin.test]\nfodler = 'x'", '[plugin.test] has no key "fodler"'),
         ('plugins = ["./gone.py"]', 'there is no plugin "./gone.py"'),
         ('plugins = "x.py"', "[plugins] Expected `array`"),
-        ('url = "postgres://user:secret@db"', "url must start with one of"),
+        ('url = "mysql://user:secret@db"', "url must start with one of"),
         ("url = ", "not valid TOML"),
     ],
 )

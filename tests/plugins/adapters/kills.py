@@ -127,7 +127,7 @@ class OnQuiesce:
         reads = {name: "none" for name in episode.tools if not name.startswith(CHANGES_THE_DATABASE)}
         agent = self.rig.agent(episode.reply, tools, instructions=episode.instructions)
         mounted = self.rig.durable(agent, name="airline", effects=reads, **self.rig.NO_LIMIT)
-        config = {"url": f"sqlite:///{episode.folder}/state.db", "worker": {"lease": 0.05}}
+        config = {"url": f"sqlite:///{episode.folder}/state.db", "worker": {"lease": 0.05, "max_deaths": 20}}
         async with Kernel(config, plugins=[plugin(mounted, settle_call)]) as kernel:
             done = len({record.id for record in await kernel.history("s") if record.status == "committed"})
             for number, prompt in list(enumerate(episode.prompts))[done:]:
