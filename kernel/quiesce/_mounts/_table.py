@@ -35,9 +35,9 @@ async def through_hooks(
     checked = _validate(call.tool, call.args)
     if hooks.before_call:
         given = call.args
-        written = _written(call)
+        before = _snapshot(call)
         call = await hooks.run_before_call(turn, call)
-        if call.args is not given or written is None or _is_edited(given, written):
+        if call.args is not given or before is None or _is_edited(given, before):
             checked = _validate(call.tool, call.args)
     if hooks.stand_in:
         call = await hooks.run_stand_in(turn, call)
@@ -50,23 +50,35 @@ async def through_hooks(
             await hooks.run_after_failure(turn, call, as_failure(own_fault(error)))
         raise
     if hooks.after_call:
+        before = _copy_if_flat(read_back) or data
         result = await hooks.run_after_call(turn, call, read_back)
-        if result is not read_back or _is_edited(read_back, data):
+        if result is not read_back or _is_edited(read_back, before):
             data = _json.encode(result, what)
     return msgspec.Raw(data)
 
 
-def _written(call: Call) -> bytes | None:
-    """The arguments as JSON, to tell later if they have changed. Those of other kinds need not be plain JSON."""
-    if call.tool.kind == "tool":
-        return _json.dumps(call.args)
-    return None
+def _snapshot(call: Call) -> Any:
+    """The arguments, to tell later if they have changed. Those of other kinds need not be plain JSON."""
+    if call.tool.kind != "tool":
+        return None
+    return _copy_if_flat(call.args) or _json.dumps(call.args)
 
 
-def _is_edited(value: Any, data: bytes) -> bool:
-    """A hook may change arguments or a result in place."""
+def _copy_if_flat(value: Any) -> Any:
+    """It spares writing a long text again."""
+    if not _json.is_flat(value):
+        return None
+    return value.copy() if type(value) is dict else value
+
+
+def _is_edited(value: Any, before: Any) -> bool:
+    """A hook may change arguments or a result in place. `before` is its JSON, or a copy of a value that was flat."""
+    if type(before) is dict:
+        return [*value] != [*before] or any(value[name] is not each for name, each in before.items())
+    if type(before) is not bytes:
+        return False
     try:
-        return _json.dumps(value) != data
+        return _json.dumps(value) != before
     except (TypeError, ValueError, OverflowError, RecursionError):
         return True
 

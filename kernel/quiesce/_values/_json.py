@@ -26,6 +26,9 @@ MAX_NAME = 512
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _SHALLOW = 2 * MAX_NESTING  # bytes, which are too few to nest too deep
+_LARGE = 2000  # bytes, from which it pays to look at a value before its JSON is searched
+_FEW = 32
+_SCALARS = frozenset((str, int, float, bool))
 _NO_DATACLASSES = (str, dict, msgspec.Struct)
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 
@@ -75,6 +78,8 @@ def write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes,
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
+    if size > _LARGE and is_flat(read_back) and (is_flat(value) or not may_hold_dataclass):
+        return data, read_back
     if size > _SHALLOW and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")
     has_null = data.find(b"null") >= 0  # `in` is slower: it first tries the needle as a number
@@ -84,6 +89,13 @@ def write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes,
         except ValueError as error:
             raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
     return data, read_back
+
+
+def is_flat(value: Any) -> bool:
+    """Whether it is a scalar or an object of a few, with no null. A large one is then mostly text."""
+    if type(value) is dict:
+        return len(value) <= _FEW and _SCALARS.issuperset(map(type, value.values()))
+    return type(value) in _SCALARS
 
 
 def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
