@@ -1,6 +1,10 @@
-"""Requests in both directions over one socket. Each frame is JSON, after its length."""
+"""Requests in both directions over one socket.
+
+A frame is two lengths, a head and a body. Both are JSON, but only the head is read here, since the body may be large.
+"""
 
 import asyncio
+import struct
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import Context
@@ -13,8 +17,9 @@ import msgspec
 from quiesce import QuiesceError
 from quiesce.lowlevel import dump_json, pack_error, unpack_error
 
-_LENGTH = 4  # bytes
-_LARGEST_FRAME = 64 << 20
+_LENGTHS = struct.Struct("!II")
+_ROOM = 256 << 10  # bytes, to read into
+_LARGEST_FRAME = 1 << 30  # one message may hold many writes, or a whole scan
 _BRIEF = 0.002
 NULL = msgspec.Raw(b"null")
 
@@ -22,13 +27,11 @@ NULL = msgspec.Raw(b"null")
 class Request(msgspec.Struct, tag=True, array_like=True):
     id: int
     target: str
-    args: msgspec.Raw
     opening: msgspec.Raw  # of its turn, or null
 
 
 class Reply(msgspec.Struct, tag=True, array_like=True):
     id: int
-    value: msgspec.Raw
     error: list[Any]
 
 
@@ -41,11 +44,10 @@ class Aside(msgspec.Struct, tag=True, array_like=True):
 
     id: int
     is_from_asker: bool
-    message: msgspec.Raw
 
 
-Frame = Request | Reply | Cancel | Aside
-_decode = msgspec.json.Decoder(Frame).decode
+Head = Request | Reply | Cancel | Aside
+_decode = msgspec.json.Decoder(Head).decode
 
 
 class Gone(QuiesceError):
@@ -84,8 +86,9 @@ class PlainAsker:
 class Serving:
     """A request of the other side's, while it is carried out."""
 
-    def __init__(self, channel: "Channel", request: Request) -> None:
+    def __init__(self, channel: "Channel", request: Request, args: msgspec.Raw) -> None:
         self.request = request
+        self.args = args
         self.is_cancelled = False
         self.cancel_scope: anyio.CancelScope | None = None  # once its task runs
         self.on_aside: Callable[[msgspec.Raw], None] = lambda message: None
@@ -97,10 +100,10 @@ class Serving:
             self.cancel_scope.cancel()
 
     def tell(self, message: bytes) -> None:
-        self._channel.send(Aside(self.request.id, False, msgspec.Raw(message)))
+        self._channel.send(Aside(self.request.id, False), message)
 
 
-class Channel(asyncio.Protocol):
+class Channel(asyncio.BufferedProtocol):
     """`serve` carries out the other side's requests, and returns JSON."""
 
     def __init__(self, serve: Callable[[Serving], Awaitable[bytes]]) -> None:
@@ -111,7 +114,8 @@ class Channel(asyncio.Protocol):
         self.ids = count(1)
         self._serve = serve
         self._serving: dict[int, tuple[Serving, asyncio.Task[None]]] = {}
-        self._buffer = bytearray()
+        self._room = memoryview(bytearray(_ROOM))
+        self._unfinished = bytearray()  # the start of a frame
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -133,13 +137,13 @@ class Channel(asyncio.Protocol):
             asker.fail(error())
             self.on_reply(id)
 
-    def send(self, frame: Frame) -> None:
-        data = dump_json(frame)
+    def send(self, head: Head, body: bytes = b"") -> None:
+        data = dump_json(head)
         if not self._transport.is_closing():
-            self._transport.write(len(data).to_bytes(_LENGTH) + data)
+            self._transport.write(_LENGTHS.pack(len(data), len(body)) + data + body)
 
     def begin(self, id: int, asker: Asker, target: str, args: Any, opening: bytes = b"null") -> None:
-        self.send(Request(id, target, msgspec.Raw(dump_json(args)), msgspec.Raw(opening)))
+        self.send(Request(id, target, msgspec.Raw(opening)), dump_json(args))
         self.asked[id] = asker
 
     async def request(self, target: str, args: Any = None) -> msgspec.Raw:
@@ -155,11 +159,13 @@ class Channel(asyncio.Protocol):
                 self.send(Cancel(id))
         return value
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._room
+
+    def buffer_updated(self, nbytes: int) -> None:
         began = time.perf_counter()
-        self._buffer += data
         try:
-            self._take_frames()
+            self._take_bytes(self._room[:nbytes])
         except (ValueError, RecursionError) as error:
             return self.close(f"sent something that cannot be read ({error})")
         spent = time.perf_counter() - began
@@ -168,48 +174,61 @@ class Channel(asyncio.Protocol):
             self.loop.call_later(2 * spent, self._transport.resume_reading)
         return None
 
-    def _take_frames(self) -> None:
-        buffer = self._buffer
-        while len(buffer) >= _LENGTH:
-            end = _LENGTH + int.from_bytes(buffer[:_LENGTH])
-            if end > _LARGEST_FRAME:
-                raise ValueError(f"a message of over {_LARGEST_FRAME >> 20} MiB")
-            if len(buffer) < end:
-                return
-            frame = _decode(bytes(buffer[_LENGTH:end]))
-            del buffer[:end]
-            self._take(frame)
+    def _take_bytes(self, data: memoryview) -> None:
+        if self._unfinished:
+            self._unfinished += data
+            data = memoryview(self._unfinished)
+        taken = self._take_frames(data)
+        if taken or not self._unfinished:
+            self._unfinished = bytearray(data[taken:])
 
-    def _take(self, frame: Frame) -> None:
+    def _take_frames(self, data: memoryview) -> int:
+        """Returns how many bytes the whole ones took."""
+        start = 0
+        while len(data) - start >= _LENGTHS.size:
+            head_size, body_size = _LENGTHS.unpack_from(data, start)
+            if head_size + body_size > _LARGEST_FRAME:
+                raise ValueError(f"a message of over {_LARGEST_FRAME >> 20} MiB")
+            head = start + _LENGTHS.size
+            body = head + head_size
+            end = body + body_size
+            if len(data) < end:
+                break
+            self._take(_decode(bytes(data[head:body])), msgspec.Raw(bytes(data[body:end])))
+            start = end
+        return start
+
+    def _take(self, frame: Head, body: msgspec.Raw) -> None:
         if isinstance(frame, Request):
-            serving = Serving(self, frame)
+            serving = Serving(self, frame, body)
             self._serving[frame.id] = serving, asyncio.Task(self._reply_to(serving), context=Context())
         elif isinstance(frame, Reply):
-            self._take_reply(frame)
+            self._take_reply(frame, body)
         elif isinstance(frame, Aside) and not frame.is_from_asker:
             if frame.id in self.asked:
-                self.asked[frame.id].receive(frame.message)
+                self.asked[frame.id].receive(body)
         elif frame.id in self._serving:
             serving, _ = self._serving[frame.id]
             if isinstance(frame, Cancel):
                 serving.cancel()
             else:
-                serving.on_aside(frame.message)
+                serving.on_aside(body)
 
-    def _take_reply(self, reply: Reply) -> None:
+    def _take_reply(self, reply: Reply, value: msgspec.Raw) -> None:
         asker = self.asked.pop(reply.id, None)
         if asker and reply.error:
             asker.fail(unpack_error(reply.error))
         elif asker:
-            asker.finish(reply.value)
+            asker.finish(value)
         self.on_reply(reply.id)
 
     async def _reply_to(self, serving: Serving) -> None:
-        reply = Reply(serving.request.id, NULL, [])
+        reply = Reply(serving.request.id, [])
+        value = b"null"
         try:
             with anyio.CancelScope() as serving.cancel_scope:
                 if not serving.is_cancelled:
-                    reply.value = msgspec.Raw(await self._serve(serving))
+                    value = await self._serve(serving)
         except asyncio.CancelledError:
             reply.error = pack_error(QuiesceError("it let a CancelledError escape, though nothing had cancelled it"))
         except GeneratorExit:
@@ -218,4 +237,4 @@ class Channel(asyncio.Protocol):
             reply.error = pack_error(error)
         finally:
             del self._serving[reply.id]
-        self.send(reply)
+        self.send(reply, value)

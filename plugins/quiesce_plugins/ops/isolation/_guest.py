@@ -69,7 +69,7 @@ class Guest:
     # The plugin's life
 
     async def _on_declare(self, serving: Serving, name: str) -> bytes:
-        target, root, others = decode_json(serving.request.args)
+        target, root, others = decode_json(serving.args)
         config = Config()
         config.root = Path(root)
         self._plugin = LonePlugin(name, target, config, [Kernel, Secrets], others)
@@ -78,7 +78,7 @@ class Guest:
         return dump_json(Declared(self._plugin.sections, provides, self._plugin.needs, backends))
 
     async def _on_start(self, serving: Serving, role: str) -> bytes:
-        data, path, root, secret = decode_json(serving.request.args)
+        data, path, root, secret = decode_json(serving.args)
         self._config = Config(data, path=Path(path) if path else None)
         self._config.root = Path(root)
         services = {Kernel: GuestKernel(self._channel, self._config, role), Secrets: GuestSecrets(secret)}
@@ -188,7 +188,7 @@ class Guest:
     async def _on_tool(self, serving: Serving, name: str) -> bytes:
         tool: Tool = self._service(Tool, name)
         try:
-            args = tool.validate(decode_json(serving.request.args))
+            args = tool.validate(decode_json(serving.args))
         except ValueError as error:
             raise CallError(f'invalid arguments for "{name}": {error}', code="invalid", retry=False) from None
 
@@ -199,7 +199,7 @@ class Guest:
 
     async def _on_handler(self, serving: Serving, name: str) -> bytes:
         handler: Handler = self._service(Handler, name)
-        event = decode_json(serving.request.args, Event)
+        event = decode_json(serving.args, Event)
 
         async def run(turn: Turn) -> bytes:
             return dump_json(copy_json(await handler.run(turn, event), "the turn's result"))
@@ -208,7 +208,7 @@ class Guest:
 
     async def _on_hook(self, serving: Serving, number: str) -> bytes:
         hook = self._crossing_hooks()[int(number)]
-        packed, cleanup_number = decode_json(serving.request.args, tuple[dict[str, msgspec.Raw], int])
+        packed, cleanup_number = decode_json(serving.args, tuple[dict[str, msgspec.Raw], int])
         cleanup = GuestCleanup(self._channel, cleanup_number) if cleanup_number else None
         return await self._with_turn(
             serving, lambda turn: _hooks.run_hook(_name_of(hook), hook.run, packed, turn, cleanup)
@@ -217,7 +217,7 @@ class Guest:
     # Models. Each request says how to open its model, which a new process has yet to do.
 
     async def _model(self, serving: Serving, key: str) -> tuple[Model, Request | None]:
-        backend, options, request = decode_json(serving.request.args, tuple[str, dict[str, Any], Request | None])
+        backend, options, request = decode_json(serving.args, tuple[str, dict[str, Any], Request | None])
         if key not in self._opened:
             opened = self._opened[key] = asyncio.get_running_loop().create_future()
             self._models[key] = asyncio.create_task(self._keep_open(key, backend, options, opened))

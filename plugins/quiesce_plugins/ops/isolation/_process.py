@@ -169,7 +169,7 @@ class Process(asyncio.SubprocessProtocol):
             channel.begin(id, asker, target, args)
         else:
             part = f"{self._launch.name} {target}" if target.startswith("hook") else ""
-            asker = serve_turn(turn, lambda message: channel.send(Aside(id, True, msgspec.Raw(message))), part)
+            asker = serve_turn(turn, lambda message: channel.send(Aside(id, True), message), part)
             channel.begin(id, asker, target, args, asker.opening())
         self.calls += 1
         try:

@@ -191,11 +191,11 @@ class Supervisor:
         if service == "changed":
             if process is getattr(self, "_process", None):
                 try:
-                    await self._note(decode_json(serving.request.args, Manifest))
+                    await self._note(decode_json(serving.args, Manifest))
                 except QuiesceError as error:
                     await self._plugin.report("in its process", str(error))
             return b"null"
-        args, options = decode_json(serving.request.args)
+        args, options = decode_json(serving.args)
         method, _, number = rest.partition(" ")
         if service == "cleanup" and method in CLEANUP_METHODS:
             return dump_json(await getattr(self.cleanups[int(number)], method)(*args, **options))
