@@ -56,7 +56,8 @@ class Tool:
 class Handler:
     """What a turn runs. `deadline` and `retries` replace the worker's own.
 
-    `data_type` is the type that it takes an event's data for. The templates of its triggers are checked against it.
+    `data_type` is the type that it takes an event's data for, or its JSON Schema. The templates of its triggers are
+    checked against it.
     """
 
     name: str

@@ -30,9 +30,9 @@ class Subject(Generic[T]):
         return self.name
 
 
-def check_templates(trigger: Trigger, data_type: Any) -> None:
-    """Raise `InvalidInput` if one of a trigger's templates reads a field that the type of its data lacks."""
-    for template in filter(None, (trigger.session, trigger.scope, trigger.reply)):
+def check_templates(trigger: Trigger, data_type: Any, *more: str) -> None:
+    """Raise `InvalidInput` if one of a trigger's templates, or of `more`, reads a field that its data's type lacks."""
+    for template in filter(None, (trigger.session, trigger.scope, trigger.reply, *more)):
         for root, *path in template_paths(template):
             problem = missing_field(data_type, path) if root == "data" else None
             if problem:
@@ -43,15 +43,21 @@ def missing_field(data_type: Any, path: Sequence[str]) -> str | None:
     """Says which step of a path into the data no value of that type has."""
     if data_type is Any or not path:
         return None
-    root = json_schema(data_type)
+    root = data_type if isinstance(data_type, dict) else json_schema(data_type)
     schemas: list[Schema] = [root]
     for step in path:
         choices = [choice for schema in schemas for choice in _choices(schema, root)]
         schemas = [inner for choice in choices for inner in _inside(choice, step)]
         if not schemas:
             known = [name for choice in choices for name in choice.get("properties", ())]
-            return f'{getattr(data_type, "__name__", data_type)} has no "{step}" there.{suggest(step, known)}'
+            return f'{_name_of(data_type)} has no "{step}" there.{suggest(step, known)}'
     return None
+
+
+def _name_of(data_type: Any) -> str:
+    if isinstance(data_type, dict):
+        return str(data_type.get("title") or data_type.get("$ref", "its data").rpartition("/")[2])
+    return str(getattr(data_type, "__name__", data_type))
 
 
 def _choices(schema: Schema, root: Schema) -> list[Schema]:

@@ -25,14 +25,16 @@ from .._values._config import kernel_keys
 from .._values._records import EVENTS, INBOX
 from .._values._stacks import stack_of
 from ..admin import with_whole_errors
+from ._data_reads import unknown_fields
 from ._guessing import clues_for, own_functions
 from ._inside import brought_in
-from ._names import unknown_fields, unknown_names
+from ._names import trigger_problems, unknown_names
 from ._samples import Samples
 
 _BLOCKED_SAMPLES, _SAMPLE = 10, 0.025
 _PATIENCE = 5.0
 _ToolCheck = Callable[[Kernel, list[Tool]], list[str]]  # gives the problems that it finds
+_Written = Callable[[Trigger], tuple[Trigger, list[str]]]  # a trigger as its author wrote it, and its other templates
 _MISSING = re.compile(r"KeyError: '(\w+)'|missing required field `(\w+)`")
 
 
@@ -43,13 +45,18 @@ class Finding(NamedTuple):
 
 
 async def check_up(
-    config: Config, target: str, events: Sequence[Event], check_tools: _ToolCheck, elsewhere: Sequence[str]
+    config: Config,
+    target: str,
+    events: Sequence[Event],
+    check_tools: _ToolCheck,
+    elsewhere: Sequence[str],
+    as_written: _Written,
 ) -> list[Finding]:
     """`elsewhere` are patterns for the tools and handlers that only other workers have."""
     sources = list(_source.resolve(target, Path.cwd()))
     if len(sources) != 1:
         raise InvalidInput(f"{target} holds {len(sources)} plugins: name one")
-    checkup = _Checkup(config, sources[0])
+    checkup = _Checkup(config, sources[0], as_written)
     before = asyncio.all_tasks(), set(threading.enumerate())
     try:
         async with _watching_for_blocks(checkup) as blocks:
@@ -75,7 +82,8 @@ def _finding(check: str, problems: list[str]) -> Finding:
 
 
 class _Checkup:
-    def __init__(self, config: Config, source: _source.Source) -> None:
+    def __init__(self, config: Config, source: _source.Source, as_written: _Written) -> None:
+        self._as_written = as_written
         self.files: tuple[str, ...] = ()
         config, isolated = brought_in(config, only=source)
         self._source = next(iter(isolated), source)
@@ -100,7 +108,10 @@ class _Checkup:
             own = [mount.service for mount in kernel.mounts.all if mount.plugin == name]
             findings = [_finding("schemas and stubs", check_tools(kernel, [t for t in own if isinstance(t, Tool)]))]
             functions = own_functions(kernel, name.__eq__)
-            unknown = [*unknown_names(Path(self.files[0]), kernel.mounts, elsewhere), *unknown_fields(functions[name])]
+            marked = functions[name]
+            unknown = [*unknown_names(Path(self.files[0]), kernel.mounts, elsewhere, marked), *unknown_fields(marked)]
+            for mounted in kernel.mounts.triggers.values():
+                unknown += trigger_problems(*self._as_written(mounted), kernel.mounts, elsewhere, marked)
             findings.append(_finding("names", unknown))
             await kernel.reload(name)
             try:

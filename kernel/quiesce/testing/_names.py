@@ -1,4 +1,4 @@
-"""Names in a plugin's source that stand for nothing: tools, their arguments, handlers, and fields of typed events.
+"""Names in a plugin's source that stand for nothing: tools, their arguments, handlers, and fields in templates.
 
 It reads the source, so it also sees the branches that no trial reaches. Only names that are written out are checked.
 """
@@ -12,15 +12,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .. import Generation, Tool, suggest
-from .._values._subject import missing_field
-from ._guessing import declared_types, path_into_data, tree_of
+from .. import Generation, InvalidInput, Trigger, suggest
+from .._mounts._marked import marks_of
+from .._values._event import matches
+from .._values._subject import check_templates
+from ._arguments import argument_problems
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -> Iterator[str]:
+def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str], marked: Iterable[Any]) -> Iterator[str]:
     """In a file or a package. `elsewhere` are patterns for the names that only other workers have."""
+    codes = {function: getattr(inspect.unwrap(function), "__code__", None) for function in marked}
+    by_place = {(Path(code.co_filename), code.co_firstlineno): each for each, code in codes.items() if code}
     for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
         tree = ast.parse(file.read_bytes())
         tree = _WrittenOut(tree).visit(tree)
@@ -28,8 +32,9 @@ def unknown_names(place: Path, mounts: Generation, elsewhere: Collection[str]) -
         optional = [*elsewhere, *filter(None, map(_optional_name, ast.walk(tree)))]
         problems: dict[str, None] = {}
         for function in (node for node in ast.walk(tree) if isinstance(node, Function)):
+            handler = by_place.get((file, [*function.decorator_list, function][0].lineno))
             for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
-                for problem in _problems_of(call, function, mounts, optional):
+                for problem in _problems_of(call, function, handler, mounts, optional):
                     problems[f"{file.name}:{call.lineno}: {problem}"] = None
         yield from problems
 
@@ -102,7 +107,9 @@ def _class_of(receiver: ast.expr, function: Function) -> str:
     return name.lstrip("_").capitalize()
 
 
-def _problems_of(call: ast.Call, function: Function, mounts: Generation, optional: list[str]) -> Iterator[str]:
+def _problems_of(
+    call: ast.Call, function: Function, marked: Any, mounts: Generation, optional: list[str]
+) -> Iterator[str]:
     if not isinstance(call.func, ast.Attribute):
         return
     method = f"{_class_of(call.func.value, function)}.{call.func.attr}"
@@ -118,53 +125,23 @@ def _problems_of(call: ast.Call, function: Function, mounts: Generation, optiona
         if name and name not in known and not any(fnmatchcase(name, pattern) for pattern in optional):
             yield f'there is no {kind} "{name}".{suggest(name, known)}'
     if tool and tool in mounts.tools:
-        yield from _argument_problems(mounts.tools[tool], _argument(call, "args", 1) or ast.Dict([], []))
+        yield from argument_problems(mounts.tools[tool], _argument(call, "args", 1) or ast.Dict([], []), marked)
 
 
-def _argument_problems(tool: Tool, args: ast.expr) -> Iterator[str]:
-    if not isinstance(args, ast.Dict):
-        return
-    schema = tool.input_schema
-    given = [_text(key) for key in args.keys]
-    known = schema.get("properties", {})
-    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-        for name in filter(None, given):
-            if name not in known:
-                yield f'"{tool.name}" takes no "{name}".{suggest(name, known)}'
-    if None not in given:
-        yield from (f'"{tool.name}" needs "{name}"' for name in schema.get("required", ()) if name not in given)
-
-
-def unknown_fields(functions: Iterable[Any]) -> Iterator[str]:
-    """What these handlers read of their event's data, and none of the types that they declare for it has."""
-    for function in functions:
-        declared = declared_types(function)
-        if not declared:
-            continue
-        events = [name for name, each in inspect.signature(function).parameters.items() if _is_event(name, each)]
-        problems: dict[str, None] = {}
-        for node in ast.walk(tree_of(function)):
-            if isinstance(node, ast.expr) and ast.unparse(node).startswith(tuple(f"{name}.data" for name in events)):
-                found = [_missing_in(kind, node) for kind in declared.values()]
-                if all(found):
-                    problems[f"{function.__name__}() reads {ast.unparse(node)}, but {found[0]}"] = None
-        yield from problems
-
-
-def _is_event(name: str, parameter: inspect.Parameter) -> bool:
-    return name == "event" or "Event" in str(parameter.annotation)
-
-
-def _missing_in(kind: Any, node: ast.expr) -> str | None:
-    if isinstance(node, ast.Subscript):
-        return missing_field(kind, path_into_data(node) or ())
-    is_attribute = isinstance(node, ast.Attribute) and path_into_data(node.value) == ()
-    if not (is_attribute and isinstance(kind, type)) or issubclass(kind, dict):
-        return None
-    assert isinstance(node, ast.Attribute)
-    if getattr(kind, "model_config", {}).get("extra") == "allow" or hasattr(dict, node.attr):
-        return None
-    fields = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
-    if node.attr in fields or hasattr(kind, node.attr):
-        return None
-    return f'{kind.__name__} has no "{node.attr}".{suggest(node.attr, fields)}'
+def trigger_problems(
+    trigger: Trigger, more: list[str], mounts: Generation, elsewhere: Collection[str], marked: Iterable[Any]
+) -> Iterator[str]:
+    """`more` are its further templates. Its data has its handler's type, or that of a subject that `marked` declare."""
+    handler = mounts.handlers.get(trigger.handler)
+    if handler is None and not any(fnmatchcase(trigger.handler, pattern) for pattern in elsewhere):
+        hint = suggest(trigger.handler, mounts.handlers)
+        yield f'trigger "{trigger.name}" names the handler "{trigger.handler}", which does not exist.{hint}'
+    subjects = [mark.options for function in marked for mark in marks_of(function) if mark.kind == "trigger"]
+    kinds = [each["data_type"] for each in subjects if matches(each["subject"], trigger.subject)]
+    if handler and handler.data_type is not Any:
+        kinds = [handler.data_type]
+    try:
+        for kind in kinds:
+            check_templates(trigger, kind, *more)
+    except InvalidInput as error:
+        yield str(error)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from quiesce import Config, Event, InvalidInput, Kernel, Tool
+from quiesce import Config, Event, InvalidInput, Kernel, Tool, Trigger
+from quiesce.contracts.agent import FILTERED_OPTION, PROMPT_OPTION
 from quiesce.contracts.tools import Catalogue, Schemas, View
 from quiesce.shared.sections import model_sections
 
@@ -15,7 +16,19 @@ async def check_offline(
 ) -> list[Finding]:
     models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
     offline = Config({**config.data, "models": models}, path=config.path)
-    return await check_up(offline, target, events, _schema_problems, elsewhere)
+    return await check_up(offline, target, events, _schema_problems, elsewhere, _as_written)
+
+
+def _as_written(trigger: Trigger) -> tuple[Trigger, list[str]]:
+    """A filtered trigger is mounted as its gate, which carries what the config said."""
+    entry = trigger.options.get(FILTERED_OPTION)
+    if not entry:
+        return trigger, [trigger.options.get(PROMPT_OPTION, "")]
+    target = entry.get("handler", trigger.handler)
+    if entry.get("batch"):  # its handler and its prompt get a list of events
+        return Trigger(trigger.name, trigger.subject, target), []
+    templates = [entry.get(key, "") for key in ("session", "scope", "reply", "prompt")]
+    return Trigger(trigger.name, trigger.subject, target), templates
 
 
 def _schema_problems(kernel: Kernel, tools: list[Tool]) -> list[str]:

@@ -108,9 +108,15 @@ from quiesce import Event, Subject, Turn, handler, injected, on, tool
 
 
 @dataclass
+class Line:
+    article: str
+
+
+@dataclass
 class Order:
     id: str
     euros: int
+    lines: list[Line] | None = None
 
 
 PLACED = Subject("orders.placed", Order)
@@ -168,6 +174,13 @@ def test_mypy_finds_each_planted_mistake(tmp_path, pytestconfig):
         ('await turn.send("x", handler="shop.shp")', 'mean "shop.ship"'),
         ('await turn.call("refund", dict(order="a"))', 'needs "euros"'),
         ("print(event.data.euro)", 'Order has no "euro"'),
+        ("print(event.data.lines[0].articel.upper())", 'Line has no "articel". Did you mean "article"?'),
+        ("print(event.data.lines[0].article.upper(), event.data.lines[1:], event.data.euros.real)", None),
+        ('await turn.call("refund", {"order": "a", "euros": "5"})', "cannot take '5' as \"euros\""),
+        ('await turn.call("refund", {"order": "a", "euros": f"{event.id}"})', 'as "euros"'),
+        ('await turn.call("refund", {"order": event.data.euros, "euros": 1})', 'event.data.euros as "order"'),
+        ('await turn.call("refund", {"order": f"{event.id}", "euros": event.data.euros})', None),
+        ('await turn.call("refund", {"order": event.data.lines[0].article, "euros": len(event.id)})', None),
     ],
 )
 async def test_the_check_reads_the_names_in_a_branch_that_no_event_reaches(line, problem, tmp_path):
@@ -192,3 +205,38 @@ async def test_the_check_follows_constants_and_other_spellings_of_turn(parameter
     (tmp_path / "shop.py").write_text(f"{head}\nasync def helper({parameters}): await t.call(TOOL)")
     findings = await check_offline(Config(), str(tmp_path / "shop.py"))
     assert any('no tool "refnud"' in finding.detail for finding in findings) == is_found
+
+
+async def test_the_check_lets_pass_a_value_that_the_tools_own_types_take(tmp_path):
+    (tmp_path / "shop.py").write_text("""
+from decimal import Decimal
+from pydantic import PositiveInt
+from quiesce import tool
+@tool
+def pay(euros: Decimal, times: PositiveInt) -> None: 'Pay.'
+async def helper(turn, n):
+    await turn.call("pay", {"euros": 5.5, "times": "2"})
+    await turn.call("pay", {"euros": f"{n}", "times": f"{n}"})
+    await turn.call("pay", {"euros": "5", "times": 0})
+""")
+    [problem] = [each.detail for each in await check_offline(Config(), str(tmp_path / "shop.py")) if each.detail]
+    assert problem.startswith('shop.py:10: "pay" cannot take 0 as "times"')
+
+
+@pytest.mark.parametrize(
+    ("entry", "problem"),
+    [
+        ({"handler": "shop.shp"}, 'Did you mean "shop.ship"?'),
+        ({"handler": "billing.charge"}, None),
+        ({"prompt": "{data.lines.0.articel}"}, 'no "articel"'),
+        ({"prompt": "{data.lines.0.article}", "when": "true"}, None),
+        ({"prompt": "{data.0.data}", "batch": {"seconds": 1}}, None),
+        ({"subject": "other", "handler": "shop.ship", "when": "true", "session": "{data.di}"}, 'no "di"'),
+    ],
+)
+async def test_the_check_reads_the_triggers_of_the_config(entry, problem, tmp_path):
+    (tmp_path / "shop.py").write_text(SHOP.replace("MISTAKE", "pass"))
+    config = Config({"triggers": [{"subject": "orders.placed", **entry}]})
+    findings = await check_offline(config, str(tmp_path / "shop.py"), elsewhere=["billing.*"])
+    details = [finding.detail for finding in findings if finding.status != "ok"]
+    assert len(details) == bool(problem) and all(problem in detail for detail in details), details
