@@ -8,6 +8,7 @@ import msgspec
 
 from quiesce import Tool, Turn
 from quiesce.lowlevel import digest, dump_json
+from quiesce.shared.schemas import map_inner
 
 __all__ = ["Offer", "offer_of", "takes_turn"]
 
@@ -82,7 +83,7 @@ def _validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, A
         import jsonschema_rs
 
         try:
-            return jsonschema_rs.validator_for(schema, retriever=_fetch_nothing)
+            return jsonschema_rs.validator_for(_with_numbers_for_decimals(schema), retriever=_fetch_nothing)
         except Exception:  # a schema that only its provider understands is left to its provider
             return None
 
@@ -92,6 +93,14 @@ def _validator(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, A
         return args
 
     return validate
+
+
+def _with_numbers_for_decimals(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Decimal` is described as text, but its tool takes a number too."""
+    wider = map_inner(schema, _with_numbers_for_decimals)
+    if wider.get("format") == "decimal" and wider.get("type") == "string":
+        wider["type"] = ["string", "number"]
+    return wider
 
 
 def _fetch_nothing(uri: str) -> NoReturn:

@@ -11,7 +11,8 @@ import anyio
 import psutil
 import pytest
 
-from quiesce import Committed, Config, Kernel, Output, PluginError, Turn, Waiting, admin, handler
+from quiesce import Committed, Config, InvalidInput, Kernel, Output, PluginError, Turn, Waiting, admin, handler
+from quiesce_plugins.ops.isolation import _caps
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
 from tests.support import until
 
@@ -46,7 +47,10 @@ async def call(kernel, tool, **args):
 
 
 def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 WORKFLOW = """
@@ -209,6 +213,10 @@ async def on_loop(seconds: float) -> None:
     time.sleep(seconds)
     Path("acted").touch()
 
+@tool(timeout=0.1)
+async def in_executor(seconds: float) -> None:
+    await asyncio.to_thread(lambda: [time.sleep(seconds), Path("acted").touch()])
+
 @tool
 async def slow() -> str:
     await asyncio.sleep(1.5)
@@ -216,7 +224,9 @@ async def slow() -> str:
 """
 
 
-@pytest.mark.parametrize(("tool", "seconds"), [("in_thread", 0.6), ("in_thread", 600), ("on_loop", 1)])
+@pytest.mark.parametrize(
+    ("tool", "seconds"), [("in_thread", 0.6), ("in_thread", 600), ("on_loop", 1), ("in_executor", 0.6)]
+)
 async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_path, tool, seconds):
     async with Kernel(project(BLOCKS)) as kernel:
         first = await call(kernel, "pid")
@@ -432,4 +442,125 @@ async def test_a_handler_is_found_by_its_function_under_the_name_that_the_config
     config = project(code, more=f'[isolated.post]\nplugin = "{module}.py"', isolated=isolated)
     async with Kernel(config=config) as kernel:
         with anyio.fail_after(20):
-            assert await call(kernel, "order") == 3
+            assert (await kernel.run("call", {"tool": "order"}, through_waits=True)).result == 3
+
+
+async def test_a_turn_that_keeps_killing_the_process_is_the_only_one_lost(project):
+    code = """
+    inside = asyncio.Event()
+
+    @handler(name="poison")
+    async def poison() -> None:
+        with anyio.move_on_after(0.3):
+            await inside.wait()
+        os._exit(1)
+
+    @tool(effect="none")
+    async def work() -> str:
+        inside.set()
+        await asyncio.sleep(0.5)
+        inside.clear()
+        return "done"
+
+    @handler(name="innocent")
+    async def innocent(turn: Turn) -> str:
+        return await turn.call(work)
+    """
+    async with Kernel(project(code)) as kernel:
+        poison, *others = await asyncio.gather(*map(kernel.run, ["poison", "innocent", "innocent"]))
+        assert "exited with the code 1" in poison.error
+        assert [getattr(each, "result", each) for each in others] == ["done", "done"]
+
+
+async def test_a_cancel_reaches_the_tool_and_its_handler_and_the_undo_calls_run(project, tmp_path):
+    code = """
+    @tool
+    def note(text: str) -> None:
+        with open("notes", "a") as notes:
+            print(text, file=notes)
+
+    @tool
+    async def hang() -> None:
+        try:
+            note("began")
+            await anyio.sleep_forever()
+        finally:
+            note("tool")
+
+    @handler(name="job")
+    async def job(turn: Turn) -> None:
+        turn.undo(note, "undone")
+        try:
+            await turn.call(hang)
+        finally:
+            note("handler")
+    """
+    async with Kernel(project(code)) as kernel:
+        await kernel.send("job", session="s")
+        await until((tmp_path / "notes").exists)
+        await kernel.cancel("s")
+        await until(lambda: "undone" in (tmp_path / "notes").read_text())
+        assert sorted((tmp_path / "notes").read_text().split()) == ["began", "handler", "tool", "undone"]
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_a_decimal_may_be_a_number_and_a_hook_sees_what_a_tool_raised(project, isolated):
+    code = """
+    from decimal import Decimal
+
+    @tool
+    def pay(euros: list[Decimal]) -> None:
+        raise LookupError(str(sum(euros)))
+
+    @hookimpl
+    def after_call(error):
+        raise CallError(f"{isinstance(error.__cause__, LookupError)} {error.__cause__}", retry=False)
+    """
+    async with Kernel(project(code, isolated=isolated)) as kernel:
+        assert (await call(kernel, "pay", euros=[1, 2.5, "3"])).startswith("True 6.5")
+
+
+async def test_large_values_cross_whole_beside_small_ones(project):
+    code = """
+    @tool(effect="none")
+    async def echo(text: str) -> str:
+        return text
+
+    @handler(name="scan")
+    async def scan(turn: Turn) -> int:
+        return sum(map(len, (await turn.state.scan("large")).values()))
+    """
+    async with Kernel(project(code)) as kernel:
+        texts = [f"{size}é" * size for size in (1, 40_000, 3, 300_000, 0, 9_000)]
+        assert await asyncio.gather(*(call(kernel, "echo", text=text) for text in texts)) == texts
+        for number in range(7):
+            await kernel.put(f"large/{number}", "x" * (7 << 20))
+        assert (await kernel.run("scan")).result == 49 << 20
+
+
+async def test_the_cpu_of_children_that_have_ended_is_counted(project):
+    code = """
+    import subprocess
+
+    @tool
+    def work() -> list:
+        subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 0.3: pass"])
+        return [os.getpid(), sum(os.times()[:4])]
+    """
+    async with Kernel(project(code, "cpus = 0.9")) as kernel:
+        pid, seconds = await call(kernel, "work")
+        assert _caps._usage(psutil, [psutil.Process(pid)])[1] >= seconds - 0.05
+
+
+async def test_a_trigger_of_the_config_is_checked_against_an_isolated_handlers_type(project):
+    code = """
+    class Order(msgspec.Struct):
+        customer: str
+
+    @handler(name="ship")
+    async def ship(event: Event[Order]) -> None: ...
+    """
+    trigger = '[[triggers]]\nsubject = "a"\nhandler = "ship"\nsession = "{data.costumer}"'
+    with pytest.raises(InvalidInput, match=r'Order has no "costumer" there. Did you mean "customer"'):
+        async with Kernel(project(code, more=trigger)):
+            pass

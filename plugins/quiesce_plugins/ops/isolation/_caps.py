@@ -22,20 +22,16 @@ def library_for(settings: Settings) -> Any:
 async def watch(psutil: Any, pid: int, settings: Settings) -> str | None:
     """Returns what the guest has done wrong, or None if it has gone."""
     debt = 0.0  # seconds of CPU, beyond its share
-    used: dict[int, float] = {}
+    used: float | None = None
     looked = time.monotonic()
     with suppress(psutil.NoSuchProcess):
         guest = psutil.Process(pid)
         while True:
             family = [guest, *guest.children(recursive=True)]
             for _ in range(_LOOKS_FOR_CHILDREN):
-                memory = 0
-                for each in family:
-                    with suppress(psutil.Error):
-                        memory += each.memory_info().rss
-                        total = sum(each.cpu_times()[:2])
-                        debt += total - used.get(each.pid, total)
-                        used[each.pid] = total
+                memory, total = _usage(psutil, family)
+                debt += 0 if used is None else max(total - used, 0)
+                used = total
                 if settings.memory_mb and memory > settings.memory_mb << 20:
                     return f"was stopped for using over {settings.memory_mb} MB of memory"
                 if settings.cpus:
@@ -44,8 +40,18 @@ async def watch(psutil: Any, pid: int, settings: Settings) -> str | None:
                 if settings.cpus and debt:
                     await _pause(psutil, family, min(debt / settings.cpus, _LONGEST_PAUSE))
                 await asyncio.sleep(_LOOK * min(settings.cpus or 1, 1))
-            used = {each.pid: used[each.pid] for each in family if each.pid in used}
     return None
+
+
+def _usage(psutil: Any, family: list[Any]) -> tuple[int, float]:
+    """Bytes held, and seconds of CPU. Those of a child that has ended, however briefly it lived, are its parent's."""
+    memory = 0
+    seconds = 0.0
+    for each in family:
+        with suppress(psutil.Error):
+            memory += each.memory_info().rss
+            seconds += sum(each.cpu_times()[:4])
+    return memory, seconds
 
 
 async def _pause(psutil: Any, family: list[Any], seconds: float) -> None:

@@ -50,6 +50,7 @@ class Guest:
 
     async def run(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
+        loop.set_default_executor(_stopping.Executor())
         _, self._channel = await loop.create_unix_connection(lambda: Channel(self._serve), sock=connection)
         await self._channel.closed
         sys.stdout.flush()
@@ -65,6 +66,8 @@ class Guest:
         finally:
             if call.threads:
                 await call.stop_threads()
+            for job in call.abandoned if serving.is_cancelled else ():
+                await job.stop_threads()
 
     # The plugin's life
 
@@ -146,7 +149,8 @@ class Guest:
                 manifest.tools.append(GuestTool(offer, takes_turn(service), mount.fallback))
                 self._services[Tool, mount.name] = service  # a turn may still call one that has been unmounted
             elif isinstance(service, Handler):
-                manifest.handlers.append(GuestHandler(mount.name, service.deadline, service.retries))
+                schema = service.data_type if isinstance(service.data_type, dict) else json_schema(service.data_type)
+                manifest.handlers.append(GuestHandler(mount.name, service.deadline, service.retries, schema))
                 self._services[Handler, mount.name] = service
             elif isinstance(service, Trigger):
                 manifest.triggers.append(service)
@@ -228,7 +232,7 @@ class Guest:
         async with AsyncExitStack() as stack:
             try:
                 backend: Backend = self._service(Backend, name)
-                settings: Any = self._config.parse(options, backend.settings, "models")
+                settings: Any = self._config.parse(options, backend.settings, "models.*")
                 opened.set_result(await stack.enter_async_context(backend.open(settings)))
             except Exception as error:
                 del self._opened[key]

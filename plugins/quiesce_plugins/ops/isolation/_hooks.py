@@ -44,7 +44,8 @@ def pack_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         has_request = isinstance(call.args.get("request"), Request)
         packed["call"] = _Call(call.id, call.name, call.args, offer_of(call.tool), call.parent, has_request)
     if given.get("error"):
-        packed["error"] = pack_error(given["error"])
+        cause = given["error"].__cause__
+        packed["error"] = [pack_error(given["error"]), pack_error(cause) if cause else None]
     if "context" in given:
         packed["context"] = dict(given["context"])
     return packed
@@ -92,7 +93,11 @@ def _unpack(key: str, data: msgspec.Raw) -> Any:
             call.args["request"] = convert(call.args["request"], Request)
         return Call(call.id, call.name, call.args, call.tool.as_tool(_cannot_run), call.parent)
     value = decode_json(data, _TYPES.get(key, Any))
-    return unpack_error(value) if key == "error" and value else value
+    if key != "error" or not value:
+        return value
+    error = unpack_error(value[0])
+    error.__cause__ = unpack_error(value[1]) if value[1] else None
+    return error
 
 
 def _cannot_run(turn: Turn, args: Any) -> Awaitable[Any]:

@@ -27,6 +27,7 @@ class GuestHandler(msgspec.Struct):
     name: str
     deadline: float | None
     retries: int | None
+    data_schema: dict[str, Any]
 
 
 class GuestHook(msgspec.Struct):

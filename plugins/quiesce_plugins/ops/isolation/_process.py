@@ -29,6 +29,7 @@ from ._manifest import Declared
 from ._output import Printed
 from ._settings import Settings
 from ._stopping import NUDGE
+from ._suspects import TurnKey
 
 _ALWAYS_GIVEN = ("PATH", "HOME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR")
 # It leads the guest's process group, and kills the group when its pipe from the worker closes, however that ends.
@@ -54,6 +55,7 @@ class Process(asyncio.SubprocessProtocol):
         self.stuck: asyncio.Future[None] = self.loop.create_future()  # a call has not stopped when it was cancelled
         self.calls = 0  # that someone waits for
         self.ended_in_a_call = False
+        self.victims: set[TurnKey] = set()  # of its end
         self.serve: Callable[[Serving], Awaitable[bytes]] = _serve_nothing
         self.channel = Channel(lambda serving: self.serve(serving))
         self.channel.on_reply = self._note_reply

@@ -47,13 +47,15 @@ class Mounts:
             return self._plugin.mount(each.offer.as_tool(run), fallback=each.fallback)
         if isinstance(each, GuestHandler):
             handle = partial(self._handle, each.name)
-            return self._plugin.mount(Handler(each.name, handle, deadline=each.deadline, retries=each.retries))
+            data_type = each.data_schema or Any
+            handler = Handler(each.name, handle, deadline=each.deadline, retries=each.retries, data_type=data_type)
+            return self._plugin.mount(handler)
         return self._plugin.mount(each)
 
     async def _run_tool(self, tool: GuestTool, turn: Turn, args: dict[str, Any]) -> Any:
         offer = tool.offer
         try:
-            return await self._supervisor.call(f"tool {offer.name}", args, turn if tool.takes_turn else None)
+            return await self._supervisor.call(f"tool {offer.name}", args, turn, takes_turn=tool.takes_turn)
         except Gone as gone:
             code = "transient"  # so that a tool with no effect is tried again, as after a lost connection
             raise failure(f'{gone} in a call to "{offer.name}"', offer.effect, in_doubt=True, code=code) from None
@@ -113,7 +115,7 @@ class _Model:
     ) -> msgspec.Raw:
         try:
             args = [self._backend, self._options, request]
-            return await self._supervisor.call(f"{verb} {self._key}", args, None, receive)
+            return await self._supervisor.ask(f"{verb} {self._key}", args, receive)
         except Gone as gone:
             raise CallError(str(gone), code="unavailable") from None
 

@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 
 import anyio
 
@@ -24,6 +26,7 @@ class Call:
         self.id = id
         self.threads: set[int] = set()
         self.lock = threading.Lock()
+        self.abandoned: list[Call] = []  # the executor's jobs that its code has stopped waiting for
 
     async def stop_threads(self) -> None:
         """Returns when they have ended. One that is inside a C function gets the exception as it comes out."""
@@ -42,9 +45,12 @@ def _raise_in(thread: int, error: type[BaseException] | None) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error) if error else None)
 
 
+def around_thread(name: str) -> AbstractContextManager[None]:
+    return _as_thread_of(current_call.get() or Call(0))
+
+
 @contextmanager
-def around_thread(name: str) -> Iterator[None]:
-    call = current_call.get() or Call(0)
+def _as_thread_of(call: Call) -> Iterator[None]:
     thread = threading.get_ident()
     call.threads.add(thread)
     try:
@@ -56,6 +62,27 @@ def around_thread(name: str) -> Iterator[None]:
                 _raise_in(thread, None)
         finally:
             call.threads.discard(thread)
+
+
+class Executor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A job that is still awaited, as by a task that outlives the call, is left to run."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Future[Any]:
+        call = current_call.get() or Call(0)
+        job = Call(call.id)
+
+        def run() -> Any:
+            with _as_thread_of(job):
+                return function(*args, **keywords)
+
+        def cancel() -> bool:
+            if future.running():
+                call.abandoned.append(job)
+            return Future.cancel(future)
+
+        future = super().submit(run)
+        vars(future)["cancel"] = cancel
+        return future
 
 
 def stop_when_nudged() -> None:

@@ -14,10 +14,11 @@ from quiesce.contracts.secrets import Secrets
 from quiesce.lowlevel import decode_json, dump_json
 from quiesce.shared.secrets import read_secret
 
-from ._channel import Serving
+from ._channel import Gone, Serving
 from ._manifest import Declared, Manifest
 from ._process import Launch, Process, apart
 from ._services import CLEANUP_METHODS, KERNEL_METHODS
+from ._suspects import Suspects, TurnKey
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 10.0
@@ -42,6 +43,7 @@ class Supervisor:
         self._is_live = False  # its background tasks should run
         self._start_error: str | None = None
         self._replaced = asyncio.Event()
+        self._suspects = Suspects()
         self._draining: dict[Process, asyncio.Task[None]] = {}
 
     @asynccontextmanager
@@ -176,15 +178,36 @@ class Supervisor:
 
     # Requests
 
-    async def call(
-        self, target: str, args: Any, turn: Turn | None = None, receive: Callable[[msgspec.Raw], None] | None = None
-    ) -> msgspec.Raw:
+    async def call(self, target: str, args: Any, turn: Turn | None, *, takes_turn: bool = True) -> msgspec.Raw:
         """Raises `Gone` if the process ends in mid-call."""
+        if turn is None:
+            return await self.ask(target, args)
+        key = turn.session, turn.id
+        served = turn if takes_turn else None
+        if not self._suspects.includes(key):
+            return await self._call_for(key, target, args, served)
+        async with self._suspects.one_at_a_time(key):
+            return await self._call_for(key, target, args, served)
+
+    async def _call_for(self, key: TurnKey, target: str, args: Any, turn: Turn | None) -> msgspec.Raw:
+        process = await self._usable_process()
+        try:
+            return await process.call(target, args, turn, None)
+        except Gone:
+            self._suspects.note_crash(key, process.victims)
+            raise
+
+    async def ask(self, target: str, args: Any, receive: Callable[[msgspec.Raw], None] | None = None) -> msgspec.Raw:
+        """A call that has no turn."""
+        process = await self._usable_process()
+        return await process.call(target, args, None, receive)
+
+    async def _usable_process(self) -> Process:
         while not self._process.is_usable:
             if self._start_error:
                 raise CallError(f'plugin "{self.name}" is not running: {self._start_error}', code="unavailable")
             await self._replaced.wait()
-        return await self._process.call(target, args, turn, receive)
+        return self._process
 
     async def _serve(self, process: Process, serving: Serving) -> bytes:
         service, _, rest = serving.request.target.partition(" ")
