@@ -58,7 +58,10 @@ async def admit(kernel: Kernel, arrivals: Sequence[Arrival], *, key: str, held: 
     It stores nothing, and returns False, unless the key's JSON is still that of `held`. Ids are told apart only from
     those stored before, so they must be the source's own.
     """
-    return await _intake.admit(core_of(kernel).runtime, arrivals, key, held, becomes)
+    core = core_of(kernel)
+    if core.registry and not core.registry.up_to_date:  # or another worker might route them by the old triggers
+        await core.registry.record()
+    return await _intake.admit(core.runtime, arrivals, key, held, becomes)
 
 
 class ChangeNotices:
