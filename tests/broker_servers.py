@@ -157,6 +157,10 @@ class Mosquitto(_Server):
     scheme = "mqtt"
     user = "app"
 
+    def __init__(self, *settings):
+        super().__init__()
+        self.settings = settings
+
     def start(self):
         logins = self.folder / "logins"
         subprocess.run([program("mosquitto_passwd"), "-c", "-b", logins, "app", PASSWORD], check=True)
@@ -167,6 +171,7 @@ class Mosquitto(_Server):
             f"password_file {logins}",
             f"persistence true\npersistence_location {self.folder}/",
             "max_queued_messages 0",
+            *self.settings,
             "user root",  # or it would become one that cannot write here. For any other, this does nothing.
         ]
         (self.folder / "mosquitto.conf").write_text("\n".join(lines))

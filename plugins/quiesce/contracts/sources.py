@@ -31,7 +31,10 @@ class Tls(msgspec.Struct, frozen=True):
 
 
 class Endpoint(msgspec.Struct, frozen=True):
-    """A topic, and how to reach it. `url` has no user or password. `group` is the name by which the broker knows us."""
+    """A topic, and how to reach it. `url` has no user or password. `group` is the name by which the broker knows us.
+
+    `earlier_topics` are those that the source has read before, for a broker that remembers subscriptions.
+    """
 
     url: str
     topic: str
@@ -40,6 +43,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     password: str | None = None
     tls: Tls | None = None
     options: dict[str, Any] = {}
+    earlier_topics: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<{self.topic} at {self.url}>"

@@ -7,11 +7,12 @@ import anyio
 import pytest
 
 from quiesce import Event, Kernel, QuiesceError, Turn, admin, handler, on, provide
+from quiesce._values._records import TRIGGERS
 from quiesce.contracts.sources import Broker, BrokerMessage, Lag, Refused
 from quiesce.drivers import Driver
 from quiesce.drivers.memory import MemoryBus, MemoryLedger
 from quiesce.lowlevel import read_payload
-from quiesce_plugins.sources.brokers import _source
+from quiesce_plugins.sources.brokers import _sink, _source
 from tests.support import kernel_with, plugin, stored_bytes, until
 
 SOURCE = {"url": "fake://host", "topic": "orders", "subject": "orders.placed"}
@@ -85,6 +86,7 @@ def numbered(count):
 def quick(monkeypatch):
     for name in ("_FIRST_PAUSE", "_STANDBY_POLL", "_LOOK_EVERY"):
         monkeypatch.setattr(_source, name, 0.02)
+    monkeypatch.setattr(_sink, "_LOOK_EVERY", 0.02)
 
 
 @pytest.fixture
@@ -159,6 +161,20 @@ async def test_one_of_two_workers_reads_and_the_other_takes_over_when_it_drains(
     assert [event.data for event in heard] == [0, 1, 2, 3, 4]
 
 
+async def test_an_older_worker_routes_no_message_of_a_new_source_before_its_trigger_is_recorded(hear, heard):
+    class Slow(MemoryLedger):
+        async def commit(self, batch):
+            if TRIGGERS in batch.puts:
+                await anyio.sleep(0.2)
+            return await super().commit(batch)
+
+    broker = Fake(*numbered(3))
+    store = Driver(Slow(), MemoryBus())
+    async with broker.kernel(config={"sources": []}, driver=store), broker.kernel(hear, driver=store) as kernel:
+        await drained(broker, kernel)
+    assert [event.data for event in heard] == [0, 1, 2]
+
+
 async def test_a_backlog_stays_in_the_broker_and_turns_that_wait_are_no_backlog():
     go_on = anyio.Event()
 
@@ -218,6 +234,63 @@ async def test_a_cloud_event_keeps_its_id_type_and_attributes(hear, heard, messa
     (event,) = heard
     assert (event.subject, event.data, event.id) == ("orders.order.placed", {"total": 5}, "orders:/shop 7")
     assert event.headers["ce-source"] == "/shop"
+
+
+async def test_a_dead_message_that_is_mended_and_sent_with_the_same_id_is_no_repeat(hear, heard):
+    torn = BrokerMessage(b'{"order": ', "7", {"content-type": "application/json"})
+    mended = BrokerMessage(b'{"order": 1}', "7", torn.headers)
+    broker = Fake(torn, torn, mended, mended)
+    async with broker.kernel(hear) as kernel:
+        await drained(broker, kernel)
+        assert len(await admin.dead_letters(kernel)) == 1
+    assert [event.data for event in heard] == [{"order": 1}]
+
+
+@pytest.mark.parametrize(("subject", "times"), [("order.placed", 1), ("orders.placed", 0)])
+async def test_a_source_that_no_trigger_hears_says_so(hear, caplog, subject, times):
+    broker = Fake(*numbered(1))
+    async with broker.kernel(hear, config={"sources": [SOURCE | {"subject": subject}]}) as kernel:
+        await drained(broker, kernel)
+        broker.queue += numbered(2)
+        await drained(broker, kernel)
+    assert caplog.text.count(f'no trigger hears "{subject}"') == times
+
+
+async def test_a_source_at_its_bound_says_so_and_is_well_again_when_its_broker_is(caplog):
+    caplog.set_level("INFO")
+
+    @on("orders.placed")
+    async def stick():
+        await anyio.sleep_forever()
+
+    class Flaky(Fake):
+        is_gone = False
+
+        async def lag(self):
+            if self.is_gone:
+                raise ConnectionError
+
+    broker = Flaky(*numbered(10))
+    async with broker.kernel(stick, config={"sources": [SOURCE | {"backlog": 4}]}) as kernel:
+        await until(lambda: 'the source "orders" waits, since 4 events and turns lack a worker' in caplog.text)
+        broker.is_gone = True
+        await until(lambda: state_of(kernel) == "degraded")
+        broker.is_gone = False
+        await until(lambda: state_of(kernel) == "active")
+
+
+async def test_a_sink_is_well_again_once_another_worker_has_published_what_it_could_not():
+    store = Driver(MemoryLedger(), MemoryBus())
+    cut_off = Fake()
+    cut_off.failures["publish"] = 10**6
+    connected = Fake()
+    async with cut_off.kernel(config={"sinks": [SINK]}, driver=store) as first:
+        await first.emit("out.a", 1)
+        await until(lambda: state_of(first) == "degraded")
+        await first.drain()
+        async with connected.kernel(config={"sinks": [SINK]}, driver=store):
+            await until(lambda: connected.published)
+            await until(lambda: state_of(first) == "active")
 
 
 async def test_text_and_bytes_are_kept_as_they_are(hear, heard):
@@ -314,6 +387,26 @@ async def test_a_reload_in_the_middle_of_a_publish_holds_nothing_up():
         await kernel.reload("brokers")
         await until(lambda: len(broker.published) == 3, 10)
     assert [each.payload for each in broker.published] == [b"0", b"1", b"2"]
+
+
+@pytest.mark.parametrize(("takes", "wanted"), [(0.1, [1]), (3600, [1, 1])])
+async def test_a_reload_gives_a_stored_message_some_time_to_be_acknowledged(hear, heard, monkeypatch, takes, wanted):
+    monkeypatch.setattr(_source, "_GRACE", 60 if takes < 1 else 0.01)
+    entered = anyio.Event()
+
+    class Slow(Fake):
+        async def acknowledge(self, messages):
+            if not entered.is_set():
+                entered.set()
+                await anyio.sleep(takes)
+            await super().acknowledge(messages)
+
+    broker = Slow(BrokerMessage(b"1"))
+    async with broker.kernel(hear) as kernel:
+        await entered.wait()
+        await kernel.reload("brokers")
+        await drained(broker, kernel)
+    assert [event.data for event in heard] == wanted
 
 
 async def test_an_erasure_reaches_what_a_sink_has_published_is_publishing_and_has_queued(tmp_path):

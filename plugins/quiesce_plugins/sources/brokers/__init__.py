@@ -55,7 +55,7 @@ def start(
             plugin.mount(source, name=section.label, contract=Lag)
             plugin.spawn(source.run)
     for entry in own.sinks:
-        sink = Sink(plugin, entry, *resolve(own.sinks, entry, "sinks"))
+        sink = Sink(plugin, kernel, entry, *resolve(own.sinks, entry, "sinks"))
         sink.mount()
         if kernel.role == "worker":
             plugin.spawn(sink.run)

@@ -7,7 +7,7 @@ import msgspec
 
 from quiesce import Event, InvalidInput, check_subject
 from quiesce.contracts.sources import BrokerMessage
-from quiesce.lowlevel import Arrival, digest, read_payload, segment, well_formed
+from quiesce.lowlevel import Arrival, digest, dump_json, read_payload, segment, well_formed
 from quiesce.shared.cloudevents import read_cloud_event
 
 from ._settings import SourceSection
@@ -35,7 +35,11 @@ def arrival_of(message: BrokerMessage, section: SourceSection, now: float, fallb
 
 
 def unreadable(arrival: Arrival, section: SourceSection, error: InvalidInput) -> Arrival:
-    return arrival._replace(problem=f'a message of the source "{section.label}" cannot be read: {error}')
+    """It gets an id of its own, or the mended message would be dropped as a repeat of it."""
+    problem = f'a message of the source "{section.label}" cannot be read: {error}'
+    content = digest(dump_json([arrival.event.data, well_formed(problem)]))
+    event = msgspec.structs.replace(arrival.event, id=f"{arrival.event.id} {content}")
+    return arrival._replace(event=event, problem=problem)
 
 
 def _storable(headers: dict[str, str]) -> dict[str, str]:

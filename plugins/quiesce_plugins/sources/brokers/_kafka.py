@@ -6,6 +6,7 @@ timestamp, the topic has been made again or is on another cluster, and the parti
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from operator import methodcaller
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,6 +31,9 @@ _PATIENCE = 5.0
 _FOR_GOOD = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
 _TELLING = (KafkaError._AUTHENTICATION, KafkaError._SSL)  # noqa: SLF001  # the library's names for its own errors
 _ALL_DOWN = KafkaError._ALL_BROKERS_DOWN  # noqa: SLF001
+# Given a name that is not UTF-8, `headers` returns a broken list with an error set. A call from C makes a SystemError
+# of that. A call from Python code that has grown hot does not check, and reading the list then crashes the process.
+_headers_of = methodcaller("headers")
 
 
 def _settings(endpoint: Endpoint) -> dict[str, Any]:
@@ -116,13 +120,19 @@ class _Reader:
         return messages
 
     def _message(self, record: Any) -> BrokerMessage:
-        headers = {name: text_of(value) for name, value in record.headers() or ()}
+        problem = None
+        try:
+            headers = {name: text_of(value) for name, value in _headers_of(record) or ()}
+        except (SystemError, UnicodeDecodeError):
+            headers = {}
+            problem = "the name of a header is not UTF-8 text"
         if record.key() is not None:
             headers["key"] = text_of(record.key())
         partition = record.partition()
         self._offsets[partition] = record.offset() + 1
         position = _position_of(record)
-        return BrokerMessage(record.value() or b"", f"{partition}-{position}", headers, (str(partition), position))
+        id = f"{partition}-{position}"
+        return BrokerMessage(record.value() or b"", id, headers, (str(partition), position), problem=problem)
 
     async def acknowledge(self, messages: Sequence[BrokerMessage]) -> None:
         """Only for Kafka's own tools to show. The ledger has the offsets that count."""
@@ -136,10 +146,14 @@ class _Reader:
 
     def _lag(self) -> int | None:
         self.assign_new_partitions()
+        unread = [TopicPartition(self._topic, each) for each in self._assigned - self._offsets.keys()]
+        committed = self.consumer.committed(unread, timeout=_PATIENCE) if unread else []
+        offsets = {each.partition: each.offset for each in committed} | self._offsets
         total = 0
-        for partition in self._assigned:
-            low, high = self.consumer.get_watermark_offsets(TopicPartition(self._topic, partition), timeout=_PATIENCE)
-            total += max(high - max(self._offsets.get(partition, low), low), 0)
+        for reached in self.consumer.position([TopicPartition(self._topic, each) for each in self._assigned]):
+            low, high = self.consumer.get_watermark_offsets(reached, timeout=_PATIENCE)
+            # The client's own position also passes the mark that ends a transaction, which is no message.
+            total += max(high - max(offsets[reached.partition], reached.offset, low), 0)
         return total
 
 

@@ -7,7 +7,7 @@ import anyio
 from quiesce.contracts.sources import BrokerMessage
 
 UNACKNOWLEDGED = 1000  # that the broker may send ahead
-_MOST = 20 * UNACKNOWLEDGED  # only messages that need no acknowledgement can pass that
+_MOST = 20 * UNACKNOWLEDGED  # for messages that need no acknowledgement, and a broker that sends too many
 _WAIT = 1.0
 
 
@@ -16,13 +16,15 @@ class Pushed:
         self._messages: deque[BrokerMessage] = deque()
         self._changed = anyio.Event()
         self._error: Exception | None = None
+        self.has_overflowed = False  # and takes no more, so that what it holds has no gap
 
     def __len__(self) -> int:
         return len(self._messages)
 
     def add(self, message: BrokerMessage) -> None:
         if len(self._messages) >= _MOST:
-            self.fail(ConnectionError("messages come faster than they are taken, and the broker does not hold them"))
+            self.has_overflowed = True
+        if self.has_overflowed:
             return
         self._messages.append(message)
         self._changed.set()
@@ -31,13 +33,16 @@ class Pushed:
         self._error = self._error or error
         self._changed.set()
 
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
     async def take(self, limit: int) -> list[BrokerMessage]:
         if not (self._messages or self._error):
             self._changed = anyio.Event()
             with anyio.move_on_after(_WAIT):
                 await self._changed.wait()
-        if self._error:  # what is here cannot be acknowledged now, so it will come again
-            raise self._error
+        self.raise_if_failed()  # what is here cannot be acknowledged now, so it will come again
         return [self._messages.popleft() for _ in range(min(limit, len(self._messages)))]
 
 

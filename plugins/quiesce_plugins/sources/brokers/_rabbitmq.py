@@ -11,6 +11,7 @@ from yarl import URL
 
 from quiesce.contracts.sources import BrokerMessage, Endpoint, Outgoing, Refused
 
+from ._amqp_decoding import UNREADABLE_HEADERS, decode_leniently
 from ._pushed import UNACKNOWLEDGED, Pushed, text_of
 
 _PATIENCE = 10.0
@@ -57,7 +58,9 @@ class _Reader:
         headers["routing-key"] = message.routing_key or ""
         if message.content_type:
             headers["content-type"] = message.content_type
-        self._pushed.add(BrokerMessage(message.body, message.message_id or None, headers, receipt=message))
+        problem = "its headers cannot be decoded" if UNREADABLE_HEADERS in headers else None
+        id = message.message_id or None
+        self._pushed.add(BrokerMessage(message.body, id, headers, receipt=message, problem=problem))
 
     async def fetch(self, limit: int) -> list[BrokerMessage]:
         return await self._pushed.take(limit)
@@ -99,6 +102,7 @@ class _RabbitMq:
 
     @asynccontextmanager
     async def reader(self, endpoint: Endpoint, positions: Mapping[str, str]) -> AsyncIterator[_Reader]:
+        decode_leniently()
         async with _channel(endpoint) as channel:
             reader = _Reader(channel, endpoint.topic)
             await reader.start()

@@ -6,12 +6,13 @@ crash, and one that the broker will never take becomes a dead letter.
 
 import asyncio
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import anyio
 
-from quiesce import CallError, Event, Handler, Plugin, Tool, Trigger, Turn
+from quiesce import CallError, Event, Handler, Kernel, LedgerError, Plugin, Tool, Trigger, Turn, admin
 from quiesce.contracts.sources import Broker, Endpoint, Outgoing, Refused, Writer
 from quiesce.lowlevel import dump_json
 
@@ -20,12 +21,14 @@ from ._settings import SINK_PREFIX, SinkSection
 from ._trouble import describe
 
 _PATIENCE = 20.0
+_LOOK_EVERY = 2.0  # at whether an event that failed here is still unpublished
 _Request = tuple[Outgoing, asyncio.Future[CallError | None]]
 
 
 class Sink:
-    def __init__(self, plugin: Plugin, section: SinkSection, broker: Broker, endpoint: Endpoint) -> None:
+    def __init__(self, plugin: Plugin, kernel: Kernel, section: SinkSection, broker: Broker, endpoint: Endpoint):
         self._plugin = plugin
+        self._kernel = kernel
         self._section = section
         self._broker = broker
         self._endpoint = endpoint
@@ -72,8 +75,8 @@ class Sink:
         return CallError(f"{self._part} has stopped on this worker", retry=True)
 
     async def _serve(self) -> None:
+        request = await self._requests.get()
         while True:
-            request = await self._requests.get()
             try:
                 async with self._broker.writer(self._endpoint) as writer:
                     while True:
@@ -83,6 +86,18 @@ class Sink:
                 trouble = describe(error, self._endpoint)
                 await self._plugin.report(self._part, trouble)
                 _answer(request, CallError(trouble, retry=True))
+                request = await self._next_after_failure(request[0].attributes["id"])
+
+    async def _next_after_failure(self, event_id: str) -> _Request:
+        """The retry may fall to another worker, and this one would then stay degraded until it next published."""
+        while True:
+            with anyio.move_on_after(_LOOK_EVERY):
+                return await self._requests.get()
+            with suppress(LedgerError):
+                turns = await admin.unfinished_turns(self._kernel, self._name, limit=1)
+                if not turns or turns[0].event.id != event_id:
+                    await self._plugin.report(self._part, None)
+                    return await self._requests.get()
 
     async def _send(self, writer: Writer, request: _Request) -> None:
         message, done = request

@@ -4,16 +4,18 @@ One worker at a time reads it, which keeps its order. Who that is, and how far i
 Each batch of events swaps that key, so a worker that has stalled and been replaced can store nothing.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from quiesce import InvalidInput, Kernel, LedgerError, Plugin, Transaction, admin
 from quiesce.contracts.sources import Broker, BrokerMessage, Endpoint, Reader
-from quiesce.lowlevel import Arrival, admit, digest, segment
+from quiesce.lowlevel import Arrival, admit, background, digest, segment
 
 from ._arrivals import arrival_of, unreadable
 from ._order import Held, hold, release
@@ -27,6 +29,10 @@ _LOOK_EVERY = 5.0  # at the lag, and at whether this worker is still the reader
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
 _PATIENCE = 30.0  # for any one request to the broker
+_GRACE = 2.0
+_TELL_EVERY = 300.0  # that reading has stopped at the bound
+
+logger = logging.getLogger("quiesce")
 
 
 class _Progress(msgspec.Struct, frozen=True):
@@ -36,6 +42,7 @@ class _Progress(msgspec.Struct, frozen=True):
     topic: str = ""  # that the positions are of
     positions: dict[str, str] = {}
     held: list[Held] = []  # until they are in order
+    earlier: dict[str, dict[str, str]] = {}  # the positions in its earlier topics, to which a rollback may return
 
 
 class Source:
@@ -51,6 +58,8 @@ class Source:
         self._lag: int | None = None
         self._pause = _FIRST_PAUSE
         self._listened = 0.0  # seconds spent fetching, in this term
+        self._told_at = -math.inf
+        self._has_looked_for_triggers = False
 
     async def lag(self) -> int | None:
         return self._lag
@@ -72,13 +81,22 @@ class Source:
             await self._plugin.report(self._part, None)
             await anyio.sleep(_STANDBY_POLL)
             return
+        endpoint = msgspec.structs.replace(self._endpoint, earlier_topics=tuple(self._progress.earlier))
         try:
-            async with self._broker.reader(self._endpoint, self._progress.positions) as reader:
+            async with self._broker.reader(endpoint, self._progress.positions) as reader:
                 await self._read(reader)
         finally:
             self._lag = None
             with anyio.move_on_after(1, shield=True), suppress(LedgerError):
                 await self._kernel.transact(self._step_down)
+
+    async def _warn_if_unheard(self) -> None:
+        subject = self._section.subject
+        if self._has_looked_for_triggers or "{" in subject:
+            return
+        if not any(trigger.matches(subject) for trigger in await admin.triggers(self._kernel)):
+            logger.warning('%s takes messages from its broker, and no trigger hears "%s"', self._part, subject)
+        self._has_looked_for_triggers = True
 
     async def _become_reader(self, state: Transaction) -> bool:
         me = self._kernel.worker_id
@@ -88,11 +106,14 @@ class Source:
             if any(each.id == stored.worker and self._plugin.name in each.plugins for each in workers):
                 return False
         topic = self._endpoint.topic
-        positions = stored.positions if stored.topic == topic else {}
+        earlier = dict(stored.earlier)
+        if stored.topic:
+            earlier[stored.topic] = stored.positions
+        positions = earlier.pop(topic, {})
         term = digest(f"{stored.term} {me} {self._kernel.clock()}".encode())
         held = [msgspec.structs.replace(each, since=0.0) for each in stored.held]
         self._listened = 0.0
-        self._progress = _Progress(worker=me, term=term, topic=topic, positions=positions, held=held)
+        self._progress = _Progress(worker=me, term=term, topic=topic, positions=positions, held=held, earlier=earlier)
         state.put(self._key, self._progress)
         return True
 
@@ -114,20 +135,31 @@ class Source:
                 look_at = anyio.current_time() + _LOOK_EVERY
             room = room or await self._room()
             if not room:
+                await self._plugin.report(self._part, None)  # the broker has answered, and no fetch will say so
                 continue
             began = anyio.current_time()
             with anyio.fail_after(_PATIENCE):
                 messages = await reader.fetch(min(room, _BATCH))
             self._listened += anyio.current_time() - began
-            for part in _in_parts(messages):
-                if not await self._store(part):
-                    return
+            if not await self._take_in(reader, messages):
+                return
             if messages:
-                with anyio.fail_after(_PATIENCE):
-                    await reader.acknowledge(messages)
                 room = max(room - len(messages), 0)
+                await self._warn_if_unheard()
             self._pause = _FIRST_PAUSE
             await self._plugin.report(self._part, None)
+
+    async def _take_in(self, reader: Reader, messages: Sequence[BrokerMessage]) -> bool:
+        """False if another worker has become the reader."""
+        if not messages:
+            return await self._store(messages)  # those that were held may be due
+        async with _with_time_to_finish():  # or a reload or a stop would repeat the messages that have no id
+            for part in _in_parts(messages):
+                if not await self._store(part):
+                    return False
+            with anyio.fail_after(_PATIENCE):
+                await reader.acknowledge(messages)
+        return True
 
     async def _room(self) -> int:
         """How many messages may come in before the backlog is counted again. If none, it rests first."""
@@ -136,6 +168,9 @@ class Source:
         room = bound - await admin.ready_turns(self._kernel, most=bound)
         if room >= bound / 4:  # or it would count again after every few messages
             return room
+        if began >= self._told_at + _TELL_EVERY:
+            self._told_at = began
+            logger.info("%s waits, since %d events and turns lack a worker", self._part, bound - room)
         await anyio.sleep(max(4 * (anyio.current_time() - began), 0.05))
         return 0
 
@@ -176,8 +211,26 @@ class Source:
         return dead + due, held
 
 
+@asynccontextmanager
+async def _with_time_to_finish() -> AsyncIterator[None]:
+    """A cancel reaches the block only after `_GRACE`."""
+    block = anyio.CancelScope(shield=True)
+
+    async def pass_on_a_cancel() -> None:
+        try:
+            await anyio.sleep_forever()
+        finally:
+            block.deadline = anyio.current_time() + _GRACE
+
+    async with background() as tasks:
+        tasks.start_soon(pass_on_a_cancel)
+        with block:
+            yield
+    await anyio.lowlevel.checkpoint_if_cancelled()
+
+
 def _in_parts(messages: Sequence[BrokerMessage]) -> Iterator[Sequence[BrokerMessage]]:
-    """Each small enough for one commit. There is always one, even if it is empty."""
+    """Each small enough for one commit."""
     start = 0
     size = 0
     for index, message in enumerate(messages):
