@@ -1,17 +1,20 @@
 """How the kernel learns of the tasks, callbacks and timers that a turn's code starts.
 
 All of them pass through four methods of the event loop, each with the context of the code that they are for. The
-kernel wraps those methods on the loop that it runs on. Whatever belongs to no turn passes through untouched.
+kernel wraps those methods on the loop that it runs on, and has anyio's cancel scopes always use them for a deadline.
+Whatever belongs to no turn passes through untouched.
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import anyio
+from anyio._backends._asyncio import CancelScope
 
 from .._storage._waking import task_owner
 from ._branches import Origin
@@ -26,6 +29,7 @@ _MARK = "_quiesce_hooks"
 def hook_into(loop: asyncio.AbstractEventLoop) -> None:
     if _MARK not in vars(loop):
         hooks = _Hooks(loop)
+        CancelScope._timeout = _set_timer_of_scope  # type: ignore[method-assign,assignment]
         vars(loop)[_MARK] = hooks
         vars(loop).update(
             call_soon=hooks.call_soon, call_at=hooks.call_at, call_later=hooks.call_later, create_task=hooks.create_task
@@ -109,6 +113,25 @@ class _Hooks:
     def call_later(self, delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         timer = _own_timer(self._loop.time() + delay, callback, args, context)
         return timer or self._call_later(delay, callback, *args, context=context)
+
+
+def _set_timer_of_scope(scope: CancelScope) -> None:
+    """A scope whose deadline has passed already would cancel itself with no timer, and so with no record.
+
+    A stall of the process can bring that about in one run and not in the next. So in a turn it always sets a timer.
+    """
+    if scope._deadline == math.inf:
+        return
+    loop = asyncio.get_running_loop()
+    timer: Timer | asyncio.TimerHandle | None = None
+    if loop.time() < scope._deadline:
+        timer = loop.call_at(scope._deadline, scope._timeout)
+    elif scope._host_task is asyncio.current_task():
+        timer = _own_timer(scope._deadline, scope._timeout, (), None)
+    if timer:
+        scope._timeout_handle = cast(asyncio.TimerHandle, timer)
+    else:
+        scope.cancel("deadline exceeded")
 
 
 def _is_cancelled_future(args: tuple[Any, ...]) -> bool:

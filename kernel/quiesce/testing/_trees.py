@@ -144,6 +144,12 @@ def _own_cancel_first(scope: anyio.CancelScope) -> Iterator[None]:
         raise
 
 
+def _take_error(task: asyncio.Task[None]) -> None:
+    """A shielded task may outlive its turn, and then fails with nobody to await it."""
+    if not task.cancelled():
+        task.exception()
+
+
 class _Player:
     def __init__(self, turn: Turn, witness: Witness, sights: Sights) -> None:
         self._turn = turn
@@ -157,6 +163,12 @@ class _Player:
 
     def _seconds(self, node: Node) -> float:
         return (node.ticks + 0.5) * self._witness.tick
+
+    def _time_left(self, node: Node) -> float:
+        """Now and then the process has stalled since it worked out the deadline."""
+        if self._witness.random.random() < 0.1:
+            return -self._witness.tick
+        return self._seconds(node)
 
     def _key(self, name: str) -> str:
         return f"trees/{self._turn.id}/{self._step}{name}"
@@ -351,7 +363,7 @@ class _Player:
 
     async def _timeout(self, node: Node) -> bool:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._seconds(node)):
+            async with asyncio.timeout(self._time_left(node)):
                 await self.play(node.children[0])
                 return True
         return False
@@ -363,12 +375,12 @@ class _Player:
         return False
 
     async def _move_on(self, node: Node) -> bool:
-        with anyio.move_on_after(self._seconds(node)) as scope, _own_cancel_first(scope):
+        with anyio.move_on_after(self._time_left(node)) as scope, _own_cancel_first(scope):
             await self.play(node.children[0])
         return scope.cancelled_caught
 
     async def _fail_after(self, node: Node) -> bool:
-        with suppress(TimeoutError), anyio.fail_after(self._seconds(node)) as scope, _own_cancel_first(scope):
+        with suppress(TimeoutError), anyio.fail_after(self._time_left(node)) as scope, _own_cancel_first(scope):
             await self.play(node.children[0])
             return True
         return False
@@ -396,4 +408,6 @@ class _Player:
         return await asyncio.create_task(run_all())  # before Python 3.13 the group leaves its task marked as cancelled
 
     async def _shield(self, node: Node) -> None:
-        await asyncio.shield(self.play(node.children[0]))
+        task = asyncio.create_task(self.play(node.children[0]))
+        task.add_done_callback(_take_error)
+        await asyncio.shield(task)

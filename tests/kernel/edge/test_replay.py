@@ -186,6 +186,27 @@ async def test_a_call_that_timed_out_stays_timed_out(within, effect):
         assert ((await finish(kernel)).result, ran) == ("late", ["quote", "late"])
 
 
+@pytest.mark.parametrize("stalled_run", [1, 2])
+@pytest.mark.parametrize("within", [with_timeout, with_fail_after])
+async def test_a_deadline_that_passes_before_its_block_begins_is_met_the_same(within, stalled_run):
+    """The garbage collector, or the system, may stall a run between working out a deadline and entering its block."""
+    seen = []
+
+    @handler
+    async def work(turn: Turn):
+        stall = 2 if len(seen) + 1 == stalled_run else 0
+        try:
+            await within(1 - stall, turn.call("look_up", {"seconds": 0.1}))
+            seen.append("in time")
+        except TimeoutError:
+            seen.append("late")
+        await turn.sleep(60)
+
+    async with running(work, look_up) as kernel:
+        assert isinstance(await finish(kernel), Committed)
+    assert seen == ["late" if stalled_run == 1 else "in time"] * 2
+
+
 @pytest.mark.parametrize("within", LIMITS)
 @pytest.mark.parametrize("in_a_tool", [False, True])
 async def test_a_timeout_around_a_wait_fires(within, in_a_tool, begin):
