@@ -127,6 +127,17 @@ def _is_plugin(path: Path) -> bool:
     return (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file()
 
 
+def _plugins_in(folder: Path) -> list[Path]:
+    children = sorted(folder.iterdir())
+    return [each for each in children if _is_plugin(each) and not each.name.startswith(("_", ".", "test_", "conftest"))]
+
+
+def _is_only_a_namesake(target: Any, folder: Path) -> bool:
+    """The folder from which a plugin is installed often has its name, as `quiesce new plugin` gives it."""
+    is_a_name = isinstance(target, str) and target == folder.name
+    return is_a_name and (folder / "pyproject.toml").is_file() and not _plugins_in(folder)
+
+
 def _source_at(path: Path) -> Source:
     name = path.name.removesuffix(".py")
     if name in entry_points("quiesce"):  # memory.py is a likely name, and must not displace an installed plugin
@@ -150,10 +161,8 @@ def resolve(target: Any, root: Path) -> Iterator[Source]:
     path = (root / Path(target).expanduser()).resolve()
     if _is_plugin(path):
         yield _source_at(path)
-    elif path.is_dir():
-        for child in sorted(path.iterdir()):
-            if _is_plugin(child) and not child.name.startswith(("_", ".", "test_", "conftest")):
-                yield _source_at(child)
+    elif path.is_dir() and not _is_only_a_namesake(target, path):
+        yield from map(_source_at, _plugins_in(path))
     elif isinstance(target, str) and (known := [each for each in installed() if text in (each.name, each.module)]):
         yield Source(known[0].name, known[0].module)
     elif isinstance(target, str) and not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):

@@ -564,3 +564,17 @@ async def test_a_trigger_of_the_config_is_checked_against_an_isolated_handlers_t
     with pytest.raises(InvalidInput, match=r'Order has no "costumer" there. Did you mean "customer"'):
         async with Kernel(project(code, more=trigger)):
             pass
+
+
+async def test_an_installed_plugin_is_found_beside_the_folder_that_it_came_from(tmp_path, monkeypatch):
+    (tmp_path / "weather").mkdir()
+    (tmp_path / "weather" / "pyproject.toml").touch()
+    installed = tmp_path / "site" / "forecasts-1.dist-info"
+    installed.mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: forecasts\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[quiesce]\nweather = forecasts\n")
+    (tmp_path / "site" / "forecasts.py").write_text(HEAD)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "site")])
+    (tmp_path / "quiesce.toml").write_text('url = "memory://"\n[isolated.weather]\nplugin = "weather"')
+    async with Kernel(Config.load(tmp_path / "quiesce.toml")) as kernel:
+        assert psutil.Process(await call(kernel, "pid")).ppid() == os.getpid()
