@@ -276,6 +276,8 @@ def _unwrap(hint: Any) -> tuple[Any, Literal["one", "optional", "all"]]:
 def _is_opaque(kind: Any) -> bool:
     if not isinstance(kind, type) or kind is object or _types.is_foreign(kind) or issubclass(kind, PurePath):
         return False
+    if _types.is_of_pydantic_1(kind):  # it is meant as an argument, and is refused as one
+        return False
     try:
         return isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
     except (TypeError, NameError):

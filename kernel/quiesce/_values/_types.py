@@ -20,6 +20,10 @@ def is_foreign(kind: Any) -> bool:
     return isinstance(kind, type) and (known or kind is complex)
 
 
+def is_of_pydantic_1(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "__pre_root_validators__")
+
+
 def is_rule(part: Any) -> bool:
     """Whether it is what msgspec would pass over: Pydantic's `Field`, constraint, validator or dataclass."""
     if isinstance(part, type):
@@ -124,6 +128,8 @@ def from_plain(kind: Any, value: Any) -> Any:
 def check_understood(kind: Any) -> None:
     """Raise `TypeError` for an annotation that nothing would honour."""
     for part in _parts(kind, set()):
+        if is_of_pydantic_1(part):
+            raise TypeError(f"{part.__name__} is a model of Pydantic 1: use a dataclass or a dict, and convert it")
         if is_rule(part) and not adapter(kind):
             raise TypeError(f"{part!r:.80} cannot be mixed with msgspec's Struct or Meta: use one library for the type")
         if is_foreign(part) and any(isinstance(each, msgspec.Meta) for each in _parts(part, set(), in_models=True)):

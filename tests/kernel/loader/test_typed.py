@@ -240,3 +240,12 @@ async def test_the_check_reads_the_triggers_of_the_config(entry, problem, tmp_pa
     findings = await check_offline(config, str(tmp_path / "shop.py"), elsewhere=["billing.*"])
     details = [finding.detail for finding in findings if finding.status != "ok"]
     assert len(details) == bool(problem) and all(problem in detail for detail in details), details
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Pydantic 1 does not run there")
+@pytest.mark.parametrize("signature", ["(old: Old)", "(old: Old | None = None)", "(old: list[Old])", "() -> Old"])
+async def test_a_model_of_pydantic_1_in_a_signature_is_refused_as_that(signature, tmp_path):
+    head = "import pydantic.v1, quiesce\nclass Old(pydantic.v1.BaseModel): n: int"
+    (tmp_path / "shop.py").write_text(f"{head}\n@quiesce.tool\ndef pay{signature}: 'Pay.'")
+    [finding] = await check_offline(Config(), str(tmp_path / "shop.py"))
+    assert "Old is a model of Pydantic 1" in finding.detail
