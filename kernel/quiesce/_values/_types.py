@@ -116,6 +116,8 @@ def to_plain(value: Any) -> Any:
         return adapter(type(value)).dump_python(value, mode="json")
     if isinstance(value, PurePath):
         return str(value)
+    if isinstance(value, str):  # a subclass, such as what Django's templates render
+        return str.__str__(value)
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 

@@ -190,3 +190,18 @@ async def test_an_error_with_text_that_cannot_be_stored_still_ends_its_turn(sour
         with anyio.fail_after(1):
             error = (await kernel.run("test.work", session="s")).error
         assert error == "no" or error.startswith(("caf\\udce9.py:1: ", "a handler must be text"))
+
+
+async def test_a_subclass_of_str_is_stored_as_its_text():
+    class Rendered(str):
+        def __str__(self):  # as Django's `SafeString` has it
+            return self
+
+    @handler
+    async def render() -> str:
+        return Rendered("<b>")
+
+    async with running(render) as kernel:
+        assert (await kernel.run("test.render")).result == "<b>"
+        await kernel.put("k", {"page": [Rendered("<i>")]})
+        assert await kernel.get("k") == {"page": ["<i>"]}
