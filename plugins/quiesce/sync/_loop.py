@@ -3,12 +3,14 @@
 import atexit
 import inspect
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import Context
+from importlib import import_module
 from typing import Any
 
 import anyio
@@ -21,6 +23,27 @@ _threads: set["_KernelThread"] = set()
 _inherited: list["_KernelThread"] = []  # a child must not even collect these: their sockets are its parent's too
 
 
+def _start_thread(run: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function that waits for its end.
+
+    Under gevent a `Thread` is a greenlet. An event loop in one would make all the others look async, and Django would
+    then refuse every query. So the thread comes from gevent's pool of real ones.
+    """
+    monkey = sys.modules.get("gevent.monkey")
+    if not (monkey and monkey.is_module_patched("threading")):
+        thread = threading.Thread(target=run, name="quiesce", daemon=True)
+        thread.start()
+        return thread.join
+    pool = import_module("gevent.threadpool").ThreadPool(1)
+    ended = pool.spawn(run)
+
+    def join() -> None:
+        ended.wait()
+        pool.kill()
+
+    return join
+
+
 class _KernelThread:
     """All that must be closed lives in the thread's own frames, which a forked child never unwinds."""
 
@@ -29,8 +52,7 @@ class _KernelThread:
         self.portal: Future[BlockingPortal] = Future()
         self.is_on_sqlite = config.url.startswith("sqlite:")
         self.users = 0
-        self._thread = threading.Thread(target=self._run, name="quiesce", daemon=True)
-        self._thread.start()
+        self._join = _start_thread(self._run)
 
     def _run(self) -> None:
         try:
@@ -54,7 +76,7 @@ class _KernelThread:
         if not self.portal.exception():
             portal = self.portal.result()
             Context().run(portal.start_task_soon, portal.stop, True)
-        self._thread.join()
+        self._join()
 
 
 class Loop:

@@ -178,6 +178,23 @@ with client:
 client.get("left open")
 """
 
+GREENLETS = """
+from gevent import monkey
+monkey.patch_all()
+import asyncio, os
+import gevent
+from quiesce.sync import Client
+
+def ask(number):
+    assert client.run("shop.echo", number).result == number
+    assert asyncio._get_running_loop() is None  # as Django asks before each query
+
+with Client({config}) as client:
+    child = os.fork()
+    gevent.joinall([gevent.spawn(ask, number) for number in range(8)], raise_error=True)
+assert not child or os.waitpid(child, 0)[1] == 0
+"""
+
 
 @pytest.fixture
 def app(config, tmp_path):
@@ -198,6 +215,12 @@ def running(folder, *command):
 
 def test_a_forked_child_and_its_parent_both_go_on(app):
     done = subprocess.run([sys.executable, "-c", FORKS], cwd=app, capture_output=True, text=True, timeout=90)
+    assert done.returncode == 0 and "Error" not in done.stderr, done.stderr
+
+
+def test_under_gevent_its_loop_is_in_no_greenlet(config):
+    command = [sys.executable, "-c", GREENLETS.format(config=config)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0 and "Error" not in done.stderr, done.stderr
 
 
