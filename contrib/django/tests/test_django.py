@@ -165,6 +165,15 @@ def test_the_command_refuses_another_engine_in_a_line(manage):
     assert done.returncode == 2 and done.stderr.startswith("quiesce can share only")
 
 
+def test_the_command_takes_djangos_settings_and_pythonpath(manage, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/other.py").write_text("from project import *\nQUIESCE_CONFIG = 'other.toml'")
+    (tmp_path / "other.toml").write_text('url = "memory://"')
+    done = manage("quiesce", "--settings=other", "workers", "--pythonpath", "elsewhere", "--json", NAME="absent")
+    assert (done.returncode, done.stdout.strip()) == (0, "[]"), done.stderr
+    assert "serve" in manage("help", "quiesce").stdout.split()
+
+
 def test_a_projects_tests_may_emit_and_their_database_is_dropped(postgres_server, manage, tmp_path):
     postgres_server.admin("ALTER ROLE app CREATEDB")
     (tmp_path / "test_orders.py").write_text(EMITTING)

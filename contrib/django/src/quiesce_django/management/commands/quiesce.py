@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import ArgumentParser
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -18,7 +19,11 @@ class Command(BaseCommand):  # type: ignore[misc]
     help = "Runs a command of quiesce with Django set up. `quiesce serve` is the worker."
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """The arguments are quiesce's own, so Django does not parse them."""
+        """The arguments are quiesce's own, but for the two that Django has acted on by now."""
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--settings")
+        parser.add_argument("--pythonpath")
+        _, arguments = parser.parse_known_args(argv[2:])
         try:
             loaded = config()
         except (QuiesceError, ImproperlyConfigured) as error:
@@ -28,10 +33,13 @@ class Command(BaseCommand):  # type: ignore[misc]
             if database["OPTIONS"].get("pool"):  # or it would hand a tool a connection that has been dropped
                 database["CONN_HEALTH_CHECKS"] = True
         os.environ["QUIESCE_URL"] = loaded.url
-        sys.argv = ["quiesce", *argv[2:]]
+        sys.argv = ["quiesce", *arguments]
         if loaded.path:
             sys.argv[1:1] = ["--config", str(loaded.path)]
         main()
+
+    def print_help(self, prog_name: str, subcommand: str) -> None:
+        self.run_from_argv([prog_name, subcommand, "--help"])
 
     def handle(self, *_: Any, **__: Any) -> None:
         raise CommandError("run this from the command line. In code, use quiesce_django.client().")
