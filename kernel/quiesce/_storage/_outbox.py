@@ -5,6 +5,7 @@ key under `OUTBOX`, and a worker that sees the key moves it, in a commit like an
 `[session, id]`, each of which may be null, and then the event or the delivery.
 """
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._values._errors import Conflict, InvalidInput, LedgerError
 from .._values._event import Event
 from .._values._records import EVENTS, OUTBOX, POSTED, SEEN, Delivery
 from ._inbox import event_key, message_key, remember
-from ._ledger import Batch, enqueue
+from ._ledger import Batch, Ledger, enqueue
 from ._paging import Span
 from ._runtime import Runtime, logger
 from ._waking import POLL, Signal
@@ -55,6 +56,17 @@ async def relay(runtime: Runtime) -> None:
                 return await _relay_pages(runtime, before=newest + " ")
 
 
+async def waiting_messages(ledger: Ledger) -> AsyncIterator[tuple[str, Delivery]]:
+    """Those that no worker has moved yet, each with its session. It changes nothing."""
+    after = ""
+    while page := await ledger.scan_page(Span(OUTBOX, after=after, limit=_FIRST_PAGE)):
+        after = page[-1][0]
+        for _, stored in page:
+            session, _, record = _split(stored.value or b"")
+            if session is not None:
+                yield session, decode_delivery(record)
+
+
 async def _relay_pages(runtime: Runtime, before: str | None = None) -> None:
     """Each page is as long as the last one's values suggest will fill a batch, since a value may have megabytes."""
     limit = _FIRST_PAGE
@@ -75,14 +87,18 @@ async def _relay_pages(runtime: Runtime, before: str | None = None) -> None:
         limit = min(_BATCH_BYTES // largest + 1, _PAGE)
 
 
-async def _add(runtime: Runtime, batch: Batch, posted: bytes) -> None:
-    """The second line passes as it is. If it cannot be read, whoever meets it next makes it a dead letter."""
+def _split(posted: bytes) -> tuple[str | None, str | None, bytes]:
+    """The session, the id and the record. If that cannot be read, whoever meets it next makes it a dead letter."""
     address, _, record = posted.partition(b"\n")
     try:
         session, id = _json.decode(address, tuple[str | None, str | None])
     except InvalidInput:
-        batch.appends.append((EVENTS, posted))
-        return
+        return None, None, posted
+    return session, id, record
+
+
+async def _add(runtime: Runtime, batch: Batch, posted: bytes) -> None:
+    session, id, record = _split(posted)
     if session is None:
         if id is None or await _is_first(runtime, batch, event_key(id), decode_event(record).id):
             batch.appends.append((EVENTS, record))

@@ -21,6 +21,7 @@ from .._storage._bus import Bus
 from .._storage._inbox import is_cancelled
 from .._storage._journal import Journal
 from .._storage._ledger import Batch, Ledger, read_page
+from .._storage._outbox import waiting_messages
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._triggers._registry import read_triggers
@@ -109,12 +110,23 @@ async def rehearse(kernel: Kernel, *, handlers: Collection[str] = ()) -> list[Re
             is_first = False
         slots.release()
 
+    async def rehearse_posted(runtime: Runtime) -> None:
+        """These have no journal yet, so only a missing handler can stop one."""
+        async for name, delivery in waiting_messages(runtime.ledger):
+            if is_wanted(delivery) and delivery.handler not in mounted:
+                found.append(Rehearsal(name, delivery.id, delivery.handler, *_no_handler(delivery)))
+
     with _read_only(core.runtime) as unseen:
+        await rehearse_posted(unseen)  # first, so that one which a worker moves meanwhile is not missed
         async with anyio.create_task_group() as tasks:
             async for name in logs_under(unseen.ledger, INBOX):
                 await slots.acquire()
                 tasks.start_soon(rehearse_one, unseen, name)
-    return sorted(found, key=lambda each: each.session)
+    return sorted(dict.fromkeys(found), key=lambda each: each.session)
+
+
+def _no_handler(delivery: Delivery) -> tuple[Verdict, str]:
+    return "no handler", f'nothing here mounts "{delivery.handler}"'
 
 
 async def _handlers(core: Core) -> dict[str, Handler]:
@@ -189,7 +201,7 @@ async def _judge(
     if handler is None:
         if cancelled and not journal.undos():
             return "follows", ""
-        return "no handler", f'nothing here mounts "{delivery.handler}"'
+        return _no_handler(delivery)
     broken = _broken_undo(core, delivery, journal)
     if broken:
         return "fails", broken

@@ -79,6 +79,7 @@ async def delete_session(kernel: Kernel, session: str, *, undo: bool = True) -> 
     Its unfinished turns first make their undo calls, which takes a worker. With `undo=False` it does not wait for that.
     """
     runtime = core_of(kernel).runtime
+    await core_of(kernel).relay()  # or a message that an app has committed would bring the session back
     await require_session(runtime, session)
     family = await _stop_family(kernel, session, undo)
     cleaner = Cleaner(runtime)
