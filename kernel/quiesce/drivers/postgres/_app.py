@@ -20,6 +20,7 @@ _MOST_CONNECTIONS = 10
 _PASSING = ("08", "40", "57P", "53300", "25006", "25P03")
 _TIMED_OUT = {"55P03", "57014"}  # by the lock_timeout or the statement_timeout that the app has set
 _ENDED_EARLY = "QU001"
+_NO_SCHEMA = "3F000"
 
 
 class PostgresApp:
@@ -37,9 +38,14 @@ class PostgresApp:
             self._pool.close(timeout=1)  # it warns of each thread that has not stopped by then
 
     async def post(self, connection: Any, posted: bytes) -> None:
-        called = self._call(connection, "_post", self._ledger_id, posted.decode())
-        if inspect.isawaitable(called):
-            await called
+        try:
+            called = self._call(connection, "_post", self._ledger_id, posted.decode())
+            if inspect.isawaitable(called):
+                await called
+        except Exception as error:
+            if _NO_SCHEMA in map(_state_of, _causes(error)):
+                error.add_note("This connection is to another database than the url of quiesce names.")
+            raise
 
     @contextmanager
     def begin(self) -> Iterator[Any]:
@@ -49,9 +55,14 @@ class PostgresApp:
                 options = {"prepare_threshold": None, "keepalives_idle": 10, "keepalives_interval": 3}
                 options |= self._server.options
                 self._pool = ConnectionPool(kwargs=options, min_size=0, max_size=_MOST_CONNECTIONS, open=True)
-        with self._pool.connection(self._server.timeout) as connection, connection.transaction():
-            connection.row_factory = tuple_row  # an earlier tool may have set another
-            yield connection
+        with self._pool.connection(self._server.timeout) as connection:
+            try:
+                with connection.transaction():
+                    connection.row_factory = tuple_row  # an earlier tool may have set another
+                    yield connection
+            finally:
+                if connection.broken:  # after a restart they all are, and each would cost a call a try and a pause
+                    self._pool.check()
 
     def lock(self, connection: Any, receipt: str, timeout: float) -> None:
         try:
@@ -79,6 +90,7 @@ class PostgresApp:
         """Returns something to await if the connection is async."""
         start = f"SELECT {self._schema}.{function}"
         named = {f"argument{number}": argument for number, argument in enumerate(arguments)}
+        connection = getattr(connection, "driver_connection", connection)  # of SQLAlchemy's `raw_connection()`
         if any(kind.__module__.startswith("sqlalchemy.") for kind in type(connection).__mro__):
             if hasattr(connection, "execute"):  # an Engine has no transaction
                 sql = f"{start}({', '.join(f':{name}' for name in named)})"

@@ -25,6 +25,8 @@ class Server:
             given = None
         if given is None or _is_cut_wrongly(given):
             problem = f"{key} must be like postgresql://USER:PASSWORD@HOST:PORT/DATABASE."
+            if "?" in url:  # such as another library's ?pgbouncer=true. Its name may be part of a password.
+                problem += " After the ? it may have only libpq's parameters, such as sslmode."
             raise config.error("", f"{problem} In a password, write @ as %40, / as %2F and % as %25.")
         self.timeout = timeout
         self.options: dict[str, Any] = {

@@ -1,7 +1,8 @@
 """Events and messages that commit with an app's own rows."""
 
 import json
-from contextlib import asynccontextmanager
+import time
+from contextlib import asynccontextmanager, closing
 
 import anyio
 import psycopg
@@ -54,12 +55,13 @@ async def opened(kind, url):
             yield session
     else:
         engine = sqlalchemy.create_engine(alchemy_url, poolclass=sqlalchemy.NullPool)
-        with sqlalchemy.orm.Session(engine) if "Session" in kind else engine.connect() as connection:
+        opens = {"SQLAlchemy's Session": sqlalchemy.orm.Session, "SQLAlchemy, raw": sqlalchemy.Engine.raw_connection}
+        with closing(opens.get(kind, sqlalchemy.Engine.connect)(engine)) as connection:
             yield connection
 
 
 @pytest.mark.parametrize(
-    "kind", ["psycopg", "psycopg, async", "SQLAlchemy", "SQLAlchemy's Session", "SQLAlchemy, async"]
+    "kind", ["psycopg", "psycopg, async", "SQLAlchemy", "SQLAlchemy's Session", "SQLAlchemy, raw", "SQLAlchemy, async"]
 )
 async def test_a_turn_runs_if_and_only_if_the_transaction_commits(on_postgres, note, seen, kind):
     odd = "100% :a '; \0 é"
@@ -198,6 +200,8 @@ async def test_a_connection_that_cannot_share_the_commit_is_refused(postgres_ser
                 await in_memory.emit("a", connection=connection)
             with pytest.raises(psycopg.Error, match="another database"):
                 await kernel.emit("a", connection=connection)
+        with psycopg.connect(postgres_server.admin_url) as bare, pytest.raises(psycopg.Error, match="another database"):
+            await kernel.emit("a", connection=bare)
         for wrong in ("postgresql://", sqlalchemy.create_engine("sqlite://")):
             with pytest.raises(InvalidInput, match="connection must be"):
                 await kernel.emit("a", connection=wrong)
@@ -217,3 +221,26 @@ async def test_an_erasure_and_an_export_reach_what_no_worker_has_taken_in(on_pos
         with anyio.fail_after(20):
             await kernel.idle()
     assert seen == ["kept"]
+
+
+async def test_a_deploy_check_and_a_deletion_reach_what_no_worker_has_taken_in(on_postgres, note, sql):
+    async with kernel_with(note, config=on_postgres, role="inspector") as kernel:
+        sql("SELECT @.emit('orders.placed'), @.send('test.note', '1', 'a' || n) FROM generate_series(1, 9) n")
+        [(turn,)] = sql("SELECT @.send('renamed', '1', 'b')")
+        assert await admin.rehearse(kernel, handlers=["test.*"]) == []
+        [found] = await admin.rehearse(kernel)
+        assert (found.session, found.turn, found.verdict) == ("b", turn, "no handler")
+        assert await kernel.sessions() == []
+        await admin.delete_session(kernel, "b")
+        assert await kernel.sessions() == [f"a{number}" for number in range(1, 10)]
+
+
+async def test_the_sql_functions_do_not_depend_on_a_sessions_settings(on_postgres, note):
+    async with kernel_with(note, config=on_postgres) as kernel:
+        options = "-c standard_conforming_strings=off -c extra_float_digits=-10"
+        before = time.time()
+        with psycopg.connect(on_postgres["url"], options=options) as connection:
+            connection.execute(f"SELECT {on_postgres['postgres']['schema']}.emit('orders.shipped')")
+        await kernel.idle()
+        [turn] = await kernel.history("orders")
+    assert before <= turn.event.time <= time.time()

@@ -108,3 +108,7 @@ def test_the_doctor_checks_the_server_and_shows_no_password(postgres_server, tmp
         printed = quiesce("doctor", "--json", cwd=tmp_path, env={"QUIESCE_URL": url + password}, status=status).stdout
         assert "s3cret" not in printed and "SQLite" not in printed
         assert any(expected in finding["detail"] for finding in json.loads(printed))
+
+
+async def test_a_parameter_of_another_library_is_named_as_the_cause(postgres_server):
+    assert "only libpq's parameters" in await refusal({"url": f"{postgres_server.url}?pgbouncer=true"}, InvalidInput)

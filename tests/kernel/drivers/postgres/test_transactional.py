@@ -1,7 +1,7 @@
 """A tool's SQL commits with its result."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import anyio
 import psycopg
@@ -9,10 +9,11 @@ import pytest
 import sqlalchemy
 import sqlalchemy.orm
 
-from quiesce import CallError, Failed, PluginError, Turn, admin, handler
+from quiesce import CallError, Config, Failed, PluginError, Turn, admin, handler
 from quiesce._kernel import core_of
 from quiesce._storage._receipts import sweep
 from quiesce.chat import Desk
+from quiesce.drivers import postgres
 from quiesce.postgres import transactional
 from tests.postgres_servers import config_for, query
 from tests.support import kernel_with, until
@@ -299,3 +300,16 @@ async def test_a_wrong_use_is_named(shop):
         assert "postgresql://" in (await kernel.run("call", {"tool": "refund"})).error
     with pytest.raises(PluginError, match="plain def"):
         transactional(work)
+
+
+async def test_one_lost_connection_clears_the_pool_of_the_others(on_postgres, postgres_server):
+    async with postgres.connect(Config(on_postgres)) as driver:
+        database = driver.app_database
+        with ExitStack() as stack:
+            pids = [stack.enter_context(database.begin()).info.backend_pid for _ in range(3)]
+        for pid in pids:
+            postgres_server.admin("SELECT pg_terminate_backend(%s, 5000)", pid)
+        with pytest.raises(psycopg.OperationalError), database.begin():
+            pass
+        with database.begin() as connection:
+            assert connection.info.backend_pid not in pids

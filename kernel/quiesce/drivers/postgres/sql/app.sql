@@ -35,7 +35,7 @@ BEGIN
     ELSIF data @? 'strict $.**{64} ? (@.type() == "object" || @.type() == "array")' THEN
         RAISE 'the event''s data is nested more than 64 levels deep' USING ERRCODE = 'invalid_parameter_value';
     END IF;
-    RETURN jsonb_build_object('subject', subject, 'data', data, 'id', id, 'time', _now() / 1e6::float8);
+    RETURN jsonb_build_object('subject', subject, 'data', data, 'id', id, 'time', round(_now() / 1e6, 6));
 END $$;
 
 CREATE FUNCTION _new_id() RETURNS text LANGUAGE sql AS $$
@@ -49,7 +49,7 @@ DECLARE
     event jsonb := _event(subject, data, coalesce(id, _new_id())) || jsonb_build_object('headers', coalesce(headers, '{}'));
 BEGIN
     PERFORM _check_name(subject, 'a subject');
-    IF subject !~ '^[^\s.*>]+(\.[^\s.*>]+)*$' THEN
+    IF subject !~ '^[^[:space:].*>]+([.][^[:space:].*>]+)*$' THEN
         RAISE '"%" is not a subject: use tokens joined by dots, with no spaces, and no "*" or ">"', subject
         USING ERRCODE = 'invalid_parameter_value';
     ELSIF jsonb_typeof(headers) <> 'object' OR headers @? 'strict $.* ? (@.type() != "string")' THEN
