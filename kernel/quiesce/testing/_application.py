@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import Config, TurnRecord
 from ..admin import SessionStatus
+from ..drivers import Driver
 
 if TYPE_CHECKING:
     from ._story import Story
@@ -44,6 +45,10 @@ class Feature:
     def services(self) -> Mapping[type, Any]:
         """To inject in place of those that plugins provide."""
         return {}
+
+    def extend(self, driver: Driver) -> Driver:
+        """Give a kernel that is starting what only some drivers have."""
+        return driver
 
     async def begin(self) -> None:
         """The workers have started."""

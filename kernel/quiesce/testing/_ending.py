@@ -7,8 +7,9 @@ import anyio
 
 from .._kernel import core_of
 from .._values._config import kernel_keys
-from .._values._records import CURSOR, EVENTS
+from .._values._records import CURSOR, EVENTS, OUTBOX
 from ..admin import SessionStatus
+from ..drivers import Span
 from ._wording import what_holds
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class _Ending:
 
     async def _is_routed(self) -> bool:
         ledger = core_of(self._story.kernel).runtime.ledger
+        if await ledger.scan_page(Span(OUTBOX, limit=1)):
+            return False
         last = await ledger.last(EVENTS)
         return last is None or last.position <= int((await ledger.get(CURSOR)).value or 0)
 

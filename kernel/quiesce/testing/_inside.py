@@ -1,6 +1,6 @@
 """What the simulator needs of a ledger and of the plugins that only the kernel's own names can give."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -10,7 +10,8 @@ from .._kernel import core_of
 from .._loader import _source
 from .._loader._definition import Definition
 from .._loader._elsewhere import sources_elsewhere
-from .._values._records import INBOX, SESSION, STATE, Progress
+from .._values._decoding import decode_delivery
+from .._values._records import INBOX, OUTBOX, POSTED, SESSION, STATE, Delivery, Progress
 from ..drivers import Batch
 from ._audit import records_in
 
@@ -43,6 +44,18 @@ async def order_of_service(kernel: Kernel, handlers: Sequence[str]) -> list[str]
     while leases := await ledger.take(["", *handlers], 1, 3600):
         order.append(leases[0].session)
     return order
+
+
+async def commit_as_an_app(kernel: Kernel, posted: Mapping[int, bytes], *, gives_notice: bool) -> None:
+    """What the commit of an app's transaction leaves in the ledger, by the order in which it was posted."""
+    runtime = core_of(kernel).runtime
+    await runtime.ledger.commit(Batch(puts={f"{OUTBOX}{number:019}": value for number, value in posted.items()}))
+    if gives_notice:
+        runtime.bus.publish(POSTED, b"")
+
+
+def deliveries_in(batch: Batch) -> list[Delivery]:
+    return [decode_delivery(value) for log, value in batch.appends if log.startswith(INBOX)]
 
 
 def deletes_a_key(batch: Batch) -> bool:

@@ -172,6 +172,7 @@ class Story:
         plugins = list(application.plugins)
         services: dict[type, Any] = {}
         for feature in application.features:
+            driver = feature.extend(driver)
             services.update(feature.services())
             if name:
                 plugins += feature.plugins(name)

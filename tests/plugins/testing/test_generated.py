@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from quiesce._edge import _commit
-from quiesce._storage import _session
+from quiesce._storage import _outbox, _session
 from quiesce._triggers import _intake
 from quiesce.admin import _backup, _erasure, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
@@ -102,7 +102,24 @@ def pass_over_a_failure(real, request, failure):
     real(request, None)
 
 
+async def move_only_events(real, runtime, batch, posted):
+    if posted.startswith(b"[null"):
+        await real(runtime, batch, posted)
+
+
+async def move_the_last_first(real, runtime, batch, posted):
+    await real(runtime, batch, posted)
+    batch.appends.reverse()
+
+
+async def see_no_repeat(real, runtime, batch, id, receipt):
+    return True
+
+
 PLANTED = {
+    "the outbox loses": ("posted", "AppTransactions", [(_outbox, "_add", move_only_events)]),
+    "the outbox reorders": ("posted in order", "AppTransactions", [(_outbox, "_add", move_the_last_first)]),
+    "the outbox repeats": ("posted", "AppTransactions", [(_outbox, "_is_first", see_no_repeat)]),
     "a source repeats": ("sources", "Brokers", [(_intake, "_without_repeats", keep_the_repeats)]),
     "a source loses": ("sources", "Brokers", [(_source.Source, "_put_in_order", lose_the_last_of_a_batch)]),
     "a source ignores its order": ("sources", "Brokers", [(_source.Source, "_put_in_order", hold_none_back)]),
@@ -138,7 +155,7 @@ PLANTED = {
 }
 # To save time, the plans keep only the steps that the planted bugs need.
 STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
-STEPS |= {"send_to_the_broker", "upset_the_broker"}
+STEPS |= {"send_to_the_broker", "upset_the_broker", "post", "end_a_transaction"}
 
 
 @pytest.mark.parametrize("name", PLANTED)

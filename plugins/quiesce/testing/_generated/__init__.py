@@ -29,11 +29,12 @@ from ._moves import Moves
 from ._retention import Retention
 from ._rows import Rows
 from ._stopping import Stopping
+from ._transactions import AppTransactions
 from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers, Brokers,
+    Talk, Timers, Brokers, AppTransactions,
 ]  # fmt: skip
 _ON_DISK = 0.1  # of the applications that erase
 
