@@ -107,10 +107,11 @@ def main():
     where = machine(FOLDER)
     rows = []
     units = {}
+    cases = {driver: [case for case in chosen if case.driver in (None, driver)] for driver in flags.drivers}
     for driver in flags.drivers:
         units[driver] = measure_units(driver, flags.quick)
-        for case in chosen:
-            progress = f"[{len(rows) + 1}/{len(chosen) * len(flags.drivers)}] {case.name} on {driver}:"
+        for case in cases[driver]:
+            progress = f"[{len(rows) + 1}/{sum(map(len, cases.values()))}] {case.name} on {driver}:"
             print(progress, end=" ", file=sys.stderr, flush=True)
             sizes = [TINY] if flags.quick else [case.usual, 10 * case.usual]
             rows.append(measure_case(case, driver, sizes, units[driver]))

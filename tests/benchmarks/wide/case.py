@@ -29,20 +29,21 @@ class Case(NamedTuple):
     floor: dict[str, float]  # how many of each unit in `floors.py`, for each one of the size
     once: dict[str, float]  # and whatever the size
     run: Callable
+    driver: str | None  # if only one has the feature
 
     @property
     def name(self):
         return f"{self.feature}/{self.interface}/{self.run.__name__}"
 
 
-def case(feature, interface, *, usual, each=None, once=None):
+def case(feature, interface, *, usual, each=None, once=None, driver=None):
     """Marks `async def run(project, size)`. It times its work with `project.timed()`, and asserts its result.
 
     Its docstring names the work, with {} for the size. The floor is `each` times the size, and `once`.
     """
 
     def register(run):
-        CASES.append(Case(feature, interface, run.__doc__, usual, each or {}, once or {}, run))
+        CASES.append(Case(feature, interface, run.__doc__, usual, each or {}, once or {}, run, driver))
         return run
 
     return register
@@ -59,11 +60,11 @@ class Project:
     def __init__(self, folder, url):
         self.folder = folder
         self.cost = None
-        self._url = url
+        self.url = url
         self.configure("")
 
     def configure(self, settings):
-        head = f"url = {json.dumps(self._url)}\nplugins = [{json.dumps(str(PLUGIN))}]\n"
+        head = f"url = {json.dumps(self.url)}\nplugins = [{json.dumps(str(PLUGIN))}]\n"
         model = 'models.default = { backend = "scripted" }\n'
         (self.folder / "quiesce.toml").write_text(head + model + settings)
 
