@@ -71,7 +71,9 @@ async def take_order(turn: Turn, event: Event) -> int:
 
 
 def worker_kernel(url):
-    config = {"url": url, "worker": {"lease": 0.5, "concurrency": 4}, "disabled": [*entry_points("quiesce")]}
+    # The kills aim at a new worker's first turns, so by default those would be taken for the cause, and set aside.
+    worker = {"lease": 0.5, "concurrency": 4, "max_deaths": 1_000_000}
+    config = {"url": url, "worker": worker, "disabled": [*entry_points("quiesce")]}
     return Kernel(config, plugins=[plugin(refund, take_order)])
 
 
@@ -146,7 +148,8 @@ async def finish(url):
     """Runs what is left, and returns every turn."""
     async with worker_kernel(url) as kernel:
         await kernel.idle()
-        assert not await admin.dead_letters(kernel)
+        dead = await admin.dead_letters(kernel)
+        assert not dead, Counter(letter.error for letter in dead)
         return [record for session in await kernel.sessions() for record in await kernel.history(session)]
 
 
