@@ -107,7 +107,7 @@ class Retention:
         kind = "timers" if status.handler == TIMER else "children" if is_child_session(status.name) else "sessions"
         oldest = before.get(kind, before.get("sessions"))
         if oldest is not None and status.turn is None and (status.time or 0) < oldest and not spared:
-            removed[kind] = await admin.expire_session(self._kernel, status)
+            removed[kind] = int(await admin.expire_session(self._kernel, status))  # or the log may count "True"
             if removed[kind]:
                 return removed
         if "turns" in before and status.turns > 1:
