@@ -2,15 +2,18 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import tempfile
 import time
-from importlib import import_module
+from contextlib import aclosing
+from multiprocessing import get_context
 
-from quiesce import Kernel, on
+from quiesce import Kernel, admin, on
+from tests.benchmarks import bare_consumers
 from tests.benchmarks.workload import memory_mib
 from tests.broker_servers import SERVERS
-from tests.support import plugin
+from tests.support import plugin, until
 
 
 async def filled(server, count):
@@ -21,61 +24,68 @@ async def filled(server, count):
     return topic
 
 
-async def bare(name, server, count):
-    broker = import_module(f"quiesce_plugins.sources.brokers._{name}").BROKER
-    async with broker.reader(server.endpoint(await filled(server, count)), {}) as reader:
-        began = time.perf_counter()
-        taken = 0
-        while taken < count:
-            messages = await reader.fetch(500)
-            if messages:
-                await reader.acknowledge(messages)
-            taken += len(messages)
-        return count / (time.perf_counter() - began)
+async def rate(batches, count):
+    """Messages a second. The clock starts once the first batch is in, and so leaves it out."""
+    began = None
+    taken = 0
+    timed = 0
+    async with aclosing(batches):
+        async for size in batches:
+            taken += size
+            if began:
+                timed += size
+            elif size:
+                began = time.perf_counter()
+            if taken >= count:
+                return timed / (time.perf_counter() - began)
 
 
-async def intake(server, count):
-    """Until the last event is durable. No trigger takes them."""
-    topic = await filled(server, count)
+async def intake(server, topic):
+    """Yields how many more events are durable. No trigger takes them."""
     with tempfile.TemporaryDirectory() as folder:
         config = {"url": f"sqlite:///{folder}/state.db", "sources": [server.section(topic, subject="in")]}
         async with Kernel(config) as kernel:
             ledger = kernel._core.runtime.ledger
-            taken = position = 0
-            began = None
-            while taken < count:
+            position = 0
+            while True:
                 await asyncio.sleep(0.005)
                 records = await ledger.read("events", position)
                 if records:
-                    began = began or time.perf_counter()
-                    taken += len(records)
                     position = records[-1].position
-            return count / (time.perf_counter() - began)
+                    yield len(records)
 
 
-async def memory_when_behind(server, count):
-    """What a worker has gained, once its handler has stuck and the source has stopped at its bound."""
-
+async def _memory_when_behind(source):
     @on("in")
     async def stick():
         await asyncio.Event().wait()
 
-    topic = await filled(server, count)
     with tempfile.TemporaryDirectory() as folder:
-        source = server.section(topic, subject="in", backlog=200)
         config = {"url": f"sqlite:///{folder}/state.db", "worker": {"drain": 0}, "sources": [source]}
-        before = memory_mib("VmRSS")
-        async with Kernel(config, plugins=[plugin(stick)]):
+        async with Kernel(config, plugins=[plugin(stick)]) as kernel:
+
+            async def is_at_its_bound():
+                return await admin.backlog(kernel) >= source["backlog"]
+
+            await until(is_at_its_bound, 60)
             await asyncio.sleep(3)
-            return memory_mib("VmRSS") - before
+            return memory_mib("VmHWM")
+
+
+def memory_when_behind(source):
+    """A new worker's peak, once its handler has stuck and the source has stopped at its bound."""
+    return asyncio.run(_memory_when_behind(source))
 
 
 async def measure(name, server, count):
-    floor = await bare(name, server, count)
-    ours = await intake(server, count)
-    small = await memory_when_behind(server, count // 10)
-    large = await memory_when_behind(server, count)
-    print(f"| {name} | {floor:,.0f} | {ours:,.0f} | {ours / floor:.2f} | {small:.1f}; {large:.1f} |", flush=True)
+    floor = await rate(getattr(bare_consumers, name)(server, await filled(server, count)), count)
+    ours = await rate(intake(server, await filled(server, count)), count)
+    peaks = []
+    for size in (count // 10, count):
+        source = server.section(await filled(server, size), subject="in", backlog=max(count // 100, 1))
+        with get_context("spawn").Pool(1) as pool:
+            peaks.append(pool.apply(memory_when_behind, [source]))
+    print(f"| {name} | {floor:,.0f} | {ours:,.0f} | {ours / floor:.2f} | {peaks[0]:.0f}; {peaks[1]:.0f} |", flush=True)
 
 
 def main():
@@ -83,12 +93,15 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SERVERS, default=[*SERVERS])
     parser.add_argument("--messages", type=int, default=20_000)
     options = parser.parse_args()
+    if options.messages < 2000:
+        parser.error("--messages must be 2000 or more, for there to be several batches")
+    logging.disable(logging.ERROR)  # that no trigger hears the source, and that the MQTT sender has disconnected
     print(f"load {os.getloadavg()[0]:.1f}\n")
-    print("| Broker | Bare, a second | Intake | Ratio | MiB gained behind a tenth of the backlog; behind all |")
+    print("| Broker | Bare, a second | Intake | Ratio | Peak MiB behind a tenth of the backlog; behind all |")
     print("|---|---|---|---|---|")
     for name in options.only:
         with SERVERS[name]() as server:
-            asyncio.run(measure(name, server, options.messages // (50 if name == "sqs" else 1)))
+            asyncio.run(measure(name, server, options.messages // (100 if name == "sqs" else 1)))
 
 
 if __name__ == "__main__":

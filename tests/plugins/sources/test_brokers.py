@@ -358,13 +358,13 @@ async def test_none_is_lost_repeated_or_reordered_when_workers_and_the_broker_ar
     config = 'plugins = ["counter.py"]\n[worker]\nlease = 1.5\n[[sources]]\n' + "\n".join(lines)
     (tmp_path / "quiesce.toml").write_text(config)
     messages = [(f"k{n % KEYS}", {"key": f"k{n % KEYS}", "number": str(n // KEYS)}) for n in range(count)]
-    ahead = 500 if name == "sqs" else count  # moto takes longer over each message, the more it holds
+    ahead = 60 if name == "sqs" else count  # moto takes longer over each message, the more it holds
     sent = 0
 
     async def send_up_to(end):
         nonlocal sent
         while sent < min(end, count):
-            part = messages[sent : sent + 250]
+            part = messages[sent : sent + min(ahead // 2, 1000)]
             await server.send(topic, part)
             sent += len(part)
 
