@@ -56,10 +56,14 @@ class _Server:
             )
         deadline = time.monotonic() + 150
         while True:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as probe:
+                if self._is_ready(probe):
+                    return
             assert self.process.poll() is None and time.monotonic() < deadline, (self.folder / "log").read_text()
             time.sleep(0.05)
+
+    def _is_ready(self, probe):
+        return True
 
     def stop(self, number=signal.SIGKILL):
         if self.process and self.process.poll() is None:
@@ -129,6 +133,12 @@ ssl_options.fail_if_no_peer_cert = true
         # With an epmd of its own in the same process group, since the one that it would start stays for ever.
         both = f"{program('epmd')} -address 127.0.0.1 & exec {program('rabbitmq-server')}"
         self._run("sh", "-c", both, env=env)
+
+    def _is_ready(self, probe):
+        """Its port opens before it will greet a client."""
+        probe.settimeout(5)
+        probe.sendall(b"AMQP\0\0\x09\x01")
+        return bool(probe.recv(1))
 
     async def connect(self):
         import aio_pika
