@@ -18,10 +18,10 @@ from .._storage._state import check_collection, read_cells
 from .._triggers._registry import read_triggers
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_event
-from .._values._errors import InvalidInput
+from .._values._errors import Conflict, InvalidInput
 from .._values._event import Event
 from .._values._keys import scope_prefix
-from .._values._records import EVENTS, INBOX, SESSION, Delivery, Head, TurnRecord
+from .._values._records import CURSOR, EVENTS, INBOX, SESSION, Delivery, Head, TurnRecord
 from .._values._updates import Committed, Failed
 from ._census import removed_sessions
 from ._cleanup import Cleaner, cleanup_hooks
@@ -57,6 +57,7 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
     own, strayed, handled, wrote = await _survey(runtime, scope)
     emptied: set[str] = set()
     events: set[tuple[str, float]] = set()
+    has_looked_again = False
     while True:  # a turn that was running may have emitted an event or started a child meanwhile
         dead = await read_dead(ledger)
         events |= {event for name in own for event in handled[name]}
@@ -67,7 +68,8 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         trims = await _drop_events(runtime, belongs, events)
         letters = [key for key, each in dead if each.session in own or belongs(each.delivery.event)]
         await drop_keys(runtime, letters)
-        erased.events += len(trims)
+        dropped_events = len(trims)
+        erased.events += dropped_events
         erased.dead_letters += len(letters)
         emptied |= own
         trims += await _drop_from_other_sessions(runtime, hooks, cleaner, scope, belongs, strayed, handled.keys())
@@ -77,8 +79,12 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         for name in own:
             trims += await empty(runtime, name)
         await until_gone(ledger, trims)
+        if dropped_events:
+            await _fence_routers(runtime)
         if not own:
-            break
+            if has_looked_again or not dropped_events:
+                break
+            has_looked_again = True  # an event may have been routed since the survey, and begun a session
         own, strayed, handled, more = await _survey(runtime, scope)
         wrote |= more
     await _finish_trims(runtime)
@@ -94,6 +100,13 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
     erased.kept_sessions = sorted(name for name, seen in handled.items() if seen & events)
     erased.kept_keys = sorted((wrote & left) - cleaner.rewritten)
     return erased
+
+
+async def _fence_routers(runtime: Runtime) -> None:
+    """A router may have read an event before it was dropped. A new version of the cursor makes that commit fail."""
+    cursor = await runtime.ledger.get(CURSOR)
+    with suppress(Conflict):  # it has a new version anyway
+        await runtime.commit(Batch(expect_keys={CURSOR: cursor.version}, puts={CURSOR: cursor.value or b"0"}))
 
 
 async def _drop_from_other_sessions(

@@ -170,3 +170,16 @@ async def test_following_a_turn_whose_handler_no_worker_has_says_so_once(role, c
             with anyio.move_on_after(20):
                 await kernel.run(name, session=session, through_waits=True)
     assert caplog.messages == ['session "s" waits for a worker with the handler "test.wrok". Did you mean "test.work"?']
+
+
+@pytest.mark.parametrize("routing_takes", [0.05, 1])
+async def test_an_erasure_reaches_an_event_that_is_being_routed(routing_takes):
+    store = new_store()
+    async with running(work, store=store) as worker, running(store=store, role="client") as client:
+        worker.link.lag = routing_takes
+        await client.emit("mail", {"scope": "a", "text": "private"})
+        await anyio.sleep(0.01)
+        client.link.lag = 0.1
+        await admin.erase(client, "a")
+        await anyio.sleep(30)
+        assert b"private" not in await stored(store)
