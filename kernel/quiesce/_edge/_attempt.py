@@ -132,6 +132,8 @@ class Attempt:
 
     async def start_effect(self, frame: Frame, entry: Entry, batch: Batch | None = None) -> None:
         """Check the turn's reads, and store the journal with the entry, which makes both binding."""
+        if frame.is_read_only:
+            raise frame.refuse_to_act()
         if self._is_new(frame, entry):
             await self.flight.until(frame, lambda: not self.replay.missing_effects)
         await self.flight.admit(frame)

@@ -10,6 +10,7 @@ import msgspec
 
 from .._storage._paging import span_named
 from .._storage._state import Writes, fold, replaces
+from .._values._errors import Denied
 from .._values._event import Event
 from .._values._records import Entry, LogEntry, Usage
 from .._values._trigger import Trigger
@@ -62,6 +63,8 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     is_rolled_back: bool = False  # its tool has failed, and no try of it, in any attempt, has left an effect
     was_cancelled: bool = False  # and has ended by that
     parks_with_its_calls: bool = False  # whatever its own blocked tasks wait for
+    is_read_only: bool = False  # at or below a call that has said `only_read`
+    tried_to_act: bool = False  # it, or a call below it, though it is read-only
     in_once: bool = False  # at or below a "once" call that has started
     has_effect: bool = False  # it has started one
     has_waited: bool = False  # it, or a call below it, has come to the end of a wait
@@ -87,6 +90,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
             return
         self.path = (*parent.path, parent.id)
         self.in_once = parent.in_once
+        self.is_read_only = parent.is_read_only
         self.attempt = parent.attempt
         # The parent's class spares anyio a search for its backend, on every call.
         self.cancel_scope = type(parent.cancel_scope)()
@@ -106,6 +110,13 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
             yield
         finally:
             self.in_thread = False
+
+    def refuse_to_act(self) -> Denied:
+        """For a read-only frame. The calls above it fail too, so that none can catch this and return a wrong result."""
+        for frame in self.lineage():
+            if frame.parent and frame.parent.is_read_only:
+                frame.tried_to_act = True
+        return Denied("this call may only read")
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self

@@ -106,6 +106,8 @@ class LiveCall:
             error = own_fault(raised)
         if frame.children or frame.has_parallel_calls:
             await self._attempt.flight.join(frame, failed=error is not None)
+        if self._step.parent.is_read_only and (frame.tried_to_act or self._turn.staged):
+            error = frame.refuse_to_act()
         return result, error
 
     def _as_call(self, args: dict[str, Any]) -> Call:
@@ -113,6 +115,8 @@ class LiveCall:
         if self._tool is None:
             hint = suggest(frame.name, self._calls.mounts.tools)
             raise CallError(f'no tool "{frame.name}" is mounted.{hint}', code="not_found", retry=False)
+        if frame.is_read_only and (self._tool.effect != "none" or self._tool.unpredictable):  # before any hook acts
+            raise frame.refuse_to_act()
         if len(frame.path) > MAX_CALL_DEPTH:
             raise CallError(f'"{frame.name}" is more than {MAX_CALL_DEPTH} calls deep', retry=False)
         return Call(frame.id, frame.name, args, self._tool, frame.path[-1] if len(frame.path) > 1 else None)

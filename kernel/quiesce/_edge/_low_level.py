@@ -102,6 +102,14 @@ class LowLevel:
         """
         self._frame.parks_with_its_calls = True
 
+    def only_read(self) -> None:
+        """From now on, each call that this handler or tool makes either changes nothing or fails with `Denied`.
+
+        It fails if it, or a call below it, would start an effect, send, wait, be held, register an undo, stage a write
+        or an event, or run an `unpredictable` tool.
+        """
+        self._frame.is_read_only = True
+
     def awake_time(self) -> AbstractContextManager[None]:
         """A block whose time-outs limit work, and not waiting: time for which the turn is parked does not count."""
         return awake_time(self._frame)

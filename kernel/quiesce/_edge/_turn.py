@@ -264,6 +264,8 @@ class Turn(LowLevel):
     def undo(self, tool: Callable[P, Any], /, *args: P.args, **keywords: P.kwargs) -> None: ...
     def undo(self, /, *given: Any, **keywords: Any) -> None:
         """Register a call to make if the turn fails or is cancelled. Such calls run once each, the last one first."""
+        if self._frame.is_read_only:
+            raise self._frame.refuse_to_act()
         read = call_by_function if given and callable(given[0]) else call_by_name
         name, args, _, _ = read(*given, **keywords)
         attempt = self._attempt

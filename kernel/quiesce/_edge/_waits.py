@@ -60,6 +60,8 @@ async def sleep(attempt: Attempt, parent: Frame, seconds: float) -> None:
 
 
 async def hold(attempt: Attempt, parent: Frame, key: str, timeout: float, reason: Reason) -> None:
+    if parent.is_read_only:
+        raise parent.refuse_to_act()
     if parent.in_once:
         return await anyio.sleep(timeout)
     await attempt.flight.admit(parent)
@@ -79,6 +81,8 @@ def end_of(wait: Wait, cell: Cell, now: float) -> WaitEnd | None:
 
 
 async def _admit(attempt: Attempt, parent: Frame) -> None:
+    if parent.is_read_only:
+        raise parent.refuse_to_act()
     if parent.in_once:
         raise Permanent(
             'a "once" tool cannot wait, since it cannot be entered again: give it effect="none", or use turn.pause'

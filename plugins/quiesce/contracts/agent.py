@@ -28,6 +28,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     `prepare` is a function, or "module:function", from the turn to a `Briefing` or its text.
     `handoffs` are the agents that it may pass the conversation to, which it knows by their `description`.
     An empty answer fails the turn, unless the agent `may_stay_silent`.
+    With `prefetch`, the reads that usually follow a result are made at once, and given to the model with it.
     """
 
     name: str = ""
@@ -42,6 +43,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     handoffs: list[str] = []
     description: str = ""
     may_stay_silent: bool = False
+    prefetch: bool = False
 
 
 class Briefing(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -127,6 +127,9 @@ class Prices(Protocol):
     async def require(self, model: str | None, needed_by: str) -> None:
         """Raise an error in the config if that model, or one that it falls back on, has no price. None means all."""
 
+    async def cost(self, model: str, amounts: Mapping[str, float]) -> float | None:
+        """In dollars, of the amounts that `Listener.record_usage` takes. None if the model has no price."""
+
 
 class Metered(Listener, Protocol):
     async def record_reply(self, provider: str, model: str, amounts: Mapping[str, float]) -> None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 __all__ = [
-    "CALL", "COMPACT", "COMPOSE", "CONTEXTUAL_SEARCH", "HAND_OFF", "MODEL_KIND", "READ_RESULT", "SAVE_PROGRAM",
-    "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "model_call", "model_of",
+    "CALL", "COMPACT", "COMPOSE", "CONTEXTUAL_SEARCH", "HAND_OFF", "MODEL_KIND", "PREFETCH", "READ_RESULT",
+    "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "model_call", "model_of",
 ]  # fmt: skip
 
 HAND_OFF = "hand_off"  # in the `meta` of the call that passes a conversation on: to which agent
@@ -21,6 +21,7 @@ TIMER = "timers.ring"  # waits in a session of its own for one timer
 COMPOSE = "compose"
 CONTEXTUAL_SEARCH = "contextual_search"
 LOAD_HANDLE = "handle:load"  # takes {"handle": ...}, and gives the whole value
+PREFETCH = "prefetch:step"  # makes the reads that run ahead of a model, or learns from its turn
 READ_RESULT = "read_result"  # a handle is of no use to a model that is not offered this
 SAVE_PROGRAM = "save_program"
 SINGLE_TURN = "single_turn"
@@ -30,7 +31,7 @@ COMPILED = "compiled:"  # begins the name of a compiled skill
 # Values of `Tool.kind`, beside the default, "tool", which is the only kind that models are offered
 CHILD_KIND = "child"
 MODEL_KIND = "model"
-STEP_KIND = "step"  # work of another framework's agent that is neither a tool nor a model
+STEP_KIND = "step"  # work of an agent, ours or another framework's, that is neither a tool nor a model
 TOKENS_KIND = "tokens"
 
 _AGENT = "agent:"

@@ -13,6 +13,7 @@ class Transcript(msgspec.Struct, frozen=True):
     """One conversation. `fields` are the other keys of its record.
 
     `unrecorded` is the bytes that each request is known to have had beyond what the record holds.
+    `bills` are the amounts that its replies say that they used, for those that do.
     """
 
     name: str
@@ -21,6 +22,7 @@ class Transcript(msgspec.Struct, frozen=True):
     fields: dict[str, Any] = {}
     scope: str | None = None
     unrecorded: int = 0
+    bills: list[dict[str, float]] = []
 
     @property
     def preamble(self) -> int:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from quiesce import InvalidInput, LogEntry, TurnRecord, convert
 from quiesce.contracts.compaction import COMPACTION, Compaction
 from quiesce.contracts.messages import MESSAGE, Aside, Message
+from quiesce.contracts.prefetch import READ_AHEAD, Read
 
+from .read_ahead import with_reads
 from .refusals import LEFT_OUT, LeftOut
 
 __all__ = ["Edits", "extend", "logged_message", "messages_in", "retellings"]
@@ -44,6 +46,8 @@ def extend(messages: list[Message], log: Iterable[LogEntry], *, compactions: boo
             messages.append(message)
         elif entry.kind == LEFT_OUT:
             messages[:] = convert(entry.data, LeftOut).apply(messages)
+        elif entry.kind == READ_AHEAD and messages:
+            messages[-1] = with_reads(messages[-1], convert(entry.data, list[Read]))
         elif entry.kind == COMPACTION and compactions:
             compaction = convert(entry.data, Compaction)
             is_whole |= compaction.kept <= len(messages)

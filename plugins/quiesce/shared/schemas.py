@@ -8,6 +8,7 @@ __all__ = [
     "COMBINATORS",
     "Schema",
     "always",
+    "fields_of",
     "look_up",
     "map_inner",
     "members",
@@ -153,3 +154,11 @@ def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
+
+
+def fields_of(schema: Any) -> Iterator[str]:
+    """The names of the properties that it declares, at any depth."""
+    if isinstance(schema, Mapping):
+        yield from schema["properties"] if isinstance(schema.get("properties"), Mapping) else ()
+    for inner in schema.values() if isinstance(schema, Mapping) else schema if isinstance(schema, list) else ():
+        yield from fields_of(inner)

@@ -8,6 +8,7 @@ from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, sett
 from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
+from quiesce.contracts.prefetch import Prefetcher
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 from quiesce.shared.sections import warn_of_unknown_agents
 
@@ -44,12 +45,15 @@ async def mount_agents(
     interjectors: list[Interjector],
     curator: Curator | None,
     compactor: Compactor | None,
+    prefetcher: Prefetcher | None,
 ) -> None:
     declared = [*provided, *(msgspec.structs.replace(agent, name=name) for name, agent in own.agents.items())]
     # An implied agent has every tool, so beside a restricted one it would be a way round the restriction.
     agents = declared if declared or hosted else [Agent(name="default")]
     by_name = {agent.name: agent for agent in agents}
-    services = Services(catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, by_name)
+    services = Services(
+        catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, prefetcher, by_name
+    )
     if compactor:
         models = {agent_handler(agent.name): agent.model for agent in agents}
         plugin.mount(Handler(COMPACT, partial(compact_session, compactor, services.histories, models)))

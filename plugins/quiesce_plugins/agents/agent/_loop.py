@@ -11,6 +11,7 @@ from quiesce.contracts.model import Reply, Request
 from quiesce.shared.prompts import delivered, prompt_of
 
 from ._fitting import Asker
+from ._reading_ahead import learn, read_ahead
 from ._replies import spoken
 from ._revising import log_rewind, rewind
 from ._services import Services
@@ -71,6 +72,8 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
             if successor:
                 speaker = await speakers.hand_to(successor)
                 say(speaker.news)
+            elif speaker.agent.prefetch:
+                await read_ahead(services.prefetcher, speaker, messages, step)
             continue
         say(Message("assistant", [block for block in reply.message.content if not isinstance(block, ToolCall)]))
         if reply.stop == "refusal":
@@ -85,6 +88,8 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         if reply.stop != "pause" and not await interjected(step, True):
             correction = speaker.unparsed.check(request, reply.message.text, step) or speaker.output.check(reply)
             if not correction:
+                if speaker.agent.prefetch:
+                    await learn(services.prefetcher, speaker, messages, prompt[-1])
                 return delivered(_answer(agent, speaker, reply, asker.notices), event)
             say(correction)
         turn.output(outputs.STEP, None)

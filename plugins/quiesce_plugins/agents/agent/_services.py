@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.compaction import Compactor
+from quiesce.contracts.prefetch import Prefetcher
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
 
 from ._history import Histories
@@ -19,4 +20,5 @@ class Services(NamedTuple):
     interjectors: list[Interjector]
     curator: Curator | None
     compactor: Compactor | None
+    prefetcher: Prefetcher | None
     agents: Mapping[str, Agent]

@@ -35,12 +35,12 @@ class Toolbox:
         max_repeats: int,
     ) -> None:
         self._turn = turn
-        self._offers = offers if shown is offers else {**offers, **shown}
+        self.offers = offers if shown is offers else {**offers, **shown}
         self._listed = listed
         self._successors = {_transfer(agent).name: agent for agent in successors}
         self._successor: Agent | None = None
         self.specs = [*(offer.spec for offer in listed.values()), *map(_transfer, successors)]
-        self._pager = pager if READ_RESULT in self._offers else None  # a handle is of no use without it
+        self._pager = pager if READ_RESULT in self.offers else None  # a handle is of no use without it
         self._lenience = lenience
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
@@ -104,10 +104,10 @@ class Toolbox:
         return ToolResult(call.id, str(said))
 
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
-        if call.name not in self._offers and call.name in self._listed:
+        if call.name not in self.offers and call.name in self._listed:
             return ToolResult(call.id, f'"{call.name}" is no longer available to this user', is_error=True)
-        if call.name not in self._offers:
-            hint = suggest(call.name.rpartition(".")[2], self._offers)  # some models write "functions.NAME"
+        if call.name not in self.offers:
+            hint = suggest(call.name.rpartition(".")[2], self.offers)  # some models write "functions.NAME"
             return ToolResult(call.id, f'there is no tool "{call.name}"' + (hint and f".{hint}"), is_error=True)
         if call.error:
             return ToolResult(call.id, call.error, is_error=True)
@@ -116,7 +116,7 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
-        return await call_for_model(self._turn, self._offers[call.name].tool, call, self._lenience, self._pager)
+        return await call_for_model(self._turn, self.offers[call.name].tool, call, self._lenience, self._pager)
 
 
 def _transfer(agent: Agent) -> ToolSpec:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from quiesce import InvalidInput, Kernel, Turn
-from quiesce.contracts.context import ORIGIN, TOOL_CALL
+from quiesce.contracts.context import ORIGIN, READING_AHEAD, TOOL_CALL
 from quiesce.contracts.control import APPROVAL_REQUESTED, Question, Verdict
 from quiesce.contracts.keys import Cleanup, scope_prefix, segment
 
@@ -45,6 +45,8 @@ class LedgerDesk:
     async def ask(
         self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
     ) -> Verdict:
+        if turn.context.get(READING_AHEAD):
+            await turn.sleep(0)  # the kernel refuses a wait here, and fails the read, before a question is listed
         origin = turn.context.get(ORIGIN, {}).get("session", turn.session)
         prefix = scope_prefix(turn.scope)
         # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.

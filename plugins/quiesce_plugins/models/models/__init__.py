@@ -1,6 +1,6 @@
 """Mounts each `[models.NAME]`, through the backend that it names."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -39,6 +39,10 @@ class _Prices:
                     fix = "Give its dollars for a million tokens, such as: price = { input = 0, output = 0 }"
                     problem = f"has no known price, and {needed_by} limits money. {fix}"
                     raise self._config.error(f"models.{lane.name}", problem)
+
+    async def cost(self, model: str, amounts: Mapping[str, float]) -> float | None:
+        cost = await self._routes[model][0].cost() if model in self._routes else None
+        return cost(amounts) if cost else None
 
 
 @provide

@@ -38,12 +38,14 @@ def _case(head: dict[str, Any], turns: list[tuple[list[Message], list[str]]]) ->
     if not inputs:
         raise InvalidInput(f"{head['name']}: the user says nothing in this conversation")
     calls = [call for messages, _ in turns for call in _own_calls(messages)]
-    expected: list[Any] = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.failed]
+    made = [call for call in calls if not (call.failed and call.is_answered)]
+    expected: list[Any] = [{"name": call.name, "arguments": call.arguments} for call in made]
     expected += [name for _, names in turns for name in names]
     results = [
         {"name": call.name, "arguments": call.arguments}
         | ({"error": call.text} if call.failed else {"result": call.value})
         for call in calls
+        if call.is_answered
     ]
     turns_or_input = [each if isinstance(each, str) else {"input": each} for each in inputs]
     case = head | ({"input": inputs[0]} if len(inputs) == 1 else {"turns": turns_or_input})
@@ -59,11 +61,16 @@ def _prompt(messages: list[Message]) -> str | list[Any]:
     return "\n\n".join(message.text for message in opening if message.text.strip())
 
 
+def _ends_the_record(call: Performed, messages: list[Message]) -> bool:
+    """Files for fine-tuning stop at the call."""
+    return call.at == len(messages) - 1 and not any(each.error for each in messages[-1].calls)
+
+
 def _own_calls(messages: list[Message]) -> Iterator[Performed]:
     for call in performed(messages):
         name = call.arguments.get("name")
         arguments = call.arguments.get("arguments") or {}
         if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
             call = call._replace(name=name, arguments=arguments)
-        if call.name not in MEANS and (call.text or not call.failed):
+        if call.name not in MEANS and (call.text or not call.failed or _ends_the_record(call, messages)):
             yield call

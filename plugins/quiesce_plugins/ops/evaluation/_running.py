@@ -63,6 +63,8 @@ def _check(bench: Bench, file: CaseFile, cases: Sequence[Case], options: Options
         tools = bench.tools(case)
         own = [each for each in cases if each.scope == case.scope]
         forbidden = [call for each in own for checks in (each, *each.steps) for call in checks.forbidden_calls]
+        for problem in filter(None, map(tools.unknown_argument, forbidden)):
+            raise InvalidInput(f'a "forbidden" call could never be made: {problem}')
         given = [call for each in own for call in each.stand_ins]
         for name in dict.fromkeys([*options.allowed, *(call.name for call in (*forbidden, *given))]):
             if not tools.knows(name):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from quiesce import Generation
+from quiesce import Generation, suggest
 from quiesce.contracts.agent import Hosted
 from quiesce.contracts.evaluation import Made
 from quiesce.contracts.names import COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
@@ -39,6 +39,18 @@ class Tools:
 
     def knows(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in self._shown)
+
+    def unknown_argument(self, wanted: Wanted) -> str | None:
+        """What is wrong, if no tool of that name or pattern takes one of the arguments."""
+        schemas = [schema for name, schema in self._schemas.items() if fnmatchcase(name, self.shown(wanted.name))]
+        is_open = any("properties" not in each or each.get("additionalProperties") for each in schemas)
+        if is_open or not schemas:
+            return None
+        known = [name for schema in schemas for name in schema["properties"]]
+        for name in wanted.arguments:
+            if name not in known and not name.startswith("$"):
+                return f'"{wanted.name}" has no argument "{name}".{suggest(name, known)}'
+        return None
 
     def names(self, pattern: str, call: Made) -> bool:
         return fnmatchcase(call.name, self.shown(pattern))

@@ -14,6 +14,7 @@ from quiesce.contracts.compiler import Mined, Miner, Recurrence, Replay
 from quiesce.shared.transcripts import Transcript, read_transcripts, transcripts_of
 
 from ._figures import Audit, audit_transcripts, audit_turns
+from ._prefetching import forecast_of, rules_of, show_prefetching
 
 _SHOWN = 10
 _UNKNOWN = ("cache hit rate", "kept out tokens", "cost")  # of conversations from elsewhere
@@ -25,6 +26,13 @@ async def audit(
         str | None, typer.Argument(help="A session, or a file of conversations. By default, every session.")
     ] = None,
     verify: Annotated[Path | None, typer.Option(help="Replay the programs on the conversations in this file.")] = None,
+    reads: Annotated[
+        list[str] | None,
+        typer.Option(help="A pattern of a file's tools that only read. By default, get* and such."),
+    ] = None,
+    price: Annotated[
+        str | None, typer.Option(help="For a file: dollars for a million tokens, as INPUT,CACHE_READ,OUTPUT.")
+    ] = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
@@ -35,6 +43,7 @@ async def audit(
         result = audit_transcripts(transcripts)
         async with Kernel({"url": "memory://"}, role="inspector") as kernel:  # it needs no project, and leaves none
             mined = await _mine(kernel, transcripts, tried, own=False)
+            prefetching = await forecast_of(kernel, transcripts, tried, reads, price)
     else:
         async with open_kernel(config, role="inspector") as kernel:
             histories = {
@@ -45,16 +54,19 @@ async def audit(
             result = audit_turns([turn for turns in histories.values() for turn in turns], kernel.mounts.tools)
             transcripts = [each for name, turns in histories.items() for each in transcripts_of(turns, name)]
             mined = await _mine(kernel, transcripts, tried, own=True)
+            prefetching = await rules_of(kernel)
     whole = audit_transcripts(tried or transcripts)
     billed = (whole if tried else result).tokens
     replayed = {"held_out": bool(tried), "model_calls": whole.steps[0].count, "tokens": int(sum(billed.values()))}
     if as_json:
         found = msgspec.structs.asdict(mined) | {"replayed": replayed} if mined else {"recurring": []}
-        return show(msgspec.structs.asdict(result) | found, as_json=True)
+        return show(msgspec.structs.asdict(result) | found | {"prefetch": prefetching}, as_json=True)
     show_table([msgspec.structs.asdict(step) for step in result.steps], ["name", "kind", "count"])
     print()
     is_own = "kept_out_tokens" in result.estimated
-    show_table([row for row in _rows(result) if is_own or row["figure"] not in _UNKNOWN], ["figure", "value", "note"])
+    unknown = () if is_own else _UNKNOWN if result.unpriced else _UNKNOWN[:-1]
+    show_table([row for row in _rows(result) if row["figure"] not in unknown], ["figure", "value", "note"])
+    show_prefetching(prefetching)
     if mined and mined.recurring:
         hint = " `quiesce skills compile --from-audit ID` makes a tool of one." if is_own else ""
         print(f"\nThese sequences recur.{hint}")

@@ -8,11 +8,11 @@ import msgspec
 
 from quiesce import Tool, TurnRecord
 from quiesce.contracts.messages import Message, ToolResult
-from quiesce.contracts.names import LOAD_HANDLE, SINGLE_TURN, is_program, model_of
+from quiesce.contracts.names import LOAD_HANDLE, PREFETCH, SINGLE_TURN, is_program, model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS, TOKENS
 from quiesce.shared.transcripts import BYTES_A_TOKEN, Transcript, exchanges, messages_of
 
-_NOT_STEPS = (SINGLE_TURN, LOAD_HANDLE)  # the first is counted as the model call that it makes
+_NOT_STEPS = (SINGLE_TURN, LOAD_HANDLE, PREFETCH)  # the first is counted as the model call that it makes
 
 
 class Step(msgspec.Struct):
@@ -106,6 +106,15 @@ def audit_transcripts(transcripts: list[Transcript]) -> Audit:
             context += size
     decided, data = _context(transcripts)
     tokens = {INPUT_TOKENS: sent // BYTES_A_TOKEN, "output_tokens": written // BYTES_A_TOKEN}
+    estimated = ["context_efficiency", "tokens", "tokens_per_decision"]
+    billed = Counter[str]()
+    if all(each.bills for each in transcripts):
+        bills = [bill for each in transcripts for bill in each.bills]
+        decisions = len(bills)  # a greeting that no model wrote has none
+        for bill in bills:
+            billed.update(bill)
+        tokens = {name: billed[name] for name in TOKENS}
+        estimated = ["context_efficiency"]
     return Audit(
         turns=sum(len(exchanges(each.messages)) for each in transcripts),
         steps=[Step("model", "model", decisions), *(Step(name, "tool", n) for name, n in sorted(counts.items()))],
@@ -115,7 +124,7 @@ def audit_transcripts(transcripts: list[Transcript]) -> Audit:
         cache_hit_rate=None,
         tokens={name: tokens.get(name, 0) for name in TOKENS},
         kept_out_tokens=0,
-        cost=0.0,
-        unpriced=["model"],
-        estimated=["context_efficiency", "tokens", "tokens_per_decision"],
+        cost=round(billed[COST], 6),
+        unpriced=[] if billed[COST] else ["model"],
+        estimated=estimated,
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from quiesce.contracts.tools import Offer
+from quiesce.shared.schemas import fields_of
 
 from .._folder import Recorded
 from .._replay import Differs
@@ -143,7 +144,9 @@ class _Inference:
 
     def _is_declared(self, place: Taken) -> bool:
         offer = (self._offers or {}).get(self.plan.steps[place.step].tool)
-        return {part for part in place.path if isinstance(part, str)} <= {*_fields(offer and offer.tool.output_schema)}
+        return {part for part in place.path if isinstance(part, str)} <= {
+            *fields_of(offer and offer.tool.output_schema)
+        }
 
     def _name(self, wanted: str, tool: str) -> str:
         name = wanted if wanted not in self._taken else f"{tool}_{wanted}"
@@ -166,10 +169,3 @@ def _places_in(result: Any) -> dict[bytes, list[Path]]:
 
     walk(result, ())
     return dict(places)
-
-
-def _fields(schema: Any) -> Iterator[str]:
-    if isinstance(schema, Mapping):
-        yield from schema["properties"] if isinstance(schema.get("properties"), Mapping) else ()
-    for inner in schema.values() if isinstance(schema, Mapping) else schema if isinstance(schema, list) else ():
-        yield from _fields(inner)
