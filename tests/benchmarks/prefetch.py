@@ -169,7 +169,9 @@ async def main():
         live, prefetched = await compare(path, args.reads or READS, args.price, learn_from=args.learn_from)
         print(f"{path.name}: {prefetched['read ahead']} reads ahead; {live['recorded input']:,} input tokens recorded")
         for name in ("calls", "input"):
-            print(f"  {name}: {live[name]:,.0f} to {prefetched[name]:,.0f}, {1 - prefetched[name] / live[name]:.1%} fewer")
+            print(
+                f"  {name}: {live[name]:,.0f} to {prefetched[name]:,.0f}, {1 - prefetched[name] / live[name]:.1%} fewer"
+            )
         baseline, live_uncached = bills(live, args.price)
         cached, uncached = bills(prefetched, args.price)
         rows = {

@@ -1,8 +1,10 @@
 """Conversations, with the scripted model."""
 
+import json
+
 from quiesce.chat import Caller, Conversations, asgi_app
 
-from .case import case, served, together
+from .case import case, result, served, together
 
 
 async def say(chats, id, text):
@@ -40,6 +42,48 @@ async def log(project, size):
         await together(lambda number: kernel.run("agent:default", f"Note {number}", session="s"), size)
     with project.timed():
         assert len(await project.json("log", "s", "--turns")) == size
+
+
+CLERK = """
+[models.clerk]
+backend = "scripted"
+steps = [
+  { calls = [{ name = "double", arguments = { number = 1 } }] },
+  { calls = [{ name = "double", arguments = { number = 2 } }] },
+  { text = "Done." },
+]
+
+[agents.clerk]
+model = "clerk"
+tools = ["double"]
+prefetch = true
+"""
+
+
+@case("prefetch", "library", usual=20, each={"turn": 1})
+async def learning(project, size):
+    """{} turns of an agent that learns a rule and reads ahead"""
+    project.configure(CLERK)
+    async with project.kernel() as kernel:
+        with project.timed():
+            for _ in range(size + 2):
+                await result(kernel, "agent:clerk", "Go")
+    assert (await project.json("audit"))["prefetch"]["rules"]
+
+
+@case("prefetch", "CLI", usual=20, each={"turn": 1}, once={"start": 1})
+async def forecast(project, size):
+    """`audit` of a file of {} conversations"""
+    messages = [{"role": "user", "content": "Go"}]
+    for number in range(1, 6):
+        call = {"id": "c", "name": "get_next", "arguments": {"number": number}}
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "id": "c", "content": f"[{number + 1}]"},
+        ]
+    (project.folder / "talks.jsonl").write_text(f"{json.dumps({'messages': messages})}\n" * (size + 2))
+    with project.timed():
+        assert (await project.json("audit", "talks.jsonl"))["prefetch"]["forecast"]["rules"]
 
 
 def app_of(kernel):

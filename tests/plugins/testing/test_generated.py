@@ -5,6 +5,7 @@ import re
 import msgspec
 import pytest
 
+from quiesce import Turn
 from quiesce._edge import _commit
 from quiesce._storage import _outbox, _session
 from quiesce._triggers import _intake
@@ -13,6 +14,7 @@ from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.testing import _generated
 from quiesce.testing._generated import PARTS, generated_applications
 from quiesce.testing._plans import Plan, draw_plan
+from quiesce_plugins.context.prefetch import _prefetcher
 from quiesce_plugins.control.limits import _queues
 from quiesce_plugins.ops.retention import _sweep
 from quiesce_plugins.sources.brokers import _sink, _source
@@ -116,7 +118,17 @@ async def see_no_repeat(real, runtime, batch, id, receipt):
     return True
 
 
+def let_it_act(real, self):
+    pass
+
+
+def take_it_for_declared(real, rule, offers):
+    return True
+
+
 PLANTED = {
+    "a read ahead writes": ("reads only", "Prefetching", [(Turn, "only_read", let_it_act)]),
+    "a scope's key is learnt": ("shapes only", "Prefetching", [(_prefetcher, "_is_declared", take_it_for_declared)]),
     "the outbox loses": ("posted", "AppTransactions", [(_outbox, "_add", move_only_events)]),
     "the outbox reorders": ("posted in order", "AppTransactions", [(_outbox, "_add", move_the_last_first)]),
     "the outbox repeats": ("posted", "AppTransactions", [(_outbox, "_is_first", see_no_repeat)]),
@@ -155,7 +167,7 @@ PLANTED = {
 }
 # To save time, the plans keep only the steps that the planted bugs need.
 STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
-STEPS |= {"send_to_the_broker", "upset_the_broker", "post", "end_a_transaction"}
+STEPS |= {"take_stock", "send_to_the_broker", "upset_the_broker", "post", "end_a_transaction"}
 
 
 @pytest.mark.parametrize("name", PLANTED)

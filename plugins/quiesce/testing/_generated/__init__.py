@@ -26,6 +26,7 @@ from ._filters import Batches, Rules
 from ._jobs import Jobs, Part, Program
 from ._limits import Budgets, Limits
 from ._moves import Moves
+from ._prefetching import Prefetching
 from ._retention import Retention
 from ._rows import Rows
 from ._stopping import Stopping
@@ -34,7 +35,7 @@ from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers, Brokers, AppTransactions,
+    Talk, Timers, Brokers, AppTransactions, Prefetching,
 ]  # fmt: skip
 _ON_DISK = 0.1  # of the applications that erase
 

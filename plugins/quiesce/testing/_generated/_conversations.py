@@ -40,10 +40,9 @@ class Talk(Part):
 
     def configure(self, config: dict[str, Any], chance: Random) -> None:
         config.setdefault("models", {}).update(self._models.sections({"default": {"price": {"input": 0, "output": 0}}}))
-        config["agents"] = {
-            "front": {"tools": ["do_job"], "handoffs": ["back"]},
-            "back": {"tools": ["do_job"], "handoffs": ["front"]},
-        }
+        agents = config.setdefault("agents", {})
+        agents["front"] = {"tools": ["do_job"], "handoffs": ["back"]}
+        agents["back"] = {"tools": ["do_job"], "handoffs": ["front"]}
 
     def mounts(self, program: Program) -> list[Any]:
         async def do_job(turn: Turn, args: Mapping[str, Any]) -> None:

@@ -98,16 +98,20 @@ class Chooser:
         return sorted(best.values(), key=lambda choice: -choice.worth)
 
     def _worth(self, rule: Rule) -> float:
-        """A read that the model would have asked for costs the same either way, so only a miss is charged."""
         tally = self._evidence.rules[rule]
         use = self._evidence.tools.get(rule.read)
         if tally.asked < _FEWEST_HITS or not (use and use.results and self._situation.is_read(rule.read)):
             return 0
-        if tally.failures > max(tally.attempts / 2, _FAILURES_BORNE):  # it may be slow, or need approval
+        if tally.failures > max(tally.attempts / 2, _FAILURES_BORNE):  # it is slow, refused or not heeded
             return 0
-        rate = _at_least(tally)
-        gain = rate * tally.spared / tally.asked * self._cost_of_a_call
-        return gain - (1 - rate) * self._cost_of_a_miss(rule, use.tokens / use.results)
+        return self._saving(rule, _at_least(tally), use.tokens / use.results)
+
+    def _saving(self, rule: Rule, rate: float, tokens: float) -> float:
+        """A read that the model would have asked for is charged only for coming sooner."""
+        tally = self._evidence.rules[rule]
+        spared = tally.spared * self._cost_of_a_call
+        carried = tally.early * tokens * self._situation.rates.cache_read
+        return rate * (spared - carried) / tally.asked - (1 - rate) * self._cost_of_a_miss(rule, tokens)
 
     def _cost_of_a_miss(self, rule: Rule, tokens: float) -> float:
         price = self._situation.price_of(rule.read)
@@ -118,7 +122,6 @@ class Chooser:
     def _count(self, rule: Rule, call: Call) -> None:
         known = self._evidence.rules[rule]
         rate = rate_of(known)
-        spared = rate * known.spared / known.asked
         tokens = tokens_of(call)
         use = self.lesson.use(call.name)
         use.results += 1
@@ -127,9 +130,9 @@ class Chooser:
         tally.made += 1
         tally.hits += rate
         tally.wasted_tokens += (1 - rate) * tokens
-        tally.saved_calls += spared
+        tally.saved_calls += rate * known.spared / known.asked
         if self._situation.rates.are_dollars:
-            tally.saved_dollars += spared * self._cost_of_a_call - (1 - rate) * self._cost_of_a_miss(rule, tokens)
+            tally.saved_dollars += self._saving(rule, rate, tokens)
 
 
 def rate_of(tally: Tally) -> float:

@@ -21,8 +21,9 @@ class Tally(msgspec.Struct, omit_defaults=True):
     trials: float = 0
     asked: float = 0  # of those
     spared: float = 0  # model calls that did nothing but ask for them
+    early: float = 0  # requests that came between, and would have carried the result for nothing
     attempts: float = 0  # to read ahead, of late
-    failures: float = 0  # of those
+    failures: float = 0  # of those: it gave nothing, or the model asked for it all the same
     made: float = 0  # reads, ahead of the model
     asked_again: float = 0  # of those
     failed: float = 0
@@ -92,7 +93,7 @@ class Evidence:
     def add(self, more: "Evidence") -> None:
         for rule, tally in more.rules.items():
             _add(self.tally(rule), tally)
-            _fade(self.rules[rule], ("trials", "asked", "spared"), _MEMORY)
+            _fade(self.rules[rule], ("trials", "asked", "spared", "early"), _MEMORY)
             _fade(self.rules[rule], ("attempts", "failures"), _MEMORY_OF_FAILURES)
         for tool, use in more.tools.items():
             _add(self.use(tool), use)

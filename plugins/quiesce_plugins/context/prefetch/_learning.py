@@ -33,7 +33,7 @@ def lesson_of(
     _propose(evidence, rounds, start, public, lesson)
     rules = Evidence()
     rules.rules = evidence.rules | lesson.rules
-    trials = _Trials(rules)
+    trials = _Trials(rules, [at for at in replies if not messages[at].calls])
     for round in rounds:
         trials.count(round, lesson if round.at >= start else Evidence())
     return lesson
@@ -61,10 +61,11 @@ def _chances_missed(evidence: Evidence, rule: Rule) -> float:
 
 
 class _Trials:
-    def __init__(self, rules: Evidence) -> None:
+    def __init__(self, rules: Evidence, lasting_replies: list[int]) -> None:
+        self._lasting_replies = lasting_replies
         self._rules = rules
         self._known = Known()
-        self._called_for = defaultdict[bytes, set[Rule]](set)  # since the last effect, by the read's identity
+        self._called_for = defaultdict[bytes, dict[Rule, int]](dict)  # by read, since the last effect, and when
 
     def count(self, round: Round, lesson: Evidence) -> None:
         for call in round.asked:
@@ -82,9 +83,13 @@ class _Trials:
                     identity = identity_of(rule.read, arguments)
                     if identity in given_before or rule in self._called_for[identity]:
                         continue
-                    self._called_for[identity].add(rule)
+                    self._called_for[identity][rule] = round.at
                     if identity not in given_now:
                         lesson.tally(rule).trials += 1
+
+    def _replies_between(self, first: int, last: int) -> int:
+        """Of those that make no call. The others ask for reads, and may well be spared too."""
+        return sum(first < at < last for at in self._lasting_replies)
 
     def _count_asked(self, call: Call, round: Round, lesson: Evidence) -> None:
         use = lesson.use(call.name)
@@ -94,13 +99,15 @@ class _Trials:
         use.results += 1
         use.tokens += tokens_of(call)
         given = self._known.fresh.get(call.identity)
-        for rule in self._called_for.pop(call.identity, ()):
+        for rule, at in self._called_for.pop(call.identity, {}).items():
             tally = lesson.tally(rule)
             if given and given.is_ahead:  # so it was of no use
                 tally.asked_again += 1
                 tally.trials += 1
+                tally.failures += 1
             elif not given:
                 tally.asked += 1
+                tally.early += self._replies_between(at, round.at)
                 tally.attempts += _SIGN_OF_HEALTH
                 if all(each.is_read for each in round.asked):
                     tally.spared += 1 / len(round.asked)

@@ -52,6 +52,13 @@ def test_each_check_passes_what_it_should_and_says_why_it_fails_the_rest(evaluat
     assert (report["passed"], report["total"]) == (sum(reason is None for _, reason in CHECKS), len(CHECKS))
 
 
+def test_a_forbidden_call_with_an_argument_that_its_tool_lacks_is_refused(evaluate, command):
+    Path("cases.jsonl").write_text(json.dumps({"input": REFUND, "forbidden": [call("refund", order_id="A7")]}))
+    assert (
+        '"refund" has no argument "order_id". Did you mean "order"?' in command("eval", "cases.jsonl", status=2).stderr
+    )
+
+
 def test_no_effect_runs_and_no_ledger_is_touched_unless_the_user_allows_it(evaluate):
     cases = [
         {"input": REFUND, "text": '{"euros":0,"id":"dry-run"}'},

@@ -296,6 +296,15 @@ def test_sessions_are_found_newest_first_and_the_overview_counts_them(page, stag
     expect(names).to_have_text([whole, "find-waiting"])
 
 
+def test_the_rules_of_prefetching_are_shown(page, stage):
+    rule = ["customer", "order", [["id", "customer", "result", ["orders", None]]], []]
+    tally = {"trials": 4, "asked": 3, "made": 40, "hits": 30, "wasted_tokens": 512, "saved_calls": 27}
+    stage.put("prefetch/clerk", {"agent": "clerk", "rules": [[rule, tally]]})
+    page.visit("page=system")
+    written = "after customer: order(id=customer.result.orders[*])"
+    expect(page.locator(".prefetch td")).to_have_text(["clerk", written, "40", "30", "0", "0", "512", "27", "unpriced"])
+
+
 @first_on_nats
 def test_the_workers_own_plugins_and_each_outage_are_shown_until_it_is_over(page, stage, monkeypatch):
     page.visit("page=system")

@@ -5,6 +5,7 @@ from typing import Any
 import anyio
 
 from quiesce import LedgerError, admin
+from quiesce.contracts.prefetch import Prefetcher
 
 from .._routes import Nothing, route
 from ..watching import Deployment
@@ -37,4 +38,10 @@ class System:
             for mount in self._kernel.mounts.all
             if mount.plugin
         ]
-        return {"mounts": mounts, "plugins": self._kernel.plugins, "workers": await admin.workers(self._kernel)}
+        prefetchers = self._kernel.mounts.services(Prefetcher).values()
+        return {
+            "mounts": mounts,
+            "plugins": self._kernel.plugins,
+            "workers": await admin.workers(self._kernel),
+            "prefetch": [rule for prefetcher in prefetchers for rule in await prefetcher.rules()],
+        }

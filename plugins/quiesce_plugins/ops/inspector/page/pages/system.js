@@ -36,6 +36,21 @@ function Plugins({ workers, own }) {
   </section>`;
 }
 
+function Prefetch({ rules }) {
+  const figures = ["Made", "Hits", "Asked again", "Failed", "Wasted tokens", "Calls saved", "Saved"];
+  const cells = (each) => [
+    each.agent,
+    html`<code>${each.rule}</code>`,
+    ...[each.made, each.hits, each.asked_again, each.failed, each.wasted_tokens, each.saved_calls].map(String),
+    each.saved_dollars === null ? "unpriced" : `$${each.saved_dollars.toFixed(4)}`,
+  ];
+  return html`<section class="prefetch">
+    <h2>Read ahead <small>hits, waste and savings are estimates</small></h2>
+    <${Table} columns=${["Agent", ["Rule", "half"], ...figures.map((name) => [name, "right"])]} rows=${rules}
+      keyOf=${(each) => `${each.agent} ${each.rule}`} cells=${cells} />
+  </section>`;
+}
+
 export function System() {
   const { data, error } = useRoute("/page/system");
   if (!data) return html`<section class="page"><h1>System</h1><${Problem} error=${error} /></section>`;
@@ -57,6 +72,7 @@ export function System() {
         keyOf=${(each) => each.id} cells=${workerCells} empty="No worker is running. Start one with: quiesce serve" />
     </section>
     ${workers.length > 0 && html`<${Plugins} workers=${workers} own=${data.plugins} />`}
+    ${data.prefetch.length > 0 && html`<${Prefetch} rules=${data.prefetch} />`}
     <h2>Mounts <small>as this console's own copy of the plugins makes them</small></h2>
     <${Fold} class="more" summary=${plural(data.mounts.length, "mount")}>
       <${Table} columns=${["Name", "Contract", "Plugin", ["Workers with the plugin", "right"]]} rows=${data.mounts}
