@@ -157,6 +157,7 @@ class Claims:
                 stored, _ = await self._reads.load(read.sight.name, checked=True)
                 if stored != read.sight.stored:
                     self._journal.put(_to_read_again(entry, None))
+                    self._journal.status.has_read_anew = True
                     changed.append(read.sight.name)
         if changed:
             raise Stale(changed)
@@ -224,6 +225,7 @@ class Claims:
         tried = [(entry, self._staked[key]) for key in keys for entry in self._doubted.get(key, ())]
         if tried:
             journal.begin_trial([entry for entry, _ in tried], [_to_read_again(*each) for each in tried])
+        journal.status.has_read_anew |= is_any_read_again
         for id, args in self._keyed_calls if is_any_read_again or tried else ():
             journal.recheck_arguments(id, args)
 

@@ -346,6 +346,8 @@ class Outcomes:
         early = self._last_recorded
         if late is None or early is None or late.abandoned or late.name == TIMER:
             return
+        if self._replay.has_read_anew():  # the recorded order is that of a run with other values
+            return
         is_inverted = (late.before or late.order) < (early.before or early.order)
         if is_inverted and not are_related(late.branch, early.branch):
             self._flight.halt(self._replay.out_of_order(late, early, step.line()))

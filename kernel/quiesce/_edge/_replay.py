@@ -94,6 +94,9 @@ class Replay:
     def pending_timers_of(self, frame: Frame) -> list[Entry]:
         return self._pending_timers.get(frame.id, [])
 
+    def has_read_anew(self) -> bool:
+        return self._journal.status.has_read_anew or self._journal.is_on_trial
+
     def has_left_out_a_wait(self) -> bool:
         return any(entry.name in (WAIT, SLEEP) or entry.abandoned for entry in self.unmatched.values())
 

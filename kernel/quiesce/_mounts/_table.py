@@ -1,6 +1,8 @@
 """What stands behind a generation: the hooks that go with its mounts, and the way through them to a tool."""
 
+import copy
 import json
+import operator
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -35,7 +37,9 @@ async def through_hooks(
     checked = _validate(call.tool, call.args)
     if hooks.before_call:
         given = call.args
-        before = _snapshot(call)
+        before: Any = None  # the arguments of other kinds need not be plain JSON
+        if call.tool.kind == "tool":
+            before = given.copy() if _json.is_flat(given) else _json.dumps(given)
         call = await hooks.run_before_call(turn, call)
         if call.args is not given or before is None or _is_edited(given, before):
             checked = _validate(call.tool, call.args)
@@ -50,31 +54,20 @@ async def through_hooks(
             await hooks.run_after_failure(turn, call, as_failure(own_fault(error)))
         raise
     if hooks.after_call:
-        before = _copy_if_flat(read_back) or data
+        before = copy.copy(read_back) if len(data) > _json.LARGE and _json.is_flat(read_back) else data
         result = await hooks.run_after_call(turn, call, read_back)
         if result is not read_back or _is_edited(read_back, before):
             data = _json.encode(result, what)
     return msgspec.Raw(data)
 
 
-def _snapshot(call: Call) -> Any:
-    """The arguments, to tell later if they have changed. Those of other kinds need not be plain JSON."""
-    if call.tool.kind != "tool":
-        return None
-    return _copy_if_flat(call.args) or _json.dumps(call.args)
-
-
-def _copy_if_flat(value: Any) -> Any:
-    """It spares writing a long text again."""
-    if not _json.is_flat(value):
-        return None
-    return value.copy() if type(value) is dict else value
-
-
 def _is_edited(value: Any, before: Any) -> bool:
-    """A hook may change arguments or a result in place. `before` is its JSON, or a copy of a value that was flat."""
+    """A hook may change arguments or a result in place.
+
+    `before` is its JSON, or a copy of a flat value, which spares writing a long text again.
+    """
     if type(before) is dict:
-        return [*value] != [*before] or any(value[name] is not each for name, each in before.items())
+        return [*value] != [*before] or any(map(operator.is_not, value.values(), before.values()))
     if type(before) is not bytes:
         return False
     try:

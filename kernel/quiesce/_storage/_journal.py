@@ -162,6 +162,7 @@ class Journal:
                     del self.entries[above]
 
     def keep_trial(self) -> None:
+        self.status.has_read_anew |= self._trial is not None
         for entry in self._trial.instead if self._trial else ():
             if self.entries.get(entry.id) is entry:
                 self.put(entry)

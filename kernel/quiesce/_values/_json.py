@@ -26,7 +26,7 @@ MAX_NAME = 512
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _SHALLOW = 2 * MAX_NESTING  # bytes, which are too few to nest too deep
-_LARGE = 2000  # bytes, from which it pays to look at a value before its JSON is searched
+LARGE = 2000  # bytes, from which it pays to look at a value before its JSON is searched
 _FEW = 32
 _SCALARS = frozenset((str, int, float, bool))
 _NO_DATACLASSES = (str, dict, msgspec.Struct)
@@ -78,7 +78,7 @@ def write_and_read(value: Any, what: str, as_view: bool = False) -> tuple[bytes,
         raise InvalidInput(f"{what} {_TOO_DEEP}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"{what} cannot be stored, since it could not be read back: {error}") from None
-    if size > _LARGE and is_flat(read_back) and (is_flat(value) or not may_hold_dataclass):
+    if size > LARGE and is_flat(read_back) and (is_flat(value) or not may_hold_dataclass):
         return data, read_back
     if size > _SHALLOW and data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(read_back):
         raise InvalidInput(f"{what} {_TOO_DEEP}")

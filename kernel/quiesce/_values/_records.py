@@ -240,6 +240,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     log: tuple[int, list[msgspec.Raw]] | None = None  # at a wait: how much of the last wait's log stands, and the rest
     waits: list[Wait] = []
     errors: list[tuple[float, str]] = []  # of the last few attempts that failed, each with its time
+    has_read_anew: bool = False  # a key that had changed, so its code may take another way to the same effects
     stalls: int = 0  # reruns since it was last parked that could not get a lock
     read_when_held: dict[str, str] = {}  # the digests of some keys that it had read, if it was last held
     lost_while_held: bool = False  # what it had read changed during a hold, so it now stays awake for them

@@ -552,6 +552,38 @@ async def test_a_rerun_that_cannot_keep_the_order_diverges_and_names_the_line():
     assert isinstance(ending, Failed) and "in the other order" in ending.error and "test_replay.py:" in ending.error
 
 
+@pytest.mark.parametrize("by", ["reads", "calls"])
+async def test_a_rerun_with_a_new_value_may_ask_in_another_order(by):
+    mailed = []
+
+    @tool
+    async def mail(number: int):
+        mailed.append(number)
+        await anyio.sleep(1)
+
+    @handler
+    async def work(turn: Turn):
+        def look(number):
+            return (
+                turn.state.get(f"rows/{number}") if by == "reads" else turn.call("look_up", {"seconds": number / 100})
+            )
+
+        listed = await turn.state.get("listed")
+        await asyncio.gather(*map(look, listed))
+        await turn.call("mail", {"number": 1})
+        await asyncio.gather(*map(look, [3, 4, 5]))
+        await turn.call("mail", {"number": 2})
+        turn.state.put("listed", [*listed, 9])
+
+    async with running(work, mail, look_up) as kernel:
+        await kernel.put("listed", [1, 2])
+        await kernel.send("test.work", session="s", id="m")
+        await anyio.sleep(1.5)
+        await kernel.put("listed", [1, 2, 5])
+        assert isinstance(await finish(kernel), Committed)
+        assert (await kernel.get("listed"), mailed) == ([1, 2, 5, 9], [1, 2])
+
+
 @pytest.mark.parametrize(("old", "new", "ends_at"), [(100, 150, 100), (100, 10, 10), (100, 1000, 1000)])
 async def test_a_sleep_whose_length_has_changed(old, new, ends_at):
     def sleeping(seconds):
