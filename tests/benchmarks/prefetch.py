@@ -4,6 +4,7 @@ python -m tests.benchmarks.prefetch FILE... [--reads PATTERN]... [--price 2,0.5,
 
 A stand-in for the model makes the recorded replies. It leaves out a read only if the request holds that call, with
 the recorded result, and no effect after it. Every other conversation is played first, and only the rest are counted.
+Then the halves change places.
 """
 
 import argparse
@@ -158,16 +159,28 @@ async def compare(path, patterns=READS, price=PRICE, *, learn_from=0):
     return live, prefetched
 
 
+def mean(counters):
+    return {name: sum(each[name] for each in counters) / len(counters) for name in (*counters[0], "read ahead")}
+
+
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--reads", action="append")
     parser.add_argument("--price", type=lambda text: [*map(float, text.split(","))], default=PRICE)
-    parser.add_argument("--learn-from", type=int, choices=(0, 1), default=0, help="the even ones, or the odd ones")
+    parser.add_argument(
+        "--runs", type=int, default=5, help="of each half, since chance picks the turns that are held out"
+    )
     args = parser.parse_args()
     for path in args.files:
-        live, prefetched = await compare(path, args.reads or READS, args.price, learn_from=args.learn_from)
-        print(f"{path.name}: {prefetched['read ahead']} reads ahead; {live['recorded input']:,} input tokens recorded")
+        runs = [await compare(path, args.reads or READS, args.price, learn_from=n % 2) for n in range(2 * args.runs)]
+        shares = [sorted(1 - now[name] / was[name] for was, now in runs) for name in ("calls", "input")]
+        costs = sorted(bills(now, args.price)[0] / bills(was, args.price)[0] for was, now in runs)
+        print("Ranges of calls, input and bill:", *(f"{each[0]:.3f} to {each[-1]:.3f};" for each in (*shares, costs)))
+        live, prefetched = (mean([run[at] for run in runs]) for at in (0, 1))
+        print(
+            f"{path.name}: {prefetched['read ahead']:,.0f} reads ahead; {live['recorded input']:,.0f} tokens recorded"
+        )
         for name in ("calls", "input"):
             print(
                 f"  {name}: {live[name]:,.0f} to {prefetched[name]:,.0f}, {1 - prefetched[name] / live[name]:.1%} fewer"

@@ -35,6 +35,11 @@ class Call:
     def identity(self) -> bytes:
         return identity_of(self.name, self.arguments)
 
+    @property
+    def number(self) -> int | None:
+        """A result of 7 and one of "7" reach a model as the same text."""
+        return int(self.text) if self.text.isdecimal() and len(self.text) < 19 else None
+
     @cached_property
     def result(self) -> Any:
         if not self.text.lstrip().startswith(("{", "[")) or len(self.text) > _LONGEST_PARSED:

@@ -27,7 +27,7 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
 
     argument: str
     tool: str
-    side: Literal["result", "arguments"]
+    side: Literal["result", "number", "arguments"]
     path: Path
 
     def __str__(self) -> str:
@@ -115,6 +115,7 @@ def _sources_of(argument: str, value: Any, earlier: Sequence[Call]) -> dict[Sour
         if call.has_failed:
             continue
         in_result = [Source(argument, call.name, "result", path) for path in _paths_to(value, call.result)]
+        in_result += [Source(argument, call.name, "number", path) for path in _paths_to(value, call.number)]
         given = [Source(argument, call.name, "arguments", path) for path in _paths_to(value, call.arguments)]
         for source in given or in_result:  # a result that repeats its call's argument tells nothing new
             if source in found or len(found) < _EXPLANATIONS:
