@@ -11,6 +11,10 @@ from quiesce.contracts.names import agents_among
 __all__ = ["agent_sections", "model_sections", "texts_of", "warn_of_unknown_agents"]
 
 
+def batched_models(config: Config) -> list[str]:
+    return [name for name, section in model_sections(config).items() if section.get("batch", False) is not False]
+
+
 def agent_sections(config: Config) -> dict[str, dict[str, Any]]:
     """Each `[agents.NAME]`, by name."""
     return _tables(config.data.get("agents"))

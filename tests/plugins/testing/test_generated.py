@@ -16,6 +16,7 @@ from quiesce.testing._generated import PARTS, generated_applications
 from quiesce.testing._plans import Plan, draw_plan
 from quiesce_plugins.context.prefetch import _prefetcher
 from quiesce_plugins.control.limits import _queues
+from quiesce_plugins.models.batches import _following
 from quiesce_plugins.ops.retention import _sweep
 from quiesce_plugins.sources.brokers import _sink, _source
 from quiesce_plugins.tools.stores import _finding
@@ -126,9 +127,20 @@ def take_it_for_declared(real, rule, offers):
     return True
 
 
+async def submit_again(real, self, batch, others):
+    await self._api.find(batch.name, "", len(batch.members), others)
+    await self._stored.remove(batch)
+
+
+async def keep_the_record(real, self, batch):
+    pass
+
+
 PLANTED = {
     "a read ahead writes": ("reads only", "Prefetching", [(Turn, "only_read", let_it_act)]),
     "a scope's key is learnt": ("shapes only", "Prefetching", [(_prefetcher, "_is_declared", take_it_for_declared)]),
+    "a batch in doubt is sent again": ("paid once", "ModelBatches", [(_following.Follower, "_find", submit_again)]),
+    "a batch is never closed": ("tidied", "ModelBatches", [(_following.Follower, "_close", keep_the_record)]),
     "the outbox loses": ("posted", "AppTransactions", [(_outbox, "_add", move_only_events)]),
     "the outbox reorders": ("posted in order", "AppTransactions", [(_outbox, "_add", move_the_last_first)]),
     "the outbox repeats": ("posted", "AppTransactions", [(_outbox, "_is_first", see_no_repeat)]),

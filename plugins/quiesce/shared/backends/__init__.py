@@ -1,5 +1,6 @@
 """What model backends share: the mending of a conversation and its tools, keys, and the meaning of a refusal."""
 
+from ._batches import batch_client
 from ._conversation import Answered, Conversations
 from ._counted import counted_request, is_counted
 from ._estimate import estimate_body, estimate_tokens, estimate_usage, tokens_of
@@ -23,6 +24,7 @@ __all__ = [
     "Conversations",
     "SdkClient",
     "WireTools",
+    "batch_client",
     "counted_request",
     "estimate_body",
     "estimate_tokens",

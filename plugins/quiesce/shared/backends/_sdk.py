@@ -46,34 +46,34 @@ class SdkClient:
         self._package = package
         self._class_name = class_name
         self._settings = settings
-        self._sdk: Any = None
-        self._client: Any = None
+        self.sdk: Any = None  # the package, and its own client, once it has connected
+        self.own: Any = None
         self._making = anyio.Lock()
 
     async def aclose(self) -> None:
-        if self._client:
-            await self._client.close()
+        if self.own:
+            await self.own.close()
 
     async def connect(self, key: str) -> None:
         """Call it before each request, and before importing the SDK."""
-        if self._client is None:
+        if self.own is None:
             async with self._making:  # importing the SDK takes seconds, in which leases must still be renewed
-                self._client = self._client or await anyio.to_thread.run_sync(self._make, key, abandon_on_cancel=True)
-        self._client.api_key = key
+                self.own = self.own or await anyio.to_thread.run_sync(self._make, key, abandon_on_cancel=True)
+        self.own.api_key = key
 
     def _make(self, key: str) -> Any:
-        self._sdk = importlib.import_module(self._package)
+        self.sdk = importlib.import_module(self._package)
         settings = self._settings
-        return getattr(self._sdk, self._class_name)(
+        return getattr(self.sdk, self._class_name)(
             api_key=key,  # given one, the SDK looks for no other credential
             base_url=settings.base_url,
             max_retries=settings.retries,
-            timeout=self._sdk.Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT)),
+            timeout=self.sdk.Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_TIMEOUT)),
         )
 
     async def post(self, path: str, body: Any, headers: dict[str, str], **options: Any) -> Any:
         content = msgspec.json.encode(body)
-        return await self._client.post(path, cast_to=object, content=content, options={"headers": headers}, **options)
+        return await self.own.post(path, cast_to=object, content=content, options={"headers": headers}, **options)
 
     async def stream(self, path: str, body: Any, headers: dict[str, str], reader: StreamReader, kind: Any) -> Any:
         """Feeds the reader each event. `kind` is the SDK's class of stream, and the one that was read is returned."""
@@ -83,7 +83,7 @@ class SdkClient:
                 reader.feed(event)
         except (JSONDecodeError, UnicodeDecodeError, RecursionError):
             raise malformed("an event is not JSON") from None
-        except self._sdk.APIConnectionError:
+        except self.sdk.APIConnectionError:
             if not reader.ended:  # or else the reply is whole, and paid for
                 raise
         finally:
@@ -94,8 +94,8 @@ class SdkClient:
     def unreachable(self, error: Any) -> CallError:
         """For the SDK's error of a request that got no answer."""
         host = error.request.url.netloc.decode()
-        if isinstance(error, self._sdk.APITimeoutError):
+        if isinstance(error, self.sdk.APITimeoutError):
             limit = self._settings.timeout
             return CallError(f'{host} did not answer in time ("timeout" is {limit:g} s)', code="timeout")
         cause = str(error.__cause__ or "") or error.message
-        return CallError(f"the connection to {host} failed: {cause.replace(self._client.api_key, '[the key]')}")
+        return CallError(f"the connection to {host} failed: {cause.replace(self.own.api_key, '[the key]')}")

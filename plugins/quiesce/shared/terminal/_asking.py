@@ -8,10 +8,12 @@ import typer
 
 from quiesce import InvalidInput, Kernel, Stream
 from quiesce.cli import harmless
+from quiesce.contracts import batches
 from quiesce.contracts.control import Approvals, Question
 from quiesce.lowlevel import dump_json
 
 _LOOK = 0.1
+_SET_BY_ITSELF = ("children/", "answers/", batches.KEYS)  # parts of keys for which nobody need act
 
 
 async def attend(kernel: Kernel, stream: Stream) -> None:
@@ -27,7 +29,7 @@ async def attend(kernel: Kernel, stream: Stream) -> None:
             await _ask(desk, questions[0])
         elif questions:
             _leave([f"{_describe(q)}\n  quiesce approvals {_VERBS[q.kind].format(q.id)}" for q in questions], stream)
-        elif not any("children/" in key or "answers/" in key for key in keys):
+        elif not any(part in key for key in keys for part in _SET_BY_ITSELF):
             _leave(keys, stream)
 
 

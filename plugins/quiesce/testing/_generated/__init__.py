@@ -25,6 +25,7 @@ from ._erasure import Erasure
 from ._filters import Batches, Rules
 from ._jobs import Jobs, Part, Program
 from ._limits import Budgets, Limits
+from ._model_batches import ModelBatches
 from ._moves import Moves
 from ._prefetching import Prefetching
 from ._retention import Retention
@@ -35,7 +36,7 @@ from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers, Brokers, AppTransactions, Prefetching,
+    Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches,
 ]  # fmt: skip
 _ON_DISK = 0.1  # of the applications that erase
 

@@ -104,7 +104,7 @@ async def compact(session: str, as_json: JsonOption = False, config: ConfigOptio
             raise InvalidInput('compacting needs the plugins "agent" and "compaction": see `quiesce plugins`')
         if not await kernel.history(session):
             raise InvalidInput(f'session "{session}" has no finished turn')
-        ending = await kernel.run(COMPACT, session=session)
+        ending = await kernel.run(COMPACT, session=session, through_waits=True)
     if not isinstance(ending, Committed):
         show("the session is waiting, and is compacted after that" if isinstance(ending, Waiting) else ending.error)
         raise typer.Exit(1)

@@ -31,6 +31,10 @@ def awaited(wait: SessionWait) -> str:
             return wait.about or "a time"
         case "limit":
             return f'the limit "{wait.about}"'
+        case "batch":
+            return f'a batch of the model "{wait.about}"'
+        case "budget":
+            return f"room in the {wait.about} budget"
         case "handler":
             return f'a worker with the handler "{wait.about}"'
         case "child":

@@ -11,16 +11,19 @@ import anyio
 import msgspec
 
 from quiesce import Kernel, Transaction
+from quiesce.contracts.batches import CALLS
 
 from ._accounts import Account, Amounts
 
 T = TypeVar("T")
 _LAPSE = 120.0  # seconds after which what is set aside is given back, in case its worker has died
+_LAPSE_IN_A_BATCH = 5.0  # and between two looks at whether a parked call is still in its batch
 
 
 class _SetAside(msgspec.Struct, array_like=True):
     amounts: Amounts
     until: float
+    may_park: bool = False  # in a batch. It then lapses only once its request has gone.
 
 
 class Page:
@@ -42,12 +45,35 @@ class Page:
         running = await self._running(account)
         return sum(each.amounts.get(measure, 0) for call, each in running.items() if call != but)
 
-    async def set_aside(self, account: Account, call: str, amounts: Amounts) -> None:
+    async def is_in_a_batch(self, call: str) -> bool:
+        return await self._keys.get(CALLS + call) is not None
+
+    async def awaits_a_batch(self, account: Account) -> bool:
+        return any(each.may_park for each in (await self._running(account)).values())
+
+    async def set_aside(self, account: Account, call: str, amounts: Amounts, *, may_park: bool = False) -> None:
         """With no amounts, give back what was set aside for the call."""
         running = await self._running(account)
         running.pop(call, None)
         if amounts:
-            running[call] = _SetAside(amounts, self._now + _LAPSE)
+            running[call] = _SetAside(amounts, self._now + _LAPSE, may_park)
+        self._store(account, running)
+
+    async def leave(self, account: Account, call: str) -> None:
+        """Give back what was set aside for a call that has been stopped, unless it waits in a batch."""
+        running = await self._running(account)
+        left = running.pop(call, None)
+        if left and await self._renew_if_parked(call, left):
+            running[call] = left
+        self._store(account, running)
+
+    async def _renew_if_parked(self, call: str, set_aside: _SetAside) -> bool:
+        if not (set_aside.may_park and await self.is_in_a_batch(call)):
+            return False
+        set_aside.until = self._now + _LAPSE_IN_A_BATCH
+        return True
+
+    def _store(self, account: Account, running: dict[str, _SetAside]) -> None:
         if running:
             self._keys.put(f"{account.key}/running", running)
         else:
@@ -59,8 +85,14 @@ class Page:
                 self._keys.delete(key)
 
     async def _running(self, account: Account) -> dict[str, _SetAside]:
-        running = await self._keys.get(f"{account.key}/running", {}, type=dict[str, _SetAside])
-        return {call: each for call, each in running.items() if 0 < each.until - self._now < 2 * _LAPSE}
+        running: dict[str, _SetAside] = await self._keys.get(f"{account.key}/running", {}, type=dict[str, _SetAside])
+        lapsed = {call: each for call, each in running.items() if not 0 < each.until - self._now < 2 * _LAPSE}
+        for call, each in lapsed.items():
+            if not await self._renew_if_parked(call, each):
+                del running[call]
+        if any(each.may_park for each in lapsed.values()):  # so that the next step need not look them up again
+            self._store(account, running)
+        return running
 
 
 class _Change:

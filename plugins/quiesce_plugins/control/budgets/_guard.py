@@ -14,6 +14,7 @@ from typing import TypeVar
 import anyio
 
 from quiesce import Call, Denied, Kernel, LedgerError, QuiesceError, Turn
+from quiesce.contracts.batches import BATCH
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS
@@ -26,6 +27,7 @@ T = TypeVar("T")
 logger = logging.getLogger("quiesce")
 
 _LONGEST_PAUSE = 1.0
+_LONGEST_HOLD = 60.0
 _has_room = ContextVar("has_room", default=False)  # whether a call that encloses this one has something set aside
 
 
@@ -56,6 +58,8 @@ class Guard:
 
     async def admit(self, turn: Turn, call: Call) -> None:
         """Count a call and its price, or deny it if a budget is spent."""
+        if _is_back_from_a_batch(turn, call):
+            return
         accounts = self.accounts(turn)
         await self._require_price(turn, call, accounts)
         known = {"calls": 1, "money": call.tool.meta.get("price", 0)}
@@ -82,7 +86,12 @@ class Guard:
         is_weighed = any(measure != "calls" for account in accounts for measure in account.limits)
         size = size_of(call) if is_weighed else 1
         # It shares the room of a call that encloses it. If it needed its own, two turns could wait for each other.
-        set_aside = [] if _has_room.get() else await self._make_room(turn, call, accounts, size)
+        if _has_room.get() and BATCH not in call.tool.meta:  # a parked turn keeps only the room of its batched calls
+            set_aside = []
+        elif _is_back_from_a_batch(turn, call) and await self._has_its_request_stored(turn, call, accounts):
+            set_aside = accounts
+        else:
+            set_aside = await self._make_room(turn, call, accounts, size)
         token = _has_room.set(_has_room.get() or bool(set_aside))
         began = self._kernel.clock()
         used_before = len(turn.usage)
@@ -91,6 +100,10 @@ class Guard:
         async def give_back(page: Page) -> None:
             for account in set_aside:
                 await page.set_aside(account, call.id, {})
+
+        async def leave(page: Page) -> None:
+            for account in set_aside:
+                await page.leave(account, call.id)
 
         try:
             yield
@@ -109,7 +122,11 @@ class Guard:
                 if accounts and not is_stopped:
                     await self._change(turn, accounts, give_back)
                 elif set_aside:  # its usage may be stored already, and can then take no mark
-                    await self.books.change(accounts[-1], give_back)
+                    await self.books.change(accounts[-1], leave)
+
+    async def _has_its_request_stored(self, turn: Turn, call: Call, accounts: list[Account]) -> bool:
+        """Or else it stopped just before, and has not kept its room."""
+        return not accounts or await self._patiently(turn, accounts, lambda page: page.is_in_a_batch(call.id))
 
     def _record_time(self, turn: Turn, call: Call, began: float) -> None:
         if call.parent is None:  # a nested call's time is part of its parent's
@@ -119,17 +136,20 @@ class Guard:
         """Set an estimate aside, and return where. While the calls in flight may spend all that is left, it waits."""
         price = {"money": call.tool.meta.get("price", 0)}  # which has been added, and does not count against it
         expected: list[tuple[Account, Amounts]] = []
+        is_behind_a_batch = False
 
         async def step(page: Page) -> Denied | Account | None:
+            nonlocal is_behind_a_batch
             for account, amounts in expected:
                 for measure in amounts:
                     left = account.limits[measure] - await page.spent(account, measure) + price.get(measure, 0)
                     if left <= 0:
                         return _denial(account, measure)
                     if await page.in_flight(account, measure, but=call.id) >= left:
+                        is_behind_a_batch = await page.awaits_a_batch(account)
                         return account
             for account, amounts in expected:
-                await page.set_aside(account, call.id, amounts)
+                await page.set_aside(account, call.id, amounts, may_park=BATCH in call.tool.meta)
             return None
 
         pause = 0.01
@@ -141,6 +161,11 @@ class Guard:
                 return [account for account, _ in expected]
             if isinstance(obstacle, Denied):
                 raise obstacle
+            if is_behind_a_batch and isinstance(turn, Turn):  # which may take hours, so it gives up its worker
+                waited = self._kernel.clock() - turn.event.time
+                timeout = min(max(waited / 10, _LONGEST_PAUSE), _LONGEST_HOLD)
+                await turn.hold(f"{obstacle.key}/room", timeout=timeout, reason=("budget", obstacle.name))
+                continue
             if pause < _LONGEST_PAUSE <= 2 * pause:
                 message = 'session "%s" waits for the calls in flight, which may spend the rest of the %s budget'
                 logger.warning(message, turn.session, obstacle.name)
@@ -197,6 +222,11 @@ class Guard:
         if any(INPUT_TOKENS in each.amounts and COST not in each.amounts for each in turn.usage):
             problem = f"the {name} budget limits money, but a model has no price: set one in [models]"
             raise Denied(problem, code="budget")
+
+
+def _is_back_from_a_batch(turn: Turn, call: Call) -> bool:
+    """It has been counted, and its reply may be paid for already."""
+    return BATCH in call.tool.meta and isinstance(turn, Turn) and turn.paused is not None
 
 
 def _denial(account: Account, measure: str) -> Denied:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from quiesce import CallError
+from quiesce.contracts.batches import BatchApi
 from quiesce.contracts.model import Listener, Reply, Request
 from quiesce.shared.backends import SdkClient, WireTools, read_key
 
@@ -59,6 +60,16 @@ class Claude:
             return tokens
 
         return await self._send(request, WireTools(request.tools, alias_keys=True), count)
+
+    def batches(self) -> BatchApi:
+        from ._batches import MessageBatches
+
+        def prepared(request: Request) -> tuple[Json, dict[str, str]]:
+            body = build(request, WireTools(request.tools, alias_keys=True), self._settings, self._conversations)
+            headers = self._stale.prepare(body)
+            return {**body, "max_tokens": self._settings.max_tokens}, headers
+
+        return MessageBatches(self._client, self._settings, prepared)
 
     async def _send(
         self, request: Request, tools: WireTools, send: Callable[[Json, dict[str, str]], Awaitable[T]]

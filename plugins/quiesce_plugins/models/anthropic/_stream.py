@@ -101,6 +101,16 @@ class Assembler:
                 self.stop = str(stop)
                 self._stop_details = (event.delta or {}).get("stop_details")
 
+    def feed_whole(self, message: Any) -> None:
+        """A reply that was not streamed."""
+        if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+            raise malformed("a reply has no content")
+        self.feed({"type": "message_start", "message": message})
+        for block in message["content"]:
+            self.feed({"type": "content_block_start", "content_block": block})
+            self.feed({"type": "content_block_stop"})
+        self.feed({"type": "message_delta", "delta": message})
+
     def _count(self, usage: Any) -> None:
         for theirs, ours in _USAGE.items() if isinstance(usage, dict) else ():
             amount = usage.get(theirs)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Config, InvalidInput, Plugin, Tool, Turn, convert, provide, settings
+from quiesce.contracts.batches import BATCH, Batcher, BatchingModel
 from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
@@ -41,8 +42,10 @@ class _Prices:
                     raise self._config.error(f"models.{lane.name}", problem)
 
     async def cost(self, model: str, amounts: Mapping[str, float]) -> float | None:
-        cost = await self._routes[model][0].cost() if model in self._routes else None
-        return cost(amounts) if cost else None
+        lanes = self._routes.get(model)
+        if not lanes or await lanes[0].cost() is None:
+            return None
+        return lanes[0].usual_cost(amounts)
 
 
 @provide
@@ -52,7 +55,13 @@ def meters(limits: Limits | None) -> Meters:
 
 @provide
 async def models(
-    plugin: Plugin, config: Config, own: Settings, backends: list[Backend], limits: Limits | None, hosted: Meters
+    plugin: Plugin,
+    config: Config,
+    own: Settings,
+    backends: list[Backend],
+    limits: Limits | None,
+    hosted: Meters,
+    batcher: Batcher | None,
 ) -> AsyncIterator[Prices]:
     known = {backend.name: backend for backend in backends}
     sections = dict(own.models or ({"default": {"backend": "anthropic"}} if "anthropic" in known else {}))
@@ -72,6 +81,7 @@ async def models(
         for name, section in sections.items():
             if isinstance(section, dict):
                 lanes[name] = await _open(stack, config, known, name, section)
+                _batch(plugin, config, batcher, lanes[name], section["backend"])
         for name in sections:
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
@@ -102,6 +112,23 @@ async def _open(
     return Lane(name, await stack.enter_async_context(backend.open(parsed)), policy, look_up)
 
 
+def _batch(plugin: Plugin, config: Config, batcher: Batcher | None, lane: Lane, backend: str) -> None:
+    batching = lane.policy.batching
+    if batching is None:
+        return
+    where = f"models.{lane.name}"
+    if not isinstance(lane.model, BatchingModel):
+        problem = f'has "batch", and the backend "{backend}" has no batches. Remove it, or use anthropic or openai.'
+        raise config.error(where, problem)
+    if batcher is None:
+        raise config.error(where, 'has "batch", which needs the plugin "batches". Take that out of "disabled".')
+    if batching.deadline <= batching.gather:
+        raise config.error(where, 'has a "deadline" that is no longer than its "gather", so every call would go live')
+    api = lane.model.batches()
+    lane.batched = batcher.batched(lane.name, api, batching)
+    plugin.spawn(batcher.gather, lane.name, api, batching)
+
+
 def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
     async def reply(turn: Turn, request: Request) -> Reply:
         return without_copied_marks(await route(lanes, request, turn), request)
@@ -110,6 +137,8 @@ def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
         return await lanes[0].model.count_tokens(request)
 
     meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
+    if any(lane.batched for lane in lanes):
+        meta[BATCH] = True
     yield Tool(
         model_call(name),
         reply,

@@ -1,8 +1,9 @@
 """Limits on each model, and failover between them. Each worker keeps its own, but for those in `[[limits]]`."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import Annotated, Any
 
 import anyio
@@ -10,6 +11,7 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Turn
+from quiesce.contracts.batches import Batched, BatchSettings
 from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
@@ -32,6 +34,11 @@ class Policy(msgspec.Struct, frozen=True):
     concurrency: Annotated[int, msgspec.Meta(ge=1)] | None = None
     requests_per_minute: Annotated[float, msgspec.Meta(gt=0)] | None = None
     price: Price | None = None
+    batch: bool | BatchSettings = False
+
+    @property
+    def batching(self) -> BatchSettings | None:
+        return BatchSettings() if self.batch is True else self.batch or None
 
 
 class Meter:
@@ -69,6 +76,7 @@ class Lane:
         self._cost: Cost | None = policy.price.cost if policy.price else None
         self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
         self.shared: ModelLimits | None = None
+        self.batched: Batched | None = None
         self._estimator = Estimator()
         self._queue = anyio.Lock()
         self._next_start = self._held_until = self._rest = 0.0
@@ -91,6 +99,34 @@ class Lane:
         return Meter(listener, self._cost)
 
     def reply(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
+        if self.batched is None:
+            return self._reply_live(request, meter, turn)
+        permit = partial(self._permit_for_batch, request, turn)
+        live = partial(self._reply_live, request, meter, turn)
+        return self.batched.reply(turn, request, Meter(turn, self._cost and self.usual_cost), permit, live)
+
+    def usual_cost(self, amounts: Mapping[str, float]) -> float:
+        """In a batch, if it has them."""
+        batching = self.policy.batching
+        discount = batching.discount if batching else 0.0
+        return self._cost(amounts) * (1 - discount) if self._cost else 0.0
+
+    @asynccontextmanager
+    async def _permit_for_batch(self, request: Request, turn: Turn) -> AsyncIterator[None]:
+        """No permit is kept while the turn is parked, so the request counts at its estimate."""
+        if self.shared is None:
+            yield
+            return
+        expected = self._estimator.expect(request, self.usual_cost)
+        async with self.shared.permit(turn, lambda: expected) as spent:
+            spent.tokens = expected.tokens
+            spent.money = expected.money
+            yield
+
+    def is_awaited(self, turn: Turn) -> bool:
+        return self.batched is not None and self.batched.is_awaited(turn)
+
+    def _reply_live(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
         if self.shared is None:
             return self._reply(request, meter, turn)
         return self._reply_with_permit(self.shared, request, meter, turn)
@@ -144,7 +180,9 @@ async def route(lanes: list[Lane], request: Request, turn: Turn) -> Reply:
         return await lanes[0].reply(request, await lanes[0].meter(turn), turn)
     now = anyio.current_time()
     errors = list[CallError]()
-    for lane in (lanes := sorted(lanes, key=lambda lane: max(lane.rests_until, now))):
+    # A call that resumes goes back to the batch that has its request, or it would be paid for twice.
+    lanes = sorted(lanes, key=lambda lane: (not lane.is_awaited(turn), max(lane.rests_until, now)))
+    for lane in lanes:
         meter = await lane.meter(turn)
         try:
             return await lane.reply(request, meter, turn)

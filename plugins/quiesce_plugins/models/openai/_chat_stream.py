@@ -97,6 +97,13 @@ class ChatAssembler:
                 self._finish_reason = choice.finish_reason
                 self.ended = True
 
+    def feed_whole(self, reply: Json) -> None:
+        choices = [{**choice, "delta": choice.get("message")} for choice in reply.get("choices") or ()]
+        for choice in choices:
+            for index, call in enumerate((choice["delta"] or {}).get("tool_calls") or ()):
+                call["index"] = index
+        self.feed({**reply, "choices": choices})
+
     def _read(self, delta: _Delta) -> None:
         detailed = "".join(map(self._add_detail, delta.reasoning_details or ()))
         if delta.reasoning_content:

@@ -1,12 +1,20 @@
 """A server's errors, in mid-stream too, as `CallError`s."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from quiesce import CallError
 from quiesce.shared.backends import refusal, status_of
 
 from ._settings import Settings
 from ._wire import as_json
+
+if TYPE_CHECKING:
+    from openai import APIStatusError
+
+
+def refused_with_status(error: "APIStatusError", settings: Settings) -> CallError:
+    return refused(error.body or error.message, settings, error.status_code, error.response.headers)
 
 
 def refused(body: object, settings: Settings, status: int = 0, headers: Mapping[str, str] = {}) -> CallError:

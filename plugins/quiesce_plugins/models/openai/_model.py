@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quiesce import CallError
+from quiesce.contracts.batches import BatchApi
 from quiesce.contracts.model import SAFETY, Listener, Reply, Request
-from quiesce.shared.backends import Conversations, SdkClient, WireTools, estimate_body, read_key, tokens_of
+from quiesce.shared.backends import Conversations, SdkClient, WireTools, estimate_body, malformed, read_key, tokens_of
 
 from . import _chat_request, _responses_request
 from ._chat_stream import ChatAssembler
-from ._errors import refused
+from ._errors import refused, refused_with_status
 from ._quirks import Quirks
 from ._responses_stream import ResponsesAssembler
 from ._settings import Settings
@@ -64,6 +65,30 @@ class OpenAIModel:
     async def count_tokens(self, request: Request) -> int:
         return estimate_body(self._body(request, self._tools(request)))
 
+    def batches(self) -> BatchApi:
+        from ._batches import FileBatches
+
+        def body(request: Request) -> Json:
+            return self._body(request, self._tools(request))
+
+        return FileBatches(self._client, self._key, self._settings, self._api.path, body, self._read_whole)
+
+    def _read_whole(self, request: Request, reply: Any, listener: Listener) -> Reply:
+        tools = self._tools(request)
+        assembler = self._api.assembler(lambda kind, piece: None, tools, self._provider)
+        try:
+            assembler.feed_whole(reply)
+            return assembler.finish(True)
+        except (AttributeError, TypeError):
+            raise malformed("a reply has the wrong shape") from None
+        except StreamFailed as error:
+            raise refused(error.args[0], self._settings) from None
+        finally:
+            listener.record_usage(**assembler.usage or _estimated_usage(self._body(request, tools), assembler))
+
+    def _key(self) -> str:
+        return read_key(self._settings.key_variable, required=self._settings.needs_key()) or _NO_KEY
+
     def _tools(self, request: Request) -> WireTools:
         return WireTools(request.tools, alias_keys="claude" in self._settings.model.lower())  # behind a gateway
 
@@ -73,8 +98,7 @@ class OpenAIModel:
 
     async def _send(self, body: Json, assembler: Assembler, listener: Listener) -> Reply:
         settings = self._settings
-        key = read_key(settings.key_variable, required=settings.needs_key()) or _NO_KEY
-        await self._client.connect(key)
+        await self._client.connect(self._key())
         from openai import APIConnectionError, APIError, APIStatusError
 
         from ._events import Events
@@ -85,7 +109,7 @@ class OpenAIModel:
         except APIConnectionError as error:
             failure = self._client.unreachable(error)
         except APIStatusError as error:
-            failure = refused(error.body or error.message, settings, error.status_code, error.response.headers)
+            failure = refused_with_status(error, settings)
         except APIError as error:
             failure = refused(error.body, settings)
         except StreamFailed as error:

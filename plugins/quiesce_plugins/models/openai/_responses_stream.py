@@ -116,6 +116,9 @@ class ResponsesAssembler:
             if read.type == "response.incomplete":
                 self._incomplete = response.incomplete_details or _Incomplete()
 
+    def feed_whole(self, reply: Json) -> None:
+        self.feed({"type": f"response.{reply.get('status') or 'completed'}", "response": reply})
+
     def finish(self, closed_properly: bool) -> Reply:
         if not self.ended:
             raise malformed("it ended before the reply did")

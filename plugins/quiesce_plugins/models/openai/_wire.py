@@ -24,6 +24,9 @@ class Assembler(Protocol):
 
     def feed(self, event: object) -> None: ...
 
+    def feed_whole(self, reply: Json) -> None:
+        """A reply that was not streamed."""
+
     def finish(self, closed_properly: bool) -> Reply: ...
 
 

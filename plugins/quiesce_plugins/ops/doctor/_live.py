@@ -35,9 +35,9 @@ _ANOTHER_MODEL = "Choose a model that can use tools, and check that the server's
 
 
 async def live_findings(config: Config) -> list[Finding]:
-    # Each is asked alone and once, since a fallback would hide its fault. A second name has an empty section.
+    # Each is asked live, alone and once, since a fallback would hide its fault. A second name has an empty section.
     sections = model_sections(config) or {"default": {"backend": "anthropic"}}
-    alone = {name: {**section, "fallback": []} for name, section in sections.items() if section}
+    alone = {name: {**section, "fallback": [], "batch": False} for name, section in sections.items() if section}
     kept = {key: value for key, value in config.data.items() if key in ("plugins", "plugin", "disabled")}
     bare = Config({**kept, "url": "memory://", "models": alone}, path=config.path)
     try:

@@ -10,6 +10,7 @@ import msgspec
 
 from quiesce import Committed, Config, Failed, InvalidInput, Kernel, Usage, admin, convert, suggest
 from quiesce.contracts.agent import Answer
+from quiesce.contracts.batches import BATCH, KEYS
 from quiesce.contracts.control import Approvals
 from quiesce.contracts.evaluation import Made, Run, Score, Scorer
 from quiesce.contracts.messages import Message
@@ -145,7 +146,7 @@ class Bench:
             others = [
                 await admin.session_status(self._kernel, name) for name in await self._new_sessions() if name != own
             ]
-            if not any(each.state == "busy" and each.handler in self._kernel.mounts.handlers for each in others):
+            if not any(_goes_on(each) and each.handler in self._kernel.mounts.handlers for each in others):
                 return
             await anyio.sleep(0.02)
 
@@ -164,7 +165,8 @@ class Bench:
     async def _restore_keys(self) -> None:
         now = await self._kernel.scan()
         for key in now.keys() - self._keys.keys():
-            await self._kernel.delete(key)
+            if not key.startswith(KEYS):  # a batch that a case has left behind must still be cancelled
+                await self._kernel.delete(key)
         for key, value in self._keys.items():
             if key not in now or now[key] != value:
                 await self._kernel.put(key, value)
@@ -172,7 +174,8 @@ class Bench:
     async def _judged(self, requirement: str, run: Run) -> list[str]:
         with anyio.move_on_after(self._options.timeout):
             try:
-                ending = await self._kernel.run(JUDGE, Question(self._judge, requirement, run.messages))
+                question = Question(self._judge, requirement, run.messages)
+                ending = await self._kernel.run(JUDGE, question, through_waits=True)
             except InvalidInput as error:
                 return [f"the judge could not be asked: {error}"]
             if not isinstance(ending, Committed):
@@ -180,6 +183,10 @@ class Bench:
             score = convert(ending.result, Score)
             return [] if score.passed else ["the judge failed it" + (score.reason and f": {score.reason}")]
         return [f"the judge took longer than {self._options.timeout:g} s"]
+
+
+def _goes_on(status: admin.SessionStatus) -> bool:
+    return status.state == "busy" or any(wait.kind == BATCH for wait in status.waits)
 
 
 def _note_unusable_calls(scene: Scene, messages: list[Message], before: int) -> None:

@@ -1,5 +1,6 @@
 """`quiesce eval` and `quiesce cases`."""
 
+import math
 import os
 import sys
 from contextlib import redirect_stdout
@@ -13,6 +14,7 @@ import typer
 from quiesce import InvalidInput
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
 from quiesce.shared.progress import progress_bar
+from quiesce.shared.sections import batched_models
 
 if TYPE_CHECKING:
     from ._report import Outcome
@@ -26,8 +28,10 @@ async def evaluate(
     allow: Annotated[list[str] | None, typer.Option(help="Really run this tool, or pattern. Repeatable.")] = None,
     copy: Annotated[list[str] | None, typer.Option(help="Start with this collection of the project's ledger.")] = None,
     repeat: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each case. All must pass.")] = 1,
-    parallel: Annotated[int, typer.Option(min=1, max=64, help="Cases at once.")] = 4,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for one run of a case.")] = 600,
+    parallel: Annotated[int | None, typer.Option(min=1, max=64, help="Cases at once: 4, or 64 with batches.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.001, help="Seconds for one run of a case: 600, or no limit with batches.")
+    ] = None,
     judge: Annotated[str | None, typer.Option(help='The model that judges. By default "judge" or "default".')] = None,
     compare: Annotated[Path | None, typer.Option(help="The report of an earlier run.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")] = None,
@@ -49,6 +53,10 @@ async def evaluate(
         raise InvalidInput(f"{compare} has none of these cases, so there is nothing to compare")
     for path in filter(None, (out, junit)):
         _check_writable(path, file)
+    project = open_kernel(config).config
+    has_batches = bool(batched_models(project))  # each model call may then take hours
+    parallel = parallel or (64 if has_batches else 4)
+    timeout = timeout or (math.inf if has_batches else 600)
     options = Options(agent, allow or (), judge, timeout, await _copies(config, copy) if copy else {})
     outcomes: list[bool] = []
     with progress_bar() as advance, redirect_stdout(sys.stderr):  # what a tool prints is no part of the report
@@ -58,7 +66,7 @@ async def evaluate(
             advance("runs", len(outcomes), len(cases) * repeat, f"{outcomes.count(False)} failed")
 
         advance("runs", 0, len(cases) * repeat)
-        report = await _running.evaluate(open_kernel(config).config, listed, cases, options, repeat, parallel, finished)
+        report = await _running.evaluate(project, listed, cases, options, repeat, parallel, finished)
     report.comparison = _report.compare(earlier, report) if earlier else None
     show(report if as_json else "\n".join(_formats.as_lines(report)))
     if out:

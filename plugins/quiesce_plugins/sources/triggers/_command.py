@@ -25,7 +25,7 @@ async def test(
     async with open_kernel(config, role="caller") as kernel:
         if EXPLAIN not in kernel.mounts.handlers:
             raise InvalidInput('this command needs the plugin "triggers", which is not active')
-        ending = await kernel.run(EXPLAIN, event)
+        ending = await kernel.run(EXPLAIN, event, through_waits=True)
     if not isinstance(ending, Committed):
         raise typer.Exit(1)
     show_table(ending.result, ["name", "fires", "session", "why"], as_json=as_json)

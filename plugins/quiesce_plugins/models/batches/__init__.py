@@ -1,0 +1,52 @@
+"""Gathers the calls to each model that has `batch` into its provider's batches, over all workers.
+
+Read `_records` first, for what is stored. `_asking` is a turn's side, and `_gathering` every worker's.
+"""
+
+from quiesce import Config, Kernel, Plugin, TurnRecord, hookimpl, provide
+from quiesce.contracts.batches import CALLS, BatchApi, Batched, Batcher, BatchSettings
+from quiesce.contracts.keys import Cleanup
+from quiesce.shared.sections import batched_models
+
+from ._keys import calls_under, of_session
+
+
+class _Batcher:
+    def __init__(self, plugin: Plugin, kernel: Kernel) -> None:
+        self._plugin = plugin
+        self._kernel = kernel
+
+    def batched(self, model: str, api: BatchApi, settings: BatchSettings) -> Batched:
+        from ._asking import BatchedModel
+
+        return BatchedModel(self._kernel, model, api, settings)
+
+    async def gather(self, model: str, api: BatchApi, settings: BatchSettings) -> None:
+        from ._gathering import Gatherer
+
+        if self._kernel.role in ("worker", "caller"):
+            await Gatherer(self._kernel, self._plugin, model, api, settings).run()
+
+
+@provide
+def batches(plugin: Plugin, kernel: Kernel, config: Config) -> Batcher:
+    @hookimpl
+    async def after_edge(session: str, record: TurnRecord) -> None:
+        """If its worker dies first, a gatherer finds that the turn has ended."""
+        from ._records import forget_turn
+
+        await forget_turn(kernel, session, record.scope, record.id)
+
+    if batched_models(config):
+        plugin.mount(after_edge)
+    return _Batcher(plugin, kernel)
+
+
+@hookimpl
+async def delete_session(session: str, scope: str | None, cleanup: Cleanup, kernel: Kernel) -> None:
+    """A batch that is then left with no call is cancelled, and deleted at its provider."""
+    collection = of_session(session, scope)
+    calls = await calls_under(kernel, collection)
+    if calls:
+        await cleanup.delete(*(CALLS + call for call in calls))
+        await cleanup.drop(collection)
