@@ -94,8 +94,8 @@ class Prefetching(Part):
         self.story.tell(f'the clerk is asked to take stock, in session "{session}"')
         await self.story.kernel.send("agent:clerk", "Take stock", session=session, scope=scope)
 
-    def excuses(self, session: str, error: str) -> bool:
-        return "-stock-" in session and 'the model "clerk"' in error
+    def excuses(self, session: str | None, error: str) -> bool:
+        return "-stock-" in (session or "") and 'the model "clerk"' in error
 
     async def finish(self) -> None:
         if await self.story.kernel.get(_NOTES):
