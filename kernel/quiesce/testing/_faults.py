@@ -1,9 +1,9 @@
 """One worker's link to the store, which a test can break."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from random import Random
 from typing import Any, Literal, Protocol, cast
 
@@ -14,6 +14,7 @@ from .._storage._waking import Signal
 from .._values._errors import LedgerError
 from .._values._records import CANCEL, SESSION
 from ..drivers import Batch, Driver, Lease, Ledger, Wake
+from ..drivers.memory import MemoryLedger
 
 Fault = Literal["crash before", "crash after", "error before", "error after", "stall before", "stall after"]
 _GARBLED = [[0.0], [0.0], [0.0], [], [0.7], [0.0, 0.3]]  # the delay of each copy of a notice
@@ -93,15 +94,27 @@ class FaultyLink:
         self._committing += 1
         try:
             with anyio.CancelScope(shield=True):
-                positions = await self._real.ledger.commit(batch)
-                if self.observer:
-                    self.observer.note_commit(batch)
+                positions = await self._land_though_cancelled(batch)
         finally:
             self._committing -= 1
             self._changed.fire()
         if any(key.startswith(CANCEL) for key in batch.expect_keys):  # in place of the next attempt's look
             _spent.set([0])
         await self._pass(fault if fault.endswith("after") and heals == self._heals else "")  # unless healed meanwhile
+        return positions
+
+    def _land_though_cancelled(self, batch: Batch) -> Awaitable[dict[str, int]]:
+        """A task's own cancel passes a scope's shield, and a commit that is on its way would land unobserved."""
+        if self.observer is None or isinstance(self._real.ledger, MemoryLedger):
+            return self._land(batch)
+        landing = asyncio.Task(self._land(batch), context=Context())
+        landing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return asyncio.shield(landing)
+
+    async def _land(self, batch: Batch) -> dict[str, int]:
+        positions = await self._real.ledger.commit(batch)
+        if self.observer:
+            self.observer.note_commit(batch)
         return positions
 
     async def release(self, lease: Lease, wake: Wake | None = None) -> None:
