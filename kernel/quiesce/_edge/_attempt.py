@@ -135,7 +135,7 @@ class Attempt:
         if frame.is_read_only:
             raise frame.refuse_to_act()
         if self._is_new(frame, entry):
-            await self.flight.until(frame, lambda: not self.replay.missing_effects)
+            await self.flight.until(frame, self.replay.has_caught_up)
         await self.flight.admit(frame)
         await anyio.lowlevel.checkpoint_if_cancelled()  # the flush is shielded, so this is a deadline's last chance
         frame.has_effect = True
@@ -150,7 +150,8 @@ class Attempt:
             await self.flush_binding(batch, entry)
 
         if self._is_new(frame, entry):
-            self.replay.check_effects(entry, frame.given)
+            if not self.replay.has_caught_up():
+                self.replay.check_effects(entry, frame.given)
             await self.claims.check_unacted(frame)
         self.replay.replace_undos()
         store_deadlines(frame, binding=False)

@@ -43,6 +43,7 @@ class Replay:
         self._flight = flight
         self._below: dict[str, list[Entry]] = {}  # by each frame above them
         self._names: set[str] = set()
+        self._held_calls: set[str] = set()
         self._sleeps: dict[str, dict[str, Entry]] = {}  # that are unmatched, by their parent
         self._pending_timers: dict[str, list[Entry]] = {}  # by their parent
         self._tentative: list[Entry] = []  # used by this attempt; they bind with its next effect or wait
@@ -253,6 +254,18 @@ class Replay:
         self.unmatched.clear()
         self.missing_effects.clear()
         self._sleeps.clear()
+
+    def note_held(self, frame: Frame) -> None:
+        if frame.parent:
+            self._held_calls.add(frame.id)
+
+    def has_caught_up(self) -> bool:
+        """Whether a new effect may start.
+
+        A call that has been asked for again, and is held, cannot yet repeat the effects below it. Nothing may wait for
+        those, since it may hold the very permit that the call needs. The edge still checks that they were repeated.
+        """
+        return all(not self._held_calls.isdisjoint(entry.path) for entry in self.missing_effects.values())
 
     def check_effects(self, instead: Entry | None = None, args: Any = None) -> None:
         if self.missing_effects:

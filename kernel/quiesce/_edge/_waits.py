@@ -115,6 +115,7 @@ def _precedes_an_effect(attempt: Attempt, sleep: Entry) -> bool:
 async def _hold(attempt: Attempt, step: Step, key: str, timeout: float, reason: Reason, frame: Frame) -> None:
     await attempt.begin(step, frame, key)
     attempt.note_held()
+    attempt.replay.note_held(step.parent)
     now = attempt.runtime.clock()
     await _until_ended(attempt, frame, Waiter(Wait(key, *reason, now, now + timeout, held=True), is_stored=True))
     await attempt.take_turn(step)

@@ -416,6 +416,36 @@ async def test_calls_that_nest_under_limits_that_overlap_all_end(gauge, seed):
     assert sorted(n for _, n in gauge.starts) == [*range(9)] and gauge.peak["send"] == 1
 
 
+@pytest.mark.parametrize("limited", ["crm", "outer"])
+async def test_a_rerun_does_not_diverge_while_a_limit_holds_a_call_that_had_acted(crm, gauge, limited):
+    @tool(effect="none")
+    async def outer(turn: Turn) -> None:
+        await turn.call("crm", {"n": 0})
+
+    @tool
+    async def other() -> None:
+        gauge.starts.append((anyio.current_time(), "other"))
+
+    @handler
+    async def work(turn: Turn):
+        async def later():
+            await anyio.sleep(0.7)
+            await turn.call("other")
+
+        await asyncio.gather(turn.call("outer"), later())
+
+    store = new_store()
+    limits = [{"tool": limited, "rate": 1, "per": 100}]
+    async with worker(store, limits, work, outer, other, crm) as kernel:
+        await kernel.send("test.work", None, session="s")
+        await anyio.sleep(0.5)
+        kernel.link.crash()
+    async with worker(store, limits, work, outer, other, crm) as kernel:
+        await kernel.idle()
+        assert [turn.error or turn.status for turn in await kernel.history("s")] == ["committed"]
+    assert [name for _, name in gauge.starts] == [0, "other", 0]
+
+
 async def test_a_call_that_one_limit_holds_keeps_no_place_in_another(crm, gauge):
     @tool
     async def crm_look() -> None: ...
