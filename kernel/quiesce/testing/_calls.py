@@ -10,13 +10,15 @@ from typing import Any
 
 import anyio
 
-from .. import Call, Kernel, Tool, Turn, hookimpl
+from .. import Call, Kernel, QuiesceError, Tool, Turn, hookimpl
+from .._values._errors import locate
 from ._application import Feature, action
 from ._mishaps import Mishaps
 from ._samples import Samples
 from ._wording import brief
 
 _tried: ContextVar[list[str] | None] = ContextVar("tried", default=None)  # by the tool that is running
+_SLIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 
 class Calls(Feature):
@@ -94,9 +96,15 @@ class Calls(Feature):
         self.peaks[name] = max(self.peaks[name], at_once)
         try:
             await anyio.sleep(0.02 + 0.2 * story.roll(name, self._counts[name]))
-            return await self._result(turn, call, args)
+            result = await self._result(turn, call, args)
+            mishaps = story.feature(Mishaps)
+            assert mishaps
+            await mishaps.announce_plain_calls()
+            return result
         except Exception as error:
             story.reach("tool", name, type(error).__name__)
+            if isinstance(error, _SLIPS) and not isinstance(error, QuiesceError):
+                story.outcome.slips.setdefault(name, f"{locate(error)}, when called with {self._arguments[call.id]}")
             story.note(f'{worker}, session "{turn.session}": {name} raises {type(error).__name__}')
             raise
         finally:

@@ -20,7 +20,7 @@ from ._samples import Samples
 _FIELD = re.compile(r"\bdata((?:\.[A-Za-z_]\w*)+)(\()?")
 _HEADER = re.compile(r"""\{headers\.([\w-]+)|\bheaders(?:\.get\(|\[)\\?["']([\w-]+)|\bheaders\.(?!get\b)([\w-]+)""")
 _MISFIT = re.compile(
-    r"KeyError|TypeError|AttributeError|ValueError|IndexError|does not fit|invalid arguments|has no|overload"
+    r"KeyError|TypeError|AttributeError|ValueError|IndexError|does not fit|invalid arguments|has no|overload|must be"
 )
 _KINDS: list[dict[str, Any]] = [
     {"type": "string"},
@@ -178,7 +178,7 @@ def guess_events(
     unfit = {}
     for each in clues:
         events, trial = _fit(each, samples, try_out)
-        if trial.error and _MISFIT.search(trial.error):
+        if trial.error:
             unfit[each.trigger.subject] = trial.error
         else:
             guessed[each.trigger.name] = events, trial.handlers
@@ -201,7 +201,7 @@ def _fit(clues: Clues, samples: Samples, try_out: Callable[[Event], Trial]) -> t
         trials = []
         for event in events[:4]:
             trials.append(try_out(event))
-            if trials[-1].error and _MISFIT.search(trials[-1].error):
+            if _is_a_misfit(trials[-1].error, clues):
                 return events, trials[-1]
         return events, Trial(None, set().union(*(trial.handlers for trial in trials)))
 
@@ -230,6 +230,31 @@ def _fit(clues: Clues, samples: Samples, try_out: Callable[[Event], Trial]) -> t
             trial = other
             changes = [change for change in _changes(kinds) if change[0] != path]
     return events, trial
+
+
+def _is_a_misfit(error: str | None, clues: Clues) -> bool:
+    """Whether the guess is to blame. Otherwise the handler is, and a story must show that."""
+    if error is None:
+        return False
+    if clues.schema and not _leaves_something_open(clues.schema):
+        return "does not fit" in error
+    if "NoneType" in error and not clues.schema:  # no guess holds a null
+        return False
+    return _MISFIT.search(error) is not None
+
+
+def _leaves_something_open(schema: Any) -> bool:
+    """As `dict` and `Any` do, where the handler may count on more than its type says."""
+    if isinstance(schema, list):
+        return any(map(_leaves_something_open, schema))
+    if not isinstance(schema, dict):
+        return False
+    is_any = not schema.keys() - {"title", "description", "default"}
+    is_any_object = schema.get("type") == "object" and "properties" not in schema
+    is_any_array = schema.get("type") == "array" and not schema.keys() & {"items", "prefixItems"}
+    inner = [schema.get(key) for key in ("items", "prefixItems", "anyOf", "oneOf", "allOf")]
+    inner += [each for key in ("properties", "$defs") for each in schema.get(key, {}).values()]
+    return is_any or is_any_object or is_any_array or _leaves_something_open(inner)
 
 
 def _changes(kinds: dict[Path, Any]) -> list[tuple[Path, Any]]:

@@ -49,6 +49,7 @@ class Mishaps(Feature):
         self._calls = Counter[str]()
         self._wrapped: list[tuple[Any, str]] = []
         self._has_hung = False
+        self._unannounced: list[str] = []  # plain methods that have acted, perhaps on a thread
 
     def services(self) -> Mapping[type, Any]:
         for contract, make in self._makers.items():
@@ -114,6 +115,7 @@ class Mishaps(Feature):
     def _call_at_once(self, name: str, act: Callable[[], Any]) -> Any:
         kind = self._next(name)
         if kind is None:
+            self._unannounced.append(name)
             return act()
         if kind == "fails":
             self.story.tell(f"{name} fails")
@@ -121,6 +123,16 @@ class Mishaps(Feature):
             self.story.tell(f"{name} acts, and then fails")
             act()
         raise SimulatedFailure(f"{name} did not answer")
+
+    async def announce_plain_calls(self) -> None:
+        """Tell the watchers of them now, on the loop, and give those time to act before the tool returns."""
+        names = self._unannounced
+        self._unannounced = []
+        for name in names:
+            for watch in self.watchers:
+                watch(name)
+        if names:
+            await anyio.sleep(0.05)
 
     def _wrap_methods(self, contract: type, fake: Any) -> None:
         """Those that the contract names. They are set on the fake itself, so that it keeps its type."""

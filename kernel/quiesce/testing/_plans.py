@@ -61,6 +61,7 @@ class Outcome:
     story: list[str] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)  # whatever tells it from other runs
     offers: set[tuple[str, str]] = field(default_factory=set)  # actions, each with a target that a plan could name
+    slips: dict[str, str] = field(default_factory=dict)  # by tool, an exception that looks like a bug in it
 
 
 class Scenario(Protocol):

@@ -6,6 +6,8 @@ from random import Random
 from typing import Any
 from urllib.parse import unquote
 
+from ._patterns import text_matching
+
 _FORMATS = {
     "date": "2026-01-01",
     "date-time": "2026-01-01T09:00:00Z",
@@ -82,6 +84,10 @@ class Samples:
     def _text(self, schema: Mapping[str, Any], chance: Random) -> str:
         if schema.get("format") in _FORMATS:
             return _FORMATS[schema["format"]]
+        if "pattern" in schema:
+            matching = text_matching(schema["pattern"], chance, schema.get("minLength", 0))
+            if matching is not None:
+                return matching
         text = chance.choice("ab")
         if self._texts and chance.random() < 0.4:
             text = chance.choice(self._texts)

@@ -45,7 +45,7 @@ def check_plugin(
     `fakes` make the services of each story. `allow` has texts by which to know the dead letters that are meant.
     `answers` has values for the keys that turns wait for, by pattern. Tools that `stand_in` names do not run.
     `model(request, random)` answers for every model. `upgrade` is the next version of `plugin`.
-    It warns with `Unreached` of what no story reached.
+    It warns with `Unreached` of what no story reached, and of tools that raised a `KeyError` or its like.
     """
     __tracebackhide__ = True
     loaded, plugins = _version(plugin, config)
@@ -70,7 +70,7 @@ def check_plugin(
         rerun=rerun,
         how_to_rerun=lambda story: f'pass rerun="{story}" to check_plugin',
     )
-    if report.gaps:
+    if report.gaps or report.slips:
         warnings.warn(str(report), Unreached, stacklevel=2)
     return report
 

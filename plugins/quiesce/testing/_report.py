@@ -30,6 +30,7 @@ class Report:
     left_out: list[str] = field(default_factory=list)  # plugins that the config uses, and that were not loaded
     unguessed: dict[str, str] = field(default_factory=dict)  # subjects, each with the error that the guesses met
     unheard: list[str] = field(default_factory=list)  # subjects of `[[sources]]` that no trigger hears
+    slips: dict[str, str] = field(default_factory=dict)  # tools that raised a `KeyError` or its like
 
     @property
     def gaps(self) -> list[str]:
@@ -46,9 +47,14 @@ class Report:
 
     def __str__(self) -> str:
         summary = f"{self.stories:,} stories, {self.turns:,} turns, no violation."
-        if not self.gaps:
-            return f"{summary} Every handler, tool and branch was reached."
-        return "\n  ".join([f"{summary} Not tested:", *self.gaps])
+        if self.gaps:
+            summary = "\n  ".join([f"{summary} Not tested:", *self.gaps])
+        else:
+            summary += " Every handler, tool and branch was reached."
+        if not self.slips:
+            return summary
+        slips = [f"{tool}: {error}" for tool, error in self.slips.items()]
+        return "\n  ".join([f"{summary}\nThese tools may have a bug, though their callers went on:", *slips])
 
 
 def check_project(
@@ -67,6 +73,7 @@ def check_project(
     def count(outcome: Outcome) -> bool:
         report.stories += 1
         report.turns += outcome.turns
+        report.slips = outcome.slips | report.slips
         reached.update(outcome.reached)
         return go_on(report)
 

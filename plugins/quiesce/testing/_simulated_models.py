@@ -31,7 +31,7 @@ class Models(Feature):
         self._samples = samples
         self._requests = count()
         self._ids = count()
-        self._preferred: list[str] = []
+        self._preferred: list[tuple[str, Random]] = []  # tools, each with what draws its arguments
 
     def sections(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`[models]`, with every backend replaced. A model that is scripted already keeps its script."""
@@ -49,7 +49,7 @@ class Models(Feature):
 
     @action(0)
     async def prefer_a_tool(self, chance: Random, target: str) -> None:
-        self._preferred.append(target)
+        self._preferred.append((target, chance))
 
     async def _reply(self, name: str, request: Request) -> Any:
         chance = Random(self.story.roll("model", next(self._requests)))
@@ -78,12 +78,12 @@ class Models(Feature):
         tools = {tool.name: tool for tool in request.tools}
         for name in tools:
             self.story.offer("prefer_a_tool", name)
-        names = [name for name in self._preferred if name in tools][:1]
-        if names:
-            self._preferred.remove(names[0])
-        elif tools and _steps_taken(request) < _MOST_STEPS and chance.random() < 0.7:
+        for name, own_chance in self._preferred:
+            if name in tools:
+                self._preferred.remove((name, own_chance))
+                return [ToolCall("", name, self._samples.of(tools[name].input_schema, own_chance))]
+        if tools and _steps_taken(request) < _MOST_STEPS and chance.random() < 0.7:
             names = chance.choices(list(tools), k=chance.choice([1, 1, 2]))
-        if names:
             return [ToolCall("", name, self._samples.of(tools[name].input_schema, chance)) for name in names]
         if request.output_schema is not None:
             return dump_json(self._samples.of(request.output_schema, chance)).decode()

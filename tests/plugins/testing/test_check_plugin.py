@@ -5,14 +5,20 @@ import re
 import shlex
 import socket
 import time
+from random import Random
+from typing import Annotated, Literal
 
 import anyio
+import msgspec
 import pytest
 
-from quiesce import Denied, Event, InvalidInput, Permanent, Turn, handler, on, tool
+from quiesce import Config, Denied, Event, InvalidInput, Permanent, Turn, handler, on, tool
 from quiesce._storage import _journal, _session
 from quiesce.contracts.control import Timers
 from quiesce.testing import Unreached, Violation, check_plugin
+from quiesce.testing._plans import Plan, Step
+from quiesce.testing._project import Project, SimulatedProject
+from quiesce.testing._samples import Samples
 from tests.kernel.rig import INSTALLED
 from tests.kernel.testing.test_invariants import forget_started_effects, plant, take_the_newest_first, undo_nothing
 from tests.support import plugin, quiesce
@@ -98,12 +104,74 @@ def test_what_was_never_reached_is_reported_and_what_must_happen_sometimes_fails
         check_plugin(parts, [Event("misspelt")], config=only(), examples=3)
 
 
+class Order(msgspec.Struct):
+    id: Annotated[str, msgspec.Meta(pattern=r"^M\d{4}$")]
+
+
+def test_a_handler_that_fails_on_data_of_its_own_type_is_not_taken_for_a_bad_guess():
+    @on("go")
+    async def work(event: Event[Order]):
+        return {}[event.data.id]
+
+    with pytest.raises(Violation, match=r"a dead letter of test\.work: .*KeyError: 'M\d{4}'"):
+        check_plugin(plugin(work), config=only())
+
+
+def test_a_key_that_is_not_there_is_not_taken_for_a_bad_guess():
+    @on("go")
+    async def work(turn: Turn, event: Event):
+        return (await turn.state.get(event.data["id"])).name
+
+    with pytest.raises(Violation, match=r"""NoneType(.|\n)*arrives: go {"id":"[ab]"}"""):
+        check_plugin(plugin(work), config=only())
+
+
+@pytest.mark.parametrize("pattern", [r"^[A-Z]{2}-\d+$", r"^(x|yz)+@[^\s@]+\.\w{2,}$", r"^\+?[1-9].*$", r"^[à-ü]+$"])
+@pytest.mark.parametrize("shortest", [0, 12])
+def test_a_made_up_text_fits_its_pattern(pattern, shortest):
+    text = Samples().of({"type": "string", "pattern": pattern, "minLength": shortest}, Random(0))
+    assert re.search(pattern, text) and len(text) >= shortest
+
+
+def test_a_tool_whose_slip_only_a_model_hears_of_is_reported():
+    @tool(effect="none")
+    def price(plan: Literal["free", "team"]) -> int:
+        return {"free": 0}[plan]
+
+    config = only("agent", "models", "scripted", "catalogue") | {"agents": {"support": {"tools": ["price"]}}}
+    with pytest.warns(Unreached, match="""price: .*KeyError: 'team', when called with {"plan":"team"}"""):
+        check_plugin(plugin(price), config=config, examples=20)
+
+
 class Bank:
     def __init__(self):
         self.paid = 0
 
     async def pay(self):
         self.paid += 1
+
+
+def test_a_cancel_is_aimed_at_the_moment_when_a_plain_method_has_acted():
+    class Hotel:
+        is_booked = False
+
+        def book(self):
+            self.is_booked = True
+
+    @tool(effect="idempotent")
+    def book(hotel: Hotel):
+        hotel.book()
+
+    @on("go")
+    async def work(turn: Turn):
+        await turn.call("book")
+
+    stories = SimulatedProject(Project(Config(only()), [plugin(book, work)], GO, fakes={Hotel: Hotel}))
+    stories.prepare()
+    play = stories.stories(traced=False).play
+    assert ("cancel_during", "Hotel.book") in play(Plan(0, (Step("emit", 0),))).offers
+    outcome = play(Plan(0, (Step("cancel_during", 0, "Hotel.book"), Step("emit", 0))))
+    assert outcome.story[-1].endswith("ends as cancelled")
 
 
 def test_with_no_help_schedules_ring_people_answer_and_services_fail_in_every_way():
