@@ -3,7 +3,7 @@
 import re
 import string
 from random import Random
-from re import _parser  # type: ignore[attr-defined]  # nothing public takes a pattern apart
+from re import _parser  # nothing public takes a pattern apart
 from typing import Any
 
 _CANDIDATES = "ab12" + string.printable
