@@ -41,6 +41,7 @@ class Batch:
     results: dict | None = None
     is_cancelled: bool = False
     is_deleted: bool = False
+    never_ends: bool = False
     failure: str | None = None
 
 
@@ -208,7 +209,7 @@ class BatchServer:
         return 200, self._shown(batch)
 
     def _advance(self, batch):
-        if batch.results is not None or (self.is_held and not batch.is_cancelled):
+        if batch.results is not None or batch.never_ends or (self.is_held and not batch.is_cancelled):
             return
         batch.results = {}
         for id, body in reversed(batch.requests.items()):

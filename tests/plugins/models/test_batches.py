@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import runpy
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -10,14 +11,15 @@ import anyio
 import pytest
 
 from quiesce import CallError, Committed, Event, Kernel, QuiesceError, Turn, admin, handler, tool
-from quiesce.contracts.messages import Message, Text, ToolCall
+from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply, Request
 from quiesce_plugins.agents.sessions._describe import awaited
 from quiesce_plugins.models.anthropic._batches import MessageBatches
+from tests.examples.test_unattended import copy
 from tests.plugins.command import command  # noqa: F401
 from tests.plugins.models import anthropic_server
 from tests.plugins.models.batch_server import APIS, EXPIRED, HANG_UP, BatchServer, Error, said_back
-from tests.support import kernel_with, until
+from tests.support import ROOT, kernel_with, quiesce, until
 
 LIVE_COST = 0.02
 each_api = pytest.mark.parametrize("server", APIS, indirect=True)
@@ -36,9 +38,9 @@ async def double(number: int) -> int:
     return 2 * number
 
 
-async def reply_to(turn, text):
+async def reply_to(turn, text, key="ask"):
     request = Request([Message("user", [Text(text)])])
-    return (await turn.call("model:default", {"request": request}, key="ask", type=Reply)).message.text
+    return (await turn.call("model:default", {"request": request}, key=key, type=Reply)).message.text
 
 
 @handler(name="ask")
@@ -220,6 +222,51 @@ async def test_a_batch_that_hides_its_ids_is_waited_for(server):
     assert len(server.batches) == 1
 
 
+async def test_an_older_batch_of_the_same_size_is_not_waited_for(server):
+    server.add_a_strangers_batch(size=1)
+    server.batches[0].never_ends = True
+    server.at["submitting"] = lambda key: HANG_UP
+    async with running(server, worker={"lease": 0.3}) as kernel:
+        assert await result(kernel, "a") == "re: a"
+    assert server.paid == ["a"]
+
+
+@pytest.mark.parametrize("error", [Error(429, "rate_limit_error"), Error(413, "request_too_large")])
+async def test_a_batch_that_is_turned_away_is_sent_again(server, error, caplog):
+    server.at["submitting"] = lambda key: error
+    async with running(server, batch={"gather": 1}) as kernel:
+        assert await asyncio.gather(*(result(kernel, each) for each in "ab")) == ["re: a", "re: b"]
+    assert sorted(server.paid) == ["a", "b"]
+    assert f'the batches of model "default": "m" failed with status {error.status}' in caplog.text
+
+
+async def test_a_long_turn_with_parallel_calls_pays_and_counts_each_once(server):
+    @handler(name="many")
+    async def many(turn: Turn) -> list[str]:
+        replies = []
+        for step in range(5):
+            replies += await asyncio.gather(*(reply_to(turn, f"{step}.{n}", key=f"{step}.{n}") for n in range(3)))
+        return replies
+
+    prompts = [f"{step}.{n}" for step in range(5) for n in range(3)]
+    async with running(server, many, budgets={"turn": {"calls": 15, "money": 50}}) as kernel:
+        assert await result(kernel, None, "many", session="s") == [f"re: {prompt}" for prompt in prompts]
+        assert await spent(kernel, "s", "calls") == 15
+        assert await spent(kernel, "s") == pytest.approx(15 * LIVE_COST / 2)
+    assert sorted(server.paid) == prompts
+
+
+async def test_a_parked_call_outlasts_a_reload(server):
+    server.is_held = True
+    async with running(server) as kernel:
+        answer = asyncio.ensure_future(result(kernel, "a"))
+        await until(lambda: server.batches)
+        await kernel.reload("models")
+        server.is_held = False
+        assert await answer == "re: a"
+    assert len(server.batches) == 1
+
+
 async def test_at_its_deadline_a_call_goes_live(server):
     server.is_held = True
     async with running(server, batch={"deadline": 1}) as kernel:
@@ -383,3 +430,26 @@ def test_run_and_eval_wait_for_their_batches(server, command, tmp_path):  # noqa
     (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, cases)))
     report = json.loads(command("eval", "cases.jsonl", "--json").stdout)
     assert report["passed"] == 2 and len(server.paid) == 5 and not server.live
+
+
+def test_the_compiler_asks_through_batches(server, tmp_path):
+    script = runpy.run_path(ROOT / "examples/compile_skill/compile_script.py")["reply"]
+
+    def answer(heard):
+        messages = []
+        for kind, *said in heard:
+            role = "assistant" if kind in ("assistant", "call") else "user"
+            if kind != "system" and not (messages and messages[-1].role == role):
+                messages.append(Message(role, []))
+            if kind in ("user", "result"):
+                messages[-1].content.append(Text(*said) if kind == "user" else ToolResult("", *said))
+        reply = script(Request(messages, heard[0][1] if heard[0][0] == "system" else ""))
+        return [Text(reply)] if isinstance(reply, str) else reply
+
+    server.answer = answer
+    folder = copy("compile_skill", tmp_path, f"[models.batched]\n{server.as_toml()}")
+    config = folder / "quiesce.toml"
+    config.write_text(config.read_text().replace('model = "default"', 'model = "batched"'))
+    report = json.loads(quiesce("skills", "compile", "release-notes", "--json", cwd=folder).stdout)
+    assert len(report["rejected"]) == 2 and report["savings"]["compiling_tokens"]
+    assert server.paid and not server.live

@@ -17,6 +17,7 @@ from ._settings import Settings
 from ._stream import Assembler
 
 _PAGE = 100
+_REMEMBERED = 20
 _CLOCKS_DIFFER = 60.0  # seconds, between the provider's own machines
 
 
@@ -37,10 +38,11 @@ class MessageBatches:
         return Line(msgspec.json.encode({"custom_id": id, "params": body}), headers)
 
     async def prepare(self, name: str, lines: Sequence[Line]) -> str:
-        """When the newest batch was made. By the provider's own clock, ours will not be older."""
+        """When the newest batch was made, by the provider's own clock, and the ids of the newest few."""
         async with self._client() as client:
-            page = await client.messages.batches.list(limit=1)
-        return str(max((batch.created_at.timestamp() for batch in page.data), default=0))
+            page = await client.messages.batches.list(limit=_REMEMBERED)
+        newest = max((batch.created_at.timestamp() for batch in page.data), default=0)
+        return " ".join([str(newest), *(batch.id for batch in page.data)])
 
     async def submit(self, name: str, prepared: str, lines: Sequence[Line]) -> str:
         content = b'{"requests":[%b]}' % b",".join(line.data for line in lines)
@@ -52,12 +54,13 @@ class MessageBatches:
 
     async def find(self, name: str, prepared: str, size: int, others: Collection[str]) -> str | None:
         """A batch has no metadata. Until it ends, it shows only its age and its size."""
+        newest, *earlier = prepared.split()
         may_be_running = False
         async with self._client() as client:
             async for batch in client.messages.batches.list(limit=_PAGE):
-                if batch.created_at.timestamp() < float(prepared) - _CLOCKS_DIFFER:
+                if batch.created_at.timestamp() < float(newest) - _CLOCKS_DIFFER:
                     break
-                if batch.id in others or batch.archived_at or _size_of(batch) != size:
+                if batch.id in others or batch.id in earlier or batch.archived_at or _size_of(batch) != size:
                     continue
                 if batch.processing_status != "ended":
                     may_be_running = True

@@ -102,9 +102,11 @@ class Submitter:
 
     async def settle_refused(self, batch: Batch, failure: Failure) -> None:
         """The provider would have none of a batch. Whatever this leaves unsettled is gathered again."""
-        is_queue_full = failure.code == "rate_limited" and failure.retry
-        if is_queue_full or (failure.code == OVERFLOW and len(batch.members) > 1):
+        is_busy = failure.code == "rate_limited" and failure.retry
+        is_too_large = failure.code == OVERFLOW and len(batch.members) > 1
+        if is_too_large or (is_busy and batch.id):  # it was taken, and then found to overfill the queue
             self.most_requests = max(len(batch.members) // 2, 1)
+        if is_too_large or is_busy:
             return
         settling: Settling = partial(failed, batch, failure)
         if failure.code == CallError.code and not failure.retry:  # or else every call would go live, at twice the cost
