@@ -56,6 +56,7 @@ class Core:
         if role in ("worker", "caller"):
             self.scheduler = Scheduler(runtime, self.host, self._renamed, role == "caller")
         self.registry: Registry | None = None  # of a worker whose plugins have started
+        self._prepared: object = None  # the last generation whose triggers are known to be recorded
         self._has_posted = False  # through an app's connection
 
     @asynccontextmanager
@@ -83,13 +84,30 @@ class Core:
         finally:
             await self.host.close()
 
-    async def _start_routing(self, tasks: TaskGroup) -> None:
-        runtime = self.runtime
+    async def _open_registry(self) -> Registry:
+        if self.registry:
+            return self.registry
         host = self.host
         service = service_of(host.config)
-        registry = Registry(runtime, lambda: host.table.generation, self._plugins, service, self._renamed)
+        registry = Registry(self.runtime, lambda: host.table.generation, self._plugins, service, self._renamed)
         await registry.vet(host.table.generation.all)
-        self.registry = registry
+        self.registry = self.registry or registry
+        return self.registry
+
+    async def prepare_for_an_event(self) -> None:
+        """A plugin's task may store one as soon as it is live, and no worker must route that by the old triggers."""
+        mounts = self.host.table.generation
+        if mounts is not self._prepared and self.role == "worker" and mounts.triggers:
+            registry = await self._open_registry()
+            if not registry.up_to_date:
+                await registry.record()
+        self._prepared = mounts
+        if self._has_posted:
+            await self.relay_own()
+
+    async def _start_routing(self, tasks: TaskGroup) -> None:
+        runtime = self.runtime
+        registry = await self._open_registry()
         self._router = Router(runtime, registry)
         await tasks.start(obey, runtime, registry.heartbeat.id, self._obey)
         await registry.record(self._plugins_in_charge())

@@ -146,7 +146,7 @@ class Kernel:
             check_subject(subject), snapshot(data), id or runtime.new_id(), self.clock(), headers=checked_headers
         )
         if connection is None:
-            await self._core.relay_own()
+            await self._core.prepare_for_an_event()
             await _inbox.accept(runtime, Batch(appends=[(EVENTS, _json.dumps(event))]), dedupe_key, event.id)
         else:
             await self._core.post(connection, None, id, event)

@@ -59,8 +59,7 @@ async def admit(kernel: Kernel, arrivals: Sequence[Arrival], *, key: str, held: 
     those stored before, so they must be the source's own.
     """
     core = core_of(kernel)
-    if core.registry and not core.registry.up_to_date:  # or another worker might route them by the old triggers
-        await core.registry.record()
+    await core.prepare_for_an_event()
     return await _intake.admit(core.runtime, arrivals, key, held, becomes)
 
 

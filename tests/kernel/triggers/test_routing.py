@@ -7,14 +7,18 @@ from quiesce import (
     CallError,
     Event,
     InvalidInput,
+    Kernel,
     Permanent,
+    Plugin,
     Trigger,
     admin,
     handler,
     hookimpl,
+    lifespan,
     on,
     tool,
 )
+from quiesce._triggers._registry import Registry
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store, run_until_crash, running
 
@@ -202,3 +206,27 @@ async def test_a_delivery_is_staged_journalled_and_made_at_the_edge():
         (own,), (new,) = await kernel.history("to-message"), await kernel.history("to-new")
         assert (own.event, own.result) == ((await kernel.history("s"))[0].event, {"a": 1})
         assert (new.event.cause, new.event.depth, bool(new.event.id)) == ("m", 1, True)
+
+
+async def test_an_event_that_a_starting_worker_stores_is_routed_by_its_new_trigger(monkeypatch):
+    @on("files.changed", session="s")
+    async def changed():
+        pass
+
+    @lifespan
+    def watch(plugin: Plugin, kernel: Kernel):
+        plugin.spawn(kernel.emit, "files.changed")
+
+    real = Registry.record
+
+    async def slowly(self, *plugins):
+        await anyio.sleep(2)
+        await real(self, *plugins)
+
+    store = new_store()
+    async with running(store=store):  # an older worker, which routes
+        await anyio.sleep(1)
+        monkeypatch.setattr(Registry, "record", slowly)
+        async with running(changed, watch, store=store) as kernel:
+            await anyio.sleep(10)
+            assert await subjects(kernel, "s") == ["files.changed"]
