@@ -106,7 +106,7 @@ class LowLevel:
         """From now on, each call that this handler or tool makes either changes nothing or fails with `Denied`.
 
         It fails if it, or a call below it, would start an effect, send, wait, be held, register an undo, stage a write
-        or an event, or run an `unpredictable` tool.
+        or an event, show output, or run an `unpredictable` tool.
         """
         self._frame.is_read_only = True
 

@@ -155,6 +155,10 @@ class Turn(LowLevel):
 
     def output(self, kind: str, data: Any) -> None:
         """Show something to whoever follows the turn, at once. It is not stored."""
+        parent = self._frame.parent
+        if parent and parent.is_read_only:
+            self._frame.refuse_to_act()  # its call fails as it ends. Code that only shows something expects no error.
+            return
         attempt = self._attempt
         update = Output(attempt.delivery.id, _json.check_name(kind, "a kind"), data)
         attempt.broadcast.show(_json.encode(update, "the output"))
