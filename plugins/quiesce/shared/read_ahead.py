@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from quiesce.contracts.messages import Image, Message, Text, ToolResult
+from quiesce.contracts.messages import Block, Image, Message, Text, ToolResult
 from quiesce.contracts.prefetch import Read
 
-__all__ = ["split_reads", "with_reads"]
+__all__ = ["split_reads", "was_read_ahead", "with_reads"]
 
 _OPENING = "\n\n[Also run just now: "
 _PART = re.compile(re.escape(_OPENING) + r"([\w-]+)\((\{.*\})\)\]\n")
@@ -47,6 +47,10 @@ def split_reads(result: ToolResult) -> tuple[list[Text | Image], list[Read]]:
         else:
             own.append(part)
     return own, reads
+
+
+def was_read_ahead(part: Block) -> bool:
+    return isinstance(part, Text) and _as_read(part.text) is not None
 
 
 def _as_read(text: str) -> Read | None:

@@ -15,6 +15,7 @@ from quiesce.contracts.compaction import Compaction
 from quiesce.contracts.messages import Block, Image, Message, Text, ToolResult
 from quiesce.contracts.model import OVERFLOW, SAFETY, Reply
 
+from ..read_ahead import was_read_ahead
 from ._leaving_out import STOPPED, LeftOut, Place, is_note, leaving_out, named, places, start_of, without
 
 Send = Callable[[list[Message], bool], Awaitable[Reply]]  # the flag says that it is a probe
@@ -106,13 +107,19 @@ class _Recovery:
         return await self._compacted() or await self._leave_out(self._latest_results()) or await self._search()
 
     async def after_a_stop(self) -> Reply | None:
-        """A safety stop is final. Only where the turn before had no answer either may its cause be in the history."""
+        """A safety stop is final, unless the request held new reads that nobody had asked for.
+
+        Only where the turn before had no answer either may its cause be in the history.
+        """
+        self._is_stopped = True
+        reply = await self._leave_out({*self._new_reads()})
+        if reply:
+            return reply
         before = (block for place, block in places(self._messages, reverse=True) if place < self._start)
         last = next(before, None)
         was_stopped = last == Text(STOPPED) or (isinstance(last, ToolResult) and last.parts == [Text(STOPPED)])
         if not (self._conversation.is_kept and self._earlier and (was_stopped or self._unanswered)):
             return None
-        self._is_stopped = True
         return await self._search()
 
     async def _after_overflow(self, error: CallError) -> Reply | None:
@@ -136,6 +143,7 @@ class _Recovery:
         links = [place for place in spare if not getattr(self._blocks[place], "data", "")]  # which expire
         never_accepted = self._since_the_last_reply([*self._blocks])
         new = [place for place in spare if place in never_accepted]
+        yield self._new_reads()
         for place in reversed(spare[-_TRIED_ALONE:]):
             yield [place]
         yield new
@@ -242,6 +250,10 @@ class _Recovery:
             and attachment.part < 0
             and (is_document or self._conversation.needs_whole_prompt)
         )
+
+    def _new_reads(self) -> list[Place]:
+        latest = self._since_the_last_reply(self._later)
+        return [place for place in latest if place.part >= 0 and was_read_ahead(self._blocks[place])]
 
     def _latest_results(self) -> set[Place]:
         latest = self._since_the_last_reply(self._later)

@@ -1,5 +1,6 @@
 """Deciding what of a conversation to keep."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import msgspec
@@ -11,6 +12,7 @@ from quiesce.contracts.messages import Block, Image, Message, Text, ToolCall, To
 from quiesce.contracts.model import Request
 from quiesce.contracts.names import READ_RESULT, model_call
 from quiesce.contracts.tools import Pager
+from quiesce.shared.read_ahead import was_read_ahead
 
 from ._size import BYTES_A_TOKEN, Gauge, clip, size_of
 from ._summary import summarise
@@ -93,14 +95,15 @@ class StagedCompactor:
 
         shortened = []
         for message in old:
-            shortened.append(Message(message.role, [await replaced(block) for block in message.content]))
+            shortened.append(Message(message.role, [await _by_part(block, replaced) for block in message.content]))
             calls = {call.id: call for call in message.calls}
             later = later[len(message.calls) :]
         return shortened
 
     async def _shorten(self, turn: Turn, pager: Pager | None, recent: list[Message], room: int) -> list[Message]:
         """The last results are too large by themselves, so each keeps only its start."""
-        share = room // (1 + sum(len(message.calls) for message in recent))
+        results = [block for message in recent for block in message.content if isinstance(block, ToolResult)]
+        share = room // (1 + sum(len(result.parts) for result in results))
 
         async def replaced(block: Block) -> Block:
             if not isinstance(block, ToolResult) or not isinstance(text := block.content, str):
@@ -111,7 +114,10 @@ class StagedCompactor:
                 return await _handle(turn, pager, block, text, share)
             return msgspec.structs.replace(block, content=f"{clip(text, share)}\n[cut: the rest does not fit]")
 
-        return [Message(message.role, [await replaced(block) for block in message.content]) for message in recent]
+        shortened = []
+        for message in recent:
+            shortened.append(Message(message.role, [await _by_part(block, replaced) for block in message.content]))
+        return shortened
 
     async def _to_summary(
         self, turn: Turn, old: list[Message], recent: list[Message], room: int, key: str
@@ -126,6 +132,22 @@ class StagedCompactor:
             Message("user", [Text(_SUMMARY_START + summary)]),
             *(prompt if size_of(prompt) <= room * _PROMPT else []),
         ]
+
+
+async def _by_part(block: Block, replaced: Callable[[Block], Awaitable[Block]]) -> Block:
+    """Each text of a result that has reads with it is shortened as a result is. Only its own is known by the call."""
+    if not isinstance(block, ToolResult) or not any(map(was_read_ahead, block.parts)):
+        return await replaced(block)
+    parts: list[Text | Image] = []
+    for at, part in enumerate(block.parts):
+        if isinstance(part, Image):
+            parts.append(part)
+            continue
+        is_own = at == 0 and not was_read_ahead(part)
+        result = await replaced(ToolResult(block.call_id if is_own else "", part.text))
+        assert isinstance(result, ToolResult)
+        parts += result.parts
+    return msgspec.structs.replace(block, content=parts)
 
 
 async def _handle(turn: Turn, pager: Pager, result: ToolResult, text: str, shown: int) -> ToolResult:
