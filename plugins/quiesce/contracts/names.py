@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 __all__ = [
-    "CALL", "COMPACT", "COMPOSE", "CONTEXTUAL_SEARCH", "HAND_OFF", "MODEL_KIND", "PREFETCH", "READ_RESULT",
+    "CALL", "CALL_TOOL", "COMPACT", "COMPOSE", "CONTEXTUAL_SEARCH", "HAND_OFF", "MODEL_KIND", "PREFETCH", "READ_RESULT",
     "SAVE_PROGRAM", "SINGLE_TURN", "TOKENS_KIND", "agent_handler", "agent_of", "model_call", "model_of",
 ]  # fmt: skip
 
@@ -18,6 +18,7 @@ COMPACT = "compact"  # compacts its session
 TIMER = "timers.ring"  # waits in a session of its own for one timer
 
 # Tools
+CALL_TOOL = "call_tool"  # takes {"name": ..., "arguments": ...}, and calls a tool that a search has found
 COMPOSE = "compose"
 CONTEXTUAL_SEARCH = "contextual_search"
 LOAD_HANDLE = "handle:load"  # takes {"handle": ...}, and gives the whole value

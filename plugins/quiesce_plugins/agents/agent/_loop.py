@@ -70,6 +70,8 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
             say(reply.message)
             successor = await speaker.tools.run(calls, say)
             if successor:
+                if speaker.agent.prefetch:
+                    await learn(services.prefetcher, speaker, messages, prompt[-1])
                 speaker = await speakers.hand_to(successor)
                 say(speaker.news)
             elif speaker.agent.prefetch:

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from quiesce import InvalidInput
-from quiesce.contracts.messages import Message, Text, ToolResult
+from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
+from quiesce.contracts.names import CALL_TOOL
 from quiesce.contracts.prefetch import Read
 from quiesce.shared.read_ahead import split_reads
 from quiesce.shared.records import decode
@@ -63,6 +64,15 @@ def ahead_call(read: Read) -> Call:
     return Call(read.name, read.arguments, read.text, is_read=True, is_ahead=True)
 
 
+def _meant(call: ToolCall) -> tuple[str, dict[str, Any]]:
+    """A tool that is not in the prompt is called through another."""
+    name = call.arguments.get("name")
+    arguments = call.arguments.get("arguments") or {}
+    if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
+        return name, arguments
+    return call.name, call.arguments
+
+
 def rounds_in(messages: Sequence[Message], is_read: IsRead) -> Iterator[Round]:
     for at in range(max(len(messages) - _LATEST, 0), len(messages) - 1):
         results = [block for block in messages[at + 1].content if isinstance(block, ToolResult)]
@@ -76,7 +86,8 @@ def rounds_in(messages: Sequence[Message], is_read: IsRead) -> Iterator[Round]:
             results.remove(result)
             parts, reads = split_reads(result)
             text = "".join(part.text for part in parts if isinstance(part, Text))
-            round.asked.append(Call(call.name, call.arguments, text, is_read(call.name), has_failed=result.is_error))
+            name, arguments = _meant(call)
+            round.asked.append(Call(name, arguments, text, is_read(name), has_failed=result.is_error))
             round.ahead += map(ahead_call, reads)
         yield round
 
@@ -88,9 +99,16 @@ class Known:
         self.calls: list[Call] = []
         self.fresh: dict[bytes, Call] = {}  # the reads that no effect has followed, by their identity
 
+    def is_repeat(self, together: Sequence[Call]) -> bool:
+        """A model that asks again for what it has asked for takes all that it was given to be out of date."""
+        earlier = (self.fresh.get(call.identity) for call in together)
+        return any(call and not (call.is_ahead or call.has_failed) for call in earlier)
+
     def add(self, together: Sequence[Call]) -> None:
         """A read that ran beside an effect may have come before it."""
         self.calls += together
+        if self.is_repeat(together):
+            self.fresh.clear()
         if all(call.is_read for call in together):
             self.fresh.update((call.identity, call) for call in together)
         else:

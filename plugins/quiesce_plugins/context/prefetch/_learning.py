@@ -68,6 +68,8 @@ class _Trials:
         self._called_for = defaultdict[bytes, dict[Rule, int]](dict)  # by read, since the last effect, and when
 
     def count(self, round: Round, lesson: Evidence) -> None:
+        if self._known.is_repeat(round.asked):
+            self._called_for.clear()
         for call in round.asked:
             self._count_asked(call, round, lesson)
         if not all(call.is_read for call in round.asked):

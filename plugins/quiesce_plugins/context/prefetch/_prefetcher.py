@@ -23,10 +23,11 @@ from quiesce.shared.schemas import fields_of
 from quiesce.shared.transcripts import BYTES_A_TOKEN
 
 from ._choosing import Choice, Chooser, Situation
+from ._evidence import Evidence
 from ._forecast import forecast
 from ._learning import lesson_of
 from ._report import report
-from ._rules import Rule
+from ._rules import ANY_EFFECT, Rule
 from ._store import Learnt, Store
 
 _HELD_OUT = 32  # one turn in so many reads nothing ahead, since only that shows whether a rule still pays
@@ -63,6 +64,7 @@ class LearningPrefetcher:
         async def run(turn: Turn, _: Any) -> None:
             learnt = await self._store.of(turn.context[AGENT])
             lesson = lesson_of(learnt.evidence, messages, start, partial(_is_read, offers), public)
+            _keep_shared_names(lesson, learnt.evidence, offers, is_scoped=turn.scope is not None)
             self._publish_shared(learnt, [*lesson.rules], turn.scope)
             for rule in lesson.rules:
                 if turn.scope is not None and rule not in learnt.evidence.rules and not _is_declared(rule, offers):
@@ -149,14 +151,23 @@ async def _read_all(turn: Turn, offers: Mapping[str, Offer], choices: list[Choic
     return reads
 
 
-def _is_declared(rule: Rule, offers: Mapping[str, Offer]) -> bool:
-    """Whether each name in it is in a tool's schema, and so is nobody's data."""
-    arguments = {each.argument for each in rule.sources} | {each.argument for each in rule.constants}
-    if not arguments.issubset(fields_of(offers[rule.read].tool.input_schema)):
-        return False
-    for source in rule.sources:
-        if source.tool not in offers:
+def _keep_shared_names(lesson: Evidence, known: Evidence, offers: Mapping[str, Offer], *, is_scoped: bool) -> None:
+    """The name of a scope's own tool may be its data. So may one that its model made up, of a tool or an argument."""
+    shared = {ANY_EFFECT, *(name for name, offer in offers.items() if "scope" not in offer.tool.meta)}
+
+    def is_shared(rule: Rule) -> bool:
+        if not shared.issuperset([rule.after, rule.read, *(each.tool for each in rule.sources)]):
             return False
+        arguments = {each.argument for each in rule.sources} | {each.argument for each in rule.constants}
+        return not is_scoped or arguments.issubset(fields_of(offers[rule.read].tool.input_schema))
+
+    lesson.tools = {name: use for name, use in lesson.tools.items() if name in shared}
+    lesson.rules = {rule: tally for rule, tally in lesson.rules.items() if rule in known.rules or is_shared(rule)}
+
+
+def _is_declared(rule: Rule, offers: Mapping[str, Offer]) -> bool:
+    """Whether each key in its paths is in a tool's schema, and so is nobody's data."""
+    for source in rule.sources:
         tool = offers[source.tool].tool
         declared = {None, *fields_of(tool.output_schema if source.side == "result" else tool.input_schema)}
         if not declared.issuperset(source.path):
