@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from quiesce import InvalidInput, TurnRecord
+from quiesce import InvalidInput, TurnRecord, convert
 from quiesce.contracts.messages import Image, Message, Text
-from quiesce.contracts.names import agent_of, is_program
+from quiesce.contracts.names import CALL_TOOL, agent_of, is_program
+from quiesce.contracts.prefetch import READ_AHEAD, Read
+from quiesce.shared.conversation import logged_message
 from quiesce.shared.transcripts import Performed, Transcript, exchanges, messages_of, performed
 
-from ._tools import CALL_TOOL, MEANS
+from ._tools import MEANS
 
 
 def from_transcript(transcript: Transcript) -> dict[str, Any]:
@@ -29,7 +31,28 @@ def from_session(name: str, history: Sequence[TurnRecord], offered: Sequence[str
         called = [tally.name for tally in turn.calls if is_program(tally.caller) for _ in range(tally.count)]
         return [name for name in called if name in offered and name not in MEANS]
 
-    return _case(head, [(messages_of(turn), in_programs(turn)) for turn in turns])
+    case = _case(head, [(messages_of(turn), in_programs(turn)) for turn in turns])
+    results = [_result(call) for turn in turns for call in _with_reads(turn) if call.is_answered]
+    return (case | {"results": results}) if results else case
+
+
+def _with_reads(turn: TurnRecord) -> list[Performed]:
+    """A case reads nothing ahead, so its model may ask for what this one was given unasked."""
+    messages: list[Message] = []
+    reads: list[Performed] = []
+    for entry in turn.log:
+        message = logged_message(entry)
+        if message:
+            messages.append(message)
+        elif entry.kind == READ_AHEAD:
+            given = convert(entry.data, list[Read])
+            reads += [Performed(len(messages) - 1, each.name, each.arguments, each.text, False) for each in given]
+    return sorted([*_own_calls(messages), *reads], key=lambda call: call.at)
+
+
+def _result(call: Performed) -> dict[str, Any]:
+    outcome = {"error": call.text} if call.failed else {"result": call.value}
+    return {"name": call.name, "arguments": call.arguments} | outcome
 
 
 def _case(head: dict[str, Any], turns: list[tuple[list[Message], list[str]]]) -> dict[str, Any]:
@@ -41,12 +64,7 @@ def _case(head: dict[str, Any], turns: list[tuple[list[Message], list[str]]]) ->
     made = [call for call in calls if not (call.failed and call.is_answered)]
     expected: list[Any] = [{"name": call.name, "arguments": call.arguments} for call in made]
     expected += [name for _, names in turns for name in names]
-    results = [
-        {"name": call.name, "arguments": call.arguments}
-        | ({"error": call.text} if call.failed else {"result": call.value})
-        for call in calls
-        if call.is_answered
-    ]
+    results = [_result(call) for call in calls if call.is_answered]
     turns_or_input = [each if isinstance(each, str) else {"input": each} for each in inputs]
     case = head | ({"input": inputs[0]} if len(inputs) == 1 else {"turns": turns_or_input})
     case |= {"calls": expected, "extra": "reads", "results": results or None}

@@ -9,6 +9,7 @@ from typing import Any
 from quiesce import Call, CallError, Denied, InvalidInput, Tool, Turn, hookimpl
 from quiesce.contracts.control import Question, Verdict
 from quiesce.contracts.evaluation import Made
+from quiesce.contracts.names import PREFETCH
 from quiesce.shared.placeholders import placeholder
 
 from ._cases import Case, Wanted
@@ -80,6 +81,8 @@ class Stage:
     def plugin(self) -> Any:
         @hookimpl(tryfirst=True)
         def before_call(call: Call) -> None:
+            if call.name == PREFETCH:  # or a case's verdict would depend on the cases before it
+                raise Denied("an evaluation reads nothing ahead")
             if self.scene:
                 self.scene.enter(call)
 
