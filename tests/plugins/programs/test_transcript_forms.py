@@ -14,6 +14,7 @@ RECORDED = ROOT.parent / "shared/data/recorded/tau2"
 ASKED = {"role": "user", "content": "Where is A7?"}
 ARGUMENTS = {"id": "A7"}
 IDS = {"toolCallId": "c", "toolName": "order"}
+USE = {"type": "tool_use", "id": "c", "name": "order", "input": ARGUMENTS}
 
 
 def in_a_page(part):
@@ -34,8 +35,24 @@ READ = {
         {"role": "assistant", "tool_calls": [{"id": "c", "name": "order", "args": ARGUMENTS}]},
         {"role": "tool", "tool_call_id": "c", "content": "sent"},
     ],
+    "a result with no id": [
+        {"role": "assistant", "tool_calls": [{"id": "c", "name": "order", "parameters": ARGUMENTS}]},
+        {"role": "tool", "name": "order", "content": "sent"},
+    ],
+    "a call that is kept twice": [
+        {"role": "assistant", "content": [USE], "tool_calls": [{"id": "c", "name": "order", "args": ARGUMENTS}]},
+        {"role": "tool", "tool_call_id": "c", "content": "sent"},
+    ],
+    "a reply in two messages": [
+        {"role": "assistant", "content": [USE]},
+        {"role": "assistant", "content": "One moment."},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "sent"}]},
+    ],
 }
 REFUSED = {
+    "<tool_call>": {"role": "assistant", "content": '<tool_call>\n{"name": "order"}\n</tool_call>'},
+    "tool_use": {"role": "assistant", "content": USE},
+    "tool_invocations": {"role": "assistant", "parts": [{"type": "text", "text": "Sent."}], "tool_invocations": [IDS]},
     "toolUse": {"role": "assistant", "content": [{"toolUse": {"name": "order", "input": ARGUMENTS}}]},
     "functionCall": {"role": "assistant", "parts": [{"functionCall": {"name": "order", "args": ARGUMENTS}}]},
     "toolCalls": {"role": "assistant", "toolCalls": [{"function": {"name": "order"}}]},
@@ -61,6 +78,23 @@ def test_a_call_is_read(form, tmp_path):
 def test_a_call_in_another_form_is_refused_by_name(form, tmp_path):
     with pytest.raises(InvalidInput, match=f'talk.jsonl, line 1: message 2: it has a call as "{form}"'):
         read(tmp_path, REFUSED[form])
+
+
+def test_a_reply_beside_the_messages_is_read_or_refused(tmp_path):
+    reply = {"role": "assistant", "content": [USE]}
+    path = tmp_path / "talk.jsonl"
+    path.write_text(json.dumps({"completion": [reply], "prompt": [ASKED]}))
+    [transcript] = read_transcripts(path)
+    assert [(call.at, call.name) for call in performed(transcript.messages)] == [(1, "order")]
+    path.write_text(json.dumps({"messages": [ASKED], "choices": [{"message": reply}]}))
+    with pytest.raises(InvalidInput, match='a call under "choices"'):
+        read_transcripts(path)
+
+
+def test_an_audit_says_so_if_nothing_would_be_read_ahead(command, tmp_path):
+    talk = json.dumps([ASKED, *READ["calls with no function"]])
+    (tmp_path / "talk.jsonl").write_text(f"{talk}\n{talk}\n")
+    assert "would read nothing ahead" in command("audit", tmp_path / "talk.jsonl", "--reads", "order").stdout
 
 
 def test_a_providers_own_tools_are_no_calls(tmp_path):

@@ -1,5 +1,6 @@
 """Files of conversations from elsewhere."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from quiesce.contracts.transcripts import Transcript
 from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 from ..records import read_records, refuse_lines
-from ._forms import add_message, instructions_in, is_message
+from ._forms import add_message, has_calls, instructions_in, is_message
 
 _FORMS = "a list of messages in OpenAI's, Anthropic's or the AI SDK's form, or an object with one under \"messages\""
 BYTES_A_TOKEN = 4  # where tokens are estimated
@@ -103,14 +104,30 @@ def _bill_of(raw: Any) -> dict[str, float]:
     return amounts
 
 
+def _messages_in(value: Any) -> Iterator[Any]:
+    if is_message(value):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _messages_in(inner)
+
+
+def _refuse_a_reply_in(fields: dict[str, Any]) -> None:
+    """A log of requests keeps each reply beside the messages, and so its calls would be passed over."""
+    for key, value in fields.items():
+        if has_calls([*_messages_in(value)]):
+            raise InvalidInput(f'it has a call under "{key:.60}", outside its messages: add that reply to them')
+
+
 def _transcript(name: str, record: Any) -> Transcript:
     fields = dict(record) if isinstance(record, dict) else {"messages": record}
     lists = [key for key, value in fields.items() if isinstance(value, list) and value and is_message(value[0])]
     if not lists:
         raise InvalidInput(f"it is no conversation: give {_FORMS}")
     items = fields.pop("messages" if "messages" in lists else lists[0])
-    if "input" in lists and "output" in lists and "messages" not in lists:  # a request, and its response
-        items = items + fields.pop("output", [])
+    for request, response in (("input", "output"), ("prompt", "completion")):
+        if request in lists and response in lists and "messages" not in lists:
+            items = fields.pop(request, items) + fields.pop(response, items)
     opening = [{"role": "system", "content": fields.pop(key)} for key in ("system", "instructions") if key in fields]
     messages = list[Message]()
     instructions = list[str]()
@@ -130,4 +147,6 @@ def _transcript(name: str, record: Any) -> Transcript:
             add_message(messages, raw)
         except InvalidInput as error:
             raise InvalidInput(f"message {number}: {error}" if number > 0 else f"its instructions: {error}") from None
+    if not messages or messages[-1].role == "user":
+        _refuse_a_reply_in(fields)
     return Transcript(name, messages, "\n\n".join(instructions), fields, unrecorded=max(unrecorded, 0), bills=bills)

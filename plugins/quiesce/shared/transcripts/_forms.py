@@ -20,6 +20,7 @@ _FAILURE = re.compile(
 _MEDIA = "image", "image_url", "input_image", "document", "file", "input_file"
 _CALL_KEY = re.compile(r"tool_?(calls?|use|invocations?|results?)|function_?(call|response)", re.I)
 _CALL_TYPE = re.compile(r"tool|_call", re.I)
+_CALL_IN_TEXT = re.compile(r"(<tool_calls?>|<function_?calls?>|\[TOOL_CALLS\])\s*[{\[<]")  # as chat templates write it
 # The provider runs these within one reply, so they are no calls of the agent's.
 _PROVIDERS_OWN = re.compile(
     r"\w+_search_call|(code_interpreter|image_generation)_call|mcp_\w+|server_tool_use|\w+_tool_result"
@@ -36,6 +37,8 @@ class _Call(msgspec.Struct):
     name: str = ""
     arguments: Any = None
     args: Any = None
+    parameters: Any = None
+    input: Any = None
     id: str | None = None
 
 
@@ -77,11 +80,25 @@ def instructions_in(raw: Any) -> str | None:
 
 
 def add_message(messages: list[Message], raw: Any) -> None:
-    for plain in plain_messages(raw):
+    plains = [*plain_messages(raw)]
+    if raw.get("parts") and not has_calls(plains):  # the parts stand for the whole message
+        _refuse_calls_in(raw)
+    for plain in plains:
         item = convert(plain, _Item)
+        if item.role == "assistant" and isinstance(item.content, dict):
+            _refuse_calls_in(item.content)
         if not (item.tool_calls or item.function_call or item.role in ("tool", "function") or _is_a_call(item)):
             _refuse_calls_in({key: value for key, value in plain.items() if key != "content"})
         _add(messages, item)
+
+
+def has_calls(value: Any) -> bool:
+    """In whatever form."""
+    try:
+        _refuse_calls_in(value)
+    except InvalidInput:
+        return True
+    return False
 
 
 def _is_a_call(item: _Item) -> bool:
@@ -109,7 +126,9 @@ def _refuse_calls_in(value: Any) -> None:
 def _add(messages: list[Message], item: _Item) -> None:
     if item.role == "assistant" or item.type == "function_call":
         blocks = [*_blocks(item)]
-        if item.role is None and messages and messages[-1].role == "assistant":  # a response lists its parts apart
+        _refuse_calls_in_text(blocks)
+        is_same_reply = messages and messages[-1].role == "assistant" and (item.role is None or messages[-1].calls)
+        if is_same_reply:  # a response lists its parts apart, and so do some logs
             blocks = [*messages.pop().content, *blocks]
         messages.append(Message("assistant", blocks))
     elif item.role in ("user", "tool", "function") or item.type == "function_call_output":
@@ -117,10 +136,29 @@ def _add(messages: list[Message], item: _Item) -> None:
         results: list[Block] = [block for block in blocks if isinstance(block, ToolResult)]
         if results and messages and has_results(messages[-1]):
             results = [*messages.pop().content, *results]
+        if results and item.role in ("tool", "function") and not item.tool_call_id and messages:
+            results[-1] = _with_its_id(results, messages[-1].calls, item.name)
         said: list[Block] = [block for block in blocks if not isinstance(block, ToolResult)]
         messages += [Message("user", content) for content in (results, said) if content]
     elif item.role or not item.type:
         raise InvalidInput(f'its role is {item.role!r}, and must be "system", "user", "assistant" or "tool"')
+
+
+def _refuse_calls_in_text(blocks: list[Block]) -> None:
+    reply = Message("assistant", blocks)
+    found = None if reply.calls else _CALL_IN_TEXT.search(reply.text)
+    if found:
+        raise InvalidInput(f'it has a call as "{found[1]}", which is in no form that can be read')
+
+
+def _with_its_id(results: list[Block], calls: list[ToolCall], name: str | None) -> Block:
+    """The last result names no call. It answers the first that is still open, of its tool if it names one."""
+    *earlier, last = (each for each in results if isinstance(each, ToolResult))
+    answered = {each.call_id for each in earlier}
+    waiting = [call.id for call in calls if call.id not in answered and name in (None, call.name)]
+    if not waiting or last.call_id in waiting:
+        return last
+    return msgspec.structs.replace(last, call_id=waiting[0])
 
 
 def _blocks(item: _Item) -> Iterator[Block]:
@@ -134,15 +172,20 @@ def _blocks(item: _Item) -> Iterator[Block]:
     elif item.type in _MEDIA:
         yield Image()
     else:
+        listed = {call.id for call in item.tool_calls or () if call.id}
         for part in item.content if isinstance(item.content, list) else ():
             block = _Item(text=part) if isinstance(part, str) else convert(part, _Item)
             if not _is_a_call(block):
                 _refuse_calls_in(part)
+            elif (block.call_id or block.id) in listed:  # LangChain keeps a call in both places
+                continue
             yield from _blocks(block)
         plain = "" if isinstance(item.content, list) else _text(item.content)
         yield from (Text(text) for text in (plain, item.text, item.refusal) if text)
         for call in item.tool_calls or ([_Call(item.function_call)] if item.function_call else []):
-            function = call.function or _Function(call.name, call.arguments or call.args)
+            function = call.function or _Function(
+                call.name, call.arguments or call.args or call.parameters or call.input
+            )
             yield _call(call.id, function.name, function.arguments)
 
 

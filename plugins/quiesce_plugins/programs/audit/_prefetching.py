@@ -64,7 +64,10 @@ def show_prefetching(found: Prefetching) -> None:
         show("\nThese reads are made ahead of the model. Hits, waste and savings are estimates.")
         show_table([*map(msgspec.structs.asdict, found.rules[:_SHOWN])], ["agent", *_COLUMNS])
     forecast = found.forecast
-    if forecast is None or not forecast.rules:
+    if forecast is None:
+        return
+    if not forecast.rules:
+        show(f"\nprefetch = true would read nothing ahead, if only these read: {', '.join(found.reads)}. See --reads.")
         return
     show(f"\nWith prefetch = true, after {forecast.learnt_from} conversations, {forecast.tried_on} others would take:")
     live = forecast.live
