@@ -134,7 +134,7 @@ class Attempt:
         """Check the turn's reads, and store the journal with the entry, which makes both binding."""
         if frame.is_read_only:
             raise frame.refuse_to_act()
-        if self._is_new(frame, entry):
+        if self.replay.missing_effects and self._is_new(frame, entry):
             await self.flight.until(frame, self.replay.has_caught_up)
         await self.flight.admit(frame)
         await anyio.lowlevel.checkpoint_if_cancelled()  # the flush is shielded, so this is a deadline's last chance
@@ -150,7 +150,7 @@ class Attempt:
             await self.flush_binding(batch, entry)
 
         if self._is_new(frame, entry):
-            if not self.replay.has_caught_up():
+            if self.replay.missing_effects and not self.replay.has_caught_up():
                 self.replay.check_effects(entry, frame.given)
             await self.claims.check_unacted(frame)
         self.replay.replace_undos()
