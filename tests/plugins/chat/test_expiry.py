@@ -2,11 +2,13 @@
 
 import anyio
 
-from quiesce import admin
+from quiesce import Event, Turn, admin, handler, tool
 from quiesce.chat import Conversations
+from quiesce.contracts.control import Children
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import distant
 from tests.plugins.chat.rig import Shop, say, texts
+from tests.plugins.rig import running
 
 
 async def test_a_message_that_meets_the_removal_of_its_conversation_is_listed():
@@ -53,3 +55,29 @@ async def test_an_agent_forgets_the_turns_that_have_expired_and_an_edited_one_ca
         await kernel.idle()
         assert shop.heard() == await texts(chats, limit=1, before=(await chats.messages("c"))[-1].id) == ["five"]
         assert await texts(chats) == ["five", "five!"]
+
+
+async def test_a_conversation_that_is_deleted_during_a_limited_map_leaves_nothing_running_or_stored():
+    acts = []
+
+    @tool
+    async def act(n: int) -> None:
+        acts.append(n)
+
+    @handler
+    async def item(turn: Turn, event: Event) -> None:
+        await turn.sleep(1)
+        await turn.call("act", {"n": event.data})
+
+    @handler(name="agent:mapper")
+    async def mapper(turn: Turn, children: Children) -> None:
+        await children.map(turn, "test.item", [*range(10)], limit=2)
+
+    async with running(act, item, mapper) as kernel:
+        chats = Conversations(kernel, "ann")
+        await chats.send("c", "Go", agent="mapper")
+        await anyio.sleep(1.5)
+        await chats.delete("c")
+        await anyio.sleep(30)
+        assert sorted(acts) == [0, 1]
+        assert (await kernel.sessions(), await kernel.scan()) == ([], {})

@@ -38,6 +38,8 @@ PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
     Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches,
 ]  # fmt: skip
+# These work on each other's data, and by chance alone would seldom meet.
+_PARTNERS: dict[type[Part], list[type[Part]]] = {Retention: [Talk, Families], Talk: [Retention, Families, Stopping]}
 _ON_DISK = 0.1  # of the applications that erase
 
 
@@ -48,6 +50,8 @@ def build(seed: int, kinds: list[type[Part]] | None = None) -> Application:
     for kind in (Families, Stopping):  # most other parts have something to get wrong with these
         if kind not in chosen and chance.random() < 0.4:
             chosen.append(kind)
+    for part_kind in list(chosen):
+        chosen += [each for each in _PARTNERS.get(part_kind, ()) if each not in chosen and chance.random() < 0.5]
     parts = [Jobs(), *(kind() for kind in kinds or chosen)]
     worker = {"lease": LEASE, "backoff": 0.05, "concurrency": chance.choice([4, 128, 128])}
     config: dict[str, Any] = {"worker": worker}

@@ -6,6 +6,8 @@ from contextlib import suppress
 from random import Random
 from typing import Any, NamedTuple
 
+import anyio
+
 from quiesce import Tool, Turn, TurnRecord
 from quiesce.chat import Conversations, NotFound, UserMessage
 from quiesce.contracts.messages import ToolCall
@@ -37,6 +39,7 @@ class Talk(Part):
         self._said: dict[str, _Said] = {}  # by job
         self._answered: dict[str, float] = {}  # when, by job
         self._deleted: set[str] = set()  # jobs
+        self._edited: _Said | None = None  # the next revision is of the same conversation
 
     def configure(self, config: dict[str, Any], chance: Random) -> None:
         config.setdefault("models", {}).update(self._models.sections({"default": {"price": {"input": 0, "output": 0}}}))
@@ -95,7 +98,8 @@ class Talk(Part):
         """Edit the last message, or have it answered again. Whatever is listed can be."""
         if not self._said:
             return
-        said = chance.choice(list(self._said.values()))
+        said = self._edited or chance.choice(list(self._said.values()))
+        self._edited = None
         chats = Conversations(self.story.kernel, said.job.scope)
         with suppress(NotFound):
             messages = await chats.messages(said.conversation, live=False)
@@ -105,15 +109,18 @@ class Talk(Part):
             if chance.random() < 0.5:
                 self.story.tell(f'the last message in "{said.conversation}" of {said.job.scope} is edited')
                 await chats.edit(said.conversation, asked[-1].id, f"Never mind, {chance.randrange(100)}")
+                self._edited = said
             else:
                 self.story.tell(f'the last answer in "{said.conversation}" of {said.job.scope} is made again')
                 await chats.regenerate(said.conversation, asked[-1].id)
 
-    @action(0.7)
+    @action(1.5)
     async def delete_a_conversation(self, chance: Random, target: str) -> None:
         if not self._said:
             return
-        said = chance.choice(list(self._said.values())[-3:])
+        await anyio.sleep(chance.choice([0, 0.2, 0.5]))  # by then its job may have children
+        latest = list(self._said.values())[-3:]
+        said = chance.choice([each for each in latest if each.job.id not in self.jobs.endings] or latest)
         self.story.tell(f'the conversation "{said.conversation}" of {said.job.scope} is deleted')
         self._deleted.update(job.id for job in self._of(said.job.scope, said.conversation))
         with unless_refused():

@@ -3,6 +3,8 @@
 from random import Random
 from typing import Any
 
+import anyio
+
 from quiesce import Event, Handler, Turn, admin
 
 from .._application import action
@@ -30,12 +32,17 @@ class CheckedDeploys(Part):
         change = chance.choice(_CHANGES)
         if change in old.changes:
             return
+        await self.jobs.send(self.jobs.new_job(chance))
+        await anyio.sleep(chance.choice([0, 0.1, 0.3]))
         async with story.workers_stopped():
             story.application.plugins = [Program(old.parts, old.changes | {change})]
             async with story.open_store() as driver, story.new_kernel(driver, "inspector") as kernel:
                 verdicts = {each.verdict for each in await admin.rehearse(kernel)}
             if verdicts <= {"follows"}:
                 story.tell(f'the workers stop. `deploy check` passes the change "{change}", and it is deployed')
+                for status in await story.unfinished():  # their undo calls were registered by the old code
+                    if self.jobs.unfinished_job(status.name, status.turn or "") and chance.random() < 0.5:
+                        await story.cancel(status.name, status.turn or "")
             else:
                 story.tell(f'the workers stop. `deploy check` refuses the change "{change}", and they start again')
                 story.application.plugins = [old]

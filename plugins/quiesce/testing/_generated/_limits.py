@@ -9,6 +9,7 @@ import anyio
 
 from quiesce import Kernel, Tool, Turn, TurnRecord
 
+from .._application import action
 from ._jobs import Doing, Part, Program, operation
 
 _LOOK = 0.25
@@ -35,13 +36,17 @@ class Limits(Part):
         if chance.random() < 0.3:
             limits.append({"name": "rate", "tool": "act_again", "rate": 5, "per": 2})
         config["limits"] = limits
+        self._digest_effect: Any = chance.choice(["none", "once"])  # a "once" call keeps its permit while it waits
 
     def mounts(self, program: Program) -> list[Any]:
         async def digest(turn: Turn, args: Mapping[str, Any]) -> None:
             await anyio.sleep(0.02)
             await turn.call("mail_send", args)
 
-        return [Tool("mail_send", self._send, effect="idempotent"), Tool("mail_digest", digest, effect="none")]
+        return [
+            Tool("mail_send", self._send, effect="idempotent"),
+            Tool("mail_digest", digest, effect=self._digest_effect),
+        ]
 
     async def _send(self, turn: Turn, args: Mapping[str, Any]) -> None:
         running = "mail_send", turn.mounts.services(Kernel)["Kernel"]
@@ -66,6 +71,14 @@ class Limits(Part):
         number = await doing.turn.state.get("mails", 0)
         await doing.turn.call("mail_send", {**doing.args, "number": number})
         doing.turn.state.add("mails")
+
+    @action(0.7)
+    async def rush(self, chance: Random, target: str) -> None:
+        """More calls than any limit admits, and time for their queue to move."""
+        name = chance.choice(["mail", "numbered_mail"])
+        for _ in range(8):
+            await self.jobs.send(self.jobs.new_job(chance, [name]))
+        await self.story.rest()
 
     def turn_ended(self, session: str, record: TurnRecord) -> None:
         if record.status != "committed":

@@ -56,6 +56,8 @@ class Rows(Part):
         # With few keys and values, writers meet and rows are put back as they were. With many, pages are long.
         few = chance.choice([2, 3, len(_TEXTS)])
         self._keys = chance.sample(_TEXTS, few)
+        if chance.random() < 0.3:  # beside a long key, pages by key come from a scan
+            self._keys = [text for text in _TEXTS if len(text) < len(_LONG)]
         self._values = {field: chance.sample(values, min(few, len(values))) for field, values in _VALUES.items()}
 
     def _open(self, doing: Doing) -> Store[Row]:
@@ -101,6 +103,10 @@ class Rows(Part):
                 if not _is_in_order(paged, wanted, field, descending):
                     how = f"pages by {field}{', descending,' * descending} give {len(paged)} of {len(wanted)} rows"
                     return {"wrong": ["pages", f"{how}, or give them out of order"]}
+        for descending in (False, True):
+            paged = await _pages(store, [], None, descending, chance.randint(1, 3), len(rows))
+            if [key for key, _ in paged] != sorted(rows, reverse=descending):
+                return {"wrong": ["pages", f"pages by key give {len(paged)} of {len(rows)} rows, or out of order"]}
         with suppress(InvalidInput):  # a limit may be refused, but clearly
             if await store.query(limit=chance.choice([2**31, 2**63 - 1, 2**63])) != rows:
                 return {"wrong": ["queries", "a query with a vast limit does not give every row"]}
@@ -131,7 +137,7 @@ def _meets(row: Row, condition: Filter) -> bool:
 
 
 async def _pages(
-    store: Store[Row], where: list[Filter], field: str, descending: bool, size: int, most: int
+    store: Store[Row], where: list[Filter], field: str | None, descending: bool, size: int, most: int
 ) -> list[tuple[str, Row]]:
     found: list[tuple[str, Row]] = []
     while len(found) <= most:

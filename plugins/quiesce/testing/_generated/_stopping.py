@@ -38,6 +38,7 @@ class Stopping(Part):
     def __init__(self) -> None:
         self._stopped: dict[str, _Stop] = {}  # by job
         self._deleted: list[Job] = []
+        self._ended_in: dict[str, str] = {}  # sessions, by job
 
     async def _choose(self, chance: Random) -> tuple[admin.SessionStatus, Job] | None:
         if chance.random() < 0.4:  # by then turns have acted, and have children
@@ -76,6 +77,8 @@ class Stopping(Part):
 
     def turn_ended(self, session: str, record: TurnRecord) -> None:
         job = self.jobs.job_of(record.id, record.event)
+        if job:
+            self._ended_in[job.id] = session
         if job and record.status == "cancelled":
             self._note_stop(job, "cancelled")
 
@@ -100,3 +103,6 @@ class Stopping(Part):
         for label, job in self.jobs.to_undo.items():
             if job.id in deleted and self.jobs.lacks_its_undo(label, job):
                 self.story.fail("undone after a deletion", f"{job} was deleted, and {label} was not undone")
+        for id, session in self._ended_in.items():
+            if any(id.startswith(f"{each}.") for each in deleted) and await self.story.kernel.history(session):
+                self.story.fail("deleted", f'session "{session}", of job {id}, has outlasted the deletion of its root')
