@@ -83,12 +83,21 @@ class Events(Feature):
 
     @action(7)
     async def emit(self, chance: Random, target: str) -> None:
-        number = int(target or chance.randrange(len(self._events))) % len(self._events)
+        number = int(target or self._draw(chance)) % len(self._events)
         event = msgspec.structs.replace(self._events[number], id=f"event-{len(self.sent) + 1}")
         self.sent.append(event)
         headers = f", with the headers {brief(event.headers)}" if event.headers else ""
         self.story.tell(f"{event.id} arrives: {event.subject} {brief(event.data)}{headers}")
         await self._send(event)
+
+    def _draw(self, chance: Random) -> int:
+        """Each subject is as likely as another, however many events it has."""
+        numbers: dict[str, list[int]] = {}
+        for number, event in enumerate(self._events):
+            numbers.setdefault(event.subject, []).append(number)
+        if len(numbers) == 1:
+            return chance.randrange(len(self._events))
+        return chance.choice(chance.choice(list(numbers.values())))
 
     @action(0.5)
     async def emit_again(self, chance: Random, target: str) -> None:

@@ -143,6 +143,15 @@ def test_a_tool_whose_slip_only_a_model_hears_of_is_reported():
         check_plugin(plugin(price), config=config, examples=20)
 
 
+def test_a_subject_with_one_event_is_not_crowded_out_by_another_with_many():
+    @on("*")
+    async def work(): ...
+
+    events = [*(Event("common", number) for number in range(100)), Event("rare")]
+    twice = {"twice": lambda world: [event.subject for event in world.events].count("rare") > 1}
+    assert check_plugin(plugin(work), events, config=only(), sometimes=twice, examples=10).turns
+
+
 class Bank:
     def __init__(self):
         self.paid = 0
