@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from random import Random
@@ -47,7 +48,7 @@ class Mishaps(Feature):
         self._makers = fakes
         self._armed: list[_Armed] = []
         self._calls = Counter[str]()
-        self._wrapped: list[tuple[Any, str]] = []
+        self._undo = ExitStack()  # of what has been done to the fakes
         self._has_hung = False
         self._unannounced: list[str] = []  # plain methods that have acted, perhaps on a thread
 
@@ -59,8 +60,7 @@ class Mishaps(Feature):
         return self.fakes
 
     def close(self) -> None:
-        for fake, name in self._wrapped:
-            delattr(fake, name)
+        self._undo.close()
 
     def excuses(self, session: str | None, error: str) -> bool:
         has_timed_out = "took longer than" in error or "passed its deadline" in error
@@ -136,13 +136,21 @@ class Mishaps(Feature):
 
     def _wrap_methods(self, contract: type, fake: Any) -> None:
         """Those that the contract names. They are set on the fake itself, so that it keeps its type."""
-        if not hasattr(fake, "__dict__"):
-            return
+        wrappers: dict[str, Any] = {}
         for name, _ in inspect.getmembers_static(contract, inspect.isfunction):
             is_inherited = getattr(contract, name).__module__.partition(".")[0] == "collections"
-            if not name.startswith("_") and not is_inherited and hasattr(fake, name) and name not in vars(fake):
-                vars(fake)[name] = self._wrapper(f"{contract.__name__}.{name}", getattr(fake, name))
-                self._wrapped.append((fake, name))
+            is_wrapped = name in getattr(fake, "__dict__", ())
+            if not name.startswith("_") and not is_inherited and hasattr(fake, name) and not is_wrapped:
+                wrappers[name] = _Wrapper(self._wrapper(f"{contract.__name__}.{name}", getattr(fake, name)))
+        if hasattr(fake, "__dict__"):
+            vars(fake).update(wrappers)
+            self._undo.callback(_remove, vars(fake), [*wrappers])
+        elif wrappers:  # it has slots, so it becomes an instance of a subclass
+            kind = type(fake)
+            members = {name: staticmethod(wrapper) for name, wrapper in wrappers.items()}
+            with suppress(TypeError):  # a type that is written in C may refuse
+                object.__setattr__(fake, "__class__", type(kind.__name__, (kind,), {"__slots__": (), **members}))
+                self._undo.callback(object.__setattr__, fake, "__class__", kind)
 
     def _wrapper(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -168,6 +176,18 @@ class Mishaps(Feature):
         if inspect.iscoroutinefunction(method):
             return awaited
         return plain
+
+
+class _Wrapper(functools.partial[Any]):
+    """Shows the attributes of the method that it stands for, such as a mock's `call_count`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self.func)["__wrapped__"], name)
+
+
+def _remove(attributes: dict[str, Any], names: list[str]) -> None:
+    for name in names:
+        attributes.pop(name, None)
 
 
 class _Acting:

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
-from .. import Config, Event, Kernel, TurnRecord
+from .. import Config, Event, InvalidInput, Kernel, TurnRecord
 from .._kernel import core_of
 from .._loader import _source
 from .._values._config import kernel_keys
+from .._values._errors import locate
 from ..admin import SessionStatus, SessionWait
 from ._application import Feature, action
 from ._calls import Calls
@@ -53,6 +54,11 @@ class World:
         """A fake. It outlives every crash."""
         mishaps = self._story.feature(Mishaps)
         assert mishaps
+        if contract not in mishaps.fakes:
+            known = ", ".join(each.__name__ for each in mishaps.fakes) or "none"
+            raise InvalidInput(
+                f"there is no fake of {contract!r}. Name a fake by its key in `fakes`, which has: {known}"
+            )
         fake: T = mishaps.fakes[contract]
         return fake
 
@@ -253,6 +259,12 @@ class Expectations(Feature):
         except AssertionError as error:
             failed = traceback.extract_tb(error.__traceback__)[-1]
             self.story.fail(f"the invariant breaks at line {failed.lineno}", str(error) or failed.line or "")
+        except InvalidInput:
+            raise
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "Failed":  # which `pytest.fail` raises
+                raise
+            self.story.fail(f"the invariant raises {type(error).__name__}", locate(error))
         for name, happens in self._sometimes.items():
             if ("sometimes", name) not in self.story.outcome.reached and await self._ask(happens):
                 self.story.reach("sometimes", name)

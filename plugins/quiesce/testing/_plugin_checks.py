@@ -1,13 +1,15 @@
 """`check_plugin`."""
 
+import asyncio
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from quiesce import Config, Event
+from quiesce import Config, Event, InvalidInput
 from quiesce.contracts.model import Request
 
 from ._outsiders import World
@@ -48,6 +50,7 @@ def check_plugin(
     It warns with `Unreached` of what no story reached, and of tools that raised a `KeyError` or its like.
     """
     __tracebackhide__ = True
+    _check_arguments(fakes or {}, sometimes or {}, answers or {})
     loaded, plugins = _version(plugin, config)
     project = Project(
         config=loaded,
@@ -75,6 +78,20 @@ def check_plugin(
     return report
 
 
+def _check_arguments(fakes: Any, sometimes: Any, answers: Any) -> None:
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise InvalidInput("check_plugin runs an event loop of its own: call it from a plain `def` test")
+    for name, given, example in (
+        ("fakes", fakes, "{Payments: FakePayments}, with what makes a new fake for each story"),
+        ("sometimes", sometimes, '{"a refund is made": lambda world: ...}'),
+    ):
+        if not (isinstance(given, Mapping) and all(map(callable, given.values()))):
+            raise InvalidInput(f"{name} must be like {example}")
+    if not (isinstance(answers, Mapping) and all(isinstance(each, list | tuple) and each for each in answers.values())):
+        raise InvalidInput('answers must be like {"signed/*": [True, False]}, with a list of values for each pattern')
+
+
 def _texts(given: Collection[str]) -> Collection[str]:
     """A bare text would count as its letters, and allow nearly anything."""
     return [given] if isinstance(given, str) else given
@@ -94,8 +111,16 @@ def _version(plugin: Any, config: Config | Mapping[str, Any] | None) -> tuple[Co
 
 
 def _listed(events: Any) -> Sequence[Event] | None:
-    if events is None or isinstance(events, Sequence):
-        return events
+    if events is None:
+        return None
+    if isinstance(events, Event):
+        return [events]
+    if isinstance(events, Iterable):
+        listed = list(events)
+        for each in listed:
+            if not isinstance(each, Event):
+                raise InvalidInput(f"events must be like [Event(subject, data)], and one is {each!r:.80}")
+        return listed
     from hypothesis import HealthCheck, Phase, given, settings
 
     drawn = []

@@ -7,6 +7,7 @@ import socket
 import time
 from random import Random
 from typing import Annotated, Literal
+from unittest.mock import AsyncMock
 
 import anyio
 import msgspec
@@ -158,6 +159,61 @@ class Bank:
 
     async def pay(self):
         self.paid += 1
+
+
+class BankWithSlots:
+    __slots__ = ("paid",)
+    __init__ = Bank.__init__
+    pay = Bank.pay
+
+
+def paying():
+    @tool(effect="idempotent")
+    async def pay(bank: Bank):
+        await bank.pay()
+
+    @on("go")
+    async def work(turn: Turn):
+        await turn.call("pay")
+
+    return plugin(pay, work)
+
+
+@pytest.mark.parametrize("fake", [BankWithSlots, AsyncMock])
+def test_a_mock_and_a_fake_with_slots_are_made_to_fail_too(fake, monkeypatch):
+    def is_paid_once(world):
+        paid = world[Bank].pay.await_count if fake is AsyncMock else world[Bank].paid
+        return paid <= len(world.events)
+
+    monkeypatch.setattr("quiesce.testing._trouble.Crashes.actions", lambda self: {})
+    with pytest.raises(Violation, match=r"Bank\.pay acts, and then"):
+        check_plugin(paying(), GO, is_paid_once, fakes={Bank: fake}, config=only())
+
+
+@pytest.mark.parametrize(("wrong", "name"), [(lambda: {}["x"], "KeyError"), (lambda: pytest.fail("no"), "Failed")])
+def test_whatever_an_invariant_raises_comes_with_its_story(wrong, name):
+    with pytest.raises(Violation, match=f"(?s)^the invariant raises {name}.*event-1 arrives"):
+        check_plugin(paying(), GO, lambda world: world.turns and wrong(), fakes={Bank: Bank}, config=only())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"fakes": {Bank: Bank()}}, "fakes must be like"),
+        ({"sometimes": [bool]}, "sometimes must be like"),
+        ({"answers": {"signed": True}}, "answers must be like"),
+        ({"events": [("go", {})]}, "events must be like"),
+        ({"invariant": lambda world: world[BankWithSlots]}, "no fake of .*BankWithSlots.* which has: Bank"),
+    ],
+)
+def test_a_wrong_argument_is_named(arguments, error):
+    with pytest.raises(InvalidInput, match=error):
+        check_plugin(paying(), **{"events": GO, "fakes": {Bank: Bank}, **arguments}, config=only())
+
+
+async def test_it_says_that_it_cannot_run_in_an_async_test():
+    with pytest.raises(InvalidInput, match="plain `def`"):
+        check_plugin(paying(), GO)
 
 
 def test_a_cancel_is_aimed_at_the_moment_when_a_plain_method_has_acted():
