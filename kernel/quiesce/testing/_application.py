@@ -86,3 +86,4 @@ class Application:
     lag: float = 0.0  # seconds that a commit takes
     on_disk: bool = False  # the ledger is a SQLite file, in a temporary folder
     writable: Sequence[Path] | None = ()  # folders. With None the code is our own, and is not sealed in.
+    is_finite: bool = False  # no timer of it sets itself again, so its story goes on until the last has rung

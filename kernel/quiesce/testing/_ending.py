@@ -76,7 +76,7 @@ class _Ending:
 
     def _is_over(self, unfinished: list[SessionStatus]) -> bool:
         """A reminder that sets itself again leaves a new turn after each leap, and is not stuck."""
-        if self._leaps < _ALL_LEAPS:
+        if self._leaps < _ALL_LEAPS or self._story.application.is_finite:
             return not unfinished
         return all(
             (status.time or 0) >= self._last_leap and [wait.kind for wait in status.waits] == ["time"]

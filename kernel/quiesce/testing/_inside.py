@@ -38,12 +38,12 @@ async def places_holding(kernel: Kernel, word: bytes) -> tuple[list[str], list[s
 
 
 async def order_of_service(kernel: Kernel, handlers: Sequence[str]) -> list[str]:
-    """The sessions that are due, in the order in which a worker with one slot would take them. They stay leased."""
-    ledger = core_of(kernel).runtime.ledger
-    order = []
-    while leases := await ledger.take(["", *handlers], 1, 3600):
-        order.append(leases[0].session)
-    return order
+    """The sessions that are due, in the order in which a worker would take them. They stay leased.
+
+    It has so many slots that no scope reaches its share, which would hold that scope's sessions back.
+    """
+    leases = await core_of(kernel).runtime.ledger.take(["", *handlers], 100_000, 3600)
+    return [lease.session for lease in leases]
 
 
 async def commit_as_an_app(kernel: Kernel, posted: Mapping[int, bytes], *, gives_notice: bool) -> None:

@@ -9,7 +9,7 @@ from quiesce import Turn
 from quiesce._edge import _commit
 from quiesce._storage import _outbox, _session
 from quiesce._triggers import _intake
-from quiesce.admin import _backup, _erasure, _rehearsal, _sessions
+from quiesce.admin import _backup, _erasure, _expiry, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.testing import _generated
 from quiesce.testing._generated import PARTS, generated_applications
@@ -89,6 +89,15 @@ async def remove_whatever_is_old(real, self, status, before, **options):
     return {}
 
 
+async def need_nothing(real, runtime, session):
+    return False
+
+
+async def keep_the_children(real, kernel, session, undo):
+    family = await real(kernel, session, undo)
+    return _sessions.Family(family.unfinished, [session])
+
+
 async def keep_the_repeats(real, runtime, arrivals):
     return arrivals
 
@@ -156,6 +165,7 @@ PLANTED = {
         "Stopping",
         [(_sessions, "_stop_family", delete_without_undoing)],
     ),
+    "a deletion keeps children": ("deleted", "Stopping Families", [(_sessions, "_stop_family", keep_the_children)]),
     "a cancel leaves a parent waiting": (
         "a session can never finish",
         "Stopping Families",
@@ -171,6 +181,7 @@ PLANTED = {
         "CheckedDeploys",
         [(_rehearsal, "_judge", pass_everything)],
     ),
+    "retention cuts the way to a job": ("retained", "Retention Families", [(_expiry, "is_needed", need_nothing)]),
     "retention removes a live session": (
         "retained",
         "Retention",

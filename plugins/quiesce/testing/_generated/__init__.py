@@ -76,6 +76,7 @@ def build(seed: int, kinds: list[type[Part]] | None = None) -> Application:
         lag=chance.choice([0, 0, 0.002]),
         on_disk=any(isinstance(part, Erasure) for part in parts) and chance.random() < _ON_DISK,
         writable=None,
+        is_finite=True,
     )
 
 

@@ -37,7 +37,7 @@ class Talk(Part):
         self._models = Models(self._answer, Samples())
         self.helpers = [self._models]
         self._said: dict[str, _Said] = {}  # by job
-        self._answered: dict[str, float] = {}  # when, by job
+        self._answered: dict[str, tuple[str, float]] = {}  # in which session and when, by job
         self._deleted: set[str] = set()  # jobs
         self._edited: _Said | None = None  # the next revision is of the same conversation
 
@@ -123,22 +123,26 @@ class Talk(Part):
         said = chance.choice([each for each in latest if each.job.id not in self.jobs.endings] or latest)
         self.story.tell(f'the conversation "{said.conversation}" of {said.job.scope} is deleted')
         self._deleted.update(job.id for job in self._of(said.job.scope, said.conversation))
+        unfinished = [job for job in self._of(said.job.scope, said.conversation) if job.id not in self.jobs.endings]
         with unless_refused():
             await Conversations(self.story.kernel, said.job.scope).delete(said.conversation)
             stopping = self.story.feature(Stopping)
-            for job in self._of(said.job.scope, said.conversation):
+            for job in unfinished:
                 if stopping:
                     stopping.note_deleted(job)
 
     def turn_ended(self, session: str, record: TurnRecord) -> None:
         job = self.jobs.by_turn.get(record.id)
         if job and record.status == "committed":
-            self._answered[job.id] = record.time
+            self._answered[job.id] = session, record.time
 
     async def check(self) -> None:
         answered = self._answered
         self._answered = {}
-        for id, time in answered.items():
+        stopping = self.story.feature(Stopping)
+        for id, (session, time) in answered.items():
+            if stopping and session in stopping.deleted_sessions:
+                continue
             said = self._said[id]
             is_gone = id in self._deleted or self.jobs.is_erased(said.job) or self.story.audit.removed
             if is_gone or self.story.kernel.clock() > time + _FRESH:

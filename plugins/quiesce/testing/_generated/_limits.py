@@ -15,6 +15,7 @@ from ._jobs import Doing, Part, Program, operation
 _LOOK = 0.25
 _TO_HAND_ON = 1.0  # seconds, for a permit that is free
 _TO_TAKE_BACK = 30.0  # from a worker that died, or from a turn that was called and has ended
+_DEADLOCKED = 120.0
 _BUDGET = 3
 
 
@@ -91,6 +92,7 @@ class Limits(Part):
         """Every limit on mail has room whenever no mail is being sent, so a turn that one holds must soon go on."""
         story = self.story
         idle = 0.0
+        stuck = 0.0  # this counts busy time too, since a call that waits in place keeps its worker busy
         removed = 0
         while True:
             starts = self._starts
@@ -100,8 +102,14 @@ class Limits(Part):
                 removed = len(story.audit.removed)
                 self._last_stop = story.time_awake
             idle += _LOOK
-            if not held or self._running or starts != self._starts or story.is_busy:
+            stuck += _LOOK
+            if not held or self._running or starts != self._starts:
                 idle = 0
+                stuck = 0
+            if story.is_busy:
+                idle = 0
+            if stuck > _DEADLOCKED:
+                story.fail("permits", f'session "{held[0]}" has been held for {stuck:g} s, and no mail has been sent')
             is_calm = self.is_calm and story.time_awake > self._last_stop + _TO_TAKE_BACK
             if idle > (_TO_HAND_ON if is_calm else _TO_TAKE_BACK):
                 story.fail("permits", f'session "{held[0]}" has been held for {idle:g} s, with no permit in use')

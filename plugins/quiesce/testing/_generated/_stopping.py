@@ -36,6 +36,7 @@ class Stopping(Part):
     """That no parent is left waiting needs no check of its own, since every turn of a story must end."""
 
     def __init__(self) -> None:
+        self.deleted_sessions: set[str] = set()
         self._stopped: dict[str, _Stop] = {}  # by job
         self._deleted: list[Job] = []
         self._ended_in: dict[str, str] = {}  # sessions, by job
@@ -66,12 +67,15 @@ class Stopping(Part):
         if chosen:
             status, job = chosen
             self.story.tell(f'session "{status.name}" is deleted')
+            self.deleted_sessions.add(status.name)
             with unless_refused():
                 await admin.delete_session(self.story.kernel, status.name)
                 self.note_deleted(job)
 
     def note_deleted(self, job: Job) -> None:
-        if job.id not in self.jobs.endings:  # or it ended first, and its background jobs may go on
+        """For a job that had not ended when the deletion began. If it has committed since, its jobs may go on."""
+        ending = self.jobs.endings.get(job.id)
+        if ending is None or ending.status == "cancelled":
             self._deleted.append(job)
             self._note_stop(job, "deleted")
 
