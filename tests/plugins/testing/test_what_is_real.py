@@ -98,7 +98,7 @@ def test_a_file_is_not_changed_without_being_opened(tmp_path, monkeypatch, chang
 # None of these connects, listens or runs a program by itself. The tools of `everyday` are stood in for.
 STAY_INSIDE = """
 agent approvals batches budgets call catalogue chat-conversations children compaction data-retention errors everyday
-expressions handles models permissions scripted secrets shared-limits skills steering stores timers triggers
+expressions handles models permissions prefetch scripted secrets shared-limits skills steering stores timers triggers
 """
 
 
