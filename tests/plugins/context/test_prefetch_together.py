@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from quiesce import CallError, Committed, Failed, Output, Plugin, Tool, Turn, admin, lifespan, tool
+from quiesce.chat import Conversations
 from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
 from quiesce.contracts.model import Reply
 from tests.kernel.rig import anyio_backend as anyio_backend
@@ -188,3 +189,30 @@ async def test_names_that_a_scopes_model_made_up_are_neither_stored_nor_sent_for
         stored = json.dumps(await kernel.scan("prefetch"))
     assert ("globex", "acme_merger") not in given
     assert "acme" not in stored
+
+
+async def test_a_tool_that_a_briefing_has_withdrawn_is_not_read():
+    clerk = Clerk()
+    agents = {"default": AGENT["default"] | {"tools": ["customer", "{context.more|}"]}}
+    async with running(customer, order, model=clerk, agents=agents) as kernel:
+        await teach(kernel, clerk, context={"more": "order"})
+        assert len((await ask(kernel, clerk, "ann", session="s", context={"more": "order"}))[1]) == 2
+        clerk.steps = ("customer",)
+        _, reads = await ask(kernel, clerk, "bob", session="s")
+    assert [read.arguments["id"] for read in reads] == ["ann-1", "ann-2"]
+
+
+async def test_an_edit_drops_the_reads_of_its_turn_and_erasure_drops_all():
+    clerk = Clerk()
+    async with running(customer, order, model=clerk, agents=AGENT) as kernel:
+        await teach(kernel, clerk)
+        chats = Conversations(kernel, scope="acme")
+        for name in ("ann", "bob"):
+            await chats.send("c", name, message_id=name)
+            await anyio.sleep(5)
+        await chats.edit("c", "bob", "eve")
+        await anyio.sleep(5)
+        reads = [read.arguments["id"] for read in ahead_in(clerk.requests[-1].messages)]
+        assert reads == ["ann-1", "ann-2", "eve-1", "eve-2"]
+        await admin.erase(kernel, "acme")
+        assert "eve" not in json.dumps(await kernel.scan())

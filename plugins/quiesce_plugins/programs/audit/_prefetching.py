@@ -12,7 +12,7 @@ from quiesce.contracts.transcripts import Transcript
 
 _USUAL_READS = ["get*", "list*", "find*", "search*", "read*", "fetch*", "look*", "check_*", "describe*", "view*"]
 _SHOWN = 20
-_COLUMNS = ["made", "hits", "asked_again", "wasted_tokens", "saved_calls", "saved_dollars", "rule"]
+_COLUMNS = ["made", "hits", "asked_again", "failed", "wasted_tokens", "saved_calls", "saved_dollars", "rule"]
 
 
 class Prefetching(msgspec.Struct, omit_defaults=True):
