@@ -4,6 +4,7 @@ from random import Random
 from typing import Any
 
 import anyio
+import msgspec
 
 from quiesce import Event, Handler, Turn, admin
 
@@ -32,7 +33,13 @@ class CheckedDeploys(Part):
         change = chance.choice(_CHANGES)
         if change in old.changes:
             return
-        await self.jobs.send(self.jobs.new_job(chance))
+        # A deploy is tested only by what is unfinished: a turn that has acted and waits, and one behind it.
+        first = self.jobs.new_job(chance, chance.choice([(), ("undoable", "sleep")]))
+        await self.jobs.send(first)
+        if chance.random() < 0.5:
+            other = self.jobs.new_job(chance)
+            behind = msgspec.structs.replace(first, id=other.id, operations=other.operations)
+            await self.jobs.send(behind, handler=old.name_of("errand"))
         await anyio.sleep(chance.choice([0, 0.1, 0.3]))
         async with story.workers_stopped():
             story.application.plugins = [Program(old.parts, old.changes | {change})]
