@@ -57,6 +57,7 @@ class BatchServer:
         self.finishes_on_cancel = False
         self.failures = []  # the codes with which OpenAI's next batches fail
         self.at = {}
+        self.damage = lambda lines: lines  # what a download makes of a file's lines
         self.batches = []
         self.files = {}
         self.paid = []  # the last thing said in each request that a batch has answered
@@ -133,7 +134,7 @@ class BatchServer:
             case "POST", ["files"]:
                 return self._upload(headers["content-type"], data)
             case "GET", ["files", id, "content"] if id in self.files:
-                return 200, self.files[id]
+                return 200, self._downloaded(self.files[id])
             case "DELETE", ["files", id] if id in self.files:
                 del self.files[id]
                 return 200, {"id": id, "deleted": True}
@@ -144,6 +145,9 @@ class BatchServer:
             case _, ["batches", id, *verb] if found := [b for b in self.batches if b.id == id and not b.is_deleted]:
                 return self._on_batch(method, found[0], verb)
         return self._refusal(Error(404, "not_found_error"))
+
+    def _downloaded(self, file):
+        return b"".join(self.damage(file.splitlines(keepends=True)))
 
     def _live(self, body):
         heard = self.heard(body)
@@ -198,7 +202,7 @@ class BatchServer:
 
     def _on_batch(self, method, batch, verb):
         if verb == ["results"]:
-            return 200, self._lines(batch, batch.results)
+            return 200, self._downloaded(self._lines(batch, batch.results))
         if verb == ["cancel"]:
             batch.is_cancelled = True
         elif method == "DELETE":

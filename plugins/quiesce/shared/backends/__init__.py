@@ -1,6 +1,6 @@
 """What model backends share: the mending of a conversation and its tools, keys, and the meaning of a refusal."""
 
-from ._batches import batch_client
+from ._batches import batch_client, read_results
 from ._conversation import Answered, Conversations
 from ._counted import counted_request, is_counted
 from ._estimate import estimate_body, estimate_tokens, estimate_usage, tokens_of
@@ -33,6 +33,7 @@ __all__ = [
     "malformed",
     "meaning_of",
     "read_key",
+    "read_results",
     "reason_for_refusing",
     "refusal",
     "status_of",

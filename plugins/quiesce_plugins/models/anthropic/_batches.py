@@ -9,7 +9,7 @@ import msgspec
 
 from quiesce.contracts.batches import Line, NoSuchBatch, Result, Undecided
 from quiesce.contracts.model import Listener, Reply, Request
-from quiesce.shared.backends import SdkClient, WireTools, batch_client, read_key
+from quiesce.shared.backends import SdkClient, WireTools, batch_client, read_key, read_results
 
 from ._errors import failed, refused
 from ._messages import Json
@@ -18,6 +18,7 @@ from ._stream import Assembler
 
 _PAGE = 100
 _REMEMBERED = 20
+_NOT_RUN = ("expired", "canceled")
 _CLOCKS_DIFFER = 60.0  # seconds, between the provider's own machines
 
 
@@ -87,21 +88,20 @@ class MessageBatches:
         async with self._client() as client:
             lines = await client.messages.batches.results(id)
             try:
-                async for line in lines:
-                    yield self._result(line.to_dict(mode="json", warnings=False))
+                async for result in read_results(lines.http_response.aiter_bytes(), self._result):
+                    yield result
             finally:
                 await lines.close()
 
     def _result(self, line: Json) -> Result:
+        id = str(line["custom_id"])
         result = line["result"]
         if result["type"] == "succeeded":
-            return Result(line["custom_id"], result["message"])
-        if result["type"] != "errored":
-            return Result(line["custom_id"])
+            return Result(id, result["message"])
+        if result["type"] in _NOT_RUN:
+            return Result(id)
         error = result["error"].get("error", result["error"])
-        return Result(
-            line["custom_id"], error=failed(str(error.get("type")), str(error.get("message")), self._settings)
-        )
+        return Result(id, error=failed(str(error.get("type")), str(error.get("message")), self._settings))
 
     async def cancel(self, id: str) -> None:
         async with self._client() as client:

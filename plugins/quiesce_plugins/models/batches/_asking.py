@@ -3,6 +3,7 @@
 The call is entered again each time that its turn resumes. It then finds its item, and so stores no second request.
 """
 
+import json
 import logging
 import uuid
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,6 @@ from functools import partial
 from typing import TypeVar
 
 import anyio
-import msgspec
 
 from quiesce import CallError, InvalidInput, Kernel, LedgerError, Permanent, Transaction, Turn
 from quiesce.contracts.batches import BATCH, CALLS, BatchApi, BatchSettings
@@ -62,7 +62,7 @@ class BatchedModel:
             body = await _patiently(partial(self._kernel.get, item.key("reply")))
             if body is None:
                 raise CallError("the reply of a batch was removed before it was read")
-            return self._api.read(request, msgspec.json.decode(body), listener)
+            return self._api.read(request, json.loads(body), listener)
         except CallError:
             await _patiently(partial(forget, self._kernel, item.call))  # so that a retry asks again
             raise

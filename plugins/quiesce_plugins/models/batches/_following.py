@@ -1,12 +1,11 @@
 """Taking a batch on from whatever stage it is in, until its results are stored and its record can go."""
 
+import json
 import logging
 from collections.abc import Collection
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
-
-import msgspec
 
 from quiesce import CallError, Kernel
 from quiesce.contracts.batches import BatchApi, BatchFailed, Declined, NoSuchBatch, Undecided
@@ -20,6 +19,7 @@ logger = logging.getLogger("quiesce")
 _PAGE_BYTES = 1 << 20
 _GIVEN_UP_AFTER = 31 * 86400.0  # seconds, which no deadline outlasts
 _EXPIRED = Failure("its batch ended before it was run", "timeout", retry=True)
+_NO_RESULT = Failure("its batch has no result for it", CallError.code, retry=True)
 _LOST = Failure("the provider no longer has its batch", CallError.code, retry=True)
 
 
@@ -78,7 +78,8 @@ class Follower:
     async def _poll(self, batch: Batch, id: str, is_wanted: bool) -> None:
         if await self._api.has_ended(id):
             try:
-                await self._collect(batch, id)
+                if not await self._collect(batch, id):
+                    return
                 self._submitter.note_success()
             except BatchFailed as refusal:
                 logger.warning("batch %s has failed: %s", id, refusal)
@@ -90,30 +91,49 @@ class Follower:
         elif batch.missing_since is not None:
             await self._stored.change(batch.name, missing_since=None)
 
-    async def _collect(self, batch: Batch, id: str) -> None:
-        not_run = set(batch.members)
+    async def _collect(self, batch: Batch, id: str) -> bool:
+        """False while results are missing. They may be paid for, and the next download may have them."""
+        missing = set(batch.members)
+        unanswered: dict[str, Failure | None] = {}  # settled last, since a reply to the same request may follow
         page: dict[str, Settling] = {}
         size = 0
         results: Any = self._api.results(id)
-        async with aclosing(results):
-            async for result in results:
-                item = result.id.removeprefix(f"{batch.name}-")
-                if item not in not_run or (result.body is None and result.error is None):
-                    continue
-                not_run.remove(item)
-                if result.error:
-                    page[item] = partial(failed, batch, failure_of(result.error))
-                else:
-                    body = msgspec.json.encode(result.body)
+        try:
+            async with aclosing(results):
+                async for result in results:
+                    item = result.id.removeprefix(f"{batch.name}-")
+                    if item not in missing and item not in unanswered:
+                        continue
+                    missing.discard(item)
+                    if result.error or result.body is None:
+                        unanswered[item] = result.error and failure_of(result.error)
+                        continue
+                    unanswered.pop(item, None)
+                    body = json.dumps(result.body)  # which, unlike msgspec, takes half of a UTF-16 pair
                     size += len(body)
                     page[item] = partial(answered, body)
-                if len(page) >= PAGE or size >= _PAGE_BYTES:
-                    await self._stored.settle(batch, page)
-                    page = {}
-                    size = 0
-        if not batch.is_cancelled:  # which was for another item's sake
-            page |= dict.fromkeys(sorted(not_run), partial(failed, batch, _EXPIRED))
+                    if len(page) >= PAGE or size >= _PAGE_BYTES:
+                        await self._stored.settle(batch, page)
+                        page = {}
+                        size = 0
+        except Exception:
+            await self._stored.settle(batch, page)
+            raise
+        for item, failure in unanswered.items():
+            if failure or not batch.is_cancelled:  # which was for another item's sake
+                page[item] = partial(failed, batch, failure or _EXPIRED)
         await self._stored.settle(batch, page)
+        return await self._gives_up_on(batch, missing)
+
+    async def _gives_up_on(self, batch: Batch, missing: set[str]) -> bool:
+        if not missing or not any(item.id in missing for item in await self._stored.waiting_in(batch)):
+            return True
+        if not await self._stays_missing(batch):
+            return False
+        if not batch.is_cancelled:
+            logger.warning("batch %s has no result for %d of its requests, which are asked again", batch.id, len(missing))
+            await self._stored.settle(batch, dict.fromkeys(sorted(missing), partial(failed, batch, _NO_RESULT)))
+        return True
 
     async def _close(self, batch: Batch) -> None:
         if batch.prepared is not None:

@@ -9,6 +9,7 @@ import msgspec
 from quiesce import CallError, InvalidInput, Kernel, Transaction
 from quiesce.contracts.batches import CALLS
 from quiesce.contracts.model import OVERFLOW, SAFETY
+from quiesce.lowlevel import well_formed
 
 from ._records import Batch, Failure, Item, Outcome, batches_of, waiting_item
 
@@ -95,12 +96,12 @@ class Stored:
 
 
 def failure_of(error: CallError) -> Failure:
-    return Failure(str(error), error.code, error.retry)
+    return Failure(well_formed(str(error)), error.code, error.retry)
 
 
-def answered(body: bytes, keys: Transaction, item: Item) -> None:
+def answered(body: str, keys: Transaction, item: Item) -> None:
     try:
-        keys.put(item.key("reply"), body.decode())  # as text, since the provider's JSON may be nested too deep
+        keys.put(item.key("reply"), body)  # as text, since the provider's JSON may be nested too deep
     except InvalidInput as error:
         item.settle(keys, Outcome(Failure(f"the reply cannot be stored: {error}", CallError.code, False)))
     else:

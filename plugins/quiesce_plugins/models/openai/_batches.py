@@ -9,7 +9,7 @@ import msgspec
 
 from quiesce.contracts.batches import BatchFailed, Line, NoSuchBatch, Result
 from quiesce.contracts.model import Busy, Listener, Reply, Request
-from quiesce.shared.backends import SdkClient, batch_client
+from quiesce.shared.backends import SdkClient, batch_client, read_results
 
 from ._errors import refused, refused_with_status
 from ._settings import Settings
@@ -84,19 +84,21 @@ class FileBatches:
             batch = await client.batches.retrieve(id)
             for file in filter(None, (batch.output_file_id, batch.error_file_id)):
                 async with client.files.with_streaming_response.content(file) as content:
-                    async for line in _lines(content.iter_bytes()):
-                        yield self._result(msgspec.json.decode(line))
+                    async for result in read_results(content.iter_bytes(), self._result):
+                        yield result
         if batch.status == "failed":
             raise self._failure(batch)
 
     def _result(self, line: Json) -> Result:
-        id = line["custom_id"]
+        id = str(line["custom_id"])
         response = line.get("response") or {}
         body = response.get("body") or {}
         status = response.get("status_code") or 0
         if status == 200:
             return Result(id, body)
         error = line.get("error") or body.get("error") or body
+        if not (error or status):
+            raise ValueError("it has neither a response nor an error")
         if isinstance(error, dict) and error.get("code") in _NOT_RUN:
             return Result(id)
         return Result(id, error=refused(error, self._settings, status))
@@ -126,14 +128,3 @@ class FileBatches:
 
     def read(self, request: Request, body: Any, listener: Listener) -> Reply:
         return self._read(request, body, listener)
-
-
-async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The SDK's own reader also ends a line at U+2028 and its like, which JSON may hold."""
-    rest = b""
-    async for chunk in chunks:
-        *whole, rest = (rest + chunk).split(b"\n")
-        for line in filter(bytes.strip, whole):
-            yield line
-    if rest.strip():
-        yield rest

@@ -75,7 +75,8 @@ class OpenAIModel:
 
     def _read_whole(self, request: Request, reply: Any, listener: Listener) -> Reply:
         tools = self._tools(request)
-        assembler = self._api.assembler(lambda kind, piece: None, tools, self._provider)
+        is_chat = isinstance(reply, dict) and "choices" in reply  # "api" may have changed since it was asked for
+        assembler = _APIS["chat" if is_chat else "responses"].assembler(lambda kind, piece: None, tools, self._provider)
         try:
             assembler.feed_whole(reply)
             return assembler.finish(True)

@@ -117,6 +117,8 @@ class ResponsesAssembler:
                 self._incomplete = response.incomplete_details or _Incomplete()
 
     def feed_whole(self, reply: Json) -> None:
+        if reply.get("output") is None and not reply.get("error"):
+            raise malformed("a reply has no output")
         self.feed({"type": f"response.{reply.get('status') or 'completed'}", "response": reply})
 
     def finish(self, closed_properly: bool) -> Reply:
