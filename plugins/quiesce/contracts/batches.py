@@ -23,6 +23,8 @@ __all__ = [
     "Declined",
     "Line",
     "NoSuchBatch",
+    "Quote",
+    "Rates",
     "Result",
     "Undecided",
 ]
@@ -30,6 +32,7 @@ __all__ = [
 BATCH = "batch"  # the kind of a turn's wait for a batch, and the key in the `meta` of a model that may wait for one
 KEYS = "batches/"  # begins the keys of all that is gathered. A scope's requests and replies are under its own prefix.
 CALLS = KEYS + "calls/"  # with a call's id, a key that is set from when its request is stored until its turn ends
+Rates = dict[str, float]  # dollars for one token in a batch, by its name in `Usage.amounts`
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400)]
 
@@ -41,6 +44,13 @@ class BatchSettings(msgspec.Struct, frozen=True):
     poll: _Seconds = 30.0
     deadline: _Seconds = 2 * 86400.0
     discount: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
+
+
+class Quote(msgspec.Struct, frozen=True):
+    """A model's present rates, and the usage that is expected of a request."""
+
+    rates: Rates = {}
+    expected: dict[str, float] = {}
 
 
 class Line(NamedTuple):
@@ -128,6 +138,7 @@ class Batched(Protocol):
         turn: Turn,
         request: Request,
         listener: Listener,
+        quote: Quote,
         permit: Callable[[], AbstractAsyncContextManager[object]],
         live: Callable[[], Awaitable[Reply]],
     ) -> Reply:
@@ -135,7 +146,14 @@ class Batched(Protocol):
 
 
 class Batcher(Protocol):
-    def batched(self, model: str, api: BatchApi, settings: BatchSettings) -> Batched: ...
+    """With no `settings`, a model has no `batch`. It then only finishes what was begun while it had."""
 
-    async def gather(self, model: str, api: BatchApi, settings: BatchSettings) -> None:
+    def batched(self, model: str, api: BatchApi, settings: BatchSettings | None) -> Batched: ...
+
+    async def gather(
+        self, model: str, api: BatchApi, settings: BatchSettings | None, rates: Callable[[], Awaitable[Rates]]
+    ) -> None:
         """Submit that model's requests and collect their results, beside every other worker, until it is cancelled."""
+
+    async def committed(self, call: str) -> Mapping[str, float]:
+        """The usage that is expected of a call whose request may be billed, even if nobody reads its reply."""

@@ -8,12 +8,14 @@ import msgspec
 
 from quiesce import Call, Config, Kernel, Plugin, Turn, TurnRecord, hookimpl, lifespan, settings
 from quiesce.contracts.agent import Agent
+from quiesce.contracts.batches import Batcher
 from quiesce.contracts.context import LINEAGE, ORIGIN
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import HAND_OFF, MODEL_KIND
-from quiesce.shared.sections import agent_sections, warn_of_unknown_agents
+from quiesce.shared.sections import agent_sections, batched_models, warn_of_unknown_agents
 
-from ._accounts import Section, accounts_of, asked, payer, turn_account
+from ._abandoned import abandoned
+from ._accounts import Account, Section, accounts_of, asked, payer, turn_account
 from ._guard import Guard
 
 
@@ -37,7 +39,9 @@ def _counts(call: Call) -> bool:
 
 
 @lifespan
-async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, prices: Prices | None) -> None:
+async def enforce(
+    plugin: Plugin, kernel: Kernel, config: Config, own: Settings, prices: Prices | None, batcher: Batcher | None
+) -> None:
     section = own.budgets
     if section is None:
         return
@@ -45,6 +49,7 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
         await _require_prices(section, config, prices)
     plugin.spawn(warn_of_unknown_agents, kernel, config, "budgets.agents", section.agents)
     guard = Guard(kernel, section, prices)
+    has_batches = bool(batched_models(config))
 
     @hookimpl(tryfirst=True)
     def around_turn(turn: Turn) -> AbstractAsyncContextManager[None]:
@@ -59,17 +64,23 @@ async def enforce(plugin: Plugin, kernel: Kernel, config: Config, own: Settings,
     def around_call(turn: Turn, call: Call) -> AbstractAsyncContextManager[None] | None:
         return guard.running(turn, call, guard.accounts(turn)) if _counts(call) else None
 
+    async def left_in_batches(account: Account, turn: str) -> dict[str, float]:
+        return await abandoned(kernel, batcher, account, turn) if batcher and has_batches else {}
+
     @hookimpl
-    def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
+    async def count_turn(session: str, record: TurnRecord, context: Mapping[str, Any]) -> dict[str, float]:
         session = payer(session, record.handler, record.event)
         first = {*context.get(LINEAGE, ()), *asked(record.handler, record.event)}
         has_family = bool(record.children) or ORIGIN in context
-        return {
-            f"{account.key}/{measure}": amount
-            for account in accounts_of(section, record.id, session, record.scope, context, record.time)
-            if account.name != "turn" or has_family
-            for measure, amount in account.uncounted(record.usage, first).items()
-        }
+        counts: dict[str, float] = {}
+        for account in accounts_of(section, record.id, session, record.scope, context, record.time):
+            if account.name == "turn" and not has_family:
+                continue
+            for amounts in (account.uncounted(record.usage, first), await left_in_batches(account, record.id)):
+                for measure, amount in amounts.items():
+                    key = f"{account.key}/{measure}"
+                    counts[key] = counts.get(key, 0) + amount
+        return counts
 
     @hookimpl
     async def after_edge(record: TurnRecord) -> None:

@@ -24,6 +24,7 @@ class _SetAside(msgspec.Struct, array_like=True):
     amounts: Amounts
     until: float
     may_park: bool = False  # in a batch. It then lapses only once its request has gone.
+    turn: str = ""  # of a call that may park
 
 
 class Page:
@@ -51,12 +52,17 @@ class Page:
     async def awaits_a_batch(self, account: Account) -> bool:
         return any(each.may_park for each in (await self._running(account)).values())
 
-    async def set_aside(self, account: Account, call: str, amounts: Amounts, *, may_park: bool = False) -> None:
-        """With no amounts, give back what was set aside for the call."""
+    async def unfinished(self, account: Account, turn: str) -> list[str]:
+        """The turn's calls that may have parked, and have not ended."""
+        running = await self._keys.get(f"{account.key}/running", {}, type=dict[str, _SetAside])
+        return [call for call, each in running.items() if each.turn == turn]
+
+    async def set_aside(self, account: Account, call: str, amounts: Amounts, *, parks: str = "") -> None:
+        """With no amounts, give back what was set aside for the call. `parks` is the turn that it may park."""
         running = await self._running(account)
         running.pop(call, None)
         if amounts:
-            running[call] = _SetAside(amounts, self._now + _LAPSE, may_park)
+            running[call] = _SetAside(amounts, self._now + _LAPSE, bool(parks), parks)
         self._store(account, running)
 
     async def leave(self, account: Account, call: str) -> None:

@@ -16,7 +16,7 @@ import anyio
 from quiesce import Call, Denied, Kernel, LedgerError, QuiesceError, Turn
 from quiesce.contracts.batches import BATCH
 from quiesce.contracts.model import Prices
-from quiesce.contracts.names import model_of
+from quiesce.contracts.names import MODEL_KIND, model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS
 
 from ._accounts import Account, Amounts, Section, accounts_of, first_agents, note_hand_off, payer, present_agents
@@ -149,7 +149,7 @@ class Guard:
                         is_behind_a_batch = await page.awaits_a_batch(account)
                         return account
             for account, amounts in expected:
-                await page.set_aside(account, call.id, amounts, may_park=BATCH in call.tool.meta)
+                await page.set_aside(account, call.id, amounts, parks=turn.id if BATCH in call.tool.meta else "")
             return None
 
         pause = 0.01
@@ -226,7 +226,7 @@ class Guard:
 
 def _is_back_from_a_batch(turn: Turn, call: Call) -> bool:
     """It has been counted, and its reply may be paid for already."""
-    return BATCH in call.tool.meta and isinstance(turn, Turn) and turn.paused is not None
+    return call.tool.kind == MODEL_KIND and isinstance(turn, Turn) and BATCH in (turn.paused or ())
 
 
 def _denial(account: Account, measure: str) -> Denied:

@@ -3,8 +3,11 @@
 Read `_records` first, for what is stored. `_asking` is a turn's side, and `_gathering` every worker's.
 """
 
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
 from quiesce import Config, Kernel, Plugin, TurnRecord, hookimpl, provide
-from quiesce.contracts.batches import CALLS, BatchApi, Batched, Batcher, BatchSettings
+from quiesce.contracts.batches import CALLS, BatchApi, Batched, Batcher, BatchSettings, Rates
 from quiesce.contracts.keys import Cleanup
 from quiesce.shared.sections import batched_models
 
@@ -16,16 +19,23 @@ class _Batcher:
         self._plugin = plugin
         self._kernel = kernel
 
-    def batched(self, model: str, api: BatchApi, settings: BatchSettings) -> Batched:
+    def batched(self, model: str, api: BatchApi, settings: BatchSettings | None) -> Batched:
         from ._asking import BatchedModel
 
         return BatchedModel(self._kernel, model, api, settings)
 
-    async def gather(self, model: str, api: BatchApi, settings: BatchSettings) -> None:
+    async def gather(
+        self, model: str, api: BatchApi, settings: BatchSettings | None, rates: Callable[[], Awaitable[Rates]]
+    ) -> None:
         from ._gathering import Gatherer
 
         if self._kernel.role in ("worker", "caller"):
-            await Gatherer(self._kernel, self._plugin, model, api, settings).run()
+            await Gatherer(self._kernel, self._plugin, model, api, settings, rates).run()
+
+    async def committed(self, call: str) -> Mapping[str, float]:
+        from ._records import committed
+
+        return await self._kernel.transact(partial(committed, call))
 
 
 @provide

@@ -9,15 +9,16 @@ import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from quiesce import CallError, InvalidInput, Kernel, LedgerError, Permanent, Transaction, Turn
-from quiesce.contracts.batches import BATCH, CALLS, BatchApi, BatchSettings
+from quiesce.contracts.batches import BATCH, CALLS, BatchApi, BatchSettings, Quote
 from quiesce.contracts.model import Listener, Reply, Request
+from quiesce.contracts.usage import COST
 
-from ._records import Item, Outcome, forget, waiting_item
+from ._records import NO_LONGER_BATCHED, Item, Outcome, forget, waiting_item
 
 T = TypeVar("T")
 logger = logging.getLogger("quiesce")
@@ -27,7 +28,7 @@ _LEDGER_PAUSE = 1.0
 
 
 class BatchedModel:
-    def __init__(self, kernel: Kernel, model: str, api: BatchApi, settings: BatchSettings) -> None:
+    def __init__(self, kernel: Kernel, model: str, api: BatchApi, settings: BatchSettings | None) -> None:
         self._kernel = kernel
         self._model = model
         self._api = api
@@ -43,11 +44,12 @@ class BatchedModel:
         turn: Turn,
         request: Request,
         listener: Listener,
+        quote: Quote,
         permit: Callable[[], AbstractAsyncContextManager[object]],
         live: Callable[[], Awaitable[Reply]],
     ) -> Reply:
         try:
-            item = await self._begin(turn, request, permit)
+            item = await self._begin(turn, request, quote, permit)
         except _CannotWait as reason:
             outcome = Outcome(goes_live=str(reason))
         else:
@@ -62,13 +64,16 @@ class BatchedModel:
             body = await _patiently(partial(self._kernel.get, item.key("reply")))
             if body is None:
                 raise CallError("the reply of a batch was removed before it was read")
+            answered = await _patiently(partial(self._kernel.get, CALLS + item.call, type=Item))
+            if answered and answered.rates and answered.rates != quote.rates:
+                listener = _AtRates(listener, answered.rates)
             return self._api.read(request, json.loads(body), listener)
         except CallError:
             await _patiently(partial(forget, self._kernel, item.call))  # so that a retry asks again
             raise
 
     async def _begin(
-        self, turn: Turn, request: Request, permit: Callable[[], AbstractAsyncContextManager[object]]
+        self, turn: Turn, request: Request, quote: Quote, permit: Callable[[], AbstractAsyncContextManager[object]]
     ) -> Item:
         if not isinstance(turn, Turn):
             raise _CannotWait("its turn is in another process")
@@ -81,7 +86,8 @@ class BatchedModel:
             scope=turn.scope,
             turn=turn.id,
             since=now,
-            deadline=now + self._settings.deadline,
+            deadline=now + (self._settings.deadline if self._settings else 0),
+            expected=quote.expected,
         )
         async with AsyncExitStack() as stack:
             if not self.is_awaited(turn):
@@ -95,9 +101,21 @@ class BatchedModel:
             with suppress(TimeoutError):
                 await turn.wait(f"{CALLS}{item.call}/never", timeout=_A_MOMENT, reason=self._reason)
             try:
-                return await _patiently(partial(self._kernel.transact, partial(_store, item, request)))
+                return await _patiently(partial(self._kernel.transact, partial(self._store, item, request)))
             except InvalidInput as error:
                 raise _CannotWait(f"its request cannot be stored: {error}") from None
+
+    async def _store(self, item: Item, request: Request, keys: Transaction) -> Item:
+        earlier: Item | None = await keys.get(CALLS + item.call, type=Item)
+        if earlier and earlier.model == item.model:
+            return earlier
+        if self._settings is None:
+            raise _CannotWait(NO_LONGER_BATCHED)
+        if earlier:  # it failed, and this model is its fallback
+            earlier.remove(keys)
+        keys.put(item.key("request"), request)
+        keys.put(CALLS + item.call, item)
+        return item
 
     async def _outcome(self, turn: Turn, item: Item) -> Outcome:
         """The key decides, since after a retry of the turn the journal still holds the waits for an earlier request."""
@@ -124,15 +142,19 @@ class _CannotWait(Exception):
     pass
 
 
-async def _store(item: Item, request: Request, keys: Transaction) -> Item:
-    earlier: Item | None = await keys.get(CALLS + item.call, type=Item)
-    if earlier and earlier.model == item.model:
-        return earlier
-    if earlier:  # it failed, and this model is its fallback
-        earlier.remove(keys)
-    keys.put(item.key("request"), request)
-    keys.put(CALLS + item.call, item)
-    return item
+class _AtRates:
+    """Prices a reply as it was submitted, since the config has changed meanwhile."""
+
+    def __init__(self, listener: Listener, rates: dict[str, float]) -> None:
+        self._listener = listener
+        self._rates = rates
+
+    def output(self, kind: str, data: Any) -> None:
+        self._listener.output(kind, data)
+
+    def record_usage(self, **amounts: float) -> None:
+        amounts.setdefault(COST, sum(rate * amounts.get(name, 0) for name, rate in self._rates.items()))
+        self._listener.record_usage(**amounts)
 
 
 async def _patiently(operation: Callable[[], Awaitable[T]]) -> T:

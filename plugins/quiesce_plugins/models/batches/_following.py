@@ -111,7 +111,7 @@ class Follower:
                     unanswered.pop(item, None)
                     body = json.dumps(result.body)  # which, unlike msgspec, takes half of a UTF-16 pair
                     size += len(body)
-                    page[item] = partial(answered, body)
+                    page[item] = partial(answered, batch, body)
                     if len(page) >= PAGE or size >= _PAGE_BYTES:
                         await self._stored.settle(batch, page)
                         page = {}
@@ -131,7 +131,9 @@ class Follower:
         if not await self._stays_missing(batch):
             return False
         if not batch.is_cancelled:
-            logger.warning("batch %s has no result for %d of its requests, which are asked again", batch.id, len(missing))
+            logger.warning(
+                "batch %s has no result for %d of its requests, which are asked again", batch.id, len(missing)
+            )
             await self._stored.settle(batch, dict.fromkeys(sorted(missing), partial(failed, batch, _NO_RESULT)))
         return True
 

@@ -10,10 +10,12 @@ from typing import Literal
 import msgspec
 
 from quiesce import Kernel, Transaction
-from quiesce.contracts.batches import CALLS, KEYS
+from quiesce.contracts.batches import CALLS, KEYS, Rates
 from quiesce.contracts.keys import segment
 
 from ._keys import calls_under, of_turn
+
+NO_LONGER_BATCHED = 'its section no longer has "batch"'
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -38,6 +40,8 @@ class Item(msgspec.Struct, omit_defaults=True):
     turn: str
     since: float
     deadline: float
+    expected: dict[str, float] = {}  # its usage
+    rates: Rates = {}  # of the batch that has answered it
     failed_in: list[str] = []  # the names of batches
     is_settled: bool = False
 
@@ -76,6 +80,7 @@ class Batch(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None  # of the submission
     missing_since: float | None = None
     is_cancelled: bool = False
+    rates: Rates = {}
 
 
 def batches_of(model: str) -> str:
@@ -85,6 +90,18 @@ def batches_of(model: str) -> str:
 async def waiting_item(keys: Transaction, id: str, call: str) -> Item | None:
     item: Item | None = await keys.get(CALLS + call, type=Item)
     return item if item and item.id == id and not item.is_settled else None
+
+
+async def committed(call: str, keys: Transaction) -> dict[str, float]:
+    item: Item | None = await keys.get(CALLS + call, type=Item)
+    if item is None:
+        return {}
+    if item.is_settled:
+        may_be_billed = await keys.get(item.key("outcome"), type=Outcome) == Outcome()
+    else:
+        batches = await keys.scan(batches_of(item.model), type=Batch)
+        may_be_billed = any(item.id in batch.members and batch.stage != "refused" for batch in batches.values())
+    return item.expected if may_be_billed else {}
 
 
 async def forget(kernel: Kernel, call: str) -> None:

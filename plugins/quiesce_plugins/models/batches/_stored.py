@@ -7,7 +7,7 @@ from itertools import islice
 import msgspec
 
 from quiesce import CallError, InvalidInput, Kernel, Transaction
-from quiesce.contracts.batches import CALLS
+from quiesce.contracts.batches import CALLS, Rates
 from quiesce.contracts.model import OVERFLOW, SAFETY
 from quiesce.lowlevel import well_formed
 
@@ -37,7 +37,7 @@ class Stored:
         items = [await self._kernel.get(CALLS + call, type=Item) for call in batch.members.values()]
         return [item for item in items if item and item.id in batch.members and not item.is_settled]
 
-    async def claim(self, name: str, items: list[Item]) -> Batch | None:
+    async def claim(self, name: str, items: list[Item], rates: Rates) -> Batch | None:
         """A new batch, of those of the items that no other has."""
 
         async def claim(keys: Transaction) -> Batch | None:
@@ -47,7 +47,7 @@ class Stored:
             if not members:
                 return None
             now = self._kernel.clock()
-            batch = Batch(name, members, since=now, looked_at=now)
+            batch = Batch(name, members, since=now, looked_at=now, rates=rates)
             keys.put(self._key(name), batch)
             return batch
 
@@ -99,12 +99,13 @@ def failure_of(error: CallError) -> Failure:
     return Failure(well_formed(str(error)), error.code, error.retry)
 
 
-def answered(body: str, keys: Transaction, item: Item) -> None:
+def answered(batch: Batch, body: str, keys: Transaction, item: Item) -> None:
     try:
         keys.put(item.key("reply"), body)  # as text, since the provider's JSON may be nested too deep
     except InvalidInput as error:
         item.settle(keys, Outcome(Failure(f"the reply cannot be stored: {error}", CallError.code, False)))
     else:
+        item.rates = batch.rates
         item.settle(keys, Outcome())
 
 

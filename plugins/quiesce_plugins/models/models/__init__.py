@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Config, InvalidInput, Plugin, Tool, Turn, convert, provide, settings
-from quiesce.contracts.batches import BATCH, Batcher, BatchingModel
+from quiesce.contracts.batches import BATCH, Batcher, BatchingModel, BatchSettings
 from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
@@ -114,8 +114,15 @@ async def _open(
 
 def _batch(plugin: Plugin, config: Config, batcher: Batcher | None, lane: Lane, backend: str) -> None:
     batching = lane.policy.batching
-    if batching is None:
-        return
+    if batching is not None:
+        _check_batching(config, batcher, lane, backend, batching)
+    if batcher and isinstance(lane.model, BatchingModel):  # also without `batch`, for the batches that are still out
+        api = lane.model.batches()
+        lane.batched = batcher.batched(lane.name, api, batching)
+        plugin.spawn(batcher.gather, lane.name, api, batching, lane.batch_rates)
+
+
+def _check_batching(config: Config, batcher: Batcher | None, lane: Lane, backend: str, batching: BatchSettings) -> None:
     where = f"models.{lane.name}"
     if not isinstance(lane.model, BatchingModel):
         problem = f'has "batch", and the backend "{backend}" has no batches. Remove it, or use anthropic or openai.'
@@ -124,9 +131,6 @@ def _batch(plugin: Plugin, config: Config, batcher: Batcher | None, lane: Lane, 
         raise config.error(where, 'has "batch", which needs the plugin "batches". Take that out of "disabled".')
     if batching.deadline <= batching.gather:
         raise config.error(where, 'has a "deadline" that is no longer than its "gather", so every call would go live')
-    api = lane.model.batches()
-    lane.batched = batcher.batched(lane.name, api, batching)
-    plugin.spawn(batcher.gather, lane.name, api, batching)
 
 
 def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
@@ -137,7 +141,7 @@ def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
         return await lanes[0].model.count_tokens(request)
 
     meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
-    if any(lane.batched for lane in lanes):
+    if any(lane.policy.batching for lane in lanes):
         meta[BATCH] = True
     yield Tool(
         model_call(name),

@@ -11,10 +11,11 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Turn
-from quiesce.contracts.batches import Batched, BatchSettings
+from quiesce.contracts.batches import Batched, BatchSettings, Quote, Rates
 from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
+from quiesce.contracts.usage import COST, TOKENS
 from quiesce.shared.backends import counted_request
 
 from ._attachments import reply_despite_attachments
@@ -25,6 +26,7 @@ _FIRST_REST = 1.0
 _LONGEST_REST = 60.0
 _LONGEST_HOLD = 3600.0
 _LONGEST_REASON = 500
+_SAMPLE = 1000  # tokens, from whose cost a rate is taken
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -48,7 +50,7 @@ class Meter:
         self._listener = listener
         self._cost = cost
         self.streamed = False
-        self.spent: Spending | None = None  # counted only under a shared limit
+        self.spent: Spending | None = None  # counted only under a shared limit, or in a batch
 
     def output(self, kind: str, data: Any) -> None:
         self.streamed = True
@@ -99,11 +101,27 @@ class Lane:
         return Meter(listener, self._cost)
 
     def reply(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
-        if self.batched is None:
-            return self._reply_live(request, meter, turn)
+        if self.batched and (self.policy.batching or self.batched.is_awaited(turn)):
+            return self._reply_in_batch(self.batched, request, meter, turn)
+        return self._reply_live(request, meter, turn)
+
+    async def _reply_in_batch(self, batched: Batched, request: Request, meter: Meter, turn: Turn) -> Reply:
         permit = partial(self._permit_for_batch, request, turn)
         live = partial(self._reply_live, request, meter, turn)
-        return self.batched.reply(turn, request, Meter(turn, self._cost and self.usual_cost), permit, live)
+        discounted = Meter(turn, self._cost and self.usual_cost)
+        discounted.spent = Spending()
+        reply = await batched.reply(turn, request, discounted, await self._quote(request), permit, live)
+        self._estimator.learn(request, discounted.spent)
+        return reply
+
+    async def _quote(self, request: Request) -> Quote:
+        expected = self._estimator.expect(request, self.usual_cost)
+        return Quote(await self.batch_rates(), {"expected_tokens": expected.tokens, COST: expected.money})
+
+    async def batch_rates(self) -> Rates:
+        if await self.cost() is None:
+            return {}
+        return {name: self.usual_cost({name: _SAMPLE}) / _SAMPLE for name in TOKENS}
 
     def usual_cost(self, amounts: Mapping[str, float]) -> float:
         """In a batch, if it has them."""
