@@ -343,7 +343,7 @@ async def test_what_is_learnt_is_bounded(monkeypatch):
 
 
 @pytest.mark.skipif(not RECORDED.exists(), reason="the recordings of tau2-bench are not beside the project")
-@pytest.mark.parametrize(("name", "calls", "tokens"), [("telecom-unattended", 0.45, 0.35), ("retail", 0.2, 0)])
+@pytest.mark.parametrize(("name", "calls", "tokens"), [("telecom-unattended", 0.45, 0.35), ("retail", 0.17, 0.1)])
 async def test_what_it_saves_on_recorded_conversations(name, calls, tokens):
     live, prefetched = await compare(RECORDED / f"{name}.json")
     assert prefetched["calls"] <= (1 - calls) * live["calls"]

@@ -58,6 +58,10 @@ async def test_a_read_that_the_provider_refuses_costs_nothing_else(how):
         await teach(kernel, clerk)
         clerk.steps = ("customer", "order 1")
         ending = await kernel.run("agent:default", "ann", session="s")
+        if how == "safety stop":  # which is final, and ends no conversation
+            assert ending.result["stop"] == "refusal"
+            assert (await kernel.run("agent:default", "bob", session="s")).result["text"] in ("Done.", "ok")
+            return
         sent = clerk.requests[-1].messages
         assert ending.result["text"] == "Done."
         assert [[part.text for part in each.parts] for each in results_in(clerk.requests[-1])] == [

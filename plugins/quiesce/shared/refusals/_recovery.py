@@ -107,19 +107,13 @@ class _Recovery:
         return await self._compacted() or await self._leave_out(self._latest_results()) or await self._search()
 
     async def after_a_stop(self) -> Reply | None:
-        """A safety stop is final, unless the request held new reads that nobody had asked for.
-
-        Only where the turn before had no answer either may its cause be in the history.
-        """
-        self._is_stopped = True
-        reply = await self._leave_out({*self._new_reads()})
-        if reply:
-            return reply
+        """A safety stop is final. Only where the turn before had no answer either may its cause be in the history."""
         before = (block for place, block in places(self._messages, reverse=True) if place < self._start)
         last = next(before, None)
         was_stopped = last == Text(STOPPED) or (isinstance(last, ToolResult) and last.parts == [Text(STOPPED)])
         if not (self._conversation.is_kept and self._earlier and (was_stopped or self._unanswered)):
             return None
+        self._is_stopped = True
         return await self._search()
 
     async def _after_overflow(self, error: CallError) -> Reply | None:
