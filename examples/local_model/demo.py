@@ -18,10 +18,10 @@ EFFECT, ASKING = "[team channel]", "[asking the model]"
 
 
 @contextmanager
-def own_server() -> Iterator[str]:
+def own_server(model: str = "smollm2") -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, HERE / "server.py", "--port", str(port)]) as server:
+    with subprocess.Popen([sys.executable, HERE / "server.py", "--port", str(port), "--model", model]) as server:
         try:
             while not _is_listening(port):
                 if server.poll() is not None:

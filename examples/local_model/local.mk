@@ -1,4 +1,4 @@
-.PHONY: demo-local measure-local serve-local
+.PHONY: demo-local measure-local trials-local serve-local
 
 LOCAL := $(VENV)/local-model
 
@@ -7,6 +7,9 @@ demo-local: $(LOCAL)
 
 measure-local: $(LOCAL)
 	@$(BIN)/python examples/local_model/measure.py $(ARGS)
+
+trials-local: $(LOCAL)
+	@$(BIN)/python examples/local_model/trials.py $(ARGS)
 
 serve-local: $(LOCAL)
 	@$(BIN)/python examples/local_model/server.py $(ARGS)

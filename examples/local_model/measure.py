@@ -95,7 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["OPENAI_API_KEY"] = ""
     logging.getLogger("quiesce").setLevel(logging.CRITICAL)  # each turn is stopped after its first step
-    with nullcontext(options.base_url) if options.base_url else own_server() as url:
+    with nullcontext(options.base_url) if options.base_url else own_server(options.model) as url:
         anyio.run(measure, url, options.model, [options.only] if options.only else ["own", "bundled"])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 Json = dict[str, Any]
 
 OPENING = "<tool_call>"
+STOPS: list[str] = []
 _CALLS = re.compile(r"\s*<tool_call>(.*?)(?:</tool_call>.*)?", re.DOTALL)
 _TOOLS = """You are an expert in calling functions. You have access to these tools:
 <tools>{tools}</tools>
@@ -43,6 +44,11 @@ def _written(calls: list[Json]) -> str:
     functions = [call["function"] for call in calls]
     listed = [{"name": each["name"], "arguments": json.loads(each["arguments"])} for each in functions]
     return f"{OPENING}{json.dumps(listed)}</tool_call>" if calls else ""
+
+
+def before_the_call(reply: str) -> str:
+    """The text that is certain to be no part of a call. A reply is either calls or text."""
+    return "" if OPENING.startswith(reply.lstrip()[: len(OPENING)]) else reply
 
 
 def read_calls(reply: str) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Downloads a model of the Llama family from the Hugging Face hub, and writes it as GGUF. It needs no torch."""
+"""Downloads a model of the SmolLM family from the Hugging Face hub, and writes it as GGUF. It needs no torch."""
 
 import json
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from typing import Any
 
 import gguf
 import numpy
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 Kind = gguf.GGMLQuantizationType
+_SPLITTERS = {"llama": "smollm", "smollm3": "smaug-bpe"}  # llama.cpp's names for how each splits text into words
 
 
 def convert(model: str, path: Path, kind: Kind) -> None:
@@ -17,7 +18,8 @@ def convert(model: str, path: Path, kind: Kind) -> None:
     config = _read_json(model, "config.json")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = gguf.GGUFWriter(partial := path.with_suffix(".partial"), "llama")
+    partial = path.with_suffix(".partial")
+    file = gguf.GGUFWriter(partial, config["model_type"])
     _describe(file, model, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in _tensors(model):
@@ -42,16 +44,23 @@ def _describe(file: gguf.GGUFWriter, model: str, config: dict[str, Any]) -> None
     file.add_layer_norm_rms_eps(config["rms_norm_eps"])
     file.add_rope_freq_base(config["rope_theta"])
     tokenizer = _read_json(model, "tokenizer.json")
-    tokens = sorted(vocabulary := tokenizer["model"]["vocab"], key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    kinds = {
+        token["content"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+        for token in tokenizer["added_tokens"]
+    }
     file.add_tokenizer_model("gpt2")
-    file.add_tokenizer_pre("smollm")
+    file.add_tokenizer_pre(_SPLITTERS[config["model_type"]])
     file.add_token_list(tokens)
-    file.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    file.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in tokens])
     file.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]])
     file.add_bos_token_id(config["bos_token_id"])
     file.add_eos_token_id(config["eos_token_id"])
-    file.add_chat_template(_read_json(model, "tokenizer_config.json")["chat_template"])
+    file.add_add_bos_token(False)
+    chat_template = _read_json(model, "tokenizer_config.json").get("chat_template")
+    if chat_template:
+        file.add_chat_template(chat_template)
 
 
 def _read_json(model: str, name: str) -> Any:
@@ -59,8 +68,14 @@ def _read_json(model: str, name: str) -> Any:
 
 
 def _tensors(model: str) -> Iterator[tuple[str, numpy.ndarray]]:
+    folder = Path(snapshot_download(model, allow_patterns=["model*.safetensors"]))
+    for shard in sorted(folder.glob("model*.safetensors")):
+        yield from _tensors_in(shard)
+
+
+def _tensors_in(shard: Path) -> Iterator[tuple[str, numpy.ndarray]]:
     """numpy has no bfloat16, which is the upper half of a float32."""
-    data = numpy.memmap(hf_hub_download(model, "model.safetensors"), numpy.uint8, "r")
+    data = numpy.memmap(shard, numpy.uint8, "r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     for name, entry in json.loads(data[8:start].tobytes()).items():
         if name != "__metadata__":
