@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import gc, threading, time
-from quiesce.testing._checkup import _stack_of
+from quiesce._values._stacks import stack_of
 
 class Garbage:
     def __init__(self):
@@ -30,7 +30,7 @@ for _ in range(100):
     time.sleep(0.0001)
     gc.collect(0)
     Garbage()
-    _stack_of(worker.ident)
+    stack_of(worker.ident)
 assert gc.isenabled()
 """
 

@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import anyio.lowlevel
 
-from quiesce import CallError, Kernel, LedgerError, admin
+from quiesce import CallError, Kernel, LedgerError
 from quiesce.contracts.batches import BatchApi, Declined, Line
 from quiesce.contracts.model import OVERFLOW, Request
 from quiesce.lowlevel import background
@@ -116,7 +116,9 @@ class Submitter:
 
 
 async def forget_if_ended(kernel: Kernel, item: Item) -> bool:
-    if (await admin.session_status(kernel, item.session)).turn == item.turn:
+    from quiesce.admin import session_status  # a worker starts without it
+
+    if (await session_status(kernel, item.session)).turn == item.turn:
         return False
     await forget(kernel, item.call)
     return True
