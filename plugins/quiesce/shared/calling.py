@@ -7,9 +7,10 @@ import msgspec
 from quiesce import CallError, InvalidInput, Tool, Turn, convert
 from quiesce.contracts.context import ORIGIN, TOOL_CALL
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
+from quiesce.contracts.names import CALL_TOOL
 from quiesce.contracts.tools import Lenience, Pager, for_model
 
-__all__ = ["beside", "call_for_model"]
+__all__ = ["beside", "call_for_model", "meant"]
 
 
 def beside(turn: Turn, call: ToolCall) -> Turn:
@@ -18,6 +19,15 @@ def beside(turn: Turn, call: ToolCall) -> Turn:
     if origin and origin["session"] != turn.session:
         return turn
     return turn.with_context(**{TOOL_CALL: (turn.id, call.id)})
+
+
+def meant(name: str, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The tool and the arguments that a model's call stands for, if it reaches that tool through `call_tool`."""
+    inner_name = arguments.get("name")
+    inner_arguments = arguments.get("arguments") or {}
+    if name == CALL_TOOL and isinstance(inner_name, str) and isinstance(inner_arguments, dict):
+        return inner_name, inner_arguments
+    return name, arguments
 
 
 async def call_for_model(

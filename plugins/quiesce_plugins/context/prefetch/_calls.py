@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from quiesce import InvalidInput
-from quiesce.contracts.messages import Message, Text, ToolCall, ToolResult
-from quiesce.contracts.names import CALL_TOOL
+from quiesce.contracts.messages import Message, Text, ToolResult
 from quiesce.contracts.prefetch import Read
+from quiesce.shared.calling import meant
 from quiesce.shared.read_ahead import split_reads
 from quiesce.shared.records import decode
 
@@ -64,15 +64,6 @@ def ahead_call(read: Read) -> Call:
     return Call(read.name, read.arguments, read.text, is_read=True, is_ahead=True)
 
 
-def _meant(call: ToolCall) -> tuple[str, dict[str, Any]]:
-    """A tool that is not in the prompt is called through another."""
-    name = call.arguments.get("name")
-    arguments = call.arguments.get("arguments") or {}
-    if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
-        return name, arguments
-    return call.name, call.arguments
-
-
 def rounds_in(messages: Sequence[Message], is_read: IsRead) -> Iterator[Round]:
     for at in range(max(len(messages) - _LATEST, 0), len(messages) - 1):
         results = [block for block in messages[at + 1].content if isinstance(block, ToolResult)]
@@ -86,7 +77,7 @@ def rounds_in(messages: Sequence[Message], is_read: IsRead) -> Iterator[Round]:
             results.remove(result)
             parts, reads = split_reads(result)
             text = "".join(part.text for part in parts if isinstance(part, Text))
-            name, arguments = _meant(call)
+            name, arguments = meant(call.name, call.arguments)
             round.asked.append(Call(name, arguments, text, is_read(name), has_failed=result.is_error))
             round.ahead += map(ahead_call, reads)
         yield round

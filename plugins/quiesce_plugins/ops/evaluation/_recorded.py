@@ -5,8 +5,9 @@ from typing import Any
 
 from quiesce import InvalidInput, TurnRecord, convert
 from quiesce.contracts.messages import Image, Message, Text
-from quiesce.contracts.names import CALL_TOOL, agent_of, is_program
+from quiesce.contracts.names import agent_of, is_program
 from quiesce.contracts.prefetch import READ_AHEAD, Read
+from quiesce.shared.calling import meant
 from quiesce.shared.conversation import logged_message
 from quiesce.shared.transcripts import Performed, Transcript, exchanges, messages_of, performed
 
@@ -86,9 +87,7 @@ def _ends_the_record(call: Performed, messages: list[Message]) -> bool:
 
 def _own_calls(messages: list[Message]) -> Iterator[Performed]:
     for call in performed(messages):
-        name = call.arguments.get("name")
-        arguments = call.arguments.get("arguments") or {}
-        if call.name == CALL_TOOL and isinstance(name, str) and isinstance(arguments, dict):
-            call = call._replace(name=name, arguments=arguments)
+        name, arguments = meant(call.name, call.arguments)
+        call = call._replace(name=name, arguments=arguments)
         if call.name not in MEANS and (call.text or not call.failed or _ends_the_record(call, messages)):
             yield call
