@@ -215,7 +215,7 @@ class AnthropicServer:
         self.respond = respond  # takes a body, and answers once the queue is empty
         self.requests, self.counted, self.refused, self.headers = [], [], [], []
         self._queue = deque()
-        self._http = _Http(("127.0.0.1", 0), _Handler)
+        self._http = Http(("127.0.0.1", 0), _Handler)
         self._http.owner = self
         self._closing = threading.Event()
         self.url = f"http://127.0.0.1:{self._http.server_port}"
@@ -255,11 +255,11 @@ class AnthropicServer:
         return self.respond(body) if self.respond else error(400, "invalid_request_error", "no reply is queued")
 
 
-class _Http(ThreadingHTTPServer):
+class Http(ThreadingHTTPServer):
     request_queue_size = 256
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -272,6 +272,8 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:  # the client was cancelled or killed
             self.close_connection = True
 
+
+class _Handler(QuietHandler):
     def do_POST(self):
         data = self.rfile.read(length := int(self.headers["content-length"]))
         if len(data) < length:

@@ -12,7 +12,6 @@ import threading
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
@@ -64,7 +63,7 @@ class BatchServer:
         self.live = []
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
-        self._http = _Http(("127.0.0.1", 0), _Handler)
+        self._http = anthropic_server.Http(("127.0.0.1", 0), _Handler)
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
@@ -293,23 +292,7 @@ def _usage(taken, given):
     return {f"{taken}_tokens": 10, f"{given}_tokens": 5}
 
 
-class _Http(ThreadingHTTPServer):
-    request_queue_size = 256
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        try:
-            super().handle()
-        except ConnectionError:  # the client was cancelled or killed
-            self.close_connection = True
-
+class _Handler(anthropic_server.QuietHandler):
     def _serve(self):
         length = int(self.headers.get("content-length", 0))
         data = self.rfile.read(length)

@@ -8,18 +8,9 @@ import pytest
 from quiesce import Turn, handler, tool
 from quiesce.contracts.messages import Text, ToolCall
 from quiesce_plugins.context.prefetch import _prefetcher
+from tests.plugins.context.test_prefetch import customer, order
 from tests.plugins.models.batch_server import BatchServer, said_back
 from tests.plugins.models.test_batches import LIVE_COST, ask, reply_to, result, running, spent
-
-
-@tool(effect="none")
-async def customer(name: str) -> dict:
-    return {"orders": [f"{name}-1", f"{name}-2"]}
-
-
-@tool(effect="none")
-async def order(id: str) -> str:
-    return f"{id} is on its way"
 
 
 @tool(effect="none")
