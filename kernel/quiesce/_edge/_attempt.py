@@ -156,7 +156,7 @@ class Attempt:
         self.replay.replace_undos()
         store_deadlines(frame, binding=False)
         self.note_awake()
-        self.flight.effect_unsaved()
+        self.flight.effect_unsaved(frame)
         try:
             async with self.session.lock:
                 if frame.in_once:  # too late to run again: the edge checks the reads
@@ -167,9 +167,9 @@ class Attempt:
             self.replay.effects += entry.effect != "none"
             if entry.effect == "once":
                 frame.in_once = True
-                self.flight.effect_unsaved()  # until its result is stored
+                self.flight.effect_unsaved(frame)  # until its result is stored
         finally:
-            self.flight.effect_saved()
+            self.flight.effect_saved(frame)
 
     async def flush_binding(self, batch: Batch, *started: Entry) -> None:
         """Store the journal. From then on a rerun sees again all that this attempt has seen."""

@@ -65,7 +65,7 @@ class Flight:
         self.open_contexts = 0  # that hooks have put around it or its calls, and that may hold permits
         self._ended = False
         self._ledger_operations = 0
-        self._unsaved_effects = 0
+        self._unsaved_effects: list[Frame] = []
 
     @property
     def waits(self) -> list[Wait]:
@@ -133,9 +133,29 @@ class Flight:
         if now or not self._unsaved_effects:
             for frame in self.live:
                 frame.cancel_scope.cancel()
+        else:
+            self._stop_bystanders()
         for frame in self.live:
             if frame.outcomes:
                 frame.outcomes.stir()
+        self.changed.fire()
+
+    def _stop_bystanders(self) -> None:
+        """Unwind the calls beside those effects. One may hold a permit or a lock that an effect needs in order to end.
+
+        Their callers learn nothing of it: see `until_caller_stops`.
+        """
+        spared = {above for frame in self._unsaved_effects for above in frame.lineage()}
+        for frame in self.live:
+            if not frame.in_once and any(each.is_apart and each not in spared for each in frame.lineage()):
+                frame.cancel_scope.cancel()
+
+    async def until_caller_stops(self, frame: Frame) -> None:
+        """A cancel that reached the caller sooner could make it give up the effect that the stop waits for."""
+        assert frame.parent
+        with self.rest():
+            while self._unsaved_effects and not frame.parent.is_cancelled():
+                await self.changed.next.wait()
 
     def interrupt(self, reason: Exception, replaced: Container[str]) -> bool:
         """Halt as soon as the only effects in flight are those of `replaced` tools. True if that is now."""
@@ -156,11 +176,11 @@ class Flight:
     def end(self) -> None:
         self._ended = True
 
-    def effect_unsaved(self) -> None:
-        self._unsaved_effects += 1
+    def effect_unsaved(self, frame: Frame) -> None:
+        self._unsaved_effects.append(frame)
 
-    def effect_saved(self) -> None:
-        self._unsaved_effects -= 1
+    def effect_saved(self, frame: Frame) -> None:
+        self._unsaved_effects.remove(frame)
         if self.stop:
             self.halt(self.stop)
 

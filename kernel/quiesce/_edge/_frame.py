@@ -54,6 +54,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     attempt: "Attempt | None" = None  # until it has ended
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
     branch: str = ""  # of its parent's code, that made the call
+    is_apart: bool = False  # it runs in a task of its own, which its caller awaits
     tool_entered: bool = False
     waited_in_a_hook: bool = False  # before its tool was entered, as for an approval
     has_steps: bool = False  # other than reads and timers

@@ -82,7 +82,7 @@ class LiveCall:
             return entry, error
         finally:
             if self._has_started_once and frame.in_once:  # unless it ended in a pause
-                attempt.flight.effect_saved()
+                attempt.flight.effect_saved(frame)
 
     async def _outcome(self, args: dict[str, Any]) -> tuple[msgspec.Raw, BaseException | None]:
         frame = self._frame

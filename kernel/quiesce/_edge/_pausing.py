@@ -29,7 +29,7 @@ async def pause(attempt: Attempt, frame: Frame, note: msgspec.Raw) -> AsyncItera
         frame.has_effect = False
         if frame.in_once:
             frame.in_once = False
-            attempt.flight.effect_saved()
+            attempt.flight.effect_saved(frame)
         yield
     finally:
         # However the block is left, the tool may catch that and act. So the journal must say again that it is at work.

@@ -47,6 +47,7 @@ async def perform(attempt: Attempt, step: Step, name: str, work: Work[T], *, ent
                 attempt.note_ended(frame)
 
     frame.branch = step.branch
+    frame.is_apart = True
     if step.branch != FIRST:
         step.parent.has_parallel_calls = True
     step.delivered = attempt.runtime.loop.create_future()
@@ -83,7 +84,9 @@ async def _work_apart(
                     _adopt_rival(attempt, step, frame)
                 return await work(frame), None
         except asyncio.CancelledError:
-            if step.at_work and not attempt.flight.stop:
+            if attempt.flight.stop:
+                await attempt.flight.until_caller_stops(frame)
+            elif step.at_work:
                 await _note_given_up(attempt, step, entry_name)
             raise
     except (KeyboardInterrupt, GeneratorExit):

@@ -268,3 +268,47 @@ async def test_each_paused_call_gets_its_own_answer(together):
         assert (await resume(kernel)).keys == [keys["A"]]
         await kernel.put(keys["A"], True)
         assert ((await resume(kernel)).result, ran) == ([None, "denied"], ["A"])
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+async def test_a_stopped_call_gives_up_the_lock_that_a_once_call_beside_it_needs(together, depth):
+    lock, ran, seen = asyncio.Lock(), [], []
+
+    @tool
+    async def charge():
+        await anyio.sleep(1)
+        async with lock:
+            ran.append("charge")
+
+    @tool(effect="idempotent")
+    async def mail():
+        ran.append("mail")
+
+    @tool(effect="none")
+    async def notify(turn, depth: int):
+        if depth:
+            return await turn.call("notify", {"depth": depth - 1})
+        async with lock:
+            await turn.state.get("address")
+            await anyio.sleep(2)
+            await turn.call("mail")
+
+    @handler
+    async def work(turn):
+        async def watched():
+            try:
+                await turn.call("notify", {"depth": depth})
+            finally:
+                seen.append([*ran])
+
+        await together(turn.call("charge"), watched())
+
+    async with running(charge, mail, notify, work) as kernel:
+        await kernel.send("test.work", session="s")
+        await anyio.sleep(0.5)
+        await kernel.put("address", "new")
+        with anyio.fail_after(60):
+            await kernel.idle()
+        [record] = await kernel.history("s")
+    assert (record.status, ran) == ("committed", ["charge", "mail"])
+    assert seen[0] == ["charge"]  # the handler heard of the stop only after the charge

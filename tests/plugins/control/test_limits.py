@@ -246,10 +246,11 @@ async def test_a_queue_costs_each_turn_the_same_however_long_it_is(crm):
 
 
 async def test_a_thread_that_outlives_its_call_keeps_the_permit():
-    release, started = threading.Event(), []
+    release, started, turns = threading.Event(), [], []
 
     @tool(effect="idempotent")
-    def crm(n: int) -> None:
+    def crm(turn: Turn, n: int) -> None:
+        turns.append(turn)
         started.append((n, release.is_set()))
         release.wait(5)
 
@@ -261,6 +262,8 @@ async def test_a_thread_that_outlives_its_call_keeps_the_permit():
         await kernel.send("test.work", {"n": 1})
         await anyio.sleep(10)
         release.set()
+        while turns[0].in_thread:  # virtual time would not wait for a thread that has been abandoned
+            await anyio.sleep(0)
         await kernel.idle()
     assert started == [(0, False), (1, True)]
 
