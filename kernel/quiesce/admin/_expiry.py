@@ -7,16 +7,17 @@ import anyio
 from .._core import Core
 from .._kernel import Kernel, core_of
 from .._storage._family import find_family, is_needed
+from .._storage._inbox import session_exists
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
 from .._storage._session import Session
 from .._values import _json
 from .._values._decoding import decode_session
 from .._values._errors import Conflict
-from .._values._records import INBOX, SESSION, Edge
+from .._values._records import INBOX, SESSION, Edge, TurnRecord
 from ._census import removed_sessions
 from ._cleanup import Cleaner, cleanup_hooks
-from ._overview import SessionStatus
+from ._overview import SessionStatus, session_status
 from ._sessions import blank_record, give_back
 
 _LEASE = 30.0
@@ -60,7 +61,8 @@ async def _remove_unless_changed(core: Core, seen: SessionStatus) -> bool:
 async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
     """Remove the turns that ended before a time from a session's history, but for its last. Returns how many.
 
-    It stops at a turn whose descendants have not all ended.
+    The sessions that were made for a turn go with it, since nothing else leads to them. It stops at a turn whose
+    descendants have not all ended.
     """
     runtime = core_of(kernel).runtime
     log = SESSION + session
@@ -75,7 +77,7 @@ async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
             if record.position >= last or (isinstance(found, Edge) and found.turn.time >= before):
                 break
             if isinstance(found, Edge):
-                if (await find_family(runtime, found.turn.children)).unfinished:
+                if not await _expire_children(kernel, found.turn):
                     break
                 removed += 1
             through = record.position
@@ -85,6 +87,19 @@ async def expire_turns(kernel: Kernel, session: str, *, before: float) -> int:
             break
         size = 200
     return removed
+
+
+async def _expire_children(kernel: Kernel, turn: TurnRecord) -> bool:
+    runtime = core_of(kernel).runtime
+    family = await find_family(runtime, turn.children)
+    if family.unfinished:
+        return False
+    for name in reversed(family.sessions):
+        if await session_exists(runtime.ledger, name):
+            status = await session_status(kernel, name)
+            if not await expire_session(kernel, status):
+                return False
+    return True
 
 
 async def reclaim(kernel: Kernel, *, thorough: bool = False) -> int:

@@ -98,6 +98,20 @@ async def test_old_turns_go_from_a_session_that_lives_on():
         assert [turn.number for turn in await kernel.history("s")] == [30, 31]
 
 
+async def test_the_sessions_of_an_old_turn_go_with_it_so_a_deletion_leaves_none():
+    async with running(work, retention={"turns": 100}) as kernel:
+        await kernel.run("test.work", "map", session="s", through_waits=True)
+        of_the_first = set(await kernel.sessions()) - {"s"}
+        await anyio.sleep(90)
+        for _ in range(2):
+            await kernel.run("test.work", "map", session="s", through_waits=True)
+        await anyio.sleep(30)
+        left = set(await kernel.sessions())
+        assert len(left) == 1 + 2 * len(of_the_first) and not left & of_the_first
+        await admin.delete_session(kernel, "s")
+        assert await kernel.sessions() == []
+
+
 async def test_old_recordings_and_handles_go_and_newer_ones_stay_whole():
     @tool(effect="none")
     async def report() -> str:

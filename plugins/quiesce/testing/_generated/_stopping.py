@@ -107,8 +107,6 @@ class Stopping(Part):
         for label, job in self.jobs.to_undo.items():
             if job.id in deleted and self.jobs.lacks_its_undo(label, job):
                 self.story.fail("undone after a deletion", f"{job} was deleted, and {label} was not undone")
-        if "turns" in self.story.application.config.data.get("retention", {}):
-            return  # a turn that has expired no longer leads to its children, which only their own retention removes
         for id, session in self._ended_in.items():
             if any(id.startswith(f"{each}.") for each in deleted) and await self.story.kernel.history(session):
                 self.story.fail("deleted", f'session "{session}", of job {id}, has outlasted the deletion of its root')
