@@ -5,6 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
@@ -37,7 +38,17 @@ from ._transcript import Transcript
 H = TypeVar("H")  # a message of a helping model, whose framework may be another
 Sender = Callable[[Asking[H], Listener], Awaitable[Response[H]]]
 
-_current: ContextVar[tuple["Run[Any]", Turn] | None] = ContextVar("quiesce.adapters", default=None)
+
+@dataclass
+class _Place:
+    """The turn, or the call of it, that code runs in."""
+
+    run: "Run[Any]"
+    turn: Turn
+    has_ended: bool = False  # by itself. The tasks of one that was cancelled, or that waits, are stopped with it.
+
+
+_current: ContextVar[_Place | None] = ContextVar("quiesce.adapters", default=None)
 _aside: ContextVar["Run[Any] | None"] = ContextVar("quiesce.adapters.aside", default=None)
 
 
@@ -46,7 +57,7 @@ def current_turn() -> Turn:
     current = _current.get()
     if current is None:
         raise QuiesceError("there is no turn: this agent is not running through durable()")
-    return current[1]
+    return current.turn
 
 
 class _Replied(Reply, frozen=True):
@@ -98,24 +109,37 @@ class Run(Generic[M]):
     def current(dialect: Dialect[M]) -> "Run[M] | None":
         """None where the agent is used in the framework's own way."""
         current = _current.get()
-        return current[0] if current and current[0].dialect is dialect else None
+        return current.run if current and current.run.dialect is dialect else None
 
     @staticmethod
     def helped() -> "Run[Any] | None":
         """The run, of any framework, that must count a request which is made here. None if it is counted already."""
         current = _current.get()
-        return current[0] if current and not is_counted() else None
+        return current.run if current and not (current.has_ended or is_counted()) else None
+
+    @staticmethod
+    def is_outlived() -> bool:
+        """Whether this is a task that a call or a turn has left running. Its requests can be no calls of the turn."""
+        current = _current.get()
+        return current is not None and current.has_ended
 
     @contextmanager
     def entered(self, turn: Turn | None, hearing: Hearing | None = None) -> Iterator[None]:
         if turn and hearing is None:
             hearing = Hearing(partial(self._count, turn))
-        token = _current.set((self, turn) if turn else None)
+        place = _Place(self, turn) if turn else None
+        token = _current.set(place)
+        is_stopped = False
         try:
             with overhearing(hearing):
                 yield
+        except BaseException as error:
+            is_stopped = not isinstance(error, Exception)
+            raise
         finally:
             _current.reset(token)
+            if place:
+                place.has_ended = not is_stopped
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -192,7 +216,7 @@ class Run(Generic[M]):
                         response = await send(asked, listener)
                 except BaseException as error:
                     # The framework tells of whole replies at most. HTTP also shows one that broke off.
-                    billed = max(asking.billed_in(error), hearing.reported(), key=len)
+                    billed = max(asking.billed_in(error), hearing.take_reported(), key=len)
                     # A reply that is not streamed gives no sign of having begun.
                     may_have_begun = isinstance(error, asyncio.CancelledError) and not may_stream
                     if (listener.written or may_have_begun) and not billed:

@@ -1,5 +1,6 @@
 """Requests that no framework reports: those of a provider's own SDK, and those that fail or are cancelled."""
 
+import asyncio
 import threading
 from contextlib import suppress
 
@@ -164,6 +165,30 @@ class UnreportedSuite:
                 await anext(stream.text_stream)
 
         assert await self.tokens_of_a_helper(world, ask) == 4 + 6 + 500
+
+    @pytest.mark.parametrize("outlives_the_turn", [False, True])
+    async def test_a_task_that_a_tool_leaves_running_may_ask_a_model(self, world, outlives_the_turn):
+        may_ask = asyncio.Event()
+        tasks = []
+
+        async def later():
+            await may_ask.wait()
+            return await self.rig.run_plainly(self.rig.on_chat(world.url, "helper"), "why")
+
+        async def start() -> str:
+            """Leave a task running."""
+            tasks.append(asyncio.create_task(later(), name="idle"))
+            return "started"
+
+        async def collect() -> str:
+            """Wait for that task."""
+            may_ask.set()
+            return await tasks[0]
+
+        async with hosting(self.rig, Case(self.rig.on_chat(world.url, tools=[start, collect]))) as kernel:
+            ending = await kernel.run("shop", "start {}" if outlives_the_turn else "start {} ; collect {}")
+            assert len(ending.usage) == len(world.requests) == (2 if outlives_the_turn else 4)
+            assert await collect() == "Helped."
 
     async def tokens_of_a_helper(self, world, ask):
         with serving(world) as url:

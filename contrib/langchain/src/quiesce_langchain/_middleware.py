@@ -57,7 +57,7 @@ class Durability(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         run = Run.current(MESSAGES)
-        if run is None:
+        if run is None or Run.is_outlived():
             return await handler(request)
         with run.aside() if _is_in_a_subgraph() else nullcontext():
             return await self._ask(run, request, handler)

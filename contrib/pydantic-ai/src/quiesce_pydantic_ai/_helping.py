@@ -57,7 +57,7 @@ def _starting(start: Any) -> Any:
 
     def start_anywhere(agent: Any, *args: Any, **options: Any) -> Any:
         run = Run.current(MESSAGES)
-        if run is None:
+        if run is None or Run.is_outlived():
             return start(agent, *args, **options)
         return start_in(run, agent, *args, **options)
 
@@ -70,6 +70,9 @@ class _Journalled(AbstractCapability[Any]):
     async def wrap_model_request(self, ctx: RunContext[Any], *, request_context: Any, handler: Any) -> ModelResponse:
         run = Run.current(MESSAGES)
         assert run
+        if Run.is_outlived():
+            reply: ModelResponse = await handler(request_context)
+            return reply
 
         model = _AlreadyCounted(request_context.model)
 
