@@ -30,6 +30,7 @@ from ._values._json import copy_object as copy_json_object
 from ._values._json import decode as decode_json
 from ._values._json import dumps as dump_json
 from ._values._keys import index_key, scope_prefix, segment
+from ._values._records import PastEffect
 from ._values._round_trip import check_same
 from ._values._stacks import stack_of
 from ._values._subject import check_templates
@@ -37,12 +38,11 @@ from ._values._text import decode_text, well_formed
 from ._values._trigger import Trigger
 
 __all__ = [
-    "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "StandIn", "admit", "background", "canonical_json",
-    "check_context", "check_name", "check_same", "check_template", "check_templates",
-    "copy_json", "copy_json_object", "decode_json",
-    "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_quiesce_file", "is_too_deep",
-    "pack_error", "read_payload", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn",
-    "stack_of", "unpack_error", "well_formed", "write_result",
+    "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "PastEffect", "StandIn", "admit", "background",
+    "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
+    "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name",
+    "index_key", "is_quiesce_file", "is_too_deep", "pack_error", "read_payload", "recorded_triggers", "scope_prefix",
+    "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 

@@ -224,9 +224,9 @@ class Journal:
         return taken
 
     def tallies(self) -> list[Tally]:
-        """How often each tool was called by each other, and the size of its results."""
-        counts: dict[tuple[str, str], int] = {}
-        sizes: dict[tuple[str, str], int] = {}
+        """How often each tool was called by each other, the size of its results, and what those calls did."""
+        found: dict[tuple[str, str], list[int]] = {}
+        acted = self._calls_that_acted()
         for entry in self.entries.values():
             if entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
                 continue
@@ -237,11 +237,29 @@ class Journal:
                 caller = self.entries[entry.path[-1]].name
             elif len(entry.path) > 1:
                 caller = "(unfinished)"
-            pair = (entry.name, caller)
-            counts[pair] = counts.get(pair, 0) + 1
+            count, size, effects, doubts, staged = found.get((entry.name, caller), (0, 0, 0, 0, 0))
             if entry.done and not entry.error:
-                sizes[pair] = sizes.get(pair, 0) + len(entry.result)
-        return [Tally(*pair, count, sizes.get(pair, 0)) for pair, count in counts.items()]
+                size += len(entry.result)
+                effects += entry.id in acted
+                staged += bool(entry.writes or entry.events or entry.deliveries)
+            else:
+                doubts += entry.id in acted
+            found[entry.name, caller] = [count + 1, size, effects, doubts, staged]
+        return [Tally(*pair, *figures) for pair, figures in found.items()]
+
+    def _calls_that_acted(self) -> set[str]:
+        """The ids of the calls that had an effect or may have, and of those above them."""
+        acted: set[str] = set()
+        for entry in self.effects():
+            if entry.error and not entry.time and entry.error.code != OutcomeUnknown.code:
+                continue
+            if entry.name.endswith(")") and not entry.child:
+                sender = self.entries.get(entry.path[-1])
+                if sender and sender.error and sender.error.code == Denied.code:  # a hook had asked for permission
+                    continue
+            acted.add(entry.id)
+            acted.update(entry.path)
+        return acted
 
     def diverged(self, cause: str) -> Diverged:
         return Diverged(cause, [entry.name for entry in self.effects()])

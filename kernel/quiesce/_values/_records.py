@@ -92,12 +92,33 @@ class Usage(msgspec.Struct, frozen=True):
 
 
 class Tally(msgspec.Struct, frozen=True, array_like=True):
-    """The calls that a turn made to one tool from one caller: another tool, or "" for the handler."""
+    """The calls that a turn made to one tool from one caller: another tool, or "" for the handler.
+
+    Of those, `effects` had an effect, themselves or through their own calls, and `staged` staged a write or an event.
+    `doubts` failed, and may have had an effect all the same. `effects` is None if an earlier release ran the turn.
+    """
 
     name: str
     caller: str
     count: int
     result_bytes: int
+    effects: int | None = None
+    doubts: int = 0
+    staged: int = 0
+
+
+class PastEffect(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A call with which a finished turn changed something, or may have. Its `arguments` are None if they were not kept.
+
+    One that is `repeated` runs again if a fork asks for it.
+    """
+
+    name: str
+    arguments: dict[str, Any] | None
+    result: Any = None
+    failed: bool = False
+    caller: str = ""  # the tool or the child's handler that made it, unless the turn itself did
+    repeated: bool = False
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -199,6 +220,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     children: list[tuple[str, str]] = []
     position: int = 0  # in the session's log: pass it as `after` to read on
     context: dict[str, Any] = {}  # what its sender gave. A child's is its parent's, and is not kept again.
+    copied_from: str | None = None  # the session in which it ran, if a fork has copied it
 
 
 class Head(msgspec.Struct, frozen=True, array_like=True):

@@ -1,6 +1,7 @@
 """Operating on a ledger from outside. Each function takes an open `Kernel`; one with the role "client" will do."""
 
 from .._triggers._workers import Worker
+from .._values._records import PastEffect
 from ._backup import export, restore
 from ._browsing import LoggedEvent, causes, events, seek_turn, session_names, watch_endings
 from ._census import Census, backlog, census, find_sessions, ready_turns
@@ -16,19 +17,20 @@ from ._dead_letters import (
 from ._details import CallStatus, PastError, QueuedTurn, SessionDetails, session_details
 from ._erasure import Erased, erase
 from ._expiry import expire_session, expire_turns, reclaim
+from ._forking import ForkPlan, fork_session, plan_fork
 from ._overview import SessionStatus, SessionWait, conflicts, glance, session_status
 from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
-from ._sessions import delete_session, fork_session
+from ._sessions import delete_session
 from ._unfinished import UnfinishedTurn, unfinished_turns
 from ._workers import forget_order, forget_trigger, handlers, kept_orders, tell_workers, triggers, workers
 
 __all__ = [
-    "CallStatus", "Census", "DeadLetter", "Erased", "LoggedEvent", "PastError", "QueuedTurn", "Rehearsal", "Replayed",
-    "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog", "causes", "census",
-    "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase", "events",
-    "expire_session", "expire_turns", "export", "find_sessions", "forget_order", "forget_trigger", "fork_session",
-    "glance", "handlers", "kept_orders", "ready_turns", "reclaim", "rehearse", "replay", "restore", "retry_dead_letter",
-    "seek_turn", "session_details", "session_names", "session_status", "tell_workers", "triggers", "unfinished_turns",
-    "watch_endings", "whole_error", "with_whole_errors", "workers",
+    "CallStatus", "Census", "DeadLetter", "Erased", "ForkPlan", "LoggedEvent", "PastEffect", "PastError", "QueuedTurn",
+    "Rehearsal", "Replayed", "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog",
+    "causes", "census", "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase",
+    "events", "expire_session", "expire_turns", "export", "find_sessions", "forget_order", "forget_trigger",
+    "fork_session", "glance", "handlers", "kept_orders", "plan_fork", "ready_turns", "reclaim", "rehearse", "replay",
+    "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names", "session_status", "tell_workers",
+    "triggers", "unfinished_turns", "watch_endings", "whole_error", "with_whole_errors", "workers",
 ]  # fmt: skip

@@ -1,7 +1,6 @@
-"""Copying and removing a session."""
+"""Removing a session."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import anyio
 import msgspec
@@ -15,7 +14,7 @@ from .._storage._session import Session, change_from_outside, read_turns
 from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._decoding import decode_delivery
-from .._values._errors import Conflict, InvalidInput, LedgerError, QuiesceError, suggest
+from .._values._errors import InvalidInput, LedgerError, QuiesceError, suggest
 from .._values._records import (
     CANCEL,
     CANCELLED,
@@ -23,7 +22,6 @@ from .._values._records import (
     LIVE,
     SESSION,
     Delivery,
-    Edge,
     Head,
     Progress,
     Status,
@@ -47,30 +45,6 @@ async def require_session(runtime: Runtime, name: str) -> None:
         starts = {"", name[: len(name) // 2], name[:-1]}  # a large ledger is not listed whole for a hint
         near = {each for start in starts for each in await list_sessions(runtime, after=start, limit=_NEAR)}
         raise InvalidInput(f'there is no session "{name}".{suggest(name, near)}')
-
-
-async def fork_session(kernel: Kernel, session: str, new: str, *, turn: int | None = None) -> int:
-    """Start a new session from a copy of another's log, up to and including `turn`. Returns the turns copied."""
-    runtime = core_of(kernel).runtime
-    await require_session(runtime, session)
-    turns = await read_turns(runtime.ledger, session)
-    through = len(turns) if turn is None else turn
-    if not 1 <= through <= len(turns):
-        raise InvalidInput(
-            f'session "{session}" has {len(turns)} finished turns, so it cannot be cut at turn {through}'
-        )
-    target = await Session(runtime, _json.check_name(new, "a session")).load()
-    batch = Batch(expect_logs={SESSION + new: target.version})
-    for record in turns[:through]:
-        # What the turn spent and started stays the original's, or it would be counted, or deleted, twice.
-        copy = msgspec.structs.replace(record, usage=[], calls=[], children=[], position=0)
-        edge = Edge(Head(target.head.cursor, copy.number, copy.scope), copy)
-        batch.appends.append((SESSION + new, _json.dumps(edge)))
-    with suppress(Conflict):
-        if not await session_exists(runtime.ledger, new):
-            await runtime.commit(batch)
-            return through
-    raise InvalidInput(f'there is already a session "{new}": choose another name')
 
 
 async def delete_session(kernel: Kernel, session: str, *, undo: bool = True) -> None:

@@ -10,11 +10,13 @@ import msgspec
 from quiesce import Event, Handler, InvalidInput, Permanent, Plugin, Turn, convert, provide, suggest
 from quiesce.contracts.agent import Answer, Hosted
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, TOOLS
+from quiesce.contracts.forks import FORK_OPTION
 from quiesce.contracts.model import Meters
 from quiesce.contracts.names import agent_handler, agent_of
 from quiesce.contracts.tools import Catalogue, Curator, Offer
 from quiesce.shared.prompts import delivered, prompt_of
 from quiesce.shared.recent import Readings
+from quiesce.shared.steps import cannot_fork_hosted
 
 from . import _dependencies
 from ._dialect import Dialect, M
@@ -145,6 +147,8 @@ def _unused(effects: Collection[str], hosted: Hosted) -> list[str]:
 async def _run_turn(
     adapter: Adapter[M], setup: Setup, histories: Readings[Stored], source: Any, turn: Turn, event: Event
 ) -> Answer:
+    if FORK_OPTION in turn.options:
+        raise Permanent(cannot_fork_hosted(turn.handler))
     prompt, revision = prompt_of(turn, event)
     transcript = HeldTranscript(turn) if setup.holds_back else Transcript(turn)
     failures = Failures()

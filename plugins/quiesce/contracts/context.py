@@ -11,6 +11,7 @@ __all__ = [
     "LINEAGE",
     "MODEL",
     "ORIGIN",
+    "PAST_EFFECTS",
     "PROGRAM_DEPTH",
     "READING_AHEAD",
     "TOOLS",
@@ -23,6 +24,7 @@ FOR_MODEL = "for_model"  # true if a model will read the result of this call, to
 HANDED = "handed"  # the id of the turn, while an agent answers in it in place of the one that its handler names
 HANDLES_REFUSALS = "handles_refusals"  # true if the caller of a model itself leaves out what the provider refuses
 MODEL = "model"  # the name of that agent's model
+PAST_EFFECTS = "past_effects"  # in a fork from a step: the original's effects that must not be made again
 READING_AHEAD = "reading_ahead"  # true in a call that no model has asked for yet, and that may only read
 TOOLS = "tools"  # patterns of the tools that may be offered, or None for all
 TOOL_CALL = "tool_call"  # the ids of the turn and of the model's call that wait for this, in the session of origin

@@ -2,6 +2,7 @@
 
 import json
 
+from quiesce import admin
 from quiesce.chat import Caller, Conversations, asgi_app
 
 from .case import case, result, served, together
@@ -84,6 +85,19 @@ async def forecast(project, size):
     (project.folder / "talks.jsonl").write_text(f"{json.dumps({'messages': messages})}\n" * (size + 2))
     with project.timed():
         assert (await project.json("audit", "talks.jsonl"))["prefetch"]["forecast"]["rules"]
+
+
+@case("forks", "library", usual=20, each={"turn": 1, "commit": 1, "read": 6})
+async def from_a_step(project, size):
+    """{} forks from the second step of one turn"""
+    project.configure(CLERK)
+    async with project.kernel() as kernel:
+        await kernel.run("agent:clerk", "Go", session="s")
+        with project.timed():
+            for number in range(size):
+                await admin.fork_session(kernel, "s", f"fork-{number}", step=2)
+            await kernel.idle()
+        assert (await kernel.history(f"fork-{size - 1}"))[0].result["text"] == "Done."
 
 
 def app_of(kernel):

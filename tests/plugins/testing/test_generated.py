@@ -14,6 +14,7 @@ from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.testing import _generated
 from quiesce.testing._generated import PARTS, generated_applications
 from quiesce.testing._plans import Plan, draw_plan
+from quiesce_plugins.agents.agent import _effects_made
 from quiesce_plugins.context.prefetch import _prefetcher
 from quiesce_plugins.control.limits import _queues
 from quiesce_plugins.models.batches import _following
@@ -145,7 +146,12 @@ async def keep_the_record(real, self, batch):
     pass
 
 
+def know_no_effect(real, self, index):
+    return False
+
+
 PLANTED = {
+    "a fork forgets effects": ("forks repeat nothing", "Forks", [(_effects_made.Made, "is_effect", know_no_effect)]),
     "a read ahead writes": ("reads only", "Prefetching", [(Turn, "only_read", let_it_act)]),
     "a scope's key is learnt": ("shapes only", "Prefetching", [(_prefetcher, "_is_declared", take_it_for_declared)]),
     "a batch in doubt is sent again": ("paid once", "ModelBatches", [(_following.Follower, "_find", submit_again)]),
@@ -191,6 +197,7 @@ PLANTED = {
 # To save time, the plans keep only the steps that the planted bugs need.
 STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
 STEPS |= {"take_stock", "send_to_the_broker", "upset_the_broker", "post", "end_a_transaction"}
+STEPS |= {"settle_a_bill", "fork_at_a_step"}
 
 
 @pytest.mark.parametrize("name", PLANTED)

@@ -23,6 +23,7 @@ from ._conversations import Talk
 from ._deploys import CheckedDeploys
 from ._erasure import Erasure
 from ._filters import Batches, Rules
+from ._forks import Forks
 from ._jobs import Jobs, Part, Program
 from ._limits import Budgets, Limits
 from ._model_batches import ModelBatches
@@ -36,7 +37,7 @@ from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches,
+    Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches, Forks,
 ]  # fmt: skip
 # These work on each other's data, and by chance alone would seldom meet.
 _PARTNERS: dict[type[Part], list[type[Part]]] = {Retention: [Talk, Families], Talk: [Retention, Families, Stopping]}

@@ -19,10 +19,11 @@ from ._implied import triggers_of_a_service
 from ._loop import run_agent
 from ._names import warn_of_unknown_models
 from ._output import warn_of_unusable_outputs
+from ._past_effects import before_call
 from ._services import Services
 from ._single_turn import single_turn
 
-__all__ = ["single_turn"]
+__all__ = ["before_call", "single_turn"]
 
 
 @settings(top_level=True)

@@ -77,6 +77,11 @@ async def messages_before(turn: Turn, record: TurnRecord) -> list[Message]:
     return _read(await turn.history(before=record.position), record.id).messages
 
 
+async def messages_retold_by(turn: Turn, earlier: str) -> list[Message]:
+    """The conversation without what a failed turn said, as a retry of that turn finds it."""
+    return _read(await turn.history(), earlier).messages
+
+
 class Histories:
     def __init__(self) -> None:
         self._cached = Readings[_History]()

@@ -11,6 +11,7 @@ from quiesce.contracts.model import Reply, Request
 from quiesce.shared.prompts import delivered, prompt_of
 
 from ._fitting import Asker
+from ._forked import fork_of, go_back_to
 from ._reading_ahead import learn, read_ahead
 from ._replies import spoken
 from ._revising import log_rewind, rewind
@@ -24,8 +25,11 @@ _NO_ANSWER = 'agent "{name}" gave an empty answer twice. If it need not answer, 
 
 
 async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) -> Answer:
-    prompt, revision = prompt_of(turn, event)
+    fork = fork_of(turn)
+    prompt, revision = ([], None) if fork else prompt_of(turn, event)
     messages, before = await rewind(turn, revision) if revision else (await services.histories.load(turn), None)
+    if fork:
+        turn = await go_back_to(fork, turn, messages)
 
     def say(message: Message | None) -> None:
         if message and message.content:  # providers refuse an empty message
@@ -40,16 +44,18 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
         return len(messages) > length
 
     speakers = Speakers(agent, services, turn, messages)
-    speaker = await speakers.first(before)
+    speaker = await speakers.first(before, fork.log if fork else ())
     if revision:
         log_rewind(turn, messages)
     for message in [speaker.news, *prompt]:
         say(message)
+    if fork:
+        prompt = [fork.prompt]
     if prompt[-1].role == "assistant":  # a history that asks nothing
         return Answer(prompt[-1].text)
     asker = Asker(turn, services.compactor, messages, prompt[-1])
     was_empty = False
-    for step in count():
+    for step in count(fork.point.step - 1 if fork else 0):
         if step >= speaker.agent.max_steps:
             break
         await interjected(step, False)

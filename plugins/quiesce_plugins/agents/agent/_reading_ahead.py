@@ -1,5 +1,6 @@
 """The agent's side of `prefetch = true`."""
 
+from quiesce.contracts.forks import FORK_OPTION
 from quiesce.contracts.messages import Message
 from quiesce.contracts.prefetch import READ_AHEAD, Prefetcher
 from quiesce.shared.read_ahead import with_reads
@@ -19,6 +20,6 @@ async def read_ahead(prefetcher: Prefetcher | None, speaker: Speaker, messages: 
 
 
 async def learn(prefetcher: Prefetcher | None, speaker: Speaker, messages: list[Message], prompt: Message) -> None:
-    if prefetcher:
+    if prefetcher and FORK_OPTION not in speaker.turn.options:  # or it would count the original's steps twice
         start = start_of(messages, prompt.content).message
         await prefetcher.learn(speaker.turn, speaker.tools.offers, speaker.agent.instructions, messages, start)

@@ -1,19 +1,23 @@
 """The agent that answers in a turn, with all that is its own. A hand-off puts another in its place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from quiesce import InvalidInput, Turn
+from quiesce import InvalidInput, LogEntry, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Briefing
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, MODEL, ORIGIN, TOOLS
 from quiesce.contracts.messages import Message, Text
+from quiesce.contracts.names import agent_handler
 from quiesce.contracts.tools import Offer
+from quiesce.contracts.usage import SPENDER
+from quiesce.shared.spenders import last_spender
 
 from ._briefing import briefing_for, is_briefed
 from ._output import Output
+from ._past_effects import PastEffects
 from ._services import Services
-from ._standing import STANDING, Standing, read_standing
+from ._standing import STANDING, Standing, last_standing, read_standing
 from ._tools import Toolbox
 from ._unparsed import UnparsedCalls
 
@@ -36,14 +40,19 @@ class Speakers:
         self._turn = turn
         self._messages = messages
         self._standing: Standing | None = None
+        self._past = PastEffects(turn, services.lenience)
 
-    async def first(self, before: int | None) -> Speaker:
-        """The agent that was asked, unless it had passed the conversation on `before` that position."""
+    async def first(self, before: int | None, told: Sequence[LogEntry]) -> Speaker:
+        """The agent that was asked, unless it had passed the conversation on: `before` that position, or in what a fork
+        has `told` of this turn."""
         agent = self._asked
         if agent.handoffs or is_briefed(agent):
-            self._standing = await read_standing(self._turn, before)
+            self._standing = last_standing(told) or await read_standing(self._turn, before)
             if self._standing.agent != agent.name and self._standing.agent in self._reachable():
-                return await self.hand_to(self._services.agents[self._standing.agent])
+                successor = self._services.agents[self._standing.agent]
+                if told:  # which has the hand-off
+                    return await self._speaker(successor)
+                return await self.hand_to(successor)
         return await self._speaker(agent)
 
     async def hand_to(self, agent: Agent) -> Speaker:
@@ -63,6 +72,7 @@ class Speakers:
     async def _speaker(self, agent: Agent) -> Speaker:
         services = self._services
         turn = self._in_context(agent)
+        self._note_who_spends(agent)
         now = pinned = Briefing("", agent.tools)
         if self._standing is not None:
             if is_briefed(agent):
@@ -79,11 +89,17 @@ class Speakers:
             turn,
             model,
             "\n\n".join(filter(None, [agent.instructions, pinned.instructions])),
-            Toolbox(turn, offers, shown, listed, others, services.pager, services.lenience, agent.max_repeats),
+            Toolbox(turn, offers, shown, listed, others, services, self._past, agent.max_repeats),
             Output(agent.output, services.schemas, services.lenience),
             UnparsedCalls(turn, model),
             None if pinned is now else self._news(agent, pinned.instructions, now.instructions),
         )
+
+    def _note_who_spends(self, agent: Agent) -> None:
+        """Usage outlasts an attempt, and each begins with the agent that was asked. So a change back is noted too."""
+        handler = agent_handler(agent.name)
+        if self._standing is not None and handler != last_spender(agent_handler(self._asked.name), self._turn.usage):
+            self._turn.record_usage(**{SPENDER + handler: 0})
 
     def _in_context(self, agent: Agent) -> Turn:
         """The agents above this turn still bind it. One that has handed it on no longer does."""

@@ -13,8 +13,11 @@ from quiesce.contracts.agent import Agent
 from quiesce.contracts.messages import UNFINISHED, Message, ToolCall, ToolResult
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import HAND_OFF, READ_RESULT
-from quiesce.contracts.tools import Lenience, Offer, Pager
+from quiesce.contracts.tools import Offer
 from quiesce.shared.calling import beside, call_for_model
+
+from ._past_effects import PastEffects
+from ._services import Services
 
 _WARNINGS = 2  # repeats that are refused before the turn fails
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -30,8 +33,8 @@ class Toolbox:
         shown: Mapping[str, Offer],
         listed: Mapping[str, Offer],
         successors: list[Agent],
-        pager: Pager | None,
-        lenience: Lenience | None,
+        services: Services,
+        past: PastEffects,
         max_repeats: int,
     ) -> None:
         self._turn = turn
@@ -40,8 +43,9 @@ class Toolbox:
         self._successors = {_transfer(agent).name: agent for agent in successors}
         self._successor: Agent | None = None
         self.specs = [*(offer.spec for offer in listed.values()), *map(_transfer, successors)]
-        self._pager = pager if READ_RESULT in self.offers else None  # a handle is of no use without it
-        self._lenience = lenience
+        self._pager = services.pager if READ_RESULT in self.offers else None  # a handle is of no use without it
+        self._lenience = services.lenience
+        self._past = past
         self._max_repeats = max_repeats
         self._repeats: dict[bytes, tuple[Any, int]] = {}  # each call's last result, and how often in a row it gave it
 
@@ -116,7 +120,13 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
-        return await call_for_model(self._turn, self.offers[call.name].tool, call, self._lenience, self._pager)
+        turn = self._turn
+        if self._past.is_in_a_fork:
+            recorded = self._past.take(call, self.offers)
+            if recorded:
+                return recorded
+            turn = self._past.guarding(turn)
+        return await call_for_model(turn, self.offers[call.name].tool, call, self._lenience, self._pager)
 
 
 def _transfer(agent: Agent) -> ToolSpec:

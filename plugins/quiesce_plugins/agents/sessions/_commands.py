@@ -12,6 +12,7 @@ from quiesce.contracts.names import COMPACT
 from quiesce.lowlevel import seconds_in
 
 from ._describe import awaited, describe, stamp
+from ._fork import fork
 
 sessions = typer.Typer(
     help="List, show, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None
@@ -80,19 +81,7 @@ async def show_session(session: str, as_json: JsonOption = False, config: Config
     show(msgspec.structs.asdict(fields.pop("status")) | fields, as_json=True)
 
 
-@sessions.command()
-@synchronous
-async def fork(
-    session: str,
-    new: str,
-    turn: Annotated[int | None, typer.Option(help="The last turn to copy. By default, all.")] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-) -> None:
-    """Start a new session from a copy of another's history."""
-    async with open_kernel(config) as kernel:
-        turns = await admin.fork_session(kernel, session, new, turn=turn)
-    show({"session": new, "turns": turns} if as_json else f'"{new}" goes on from turn {turns} of "{session}"')
+sessions.command()(fork)
 
 
 @sessions.command()
