@@ -71,8 +71,7 @@ async def take_order(turn: Turn, event: Event) -> int:
 
 
 def worker_kernel(url):
-    # The kills aim at a new worker's first turns, so by default those would be taken for the cause, and set aside.
-    worker = {"lease": 0.5, "concurrency": 4, "max_deaths": 1_000_000}
+    worker = {"lease": 0.5, "concurrency": 4}
     config = {"url": url, "worker": worker, "disabled": [*entry_points("quiesce")]}
     return Kernel(config, plugins=[plugin(refund, take_order)])
 

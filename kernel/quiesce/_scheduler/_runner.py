@@ -169,6 +169,10 @@ class Runner:
         attempt = calls.attempt
         status = attempt.journal.status
         is_alone = self._suspects.must_be_alone(status)
+        pause = self._suspects.until_calm(status) if is_alone and not attempt.cancelled else 0
+        if pause:
+            logger.warning('session "%s" waits %.1f s, to see if workers die without it', self.session.name, pause)
+            raise _Leave(Wake(attempt.delivery.handler, max(pause, POLL)))
         if not self._suspects.admit(self, status):
             raise _Leave(Wake(attempt.delivery.handler, POLL))
         try:
@@ -196,7 +200,7 @@ class Runner:
         if not isinstance(run, Run):
             return await self._end(calls, run, None)
         outcome = await run.until_stopped()
-        calls.attempt.journal.status.deaths = 0
+        calls.attempt.journal.status.clear_deaths()
         if run.is_kept:
             self._parked = run
         elif calls.hooks.after_attempt and not isinstance(outcome, Fenced):

@@ -36,7 +36,7 @@ class Scheduler:
         self._running = 0  # of those. The rest wait for a slot.
         self._context = Context()  # for the runners, so that nothing of a sender's reaches a turn
         self._kept = KeptTurns(runtime, host)
-        self._suspects = Suspects(runtime.settings, lambda: self._running)
+        self._suspects = Suspects(runtime, lambda: self._running)
         self._work = Signal()
         self._cancels = Signal()
         self._draining = False

@@ -254,6 +254,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     takeovers: int = 0
     deaths: int = 0  # of those, the last ones in a row with no new step done between them
     steps_at_death: int = 0
+    died_at: float = 0.0  # when the last was counted
     alone: bool = False  # since the last death, it has had a worker to itself
     waiting: list[str] = []
     watched: list[str] = []  # the keys that name it as a waiter
@@ -266,6 +267,11 @@ class Status(msgspec.Struct, omit_defaults=True):
     stalls: int = 0  # reruns since it was last parked that could not get a lock
     read_when_held: dict[str, str] = {}  # the digests of some keys that it had read, if it was last held
     lost_while_held: bool = False  # what it had read changed during a hold, so it now stays awake for them
+
+    def clear_deaths(self) -> None:
+        """An attempt has stopped, and its worker lives."""
+        self.deaths = 0
+        self.alone = False
 
     def clear_waits(self) -> None:
         self.waiting = []

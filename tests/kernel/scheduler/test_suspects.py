@@ -75,3 +75,46 @@ async def test_a_turn_that_gets_further_each_time_goes_on():
         async with running(step, work, store=store) as kernel:
             ending = await resume(kernel)
     assert ending.result == "done"
+
+
+@pytest.mark.parametrize("gets_further", [False, True])
+@pytest.mark.parametrize("lifetime", [2, 20])
+async def test_kills_from_outside_make_no_dead_letter(lifetime, gets_further):
+    @tool
+    async def step(number: int):
+        return number
+
+    @handler
+    async def work(turn):
+        for number in range(kills if gets_further else 0):
+            await turn.call(step, number)
+        await anyio.sleep(25)
+        return "done"
+
+    store = new_store()
+    async with running(store=store, role="client") as kernel:
+        await kernel.send("test.work", session="s")
+    kills = 0
+    while kills < 150:
+        async with running(step, work, store=store) as kernel:
+            await anyio.sleep(lifetime)
+            kills += 1
+            kernel.link.crash()
+            await anyio.sleep_forever()
+    async with running(step, work, store=store) as kernel:
+        await kernel.idle()
+        assert [record.result for record in await kernel.history("s")] == ["done"]
+
+
+async def test_a_killer_is_found_even_if_no_worker_lives_through_a_calm():
+    @handler
+    async def work():
+        kernel.link.crash()
+        await anyio.sleep_forever()
+
+    store, ending = new_store(), None
+    while ending is None:
+        async with running(work, store=store, lease=100) as kernel:
+            with anyio.move_on_after(500):
+                ending = await resume(kernel)
+    assert "5 workers died" in ending.error
