@@ -237,6 +237,78 @@ async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_
         await until(lambda: is_gone(first) == (seconds == 600))
 
 
+PROGRAMS = """
+import multiprocessing, subprocess
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+def family(name):
+    "An orphan, a child with no variables, and the shell itself."
+    return f"(sleep 600 & echo $! >> {name}); env -i sleep 600 & echo $! $$ >> {name}; wait"
+
+class Helpers:
+    def __init__(self):
+        self.program = subprocess.Popen(["sleep", "600"])
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+@provide
+def helpers() -> Helpers:
+    return Helpers()
+
+@tool
+def of_helpers(helpers: Helpers) -> list[int]:
+    return [helpers.program.pid, helpers.pool.submit(os.getpid).result()]
+
+@tool
+def in_thread(name: str) -> None:
+    subprocess.run(family(name), shell=True, start_new_session=name != "neighbour")
+    Path("acted").touch()
+
+@tool
+async def awaited(name: str, helpers: Helpers) -> None:
+    Path("pool").write_text(str(await asyncio.wrap_future(helpers.pool.submit(os.getpid))))
+    await (await asyncio.create_subprocess_shell(family(name))).wait()
+
+@tool
+async def on_loop(name: str) -> None:
+    os.system(family(name))
+    Path("acted").touch()
+
+@tool
+def in_pool(name: str) -> None:
+    with ThreadPoolExecutor() as pool:
+        pool.submit(os.system, family(name)).result()
+    Path("acted").touch()
+
+@tool
+async def forked(name: str) -> None:
+    multiprocessing.get_context("fork").Process(target=os.system, args=[family(name)]).start()
+    await asyncio.sleep(600)
+"""
+
+
+async def test_a_cancel_ends_the_calls_own_processes_and_no_others(project, tmp_path):
+    async def start(tool, name):
+        file = tmp_path / name
+        await kernel.send("call", {"tool": tool, "args": {"name": name}}, session=name)
+        await until(lambda: file.exists() and len(file.read_text().split()) == 3)
+        return [*map(int, file.read_text().split())]
+
+    async with Kernel(project(PROGRAMS)) as kernel:
+        first = await call(kernel, "pid")
+        spared = await start("in_thread", "neighbour")
+        for tool in ("awaited", "in_thread", "on_loop", "in_pool", "forked"):
+            pids = await start(tool, tool)
+            await kernel.cancel(tool)
+            await until(lambda pids=pids: all(map(is_gone, pids)))
+        helpers = await call(kernel, "of_helpers")
+        assert helpers[1] == int((tmp_path / "pool").read_text())
+        assert not any(map(is_gone, [*spared, *helpers]))
+        assert await call(kernel, "pid") == first
+        await kernel.cancel("neighbour")
+        await until(lambda: all(map(is_gone, spared)))
+    assert not (tmp_path / "acted").exists()
+
+
 async def test_it_gets_only_its_own_variables_and_settings_and_its_secrets_are_redacted(project, monkeypatch, caplog):
     code = """
     @tool(effect="none")

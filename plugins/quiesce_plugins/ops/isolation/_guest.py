@@ -20,7 +20,7 @@ from quiesce.contracts.secrets import Secrets
 from quiesce.lowlevel import FarEnd, LonePlugin, copy_json, decode_json, dump_json, write_result
 from quiesce.shared.offers import offer_of, takes_turn
 
-from . import _hooks, _stopping
+from . import _hooks, _programs, _stopping
 from ._channel import NULL, Channel, Serving
 from ._manifest import Declared, GuestBackend, GuestHandler, GuestHook, GuestTool, Manifest
 from ._services import GuestCleanup, GuestKernel, GuestSecrets
@@ -34,6 +34,7 @@ def main(fd: int) -> None:
     faulthandler.enable()
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     _stopping.stop_when_nudged()
+    _programs.follow_programs()
     with suppress(OSError):  # if the machine runs out of memory, Linux takes this process before the worker
         Path("/proc/self/oom_score_adj").write_text("1000")
     asyncio.run(Guest().run(socket.socket(fileno=fd)))
@@ -58,16 +59,21 @@ class Guest:
 
     async def _serve(self, serving: Serving) -> bytes:
         call = _stopping.Call(serving.request.id)
-        _stopping.current_call.set(call)
+        _stopping.in_flight[call.id] = call
+        _stopping.work_for(call)
         verb, _, name = serving.request.target.partition(" ")
         try:
             value: bytes = await getattr(self, f"_on_{verb}")(serving, name)
             return value
         finally:
-            if call.threads:
-                await call.stop_threads()
-            for job in call.abandoned if serving.is_cancelled else ():
-                await job.stop_threads()
+            try:
+                if serving.is_cancelled:
+                    await call.stop()
+                elif call.threads:
+                    call.interrupt_threads()
+                    await call.until_threads_end()
+            finally:
+                del _stopping.in_flight[call.id]
 
     # The plugin's life
 
@@ -90,7 +96,7 @@ class Guest:
         return dump_json(await started)
 
     async def _live(self, services: dict[type, Any], started: asyncio.Future[Manifest]) -> None:
-        _stopping.current_call.set(None)
+        _stopping.work_for(None)
         try:
             async with self._plugin.running(self._config, services, self._changed.set, _stopping.around_thread):
                 self._refuse_what_cannot_cross()
@@ -228,7 +234,7 @@ class Guest:
         return await asyncio.shield(self._opened[key]), request
 
     async def _keep_open(self, key: str, name: str, options: dict[str, Any], opened: asyncio.Future[Model]) -> None:
-        _stopping.current_call.set(None)
+        _stopping.work_for(None)
         async with AsyncExitStack() as stack:
             try:
                 backend: Backend = self._service(Backend, name)

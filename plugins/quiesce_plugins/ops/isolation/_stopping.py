@@ -13,6 +13,8 @@ from typing import Any
 
 import anyio
 
+from ._programs import Programs, owner
+
 NUDGE = signal.SIGUSR1
 _LOOK = 0.01
 
@@ -25,20 +27,45 @@ class Call:
     def __init__(self, id: int) -> None:
         self.id = id
         self.threads: set[int] = set()
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a nudge may come while it is held
+        self.programs = Programs()
+        self._is_interrupted = False
         self.abandoned: list[Call] = []  # the executor's jobs that its code has stopped waiting for
 
-    async def stop_threads(self) -> None:
-        """Returns when they have ended. One that is inside a C function gets the exception as it comes out."""
+    def interrupt_threads(self) -> None:
+        """One that is inside a C function gets the exception as it comes out."""
         with self.lock:
-            for thread in self.threads:
-                _raise_in(thread, Stopped)
+            if not self._is_interrupted:
+                self._is_interrupted = True
+                for thread in self.threads:
+                    _raise_in(thread, Stopped)
+
+    def interrupt(self) -> None:
+        """The threads come first, so that none takes the end of its program for a reason to go on."""
+        for job in (self, *self.abandoned):
+            job.interrupt_threads()
+        self.programs.kill()
+
+    async def until_threads_end(self) -> None:
         with anyio.CancelScope(shield=True):
             while self.threads:
                 await anyio.sleep(_LOOK)
 
+    async def stop(self) -> None:
+        self.interrupt()
+        for job in (self, *self.abandoned):
+            await job.until_threads_end()
+        self.programs.kill()  # any that a thread was just starting
 
+
+in_flight: dict[int, Call] = {}
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+def work_for(call: Call | None) -> None:
+    """Say whose this task is, with the threads and the processes that it starts."""
+    current_call.set(call)
+    owner.set(call.programs if call else None)
 
 
 def _raise_in(thread: int, error: type[BaseException] | None) -> None:
@@ -95,6 +122,9 @@ def stop_when_nudged() -> None:
         cancelled: list[bytes] = []
         with suppress(BlockingIOError):
             cancelled = os.read(pipe, 1 << 16).split()
+        for id in map(int, cancelled):
+            if id in in_flight:
+                in_flight[id].interrupt()
         call = current_call.get()
         if call and b"%d" % call.id in cancelled:
             raise Stopped
