@@ -163,7 +163,10 @@ class Signature:
         def validate_plain(args: dict[str, Any]) -> dict[str, Any]:
             return msgspec.structs.asdict(_json.convert(args, struct))
 
+        # For a process that has only the schema: the types that Pydantic reads, by argument.
+        by_pydantic = {key: _types.models_in(hint) for key, hint, *_ in plain_fields if _types.models_in(hint)}
         if not pydantic_fields:
+            vars(validate_plain)["pydantic_types"] = by_pydantic
             return self._with_descriptions(schema), validate_plain
 
         typed_dict = import_module("typing_extensions").TypedDict(name, pydantic_fields)  # as Pydantic needs it
@@ -179,6 +182,7 @@ class Signature:
             checked |= _json.convert({key: args[key] for key in pydantic_keys if key in args}, typed_dict)
             return checked
 
+        vars(validate)["pydantic_types"] = by_pydantic | dict.fromkeys(pydantic_keys, (typed_dict,))
         return self._with_descriptions(schema), validate
 
     def _with_descriptions(self, schema: dict[str, Any]) -> dict[str, Any]:

@@ -592,6 +592,24 @@ async def test_a_decimal_may_be_a_number_and_a_hook_sees_what_a_tool_raised(proj
         assert (await call(kernel, "pay", euros=[1, 2.5, "3"])).startswith("True 6.5")
 
 
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_pydantic_coerces_arguments_in_either_process(project, isolated):
+    code = """
+    from pydantic import BaseModel, StrictInt
+
+    class Line(BaseModel):
+        count: int
+        exact: StrictInt = 0
+
+    @tool
+    def double(line: Line) -> int:
+        return line.count * 2
+    """
+    async with Kernel(project(code, isolated=isolated)) as kernel:
+        assert await call(kernel, "double", line={"count": "3"}) == 6
+        assert "invalid arguments" in await call(kernel, "double", line={"count": "3", "exact": "3"})
+
+
 async def test_large_values_cross_whole_beside_small_ones(project):
     code = """
     @tool(effect="none")

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Call, InvalidInput
+from quiesce.shared.offers import as_foreseen
 from quiesce.shared.schemas import parts, types_of
 
 
@@ -21,7 +22,8 @@ def readings(call: Call) -> list[dict[str, Any]]:
     validated = call.tool.validate(call.args)
     if validated is call.args:  # it runs elsewhere, and builds its values there
         schema = call.tool.input_schema
-        return [call.args, _with_numbers(schema, [schema], call.args)]
+        args = as_foreseen(call.tool, call.args)
+        return [args, _with_numbers(schema, [schema], args)]
     return [dict(_as_sent(plain, call.args)) if isinstance(plain := _plain(validated), dict) else call.args]
 
 
