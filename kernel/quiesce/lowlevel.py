@@ -9,6 +9,7 @@ from ._loader._alone import LonePlugin
 from ._loader._elsewhere import StandIn
 from ._mounts._marked import handler_name
 from ._mounts._table import write_result
+from ._mounts._templates import Templates
 from ._remote._far import FarEnd
 from ._remote._faults import pack_error, unpack_error
 from ._remote._near import NearEnd
@@ -38,11 +39,11 @@ from ._values._text import decode_text, well_formed
 from ._values._trigger import Trigger
 
 __all__ = [
-    "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "PastEffect", "StandIn", "admit", "background",
-    "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
-    "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name",
-    "index_key", "is_quiesce_file", "is_too_deep", "pack_error", "read_payload", "recorded_triggers", "scope_prefix",
-    "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error", "well_formed", "write_result",
+    "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "PastEffect", "StandIn", "Templates", "admit",
+    "background", "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates",
+    "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
+    "handler_name", "index_key", "is_quiesce_file", "is_too_deep", "pack_error", "read_payload", "recorded_triggers",
+    "scope_prefix", "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 

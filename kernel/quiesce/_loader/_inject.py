@@ -106,12 +106,15 @@ class Signature:
                     _data_of(event, data_type)
             return function(**self._live(turn, event))
 
-        return Handler(name, run, data_type=self.data_type, **options)
+        return Handler(name, run, data_type=self.data_type, subjects=dict(self._declared_subjects()), **options)
+
+    def _declared_subjects(self) -> list[tuple[str, Any]]:
+        triggers = [mark.options for mark in marks_of(self.function) if mark.kind == "trigger"]
+        return [(each["subject"], each["data_type"]) for each in triggers if each["data_type"] is not Any]
 
     def _typed_subjects(self) -> list[tuple[str, Any]]:
         """Those of its triggers whose type is not checked already as that of its parameter."""
-        triggers = [mark.options for mark in marks_of(self.function) if mark.kind == "trigger"]
-        subjects = [(each["subject"], each["data_type"]) for each in triggers if each["data_type"] is not Any]
+        subjects = self._declared_subjects()
         for kind in [self.data_type, *(data_type for _, data_type in subjects)]:
             if kind is not Any:
                 _check_usable(kind, self.function.__name__)

@@ -57,7 +57,7 @@ class Handler:
     """What a turn runs. `deadline` and `retries` replace the worker's own.
 
     `data_type` is the type that it takes an event's data for, or its JSON Schema. The templates of its triggers are
-    checked against it.
+    checked against it. `subjects` has the same for each `Subject` that it hears, by pattern.
     """
 
     name: str
@@ -66,6 +66,7 @@ class Handler:
     deadline: float | None = None
     retries: int | None = None
     data_type: Any = Any
+    subjects: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_name(self.name, "a handler's name")

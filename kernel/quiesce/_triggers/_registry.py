@@ -1,12 +1,12 @@
 """The triggers that the ledger keeps, and how a worker brings them into line with its own."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 import anyio
 import msgspec
 
 from .._mounts._mount import Generation, Mount
+from .._mounts._templates import check_mounted_templates
 from .._mounts._tool import Handler
 from .._storage._inbox import waiting_sessions
 from .._storage._ledger import Batch, Ledger
@@ -14,7 +14,6 @@ from .._storage._runtime import Reminder, Runtime, logger
 from .._values import _json
 from .._values._errors import Conflict, LedgerError, PluginError
 from .._values._records import TRIGGERS
-from .._values._subject import check_templates
 from .._values._trigger import Trigger
 from ._bridge import Bridge
 from ._service import Service
@@ -103,11 +102,7 @@ class Registry:
     async def vet(self, mounts: Collection[Mount]) -> None:
         """Refuse a trigger that does not fit its handler, or would miss messages from the broker's other clients."""
         own = {mount.name: mount.service for mount in mounts if isinstance(mount.service, Trigger)}
-        for mount in mounts:
-            if isinstance(mount.service, Handler) and mount.service.data_type is not Any:
-                for trigger in own.values():
-                    if trigger.handler == mount.name:
-                        check_templates(trigger, mount.service.data_type)
+        check_mounted_templates(mounts)
         if not self._runtime.outside or not own:
             return
         table, _ = await read_triggers(self._runtime.ledger)

@@ -155,8 +155,9 @@ class Guest:
                 manifest.tools.append(GuestTool(offer, takes_turn(service), mount.fallback))
                 self._services[Tool, mount.name] = service  # a turn may still call one that has been unmounted
             elif isinstance(service, Handler):
-                schema = service.data_type if isinstance(service.data_type, dict) else json_schema(service.data_type)
-                manifest.handlers.append(GuestHandler(mount.name, service.deadline, service.retries, schema))
+                schema = _schema_of(service.data_type)
+                subjects = {pattern: _schema_of(kind) for pattern, kind in service.subjects.items()}
+                manifest.handlers.append(GuestHandler(mount.name, service.deadline, service.retries, schema, subjects))
                 self._services[Handler, mount.name] = service
             elif isinstance(service, Trigger):
                 manifest.triggers.append(service)
@@ -278,6 +279,10 @@ class _Listener:
 
     def record_usage(self, **amounts: float) -> None:
         self._serving.tell(dump_json([None, amounts]))
+
+
+def _schema_of(kind: Any) -> dict[str, Any]:
+    return kind if isinstance(kind, dict) else json_schema(kind)
 
 
 def _name_of(hook: Any) -> str:

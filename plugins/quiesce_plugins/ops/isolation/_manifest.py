@@ -28,6 +28,7 @@ class GuestHandler(msgspec.Struct):
     deadline: float | None
     retries: int | None
     data_schema: dict[str, Any]
+    subjects: dict[str, dict[str, Any]]  # the schema of each
 
 
 class GuestHook(msgspec.Struct):

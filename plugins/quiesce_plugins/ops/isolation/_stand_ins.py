@@ -48,7 +48,14 @@ class Mounts:
         if isinstance(each, GuestHandler):
             handle = partial(self._handle, each.name)
             data_type = each.data_schema or Any
-            handler = Handler(each.name, handle, deadline=each.deadline, retries=each.retries, data_type=data_type)
+            handler = Handler(
+                each.name,
+                handle,
+                deadline=each.deadline,
+                retries=each.retries,
+                data_type=data_type,
+                subjects=each.subjects,
+            )
             return self._plugin.mount(handler)
         return self._plugin.mount(each)
 

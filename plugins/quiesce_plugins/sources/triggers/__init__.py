@@ -11,7 +11,6 @@ from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
-from quiesce.lowlevel import check_templates
 from quiesce.shared.sections import agent_sections, model_sections
 
 from ._entry import Entry
@@ -66,8 +65,10 @@ def mount_triggers(
         names[name] += 1
         if names[name] > 1 and not entry.name:
             name += f"#{names[name]}"
+        named = msgspec.structs.replace(entry, name=name)
         try:
-            plugin.mount(gate.add(msgspec.structs.replace(entry, name=name), meets_rules=entry in ordered))
+            plugin.mount(gate.add(named, meets_rules=entry in ordered))
+            plugin.mount(named.templates(where=str(config.error(f"triggers[{index}]", "")).strip()))
         except InvalidInput as error:
             raise config.error(f"triggers[{index}]", str(error)) from None
     for part in gate.mounts():
@@ -89,12 +90,6 @@ def warn_of_unknown_handlers(plugin: Plugin, kernel: Kernel, config: Config, own
                 hint = suggest(entry.handler, known)
                 problem = f'names the handler "{entry.handler}", which is not defined here.{hint}'
                 logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", problem))
-            if entry.handler in known and not entry.batch:  # loading sees only the gate of one that is filtered
-                named = msgspec.structs.replace(entry, name=entry.name or entry.subject)
-                try:
-                    check_templates(named.trigger(), known[entry.target].data_type)
-                except InvalidInput as error:
-                    logging.getLogger("quiesce").warning("%s", config.error(f"triggers[{index}]", str(error)))
             for other in kernel.mounts.triggers.values() if entry.rule and entry.session else ():
                 if other.handler != GATE and other.session == entry.session:
                     problem = f'has a rule, so events of the trigger "{other.name}" may reach a session before its own.'

@@ -9,10 +9,11 @@ from quiesce import Event, Trigger
 from quiesce.contracts.agent import PROMPT_OPTION, TRUSTED_OPTION
 from quiesce.contracts.keys import scope_prefix, segment
 from quiesce.contracts.names import agent_handler
-from quiesce.lowlevel import check_template
+from quiesce.lowlevel import Templates, check_template
 
 FILTERS, JUDGED = "triggers.filters", "triggers.judged"  # the gate's sessions
 SETTLED = "triggers.settled"  # the subject of a timer for a debounce or a batch
+_IN_A_BATCH = re.compile(r"(?<!\{)\{data\.\d+\.(data\.[^{}]*)\}")  # a field of one of its events' data
 _Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
@@ -74,6 +75,14 @@ class Entry(msgspec.Struct, omit_defaults=True):
             self.priority,
             self.internal,
         )
+
+    def templates(self, where: str) -> Templates:
+        """To be checked against the type of one event. The handler and the prompt of a batch get a list of those."""
+        trigger = self.trigger()
+        if not self.batch:
+            return Templates(trigger.name, trigger, [self.prompt or ""], where)
+        fields = [f"{{{path}}}" for path in _IN_A_BATCH.findall(self.prompt or "")]
+        return Templates(trigger.name, msgspec.structs.replace(trigger, handler=""), fields, where)
 
 
 def key_of(kind: str, entry: Entry, event: Event) -> str:
