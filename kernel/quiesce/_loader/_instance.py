@@ -61,7 +61,7 @@ class Instance:
         self.error: BaseException | None = None
         self.published = Latch()
         self.closed = Latch()
-        self._signatures = signatures
+        self.signatures = signatures
         self._host = host
         self.tasks = Tasks(self.name, self.published, host.redact)
         handle = Plugin(self.name, is_configured, self.mount, self.tasks.spawn, self.tasks.report)
@@ -85,6 +85,8 @@ class Instance:
         for mark in marks_of(service):
             self.definition.unreached.pop(id(mark), None)
         services = self._from_marks(service) if marks_of(service) else [service]
+        if self.definition.source.wrap:
+            services = [*map(self.definition.source.wrap, services)]
         mounts = [
             Mount(name or each.name, contract_of(contract or type(each)), self.name, each, fallback)
             for each in services
@@ -117,7 +119,7 @@ class Instance:
 
     def _from_marks(self, function: Any) -> list[Any]:
         """The tools, the handler and the triggers that a function's decorators ask for."""
-        signature = self._signatures.get(function) or Signature(function, self._contracts)
+        signature = self.signatures.get(function) or Signature(function, self._contracts)
         services = self._services(signature)
         marks = marks_of(function)
         around = self._host.around_thread
@@ -143,11 +145,11 @@ class Instance:
         return made
 
     def _hook(self, function: Any) -> Hook:
-        signature = self._signatures.get(function) or hook_signature(function, self._contracts)
+        signature = self.signatures.get(function) or hook_signature(function, self._contracts)
         return bind_hook(self.name, function, [*signature.arguments], self._services(signature))
 
     async def _enter(self, stack: AsyncExitStack, function: Any) -> Any:
-        signature = self._signatures[function]
+        signature = self.signatures[function]
         signature.refuse_arguments()
         services = self._services(signature)
         if inspect.isasyncgenfunction(function):
@@ -187,7 +189,7 @@ class Instance:
 
     def _needs_another(self, provider: Any, waiting: Mapping[Any, str]) -> bool:
         to_come = {contract for other, contract in waiting.items() if other is not provider}
-        return any(need.contract in to_come for need in self._signatures[provider].needs)
+        return any(need.contract in to_come for need in self.signatures[provider].needs)
 
     async def start(self, owner: TaskGroup, patience: float) -> bool:
         owner.start_soon(self._live)

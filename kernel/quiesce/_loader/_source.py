@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Source:
     installed: bool = False
     loader: str = ""  # the section of the config that runs it outside this process
     table: str = ""  # a digest of its table there, so that an edit of that loads it again
+    wrap: Callable[[Any], Any] | None = None  # gives what to mount in place of each service
 
     def __str__(self) -> str:
         if self.loader:

@@ -27,7 +27,7 @@ from .._values._stacks import stack_of
 from ..admin import with_whole_errors
 from ._data_reads import unknown_fields
 from ._guessing import clues_for, own_functions
-from ._inside import brought_in
+from ._inside import IN_PROCESS, brought_in
 from ._names import trigger_problems, unknown_names
 from ._samples import Samples
 
@@ -51,12 +51,13 @@ async def check_up(
     check_tools: _ToolCheck,
     elsewhere: Sequence[str],
     as_written: _Written,
+    check_isolated: Callable[[Kernel, str], None],
 ) -> list[Finding]:
     """`elsewhere` are patterns for the tools and handlers that only other workers have."""
     sources = list(_source.resolve(target, Path.cwd()))
     if len(sources) != 1:
         raise InvalidInput(f"{target} holds {len(sources)} plugins: name one")
-    checkup = _Checkup(config, sources[0], as_written)
+    checkup = _Checkup(config, sources[0], as_written, check_isolated)
     before = asyncio.all_tasks(), set(threading.enumerate())
     try:
         async with _watching_for_blocks(checkup) as blocks:
@@ -82,7 +83,14 @@ def _finding(check: str, problems: list[str]) -> Finding:
 
 
 class _Checkup:
-    def __init__(self, config: Config, source: _source.Source, as_written: _Written) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: _source.Source,
+        as_written: _Written,
+        check_isolated: Callable[[Kernel, str], None],
+    ) -> None:
+        self._check_isolated = check_isolated
         self._as_written = as_written
         self.files: tuple[str, ...] = ()
         config, isolated = brought_in(config, only=source)
@@ -107,6 +115,9 @@ class _Checkup:
             self.files = (str(file.parent if file.name == "__init__.py" else file),)
             own = [mount.service for mount in kernel.mounts.all if mount.plugin == name]
             findings = [_finding("schemas and stubs", check_tools(kernel, [t for t in own if isinstance(t, Tool)]))]
+            if self._source.wrap:
+                self._check_isolated(kernel, name)
+                findings.append(Finding("its own process", "skipped", IN_PROCESS))
             functions = own_functions(kernel, name.__eq__)
             marked = functions[name]
             unknown = [*unknown_names(Path(self.files[0]), kernel.mounts, elsewhere, marked), *unknown_fields(marked)]

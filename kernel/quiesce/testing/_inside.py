@@ -10,10 +10,15 @@ from .._kernel import core_of
 from .._loader import _source
 from .._loader._definition import Definition
 from .._loader._elsewhere import sources_elsewhere
+from .._mounts._hooks import Hook
+from .._mounts._mount import contract_of
 from .._values._decoding import decode_delivery
 from .._values._records import INBOX, OUTBOX, POSTED, SESSION, STATE, Delivery, Progress
 from ..drivers import Batch
 from ._audit import records_in
+from ._far_away import moved_far_away
+
+IN_PROCESS = "it ran in this process, so its `env`, its caps and its use of `Kernel` were not tried as in its own"
 
 
 async def places_holding(kernel: Kernel, word: bytes) -> tuple[list[str], list[str], list[str]]:
@@ -106,5 +111,22 @@ def brought_in(config: Config, only: _source.Source | None = None) -> tuple[Conf
             )
         if not in_process.path and in_process.name in installed_plugins():
             data["disabled"] = [*data.get("disabled", ()), in_process.name]
-        sources.append(replace(in_process, name=source.name))
+        sources.append(replace(in_process, name=source.name, wrap=moved_far_away))
     return Config(data, path=config.path), sources
+
+
+def hooks_of(kernel: Kernel, plugin: str) -> list[Hook]:
+    return core_of(kernel).host.plugins[plugin].hooks
+
+
+def shared_services(kernel: Kernel, plugin: str, *, may_need: Sequence[type], may_provide: Sequence[type]) -> list[str]:
+    """The contracts of the services that a plugin gets from outside itself, or gives to another."""
+    plugins = core_of(kernel).host.plugins
+    needs = {
+        name: {need.contract for signature in each.signatures.values() for need in signature.needs}
+        for name, each in plugins.items()
+    }
+    own = set(plugins[plugin].definition.contracts())
+    got = (needs.pop(plugin) - own) & {mount.contract for mount in kernel.mounts.all}
+    given = own.intersection(contract for needed in needs.values() for contract in needed)
+    return sorted(got.difference(map(contract_of, may_need)) | given.difference(map(contract_of, may_provide)))

@@ -9,6 +9,7 @@ from quiesce.contracts.tools import Catalogue, Schemas, View
 from quiesce.shared.sections import model_sections
 
 from ._checkup import Finding, check_up
+from ._isolated import refuse_what_cannot_cross
 
 
 async def check_offline(
@@ -16,7 +17,7 @@ async def check_offline(
 ) -> list[Finding]:
     models = {name: {"backend": "scripted"} for name in ["default", *model_sections(config)]}
     offline = Config({**config.data, "models": models}, path=config.path)
-    return await check_up(offline, target, events, _schema_problems, elsewhere, _as_written)
+    return await check_up(offline, target, events, _schema_problems, elsewhere, _as_written, refuse_what_cannot_cross)
 
 
 def _as_written(trigger: Trigger) -> tuple[Trigger, list[str]]:

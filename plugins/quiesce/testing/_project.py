@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from quiesce import Config, Event, InvalidInput, Tool, Trigger
+from quiesce import Config, Event, InvalidInput, PluginError, Tool, Trigger
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.lowlevel import dump_json, is_quiesce_file
 from quiesce.shared.sections import agent_sections
@@ -22,6 +22,7 @@ from ._application import Application, Feature, action
 from ._calls import Calls
 from ._guessing import Clues, Trial, clues_for, guess_events, own_functions, samples_for, subject_heard
 from ._inside import brought_in, installed_plugins, provided_contracts, sections_of
+from ._isolated import refuse_what_cannot_cross
 from ._mishaps import Mishaps
 from ._outsiders import Check, Deploys, Events, Expectations, Keys, own_sources
 from ._people import Approvers, Schedules, Talkers, may_be_cancelled
@@ -66,8 +67,17 @@ class Project:
 class _Survey(Feature):
     """Looks at what a worker has mounted."""
 
+    def __init__(self, isolated: Sequence[str]) -> None:
+        self.refusals: list[PluginError] = []
+        self._isolated = isolated
+
     async def begin(self) -> None:
         kernel = next(iter(self.story.workers.values())).kernel
+        for name in self._isolated:
+            try:
+                refuse_what_cannot_cross(kernel, name)
+            except PluginError as error:
+                self.refusals.append(error)
         bundled = {name for name, module in installed_plugins().items() if module.startswith(_BUNDLED)}
         application = self.story.application
         own = {source.name for source in own_sources(application.config, application.plugins)} - bundled
@@ -107,6 +117,7 @@ class SimulatedProject:
             raise InvalidInput(f"workers must be 1 or more, not {project.workers!r}")
         # No other process can follow virtual time.
         config, isolated = brought_in(project.config)
+        self.isolated = [source.name for source in isolated]
         project = replace(project, config=config, plugins=[*project.plugins, *isolated])
         if project.upgrade:
             config, isolated = brought_in(project.upgrade[0])
@@ -121,7 +132,7 @@ class SimulatedProject:
         self._agents: Sequence[str] = ()
         self._unopened: dict[type, Any] = {}
         self._files: list[Path] = []
-        self.survey = _Survey()
+        self.survey = _Survey(self.isolated)
 
     def prepare(self) -> Outcome:
         """Load the project once, to learn what it has. The outcome says if even that has failed."""
@@ -129,6 +140,8 @@ class SimulatedProject:
         outcome = self._play_with(self.survey, ())
         if outcome.failure:
             return outcome
+        if self.survey.refusals:
+            raise self.survey.refusals[0]
         functions = [function for marked in self.survey.functions.values() for function in marked]
         self._files = [file for function in functions for file in _files_of(function)]
         conditions = repr([project.config.data.get(name) for name in ("permissions", "triggers")])

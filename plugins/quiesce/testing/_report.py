@@ -6,6 +6,7 @@ from typing import Any
 
 from quiesce import InvalidInput
 
+from ._inside import IN_PROCESS
 from ._invariants import Violation
 from ._plans import Outcome, Plan
 from ._project import Project, SimulatedProject
@@ -28,6 +29,7 @@ class Report:
     branches: list[str] = field(default_factory=list)
     stood_in: list[str] = field(default_factory=list)  # tools that did not run, and gave a made-up result
     left_out: list[str] = field(default_factory=list)  # plugins that the config uses, and that were not loaded
+    in_process: list[str] = field(default_factory=list)  # isolated plugins, which had no process of their own
     unguessed: dict[str, str] = field(default_factory=dict)  # subjects, each with the error that the guesses met
     unheard: list[str] = field(default_factory=list)  # subjects of `[[sources]]` that no trigger hears
     slips: dict[str, str] = field(default_factory=dict)  # tools that raised a `KeyError` or its like
@@ -41,6 +43,7 @@ class Report:
             *self.branches,
             *(f"the tool {name} did not run: its results were made up" for name in self.stood_in),
             *(f"the plugin {name} was left out, since it reaches outside" for name in self.left_out),
+            *(f"the plugin {name} is isolated, but {IN_PROCESS}" for name in self.in_process),
             *(f'no event on "{subject}" could be guessed: {error}' for subject, error in self.unguessed.items()),
             *(f'no trigger hears the source of "{subject}"' for subject in self.unheard),
         ]
@@ -67,7 +70,7 @@ def check_project(
 ) -> Report:
     """Raises `Violation` with a short story. `go_on` is asked after each one."""
     simulated = SimulatedProject(project)
-    report = Report(left_out=simulated.left_out)
+    report = Report(left_out=simulated.left_out, in_process=simulated.isolated)
     reached: set[Any] = set()
 
     def count(outcome: Outcome) -> bool:
@@ -90,7 +93,7 @@ def check_project(
             outcome = untraced.play(Plan.from_text(rerun))
             if outcome.failure:
                 raise Violation(told(outcome, how_to_rerun(rerun)))
-            return Report(1, outcome.turns)
+            return Report(1, outcome.turns, in_process=simulated.isolated)
         found = search(simulated.stories(traced=True), seed, count)
         if found:
             plan, outcome = shrink(untraced, *found)

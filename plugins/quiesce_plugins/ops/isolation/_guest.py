@@ -18,6 +18,7 @@ from quiesce import CallError, Config, Event, Handler, Kernel, PluginError, Tool
 from quiesce.contracts.model import Backend, Model, Request
 from quiesce.contracts.secrets import Secrets
 from quiesce.lowlevel import FarEnd, LonePlugin, copy_json, decode_json, dump_json, write_result
+from quiesce.shared.crossing import CROSSING, hook_name, refuse_live_hooks
 from quiesce.shared.offers import offer_of, takes_turn
 
 from . import _hooks, _programs, _stopping
@@ -132,10 +133,7 @@ class Guest:
 
     def _refuse_what_cannot_cross(self) -> None:
         instead = "Load it under `plugins` instead."
-        for hook in self._plugin.hooks:
-            name = _name_of(hook)
-            if name not in _hooks.CROSSING and name != _hooks.STAYING and not hook.options.get("optionalhook"):
-                raise PluginError(f'its hook "{name}" works with live objects, so it cannot be isolated. {instead}')
+        refuse_live_hooks(self._plugin.hooks)
         for mount in self._plugin.mounts:
             is_shared = mount.contract.startswith("quiesce.") and mount.contract not in self._plugin.provides
             is_backend = mount.contract == _BACKEND
@@ -167,11 +165,11 @@ class Guest:
                 self._services[Backend, service.name] = service
         for hook in self._crossing_hooks():
             order = {name: bool(hook.options.get(name)) for name in ("tryfirst", "trylast")}
-            manifest.hooks.append(GuestHook(_name_of(hook), [*hook.parameters], **order))
+            manifest.hooks.append(GuestHook(hook_name(hook), [*hook.parameters], **order))
         return manifest
 
     def _crossing_hooks(self) -> list[Any]:
-        return [hook for hook in self._plugin.hooks if _name_of(hook) in _hooks.CROSSING]
+        return [hook for hook in self._plugin.hooks if hook_name(hook) in CROSSING]
 
     async def _report_changes(self, reported: Manifest) -> None:
         while True:
@@ -222,7 +220,7 @@ class Guest:
         packed, cleanup_number = decode_json(serving.args, tuple[dict[str, msgspec.Raw], int])
         cleanup = GuestCleanup(self._channel, cleanup_number) if cleanup_number else None
         return await self._with_turn(
-            serving, lambda turn: _hooks.run_hook(_name_of(hook), hook.run, packed, turn, cleanup)
+            serving, lambda turn: _hooks.run_hook(hook_name(hook), hook.run, packed, turn, cleanup)
         )
 
     # Models. Each request says how to open its model, which a new process has yet to do.
@@ -283,8 +281,3 @@ class _Listener:
 
 def _schema_of(kind: Any) -> dict[str, Any]:
     return kind if isinstance(kind, dict) else json_schema(kind)
-
-
-def _name_of(hook: Any) -> str:
-    name: str = hook.options.get("specname") or hook.name
-    return name

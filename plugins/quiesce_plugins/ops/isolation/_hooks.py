@@ -9,23 +9,9 @@ import msgspec
 from quiesce import Call, CallError, Event, InvalidInput, Trace, Turn, TurnRecord, convert
 from quiesce.contracts.model import Request
 from quiesce.lowlevel import copy_json, decode_json, dump_json, pack_error, unpack_error
+from quiesce.shared.crossing import CROSSING
 from quiesce.shared.offers import Offer, offer_of
 
-# Each hook that can cross, with all that it is offered. The others take or return live objects.
-CROSSING = {
-    "before_turn": ("turn", "event"),
-    "after_turn": ("turn", "event", "result"),
-    "before_call": ("turn", "call"),
-    "after_call": ("turn", "call", "result", "error"),
-    "settle_call": ("turn", "call"),
-    "before_edge": ("turn", "keys"),
-    "after_edge": ("session", "record"),
-    "after_attempt": ("trace",),
-    "count_turn": ("session", "record", "context"),
-    "delete_session": ("session", "scope", "cleanup"),
-    "erase_scope": ("scope", "cleanup"),
-}
-STAYING = "around_thread"  # it serves the guest's own threads
 _TYPES = {"event": Event, "record": TurnRecord, "trace": Trace}
 
 
