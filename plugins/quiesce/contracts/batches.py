@@ -155,5 +155,8 @@ class Batcher(Protocol):
     ) -> None:
         """Submit that model's requests and collect their results, beside every other worker, until it is cancelled."""
 
+    async def has_leftovers(self) -> bool:
+        """Whether any model has something to gather. It answers after a moment, which spares a short command the look."""
+
     async def committed(self, call: str) -> Mapping[str, float]:
         """The usage that is expected of a call whose request may be billed, even if nobody reads its reply."""

@@ -6,12 +6,18 @@ Read `_records` first, for what is stored. `_asking` is a turn's side, and `_gat
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
+import anyio
+import msgspec
+
 from quiesce import Config, Kernel, Plugin, TurnRecord, hookimpl, provide
-from quiesce.contracts.batches import CALLS, BatchApi, Batched, Batcher, BatchSettings, Rates
+from quiesce.contracts.batches import CALLS, KEYS, BatchApi, Batched, Batcher, BatchSettings, Rates
 from quiesce.contracts.keys import Cleanup
 from quiesce.shared.sections import batched_models
 
 from ._keys import calls_under, of_session
+
+_GATHERING = "worker", "caller"  # roles
+_FIRST_LOOK = 1.0
 
 
 class _Batcher:
@@ -29,8 +35,14 @@ class _Batcher:
     ) -> None:
         from ._gathering import Gatherer
 
-        if self._kernel.role in ("worker", "caller"):
+        if self._kernel.role in _GATHERING:
             await Gatherer(self._kernel, self._plugin, model, api, settings, rates).run()
+
+    async def has_leftovers(self) -> bool:
+        if self._kernel.role not in _GATHERING:
+            return False
+        await anyio.sleep(_FIRST_LOOK)
+        return bool(await self._kernel.scan(KEYS, type=msgspec.Raw, limit=1))
 
     async def committed(self, call: str) -> Mapping[str, float]:
         from ._records import committed

@@ -13,6 +13,7 @@ from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 
+from ._batching import offer_batches
 from ._marks import without_copied_marks
 from ._prices import listed
 from ._routing import Lane, Policy, route
@@ -81,7 +82,9 @@ async def models(
         for name, section in sections.items():
             if isinstance(section, dict):
                 lanes[name] = await _open(stack, config, known, name, section)
-                _batch(plugin, config, batcher, lanes[name], section["backend"])
+                _check_batching(config, batcher, lanes[name], section["backend"])
+        if batcher:
+            offer_batches(plugin, batcher, [*lanes.values()])
         for name in sections:
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
@@ -112,17 +115,10 @@ async def _open(
     return Lane(name, await stack.enter_async_context(backend.open(parsed)), policy, look_up)
 
 
-def _batch(plugin: Plugin, config: Config, batcher: Batcher | None, lane: Lane, backend: str) -> None:
+def _check_batching(config: Config, batcher: Batcher | None, lane: Lane, backend: str) -> None:
     batching = lane.policy.batching
-    if batching is not None:
-        _check_batching(config, batcher, lane, backend, batching)
-    if batcher and isinstance(lane.model, BatchingModel):  # also without `batch`, for the batches that are still out
-        api = lane.model.batches()
-        lane.batched = batcher.batched(lane.name, api, batching)
-        plugin.spawn(batcher.gather, lane.name, api, batching, lane.batch_rates)
-
-
-def _check_batching(config: Config, batcher: Batcher | None, lane: Lane, backend: str, batching: BatchSettings) -> None:
+    if batching is None:
+        return
     where = f"models.{lane.name}"
     if not isinstance(lane.model, BatchingModel):
         problem = f'has "batch", and the backend "{backend}" has no batches. Remove it, or use anthropic or openai.'

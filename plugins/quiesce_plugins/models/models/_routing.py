@@ -11,7 +11,7 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Turn
-from quiesce.contracts.batches import Batched, BatchSettings, Quote, Rates
+from quiesce.contracts.batches import BATCH, Batched, BatchSettings, Quote, Rates
 from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
@@ -78,7 +78,7 @@ class Lane:
         self._cost: Cost | None = policy.price.cost if policy.price else None
         self._slots = anyio.Semaphore(policy.concurrency) if policy.concurrency else nullcontext()
         self.shared: ModelLimits | None = None
-        self.batched: Batched | None = None
+        self.batched: Callable[[], Batched] | None = None
         self._estimator = Estimator()
         self._queue = anyio.Lock()
         self._next_start = self._held_until = self._rest = 0.0
@@ -101,8 +101,8 @@ class Lane:
         return Meter(listener, self._cost)
 
     def reply(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
-        if self.batched and (self.policy.batching or self.batched.is_awaited(turn)):
-            return self._reply_in_batch(self.batched, request, meter, turn)
+        if self.batched and (self.policy.batching or self.is_awaited(turn)):
+            return self._reply_in_batch(self.batched(), request, meter, turn)
         return self._reply_live(request, meter, turn)
 
     async def _reply_in_batch(self, batched: Batched, request: Request, meter: Meter, turn: Turn) -> Reply:
@@ -142,7 +142,9 @@ class Lane:
             yield
 
     def is_awaited(self, turn: Turn) -> bool:
-        return self.batched is not None and self.batched.is_awaited(turn)
+        if self.batched is None or not isinstance(turn, Turn) or BATCH not in (turn.paused or ()):
+            return False
+        return self.batched().is_awaited(turn)
 
     def _reply_live(self, request: Request, meter: Meter, turn: Turn) -> Awaitable[Reply]:
         if self.shared is None:
