@@ -9,6 +9,7 @@ import msgspec
 from quiesce import CallError, Turn
 
 from .model import Listener, Reply, Request
+from .usage import Rates
 
 __all__ = [
     "BATCH",
@@ -24,7 +25,6 @@ __all__ = [
     "Line",
     "NoSuchBatch",
     "Quote",
-    "Rates",
     "Result",
     "Undecided",
 ]
@@ -32,7 +32,6 @@ __all__ = [
 BATCH = "batch"  # the kind of a turn's wait for a batch, and the key in the `meta` of a model that may wait for one
 KEYS = "batches/"  # begins the keys of all that is gathered. A scope's requests and replies are under its own prefix.
 CALLS = KEYS + "calls/"  # with a call's id, a key that is set from when its request is stored until its turn ends
-Rates = dict[str, float]  # dollars for one token in a batch, by its name in `Usage.amounts`
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400)]
 

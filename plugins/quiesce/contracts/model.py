@@ -17,6 +17,7 @@ import msgspec
 from quiesce import CallError, Turn
 
 from .messages import Message
+from .usage import Rates
 
 __all__ = [
     "FAILOVER",
@@ -129,6 +130,9 @@ class Prices(Protocol):
 
     async def cost(self, model: str, amounts: Mapping[str, float]) -> float | None:
         """In dollars, of the amounts that `Listener.record_usage` takes. None if the model has no price."""
+
+    async def rates(self, model: str) -> Rates:
+        """Those of a request of an ordinary size, less the discount if the model has `batch`."""
 
 
 class Metered(Listener, Protocol):

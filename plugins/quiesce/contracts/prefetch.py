@@ -11,7 +11,7 @@ from .messages import Message
 from .tools import Offer
 from .transcripts import Transcript
 
-__all__ = ["READ_AHEAD", "Bill", "Forecast", "Prefetcher", "Rates", "Read", "RuleReport"]
+__all__ = ["READ_AHEAD", "Bill", "Forecast", "Prefetcher", "Read", "RuleReport", "TokenCosts"]
 
 READ_AHEAD = "read_ahead"  # the kind of log entry that holds the list of `Read`s which joined the message before it
 
@@ -41,7 +41,7 @@ class RuleReport(msgspec.Struct, frozen=True):
     saved_dollars: float | None  # less the cost of the waste. None if the model has no price.
 
 
-class Rates(msgspec.Struct, frozen=True):
+class TokenCosts(msgspec.Struct, frozen=True):
     """What a token costs. The defaults are usual ratios to one of uncached input, for a model that has no price."""
 
     cache_write: float = 1.25
@@ -51,7 +51,7 @@ class Rates(msgspec.Struct, frozen=True):
 
 
 class Bill(msgspec.Struct):
-    """`cost` is with caching, in the units of the `Rates`."""
+    """`cost` is with caching, in the units of the `TokenCosts`."""
 
     model_calls: int = 0
     input_tokens: int = 0
@@ -85,6 +85,10 @@ class Prefetcher(Protocol):
         """Of every agent. Those that have saved most come first."""
 
     async def forecast(
-        self, learnt: Sequence[Transcript], tried: Sequence[Transcript], is_read: Callable[[str], bool], rates: Rates
+        self,
+        learnt: Sequence[Transcript],
+        tried: Sequence[Transcript],
+        is_read: Callable[[str], bool],
+        costs: TokenCosts,
     ) -> Forecast:
         """Learn from some conversations, and go on with the others. Nothing is called, and nothing is kept."""

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from quiesce.contracts.messages import Message
-from quiesce.contracts.prefetch import Rates, Read
+from quiesce.contracts.prefetch import Read, TokenCosts
 
 from ._calls import Call, IsRead, Known, ahead_call, identity_of, rounds_in
 from ._evidence import Evidence, Tally
@@ -27,7 +27,7 @@ class Situation(NamedTuple):
     messages: Sequence[Message]
     is_read: IsRead
     price_of: Callable[[str], float]  # one call of a tool, in dollars
-    rates: Rates
+    costs: TokenCosts
     prompt_tokens: float  # of the last request
 
 
@@ -55,11 +55,11 @@ class Chooser:
             self._latest = round.asked
         self._tried: set[bytes] = set()
 
-        rates = situation.rates
+        costs = situation.costs
         replies = sum(message.role == "assistant" for message in situation.messages)
         usual = evidence.talk.replies / max(evidence.talk.conversations, 1)
-        self._cost_of_a_token = rates.cache_write + rates.cache_read * max(usual - replies, _FEWEST_REPLIES_LEFT)
-        self._cost_of_a_call = situation.prompt_tokens * rates.cache_read + _CALL_TOKENS * rates.output
+        self._cost_of_a_token = costs.cache_write + costs.cache_read * max(usual - replies, _FEWEST_REPLIES_LEFT)
+        self._cost_of_a_call = situation.prompt_tokens * costs.cache_read + _CALL_TOKENS * costs.output
 
     async def read(self, reader: Reader) -> list[Read]:
         reads: list[Read] = []
@@ -110,12 +110,12 @@ class Chooser:
         """A read that the model would have asked for is charged only for coming sooner."""
         tally = self._evidence.rules[rule]
         spared = tally.spared * self._cost_of_a_call
-        carried = tally.early * tokens * self._situation.rates.cache_read
+        carried = tally.early * tokens * self._situation.costs.cache_read
         return rate * (spared - carried) / tally.asked - (1 - rate) * self._cost_of_a_miss(rule, tokens)
 
     def _cost_of_a_miss(self, rule: Rule, tokens: float) -> float:
         price = self._situation.price_of(rule.read)
-        if price and not self._situation.rates.are_dollars:
+        if price and not self._situation.costs.are_dollars:
             return math.inf
         return price + tokens * self._cost_of_a_token
 
@@ -131,7 +131,7 @@ class Chooser:
         tally.hits += rate
         tally.wasted_tokens += (1 - rate) * tokens
         tally.saved_calls += rate * known.spared / known.asked
-        if self._situation.rates.are_dollars:
+        if self._situation.costs.are_dollars:
             tally.saved_dollars += self._saving(rule, rate, tokens)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from quiesce.contracts.messages import Block, Message, ToolCall, ToolResult
-from quiesce.contracts.prefetch import Bill, Forecast, Rates, Read
+from quiesce.contracts.prefetch import Bill, Forecast, Read, TokenCosts
 from quiesce.contracts.transcripts import Transcript
 from quiesce.shared.read_ahead import with_reads
 from quiesce.shared.transcripts import BYTES_A_TOKEN
@@ -17,7 +17,7 @@ from ._report import report
 
 
 async def forecast(
-    learnt: Sequence[Transcript], tried: Sequence[Transcript], is_read: IsRead, rates: Rates
+    learnt: Sequence[Transcript], tried: Sequence[Transcript], is_read: IsRead, costs: TokenCosts
 ) -> Forecast:
     """It prefetches from the first conversation on, as an agent would, and so learns only what an agent could."""
     evidence = Evidence()
@@ -25,11 +25,11 @@ async def forecast(
     live = Bill()
     prefetched = Bill()
     for number, transcript in enumerate([*learnt, *tried]):
-        messages = await _Playing(transcript, is_read, samples).play(evidence, rates)
+        messages = await _Playing(transcript, is_read, samples).play(evidence, costs)
         evidence.add(lesson_of(evidence, messages, 0, is_read, partial(_public, transcript)))
         if number >= len(learnt):
-            _charge(live, transcript, transcript.messages, rates)
-            _charge(prefetched, transcript, messages, rates)
+            _charge(live, transcript, transcript.messages, costs)
+            _charge(prefetched, transcript, messages, costs)
     return Forecast(len(learnt), len(tried), live, prefetched, report({"": evidence}))
 
 
@@ -56,7 +56,7 @@ def _size(messages: Sequence[Message]) -> int:
     return sum(Transcript("", [*messages]).sizes())
 
 
-def _charge(bill: Bill, transcript: Transcript, messages: Sequence[Message], rates: Rates) -> None:
+def _charge(bill: Bill, transcript: Transcript, messages: Sequence[Message], costs: TokenCosts) -> None:
     """Each request finds the one before it in the cache, and the first finds the instructions and the tools."""
     cached = transcript.preamble / BYTES_A_TOKEN
     new = 0.0
@@ -65,7 +65,7 @@ def _charge(bill: Bill, transcript: Transcript, messages: Sequence[Message], rat
         if message.role == "assistant" and (message is not messages[0] or message.calls):  # a greeting is no request
             bill.model_calls += 1
             bill.input_tokens += round(cached + new)
-            bill.cost += cached * rates.cache_read + new * rates.cache_write + tokens * rates.output
+            bill.cost += cached * costs.cache_read + new * costs.cache_write + tokens * costs.output
             cached += new
             new = 0
         new += tokens
@@ -80,7 +80,7 @@ class _Playing:
         self._next = 0
         self._known = Known()
 
-    async def play(self, evidence: Evidence, rates: Rates) -> list[Message]:
+    async def play(self, evidence: Evidence, costs: TokenCosts) -> list[Message]:
         messages: list[Message] = []
         while self._next < len(self._recorded):
             calls = _calls_of(self._recorded, self._next, self._is_read)
@@ -96,7 +96,7 @@ class _Playing:
             self._known.add(wanted)
             tokens = (self._transcript.preamble + _size(messages)) / BYTES_A_TOKEN
             messages += _as_messages(reply, wanted)
-            chooser = Chooser(evidence, Situation(messages, self._is_read, lambda _: 0, rates, tokens))
+            chooser = Chooser(evidence, Situation(messages, self._is_read, lambda _: 0, costs, tokens))
             reads = await chooser.read(self._read)
             evidence.add(chooser.lesson)
             if reads:

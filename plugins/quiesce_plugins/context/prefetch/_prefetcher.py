@@ -13,10 +13,10 @@ from quiesce.contracts.context import AGENT, MODEL, READING_AHEAD
 from quiesce.contracts.messages import Message, ToolCall
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import PREFETCH, STEP_KIND, is_program, model_of
-from quiesce.contracts.prefetch import Forecast, Rates, Read, RuleReport
+from quiesce.contracts.prefetch import Forecast, Read, RuleReport, TokenCosts
 from quiesce.contracts.tools import Offer
 from quiesce.contracts.transcripts import Transcript
-from quiesce.contracts.usage import PROMPT_TOKENS
+from quiesce.contracts.usage import INPUT_TOKENS, PROMPT_TOKENS
 from quiesce.lowlevel import digest
 from quiesce.shared.calling import call_for_model
 from quiesce.shared.schemas import fields_of
@@ -32,7 +32,6 @@ from ._store import Learnt, Store
 
 _HELD_OUT = 32  # one turn in so many reads nothing ahead, since only that shows whether a rule still pays
 _PATIENCE = 2.0  # seconds for each wave of reads, which is about what a model's call would take
-_SAMPLE = 10_000  # tokens, to find a price. A far larger request may cost more for each.
 
 
 class LearningPrefetcher:
@@ -78,9 +77,13 @@ class LearningPrefetcher:
         return report(await self._store.everything())
 
     async def forecast(
-        self, learnt: Sequence[Transcript], tried: Sequence[Transcript], is_read: Callable[[str], bool], rates: Rates
+        self,
+        learnt: Sequence[Transcript],
+        tried: Sequence[Transcript],
+        is_read: Callable[[str], bool],
+        costs: TokenCosts,
     ) -> Forecast:
-        return await forecast(learnt, tried, is_read, rates)
+        return await forecast(learnt, tried, is_read, costs)
 
     async def _read_ahead(
         self, offers: Mapping[str, Offer], messages: Sequence[Message], turn: Turn, _: Any
@@ -91,7 +94,7 @@ class LearningPrefetcher:
             messages,
             is_read=partial(_is_read, offers),
             price_of=lambda name: offers[name].tool.meta.get("price", 0),
-            rates=await self._rates(turn.context[MODEL]),
+            costs=await self._costs(turn.context[MODEL]),
             prompt_tokens=_prompt_tokens(turn, messages),
         )
         chooser = Chooser(learnt.evidence, situation)
@@ -106,17 +109,12 @@ class LearningPrefetcher:
             if learnt.private.get(rule, scope) != scope:
                 self._store.publish(learnt, rule)
 
-    async def _rates(self, model: str) -> Rates:
-        rates = []
-        for kind in ("cache_write_tokens", "input_tokens", "cache_read_tokens", "output_tokens"):
-            cost = await self._prices.cost(model, {kind: _SAMPLE}) if self._prices else None
-            if cost is None:
-                return Rates()
-            rates.append(cost / _SAMPLE)
-        cache_write, uncached, cache_read, output = rates
-        if not uncached:  # a free model still takes time for each token
-            return Rates()
-        return Rates(max(cache_write, uncached), cache_read, output, are_dollars=True)
+    async def _costs(self, model: str) -> TokenCosts:
+        rates = await self._prices.rates(model) if self._prices else {}
+        if not rates.get(INPUT_TOKENS):  # a free model still takes time for each token
+            return TokenCosts()
+        first_sent = max(rates["cache_write_tokens"], rates[INPUT_TOKENS])
+        return TokenCosts(first_sent, rates["cache_read_tokens"], rates["output_tokens"], are_dollars=True)
 
 
 def _step(run: Callable[[Turn, Any], Any]) -> Tool:

@@ -10,8 +10,9 @@ import anyio
 import msgspec
 
 from quiesce import Config, Kernel, Plugin, TurnRecord, hookimpl, provide
-from quiesce.contracts.batches import CALLS, KEYS, BatchApi, Batched, Batcher, BatchSettings, Rates
+from quiesce.contracts.batches import CALLS, KEYS, BatchApi, Batched, Batcher, BatchSettings
 from quiesce.contracts.keys import Cleanup
+from quiesce.contracts.usage import Rates
 from quiesce.shared.sections import batched_models
 
 from ._keys import calls_under, of_session

@@ -10,7 +10,8 @@ from functools import partial
 import anyio
 
 from quiesce import CallError, Kernel, LedgerError, Plugin
-from quiesce.contracts.batches import BatchApi, BatchSettings, Declined, Rates
+from quiesce.contracts.batches import BatchApi, BatchSettings, Declined
+from quiesce.contracts.usage import Rates
 
 from ._following import Follower
 from ._records import NO_LONGER_BATCHED, Batch, Item, Outcome

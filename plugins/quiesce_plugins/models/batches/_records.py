@@ -10,8 +10,9 @@ from typing import Literal
 import msgspec
 
 from quiesce import Kernel, Transaction
-from quiesce.contracts.batches import CALLS, KEYS, Rates
+from quiesce.contracts.batches import CALLS, KEYS
 from quiesce.contracts.keys import segment
+from quiesce.contracts.usage import Rates
 
 from ._keys import calls_under, of_turn
 

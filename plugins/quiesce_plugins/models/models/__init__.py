@@ -12,6 +12,7 @@ from quiesce.contracts.batches import BATCH, Batcher, BatchingModel, BatchSettin
 from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
+from quiesce.contracts.usage import Rates
 
 from ._batching import offer_batches
 from ._marks import without_copied_marks
@@ -47,6 +48,10 @@ class _Prices:
         if not lanes or await lanes[0].cost() is None:
             return None
         return lanes[0].usual_cost(amounts)
+
+    async def rates(self, model: str) -> Rates:
+        lanes = self._routes.get(model)
+        return await lanes[0].rates() if lanes else {}
 
 
 @provide

@@ -35,4 +35,4 @@ class _Joined:
         lane.batched = cache(lambda: batcher.batched(lane.name, self.api(), lane.policy.batching))
 
     async def gather(self) -> None:
-        await self._batcher.gather(self.lane.name, self.api(), self.lane.policy.batching, self.lane.batch_rates)
+        await self._batcher.gather(self.lane.name, self.api(), self.lane.policy.batching, self.lane.rates)

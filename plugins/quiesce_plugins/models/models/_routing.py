@@ -11,11 +11,11 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import CallError, Turn
-from quiesce.contracts.batches import BATCH, Batched, BatchSettings, Quote, Rates
+from quiesce.contracts.batches import BATCH, Batched, BatchSettings, Quote
 from quiesce.contracts.context import HANDLES_REFUSALS
 from quiesce.contracts.limits import ModelLimits, Spending
 from quiesce.contracts.model import FAILOVER, Busy, Failover, Listener, Model, Reply, Request
-from quiesce.contracts.usage import COST, TOKENS
+from quiesce.contracts.usage import COST, TOKENS, Rates
 from quiesce.shared.backends import counted_request
 
 from ._attachments import reply_despite_attachments
@@ -26,7 +26,7 @@ _FIRST_REST = 1.0
 _LONGEST_REST = 60.0
 _LONGEST_HOLD = 3600.0
 _LONGEST_REASON = 500
-_SAMPLE = 1000  # tokens, from whose cost a rate is taken
+_SAMPLE = 1000  # tokens, from whose cost a rate is taken. A far larger request may cost more for each.
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -116,9 +116,9 @@ class Lane:
 
     async def _quote(self, request: Request) -> Quote:
         expected = self._estimator.expect(request, self.usual_cost)
-        return Quote(await self.batch_rates(), {"expected_tokens": expected.tokens, COST: expected.money})
+        return Quote(await self.rates(), {"expected_tokens": expected.tokens, COST: expected.money})
 
-    async def batch_rates(self) -> Rates:
+    async def rates(self) -> Rates:
         if await self.cost() is None:
             return {}
         return {name: self.usual_cost({name: _SAMPLE}) / _SAMPLE for name in TOKENS}

@@ -7,7 +7,7 @@ import msgspec
 
 from quiesce import InvalidInput, Kernel
 from quiesce.cli import show, show_table
-from quiesce.contracts.prefetch import Forecast, Prefetcher, Rates, RuleReport
+from quiesce.contracts.prefetch import Forecast, Prefetcher, RuleReport, TokenCosts
 from quiesce.contracts.transcripts import Transcript
 
 _USUAL_READS = ["get*", "list*", "find*", "search*", "read*", "fetch*", "look*", "check_*", "describe*", "view*"]
@@ -34,7 +34,7 @@ async def forecast_of(
     patterns: list[str] | None,
     price: str | None,
 ) -> Prefetching:
-    rates = _rates(price) if price else Rates()
+    costs = _costs(price) if price else TokenCosts()
     called = {call.name for each in [*given, *(tried or ())] for message in each.messages for call in message.calls}
     for pattern in patterns or ():
         if not any(fnmatchcase(name, pattern) for name in called):
@@ -45,18 +45,18 @@ async def forecast_of(
     tried = tried or given[1::2]
     if not (prefetcher and reads and tried):
         return Prefetching()
-    forecast = await prefetcher.forecast(learnt, tried, reads.__contains__, rates)
-    return Prefetching(forecast=forecast, reads=sorted(reads), is_in_dollars=rates.are_dollars)
+    forecast = await prefetcher.forecast(learnt, tried, reads.__contains__, costs)
+    return Prefetching(forecast=forecast, reads=sorted(reads), is_in_dollars=costs.are_dollars)
 
 
-def _rates(price: str) -> Rates:
+def _costs(price: str) -> TokenCosts:
     try:
         uncached, cached, output = (float(each) / 1e6 for each in price.split(","))
     except ValueError:
         uncached = cached = output = math.nan
     if not all(0 <= each < math.inf for each in (uncached, cached, output)):
         raise InvalidInput(f'--price needs three numbers, such as 2,0.5,8, and not "{price:.60}"')
-    return Rates(uncached, cached, output, are_dollars=True)
+    return TokenCosts(uncached, cached, output, are_dollars=True)
 
 
 def show_prefetching(found: Prefetching) -> None:
