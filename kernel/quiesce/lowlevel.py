@@ -20,6 +20,7 @@ from ._triggers import _intake
 from ._triggers._intake import Arrival, read_payload
 from ._triggers._registry import read_triggers
 from ._values._ages import seconds_in
+from ._values._config import kernel_keys
 from ._values._context import check_context
 from ._values._errors import is_quiesce_file
 from ._values._event import check_template
@@ -42,8 +43,9 @@ __all__ = [
     "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "PastEffect", "StandIn", "Templates", "admit",
     "background", "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates",
     "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
-    "handler_name", "index_key", "is_quiesce_file", "is_too_deep", "pack_error", "read_payload", "recorded_triggers",
-    "scope_prefix", "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error", "well_formed", "write_result",
+    "handler_name", "index_key", "is_quiesce_file", "is_too_deep", "lease_length", "pack_error", "read_payload",
+    "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error",
+    "well_formed", "write_result",
 ]  # fmt: skip
 
 
@@ -51,6 +53,11 @@ async def recorded_triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
     table, _ = await read_triggers(core_of(kernel).runtime.ledger)
     return [recorded.trigger for recorded in table.values()]
+
+
+def lease_length(kernel: Kernel) -> float:
+    """`worker.lease`: the seconds for which a worker may be silent before its work is taken over."""
+    return kernel_keys(kernel.config).worker.lease
 
 
 async def admit(kernel: Kernel, arrivals: Sequence[Arrival], *, key: str, held: Any, becomes: Any) -> bool:

@@ -16,6 +16,7 @@ import anyio
 import msgspec
 
 from quiesce import Kernel, LedgerError
+from quiesce.lowlevel import lease_length
 
 from ._bucket import Bucket
 from ._queues import BUCKETS, BUSY, DUE, Queues, due_key
@@ -49,7 +50,7 @@ class Sweeper:
         self._worker = worker
         self._out = out
         self._change = change
-        self.tick = kernel.config.data.get("worker", {}).get("lease", 5.0) / _LOOKS_A_LEASE
+        self.tick = lease_length(kernel) / _LOOKS_A_LEASE
         self._often = _Sightings()
         self._seldom = _Sightings()
         self._tidied_to = ""

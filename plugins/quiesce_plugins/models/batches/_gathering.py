@@ -12,6 +12,7 @@ import anyio
 from quiesce import CallError, Kernel, LedgerError, Plugin
 from quiesce.contracts.batches import BatchApi, BatchSettings, Declined
 from quiesce.contracts.usage import Rates
+from quiesce.lowlevel import lease_length
 
 from ._following import Follower
 from ._records import NO_LONGER_BATCHED, Batch, Item, Outcome
@@ -46,7 +47,7 @@ class Gatherer:
         self._model = model
         self._rates = rates
         self._settings = settings
-        self._lease: float = kernel.config.data.get("worker", {}).get("lease", 5.0)
+        self._lease = lease_length(kernel)
         self._stored = Stored(kernel, model)
         self._submitter = Submitter(kernel, self._stored, api, self._lease)
         # A submission may take a while to show in the provider's list, or its worker may only have stalled.
