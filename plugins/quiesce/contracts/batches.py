@@ -6,14 +6,13 @@ from typing import Annotated, Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
-from quiesce import CallError, Turn
+from quiesce import CallError, Transaction, Turn
 
 from .model import Listener, Reply, Request
 from .usage import Rates
 
 __all__ = [
     "BATCH",
-    "CALLS",
     "KEYS",
     "BatchApi",
     "BatchFailed",
@@ -31,7 +30,6 @@ __all__ = [
 
 BATCH = "batch"  # the kind of a turn's wait for a batch, and the key in the `meta` of a model that may wait for one
 KEYS = "batches/"  # begins the keys of all that is gathered. A scope's requests and replies are under its own prefix.
-CALLS = KEYS + "calls/"  # with a call's id, a key that is set from when its request is stored until its turn ends
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=30 * 86400)]
 
@@ -156,6 +154,9 @@ class Batcher(Protocol):
 
     async def has_leftovers(self) -> bool:
         """Whether any model has something to gather. It answers after a moment, which spares a short command the look."""
+
+    async def has_call(self, keys: Transaction, call: str) -> bool:
+        """True from when the call's request is stored until its turn ends."""
 
     async def committed(self, call: str) -> Mapping[str, float]:
         """The usage that is expected of a call whose request may be billed, even if nobody reads its reply."""

@@ -48,7 +48,7 @@ async def enforce(
     if prices:
         await _require_prices(section, config, prices)
     plugin.spawn(warn_of_unknown_agents, kernel, config, "budgets.agents", section.agents)
-    guard = Guard(kernel, section, prices)
+    guard = Guard(kernel, section, prices, batcher)
     has_batches = bool(batched_models(config))
 
     @hookimpl(tryfirst=True)

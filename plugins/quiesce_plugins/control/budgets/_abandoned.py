@@ -13,7 +13,7 @@ async def abandoned(kernel: Kernel, batcher: Batcher, account: Account, turn: st
     """Their estimates, in the measures that the account limits."""
 
     async def unfinished(keys: Transaction) -> list[str]:
-        return await Page(keys, kernel.clock()).unfinished(account, turn)
+        return await Page(keys, kernel.clock(), batcher).unfinished(account, turn)
 
     try:
         calls = await kernel.transact(unfinished)

@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from quiesce import Kernel, Transaction
-from quiesce.contracts.batches import CALLS
+from quiesce.contracts.batches import Batcher
 
 from ._accounts import Account, Amounts
 
@@ -30,7 +30,8 @@ class _SetAside(msgspec.Struct, array_like=True):
 class Page:
     """The accounts as one transaction sees them."""
 
-    def __init__(self, keys: Transaction, now: float) -> None:
+    def __init__(self, keys: Transaction, now: float, batcher: Batcher | None) -> None:
+        self._batcher = batcher
         self._keys = keys
         self._now = now
 
@@ -47,7 +48,7 @@ class Page:
         return sum(each.amounts.get(measure, 0) for call, each in running.items() if call != but)
 
     async def is_in_a_batch(self, call: str) -> bool:
-        return await self._keys.get(CALLS + call) is not None
+        return self._batcher is not None and await self._batcher.has_call(self._keys, call)
 
     async def awaits_a_batch(self, account: Account) -> bool:
         return any(each.may_park for each in (await self._running(account)).values())
@@ -116,8 +117,9 @@ class _Queue:
 
 
 class Books:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, batcher: Batcher | None) -> None:
         self._kernel = kernel
+        self._batcher = batcher
         self._queues: dict[str, _Queue] = {}
 
     async def change(self, shared: Account, step: Callable[[Page], Awaitable[T]]) -> T:
@@ -144,7 +146,7 @@ class Books:
 
     async def _commit(self, changes: list[_Change]) -> None:
         async def run_all(keys: Transaction) -> None:
-            page = Page(keys, self._kernel.clock())
+            page = Page(keys, self._kernel.clock(), self._batcher)
             for change in changes:
                 change.result = await change.step(page)
 

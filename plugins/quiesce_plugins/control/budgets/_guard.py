@@ -14,7 +14,7 @@ from typing import TypeVar
 import anyio
 
 from quiesce import Call, Denied, Kernel, LedgerError, QuiesceError, Turn
-from quiesce.contracts.batches import BATCH
+from quiesce.contracts.batches import BATCH, Batcher
 from quiesce.contracts.model import Prices
 from quiesce.contracts.names import MODEL_KIND, model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS
@@ -32,8 +32,8 @@ _has_room = ContextVar("has_room", default=False)  # whether a call that enclose
 
 
 class Guard:
-    def __init__(self, kernel: Kernel, section: Section, prices: Prices | None) -> None:
-        self.books = Books(kernel)
+    def __init__(self, kernel: Kernel, section: Section, prices: Prices | None, batcher: Batcher | None) -> None:
+        self.books = Books(kernel, batcher)
         self._kernel = kernel
         self._section = section
         self._prices = prices

@@ -9,13 +9,13 @@ from functools import partial
 import anyio
 import msgspec
 
-from quiesce import Config, Kernel, Plugin, TurnRecord, hookimpl, provide
-from quiesce.contracts.batches import CALLS, KEYS, BatchApi, Batched, Batcher, BatchSettings
+from quiesce import Config, Kernel, Plugin, Transaction, TurnRecord, hookimpl, provide
+from quiesce.contracts.batches import KEYS, BatchApi, Batched, Batcher, BatchSettings
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.usage import Rates
 from quiesce.shared.sections import batched_models
 
-from ._keys import calls_under, of_session
+from ._keys import CALLS, calls_under, of_session
 
 _GATHERING = "worker", "caller"  # roles
 _FIRST_LOOK = 1.0
@@ -44,6 +44,9 @@ class _Batcher:
             return False
         await anyio.sleep(_FIRST_LOOK)
         return bool(await self._kernel.scan(KEYS, type=msgspec.Raw, limit=1))
+
+    async def has_call(self, keys: Transaction, call: str) -> bool:
+        return await keys.get(CALLS + call) is not None
 
     async def committed(self, call: str) -> Mapping[str, float]:
         from ._records import committed

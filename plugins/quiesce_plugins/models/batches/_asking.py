@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import anyio
 
 from quiesce import CallError, InvalidInput, Kernel, LedgerError, Permanent, Transaction, Turn
-from quiesce.contracts.batches import BATCH, CALLS, BatchApi, BatchSettings, Quote
+from quiesce.contracts.batches import BATCH, BatchApi, BatchSettings, Quote
 from quiesce.contracts.model import Listener, Reply, Request
 from quiesce.contracts.usage import COST
 
+from ._keys import CALLS
 from ._records import NO_LONGER_BATCHED, Item, Outcome, forget, waiting_item
 
 T = TypeVar("T")

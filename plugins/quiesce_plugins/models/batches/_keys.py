@@ -6,6 +6,8 @@ from quiesce import Kernel
 from quiesce.contracts.batches import KEYS
 from quiesce.contracts.keys import scope_prefix, segment
 
+CALLS = KEYS + "calls/"  # with a call's id, a key that is set from when its request is stored until its turn ends
+
 
 def of_session(session: str, scope: str | None) -> str:
     return f"{scope_prefix(scope)}{KEYS}sessions/{segment(session)}"

@@ -10,11 +10,11 @@ from typing import Literal
 import msgspec
 
 from quiesce import Kernel, Transaction
-from quiesce.contracts.batches import CALLS, KEYS
+from quiesce.contracts.batches import KEYS
 from quiesce.contracts.keys import segment
 from quiesce.contracts.usage import Rates
 
-from ._keys import calls_under, of_turn
+from ._keys import CALLS, calls_under, of_turn
 
 NO_LONGER_BATCHED = 'its section no longer has "batch"'
 

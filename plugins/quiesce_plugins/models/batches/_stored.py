@@ -7,11 +7,11 @@ from itertools import islice
 import msgspec
 
 from quiesce import CallError, InvalidInput, Kernel, Transaction
-from quiesce.contracts.batches import CALLS
 from quiesce.contracts.model import OVERFLOW, SAFETY
 from quiesce.contracts.usage import Rates
 from quiesce.lowlevel import well_formed
 
+from ._keys import CALLS
 from ._records import Batch, Failure, Item, Outcome, batches_of, waiting_item
 
 Settling = Callable[[Transaction, Item], None]
