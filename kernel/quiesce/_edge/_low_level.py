@@ -12,6 +12,7 @@ from .._storage._ledger import Batch
 from .._storage._state import check_key
 from .._triggers._router import deliver
 from .._values import _json
+from .._values._errors import Denied
 from .._values._event import Event, check_subject
 from .._values._trigger import Trigger
 from . import _pausing, _waits
@@ -109,6 +110,13 @@ class LowLevel:
         or an event, show output, or run an `unpredictable` tool.
         """
         self._frame.is_read_only = True
+
+    def refuse_to_act(self) -> Denied:
+        """The error to raise in a call under `only_read`, in place of a change that the kernel would not see.
+
+        The call then fails even if its tool catches the error.
+        """
+        return self._frame.refuse_to_act()
 
     def awake_time(self) -> AbstractContextManager[None]:
         """A block whose time-outs limit work, and not waiting: time for which the turn is parked does not count."""

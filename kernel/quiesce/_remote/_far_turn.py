@@ -20,7 +20,7 @@ from .._mounts._tool import Tool
 from .._storage._state import Writes, check_key
 from .._storage._state_protocol import StagingState
 from .._values import _json
-from .._values._errors import CallError, Diverged, InvalidInput
+from .._values._errors import CallError, Denied, Diverged, InvalidInput
 from .._values._event import Event, check_subject, snapshot
 from .._values._identity import with_sets_sorted
 from .._values._records import TurnRecord, Usage
@@ -72,6 +72,10 @@ class FarTurn:
 
     def acknowledge(self) -> None:
         self._code.act("acknowledge")
+
+    def refuse_to_act(self) -> Denied:
+        self._code.act("refuse")
+        return Denied("this call may only read")
 
     def _next_alias(self, kind: str) -> str:
         name = f"{kind} {self._code.branch()}"

@@ -284,6 +284,8 @@ class NearEnd:
             turn.deliver(_json.convert(args["trigger"], Trigger), _json.convert(args["event"], Event | None))
         elif act.verb == "acknowledge":
             turn.acknowledge()
+        elif act.verb == "refuse":
+            turn.refuse_to_act()
         elif act.verb == "now":
             self._note_reading(**args)
         elif act.verb == "undo":

@@ -46,7 +46,7 @@ class LedgerDesk:
         self, turn: Turn, kind: Literal["approval", "question", "unknown"], tool: str, args: dict[str, Any]
     ) -> Verdict:
         if turn.context.get(READING_AHEAD):
-            await turn.sleep(0)  # the kernel refuses a wait here, and fails the read, before a question is listed
+            raise turn.refuse_to_act()  # nobody is asked about a call that no model has made
         origin = turn.context.get(ORIGIN, {}).get("session", turn.session)
         prefix = scope_prefix(turn.scope)
         # Other arguments make another id, so an answer is good for this call with these arguments and nothing else.
