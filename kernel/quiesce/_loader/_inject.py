@@ -167,7 +167,7 @@ class Signature:
             return msgspec.structs.asdict(_json.convert(args, struct))
 
         # For a process that has only the schema: the types that Pydantic reads, by argument.
-        by_pydantic = {key: _types.models_in(hint) for key, hint, *_ in plain_fields if _types.models_in(hint)}
+        by_pydantic = _types.read_by_pydantic({key: hint for key, hint, *_ in plain_fields})
         if not pydantic_fields:
             vars(validate_plain)["pydantic_types"] = by_pydantic
             return self._with_descriptions(schema), validate_plain

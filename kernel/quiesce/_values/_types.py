@@ -67,6 +67,11 @@ def _models_in(kind: Any) -> tuple[Any, ...]:
     return tuple(each for each in classes if hasattr(each, "__pydantic_fields__"))
 
 
+def read_by_pydantic(fields: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """For each field of a struct that has any, the classes that msgspec hands on to Pydantic."""
+    return {name: models_in(kind) for name, kind in fields.items() if models_in(kind)}
+
+
 def is_field(default: Any) -> bool:
     return is_rule(default) and hasattr(default, "default_factory")
 

@@ -153,7 +153,7 @@ class Batcher(Protocol):
         """Submit that model's requests and collect their results, beside every other worker, until it is cancelled."""
 
     async def has_leftovers(self) -> bool:
-        """Whether any model has something to gather. It answers after a moment, which spares a short command the look."""
+        """Whether any model has something to gather. It looks after a moment, which a short command never sees."""
 
     async def has_call(self, keys: Transaction, call: str) -> bool:
         """True from when the call's request is stored until its turn ends."""

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from quiesce import Turn, admin, handler
+from quiesce_plugins.models.batches import _Batcher
 from tests.plugins.models.batch_server import BatchServer
 from tests.plugins.models.test_batches import (  # noqa: F401
     LIVE_COST,
@@ -66,6 +67,24 @@ async def test_without_batch_a_request_that_was_not_submitted_goes_live(server, 
         await until(lambda: kernel.history("s"))
         assert await result(kernel, "b") == "re: b"
     assert server.live == ["a", "b"] and not server.batches
+
+
+async def test_without_batch_or_leftovers_nothing_of_batches_is_built(server, monkeypatch):  # noqa: F811
+    used = []
+    has_leftovers = _Batcher.has_leftovers
+
+    async def look(batcher):
+        used.append(await has_leftovers(batcher))
+        return used[-1]
+
+    monkeypatch.setattr(_Batcher, "has_leftovers", look)
+    monkeypatch.setattr(_Batcher, "batched", lambda *_: used.append("batched"))
+    monkeypatch.setattr(_Batcher, "gather", lambda *_: used.append("gather"))
+    section = server.section() | {"batch": False}
+    async with running(server, models={"default": section, "other": section}) as kernel:
+        await until(lambda: used)
+        assert await result(kernel, "a") == "re: a"
+    assert used == [False]
 
 
 async def test_another_providers_batch_is_asked_for_again(server, tmp_path):  # noqa: F811

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Config, InvalidInput, Plugin, Tool, Turn, convert, provide, settings
-from quiesce.contracts.batches import BATCH, Batcher, BatchingModel, BatchSettings
+from quiesce.contracts.batches import BATCH, Batcher, BatchingModel
 from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
