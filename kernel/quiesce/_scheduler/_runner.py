@@ -32,7 +32,7 @@ from .._values._errors import (
     Permanent,
     Stalled,
 )
-from .._values._records import ENDING, Delivery, TurnRecord
+from .._values._records import ENDING, Delivery, Status, TurnRecord
 from ._kept import KeptTurns
 from ._retrying import back_off
 from ._suspects import Suspects
@@ -176,6 +176,7 @@ class Runner:
         if not self._suspects.admit(self, status):
             raise _Leave(Wake(attempt.delivery.handler, POLL))
         try:
+            await self._lengthen_lease(status)  # if it has stood aside, this is not the lease that took it over
             if is_alone:
                 await self._wait_for_the_others(attempt)
                 status.alone = True
@@ -279,6 +280,9 @@ class Runner:
         logger.warning(
             'session "%s" is taken over from a worker that died or stalled%s', self.session.name, _during(attempt)
         )
+        await self._lengthen_lease(status)
+
+    async def _lengthen_lease(self, status: Status) -> None:
         if status.takeovers > 1:  # the turn itself may block the event loop, and so every worker's renewals
             longer = self.runtime.settings.lease * min(2 ** (status.takeovers - 1), 8)
             self.lease_length = max(longer, 2 * self.runtime.longest_stall)
