@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
+from types import UnionType
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,8 @@ import msgspec
 from ._errors import InvalidInput
 
 _FOREIGN_MODULES = ("collections", "fractions", "ipaddress", "re", "zoneinfo")
+_PLAIN = frozenset(map(id, (str, int, float, bool, type(None), Any)))
+_CONTAINERS = (list, dict, tuple, set, frozenset, UnionType)
 
 
 def is_foreign(kind: Any) -> bool:
@@ -34,6 +37,9 @@ def is_rule(part: Any) -> bool:
 
 def _parts(kind: Any, seen: set[int], *, in_models: bool = False) -> Iterator[Any]:
     """Each class in a type, each note of `Annotated`, and each `Field` given as a default."""
+    if id(kind) in _PLAIN:  # most are, and a start looks through thousands
+        yield kind
+        return
     named = typing.get_origin(kind) or kind
     inner = list(typing.get_args(kind))
     if named is typing.Annotated:
@@ -44,7 +50,7 @@ def _parts(kind: Any, seen: set[int], *, in_models: bool = False) -> Iterator[An
         inner += [getattr(named, alias) for alias in ("__supertype__", "__value__") if hasattr(named, alias)]
         inner += [field.rebuild_annotation() for field in getattr(named, "model_fields", {}).values() if in_models]
         yield from [named] if isinstance(named, type) else []
-        if isinstance(named, type) and not is_foreign(named):
+        if isinstance(named, type) and named not in _CONTAINERS and not is_foreign(named):
             with suppress(NameError, TypeError):  # whoever builds the type says so
                 inner += typing.get_type_hints(named, include_extras=True).values()
             defaults = [field.default for field in getattr(named, "__dataclass_fields__", {}).values()]
