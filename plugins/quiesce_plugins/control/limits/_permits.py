@@ -6,24 +6,23 @@ import logging
 import math
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from quiesce import Kernel, LedgerError, Transaction, Turn
+from quiesce import Kernel, Turn
 from quiesce.contracts.keys import segment
 from quiesce.contracts.limits import Spending
 
 from ._bucket import Bucket, Claim
+from ._changes import Changes, retrying
 from ._limit import Limit
 from ._queues import BUCKETS, Held, Queues, bucket_name, call_key
 from ._sweeper import Sweeper
 
-T = TypeVar("T")
 logger = logging.getLogger("quiesce")
 
 # A held turn looks again by itself after as long as it has waited, within these bounds, in case its limit is gone.
@@ -41,8 +40,7 @@ class Permits:
         self.out: set[str] = set()  # the permits that it holds or is asking for
         self._kernel = kernel
         self._tasks = tasks
-        self._limits = {limit.name: limit for limit in limits}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.changes = Changes(kernel, {limit.name: limit for limit in limits}, self._start, self._call_and_plan_looks)
         self._awake: dict[str, anyio.Event] = {}  # by ticket, for those whose turns are not parked
         self._awake_at = Counter[str]()  # how many of those each bucket holds. It is here while a task watches it.
         self._present: set[str] = set()  # the tickets of the calls that run or are held here
@@ -69,17 +67,22 @@ class Permits:
         id = uuid.uuid4().hex[:16]
         spent = Spending()
         may_hold = False
+
+        async def take(queues: Queues) -> tuple[Held | None, Queues]:
+            return await queues.take(id, self.worker, claim, wanted, self._present), queues
+
         try:
             while wanted:
                 self.out.add(id)
                 may_hold = True
                 await asyncio.sleep(0)  # so that the permit of the call before this one goes back first
-                held = await self.change(wanted, lambda each: each.take(id, self.worker, claim, wanted, self._present))
+                held, queues = await self.changes.make(wanted, take)
                 if not held:
                     break
                 self.out.discard(id)
                 may_hold = False
-                await self._hold(turn, claim, held, *keys[held.bucket])
+                if claim.ticket not in queues.called:  # a later step of the same transaction may have made room
+                    await self._hold(turn, claim, held, *keys[held.bucket])
             token = _inside.set(_inside.get() | {name for name, limit in wanted.items() if limit.concurrency})
             try:
                 yield spent
@@ -125,7 +128,7 @@ class Permits:
         pause = _SOONEST_WATCH
         await anyio.sleep(pause)
         while self._awake_at[name]:
-            bucket = await self._retrying(lambda: self._kernel.get(BUCKETS + name, type=Bucket))
+            bucket = await retrying(lambda: self._kernel.get(BUCKETS + name, type=Bucket))
             pause = min(pause * 2, _LATEST_WATCH)
             for claim in bucket.called.values() if bucket else ():
                 if claim.ticket in self._awake and not claim.waits_elsewhere:
@@ -137,21 +140,10 @@ class Permits:
     async def _give_back(self, turn: Turn, names: Collection[str], id: str, spent: Spending) -> None:
         while isinstance(turn, Turn) and turn.in_thread:
             await anyio.sleep(0.05)
-        await self.change(names, lambda queues: queues.give_back(names, id, spent))
+        await self.changes.make(names, lambda queues: queues.give_back(names, id, spent))
         self.out.discard(id)
 
-    async def change(self, names: Collection[str], step: Callable[[Queues], Awaitable[T]]) -> T:
-        """Run a step as a transaction, and then call whoever it has made room for."""
-
-        async def run(keys: Transaction) -> tuple[T, Queues]:
-            result = await step(queues := Queues(self._kernel, keys, self._limits))
-            await queues.save()
-            return result, queues
-
-        async with AsyncExitStack() as stack:
-            for name in sorted(names):  # it only spares this process's callers from losing to each other
-                await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
-            result, queues = await self._retrying(lambda: self._kernel.transact(run))
+    def _call_and_plan_looks(self, queues: Queues) -> None:
         for ticket in queues.called:
             awake = self._awake.get(ticket)
             if awake:
@@ -161,23 +153,12 @@ class Permits:
             if due < self._looks.get(name, math.inf) - 0.001:
                 self._looks[name] = due
                 self._start(self._look_again, name, due)
-        return result
 
     async def _look_again(self, name: str, due: float) -> None:
         await anyio.sleep_until(due + 0.001)
         if self._looks.get(name) == due:
             del self._looks[name]
-            await self.change([name], lambda queues: queues.bucket(name))
-
-    async def _retrying(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """The ledger's failure is not the call's."""
-        pause = 0.05
-        while True:
-            try:
-                return await operation()
-            except LedgerError as error:
-                logger.warning("a limit cannot be looked up, and will be tried again: %s", error)
-                await anyio.sleep(pause := min(pause * 2, 2))
+            await self.changes.make([name], lambda queues: queues.bucket(name))
 
     def _start(self, function: Callable[..., Any], *args: Any) -> None:
         contextvars.Context().run(self._tasks.start_soon, function, *args)  # it is no task of the turn's
@@ -188,7 +169,7 @@ async def open_permits(kernel: Kernel, limits: list[Limit]) -> AsyncIterator[Per
     """It lasts until the plugin's turns have ended, which a task of `Plugin.spawn` would not."""
     async with anyio.create_task_group() as tasks:
         permits = Permits(kernel, limits, tasks)
-        sweeper = Sweeper(kernel, permits.worker, permits.out, permits.change)
+        sweeper = Sweeper(kernel, permits.worker, permits.out, permits.changes.make)
         if kernel.role != "inspector":
             tasks.start_soon(sweeper.beat)
             tasks.start_soon(sweeper.sweep)
