@@ -119,9 +119,10 @@ async def test_the_index_follows_mounts_is_shared_and_is_rebuilt(tmp_path):
         assert await found(kernel, "rain") == []
         shutil.rmtree(tmp_path / "index")
         assert (await found(kernel, "chore 3"))[0] == "filler_3"
-    for file in (tmp_path / "index").rglob("*.lance"):
-        if file.is_file():
-            file.write_bytes(b"damaged")
+    async with searching_kernel(tools(5), config=config) as kernel:
+        await found(kernel, "chore 3")
+    [file] = (tmp_path / "index").glob("*.db")
+    file.write_bytes(b"damaged" * 100)
     async with searching_kernel(tools(5), config=config) as kernel:
         assert (await found(kernel, "chore 3"))[0] == "filler_3"
 
@@ -172,8 +173,8 @@ from tests.plugins.context.test_search import call, first_request, names, search
 
 async def main():
     if "lacking" in sys.argv:
-        sys.modules["lancedb"] = None
-    print("filler_0" in names(await first_request(tools(50))), any(map(sys.modules.get, ("lancedb", "onnxruntime"))))
+        sys.modules["onnxruntime"] = None
+    print("filler_0" in names(await first_request(tools(50))), any(map(sys.modules.get, ("numpy", "onnxruntime"))))
     if "lacking" in sys.argv:
         async with searching_kernel(tools(1)) as kernel:
             print(await call(kernel, "contextual_search", query="chore"))
@@ -186,7 +187,7 @@ def run_without_searching(request, *args):
     return subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, check=True)
 
 
-def test_a_project_that_never_searches_never_imports_lancedb(request):
+def test_a_project_that_never_searches_never_imports_its_libraries(request):
     assert run_without_searching(request).stdout == "False False\n"
 
 

@@ -189,6 +189,6 @@ async def test_clients_of_both_generations_hear_that_the_list_has_changed():
 
 
 async def test_a_gateway_that_cannot_search_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(_finder, "lacking", lambda: "search needs lancedb")
+    monkeypatch.setattr(_finder, "lacking", lambda: "search needs onnxruntime")
     async with serving(gateway=True) as (_, server), Client(server):
-        assert "will find no tool, as search needs lancedb" in caplog.text
+        assert "will find no tool, as search needs onnxruntime" in caplog.text

@@ -1,12 +1,11 @@
 """Where rows outlast a process, so that a text is embedded once. Either cache can be deleted at any time."""
 
-import os
 import shutil
+import sqlite3
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import filelock
 import msgspec
@@ -17,8 +16,11 @@ from quiesce import InvalidInput, Kernel
 
 from ._sheet import Row, row_of
 
-_TABLE = "entries"
-_FRAGMENTS = 32  # each addition is a file of its own, until they are merged
+_SET_UP = """
+PRAGMA secure_delete = ON;
+CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, shelf TEXT NOT NULL, vector BLOB, terms BLOB);
+CREATE INDEX IF NOT EXISTS entries_by_shelf ON entries (shelf);
+"""
 _BUCKETS = 64
 
 
@@ -34,73 +36,56 @@ class Cache(Protocol):
 
 
 class DiskCache:
-    """A LanceDB table, which the processes of a machine share."""
+    """A SQLite file, which the processes of a machine share."""
 
-    def __init__(self, folder: Path, shelf: str) -> None:
-        self._folder = folder
+    _database: sqlite3.Connection
+
+    def __init__(self, file: Path, shelf: str) -> None:
+        self._file = file
         self._shelf = shelf
-        self._own = "shelf = '{}'".format(shelf.replace("'", "''"))
-        self._database: Any = None
-        self._table: Any = None
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        folder = self._file.parent
         try:
-            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with filelock.FileLock(self._folder.with_suffix(".lock")):
-                for outdated in self._folder.parent.glob("v1-" + "[0-9a-f]" * 12):  # it holds the texts themselves
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with filelock.FileLock(self._file.with_suffix(".lock")):
+                for outdated in folder.glob("v[12]-" + "[0-9a-f]" * 12):  # or they would keep what is removed later
                     shutil.rmtree(outdated, ignore_errors=True)
-                yield
-        except OSError as error:
+                self._database = sqlite3.connect(self._file)
+                try:
+                    yield
+                finally:
+                    self._database.close()
+        except (OSError, sqlite3.Error) as error:
             raise InvalidInput(
-                f"cannot keep the search index in {self._folder.parent} ({error}): set folder in [plugin.search]"
+                f"cannot keep the search index in {folder} ({error}): set folder in [plugin.search]"
             ) from None
 
     def ids(self) -> set[int]:
-        os.environ.setdefault("LANCEDB_LOG", "error")  # it is read on import
-        import lancedb
-
-        self._database = lancedb.connect(self._folder)
-        self._table = self._database.open_table(_TABLE) if _TABLE in self._database.list_tables().tables else None
-        return set() if self._table is None else set(self._read("id")["id"].to_pylist())
+        self._database.executescript(_SET_UP)
+        return {id for (id,) in self._database.execute("SELECT id FROM entries WHERE shelf = ?", (self._shelf,))}
 
     def load(self, texts: Mapping[int, str]) -> dict[int, Row]:
-        few = f" AND id IN ({','.join(map(str, texts))})" if len(texts) < 1000 else ""
-        found = self._read("id", "vector", "terms", also=few)
-        vectors = found["vector"].combine_chunks().flatten().to_numpy().reshape(len(found), -1)
-        terms = found["terms"].combine_chunks()
-        each = numpy.split(terms.flatten().to_numpy(), numpy.cumsum(terms.value_lengths().to_numpy())[:-1])
-        return {id: Row(vectors[at], each[at]) for at, id in enumerate(found["id"].to_pylist()) if id in texts}
-
-    def _read(self, *columns: str, also: str = "") -> Any:
-        return self._table.search().where(self._own + also).select([*columns]).limit(None).to_arrow()
+        sql = "SELECT id, vector, terms FROM entries WHERE id IN (SELECT value FROM json_each(?))"
+        rows = {}
+        for id, vector, terms in self._database.execute(sql, (msgspec.json.encode([*texts]).decode(),)):
+            rows[id] = Row(numpy.frombuffer(vector, numpy.float32), numpy.frombuffer(terms, numpy.uint32))
+        return rows
 
     def add(self, rows: Mapping[int, Row]) -> None:
-        import pyarrow
-
-        vectors = numpy.array([row.vector for row in rows.values()])
-        data = pyarrow.table(
-            {
-                "shelf": [self._shelf] * len(rows),
-                "id": list(rows),
-                "vector": pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
-                "terms": pyarrow.array([row.terms for row in rows.values()], pyarrow.list_(pyarrow.uint32())),
-            }
-        )
-        if self._table is None:
-            self._table = self._database.create_table(_TABLE, data)
-        else:
-            self._table.add(data)
+        values = [(id, self._shelf, row.vector.tobytes(), row.terms.tobytes()) for id, row in rows.items()]
+        with self._database:
+            self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", values)
 
     def finish(self, gone: Collection[int]) -> None:
-        if gone:
-            self._table.delete(f"id IN ({','.join(map(str, gone))})")
-        if gone or (self._table is not None and self._table.stats()["fragment_stats"]["num_fragments"] > _FRAGMENTS):
-            # Old versions go at once, as they hold what was removed. The lock keeps out anyone who could read one.
-            self._table.optimize(cleanup_older_than=timedelta(milliseconds=1), delete_unverified=True)
+        with self._database:
+            self._database.executemany("DELETE FROM entries WHERE id = ?", [(id,) for id in gone])
 
     def clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._database.close()
+        self._file.unlink(missing_ok=True)
+        self._database = sqlite3.connect(self._file)
 
 
 class LedgerCache:

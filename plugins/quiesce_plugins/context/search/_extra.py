@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.util import find_spec
 
-_LIBRARIES = ("filelock", "huggingface_hub", "lancedb", "onnxruntime", "Stemmer", "tokenizers")
+_LIBRARIES = ("filelock", "huggingface_hub", "numpy", "onnxruntime", "Stemmer", "tokenizers")
 
 
 @cache

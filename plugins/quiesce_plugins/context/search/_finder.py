@@ -107,7 +107,7 @@ class Finder:
                 progress(done, total)
 
         def rank() -> list[tuple[float, Shelf, Entry]]:
-            from ._index import Index  # on this thread, since it takes seconds
+            from ._index import Index  # on this thread, since NumPy is slow to import
 
             with self._opening:
                 self._index = self._index or Index(self._kernel, self._folder, self._embedder)

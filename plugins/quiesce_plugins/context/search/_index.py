@@ -5,6 +5,7 @@ What belongs to a scope never reaches the disk, so erasing it from the ledger le
 
 import hashlib
 import logging
+import sqlite3
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ class Index:
         self._kernel = kernel
         self._embedder = embedder
         self._version = f"v{_FORMAT}-{hashlib.sha256(embedder.name.encode()).hexdigest()[:12]}"
-        self._folder = folder and folder / self._version
+        self._file = folder and folder / f"{self._version}.db"
         self._shared = _Scope()
         self._recent = lru_cache(_SCOPES)(lambda scope: _Scope())
 
@@ -165,7 +166,7 @@ class Index:
         with cache.held():
             try:
                 synchronise()
-            except (RuntimeError, OSError, ValueError) as error:
+            except (sqlite3.Error, OSError, ValueError) as error:
                 if isinstance(error, QuiesceError) or isinstance(cache, NoCache):
                     raise
                 logging.getLogger("quiesce").warning("the search index is built again, after: %.200s", error)
@@ -183,7 +184,7 @@ class Index:
 
     def _cache(self, shelf: Shelf) -> Cache:
         if shelf.scope is None:
-            return DiskCache(self._folder, shelf.name) if self._folder else NoCache()
+            return DiskCache(self._file, shelf.name) if self._file else NoCache()
         collection = f"{scope_prefix(shelf.scope)}search/vectors/{segment(shelf.name)}/{self._version}"
         return LedgerCache(self._kernel, collection) if shelf.large else NoCache()
 
