@@ -18,6 +18,7 @@ class Recent(Generic[T]):
         self._read = read
         self._last: tuple[T] | Exception | None = None
         self._ended = 0.0
+        self._is_expired = False
         self._took = 0.0  # the shorter of the last two readings, since one may have met an outage
         self._wanted = anyio.Event()
         self._next_read = anyio.Event()
@@ -28,20 +29,21 @@ class Recent(Generic[T]):
         if newest or not has_costly_answer:
             self._wanted.set()
             await self._next_read.wait()
-        elif anyio.current_time() > self._ended + min(_REST * self._took, _LONGEST_REST):
+        elif self._is_expired or anyio.current_time() > self._ended + min(_REST * self._took, _LONGEST_REST):
             self._wanted.set()
         if not isinstance(self._last, tuple):
             raise LedgerError(str(self._last))
         return self._last[0]
 
     def expire(self) -> None:
-        """The console itself has changed the answer."""
-        self._wanted.set()
+        """The console itself has changed the answer. It is read again when it is next asked for."""
+        self._is_expired = True
 
     async def run(self) -> None:
         before = 0.0
         while True:
             await self._wanted.wait()
+            self._is_expired = False
             done = self._next_read
             began = anyio.current_time()
             self._wanted = anyio.Event()
