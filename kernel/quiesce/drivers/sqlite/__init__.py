@@ -28,4 +28,4 @@ async def connect(config: Config, *, clock: Callable[[], float] = time.time) -> 
         await tasks.start(bus.run)
         ledger = SqliteLedger(database, clock)
         await ledger.prepare()
-        yield Driver(ledger, bus)
+        yield Driver(ledger, bus, last_of_each=ledger.last_of_each)

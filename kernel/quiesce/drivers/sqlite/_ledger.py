@@ -1,5 +1,6 @@
 """The ledger port on SQLite."""
 
+import asyncio
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from sqlite3 import Connection, Cursor
@@ -32,6 +33,17 @@ _POSITION = "SELECT position FROM records WHERE log = ? ORDER BY position DESC L
 _READ = "SELECT position, value, deflated FROM records WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
 _READ_BACK = """SELECT position, value, deflated FROM records WHERE log = ? AND position < ?
     ORDER BY position DESC LIMIT ?"""
+_LAST_OF_EACH = """SELECT asked.key, position, records.value, deflated FROM json_each(?) AS asked
+    CROSS JOIN records ON position = (SELECT max(position) FROM records WHERE log = asked.value)"""
+# A seek for each log, since DISTINCT would walk all their records.
+_LOGS = """WITH RECURSIVE found (log) AS (
+    SELECT min(log) FROM records WHERE log >= ?1 AND log < ?2
+    UNION ALL SELECT (SELECT min(log) FROM records WHERE log > found.log AND log < ?2) FROM found WHERE log NOT NULL
+    LIMIT ?3) SELECT log FROM found WHERE log NOT NULL"""
+_LOGS_BACK = """WITH RECURSIVE found (log) AS (
+    SELECT max(log) FROM records WHERE log >= ?1 AND log < ?2
+    UNION ALL SELECT (SELECT max(log) FROM records WHERE log >= ?1 AND log < found.log) FROM found WHERE log NOT NULL
+    LIMIT ?3) SELECT log FROM found WHERE log NOT NULL"""
 _END = (1 << 63) - 1
 _FOR_HANDLERS = "handler IN (SELECT value FROM json_each(?2))"
 _DUE = f"""SELECT session FROM wakes INDEXED BY wakes_by_due WHERE due <= ?1 AND {_FOR_HANDLERS}
@@ -93,16 +105,14 @@ class SqliteLedger:
         return [(key, Stored(value, at)) for key, value, at in rows]
 
     async def logs_page(self, span: Span) -> list[str]:
-        """A seek for each, since DISTINCT would walk all their records."""
-        sql = f"SELECT log FROM records WHERE log >= ? AND log < ? ORDER BY log {_order(span)} LIMIT 1"
-        found: list[str] = []
-        rest = span
-        while len(found) != span.limit:
-            rows = self._query(sql, rest.bounds)
-            if not rows:
-                break
-            found.append(rows[0][0])
-            rest = rest.past(found[-1], None)
+        sql = _LOGS_BACK if span.reverse else _LOGS
+        return [log for (log,) in self._query(sql, (*span.bounds, -1 if span.limit is None else span.limit))]
+
+    async def last_of_each(self, logs: Sequence[str]) -> list[Record | None]:
+        found: list[Record | None] = [None] * len(logs)
+        for index, *row in self._query(_LAST_OF_EACH, (msgspec.json.encode(logs).decode(),)):
+            found[index] = _unpack(*row)
+        await asyncio.sleep(0)  # whoever asks for this goes through the whole ledger
         return found
 
     async def read_back(self, log: str, before: int | None, limit: int) -> list[Record]:
@@ -156,9 +166,11 @@ class SqliteLedger:
                     )
             for trim in batch.trims:  # first, so that the appends can use the space
                 db.execute("DELETE FROM records WHERE log = ? AND position > ? AND position <= ?", trim)
+            rows = []
             for position, (log, value) in enumerate(batch.appends, first):
-                db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (position, log, *_pack(value)))
+                rows.append((position, log, *_pack(value)))
                 positions[log] = position
+            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
             if batch.wakes:
                 now = self._clock.stamp(db)
                 db.executemany(_WAKE, [(*wake, now, token) for token, wake in enumerate(batch.wakes, first)])

@@ -94,7 +94,8 @@ class Retention:
 
         async with anyio.create_task_group() as tasks:
             for status in page:
-                tasks.start_soon(expire, status)
+                if self._expiries or _is_old(status, before) or ("turns" in before and status.turns > 1):
+                    tasks.start_soon(expire, status)
         if errors:
             raise errors[0]
 
@@ -104,12 +105,24 @@ class Retention:
         removed = {
             each.kind: await each.expire(status.name, status.scope, before[each.kind]) for each in self._expiries
         }
-        kind = "timers" if status.handler == TIMER else "children" if is_child_session(status.name) else "sessions"
-        oldest = before.get(kind, before.get("sessions"))
-        if oldest is not None and status.turn is None and (status.time or 0) < oldest and not spared:
+        if _is_old(status, before) and not spared:
+            kind = _kind_of(status)
             removed[kind] = int(await admin.expire_session(self._kernel, status))  # or the log may count "True"
             if removed[kind]:
                 return removed
         if "turns" in before and status.turns > 1:
             removed["turns"] = await admin.expire_turns(self._kernel, status.name, before=before["turns"])
         return removed
+
+
+def _kind_of(status: "SessionStatus") -> str:
+    if status.handler == TIMER:
+        return "timers"
+    if is_child_session(status.name):
+        return "children"
+    return "sessions"
+
+
+def _is_old(status: "SessionStatus", before: Mapping[str, float]) -> bool:
+    oldest = before.get(_kind_of(status), before.get("sessions"))
+    return oldest is not None and status.turn is None and (status.time or 0) < oldest

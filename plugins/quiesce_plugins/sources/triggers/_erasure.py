@@ -1,7 +1,9 @@
 """Taking a scope's events out of wherever the filters hold them."""
 
 import re
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -9,11 +11,16 @@ from quiesce import Event, InvalidInput, Kernel, Transaction, convert
 from quiesce.contracts.agent import FILTERED_OPTION
 from quiesce.contracts.control import JUDGE
 from quiesce.contracts.keys import Cleanup
+from quiesce.contracts.names import child_session
 
 from ._entry import FILTERS, JUDGED, Entry
 from ._gate import GATE, MOVE_UP
 from ._judging import DECIDED, Decision, Docket, docket_key
 
+if TYPE_CHECKING:
+    from quiesce.admin import SessionStatus
+
+_PAGE = 200
 _IN_A_BATCH = re.compile(r"(?:scopes/[^/]+/)?triggers/batch/[^/]+/[^/]+/\d+")
 _HELD_ALONE = re.compile(r"(?:scopes/[^/]+/)?triggers/(?:debounce|lines)/[^/]+/[^/]+")
 
@@ -70,7 +77,7 @@ async def _delete_judges(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
     """Those that judge its events for a trigger of no scope, or of another. Its own go with its other sessions."""
     from quiesce import admin
 
-    for judge in await admin.find_sessions(kernel, handler=JUDGE):
+    async for judge in _judges(kernel):
         if judge.scope == scope:
             continue
         cases = [judge.event] if judge.event else [turn.event for turn in await kernel.history(judge.name, limit=1)]
@@ -78,6 +85,19 @@ async def _delete_judges(kernel: Kernel, scope: str, cleanup: Cleanup) -> None:
             with suppress(InvalidInput):  # retention was quicker
                 await admin.delete_session(kernel, judge.name, undo=False)
             await drop_docket(kernel, judge.name, judge.scope, cleanup)  # its decision, if it made one, goes too
+
+
+async def _judges(kernel: Kernel) -> AsyncIterator["SessionStatus"]:
+    """They are named as children are, so the search passes over the other sessions."""
+    from quiesce import admin
+
+    first = child_session("")
+    after = first
+    while after.startswith(first) and (page := await admin.find_sessions(kernel, after=after, limit=_PAGE)):
+        for status in page:
+            if status.handler == JUDGE:
+                yield status
+        after = page[-1].name
 
 
 async def has_a_queued_decision(kernel: Kernel, judge: str) -> bool:
