@@ -3,6 +3,7 @@ import logging
 import threading
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
+from itertools import pairwise
 from random import Random
 
 import anyio
@@ -417,6 +418,33 @@ async def test_calls_that_nest_under_limits_that_overlap_all_end(gauge, seed):
         with anyio.fail_after(20):
             await kernel.idle()
     assert sorted(n for _, n in gauge.starts) == [*range(9)] and gauge.peak["send"] == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_a_parked_caller_of_a_nested_call_is_not_kept_out_by_those_behind_that_call(gauge, seed):
+    random = Random(seed)
+
+    @tool(effect="idempotent")
+    async def mail_send(n: int) -> None:
+        with gauge.inside(n):
+            await anyio.sleep(0.1)
+
+    @tool(effect="none")
+    async def mail_digest(turn: Turn, n: int) -> None:
+        await anyio.sleep(0.02)
+        await turn.call("mail_send", {"n": n})
+
+    @handler
+    async def work(turn: Turn, event: Event):
+        await asyncio.gather(*(turn.call(name, {"n": n}) for n, name in enumerate(event.data)))
+
+    limits = [{"tool": "mail_*", "concurrency": 2, "key": "scope"}, {"tool": "mail_send", "concurrency": 1}]
+    async with worker(new_store(), limits, work, mail_send, mail_digest) as kernel:
+        for _ in range(8):
+            await kernel.send("test.work", random.choices(["mail_send", "mail_digest"], k=3))
+        await kernel.idle()
+    times = [time for time, _ in gauge.starts]
+    assert len(times) == 24 and max(later - sooner for sooner, later in pairwise(times)) < 1
 
 
 @pytest.mark.parametrize("limited", ["crm", "outer"])

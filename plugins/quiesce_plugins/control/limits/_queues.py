@@ -111,7 +111,8 @@ class Queues:
             if newcomer:
                 await self._call_next(name, bucket)
             if (newcomer and bucket.queued) or not bucket.has_room(claim, behind_called=newcomer):
-                for earlier in passed:
+                # The caller of a nested claim in this queue may be parked, and need one of those places to come back.
+                for earlier in [] if bucket.has_nested else passed:
                     # A place that is kept for a key holds back that key alone, and keeps its queue in order.
                     if earlier.limit.key or claim.misses > _MISSES:
                         earlier.called[claim.ticket] = msgspec.structs.replace(claim, waits_elsewhere=True)
