@@ -197,6 +197,7 @@ def _record(attempt: Attempt) -> TurnRecord:
         children=journal.children(),
         calls=journal.tallies(),
         context=context,
+        trigger=delivery.trigger,
     )
 
 

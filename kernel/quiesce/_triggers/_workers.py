@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from .._mounts._mount import Generation
+from .._mounts._mount import Generation, Mount
 from .._storage._ledger import Batch, Ledger
 from .._storage._runtime import Runtime
 from .._values import _json
 from .._values._records import WORKER
 
 _FORGOTTEN_AFTER = 60.0
+_MOST_MOUNTS = 2000
 _GREATEST_SKEW = 600.0  # a record from further ahead was written before the clock was set back
 
 
@@ -27,6 +28,8 @@ class Worker(msgspec.Struct, frozen=True):
     until: float
     plugins: dict[str, str] = {}  # the state of each
     errors: dict[str, str] = {}  # by plugin
+    mounts: dict[str, dict[str, list[str]]] = {}  # their names, by plugin and contract
+    unlisted: int = 0  # mounts that those leave out, since each heartbeat carries them
 
 
 Plugins = Callable[[], tuple[dict[str, str], dict[str, str]]]  # gives those two fields
@@ -38,6 +41,14 @@ def is_alive(worker: Worker, runtime: Runtime, grace: float = 0.0) -> bool:
 
 async def read_workers(ledger: Ledger) -> list[Worker]:
     return [_json.decode(stored.value or b"", Worker) for _, stored in await ledger.scan(WORKER)]
+
+
+def _names_of(mounts: Iterable[Mount]) -> dict[str, dict[str, list[str]]]:
+    found: dict[str, dict[str, list[str]]] = {}
+    for mount in mounts:
+        contract = mount.contract.rpartition(".")[2]
+        found.setdefault(mount.plugin, {}).setdefault(contract, []).append(mount.name)
+    return found
 
 
 class Heartbeat:
@@ -56,6 +67,7 @@ class Heartbeat:
     async def repeat(self, mounts: Generation, forgotten: Iterable[str] = ()) -> None:
         until = self._runtime.clock() + self._runtime.settings.lease
         states, errors = self._plugins()
+        own = [mount for mount in mounts.all if mount.plugin]
         me = Worker(
             id=self.id,
             host=socket.gethostname(),
@@ -65,6 +77,8 @@ class Heartbeat:
             until=until,
             plugins=states,
             errors=errors,
+            mounts=_names_of(own[:_MOST_MOUNTS]),
+            unlisted=len(own[_MOST_MOUNTS:]),
         )
         gone = {WORKER + id: None for id in forgotten}
         await self._runtime.ledger.commit(Batch(puts={**gone, WORKER + self.id: _json.dumps(me)}, durable=False))

@@ -221,6 +221,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     position: int = 0  # in the session's log: pass it as `after` to read on
     context: dict[str, Any] = {}  # what its sender gave. A child's is its parent's, and is not kept again.
     copied_from: str | None = None  # the session in which it ran, if a fork has copied it
+    trigger: str | None = None  # that sent it its event
 
 
 class Head(msgspec.Struct, frozen=True, array_like=True):

@@ -22,7 +22,7 @@ from ._overview import SessionStatus, SessionWait, conflicts, glance, session_st
 from ._rehearsal import Rehearsal, rehearse
 from ._rerun import Replayed, replay
 from ._sessions import delete_session
-from ._unfinished import UnfinishedTurn, unfinished_turns
+from ._unfinished import UnfinishedTurn, is_cancelled, unfinished_turns
 from ._workers import forget_order, forget_trigger, handlers, kept_orders, tell_workers, triggers, workers
 
 __all__ = [
@@ -30,7 +30,8 @@ __all__ = [
     "Rehearsal", "Replayed", "SessionDetails", "SessionStatus", "SessionWait", "UnfinishedTurn", "Worker", "backlog",
     "causes", "census", "conflicts", "dead_letter", "dead_letters", "delete_session", "discard_dead_letter", "erase",
     "events", "expire_session", "expire_turns", "export", "find_sessions", "forget_order", "forget_trigger",
-    "fork_session", "glance", "handlers", "kept_orders", "plan_fork", "ready_turns", "reclaim", "rehearse", "replay",
-    "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names", "session_status", "tell_workers",
-    "triggers", "unfinished_turns", "watch_endings", "whole_error", "with_whole_errors", "workers",
+    "fork_session", "glance", "handlers", "is_cancelled", "kept_orders", "plan_fork", "ready_turns", "reclaim",
+    "rehearse", "replay", "restore", "retry_dead_letter", "seek_turn", "session_details", "session_names",
+    "session_status", "tell_workers", "triggers", "unfinished_turns", "watch_endings", "whole_error",
+    "with_whole_errors", "workers",
 ]  # fmt: skip

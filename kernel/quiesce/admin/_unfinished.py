@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from .._kernel import Kernel, core_of
-from .._storage._inbox import is_cancelled, still_waiting
+from .._storage import _inbox
 from .._storage._paging import check_limit
 from .._storage._runtime import Runtime
 from .._storage._session import Session
@@ -13,7 +13,7 @@ from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._errors import Fenced
 from .._values._event import Event
-from .._values._records import INBOX, LogEntry
+from .._values._records import INBOX, LogEntry, Usage
 
 
 class UnfinishedTurn(msgspec.Struct, frozen=True):
@@ -26,6 +26,13 @@ class UnfinishedTurn(msgspec.Struct, frozen=True):
     state: Literal["queued", "running", "waiting"] = "queued"
     log: list[LogEntry] = []
     children: list[tuple[str, str]] = []
+    usage: list[Usage] = []  # as of its last effect or wait
+    trigger: str | None = None
+
+
+async def is_cancelled(kernel: Kernel, turn: str) -> bool:
+    """Whether an unfinished turn has been cancelled. One that is queued keeps its place, and will not run."""
+    return await _inbox.is_cancelled(core_of(kernel).runtime.ledger, _json.check_name(turn, "a turn"))
 
 
 async def unfinished_turns(kernel: Kernel, session: str, *, limit: int | None = None) -> list[UnfinishedTurn]:
@@ -47,15 +54,18 @@ async def _read(runtime: Runtime, session: Session, limit: int | None) -> list[U
         return []
     scope = session.head.scope_for(inbox[0].scope)
     turns = [
-        UnfinishedTurn(each.id, each.handler, each.event, each.context) for each in inbox if each.scope in (None, scope)
+        UnfinishedTurn(each.id, each.handler, each.event, each.context, trigger=each.trigger)
+        for each in inbox
+        if each.scope in (None, scope)
     ]
     if turns and turns[0].id == inbox[0].id:
         journal = await session.journal(inbox[0])
-        parked = await still_waiting(ledger, journal.status, runtime.clock())
+        parked = await _inbox.still_waiting(ledger, journal.status, runtime.clock())
         turns[0] = msgspec.structs.replace(
             turns[0],
-            state="waiting" if parked and not await is_cancelled(ledger, journal.turn) else "running",
+            state="waiting" if parked and not await _inbox.is_cancelled(ledger, journal.turn) else "running",
             log=[_json.decode(entry, LogEntry) for entry in journal.log],
             children=journal.children(),
+            usage=journal.usage,
         )
     return turns
