@@ -9,10 +9,11 @@ from msgspec import UNSET
 
 from quiesce import suggest
 from quiesce.contracts.evaluation import Made, Run, Score, Scorer
+from quiesce.shared.cases import MEANS
 
 from ._cases import Checks, Wanted
 from ._matching import brief, difference, in_order, pair
-from ._tools import MEANS, Tools
+from ._tools import Tools
 
 
 def failures(checks: Checks, run: Run, tools: Tools) -> Iterator[str]:

@@ -114,9 +114,9 @@ async def cases(
     config: ConfigOption = None,
 ) -> None:
     """Print sessions, or conversations in OpenAI's or Anthropic's form, as cases for `quiesce eval`."""
+    from quiesce.shared.cases import from_session, from_transcript
     from quiesce.shared.transcripts import read_transcripts
 
-    from ._recorded import from_session, from_transcript
     from ._tools import Tools
 
     files = [source for source in sources if os.path.isfile(source)]

@@ -7,14 +7,10 @@ from typing import Any
 from quiesce import Generation, suggest
 from quiesce.contracts.agent import Hosted
 from quiesce.contracts.evaluation import Made
-from quiesce.contracts.names import CALL_TOOL, COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
 from quiesce.contracts.tools import Catalogue, View
 
 from ._cases import Wanted
 from ._matching import difference
-
-# How an agent reaches its tools and their results is its own business, unless a case names one of these.
-MEANS = CALL_TOOL, COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
 
 
 class Tools:

@@ -5,13 +5,25 @@ from typing import Any
 
 from quiesce import InvalidInput, TurnRecord, convert
 from quiesce.contracts.messages import Image, Message, Text
-from quiesce.contracts.names import agent_of, is_program
+from quiesce.contracts.names import (
+    CALL_TOOL,
+    COMPOSE,
+    CONTEXTUAL_SEARCH,
+    READ_RESULT,
+    SINGLE_TURN,
+    agent_of,
+    is_program,
+)
 from quiesce.contracts.prefetch import READ_AHEAD, Read
-from quiesce.shared.calling import meant
-from quiesce.shared.conversation import logged_message
-from quiesce.shared.transcripts import Performed, Transcript, exchanges, messages_of, performed
 
-from ._tools import MEANS
+from .calling import meant
+from .conversation import logged_message
+from .transcripts import Performed, Transcript, exchanges, messages_of, performed
+
+__all__ = ["MEANS", "from_session", "from_transcript"]
+
+# How an agent reaches its tools and their results is its own business, unless a case names one of these.
+MEANS = CALL_TOOL, COMPOSE, CONTEXTUAL_SEARCH, READ_RESULT, SINGLE_TURN
 
 
 def from_transcript(transcript: Transcript) -> dict[str, Any]:
