@@ -7,10 +7,11 @@ from quiesce.lowlevel import PastEffect
 
 from .messages import Message
 
-__all__ = ["FORKED", "FORK_OPTION", "Fork", "ForkPoint"]
+__all__ = ["FORKED", "FORK_OPTION", "FROM_RECORD", "Fork", "ForkPoint"]
 
 FORK_OPTION = "fork"  # the key of `turn.options` that holds a Fork
 FORKED = "forked"  # the kind of log entry that holds a ForkPoint. The entries before it are the original's.
+FROM_RECORD = "from_record"  # the kind that holds the id of a call which the original's result has answered
 
 
 class ForkPoint(msgspec.Struct, frozen=True, omit_defaults=True):

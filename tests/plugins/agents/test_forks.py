@@ -1,5 +1,6 @@
 """Going on from a step, with default settings and no recording."""
 
+import asyncio
 import json
 from collections import Counter
 
@@ -7,12 +8,17 @@ import anyio
 import msgspec
 import pytest
 
-from quiesce import CallError, InvalidInput, Permanent, Turn, admin, provide, tool
-from quiesce.contracts.agent import Hosted
+from quiesce import CallError, InvalidInput, Permanent, Turn, admin, tool
+from quiesce.adapters import host
 from quiesce.contracts.compaction import COMPACTION
 from quiesce.contracts.messages import ToolCall
+from quiesce.contracts.prefetch import READ_AHEAD
 from quiesce.shared.spenders import by_spender
+from tests.kernel import rig as bare
 from tests.kernel.rig import new_store
+from tests.nats_servers import nats_server, on_nats  # noqa: F401
+from tests.plugins.adapters.test_history import Toy
+from tests.plugins.agents.test_sessions import ledger  # noqa: F401
 from tests.plugins.command import command  # noqa: F401
 from tests.plugins.context.rig import calling, check_valid, results
 from tests.plugins.rig import desk, running
@@ -292,13 +298,66 @@ async def test_the_replies_of_an_imported_history_are_no_steps(shop):
         assert shop.requests[0] == shop.requests[1]
 
 
-@provide
-def guest() -> Hosted:
-    return Hosted("guest")
+async def test_a_turn_for_an_event_goes_on_with_its_prompt_and_reads_under_a_budget_or_a_limit_run_again(shop):
+    config = {
+        "triggers": [{"subject": "orders.late", "session": "s", "prompt": "Look at {data}"}],
+        "budgets": {"session": {"calls": 3}},
+        "limits": [{"tool": "find", "concurrency": 1}],
+    }
+    async with shop.open(**config) as kernel:
+        shop.replies = [FIND, "Done."]
+        await kernel.emit("orders.late", "A")
+        await kernel.idle()
+        await shop.fork(kernel, 1, FIND, "Again.")
+        assert (shop.requests[2:], shop.done["find"]) == (shop.requests[:2], 2)
+
+
+async def test_what_was_read_ahead_before_the_step_is_kept_and_not_read_again(shop):
+    orders = ("first", "second")
+    agent = {"prefetch": True, "instructions": "Find the first and the second."}
+
+    def model(request):
+        shop.requests.append(request)
+        told = str(results(request))
+        return next((calling("find", order=order) for order in orders if f"{order} is paid" not in told), "Done.")
+
+    async with running(*shop.tools, model=model, agents={"default": agent}) as kernel:
+        for number in range(4):
+            await kernel.run("agent:default", "Help", session=f"s{number}")
+        assert READ_AHEAD in [entry.kind for entry in (await kernel.history("s3"))[0].log]
+        reads = shop.done["find"]
+        await shop.fork(kernel, 2, session="s3")
+        assert (shop.requests[-1], shop.done["find"]) == (shop.requests[-2], reads)
+
+
+async def test_on_a_real_ledger_one_of_two_forks_takes_a_name_even_one_that_was_deleted(shop, ledger):  # noqa: F811
+    async with kernel_with(*shop.tools, config=ledger | scripted(shop)) as kernel:
+        await shop.run(kernel, REFUND, "Done.")
+        for _ in range(2):
+            shop.replies = [REFUND, "Again."]
+            forks = [admin.fork_session(kernel, "s", "t", step=1) for _ in range(2)]
+            outcomes = await asyncio.gather(*forks, return_exceptions=True)
+            await kernel.idle()
+            assert sorted(isinstance(each, InvalidInput) for each in outcomes) == [False, True]
+            assert [turn.result["text"] for turn in await kernel.history("t")] == ["Again."]
+            await admin.delete_session(kernel, "t")
+        assert shop.done["A"] == 1
+
+
+guest = host(Toy(), "guest", {}, ("deps", None))
+
+
+async def test_a_hosted_agent_refuses_a_fork_from_a_kernel_that_could_not_tell(shop):
+    store = new_store()
+    async with shop.open(guest, store=store) as worker, bare.running(store=store, role="client") as client:
+        await worker.run("agent:guest", "Hi", session="s")
+        await admin.fork_session(client, "s", "t", step=1)
+        await worker.idle()
+        assert 'agent "guest" runs in another framework' in (await worker.history("t"))[0].error
 
 
 async def test_what_cannot_be_forked_is_refused_by_name_and_leaves_no_session(shop):
-    async with shop.open(guest, agents={"default": {}, "guest": {}}) as kernel:
+    async with shop.open(guest, agents={"default": {}}) as kernel:
         await shop.run(kernel, [*FIND, *FIND], REFUND, "Done.")
         await shop.run(kernel, "Hi.", session="hosted", agent="guest")
         await kernel.run("call", {"tool": "find", "args": {"order": "A"}}, session="plain")

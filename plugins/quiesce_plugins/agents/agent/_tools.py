@@ -10,6 +10,7 @@ import msgspec
 from quiesce import CallError, Permanent, Tool, Turn, suggest
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent
+from quiesce.contracts.forks import FROM_RECORD
 from quiesce.contracts.messages import UNFINISHED, Message, ToolCall, ToolResult
 from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import HAND_OFF, READ_RESULT
@@ -124,6 +125,7 @@ class Toolbox:
         if self._past.is_in_a_fork:
             recorded = self._past.take(call, self.offers)
             if recorded:
+                turn.log(FROM_RECORD, call.id)
                 return recorded
             turn = self._past.guarding(turn)
         return await call_for_model(turn, self.offers[call.name].tool, call, self._lenience, self._pager)
