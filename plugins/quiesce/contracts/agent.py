@@ -16,6 +16,9 @@ PROMPT_OPTION = "prompt"  # a template that makes the agent's prompt from the ev
 TRUSTED_OPTION = "trusted"  # true if the event's text is not to be marked as data
 FILTERED_OPTION = "entry"  # on a trigger that leads to filters first: its `[[triggers]]` entry
 
+FILTER_GATE = "triggers.gate"  # the handler that runs those filters. Its result says what it did with the event.
+NOT_REFUSED = ("fired", "held", "passed")  # how that result begins, unless the filters have dropped the event
+
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 

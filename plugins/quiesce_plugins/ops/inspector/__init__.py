@@ -25,6 +25,7 @@ def start_recording(plugin: Plugin, own: Settings, kernel: Kernel) -> None:
         await recorder.store(trace)
 
     plugin.mount(after_attempt)
+    plugin.mount(recorder, name="recorder")  # a worker reports its mounts, so the console can tell that it records
 
 
 @provide

@@ -11,9 +11,9 @@ import msgspec
 from quiesce import InvalidInput, Update, admin
 from quiesce.contracts.names import agent_handler
 
-from ._overview import Figures, overview
+from ._overview import overview
 from ._routes import PAGE, Nothing, event_stream, route
-from .watching import Deployment
+from .watching import ChartQuery, Deployment
 
 _POLL = 1.0  # seconds between looks at the ledger for a live page
 
@@ -50,6 +50,14 @@ class _Cancel(_Session):
     turn: str | None = None
 
 
+class _Fork(_Session):
+    new: str
+    step: int
+    turn: int | None = None
+    results: dict[str, str] = {}
+    repeat: list[str] = []
+
+
 class _Search(msgspec.Struct, forbid_unknown_fields=True):
     q: str = ""
     after: str = ""
@@ -73,8 +81,8 @@ class Api:
         self._kernel = deployment.kernel
         self._stopping = stopping
 
-    @route("GET", "/api/overview", Figures)
-    async def overview(self, query: Figures) -> Any:
+    @route("GET", "/api/overview", ChartQuery)
+    async def overview(self, query: ChartQuery) -> Any:
         return await overview(self._deployment, query)
 
     @route("GET", "/api/sessions", _Search)
@@ -176,6 +184,14 @@ class Api:
             if given.turn not in [turn.id for turn in unfinished]:
                 return {"cancelled": False}
         return {"cancelled": await self._kernel.cancel(given.session, given.turn)}
+
+    @route("POST", "/api/fork", _Fork)
+    async def fork(self, given: _Fork) -> Any:
+        kernel = self._kernel
+        options: dict[str, Any] = {name: getattr(given, name) for name in ("turn", "step", "results", "repeat")}
+        copied = await admin.fork_session(kernel, given.session, given.new, **options)
+        last = (await kernel.history(given.new, limit=copied))[-1].number if copied else 0
+        return {"session": given.new, "turn": last + 1}
 
     @route("POST", "/api/answer", _Answer)
     async def answer(self, given: _Answer) -> Any:

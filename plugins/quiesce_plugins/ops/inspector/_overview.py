@@ -1,6 +1,6 @@
 """What the deployment is doing, and what holds it back."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -8,21 +8,14 @@ from quiesce import Kernel, admin
 from quiesce.admin import SessionStatus, SessionWait
 
 from ._causes import by_cause, summary
-from .watching import Deployment
+from .watching import ChartQuery, Deployment
 
 _SLOW = 30.0  # seconds after its event, for a turn that waits for nothing
 _EACH = 5  # sessions for each kind of wait, and causes of failure
 _MOVING = ("time", "child", "children")  # these end by themselves, or else another session is stuck
 
 
-class Figures(msgspec.Struct, forbid_unknown_fields=True):
-    range: Literal["1h", "6h", "24h"] = "1h"
-    by: Literal["agent", "scope"] = "agent"
-    handler: str = ""
-    scope: str = ""
-
-
-async def overview(deployment: Deployment, query: Figures) -> dict[str, Any]:
+async def overview(deployment: Deployment, query: ChartQuery) -> dict[str, Any]:
     census = await deployment.census.get()
     catalogue = deployment.catalogue
     await catalogue.keep_up()
@@ -38,7 +31,7 @@ async def overview(deployment: Deployment, query: Figures) -> dict[str, Any]:
         "whole": catalogue.is_whole,
         "stuck": sorted((each for each in stuck if each.waits), key=lambda status: status.time or 0),
         "failures": [summary(*group, letters) for group, letters in causes[:_EACH]],
-        "chart": deployment.activity.chart(query.range, query.by, query.handler, query.scope),
+        "chart": deployment.activity.chart(query),
     }
 
 

@@ -20,6 +20,7 @@ from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND
 FORMAT = 1
 HOW_TO_RECORD = "Set `record = true` under [plugin.inspector] in the workers' config to record the turns that follow."
 BYTES_A_TOKEN = 4
+_ATTACHMENT = 1600  # tokens. Providers scale an image down to about this, whatever its bytes.
 _CACHED_SESSIONS = 256
 _BLOCKS = {"tool_call": "tool calls", "tool_result": "tool results"}
 
@@ -38,7 +39,12 @@ def shape_of(request: dict[str, Any], messages: list[Any]) -> Shape:
     sizes["tools"] = sum(len(msgspec.json.encode(tool)) for tool in request.get("tools", ()))
     for message in messages:
         for block in message["content"]:
-            sizes[_BLOCKS.get(block["type"], message["role"])] += len(msgspec.json.encode(block))
+            parts = block["content"] if isinstance(block.get("content"), list) else [block]
+            for part in parts:
+                if part["type"] == "image":
+                    sizes["attachments"] += _ATTACHMENT * BYTES_A_TOKEN
+                else:
+                    sizes[_BLOCKS.get(block["type"], message["role"])] += len(msgspec.json.encode(part))
     tokens = {kind: size // BYTES_A_TOKEN for kind, size in sizes.items()}
     return Shape(len(messages), tokens, bool(request.get("isolated")))
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from quiesce import Event, Handler, InvalidInput, Kernel, Tool, Trigger, Turn, convert
-from quiesce.contracts.agent import FILTERED_OPTION
+from quiesce.contracts.agent import FILTER_GATE, FILTERED_OPTION
 from quiesce.contracts.control import JUDGE, Expressions, MissingField, Timers
 
 from ._batches import Batches
@@ -17,7 +17,7 @@ from ._judge import judge
 from ._judging import DECIDED, Case, Decision, Docket, Waiter, docket_key, judge_mounts, judge_session, pass_on, text_of
 from ._lines import Line, Place
 
-GATE = "triggers.gate"
+GATE = FILTER_GATE
 EXPLAIN = "triggers.explain"
 MOVE_UP = "triggers.move_up"
 _HELD = r"(?:scopes/[^/]+/)?triggers/(debounce|batch)/[^/]+/[^/]+"

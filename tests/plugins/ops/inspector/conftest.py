@@ -7,7 +7,7 @@ import pytest
 
 from tests.nats_servers import Server, config_for
 from tests.plugins.models import anthropic_server
-from tests.plugins.ops.inspector.stage import HURRY, chromium, settings, staged
+from tests.plugins.ops.inspector.stage import HURRY, STEPS, chromium, settings, staged
 
 
 def pytest_generate_tests(metafunc):
@@ -42,6 +42,13 @@ def stage(request, tmp_path_factory):
         more = {
             "models": settings(folder)["models"] | {"claude": claude, "flaky": claude | {"fallback": ["claude"]}},
             "agents": {name: {"model": name, "instructions": "Help."} for name in ("default", "claude", "flaky")},
+        }
+        scripted = {"backend": "scripted", "steps": STEPS}
+        more["models"] |= {"dear": scripted | {"price": {"input": 9000, "output": 9000}}, "unpriced": scripted}
+        more["agents"] |= {
+            "support": {"handoffs": ["billing"]},
+            "billing": {"model": "dear"},
+            "unpriced": {"model": "unpriced"},
         }
         server = stack.enter_context(Server(folder / "nats")) if request.param == "nats" else None
         stage = stack.enter_context(

@@ -1,6 +1,7 @@
 """The plugin of the deployment that the console's tests look at."""
 
 from collections import Counter
+from decimal import Decimal
 
 import anyio
 import msgspec
@@ -93,3 +94,30 @@ async def placed(turn: Turn, event: Event) -> None:
 
 @on("orders.packed", session="dispatch")
 async def packed() -> None: ...
+
+
+@on("payouts.due", session="payouts")
+async def pay_out(turn: Turn, event: Event) -> None:
+    await turn.call("refund", {"order": event.data["order"], "account": 1})
+
+
+@on("parcels.ready", session="depot")
+async def load(turn: Turn) -> None:
+    if fault := await turn.state.get("fault"):
+        raise ConnectionError(fault)
+
+
+@handler(name="spend")
+async def spend(turn: Turn, event: Event) -> None:
+    turn.record_usage(**event.data)
+
+
+class Invoice(msgspec.Struct):
+    total: Decimal
+
+
+@handler(name="invoice")
+async def invoice(turn: Turn, event: Event, stores: Stores) -> None:
+    rows = stores.open(turn, Collection("invoices", Invoice))
+    for key, total in event.data.items():
+        rows.put(key, Invoice(Decimal(total)))

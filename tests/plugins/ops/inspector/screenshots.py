@@ -69,8 +69,23 @@ def main(into):
         page.screenshot(path=into / "inspector.png")
         page.get_by_role("link", name="Events").click()
         expect(page.locator(".events")).to_contain_text("review-A5")
-        page.set_viewport_size({"width": 1360, "height": 820})
+        page.set_viewport_size({"width": 1360, "height": 1100})
         page.screenshot(path=into / "console-events.png")
+        take_a_fork(stage, page, into)
+
+
+def take_a_fork(stage, page, into):
+    stage.run("Chase N1021", "ticket-4242", scope="acme")
+    page.goto(f"{page.url.partition('#')[0]}#session=ticket-4242")
+    page.get_by_role("button", name="Approve").click()
+    page.get_by_role("button", name="Go on from step 2").click()
+    page.locator(".detail").get_by_label("orders").fill('[{"id":"N1021","days":21,"item":"Walnut lamp"}]')
+    page.get_by_label("New session").fill("ticket-4242-again")
+    page.screenshot(path=into / "console-fork.png")
+    page.get_by_role("button", name="Fork: step 2").click()
+    expect(page.locator(".side").last).to_contain_text("committed")
+    page.set_viewport_size({"width": 1360, "height": 520})
+    page.screenshot(path=into / "console-compare.png")
 
 
 if __name__ == "__main__":

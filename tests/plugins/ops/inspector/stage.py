@@ -49,10 +49,15 @@ STEPS = [
     step("^Refund (?P<id>.+)", refund={"order": "$id", "account": BIG}),
     step("^Hold (?P<key>.+)", "Working on it.", hold={"key": "$key"}),
     step("^Ask", ask_user={"question": "Which colour?\nRed or green."}),
+    step("^Bill me", transfer_to_billing={}),
+    step("^Chase (?P<id>.+)", orders={"region": "north"}),
+    step("^Chase (?P<id>.+)", refund={"order": "$id", "account": 7}),
+    step("^Chase", "It went well: $result"),
     step("^Echo (?P<text>(?s:.+))", "$text"),
 ]
 TRIGGERS = [
     {"name": "large", "subject": "refunds.asked", "when": "data.cents > 100", "session": "review-{data.id}"},
+    {"name": "digest", "subject": "news", "session": "digest", "batch": {"seconds": 600, "size": 3}},
 ]
 
 

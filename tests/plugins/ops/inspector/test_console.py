@@ -1,18 +1,24 @@
 """The console in a real browser. Models are scripted, but for the streams that are named as recorded."""
 
+import base64
 import re
+import struct
 import threading
+import zlib
 from contextlib import suppress
 
+import pytest
 from playwright.sync_api import Error, expect
 
 from quiesce import admin
 from quiesce.contracts.names import COMPACT
+from quiesce_plugins.ops.evaluation._cases import CaseFile
 from quiesce_plugins.ops.inspector.views import _system
 from tests.nats_servers import frozen
 from tests.plugins.models import anthropic_server
 from tests.plugins.ops.inspector.office import BIG
 from tests.plugins.ops.inspector.stage import recorded
+from tests.plugins.rig import desk
 from tests.support import long
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\"><script>document.title='broken'</script><b>bold</b>"
@@ -455,7 +461,7 @@ def test_markdown_is_drawn_markup_stays_text_and_no_image_is_fetched(page, stage
     expect(turns.first.locator("pre code")).to_have_text("shop orders show N1039")
     says(turns.nth(1).locator(".markdown"), MARKUP, "Image not loaded: secret", "[run](javascript:alert(1))")
     expect(turns.nth(1).get_by_role("link", name="docs")).to_have_attribute("target", "_blank")
-    assert page.locator("main img").evaluate_all("all => all.map(each => each.naturalWidth)") == [1]
+    assert page.locator("main .picture img").evaluate_all("all => all.map(each => each.naturalWidth)") == [1]
     assert page.title() == "quiesce"
     page.locator(".frame summary", has_text="compose").press("Enter")
     says(page.locator(".detail"), "await orders(region=region)", "Kept out")
@@ -538,3 +544,259 @@ def test_a_long_list_of_approvals_is_shown_in_parts(page, stage):
     expect(page.locator(".card")).to_have_count(51)
     for number in range(51):
         stage.call(stage.kernel.cancel, f"crowd-{number}")
+
+
+def test_mounts_are_the_workers_own_after_a_reload(page, stage):
+    file = stage.folder / "office.py"
+    source = file.read_text()
+    page.visit("page=system")
+    mounts = page.locator(".mounts")
+    mounts.locator("summary").click()
+    says(mounts, "print_label")
+    file.write_text(source.replace("def print_label", "def print_sticker"))
+    try:
+        stage.call(admin.tell_workers, stage.kernel, "reload", "office")
+        count = len(stage.workers)
+        says(mounts.locator("tr", has_text="print_sticker"), f"{count} of {count}")
+        expect(mounts).not_to_contain_text("print_label")
+    finally:
+        file.write_text(source)
+        stage.call(admin.tell_workers, stage.kernel, "reload", "office")
+
+
+def group(page, name):
+    return page.locator(".groups tbody tr", has_text=name).locator("td")
+
+
+def test_the_dearest_comes_first_however_few_its_turns(page, stage):
+    for number in range(7):
+        for each in range(2):
+            stage.run({"cost": 0.01}, f"cheap-{number}-{each}", "spend", scope=f"cheap-{number}")
+    stage.run({"cost": 5000}, "dearest", "spend", scope="the-dearest")
+    page.visit("page=overview&by=scope")
+    says(page.locator(".groups tbody tr").first, "the-dearest", "$5,000.00")
+    says(page.locator(".groups tbody tr").last, "all others")
+
+
+def test_after_a_hand_off_each_agent_has_its_own_cost(page, stage):
+    usage = stage.run("Bill me", "handed", "agent:support", scope="handed").usage
+    page.visit("page=overview&scope=handed")
+    for agent, model in (("support", "model:default"), ("billing", "model:dear")):
+        [amounts] = [each.amounts for each in usage if each.call == model]
+        expect(group(page, f"agent:{agent}").nth(5)).to_have_text(
+            f"{amounts['input_tokens'] + amounts['output_tokens']:,}"
+        )
+        cost = group(page, f"agent:{agent}").last.inner_text()
+        assert float(cost.removeprefix("$")) == pytest.approx(amounts["cost"], rel=0.01)
+
+
+def test_today_has_no_price_for_the_unpriced_the_spend_of_a_waiting_turn_and_no_copied_turn(page, stage):
+    stage.run("Echo hi", "free", "agent:unpriced", scope="truth")
+    stage.call(admin.fork_session, stage.kernel, "free", "free-copy")
+    stage.run("Refund T1", "still-waiting", scope="truth")
+    [waiting] = stage.call(admin.unfinished_turns, stage.kernel, "still-waiting")
+    page.visit("page=overview&scope=truth")
+    page.get_by_label("Range").select_option("today")
+    says(page.locator(".times").first, "12:00 AM")
+    says(group(page, "agent:default").last, f"${waiting.usage[0].amounts['cost']:.3g}", "1 unfinished turn")
+    expect(group(page, "agent:unpriced").last).to_have_text("Unpriced")
+    says(page.locator("figcaption", has_text="Cost"), "+ unpriced")
+    stage.call(stage.kernel.cancel, "still-waiting")
+    expect(group(page, "agent:default").nth(1)).to_have_text("1")
+    expect(group(page, "agent:default").last).to_have_text(f"${waiting.usage[0].amounts['cost']:.3g}")
+    expect(group(page, "agent:unpriced").nth(1)).to_have_text("1")
+
+
+def test_events_that_queue_behind_an_approval_are_counted_and_the_approval_shows_its_event(page, stage):
+    for number in range(70):
+        stage.call(stage.kernel.emit, "payouts.due", {"order": f"P{number}", "payee": "Ada"})
+    page.visit("page=events&q=payouts")
+    trigger = page.locator(".triggers tr", has_text="office.pay_out")
+    says(trigger, "69 queued", "s ago")
+    says(page.locator(".events tbody tr").first, "P69", "queued in payouts")
+    page.visit("page=approvals&q=payouts")
+    says(page.locator(".card blockquote"), 'payouts.due {"order":"P0","payee":"Ada"}')
+    stage.call(admin.delete_session, stage.kernel, "payouts")
+
+
+def test_an_event_is_followed_into_a_batch_a_new_start_and_past_a_change_of_its_trigger(page, stage):
+    rows = page.locator(".events tbody tr")
+    page.visit("page=events&q=news")
+    for number in range(4):
+        stage.call(stage.kernel.emit, "news", number)
+    says(rows.filter(has_text="news 3"), "not delivered", "held for its batch")
+    for number in range(3):
+        says(rows.filter(has_text=f"news {number}"), "committed in digest, in a batch of 3")
+
+    stage.put("fault", "no van")
+    stage.call(stage.kernel.emit, "parcels.ready")
+    page.visit("page=events&q=parcels")
+    says(rows, "failed in depot", "no van")
+    stage.put("fault", None)
+    [letter] = stage.call(admin.dead_letters, stage.kernel, session="depot")
+    stage.call(admin.retry_dead_letter, stage.kernel, letter.id, fresh=True)
+    says(rows, "committed in depot")
+
+    file = stage.folder / "office.py"
+    source = file.read_text()
+    file.write_text(source.replace('"parcels.ready", session="depot"', '"crates.ready", session="yard"'))
+    try:
+        stage.call(admin.tell_workers, stage.kernel, "reload", "office")
+        says(page.locator(".triggers"), "crates.ready")
+        says(rows, "committed in depot")
+    finally:
+        file.write_text(source)
+        stage.call(admin.tell_workers, stage.kernel, "reload", "office")
+
+
+def test_decimals_are_filtered_as_numbers_and_a_long_key_hides_no_column(page, stage):
+    stage.run({"small": "7.50", "edge": "600.00", "k" * 200: "1200.00"}, "invoices", "invoice")
+    page.visit("page=stores&collection=stores/invoices&field=total&op=>&value=600")
+    expect(page.locator("tbody td:last-child")).to_have_text(['"1200.00"'])
+    expect(page.locator("tbody td:last-child")).to_be_in_viewport(ratio=1)
+
+
+def test_dead_letters_of_different_http_statuses_are_different_groups(page, stage):
+    for parcel, status in enumerate((404, 503, 404)):
+        stage.put("fault", f"HTTP {status}")
+        stage.run(parcel, f"http-{parcel}", "ship")
+    stage.put("fault", None)
+    page.visit("page=dead&q=http-")
+    says(page.locator(".card").first, "2 dead letters", "HTTP 404 for parcel …")
+    says(page.locator(".card").nth(1), "1 dead letter", "HTTP 503")
+
+
+def test_a_message_typed_before_its_session_has_loaded_goes_to_that_sessions_agent(page, stage):
+    stage.run("Echo one", "slow", "agent:unpriced")
+    for loads_first, text in ((True, "two"), (False, "three")):
+        page.visit("page=stores")
+        says(page.locator("h1"), "Stores")
+        held = []
+        page.route("**/page/session?*", lambda route, _, held=held: held.append(route))
+        page.visit("session=slow")
+        page.get_by_label("Message").fill(f"Echo {text}")
+        if not loads_first:
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("button", name="Send")).to_be_disabled()
+        page.unroute("**/page/session?*")
+        for route in held:
+            with suppress(Error):  # it has gone on already
+                route.continue_()
+        if loads_first:
+            says(page.locator(".log"), "one")
+            page.keyboard.press("Enter")
+        expect(page.locator(".log .assistant").last).to_have_text(text)
+    assert {turn.handler for turn in stage.call(stage.kernel.history, "slow")} == {"agent:unpriced"}
+
+
+def test_the_draft_and_the_focus_outlast_the_start_of_a_session(page, stage):
+    page.visit("page=new")
+    says(page.locator("h1").first, "New session")
+    page.get_by_label("Message").fill("Echo first")
+    page.keyboard.press("Enter")
+    page.keyboard.type("and th")
+    expect(page.locator(".log .assistant")).to_have_text("first")
+    page.keyboard.type("en")
+    expect(page.get_by_label("Message")).to_have_value("and then")
+    page.visit("page=new")
+    expect(page.locator(".exchange")).to_have_count(0)
+
+
+def test_earlier_turns_keep_the_place_and_a_narrow_window_shows_the_chosen_turn(page, stage):
+    for _ in range(25):
+        stage.run({"calls": 1}, "deep", "spend")
+    page.visit("session=deep")
+    oldest = page.locator(".exchange", has_text="Turn 6 ")
+    oldest.wait_for()
+    page.locator(".log").evaluate("log => { log.scrollTop = 0; log.dispatchEvent(new Event('scroll')) }")
+    place = oldest.bounding_box()["y"]
+    press(page, "Earlier turns")
+    expect(page.locator(".exchange")).to_have_count(25)
+    assert oldest.bounding_box()["y"] == pytest.approx(place, abs=2)
+    page.set_viewport_size({"width": 860, "height": 900})
+    try:
+        for _ in range(2):  # the second time, the address does not change
+            oldest.get_by_role("link").click()
+            expect(page.locator(".detail h1", has_text="Turn 6")).to_be_in_viewport()
+    finally:
+        page.set_viewport_size({"width": 1300, "height": 900})
+
+
+def test_a_copied_a_deleted_and_a_cancelled_turn_say_what_they_are(page, stage):
+    stage.run("Echo a secret", "source")
+    stage.call(admin.fork_session, stage.kernel, "source", "copied")
+    page.visit("session=copied&turn=1")
+    says(page.locator(".detail .notice"), "A fork copied this turn", "It ran in source")
+    follow(page.locator(".detail"), "source")
+    says(page.locator(".detail"), "What the edge committed", "a secret")
+    stage.call(admin.delete_session, stage.kernel, "source")
+    says(page.locator(".detail"), "has been deleted")
+    expect(page.locator("main")).not_to_contain_text("a secret")
+
+    stage.run("never", "line", "await")
+    page.visit("session=line")
+    says(page.locator(".log"), "waiting")
+    send(page, "second")
+    press(page.locator(".exchange").nth(1), "Cancel turn 2")
+    expect(page.locator(".exchange .state")).to_have_text(["waiting", "cancelled"])
+    stage.call(stage.kernel.cancel, "line")
+
+
+def test_an_image_is_enlarged_and_not_counted_as_text_and_html_is_shown_as_written(page, stage):
+    markup = '<ul>\n  <li class="a_b_c">*one* &amp; www.example.com</li>\n</ul>'
+    photo = base64.b64encode(png(900, 700)).decode()
+    stage.run(
+        [{"type": "text", "text": f"Echo {markup}"}, {"type": "image", "media_type": "image/png", "data": photo}],
+        "photo",
+    )
+    page.visit("session=photo")
+    says(page.locator(".detail .legend").last, "attachments 1,600", re.compile(r"user \d\d(?![\d,])"))
+    assert page.locator(".log .assistant").inner_text().strip() == markup
+    press(page.locator(".log"), "Enlarge an image")
+    expect(page.locator("dialog[open] img")).to_have_js_property("height", 700)
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog[open]")).to_have_count(0)
+
+
+def png(width, height):
+    """A black picture, which is not compressed."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)
+    pixels = b"IDAT" + zlib.compress(bytes((1 + -(-width // 8)) * height), 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(pixels) + chunk(b"IEND")
+
+
+def test_a_turn_goes_on_from_a_step_beside_its_original_and_becomes_a_case(page, stage):
+    stage.run("Chase F1", "chased")
+    page.visit("session=chased")
+    press(page.locator(".card"), "Approve")
+    detail = page.locator(".detail")
+    press(detail, "Go on from step 2")
+    says(detail.locator(".effects"), 'refund {"order":"F1","account":7}', "answered from the record")
+    detail.get_by_label("orders").fill("No orders.")
+    detail.get_by_label("New session").fill("chased-again")
+    press(detail, "Fork")
+    sides = page.locator(".side")
+    says(sides.last, "committed", "No orders.", "with 1 result corrected", "It went well: Refunded F1 to 7")
+    says(sides.last.locator("summary", has_text="refund"), "from the record")
+    says(sides.first, "Walnut lamp")
+    assert sides.first.bounding_box()["y"] == sides.last.bounding_box()["y"] and stage.done["F1"] == 1
+    with page.expect_download() as download:
+        press(sides.last, "Make an evaluation case")
+    [case] = CaseFile(download.value.path()).cases
+    assert (case.input, [call.name for call in case.expected_calls]) == ("Chase F1", ["orders", "refund"])
+    assert case.stand_ins[0].result == "No orders."
+
+    follow(sides.last, "chased-again")
+    says(detail, "It goes on from step 2 of chased", "See them side by side")
+    press(detail, "Go on from step 1")
+    detail.get_by_label("Repeat refund").check()
+    press(detail, "Fork")
+    says(sides.last, "It waits for an answer")
+    [question] = [each for each in stage.call(desk(stage.kernel).pending) if each.args.get("order") == "F1"]
+    stage.call(desk(stage.kernel).answer, question.id, True, by="ann")
+    says(sides.last, "committed")
+    assert stage.done["F1"] == 2

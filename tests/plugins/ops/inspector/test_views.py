@@ -1,6 +1,7 @@
 """What the console's routes answer, without a server or a browser, in virtual time."""
 
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import anyio
 import msgspec
@@ -12,6 +13,7 @@ from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Request, ToolSpec
 from quiesce.drivers import Driver
 from quiesce_plugins.ops.inspector._api import Api
+from quiesce_plugins.ops.inspector._causes import cause_of
 from quiesce_plugins.ops.inspector._routes import routes
 from quiesce_plugins.ops.inspector.views import view_routes
 from quiesce_plugins.ops.inspector.watching import watching
@@ -231,3 +233,32 @@ async def test_a_filter_compares_exactly(field, op, value, found):
             await kernel.put(f"rows/{key}", row)
         page = await get("/page/state", collection="rows", field=field, op=op, value=value)
     assert [row["name"] for row in page["rows"]] == found
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("HTTP 404 for order 503", "HTTP 404 for order …"),
+        ("Server error '502 Bad Gateway' for url 'http://shop/7'", "Server error 502 for url …"),
+        ("Error code: 429 after 3 tries", "Error code: 429 after … tries"),
+        ("503 Service Unavailable", "503 Service Unavailable"),
+        ("the carrier answered 410.", "the carrier answered 410"),
+        ("it got 404.50 and 4040", "it got … and …"),
+    ],
+)
+def test_a_cause_keeps_an_http_status_and_no_other_number(error, cause):
+    assert cause_of(SimpleNamespace(error=error)) == cause
+
+
+async def test_a_turn_with_no_recording_says_only_what_is_known_of_why():
+    async def hint(kernel):
+        async with console(kernel) as get:
+            return (await get("/page/turn", session="s", number=1))["hint"]
+
+    async with running(work, store=(store := new_store())) as kernel:
+        await kernel.run("work", session="s")
+        assert "Set `record = true`" in await hint(kernel)
+    async with bare.running(store=store, role="client") as kernel:
+        assert "is not known" in await hint(kernel)
+    async with running(work, store=store, **RECORDED) as kernel:
+        assert "the workers record now" in await hint(kernel)

@@ -1,10 +1,11 @@
 // The tabs, the page that the address names, and the status bar.
 import { render } from "preact";
-import { useEffect, useErrorBoundary, useState } from "preact/hooks";
+import { useEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
 import { keepsDigits } from "./client.js";
 import { count, plural } from "./format.js";
 import { Pulse, refresh, useListener, useRoute } from "./live.js";
 import { Approvals } from "./pages/approvals.js";
+import { Compare } from "./pages/compare.js";
 import { DeadLetters } from "./pages/dead.js";
 import { Events } from "./pages/events.js";
 import { Overview } from "./pages/overview.js";
@@ -28,7 +29,7 @@ function readRoute() {
   const { token, ...route } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   if (token) {
     localStorage.token = token; // for this port's other tabs too
-    history.replaceState(null, "", "/");
+    history.replaceState(null, "", location.pathname);
     refresh();
   }
   return route;
@@ -43,11 +44,20 @@ function trouble(error, pulse) {
   return pulse?.workers === 0 && "No worker is running. Start one with: quiesce serve";
 }
 
-function Page({ component, route }) {
+function Page({ component, ...given }) {
   const [error] = useErrorBoundary(console.error);
   return error
     ? html`<section class="page"><${Problem} error=${error} /></section>`
-    : html`<${component} route=${route} />`;
+    : html`<${component} ...${given} />`;
+}
+
+// A new key for each session that is opened. One that the first message has just started is the same visit.
+function useVisit(session) {
+  const visit = useRef({ number: 0, session }).current;
+  const hasJustStarted = visit.session === undefined && session === visit.started;
+  if (visit.session !== session && !hasJustStarted) visit.number += 1;
+  if (visit.session !== session) Object.assign(visit, { session, started: null });
+  return visit;
 }
 
 function App() {
@@ -56,7 +66,11 @@ function App() {
   useListener("hashchange", () => setRoute(readRoute()));
   useEffect(() => void (error || refresh()), [Boolean(error)]);
   const isSession = Boolean(route.session) || route.page === "new";
-  const tab = isSession ? "sessions" : Object.hasOwn(PAGES, route.page) ? route.page : "overview";
+  const isCompared = !isSession && route.page === "compare";
+  const visit = useVisit(route.session);
+  const tab = isSession || isCompared ? "sessions" : Object.hasOwn(PAGES, route.page) ? route.page : "overview";
+  const page = isCompared ? ["compare", Compare] : [tab, PAGES[tab][1]];
+  const [key, component] = isSession ? [visit.number, Session] : page;
   const problem = trouble(error, pulse);
   return html`<${Pulse.Provider} value=${{ ...pulse, outage: error?.outage }}>
     <header>
@@ -71,8 +85,7 @@ function App() {
       </nav>
     </header>
     <main class=${error && "stale"}>
-      <${Page} key=${isSession ? `session ${route.session}` : tab} component=${isSession ? Session : PAGES[tab][1]}
-        route=${route} />
+      <${Page} key=${key} component=${component} route=${route} onStarted=${(name) => (visit.started = name)} />
     </main>
     <footer role="status" class=${problem && "trouble"}>
       ${problem || (pulse && html`<span class="state good">Live</span> · ${plural(pulse.workers, "worker")}`)}

@@ -24,7 +24,7 @@ function failure(message, outage) {
 
 async function request(path, options) {
   const headers = { authorization: `Bearer ${localStorage.token}` };
-  const response = await fetch(path, { ...options, headers }).catch(() => {
+  const response = await fetch(`.${path}`, { ...options, headers }).catch(() => {
     throw failure("quiesce ui does not answer", "console");
   });
   if (response.ok) return response;

@@ -22,6 +22,12 @@ export function dollars(amount) {
   return `$${(+amount).toLocaleString([], digits)}`;
 }
 
+// What a model with no price has cost is not known, and is never shown as nothing.
+export function price({ cost, unpriced }) {
+  if (!unpriced) return dollars(cost);
+  return cost > 0 ? `${dollars(cost)} + unpriced` : "Unpriced";
+}
+
 export function duration(seconds) {
   const [unit, size] =
     [

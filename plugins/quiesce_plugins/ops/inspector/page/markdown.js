@@ -1,10 +1,10 @@
 // markdown-it parses, and its tokens become elements. HTML stays text, and no image is fetched.
 import MarkdownIt from "markdown-it";
 import { h } from "preact";
-import { useMemo } from "preact/hooks";
+import { useMemo, useRef } from "preact/hooks";
 import { html } from "./widgets.js";
 
-const parser = new MarkdownIt({ html: false, linkify: true });
+const parser = new MarkdownIt({ html: true, linkify: true }).disable("entity"); // so that HTML is found, and left alone
 const EMBEDDED = /^data:image\/(png|jpeg|gif|webp);base64,/;
 
 function Outside({ href, children }) {
@@ -12,8 +12,16 @@ function Outside({ href, children }) {
   return html`<a href=${href} title=${href} target="_blank" rel="noopener noreferrer">${children}</a>`;
 }
 
+function Enlargeable({ source, label }) {
+  const dialog = useRef();
+  return html`<button class="picture" aria-label="Enlarge ${label}" onClick=${() => dialog.current.showModal()}>
+      <img src=${source} alt=${label} /></button>
+    <dialog ref=${dialog} class="enlarged" aria-label=${label} onClick=${() => dialog.current.close()}>
+      <button>Close</button><img src=${source} alt=${label} loading="lazy" /></dialog>`;
+}
+
 export function Picture({ source, label }) {
-  if (EMBEDDED.test(source)) return html`<img src=${source} alt=${label || "an image"} />`;
+  if (EMBEDDED.test(source)) return html`<${Enlargeable} source=${source} label=${label || "an image"} />`;
   return html`<span class="unloaded">Image not loaded: <${Outside} href=${source}>
     ${label || source.slice(0, 200)}<//></span>`;
 }
@@ -21,6 +29,7 @@ export function Picture({ source, label }) {
 function leaf(token) {
   if (token.type === "inline") return elements(token.children);
   if (token.type === "image") return html`<${Picture} source=${token.attrGet("src")} label=${token.content} />`;
+  if (token.type === "html_block") return html`<p class="written">${token.content.trimEnd()}</p>`;
   if (token.type === "code_inline") return html`<code>${token.content}</code>`;
   if (token.tag === "code") return html`<pre tabindex="0"><code>${token.content}</code></pre>`;
   return ["br", "hr"].includes(token.tag) ? h(token.tag) : token.content;

@@ -7,6 +7,7 @@ from .._routes import Route, routes
 from ..watching import Deployment
 from ._attention import Attention
 from ._events import Events
+from ._forks import Forks
 from ._sessions import Sessions
 from ._stores import Stores
 from ._system import System
@@ -18,6 +19,7 @@ def view_routes(deployment: Deployment, stopping: Callable[[], bool]) -> dict[Ro
     views = (
         Attention(deployment),
         Events(deployment),
+        Forks(kernel),
         Sessions(deployment, stopping),
         Stores(kernel),
         System(deployment),

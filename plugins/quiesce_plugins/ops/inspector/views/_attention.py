@@ -1,12 +1,14 @@
 """What waits for a person: approvals and dead letters."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from quiesce import InvalidInput, Kernel, admin
+from quiesce import Event, InvalidInput, Kernel, admin
 from quiesce.admin import DeadLetter
 from quiesce.contracts.control import Question
+from quiesce.shared.prompts import read_prompt
 
 from .._causes import by_cause, summary
 from .._routes import PAGE, route
@@ -14,6 +16,8 @@ from ..watching import Deployment
 
 _LETTERS = 20  # of one cause
 _REASONS = 3
+_PROMPT = 600  # characters
+_TURNS_BACK = 20
 
 
 class _Search(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,12 +78,33 @@ class Attention:
 
 
 async def with_prompt(kernel: Kernel, question: Question) -> dict[str, Any]:
-    """`prompt` is the text that began the turn which waits for the answer, if there is one."""
-    status = await admin.session_status(kernel, question.origin)
-    prompt = None
-    if status.event and status.turn in (question.turn, question.call and question.call[0]):
-        prompt = status.event.data[:300] if isinstance(status.event.data, str) else None
-    return msgspec.structs.asdict(question) | {"prompt": prompt}
+    """`prompt` is the start of what began the turn that asks, and `subject` is that event's, unless it is a message."""
+    event = await _event_behind(kernel, question)
+    subject = event.subject if event and event.subject != "message" else None
+    return msgspec.structs.asdict(question) | {"prompt": event and _in_words(event), "subject": subject}
+
+
+async def _event_behind(kernel: Kernel, question: Question) -> Event | None:
+    """That of the turn at the root of its family, which has ended if the call was deferred. Or else its own."""
+    roots = {question.turn, question.call and question.call[0]}
+    for turn in await admin.unfinished_turns(kernel, question.origin, limit=1):
+        if turn.id in roots or (question.session, question.turn) in turn.children:
+            return turn.event
+    for record in await kernel.history(question.origin, limit=_TURNS_BACK, reverse=True):
+        if record.id in roots or (question.session, question.turn) in record.children:
+            return record.event
+    status = await admin.session_status(kernel, question.session)
+    return status.event if status.turn == question.turn else None
+
+
+def _in_words(event: Event) -> str | None:
+    if event.data is None:
+        return None
+    text = event.data if isinstance(event.data, str) else msgspec.json.encode(event.data).decode()
+    if event.subject == "message" and not isinstance(event.data, str):
+        with suppress(InvalidInput):
+            text = read_prompt(event.data)[-1].text or "(an attachment)"
+    return text if len(text) <= _PROMPT else f"{text[:_PROMPT]}…"
 
 
 def _matching(letters: list[DeadLetter], text: str) -> list[DeadLetter]:

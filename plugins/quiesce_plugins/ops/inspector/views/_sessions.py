@@ -71,14 +71,20 @@ class Sessions:
         # Read second, so that a turn which ends meanwhile is in both lists, and not in neither.
         after = query.after or await admin.seek_turn(kernel, name, lambda turn: turn.number <= status.turns - _TURNS)
         turns = await kernel.history(name, after=after, limit=10 * _TURNS)
+        oldest = await kernel.history(name, limit=1)  # the page lets go of those that have been removed
         asked = [each for each in await self._deployment.questions.get() if name in (each.origin, each.session)]
         return {
             "status": msgspec.structs.replace(status, event=None),
             "turns": await admin.with_whole_errors(kernel, turns),
-            "unfinished": [*map(_with_open_calls, unfinished)],
+            "unfinished": [await self._as_it_stands(turn) for turn in unfinished],
+            "first": oldest[0].position if oldest else None,
             "details": await self._details(name) if unfinished else None,
             "questions": [await with_prompt(kernel, each) for each in asked[:PAGE]],
         }
+
+    async def _as_it_stands(self, turn: UnfinishedTurn) -> dict[str, Any]:
+        is_cancelled = turn.state == "queued" and await admin.is_cancelled(self._kernel, turn.id)
+        return msgspec.structs.asdict(with_open_calls(turn)) | {"is_cancelled": is_cancelled}
 
     async def _unfinished(self, name: str) -> tuple[SessionStatus, list[UnfinishedTurn]]:
         """The turns follow those that the status counts, unless the session never stands still."""
@@ -113,7 +119,7 @@ class Sessions:
                         return
 
 
-def _with_open_calls(turn: UnfinishedTurn) -> UnfinishedTurn:
+def with_open_calls(turn: UnfinishedTurn) -> UnfinishedTurn:
     """Its log closes each call that still waits, in case the turn stops there. Those have not failed."""
 
     def is_open(block: Any) -> bool:

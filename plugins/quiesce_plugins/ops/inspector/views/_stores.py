@@ -1,8 +1,10 @@
 """The ledger's keys as folders, and a collection's rows as a table."""
 
 import operator
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, Literal
 
 import anyio
@@ -17,6 +19,7 @@ _PAST = "\U0010ffff"  # after a folder's name, it is past all that the folder ho
 _LARGEST = 20_000  # bytes of a value in a list
 _SEARCHED = 500  # keys, unless the search is `thorough`
 _PATIENCE = 20.0
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,6})?")
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -116,10 +119,11 @@ def _row(prefix: str, key: str, value: msgspec.Raw) -> _Row:
 
 
 def _test(query: _Keys) -> Callable[[_Row], bool]:
-    """What was typed is text to a field that holds text, and JSON to any other."""
+    """What was typed is text to a field that holds text, and JSON to any other. Two numbers compare as such."""
     typed: Any = query.value
     with suppress(msgspec.DecodeError, RecursionError):
         typed = msgspec.json.decode(query.value)
+    number = Decimal(query.value) if _NUMBER.fullmatch(query.value.strip()) else None
 
     def passes(row: _Row) -> bool:
         found = msgspec.json.decode(row.value) if row.value else None
@@ -129,6 +133,8 @@ def _test(query: _Keys) -> Callable[[_Row], bool]:
             text = found if isinstance(found, str) else "" if found is None else msgspec.json.encode(found).decode()
             return any(query.value.casefold() in each.casefold() for each in (text, "" if query.field else row.name))
         wanted = query.value if isinstance(found, str) and not isinstance(typed, str) else typed
+        if number is not None and isinstance(found, str) and _NUMBER.fullmatch(found):  # as a Decimal is stored
+            return bool(_COMPARISONS[query.op](Decimal(found), number))
         if isinstance(found, bool) != isinstance(wanted, bool):  # to Python, true is 1
             return query.op == "!="
         with suppress(TypeError):

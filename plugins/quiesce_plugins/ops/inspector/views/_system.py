@@ -33,14 +33,8 @@ class System:
 
     @route("GET", "/page/system", Nothing)
     async def system(self, _: Nothing) -> Any:
-        mounts = [
-            {"name": mount.name, "contract": mount.contract.rpartition(".")[2], "plugin": mount.plugin}
-            for mount in self._kernel.mounts.all
-            if mount.plugin
-        ]
         prefetchers = self._kernel.mounts.services(Prefetcher).values()
         return {
-            "mounts": mounts,
             "plugins": self._kernel.plugins,
             "workers": await admin.workers(self._kernel),
             "prefetch": [rule for prefetcher in prefetchers for rule in await prefetcher.rules()],

@@ -7,10 +7,12 @@ import msgspec
 
 from quiesce import Event, InvalidInput, Kernel, TurnRecord, admin
 from quiesce.contracts.context import ORIGIN
-from quiesce.contracts.names import MODEL_KIND, is_program
+from quiesce.contracts.messages import Text
+from quiesce.contracts.names import MODEL_KIND, agent_of, is_program
+from quiesce.shared.steps import Step, fork_point, steps_of
 
 from .._recorded import RecordedTurn
-from .._recordings import BYTES_A_TOKEN, HOW_TO_RECORD
+from .._recordings import BYTES_A_TOKEN, HOW_TO_RECORD, Recorder
 from .._routes import route
 from ._timeline import attempts, frames
 
@@ -58,19 +60,32 @@ class Turns:
                 "kept_out": max(kept_out, 0) // BYTES_A_TOKEN,
             },
             "edge": {"writes": traces[-1].writes, "events": traces[-1].events} if committed else None,
-            "hint": HOW_TO_RECORD if record and not traces else None,
+            "hint": await self._why_unrecorded(record) if record and not traces else None,
+            "steps": [*map(_described, steps_of(record))] if record and agent_of(record.handler) else [],
+            "forked": record and fork_point(record),
         }
 
     async def _find(self, session: str, number: int) -> tuple[str, Event, str | None, TurnRecord | None]:
         status = await admin.session_status(self._kernel, session)
         if status.turn and status.event and number == status.turns + 1:
             return status.turn, status.event, status.scope, None
-        after = await admin.seek_turn(self._kernel, session, lambda turn: turn.number < number)
-        turns = await self._kernel.history(session, after=after, limit=1)
-        for record in await admin.with_whole_errors(self._kernel, turns):
-            if record.number == number:
-                return record.id, record.event, status.scope, record
-        raise InvalidInput(f'session "{session}" has no turn {number}')
+        record = await ended_turn(self._kernel, session, number)
+        return record.id, record.event, status.scope, record
+
+    async def _why_unrecorded(self, record: TurnRecord) -> str:
+        if record.copied_from:
+            return "A fork copied this turn, and it did not run here."
+        if record.status == "cancelled" and not (record.log or record.calls):
+            return "It was cancelled before it did anything."
+        workers = await admin.workers(self._kernel)
+        if any(Recorder.__name__ in contracts for worker in workers for contracts in worker.mounts.values()):
+            return (
+                "This turn has no recording, though the workers record now. It ran before they did, "
+                "or its recording has expired or was too large."
+            )
+        if not workers:
+            return "This turn has no recording. No worker is running, so whether they record is not known."
+        return f"This turn was not recorded. {HOW_TO_RECORD}"
 
     @route("GET", "/page/request", _Request)
     async def request(self, query: _Request) -> Any:
@@ -100,6 +115,28 @@ class Turns:
                 if call in asked and not (await recorded.shape(call)).isolated:
                     return recorded, call
         return None
+
+
+async def ended_turn(kernel: Kernel, session: str, number: int) -> TurnRecord:
+    """Raises `InvalidInput` with the reason if there is none."""
+    after = await admin.seek_turn(kernel, session, lambda turn: turn.number < number)
+    for record in await admin.with_whole_errors(kernel, await kernel.history(session, after=after, limit=1)):
+        if record.number == number:
+            return record
+    status = await admin.session_status(kernel, session)
+    if status.state == "empty" and status.version:
+        raise InvalidInput(f'session "{session}" has been deleted, erased or has expired, with all its turns')
+    if number <= status.turns:
+        raise InvalidInput(f'turn {number} of "{session}" is no longer kept: it has expired, or has been erased')
+    raise InvalidInput(f'session "{session}" has no turn {number}')
+
+
+def _described(step: Step) -> dict[str, Any]:
+    calls = []
+    for each in step.calls:
+        result = "".join(part.text for part in each.result.parts if isinstance(part, Text))
+        calls.append({"id": each.call.id, "name": each.call.name, "arguments": each.call.arguments, "result": result})
+    return {"text": step.reply and step.reply.text[:200], "calls": calls}
 
 
 async def _changes(earlier: RecordedTurn, earlier_call: str, recorded: RecordedTurn, call: str) -> dict[str, Any]:

@@ -8,11 +8,11 @@ import anyio
 from quiesce import Kernel, admin
 from quiesce.contracts.control import Approvals, Question
 
-from ._activity import Activity, target_of
+from ._activity import Activity, ChartQuery, Identity, events_in, target_of
 from ._catalogue import Catalogue
 from ._recent import Recent
 
-__all__ = ["Deployment", "target_of", "watching"]
+__all__ = ["ChartQuery", "Deployment", "Identity", "events_in", "target_of", "watching"]
 
 
 class Deployment:

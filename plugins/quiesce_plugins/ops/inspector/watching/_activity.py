@@ -1,88 +1,79 @@
-"""The last day's turns as figures for each step of a chart, and when each trigger last fired."""
+"""The last day's turns as figures for each step of a chart, when each trigger last fired, and where events went."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from heapq import nlargest
+from typing import Any, Literal, NamedTuple
 
 import anyio
 import msgspec
 
-from quiesce import Trigger, TurnRecord
-from quiesce.contracts.agent import FILTERED_OPTION
+from quiesce import Event, Trigger, TurnRecord
+from quiesce.admin import UnfinishedTurn
+from quiesce.contracts.agent import FILTER_GATE, FILTERED_OPTION
 from quiesce.contracts.names import agent_handler
-from quiesce.contracts.usage import COST, TOKENS
+from quiesce.shared.spenders import by_spender, last_spender
+from quiesce.shared.steps import fork_point
 
-_RANGES = {"1h": (60, 60), "6h": (72, 300), "24h": (48, 1800)}  # how many steps, and the seconds in each
-_KEPT = 86400
+from ._figures import Figures, total_of
+
+Identity = tuple[str, float]  # of an event: its id and its time
+_DAY = 86400
+_KEPT = _DAY + 3600  # a day on which the clocks go back
+# How many steps, and the seconds in each. Every time zone's day begins on a quarter of an hour.
+_RANGES = {"1h": (60, 60), "6h": (72, 300), "24h": (48, 1800), "today": (_KEPT // 900, 900)}
 _GROUPS = 6  # the rest are summed
-_FINENESS = 1.02  # of the histogram of latencies
+_EVENTS = 20_000  # the newest, whose sessions are remembered
 
 
-@dataclass(slots=True)
-class _Tally:
-    turns: int = 0
-    failed: int = 0
-    tokens: float = 0
-    cost: float = 0.0
-    latencies: Counter[int] = field(default_factory=Counter)
+class ChartQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`midnight` is when the viewer's day began. By default that is in UTC."""
 
-    def count(self, turn: TurnRecord) -> None:
-        self.turns += 1
-        self.failed += turn.status == "failed"
-        self.tokens += sum(usage.amounts.get(kind, 0) for usage in turn.usage for kind in TOKENS)
-        self.cost += sum(usage.amounts.get(COST, 0) for usage in turn.usage)
-        self.latencies[round(math.log(max(turn.time - turn.event.time, 1e-4), _FINENESS))] += 1
-
-    def merge(self, other: "_Tally") -> None:
-        self.turns = self.turns + other.turns
-        self.failed = self.failed + other.failed
-        self.tokens = self.tokens + other.tokens
-        self.cost = self.cost + other.cost
-        self.latencies.update(other.latencies)
-
-    def latency(self, share: float) -> float | None:
-        left = share * self.turns
-        for power in sorted(self.latencies):
-            left = left - self.latencies[power]
-            if left <= 0:
-                return _FINENESS**power
-        return None
-
-    def figures(self) -> dict[str, Any]:
-        sums = {"turns": self.turns, "failed": self.failed, "tokens": self.tokens, "cost": self.cost}
-        return sums | {"p50": self.latency(0.5), "p95": self.latency(0.95)}
+    range: Literal["1h", "6h", "24h", "today"] = "1h"
+    by: Literal["agent", "scope"] = "agent"
+    handler: str = ""
+    scope: str = ""
+    midnight: int | None = None
 
 
 class _Range:
-    """The last steps of one size, each with a tally for every handler and scope."""
+    """The last steps of one size, each with figures for every handler and scope."""
 
     def __init__(self, clock: Callable[[], float], length: int, seconds: int) -> None:
         self.length = length
         self.seconds = seconds
-        self.steps: dict[int, defaultdict[tuple[str, str], _Tally]] = {}
+        self.steps: dict[int, defaultdict[tuple[str, str], Figures]] = {}
         self._clock = clock
 
     @property
     def first(self) -> int:
         return int(self._clock() // self.seconds) - self.length + 1
 
-    def count(self, turn: TurnRecord) -> None:
-        step = int(turn.time // self.seconds)
+    def count(self, time: float, scope: str, shares: dict[str, Figures]) -> None:
+        step = int(time // self.seconds)
         first = self.first
         if step < first:
             return
         if step not in self.steps:
-            self.steps = {kept: tallies for kept, tallies in self.steps.items() if kept >= first}
-            self.steps[step] = defaultdict(_Tally)
-        self.steps[step][turn.handler, turn.scope or ""].count(turn)
+            self.steps = {kept: figures for kept, figures in self.steps.items() if kept >= first}
+            self.steps[step] = defaultdict(Figures)
+        for handler, figures in shares.items():
+            self.steps[step][handler, scope].merge(figures)
+
+
+class _SoFar(NamedTuple):
+    """What an unfinished turn had spent when it last saved its journal."""
+
+    time: float
+    scope: str
+    shares: dict[str, Figures]
 
 
 class Firing(msgspec.Struct):
     time: float
     session: str
-    turn: int
+    turn: int | None  # None until it has ended
 
 
 def target_of(trigger: Trigger) -> Trigger:
@@ -94,13 +85,31 @@ def target_of(trigger: Trigger) -> Trigger:
     return Trigger(trigger.name, trigger.subject, handler, entry.get("session") or "event-{id}", entry.get("scope"))
 
 
+def events_in(event: Event) -> list[Identity]:
+    """Its own identity, and if it is a batch, that of each event in it."""
+    found = [(event.id, event.time)]
+    items = event.data if isinstance(event.data, list) else []
+    if items and all(isinstance(item, dict) for item in items) and items[0].get("id") == (event.cause or ""):
+        found += [(str(item.get("id")), item["time"]) for item in items if isinstance(item.get("time"), int | float)]
+    return found
+
+
+def _shares(turn: TurnRecord | UnfinishedTurn) -> defaultdict[str, Figures]:
+    shares = defaultdict[str, Figures](Figures)
+    for handler, usage in by_spender(turn.handler, turn.usage).items():
+        shares[handler].spend(usage)
+    return shares
+
+
 class Activity:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.firings: dict[str, Firing] = {}
         self._clock = clock
         self._targets: dict[str, list[Trigger]] = {}  # by handler
         self._ranges = {name: _Range(clock, *shape) for name, shape in _RANGES.items()}
-        self._charts: dict[tuple[str, ...], tuple[float, dict[str, Any]]] = {}  # each, and until when it will do
+        self._so_far: dict[str, _SoFar] = {}  # by session
+        self._sessions: dict[Identity, tuple[str, ...]] = {}
+        self._charts: dict[ChartQuery, tuple[float, dict[str, Any]]] = {}  # each, and until when it will do
 
     @property
     def since(self) -> float:
@@ -113,55 +122,114 @@ class Activity:
 
     def add(self, session: str, turns: Iterable[TurnRecord]) -> None:
         for turn in turns:
+            if turn.copied_from:
+                continue
+            shares = _shares(turn)
+            shares[last_spender(turn.handler, turn.usage)].count(turn)
             for each in self._ranges.values():
-                each.count(turn)
-            for trigger in self._targets.get(turn.handler, ()) if turn.event.subject != "message" else ():
-                last = self.firings.get(trigger.name)
-                if trigger.matches(turn.event.subject) and not (last and last.time > turn.event.time):
-                    self.firings[trigger.name] = Firing(turn.event.time, session, turn.number)
+                each.count(turn.time, turn.scope or "", shares)
+            if turn.event.subject != "message" and not fork_point(turn):
+                self.note_firing(session, turn, turn.number)
+                self._note_session(session, turn.event)
 
-    def chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
+    def add_unfinished(self, session: str, scope: str | None, turn: UnfinishedTurn, time: float) -> None:
+        self.forget_unfinished(session)
+        shares = _shares(turn)
+        if any(each.tokens or each.cost for each in shares.values()):
+            shares[last_spender(turn.handler, turn.usage)].unfinished = 1
+            self._so_far[session] = _SoFar(time, scope or "", shares)
+        self.note_firing(session, turn, None)
+
+    def forget_unfinished(self, session: str) -> None:
+        self._so_far.pop(session, None)
+
+    # Events
+
+    def note_firing(self, session: str, turn: TurnRecord | UnfinishedTurn, number: int | None) -> None:
+        if turn.handler == FILTER_GATE:
+            return
+        names = [turn.trigger] if turn.trigger else []
+        if not names and number:  # an earlier release did not keep it
+            names = [each.name for each in self._targets.get(turn.handler, ()) if each.matches(turn.event.subject)]
+        for name in names:
+            last = self.firings.get(name)
+            if last is None or (last.time, last.turn or 0) <= (turn.event.time, number or 0):
+                self.firings[name] = Firing(turn.event.time, session, number)
+
+    def _note_session(self, session: str, event: Event) -> None:
+        for identity in events_in(event):
+            known = self._sessions.get(identity, ())
+            if session not in known:
+                self._sessions[identity] = (*known, session)
+        if len(self._sessions) > 2 * _EVENTS:
+            self._sessions = dict(nlargest(_EVENTS, self._sessions.items(), key=lambda item: item[0][1]))
+
+    def sessions_of(self, event: Event) -> tuple[str, ...]:
+        """Those in which a turn for it is known to have ended."""
+        return self._sessions.get((event.id, event.time), ())
+
+    # Charts
+
+    def chart(self, query: ChartQuery) -> dict[str, Any]:
         """With very many scopes this takes a while, so then it is kept for ten times as long."""
         began = anyio.current_time()
-        key = (span, by, handler, scope)
         self._charts = {asked: kept for asked, kept in self._charts.items() if kept[0] > began}
-        if key not in self._charts:
-            chart = self._chart(span, by, handler, scope)
-            self._charts[key] = began + 10 * (anyio.current_time() - began), chart
-        return self._charts[key][1]
+        if query not in self._charts:
+            chart = self._chart(query)
+            self._charts[query] = began + 10 * (anyio.current_time() - began), chart
+        return self._charts[query][1]
 
-    def _chart(self, span: str, by: Literal["agent", "scope"], handler: str, scope: str) -> dict[str, Any]:
-        over = self._ranges[span]
-        first = over.first
-        steps = over.length
+    def _span(self, query: ChartQuery) -> range:
+        """The numbers of the steps to show."""
+        over = self._ranges[query.range]
+        end = over.first + over.length
+        if query.range != "today":
+            return range(over.first, end)
+        midnight = self._clock() // _DAY * _DAY if query.midnight is None else query.midnight
+        first = min(max(int(midnight // over.seconds), over.first), end - 1)
+        return range(first, max(first + _DAY // over.seconds, end))
+
+    def _within(self, over: _Range, span: range) -> Iterator[tuple[int, str, str, Figures]]:
+        for step in span:
+            for (handler, scope), figures in over.steps.get(step, {}).items():
+                yield step, handler, scope, figures
+        for each in self._so_far.values():
+            step = math.floor(each.time / over.seconds)
+            if step in span:
+                yield from ((step, handler, each.scope, figures) for handler, figures in each.shares.items())
+
+    def _chart(self, query: ChartQuery) -> dict[str, Any]:
+        over = self._ranges[query.range]
+        span = self._span(query)
         chosen = [
-            (step, names[by == "scope"], tally)
-            for step in range(steps)
-            for names, tally in over.steps.get(first + step, {}).items()
-            if handler in ("", names[0]) and scope in ("", names[1])
+            (step - span.start, scope if query.by == "scope" else handler, figures)
+            for step, handler, scope, figures in self._within(over, span)
+            if query.handler in ("", handler) and query.scope in ("", scope)
         ]
-        turns = Counter[str]()
-        for _, name, tally in chosen:
-            turns[name] += tally.turns
-        shown = {name for name, _ in turns.most_common(_GROUPS)}
-        series = defaultdict[str | None, list[_Tally]](lambda: [_Tally() for _ in range(steps)])
-        for step, name, tally in chosen:
-            series[name if name in shown else None][step].merge(tally)
-        names = [*sorted(shown), *([None] if None in series else [])]
+        totals = defaultdict[str, Figures](Figures)
+        for _, name, figures in chosen:
+            totals[name].merge(figures)
+        shown = sorted(totals, key=lambda name: _rank(name, totals[name]))[:_GROUPS]
+        series = defaultdict[str | None, list[Figures]](lambda: [Figures() for _ in span])
+        for step, name, figures in chosen:
+            series[name if name in shown else None][step].merge(figures)
+        names = [*shown, *([None] if None in series else [])]
         return {
-            "start": first * over.seconds,
+            "start": span.start * over.seconds,
             "step": over.seconds,
             "groups": [{"name": name} | _summed(series[name]) for name in names],
-            "all": _summed([_sum(each[step] for each in series.values()) for step in range(steps)]),
+            "all": _summed([total_of(each[step] for each in series.values()) for step in range(len(span))]),
         }
 
 
-def _sum(tallies: Iterable[_Tally]) -> _Tally:
-    total = _Tally()
-    for tally in tallies:
-        total.merge(tally)
-    return total
+def _rank(name: str, figures: Figures) -> tuple[float, float, int, str]:
+    """The dearest first. Among those that cost nothing, or have no price, it goes by tokens and then by turns."""
+    return -figures.cost, -figures.tokens, -figures.turns, name
 
 
-def _summed(steps: list[_Tally]) -> dict[str, Any]:
-    return {"total": _sum(steps).figures(), "steps": [each.figures() if each.turns else None for each in steps]}
+def _summed(steps: list[Figures]) -> dict[str, Any]:
+    nothing = Figures()
+    return {
+        "total": total_of(steps).as_dict(),
+        "steps": [None if each == nothing else each.as_dict() for each in steps],
+    }

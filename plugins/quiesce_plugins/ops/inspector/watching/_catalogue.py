@@ -37,6 +37,7 @@ class _Row:
     lists: tuple[str, ...] = ()
     version: int = 0
     counted: int = 0  # the position up to which its turns are in the activity
+    unfinished: tuple[str, int] | None = None  # the turn whose spend so far is in it too, and as of which version
 
 
 class Catalogue:
@@ -88,6 +89,8 @@ class Catalogue:
     def note(self, status: SessionStatus) -> None:
         if status.name not in self._rows or status.version >= self._rows[status.name].version:
             self._file(status)
+            if self._rows[status.name].unfinished != (status.turn, status.version):
+                self._stirred.add(status.name)
 
     def _file(self, status: SessionStatus) -> None:
         if status.name not in self._rows and status.state != "empty":
@@ -101,6 +104,10 @@ class Catalogue:
         )
         place = (status.time or 0.0, status.name)
         row.version = status.version
+        if row.unfinished and row.unfinished[0] != status.turn:
+            self._activity.forget_unfinished(status.name)
+            self._stirred.add(status.name)  # whose ending now has all that it spent
+            row.unfinished = None
         if (row.place, row.lists) == (place, lists):
             return
         for name in row.lists:
@@ -174,6 +181,8 @@ class Catalogue:
         for status, last in await self._glance(names):
             if not (last and self._count_last(status, last)):
                 counts.append(self._count(status))
+            if status.turn:
+                counts.append(self._count_unfinished(status))
         for outcome in await asyncio.gather(*counts, return_exceptions=True):  # so that none runs on, to count twice
             if outcome:
                 raise outcome
@@ -188,6 +197,16 @@ class Catalogue:
         self._activity.add(status.name, [last])
         row.counted = status.version
         return True
+
+    async def _count_unfinished(self, status: SessionStatus) -> None:
+        row = self._rows.get(status.name)
+        if row is None or row.unfinished == (status.turn, status.version):
+            return
+        for turn in await admin.unfinished_turns(self._kernel, status.name, limit=1):
+            if turn.id == status.turn and row.version == status.version:  # or it has moved on meanwhile
+                time = max([turn.event.time, *(wait.since or 0 for wait in status.waits)])
+                self._activity.add_unfinished(status.name, status.scope, turn, time)
+                row.unfinished = turn.id, status.version
 
     async def _count(self, status: SessionStatus) -> None:
         """Pass its new turns to the activity."""

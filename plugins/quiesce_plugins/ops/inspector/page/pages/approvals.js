@@ -24,7 +24,8 @@ const Arguments = ({ args }) =>
   html`<dl class="arguments">${Object.entries(args).map(([name, value]) =>
     html`<dt>${json(name).slice(1, -1)}</dt><dd>${json(value, 2)}</dd>`)}</dl>`;
 
-export function Question({ question: { id, kind, tool, args, session, origin, scope, asked, expires, prompt, gone } }) {
+export function Question({ question }) {
+  const { id, kind, tool, args, session, origin, scope, asked, expires, subject, prompt, gone } = question;
   const { yes, no, label, done } = WORDING[kind];
   const [typed, setTyped] = useState("");
   const [outcome, setOutcome] = useState(null);
@@ -44,7 +45,7 @@ export function Question({ question: { id, kind, tool, args, session, origin, sc
       ${session !== origin && html`, by <${SessionLink} session=${session} />`}
       ${asked != null && html` · asked <${Time} at=${asked} />`} · expires <${Time} at=${expires} />
     </p>
-    ${prompt && html`<blockquote>${prompt}</blockquote>`}
+    ${(subject || prompt) && html`<blockquote>${subject && html`<code>${subject}</code> `}${prompt}</blockquote>`}
     ${isText ? html`<p class="asked">${args.question}</p>` : html`<${Arguments} args=${args} />`}
     <div class="row">
       <input placeholder=${label} aria-label=${label} value=${typed} readonly=${isClosed}

@@ -38,9 +38,9 @@ function lines(series, colours, y) {
   });
 }
 
-export function Chart({ title, chart: { start, step, groups, all }, figure, format, adds = true, isWhole }) {
+export function Chart({ title, chart: { start, step, groups, all }, figure, format, summary, adds = true, isWhole }) {
   const [pointed, setPointed] = useState(null);
-  const series = groups.map((group) => group.steps.map((each) => (each ? +each[figure] : null)));
+  const series = groups.map((group) => group.steps.map((each) => (each?.[figure] == null ? null : +each[figure])));
   const steps = all.steps.length;
   const heights = all.steps
     .map((_, at) => series.map((values) => values[at] ?? 0))
@@ -51,12 +51,14 @@ export function Chart({ title, chart: { start, step, groups, all }, figure, form
     const { left, width } = currentTarget.getBoundingClientRect();
     setPointed(Math.min(Math.max(Math.floor(((clientX - left) / width) * steps), 0), steps - 1));
   };
-  const shown = (pointed === null ? all.total : all.steps[pointed])?.[figure] ?? (adds ? 0 : null);
+  const figures = pointed === null ? all.total : all.steps[pointed];
+  const shown = figures?.[figure] ?? (adds ? 0 : null);
+  const caption = shown === null ? "none" : summary && figures ? summary(figures) : format(shown);
   return html`<figure>
     <figcaption>
       <b>${title}</b>
       <span>${pointed !== null && html`<small>${clock(start + pointed * step)}</small> `}
-        ${shown === null ? "none" : format(shown)}</span>
+        ${caption}</span>
     </figcaption>
     <div class="plot">
       <div class="scale"><small>${format(top)}</small><small>${format(top / 2)}</small><small>0</small></div>

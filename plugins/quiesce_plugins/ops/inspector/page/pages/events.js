@@ -1,6 +1,6 @@
 // Triggers, and what became of each event.
 import { useRef, useState } from "preact/hooks";
-import { json, plural } from "../format.js";
+import { count, json, plural } from "../format.js";
 import { isInUse, useRoute } from "../live.js";
 import { Filter, Link, Problem, SessionLink, State, Table, Time, TurnState, Value, html } from "../widgets.js";
 
@@ -10,16 +10,18 @@ function Route({
   route: {
     trigger,
     handler,
-    outcome: { state, session, turn, note },
+    outcome: { state, session, turn, note, batch },
   },
 }) {
   const where = session && html`<${SessionLink} session=${session} turn=${turn} />`;
   const words = {
     dead: html`<${State} is="dead letter" /> <${Link} to=${{ page: "dead", q: handler }}>${note}<//>`,
     filtered: html`<${State} is="filtered" /> ${note}`,
+    held: html`<${State} is="not delivered" /> No turn for it was found. Its filters said: ${note}`,
     unknown: html`<${State} is="not found" /> ${note ?? html`No turn for it was found in ${where}. ${WHY_NOT}`}`,
   };
   const turned = html`<${TurnState} is=${state} handler=${handler} /> in ${where}
+    ${batch && `, in a batch of ${count(batch)}`}
     ${state === "failed" && html`<div class="error">${note}</div>`}`;
   return html`<div class="route"><small>${trigger}</small><div>${words[state] ?? turned}</div></div>`;
 }
@@ -28,7 +30,12 @@ function fate({ routed, routes, hint }) {
   if (!routed) return html`<${State} is="waiting" /> No worker has routed it yet.`;
   return routes.length
     ? routes.map((each) => html`<${Route} route=${each} />`)
-    : html`<${State} is="nowhere" /> No trigger matches this subject.${hint}`;
+    : html`<${State} is="not found" /> No turn for it was found. No trigger matches this subject.${hint}`;
+}
+
+function queueOf(queued, isWhole) {
+  if (queued > 0) return `${isWhole ? "" : "at least "}${count(queued)} queued`;
+  return isWhole ? "" : "not known";
 }
 
 // The rows stay as they are while the user points at them, or has one open.
@@ -53,7 +60,7 @@ export function Events({ route }) {
     html`<${Value} label=${each.event.subject} value=${each.event.data} whole=${each.event} />`,
     fate(each),
   ];
-  const triggerCells = ({ name, subject, handler, session, filters, last }) => [
+  const triggerCells = ({ name, subject, handler, session, filters, last, queued }) => [
     name,
     html`<code>${subject}</code>
       ${Object.entries(filters).map(([filter, value]) => html`<div class="quiet">${filter} ${json(value)}</div>`)}`,
@@ -63,6 +70,7 @@ export function Events({ route }) {
       : data.whole
         ? "none found"
         : "…",
+    queueOf(queued, data.has_all_queues),
   ];
   return html`<section class="page">
     <h1>Events</h1>
@@ -71,8 +79,8 @@ export function Events({ route }) {
       data &&
       html`<section class="triggers">
       <h2>Triggers</h2>
-      <${Table} columns=${["Name", "Subject", "Goes to", ["Last fired", "right"]]} rows=${data.triggers}
-        keyOf=${(each) => each.name} cells=${triggerCells} empty="There are no triggers." />
+      <${Table} columns=${["Name", "Subject", "Goes to", ["Last fired", "right"], ["Queue", "right"]]}
+        rows=${data.triggers} keyOf=${(each) => each.name} cells=${triggerCells} empty="There are no triggers." />
     </section>`
     }
     <h2>What arrived <small>newest first</small></h2>

@@ -1,6 +1,6 @@
 // What the deployment is doing.
 import { useRef } from "preact/hooks";
-import { count, dollars, duration, plural, sum } from "../format.js";
+import { count, dollars, duration, plural, price, sum } from "../format.js";
 import { isInUse, useRoute, useSteady } from "../live.js";
 import { Empty, Filter, Link, Problem, SessionLink, Table, Time, Wait, html } from "../widgets.js";
 import { Chart, colourOf } from "./chart.js";
@@ -9,6 +9,7 @@ const RANGES = [
   ["1h", "Last hour"],
   ["6h", "Last 6 hours"],
   ["24h", "Last 24 hours"],
+  ["today", "Today"],
 ];
 const GROUPINGS = [
   ["agent", "By agent or handler"],
@@ -73,20 +74,21 @@ function Groups({ groups, route }) {
       ${name ? html`<${Link} to=${{ ...route, [filter]: name, by: other }}>
         ${name}<//>` : name === null ? "all others" : "no scope"}`,
     ...[total.turns, total.failed].map(count),
-    ...[total.p50, total.p95].map(duration),
+    ...[total.p50, total.p95].map((seconds) => (seconds === null ? "" : duration(seconds))),
     count(total.tokens),
-    dollars(total.cost),
+    html`${price(total)}${total.unfinished > 0 &&
+      html`<div class="quiet">with ${plural(total.unfinished, "unfinished turn")} so far</div>`}`,
   ];
   const figures = ["Turns", "Failed", "Median", "95th percentile", "Tokens", "Cost"].map((title) => [title, "right"]);
   return html`<div class="groups">
-    <${Table} columns=${[[route.by === "scope" ? "Scope" : "Handler", "whole"], ...figures]} rows=${groups}
+    <${Table} columns=${[[route.by === "scope" ? "Scope" : "Handler", "key"], ...figures]} rows=${groups}
     keyOf=${(each) => String(each.name)} cells=${cells} /></div>`;
 }
 
 function Activity({ data: { chart, whole, sessions }, route }) {
   return html`<section>
     <div class="row heading">
-      <h2>Turns that ended</h2>
+      <h2>Turns that ended <small>and what unfinished ones have spent</small></h2>
       ${["handler", "scope"].map((name) => route[name] &&
         html`<${Link} class="chip" to=${{ ...route, [name]: "" }} title="Remove this filter">${route[name]} ×<//>`)}
       <${Filter} route=${route} name="by" label="Group" options=${GROUPINGS} />
@@ -98,7 +100,7 @@ function Activity({ data: { chart, whole, sessions }, route }) {
       <${Chart} title="Turns" chart=${chart} figure="turns" format=${count} isWhole />
       <${Chart} title="Event to end, 95th percentile" chart=${chart} figure="p95" format=${duration} adds=${false} />
       <${Chart} title="Tokens" chart=${chart} figure="tokens" format=${count} isWhole />
-      <${Chart} title="Cost" chart=${chart} figure="cost" format=${dollars} />
+      <${Chart} title="Cost" chart=${chart} figure="cost" format=${dollars} summary=${price} />
     </div>
     ${chart.groups.length ? html`<${Groups} groups=${chart.groups} route=${route} />`
       : html`<${Empty}>No turn ended in this time.<//>`}
@@ -107,7 +109,8 @@ function Activity({ data: { chart, whole, sessions }, route }) {
 
 export function Overview({ route }) {
   const { range, by, handler, scope } = route;
-  const { data, error } = useRoute("/api/overview", { range, by, handler, scope });
+  const midnight = range === "today" ? new Date().setHours(0, 0, 0, 0) / 1000 : null;
+  const { data, error } = useRoute("/api/overview", { range, by, handler, scope, midnight });
   return html`<section class="page">
     <h1>Overview</h1>
     <${Problem} error=${error} />

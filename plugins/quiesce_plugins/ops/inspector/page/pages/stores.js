@@ -44,14 +44,15 @@ function Rows({ rows, route, empty }) {
   const isNumeric = (field) =>
     isTable && valued.every((row) => valueOf(row, field) == null || isNumber(valueOf(row, field)));
   function cells(row) {
-    if (row.size == null) return [html`<${Link} to=${into(row.key)}>${row.name}<//>`, ...columns.map(() => null)];
-    const name = html`<${Link} to=${{ ...into(route.collection), key: row.name }}>${row.name}<//>`;
+    if (row.size == null)
+      return [html`<${Link} to=${into(row.key)} title=${row.name}>${row.name}<//>`, ...columns.map(() => null)];
+    const name = html`<${Link} to=${{ ...into(route.collection), key: row.name }} title=${row.name}>${row.name}<//>`;
     if (row.value === undefined)
       return [name, ...columns.map((_, at) => at === 0 && html`<small>${count(row.size)} bytes: open its key</small>`)];
     return [name, ...columns.map((field) => html`<${Cell} value=${valueOf(row, field)} />`)];
   }
   const titles = columns.map((field) => [field, isNumeric(field) ? "right" : ""]);
-  return html`<${Table} columns=${[["Key", "whole"], ...titles]} rows=${rows} keyOf=${(row) => row.key} cells=${cells}
+  return html`<${Table} columns=${[["Key", "key"], ...titles]} rows=${rows} keyOf=${(row) => row.key} cells=${cells}
     empty=${empty} />`;
 }
 

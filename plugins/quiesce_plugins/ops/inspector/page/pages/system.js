@@ -51,6 +51,26 @@ function Prefetch({ rules }) {
   </section>`;
 }
 
+function Mounts({ workers }) {
+  const all = workers.flatMap(({ mounts }) =>
+    Object.entries(mounts).flatMap(([plugin, contracts]) =>
+      Object.entries(contracts).flatMap(([contract, names]) => names.map((name) => [name, contract, plugin])),
+    ),
+  );
+  const rows = [...Map.groupBy(all, (mount) => JSON.stringify(mount))];
+  const cells = ([, same]) => [...same[0], `${same.length} of ${workers.length}`];
+  const unlisted = Math.max(0, ...workers.map((each) => each.unlisted));
+  return html`<section class="mounts">
+    <h2>Mounts <small>as each worker reports them</small></h2>
+    ${workers.length === 0 && html`<p class="quiet">Not known, since no worker is running.</p>`}
+    ${workers.length > 0 && html`<${Fold} class="more" summary=${plural(rows.length, "mount")}>
+      <${Table} columns=${["Name", "Contract", "Plugin", ["Workers", "right"]]} rows=${rows} keyOf=${([key]) => key}
+        cells=${cells} />
+      ${unlisted > 0 && html`<p class="quiet">A worker has ${plural(unlisted, "more mount")} than it reports.</p>`}
+    <//>`}
+  </section>`;
+}
+
 export function System() {
   const { data, error } = useRoute("/page/system");
   if (!data) return html`<section class="page"><h1>System</h1><${Problem} error=${error} /></section>`;
@@ -61,9 +81,6 @@ export function System() {
     pid,
     html`<${Fold} class="more" summary=${plural(handlers.length, "handler")}>${handlers.join(", ")}<//>`,
   ];
-  const having = (plugin) =>
-    `${workers.filter((each) => ["active", "degraded"].includes(each.plugins[plugin])).length} of ${workers.length}`;
-  const mountCells = ({ name, contract, plugin }) => [name, contract, plugin, having(plugin)];
   return html`<section class="page">
     <h1>System</h1>
     <section class="workers">
@@ -73,10 +90,6 @@ export function System() {
     </section>
     ${workers.length > 0 && html`<${Plugins} workers=${workers} own=${data.plugins} />`}
     ${data.prefetch.length > 0 && html`<${Prefetch} rules=${data.prefetch} />`}
-    <h2>Mounts <small>as this console's own copy of the plugins makes them</small></h2>
-    <${Fold} class="more" summary=${plural(data.mounts.length, "mount")}>
-      <${Table} columns=${["Name", "Contract", "Plugin", ["Workers with the plugin", "right"]]} rows=${data.mounts}
-        keyOf=${(each) => `${each.contract} ${each.name}`} cells=${mountCells} />
-    <//>
+    <${Mounts} workers=${workers} />
   </section>`;
 }

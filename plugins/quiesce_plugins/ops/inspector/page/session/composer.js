@@ -1,6 +1,6 @@
 // Sending a message. It has an id, so that sending it again after an error cannot make two turns.
 import { useContext, useRef, useState } from "preact/hooks";
-import { parse, post } from "../client.js";
+import { get, parse, post } from "../client.js";
 import { Pulse } from "../live.js";
 import { Action, address, html, onEnter } from "../widgets.js";
 
@@ -14,6 +14,18 @@ function lastAddressed(turns) {
   return spokenTo?.handler;
 }
 
+function usualHandler(turns, handlers) {
+  const other = handlers.includes("agent:default") ? null : handlers.find(isAgent);
+  return lastAddressed(turns) ?? other ?? "agent:default";
+}
+
+// For a message that is sent before the page knows whose session this is.
+async function askForHandler(session) {
+  const found = session && (await get("/page/session", { session }));
+  const { handlers } = await get("/page/pulse", {});
+  return usualHandler(found ? [...found.turns, ...found.unfinished] : [], handlers);
+}
+
 function dataOf(typed, asJson) {
   try {
     return asJson ? parse(typed) : typed;
@@ -22,30 +34,33 @@ function dataOf(typed, asJson) {
   }
 }
 
-export function Composer({ session, turns, onSent }) {
-  const { handlers = [] } = useContext(Pulse);
+export function Composer({ session, turns, isLoaded, onSent, onStarted }) {
+  const { handlers } = useContext(Pulse);
   const [picked, setPicked] = useState(null);
   const [scope, setScope] = useState("");
   const [asJson, setAsJson] = useState(false);
   const [input, sendButton, unsure, offered] = [useRef(), useRef(), useRef({}), useRef()];
-  if (!input.current?.value)
-    offered.current = lastAddressed(turns) ?? (handlers.includes("agent:default") ? null : handlers.find(isAgent));
-  const handler = picked ?? offered.current ?? "agent:default";
+  // Once it is known, it does not change under a message that is being typed.
+  const isKnown = isLoaded && handlers;
+  if (isKnown && !(input.current?.value && offered.current)) offered.current = usualHandler(turns, handlers);
+  const handler = picked ?? offered.current;
   const { true: agents = [], false: others = [] } = Object.groupBy(
-    [...new Set([...handlers, handler])].sort(),
+    [...new Set([...(handlers ?? []), handler])].filter(Boolean).sort(),
     isAgent,
   );
   async function send() {
     const typed = input.current.value;
     if (!typed.trim()) return;
-    const message = { handler, session, scope: scope || null, data: dataOf(typed, asJson) };
+    const data = dataOf(typed, asJson);
+    const message = { handler: handler ?? (await askForHandler(session)), session, scope: scope || null, data };
     if (unsure.current.message !== JSON.stringify(message))
       unsure.current = { message: JSON.stringify(message), id: crypto.randomUUID() };
     const sent = await post("/api/send", { ...message, id: unsure.current.id });
     unsure.current = {};
     if (input.current.value.startsWith(typed)) input.current.value = input.current.value.slice(typed.length);
-    if (session) onSent();
-    else location.hash = address({ session: sent.session });
+    if (session) return onSent();
+    onStarted(sent.session);
+    location.hash = address({ session: sent.session });
   }
   const options = (label, names) =>
     names.length > 0 &&
@@ -55,7 +70,7 @@ export function Composer({ session, turns, onSent }) {
     <textarea ref=${input} rows="2" placeholder="Send a message" aria-label="Message" autofocus
       onKeyDown=${onEnter(() => sendButton.current.click())} />
     <div class="row">
-      <select aria-label="Handler" value=${handler} onChange=${(event) => setPicked(event.target.value)}>
+      <select aria-label="Handler" value=${handler ?? ""} onChange=${(event) => setPicked(event.target.value)}>
         ${options("Agents", agents)}${options("Other handlers", others)}</select>
       ${!session &&
         html`<input placeholder="Scope" aria-label="Scope" onInput=${(event) => setScope(event.target.value)} />`}

@@ -14,12 +14,13 @@ function Attachment({ block: { media_type = "", data, url, name } }) {
   return html`<${Picture} source=${data ? `data:${media_type};base64,${data}` : url} label=${name} />`;
 }
 
-function Call({ call, result }) {
+function Call({ call, result, isFromRecord }) {
   const blocks =
     typeof result?.content === "string" ? [{ type: "text", text: result.content }] : (result?.content ?? []);
   const outcome = brief(blocks.map((block) => block.text ?? "[image]").join(" "));
   const summary = html`<b>${call?.name ?? "result"}</b>${result?.is_error &&
-    html` <${State} is="failed" />`} ${call && brief(call.arguments ?? {}, 80)}${result && ` → ${outcome}`}`;
+    html` <${State} is="failed" />`}${isFromRecord && html` <${State} is="from the record" />`}
+    ${" "}${call && brief(call.arguments ?? {}, 80)}${result && ` → ${outcome}`}`;
   return html`<${Fold} summary=${summary}>
     ${call && html`<${Field} label="Arguments" value=${call.error ?? call.arguments ?? {}} />`}
     ${result && html`<h4>${result.is_error ? "Error" : "Result"}</h4>`}

@@ -63,19 +63,21 @@ export function CancelTurn({ session, turn, label, disabled }) {
 }
 
 // `turn` is a record, which has a `status`, or an unfinished turn, which has a `state`.
-export function Exchange({ session, turn, details, isChosen, onGrowth }) {
+export function Exchange({ session, turn, details, isChosen, onGrowth, onChosen }) {
   const output = useOutput(session, ["running", "waiting"].includes(turn.state) && turn.id);
   useLayoutEffect(() => void onGrowth?.());
   const parts = partsOf(turn, output);
   const isAgents = turn.log?.some((entry) => entry.kind === "message");
   const result = isAgents ? turn.result?.output : turn.result;
-  const heading = html`Turn ${turn.number} <${TurnState} is=${turn.status ?? turn.state} handler=${turn.handler} />`;
+  const state = turn.is_cancelled ? "cancelled" : (turn.status ?? turn.state);
+  const heading = html`Turn ${turn.number} <${TurnState} is=${state} handler=${turn.handler} />`;
   return html`<article class="exchange">
     <div class="turn">
       ${turn.state === "queued" ? html`<span>${heading}</span>`
-        : html`<${Link} to=${{ session, turn: turn.number }} aria-current=${isChosen ? "true" : null}>${heading}<//>`}
+        : html`<${Link} to=${{ session, turn: turn.number }} aria-current=${isChosen ? "true" : null}
+          onClick=${onChosen}>${heading}<//>`}
       <small>${turn.handler} · <${Time} at=${turn.time ?? turn.event.time} /></small>
-      ${turn.state === "queued" &&
+      ${state === "queued" &&
         html`<${CancelTurn} key=${turn.id} session=${session} turn=${turn.id} label="Cancel turn ${turn.number}" />`}
     </div>
     <${Parts} parts=${parts} />

@@ -1,4 +1,5 @@
 // A turn's log and its live output, as one list of parts. So a turn looks the same and stays open as it ends.
+import { plural } from "../format.js";
 
 const isSpeech = (part) => part?.kind === "text" || part?.kind === "thinking";
 
@@ -30,6 +31,11 @@ export function addMessage(parts, { role, content, aside }) {
 
 const note = (text, tone) => ({ kind: "note", text, tone });
 
+function forkedFrom({ session, turn, step, corrected }) {
+  const corrections = corrected ? `, with ${plural(corrected.length, "result")} corrected` : "";
+  return `It goes on live from here: step ${step} of turn ${turn} of ${session}${corrections}.`;
+}
+
 export function partsOfLog(log) {
   const parts = [];
   for (const { kind, data } of log) {
@@ -37,14 +43,26 @@ export function partsOfLog(log) {
     else if (kind === "failover")
       parts.push(note(`The model “${data.model}” failed, and “${data.next}” took over: ${data.error}`, "bad"));
     else if (kind === "handoff") parts.push(note(`Handed to ${data}`));
+    else if (kind === "forked" && data?.step) parts.push(note(forkedFrom(data)));
+    else if (kind === "from_record")
+      Object.assign(parts.findLast((part) => part.call?.id === data) ?? {}, { isFromRecord: true });
     else if (kind === "compaction") parts.push({ kind: "data", label: "compacted", value: data });
   }
   return parts;
 }
 
+const isBlock = (item) =>
+  (item?.type === "text" && typeof item.text === "string") ||
+  (item?.type === "image" && typeof (item.data ?? item.url) === "string");
+
 export function partsOfEvent(event) {
   const { subject, data } = event;
   if (subject === "message" && typeof data === "string") return [{ kind: "user", text: data }];
+  if (subject === "message" && Array.isArray(data) && data.length && data.every(isBlock)) {
+    const parts = [];
+    addMessage(parts, { role: "user", content: data });
+    return parts;
+  }
   return subject === "message" && data == null ? [] : [{ kind: "data", label: subject, value: data ?? null }];
 }
 

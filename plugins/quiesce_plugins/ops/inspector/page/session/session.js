@@ -1,5 +1,5 @@
 // One session: its conversation, and beside that one of its turns.
-import { useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { get } from "../client.js";
 import { count } from "../format.js";
 import { isInUse, useLagging, useLoaded, useSteady } from "../live.js";
@@ -11,22 +11,26 @@ import { Turn } from "./turn.js";
 
 const RETARGET = 1500; // for which the button still names a turn that has ended, and not yet the next
 
-// Finished turns are asked for once, and kept.
+// Finished turns are asked for once, and kept for as long as the ledger keeps them. `era` counts their removals.
 function useSession(session) {
   const finished = useRef([]);
+  const era = useRef(0);
+  const [, redraw] = useState();
   async function load(signal) {
     if (!session) return null;
     const last = finished.current.at(-1);
     const data = await get("/page/session", { session, after: last?.position }, signal);
     signal.throwIfAborted();
-    const wasDeleted = last && (data.turns[0] ? data.turns[0].number <= last.number : data.status.turns < last.number);
-    finished.current = [...(wasDeleted ? [] : finished.current), ...data.turns];
+    const kept = finished.current.filter((turn) => data.first != null && turn.position >= data.first);
+    if (kept.length < finished.current.length) era.current += 1;
+    finished.current = [...kept, ...data.turns];
     return data;
   }
-  async function loadEarlier() {
+  async function loadEarlier(beforeDrawing) {
     const { turns } = await get("/page/session", { session, before: finished.current[0].position });
     if (!turns.length) throw new Error("The earlier turns are no longer kept.");
-    finished.current = [...turns, ...finished.current];
+    beforeDrawing();
+    redraw((finished.current = [...turns, ...finished.current]));
   }
   const { data, error } = useLoaded(load, [session], { longestRest: 3000 });
   const unfinished = (data?.unfinished ?? []).map((turn, at) => ({ ...turn, number: data.status.turns + at + 1 }));
@@ -34,9 +38,29 @@ function useSession(session) {
   return {
     data,
     error,
+    era: era.current,
     loadEarlier,
     turns: [...finished.current, ...unfinished.filter((turn) => turn.number > ended)],
   };
+}
+
+// Call the result before turns are put in above those that show. Those then stay where they are.
+function usePlace(log, firstTurn) {
+  const place = useRef();
+  useLayoutEffect(() => {
+    if (place.current) log.current.scrollTop += place.current.element.getBoundingClientRect().top - place.current.top;
+    place.current = null;
+  }, [firstTurn]);
+  return () => {
+    const element = log.current.querySelector(".exchange");
+    place.current = { element, top: element.getBoundingClientRect().top };
+  };
+}
+
+function nothing(session, status) {
+  if (!session) return "Send a message to start a session.";
+  if (status.version > 0) return "This session has been deleted, erased or has expired. A message will start it anew.";
+  return "There is no such session. A message will start it.";
 }
 
 // The log follows its end, until the user scrolls away, opens something or selects text.
@@ -51,7 +75,7 @@ function useEnd() {
 }
 
 function Cancel({ session, turns }) {
-  const current = turns.find((turn) => turn.state);
+  const current = turns.find((turn) => turn.state && !turn.is_cancelled);
   const target = useLagging(current && `${current.number} ${current.id}`, RETARGET);
   const [number, id] = target?.split(" ") ?? [];
   return (
@@ -68,9 +92,13 @@ function Questions({ questions }) {
     ${shown.map((each) => html`<${Question} key=${each.id} question=${each} />`)}</div>`;
 }
 
-export function Session({ route: { session, turn: wanted } }) {
-  const { data, error, turns, loadEarlier } = useSession(session);
+export function Session({ route: { session, turn: wanted }, onStarted }) {
+  const { data, error, era, turns, loadEarlier } = useSession(session);
   const end = useEnd();
+  const keepPlace = usePlace(end.watch.ref, turns[0]?.number);
+  const detail = useRef();
+  const showDetail = () => detail.current.scrollIntoView({ block: "nearest" }); // in a narrow window it is below
+  useEffect(() => void (wanted && showDetail()), [wanted]);
   const [pinned, setPinned] = useState(null); // a turn that the user has begun to read stays when the next starts
   const latest = turns.findLast((turn) => turn.state !== "queued")?.number;
   const chosen = Number(wanted ?? pinned ?? latest);
@@ -85,18 +113,19 @@ export function Session({ route: { session, turn: wanted } }) {
       </div>
       <div class="log" ...${end.watch}>
         <${Problem} error=${error} />
-        ${turns[0]?.number > 1 && html`<p class="row"><${Action} label="Earlier turns" run=${loadEarlier} /></p>`}
+        ${turns[0]?.number > 1 &&
+          html`<p class="row"><${Action} label="Earlier turns" run=${() => loadEarlier(keepPlace)} /></p>`}
         ${turns.map((turn) => html`<${Exchange} key="${turn.number} ${turn.id}" session=${session} turn=${turn}
-          details=${data.details} isChosen=${turn.number === chosen} onGrowth=${end.keep} />`)}
+          details=${data.details} isChosen=${turn.number === chosen} onGrowth=${end.keep} onChosen=${showDetail} />`)}
         ${unlisted > 0 && html`<p class="aside">and ${count(unlisted)} more in the queue</p>`}
-        ${!turns.length && (data || !session) && html`<${Empty}>
-          ${session ? "There is no such session. A message will start it." : "Send a message to start a session."}<//>`}
+        ${!turns.length && (data || !session) && html`<${Empty}>${nothing(session, data?.status)}<//>`}
       </div>
       <${Questions} questions=${data?.questions ?? []} />
-      <${Composer} session=${session} turns=${turns} onSent=${() => (end.resume(), setPinned(null))} />
+      <${Composer} session=${session} turns=${turns} isLoaded=${Boolean(data) || !session} onStarted=${onStarted}
+        onSent=${() => (end.resume(), setPinned(null))} />
     </section>
-    <section class="detail" onClick=${() => setPinned(chosen || null)}>
-      ${chosen ? html`<${Turn} key=${chosen} session=${session} number=${chosen}
+    <section ref=${detail} class="detail" onClick=${() => setPinned(chosen || null)}>
+      ${chosen ? html`<${Turn} key="${chosen} ${era}" session=${session} number=${chosen}
         listed=${turns.find((turn) => turn.number === chosen)} isLoaded=${Boolean(data)} />`
         : html`<${Empty}>A turn's calls, context and commit appear here.<//>`}
     </section>

@@ -1,18 +1,30 @@
 // One turn: its timeline, its context, its edge and its causes.
 import { useState } from "preact/hooks";
-import { count, date, dollars, duration, plural, sum } from "../format.js";
+import { count, date, duration, plural, price, sum } from "../format.js";
 import { useRoute } from "../live.js";
-import { Problem, SessionLink, Table, TurnState, Value, html } from "../widgets.js";
+import { Link, Problem, SessionLink, Table, TurnState, Value, html } from "../widgets.js";
 import { Exchange } from "./exchange.js";
+import { MakeCase, Steps } from "./fork.js";
 import { Attempts, Timeline, waited } from "./timeline.js";
 
-const KINDS = ["instructions", "tools", "user", "assistant", "tool calls", "tool results"];
+const KINDS = ["instructions", "tools", "user", "assistant", "tool calls", "tool results", "attachments"];
 
-function facts({ record, attempts }) {
-  const used = (name) => sum((record.usage ?? []).map(({ amounts }) => amounts[name] ?? 0));
-  const [cached, failures] = [used("cache_read_tokens"), attempts.filter((each) => each.error).length];
+// The tokens and the cost, each if there is any.
+export function spending(usage = []) {
+  const used = (name) => sum(usage.map(({ amounts }) => amounts[name] ?? 0));
+  const replies = usage.filter(({ amounts }) => "input_tokens" in amounts);
+  const unpriced = replies.filter(({ amounts }) => amounts.input_tokens > 0 && !("cost" in amounts)).length;
+  const cached = used("cache_read_tokens");
   const read = used("input_tokens") + cached + used("cache_write_tokens");
   const tokensIn = `${count(read)} tokens in${cached ? ` (${count(cached)} cached)` : ""}`;
+  return [
+    replies.length > 0 && `${tokensIn}, ${count(used("output_tokens"))} out`,
+    (used("cost") > 0 || unpriced > 0) && price({ cost: used("cost"), unpriced }),
+  ].filter(Boolean);
+}
+
+function facts({ record, attempts }) {
+  const failures = attempts.filter((each) => each.error).length;
   const took = attempts.length
     ? duration(record.time - attempts[0].start)
     : `${duration(Math.max(record.time - record.event.time, 0))} from its event`;
@@ -20,11 +32,14 @@ function facts({ record, attempts }) {
     record.handler,
     waited(attempts) ? `${took}, of which it waited ${duration(waited(attempts))}` : took,
     failures > 0 && plural(failures, "failed attempt"),
-    record.usage?.some(({ amounts }) => "input_tokens" in amounts) &&
-      `${tokensIn}, ${count(used("output_tokens"))} out`,
-    used("cost") > 0 && dollars(used("cost")),
+    ...spending(record.usage),
     date(record.time),
   ];
+}
+
+function soFar(turn) {
+  const spent = spending(turn?.usage);
+  return [turn?.handler, spent.length > 0 && `${spent.join(" · ")} so far`].filter(Boolean).join(" · ");
 }
 
 function Context({ context: { requests, kept_out } }) {
@@ -82,7 +97,8 @@ function Causes({ turn: { origin, causes }, isWhole, searchAll }) {
 function Unrecorded({ turn: { hint, record } }) {
   const columns = ["Call", "Made by", ["Times", "right"], ["Result bytes", "right"]];
   const cells = ([name, caller, times, bytes]) => [name, caller, count(times), count(bytes)];
-  return html`<p class="notice">This turn was not recorded. ${hint}</p>
+  return html`<p class="notice">${hint}${record.copied_from &&
+    html` It ran in <${SessionLink} session=${record.copied_from} turn=${record.number} />.`}</p>
     ${record.calls && html`<${Table} columns=${columns} rows=${record.calls} keyOf=${String} cells=${cells} />`}`;
 }
 
@@ -94,17 +110,23 @@ export function Turn({ session, number, listed, isLoaded }) {
     { session, number, all_causes: allCauses },
     { repeats: Boolean(listed?.state) },
   );
-  if (!turn) return html`<${Problem} error=${error} />`;
-  const { record, context } = turn;
+  if (!turn || (error && !error.outage)) return html`<${Problem} error=${error} />`;
+  const { record, context, forked, steps } = turn;
   return html`
     <div class="row title"><h1>Turn ${number}</h1>
       <${TurnState} is=${record?.status ?? listed?.state ?? "unfinished"} handler=${listed?.handler} /></div>
-    <p class="quiet facts">${record ? facts(turn).filter(Boolean).join(" · ") : listed?.handler}</p>
+    <p class="quiet facts">${record ? facts(turn).filter(Boolean).join(" · ") : soFar(listed)}</p>
+    ${forked && html`<p class="notice">It goes on from step ${forked.step} of
+      ${" "}<${SessionLink} session=${forked.session} turn=${forked.turn} />.${" "}
+      <${Link} to=${{ page: "compare", original: forked.session, at: forked.turn, fork: session, number }}>
+        See them side by side<//></p>`}
     ${record && isLoaded && !listed && html`<${Exchange} session=${session} turn=${record} />`}
     <h2>Timeline</h2>
     ${turn.hint ? html`<${Unrecorded} turn=${turn} />`
       : html`<${Timeline} turn=${turn} session=${session} number=${number} />`}
     <${Attempts} turn=${turn} />
+    ${steps.length > 0 && html`<${Steps} session=${session} number=${number} steps=${steps} />`}
+    ${steps.length > 0 && record.status === "committed" && html`<${MakeCase} session=${session} number=${number} />`}
     ${(context.requests.length > 0 || context.kept_out > 0) && html`<${Context} context=${context} />`}
     ${record && html`<h2>What the edge committed</h2><${Committed} record=${record} edge=${turn.edge} />`}
     <${Causes} turn=${turn} isWhole=${allCauses} searchAll=${() => setAllCauses(true)} />
