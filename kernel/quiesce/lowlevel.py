@@ -7,6 +7,7 @@ from typing import Any
 from ._kernel import Kernel, core_of
 from ._loader._alone import LonePlugin
 from ._loader._elsewhere import StandIn
+from ._mounts._hooks import only_with
 from ._mounts._marked import handler_name
 from ._mounts._table import write_result
 from ._mounts._templates import Templates
@@ -43,9 +44,9 @@ __all__ = [
     "Arrival", "ChangeNotices", "FarEnd", "LonePlugin", "NearEnd", "PastEffect", "StandIn", "Templates", "admit",
     "background", "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates",
     "copy_json", "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
-    "handler_name", "index_key", "is_quiesce_file", "is_too_deep", "lease_length", "pack_error", "read_payload",
-    "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn", "stack_of", "unpack_error",
-    "well_formed", "write_result",
+    "handler_name", "index_key", "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error",
+    "read_payload", "recorded_triggers", "scope_prefix", "seconds_in", "segment", "serve_turn", "stack_of",
+    "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from types import CodeType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import anyio
 import msgspec
@@ -26,6 +26,7 @@ from ._tool import Tool
 if TYPE_CHECKING:
     from .._edge._turn import Turn
 
+F = TypeVar("F", bound=Callable[..., Any])
 _OBSERVER_DEADLINE = 30.0
 
 
@@ -35,6 +36,17 @@ class Hook(msgspec.Struct, frozen=True):
     parameters: Sequence[str]
     options: Mapping[str, Any]
     run: Callable[..., Any]  # takes all that the hook's spec offers, by name or in order
+    only_with: str = ""  # a key of the context, without which a `before_call` is passed over
+
+
+def only_with(key: str) -> Callable[[F], F]:
+    """Mark a `before_call` hook that has nothing to do unless `turn.context` has a key. Other calls then skip it."""
+
+    def mark(function: F) -> F:
+        vars(function)["quiesce_only_with"] = key
+        return function
+
+    return mark
 
 
 def bind_hook(plugin: str, function: Any, parameters: Sequence[str], services: Mapping[str, Any]) -> Hook:
@@ -42,7 +54,7 @@ def bind_hook(plugin: str, function: Any, parameters: Sequence[str], services: M
     options = function.quiesce_impl
     code = _compile_call(options.get("specname") or function.__name__, (*parameters, *services))
     run = eval(code, {**services, "__function": function})
-    return Hook(plugin, function.__name__, parameters, options, run)
+    return Hook(plugin, function.__name__, parameters, options, run, getattr(function, "quiesce_only_with", ""))
 
 
 @functools.cache
@@ -165,6 +177,8 @@ class Hooks:
 
     async def run_before_call(self, turn: "Turn", call: Call) -> Call:
         for hook in self.before_call:
+            if hook.only_with and hook.only_with not in turn.context:
+                continue
             try:  # as `_run_or_deny`, without the cost of a coroutine
                 args = hook.run(turn, call)
                 if args is not None and inspect.isawaitable(args):

@@ -250,7 +250,9 @@ class Journal:
     def _calls_that_acted(self) -> set[str]:
         """The ids of the calls that had an effect or may have, and of those above them."""
         acted: set[str] = set()
-        for entry in self.effects():
+        for entry in self.entries.values():
+            if entry.effect == "none":
+                continue
             if entry.error and not entry.time and entry.error.code != OutcomeUnknown.code:
                 continue
             if entry.name.endswith(")") and not entry.child:

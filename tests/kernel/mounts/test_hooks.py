@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from quiesce import CallError, Committed, Denied, Permanent, Turn, handler, hookimpl, on, tool
+from quiesce.lowlevel import only_with
 from tests.kernel.rig import EDGE, new_store, resume, run_until_crash, running
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.support import kernel_with
@@ -300,3 +301,17 @@ async def test_around_thread_runs_in_the_thread_of_each_plain_def_and_its_failur
         assert isinstance(await kernel.run("test.work"), Committed)
     thread = seen[0][1]
     assert seen == [("plain", thread), ("inside", thread), ("after", thread)] and thread != threading.get_ident()
+
+
+async def test_a_hook_for_one_key_of_the_context_sees_only_the_calls_that_have_it(members):
+    seen = []
+
+    @hookimpl
+    @only_with("audited")
+    def before_call(call):
+        seen.append(call.args["n"])
+
+    async with running(*members, before_call) as kernel:
+        await kernel.run("test.work", 1)
+        await kernel.run("test.work", 2, context={"audited": True})
+    assert seen == [2]

@@ -14,7 +14,7 @@ from quiesce import Call, Denied, Tool, Turn, convert, hookimpl
 from quiesce.contracts.context import PAST_EFFECTS
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 from quiesce.contracts.tools import Lenience, Offer
-from quiesce.lowlevel import PastEffect
+from quiesce.lowlevel import PastEffect, only_with
 from quiesce.shared.calling import meant
 
 
@@ -24,7 +24,6 @@ class PastEffects:
     def __init__(self, turn: Turn, lenience: Lenience | None) -> None:
         self._unused = _in_context(turn)
         self._lenience = lenience
-        self.is_in_a_fork = bool(self._unused)
 
     def take(self, call: ToolCall, offers: Mapping[str, Offer]) -> ToolResult | None:
         name, arguments = meant(call.name, call.arguments)
@@ -41,8 +40,9 @@ class PastEffects:
 
 
 @hookimpl(tryfirst=True)
+@only_with(PAST_EFFECTS)
 def before_call(turn: Turn, call: Call, lenience: Lenience | None) -> None:
-    if PAST_EFFECTS not in turn.context or call.tool.kind != "tool":
+    if call.tool.kind != "tool":
         return
     names = {plain_name(call.name), plain_name(call.tool.meta.get("name", call.name))}
     for effect in _in_context(turn):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from quiesce import InvalidInput, LogEntry, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Briefing
-from quiesce.contracts.context import AGENT, HANDED, LINEAGE, MODEL, ORIGIN, TOOLS
+from quiesce.contracts.context import AGENT, HANDED, LINEAGE, MODEL, ORIGIN, PAST_EFFECTS, TOOLS
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.names import agent_handler
 from quiesce.contracts.tools import Offer
@@ -40,7 +40,7 @@ class Speakers:
         self._turn = turn
         self._messages = messages
         self._standing: Standing | None = None
-        self._past = PastEffects(turn, services.lenience)
+        self._past = PastEffects(turn, services.lenience) if PAST_EFFECTS in turn.context else None
 
     async def first(self, before: int | None, told: Sequence[LogEntry]) -> Speaker:
         """The agent that was asked, unless it had passed the conversation on: `before` that position, or in what a fork
@@ -72,9 +72,9 @@ class Speakers:
     async def _speaker(self, agent: Agent) -> Speaker:
         services = self._services
         turn = self._in_context(agent)
-        self._note_who_spends(agent)
         now = pinned = Briefing("", agent.tools)
         if self._standing is not None:
+            self._note_who_spends(agent)
             if is_briefed(agent):
                 now = await briefing_for(agent, turn)
                 pinned = self._standing.pinned[agent.name] = _pin(self._standing.pinned.get(agent.name, now), now)
@@ -98,7 +98,7 @@ class Speakers:
     def _note_who_spends(self, agent: Agent) -> None:
         """Usage outlasts an attempt, and each begins with the agent that was asked. So a change back is noted too."""
         handler = agent_handler(agent.name)
-        if self._standing is not None and handler != last_spender(agent_handler(self._asked.name), self._turn.usage):
+        if handler != last_spender(agent_handler(self._asked.name), self._turn.usage):
             self._turn.record_usage(**{SPENDER + handler: 0})
 
     def _in_context(self, agent: Agent) -> Turn:

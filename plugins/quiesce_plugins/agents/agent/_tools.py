@@ -35,7 +35,7 @@ class Toolbox:
         listed: Mapping[str, Offer],
         successors: list[Agent],
         services: Services,
-        past: PastEffects,
+        past: PastEffects | None,
         max_repeats: int,
     ) -> None:
         self._turn = turn
@@ -122,7 +122,7 @@ class Toolbox:
             )
             return ToolResult(call.id, refusal, is_error=True)
         turn = self._turn
-        if self._past.is_in_a_fork:
+        if self._past:
             recorded = self._past.take(call, self.offers)
             if recorded:
                 turn.log(FROM_RECORD, call.id)
