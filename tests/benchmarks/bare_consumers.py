@@ -5,6 +5,9 @@ Each yields the size of a batch once it is done with it.
 
 import asyncio
 import json
+import sqlite3
+import tempfile
+from contextlib import aclosing, closing
 
 from tests.broker_servers import PASSWORD
 
@@ -58,7 +61,7 @@ async def mqtt(server, topic):
         client.disconnect()
 
 
-async def kafka(server, topic):
+async def kafka(server, topic, store=lambda records: None):
     from confluent_kafka import Consumer
 
     servers = server.url.removeprefix("kafka://")
@@ -69,9 +72,24 @@ async def kafka(server, topic):
             records = consumer.consume(BATCH, 0.01)
             for record in records:
                 json.loads(record.value())
+            store(records)
             yield len(records)
     finally:
         consumer.close()
+
+
+async def kafka_into_sqlite(server, topic):
+    """The least that a durable intake can cost: each batch is also inserted, as it is, and synced."""
+    with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(f"{folder}/db")) as db:
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE messages (value)")
+
+        def store(records):
+            with db:
+                db.executemany("INSERT INTO messages VALUES (?)", [(record.value(),) for record in records])
+
+        async with aclosing(kafka(server, topic, store)) as batches:
+            async for size in batches:
+                yield size
 
 
 async def sqs(server, topic):

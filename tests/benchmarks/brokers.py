@@ -86,6 +86,9 @@ async def measure(name, server, count):
         with get_context("spawn").Pool(1) as pool:
             peaks.append(pool.apply(memory_when_behind, [source]))
     print(f"| {name} | {floor:,.0f} | {ours:,.0f} | {ours / floor:.2f} | {peaks[0]:.0f}; {peaks[1]:.0f} |", flush=True)
+    if name == "kafka":
+        storing = await rate(bare_consumers.kafka_into_sqlite(server, await filled(server, count)), count)
+        print(f"| kafka, the bare client and an insert | {floor:,.0f} | {storing:,.0f} | {storing / floor:.2f} | |")
 
 
 def main():

@@ -1,6 +1,7 @@
 """Committed turns a second on NATS, beside the rate of bare JetStream publishes from the same client.
 
-Each inbox is filled first, then the workers start together, and the clock stops at the last commit.
+Each inbox is filled first, or for "routed" the event log. Then the workers start together,
+and the clock stops at the last commit.
 """
 
 import argparse
@@ -12,11 +13,11 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
-from quiesce import Kernel, Turn, admin, handler, hookimpl
+from quiesce import Kernel, Turn, admin, handler, hookimpl, lifespan, on
 from tests.benchmarks.processes import cpu_seconds
 from tests.nats_servers import Server, bare_client, cluster, config_for
+from tests.support import plugin
 
 SESSIONS = 64
 
@@ -32,6 +33,11 @@ async def keyed(turn: Turn) -> None:
     turn.emit("counted", turn.session)
 
 
+@on("work.*", session="{tokens.1}")
+async def routed(turn: Turn) -> None:
+    await keyed(turn)
+
+
 @handler(name="bound")
 async def bound(turn: Turn) -> None:
     until = time.process_time() + 0.005
@@ -40,21 +46,24 @@ async def bound(turn: Turn) -> None:
 
 
 def work(config, barrier, results):
+    start = []
     commits = []
+
+    @lifespan
+    async def start_together() -> None:
+        """A worker neither routes nor takes a session until its plugins have started."""
+        await asyncio.to_thread(barrier.wait)
+        start.extend((time.time(), time.process_time()))
 
     @hookimpl
     def after_edge() -> None:
         commits.append((time.time(), time.process_time()))
 
     async def serve():
-        async with Kernel(config) as kernel:
-            await asyncio.to_thread(barrier.wait)
-            began, cpu = time.time(), time.process_time()
-            await kernel.load(
-                SimpleNamespace(__name__="bench", free=free, keyed=keyed, bound=bound, after_edge=after_edge)
-            )
+        async with Kernel(config, plugins=[plugin(free, keyed, routed, bound, start_together, after_edge)]) as kernel:
             await kernel.idle()
-            ended, cpu_then = commits[-1] if commits else (began, cpu)
+            began, cpu = start
+            ended, cpu_then = commits[-1] if commits else start
             results.put((began, ended, len(commits), cpu_then - cpu))
 
     asyncio.run(serve())
@@ -64,7 +73,10 @@ async def fill(config, kind, turns):
     """Through an import, which is quick."""
     async with Kernel({"url": "memory://"}, role="client") as source, Kernel(config, role="client") as target:
         for number in range(turns // SESSIONS * SESSIONS):
-            await source.send(kind, session=f"s{number % SESSIONS}")
+            if kind == "routed":
+                await source.emit(f"work.s{number % SESSIONS}")
+            else:
+                await source.send(kind, session=f"s{number % SESSIONS}")
         with tempfile.TemporaryDirectory() as folder:
             await admin.export(source, f"{folder}/inboxes")
             await admin.restore(target, f"{folder}/inboxes")
@@ -105,7 +117,7 @@ def main():
     parser.add_argument("--turns", type=int, default=4096)
     parser.add_argument("--sync", choices=["always", "2m"], default="always", help="the server's sync_interval")
     parser.add_argument("--replicas", type=int, choices=[1, 3], default=1)
-    parser.add_argument("--kinds", nargs="+", default=["free", "keyed", "bound"])
+    parser.add_argument("--kinds", nargs="+", default=["free", "keyed", "routed", "bound"])
     parser.add_argument("--workers", nargs="+", type=int, default=[1, 2, 4])
     options = parser.parse_args()
     sync = "sync_interval: always" if options.sync == "always" else ""
