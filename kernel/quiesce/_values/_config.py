@@ -48,6 +48,8 @@ class Config:
     """The contents of `quiesce.toml`, from a file or given directly. Paths in it are relative to `root`."""
 
     def __init__(self, data: Mapping[str, Any] | None = None, *, path: Path | None = None) -> None:
+        if isinstance(data, str | os.PathLike):
+            raise InvalidInput(f"a config is a mapping or a Config. To read a file, pass Config.load({str(data)!r})")
         self.data: Mapping[str, Any] = dict(data or {})
         self.path = path
         self.root = path.parent if path else Path.cwd()

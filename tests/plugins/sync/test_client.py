@@ -79,6 +79,11 @@ def test_it_has_each_of_a_kernels_methods_and_leaves_no_thread():
     assert set(threading.enumerate()) <= before
 
 
+def test_a_path_in_place_of_a_config_is_told_how_to_load_it():
+    with pytest.raises(InvalidInput, match=r"pass Config.load\('quiesce.toml'\)"):
+        Client("quiesce.toml")
+
+
 def test_one_that_is_dropped_stops_its_thread():
     before = set(threading.enumerate())
     Client({"url": "memory://"}).get("k")
