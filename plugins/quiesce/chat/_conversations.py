@@ -10,18 +10,20 @@ import anyio
 from msgspec.structs import replace
 
 from quiesce import InvalidInput, Kernel, admin
+from quiesce.contracts.client_tools import CLIENT_TOOLS, ClientCall
 from quiesce.contracts.control import Question
 from quiesce.contracts.keys import segment
 from quiesce.contracts.messages import Image, Message
 from quiesce.contracts.names import agent_handler, agent_of
 from quiesce.lowlevel import check_context, check_name, copy_json, copy_json_object, dump_json
+from quiesce.shared.client_calls import ClientCalls, read_client_tools
 from quiesce.shared.prompts import Revision, is_revision, read_prompt, with_files_as_text
 
 from ._desk import Desk
 from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges
 from ._following import Following
 from ._index import Conversation, Index, NotFound, Page
-from ._messages import AgentMessage, UserMessage, with_questions
+from ._messages import AgentMessage, UserMessage, with_client_calls, with_questions
 
 _LONGEST_NAME = 200  # of an id or a title
 _LARGEST_METADATA = 16 << 10
@@ -169,10 +171,17 @@ class Conversations:
     # Reading
 
     async def messages(
-        self, id: str, *, limit: int | None = None, before: str | None = None, live: bool = True
+        self,
+        id: str,
+        *,
+        limit: int | None = None,
+        before: str | None = None,
+        since: str | None = None,
+        live: bool = True,
     ) -> list[UserMessage | AgentMessage]:
         """Oldest first, with the turn in progress and those that are queued: all, or the last `limit` `before` an id.
 
+        With `since`, they begin with that message, if the conversation has it.
         Unless `live`, a running turn's worker is not asked, and its answer is as it stood at its last wait.
         """
         if limit is not None and limit < 1:
@@ -186,6 +195,10 @@ class Conversations:
                         found.append(message)
                     elif message.id == before:
                         before = None
+                ids = [entry.message.id for entry in exchange.entries]
+                if since and since in ids:
+                    del found[next((at + 1 for at, each in enumerate(found) if each.id == since), 0) :]
+                    break
                 if limit and len(found) >= limit:
                     break
         if before is not None:
@@ -193,10 +206,13 @@ class Conversations:
         answers = [message for message in found if isinstance(message, AgentMessage)]
         may_have_asked = any(not each.ended or any(step.tools for step in each.steps) for each in answers)
         asked = await self._desk.asked(conversation.session, self._scope) if may_have_asked else []
+        may_call_client = any(not each.ended and each.steps for each in answers)
+        in_client = await self._client_calls(conversation).list_open() if may_call_client else []
         for at, message in enumerate(found := found[:limit]):
             if isinstance(message, AgentMessage):
                 running = live and message.status == "running"
-                found[at] = await self._glimpse(id, message) if running else with_questions(message, asked)
+                stored = with_client_calls(with_questions(message, asked), in_client)
+                found[at] = await self._glimpse(id, message) if running else stored
         return found[::-1]
 
     async def in_progress(self, id: str) -> str | None:
@@ -207,7 +223,7 @@ class Conversations:
     @asynccontextmanager
     async def follow(self, id: str, answer: str) -> AsyncIterator[AsyncIterator[AgentMessage]]:
         """An answer as it grows, from any process and at any time. Each value replaces the one before, which it nearly
-        always extends. The last is what was committed, unless a person must first answer a question."""
+        always extends. The last is what was committed, unless a person or the client must first answer."""
         conversation = await self.get(id)
         async with self._kernel.follow(conversation.session, answer, through_waits=True) as stream:
             yield await Following(self._kernel, self._scope, conversation, stream).load()
@@ -231,6 +247,14 @@ class Conversations:
         """`answer` is the reply to a question, or the reason for a denial."""
         await self.question(question)
         await self._desk.answer(question, approved, by=by, answer=answer)
+
+    async def give_result(self, id: str, call: ClientCall, result: Any, *, is_error: bool = False) -> bool:
+        """Answer one of a message's `client_calls`, with text or JSON. False if it has had a result already."""
+        text = result if isinstance(result, str) else dump_json(copy_json(result, "the result")).decode()
+        return await self._client_calls(await self.get(id)).give_result(call, text, is_error=is_error)
+
+    def _client_calls(self, conversation: Conversation) -> ClientCalls:
+        return ClientCalls(self._kernel, self._scope, conversation.session)
 
     async def _is_ours(self, question: Question) -> bool:
         """One that a trigger's session asks, or one about a call's unknown outcome, is for an operator."""
@@ -323,7 +347,7 @@ class Conversations:
 
 def _checked(data: Any, context: Context) -> list[Message]:
     """What the turn would refuse is refused here, before anything is stored."""
-    check_context(context or {})
+    read_client_tools(check_context(context or {}).get(CLIENT_TOOLS, []))
     messages = read_prompt(data)
     for message in messages:
         with_files_as_text(message)

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from quiesce import Kernel, Output, Started, Stream, TurnRecord, Update
 from quiesce.admin import UnfinishedTurn, unfinished_turns
 from quiesce.contracts import outputs
+from quiesce.contracts.client_tools import ClientCall
 from quiesce.contracts.names import agent_of
+from quiesce.shared.client_calls import ClientCalls
 
 from ._desk import Desk
 from ._exchanges import answer_of, exchange_of, find_turn
 from ._index import Conversation, NotFound
-from ._messages import AgentMessage, Asked, Draft, growth, with_questions
+from ._messages import AgentMessage, Asked, Draft, growth, with_client_calls, with_questions
 
 # How long the turn may be quiet before the ledger is asked whether it waits for a person. It doubles.
 _IN_A_CALL = 0.025
@@ -31,6 +33,7 @@ class Following:
         self._stream = stream
         self._updates = deque[Update]()
         self._asked: Asked = []
+        self._client_calls: list[ClientCall] = []
         self._agent = conversation.agent
         self._draft = Draft(self._agent)
         self._catching_up = True
@@ -45,7 +48,7 @@ class Following:
             raise NotFound(f'there is no answer "{self._stream.turn:.80}" in this conversation')
         self._agent = agent_of(turn.handler) or self._agent
         message = self._message = await self._stored(turn)
-        self._last = message.ended or (message.status == "waiting" and bool(message.questions))
+        self._last = message.ended or message.needs_input
         self._patience = _IN_A_CALL if message.steps or message.status == "queued" else _IN_A_REPLY
         return self
 
@@ -78,6 +81,7 @@ class Following:
         self._patience = _IN_A_REPLY if output.kind in (outputs.TEXT, outputs.THINKING) else _IN_A_CALL
         message = AgentMessage(output.turn, "running", draft.agent, draft.steps)
         message = with_questions(message, self._asked) if self._asked else message
+        message = with_client_calls(message, self._client_calls)
         self._catching_up = self._catching_up and _is_behind(message, self._message)
         if not self._catching_up:
             self._message = message
@@ -100,10 +104,10 @@ class Following:
         if not await self._stream.waiting_for():
             return
         await self._read_questions()
-        if all(verdict for _, verdict in self._asked):
+        if all(verdict for _, verdict in self._asked) and not self._client_calls:
             return
         for turn in (await unfinished_turns(self._kernel, self._conversation.session))[:1]:
-            if turn.state == "waiting" and (ahead := await self._stored(turn)).questions:
+            if turn.state == "waiting" and (ahead := await self._stored(turn)).needs_input:
                 self._message = ahead if ahead.id == self._stream.turn else self._message
                 self._last = True
 
@@ -111,11 +115,14 @@ class Following:
         exchange = exchange_of(self._conversation, turn)
         message = answer_of(turn, agent_of(turn.handler) or self._agent, exchange.prompt if exchange else [])
         if message.status == "waiting" or any(step.tools for step in message.steps):
-            await self._read_questions()
-        return with_questions(message, self._asked)
+            await self._read_questions(has_ended=message.ended)
+        return with_client_calls(with_questions(message, self._asked), self._client_calls)
 
-    async def _read_questions(self) -> None:
-        self._asked = await Desk(self._kernel).asked(self._conversation.session, self._scope)
+    async def _read_questions(self, *, has_ended: bool = False) -> None:
+        session = self._conversation.session
+        self._asked = await Desk(self._kernel).asked(session, self._scope)
+        if not has_ended:
+            self._client_calls = await ClientCalls(self._kernel, self._scope, session).list_open()
 
 
 def _is_behind(message: AgentMessage, shown: AgentMessage) -> bool:

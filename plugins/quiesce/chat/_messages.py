@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from quiesce import InvalidInput, LogEntry, convert
 from quiesce.contracts import outputs
+from quiesce.contracts.client_tools import ClientCall
 from quiesce.contracts.control import Question, Verdict
 from quiesce.contracts.messages import UNFINISHED, Aside, Image, Message, Text, Thinking, ToolCall, ToolResult
 from quiesce.contracts.model import Stop
@@ -26,12 +27,16 @@ class UserMessage(msgspec.Struct, frozen=True, tag_field="role", tag="user"):
 
 
 class ToolUse(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A call, and the `question` that it waits on or last waited on. That may be about a call further down."""
+    """A call, and the `question` that it waits on or last waited on. That may be about a call further down.
+
+    It has `in_client` while it waits for the result of a tool that runs in the client.
+    """
 
     call: ToolCall
     result: ToolResult | None = None
     question: Question | None = None
     verdict: Verdict | None = None
+    in_client: ClientCall | None = None
 
     @property
     def open_question(self) -> Question | None:
@@ -72,6 +77,16 @@ class AgentMessage(msgspec.Struct, frozen=True, tag_field="role", tag="assistant
     def questions(self) -> list[Question]:
         """Those that a person must answer before it goes on."""
         return [use.open_question for step in self.steps for use in step.tools if use.open_question]
+
+    @property
+    def client_calls(self) -> list[ClientCall]:
+        """Those that the client must give a result before it goes on."""
+        return [use.in_client for step in self.steps for use in step.tools if use.in_client]
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether it is parked until a person or the client answers."""
+        return self.status == "waiting" and bool(self.questions or self.client_calls)
 
 
 class Draft:
@@ -187,6 +202,19 @@ def with_questions(message: AgentMessage, asked: Asked) -> AgentMessage:
     # From the end, since some servers give the calls of every reply the same ids.
     steps = [replace(step, tools=tuple(map(marked, step.tools))) for step in reversed(message.steps)][::-1]
     return replace(message, steps=(*steps, *([Step(message.agent, tools=tuple(loose))] if loose else ())))
+
+
+def with_client_calls(message: AgentMessage, open_calls: list[ClientCall]) -> AgentMessage:
+    own = [each for each in open_calls if each.turn == message.id]
+    if message.ended or not own:
+        return message
+
+    def marked(use: ToolUse) -> ToolUse:
+        waiting = next((each for each in own if each.call == use.call), None)
+        return use if use.result else replace(use, in_client=waiting)
+
+    steps = tuple(replace(step, tools=tuple(map(marked, step.tools))) for step in message.steps)
+    return replace(message, steps=steps)
 
 
 class Change(NamedTuple):

@@ -32,6 +32,8 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     `handoffs` are the agents that it may pass the conversation to, which it knows by their `description`.
     An empty answer fails the turn, unless the agent `may_stay_silent`.
     With `prefetch`, the reads that usually follow a result are made at once, and given to the model with it.
+    `client_tools` are the names or patterns of the tools that a chat's client may add; None means any. A call to one
+    waits `client_timeout` seconds for its result.
     """
 
     name: str = ""
@@ -47,6 +49,8 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     description: str = ""
     may_stay_silent: bool = False
     prefetch: bool = False
+    client_tools: list[str] | None = None
+    client_timeout: Annotated[float, msgspec.Meta(gt=0)] = 3600.0
 
 
 class Briefing(msgspec.Struct, frozen=True, omit_defaults=True):

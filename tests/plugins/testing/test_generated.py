@@ -11,6 +11,7 @@ from quiesce._storage import _outbox, _session
 from quiesce._triggers import _intake
 from quiesce.admin import _backup, _erasure, _expiry, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
+from quiesce.shared.client_calls import ClientCalls
 from quiesce.testing import _generated
 from quiesce.testing._generated import PARTS, generated_applications
 from quiesce.testing._plans import Plan, draw_plan
@@ -150,7 +151,17 @@ def know_no_effect(real, self, index):
     return False
 
 
+async def let_the_last_result_win(real, self, waiting, content, *, is_error):
+    await self._kernel.put(self._open_key(waiting), waiting)
+    return await real(self, waiting, content, is_error=is_error)
+
+
 PLANTED = {
+    "a second tab's result counts": (
+        "client results",
+        "ClientTools",
+        [(ClientCalls, "give_result", let_the_last_result_win)],
+    ),
     "a fork forgets effects": ("forks repeat nothing", "Forks", [(_effects_made.Made, "is_effect", know_no_effect)]),
     "a read ahead writes": ("reads only", "Prefetching", [(Turn, "only_read", let_it_act)]),
     "a scope's key is learnt": ("shapes only", "Prefetching", [(_prefetcher, "_is_declared", take_it_for_declared)]),
@@ -197,7 +208,7 @@ PLANTED = {
 # To save time, the plans keep only the steps that the planted bugs need.
 STEPS = {"submit", "pause", "rest", "cancel", "delete", "erase", "move", "deploy", "send_an_errand", "grow_old"}
 STEPS |= {"take_stock", "send_to_the_broker", "upset_the_broker", "post", "end_a_transaction"}
-STEPS |= {"settle_a_bill", "fork_at_a_step"}
+STEPS |= {"settle_a_bill", "fork_at_a_step", "open_a_page", "answer_from_two_tabs"}
 
 
 @pytest.mark.parametrize("name", PLANTED)

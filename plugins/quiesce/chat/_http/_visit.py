@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from quiesce import InvalidInput, Kernel
+from quiesce.contracts.client_tools import CLIENT_TOOLS, ClientCall
 from quiesce.contracts.control import Question
+from quiesce.shared.client_calls import read_client_tools
 from quiesce.shared.responses import json_body
 
 from .._conversations import Conversations
@@ -43,6 +46,16 @@ class Visit:
             raise HTTPException(415, "a page must send this request as application/json")
         body: T = await json_body(self.request, kind)
         return body
+
+    def context(self, tools: Any) -> dict[str, Any]:
+        """What goes with a message: the caller's context, and the tools that its client has declared."""
+        declared = {CLIENT_TOOLS: msgspec.to_builtins(read_client_tools(tools))} if tools else {}
+        return {**declared, **self.caller.context}
+
+    async def pass_over(self, chat: str, call: ClientCall) -> None:
+        """The client has seen this call, and sends a new message in place of its result."""
+        said = "the user went on, and the client gave no result"
+        await self.conversations.give_result(chat, call, said, is_error=True)
 
     async def open_question(self, id: str) -> Question:
         return await self.conversations.question(id)

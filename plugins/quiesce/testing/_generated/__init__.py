@@ -19,6 +19,7 @@ from .._story import LEASE
 from .._trouble import Crashes, Time
 from ._brokers import Brokers
 from ._children import Families
+from ._client_tools import ClientTools
 from ._conversations import Talk
 from ._deploys import CheckedDeploys
 from ._erasure import Erasure
@@ -37,7 +38,7 @@ from ._waits import Approvals, Timers
 
 PARTS: list[type[Part]] = [
     Approvals, Batches, Budgets, CheckedDeploys, Erasure, Families, Limits, Moves, Retention, Rows, Rules, Stopping,
-    Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches, Forks,
+    Talk, Timers, Brokers, AppTransactions, Prefetching, ModelBatches, Forks, ClientTools,
 ]  # fmt: skip
 # These work on each other's data, and by chance alone would seldom meet.
 _PARTNERS: dict[type[Part], list[type[Part]]] = {Retention: [Talk, Families], Talk: [Retention, Families, Stopping]}

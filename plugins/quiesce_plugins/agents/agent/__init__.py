@@ -6,6 +6,7 @@ import msgspec
 
 from quiesce import Config, Handler, Kernel, Plugin, PluginError, lifespan, settings
 from quiesce.contracts.agent import Agent, Hosted, Interjector
+from quiesce.contracts.client_tools import SUGGEST
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.prefetch import Prefetcher
@@ -22,6 +23,7 @@ from ._output import warn_of_unusable_outputs
 from ._past_effects import before_call
 from ._services import Services
 from ._single_turn import single_turn
+from ._suggesting import suggest
 
 __all__ = ["before_call", "single_turn"]
 
@@ -53,8 +55,9 @@ async def mount_agents(
     agents = declared if declared or hosted else [Agent(name="default")]
     by_name = {agent.name: agent for agent in agents}
     services = Services(
-        catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, prefetcher, by_name
+        catalogue, schemas, lenience, pager, Histories(), interjectors, curator, compactor, prefetcher, by_name, kernel
     )
+    plugin.mount(Handler(SUGGEST, partial(suggest, services)))
     if compactor:
         models = {agent_handler(agent.name): agent.model for agent in agents}
         plugin.mount(Handler(COMPACT, partial(compact_session, compactor, services.histories, models)))

@@ -3,6 +3,8 @@
 import logging
 from itertools import count
 
+from msgspec.structs import replace
+
 from quiesce import Event, Permanent, Turn
 from quiesce.contracts import outputs
 from quiesce.contracts.agent import Agent, Answer
@@ -71,6 +73,7 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 turn.output(outputs.RETRACT, "the reply is empty")
             continue
         was_empty = False
+        reply = _with_distinct_ids(reply)
         calls = reply.message.calls
         if reply.stop == "tool_calls" and calls:
             say(reply.message)
@@ -106,6 +109,18 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
 
 def _is_empty(reply: Reply) -> bool:
     return reply.stop == "end" and not reply.message.calls and not spoken(reply.message.text)
+
+
+def _with_distinct_ids(reply: Reply) -> Reply:
+    """Results and questions find their call by its id."""
+    calls = reply.message.calls
+    if len({call.id for call in calls}) == len(calls):
+        return reply
+    blocks = [
+        replace(block, id=f"{block.id}_{at}") if isinstance(block, ToolCall) else block
+        for at, block in enumerate(reply.message.content)
+    ]
+    return replace(reply, message=replace(reply.message, content=blocks))
 
 
 def _answer(asked: Agent, speaker: Speaker, reply: Reply, left_out: list[str]) -> Answer:

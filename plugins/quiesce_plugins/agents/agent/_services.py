@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from quiesce import Kernel
 from quiesce.contracts.agent import Agent, Interjector
 from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.prefetch import Prefetcher
@@ -22,3 +23,4 @@ class Services(NamedTuple):
     compactor: Compactor | None
     prefetcher: Prefetcher | None
     agents: Mapping[str, Agent]
+    kernel: Kernel

@@ -14,6 +14,7 @@ from quiesce.contracts.usage import SPENDER
 from quiesce.shared.spenders import last_spender
 
 from ._briefing import briefing_for, is_briefed
+from ._client_tools import ClientTools
 from ._output import Output
 from ._past_effects import PastEffects
 from ._services import Services
@@ -84,12 +85,13 @@ class Speakers:
         listed = shown if pinned.tools == now.tools else (await self._offers(turn, pinned))[1]
         others = [services.agents[name] for name in agent.handoffs if name in services.agents]
         model = turn.context[MODEL]
+        in_client = ClientTools(services.kernel, turn, agent, [*offers, *shown, *listed])
         return Speaker(
             agent,
             turn,
             model,
             "\n\n".join(filter(None, [agent.instructions, pinned.instructions])),
-            Toolbox(turn, offers, shown, listed, others, services, self._past, agent.max_repeats),
+            Toolbox(turn, offers, shown, listed, in_client, others, services, self._past, agent.max_repeats),
             Output(agent.output, services.schemas, services.lenience),
             UnparsedCalls(turn, model),
             None if pinned is now else self._news(agent, pinned.instructions, now.instructions),

@@ -17,6 +17,7 @@ from quiesce.contracts.names import HAND_OFF, READ_RESULT
 from quiesce.contracts.tools import Offer
 from quiesce.shared.calling import beside, call_for_model
 
+from ._client_tools import ClientTools
 from ._past_effects import PastEffects
 from ._services import Services
 
@@ -33,6 +34,7 @@ class Toolbox:
         offers: Mapping[str, Offer],
         shown: Mapping[str, Offer],
         listed: Mapping[str, Offer],
+        in_client: ClientTools,
         successors: list[Agent],
         services: Services,
         past: PastEffects | None,
@@ -41,9 +43,11 @@ class Toolbox:
         self._turn = turn
         self.offers = offers if shown is offers else {**offers, **shown}
         self._listed = listed
+        self._in_client = in_client
         self._successors = {_transfer(agent).name: agent for agent in successors}
         self._successor: Agent | None = None
         self.specs = [*(offer.spec for offer in listed.values()), *map(_transfer, successors)]
+        self.specs += in_client.specs.values()  # last, so that the server's stay a prefix that can be cached
         self._pager = services.pager if READ_RESULT in self.offers else None  # a handle is of no use without it
         self._lenience = services.lenience
         self._past = past
@@ -111,7 +115,8 @@ class Toolbox:
     async def _result(self, call: ToolCall, repeats: int) -> ToolResult:
         if call.name not in self.offers and call.name in self._listed:
             return ToolResult(call.id, f'"{call.name}" is no longer available to this user', is_error=True)
-        if call.name not in self.offers:
+        is_in_client = call.name in self._in_client.specs
+        if call.name not in self.offers and not is_in_client:
             hint = suggest(call.name.rpartition(".")[2], self.offers)  # some models write "functions.NAME"
             return ToolResult(call.id, f'there is no tool "{call.name}"' + (hint and f".{hint}"), is_error=True)
         if call.error:
@@ -121,6 +126,8 @@ class Toolbox:
                 f"not run: this same call has given the same result {self._max_repeats} times. Try something else."
             )
             return ToolResult(call.id, refusal, is_error=True)
+        if is_in_client:
+            return await self._in_client.run(call, self._pager)
         turn = self._turn
         if self._past:
             recorded = self._past.take(call, self.offers)
