@@ -23,6 +23,8 @@ def test_the_wheel_alone_runs_a_new_project(tmp_path):
     assert str(tmp_path) in run(sys.executable, "-S", "-c", "import quiesce; print(quiesce.__file__)", **path)
     run(sys.executable, "-S", "-m", "quiesce", "init", **path)
     assert run(sys.executable, "-S", "-m", "quiesce", "run", "Remember this", **path) == "Noted: this\n"
+    run(sys.executable, "-S", "-m", "quiesce", "new", "chat-hook", "src", **path)
+    assert "export function useStoredChat" in (tmp_path / "src/use-stored-chat.ts").read_text()
 
 
 def test_heavy_libraries_are_not_imported_before_their_first_use(tmp_path):

@@ -115,6 +115,42 @@ async def ai_sdk(project, size):
                 assert f"Note-{number}" in response.text
 
 
+PAINTER = """
+[models.painter]
+backend = "scripted"
+steps = [{ when = "Paint", calls = [{ name = "paint" }] }]
+
+[agents.painter]
+model = "painter"
+tools = []
+"""
+
+
+@case("client tools", "HTTP", usual=20, each={"request": 4, "turn": 2, "commit": 4, "read": 30})
+async def client_tools(project, size):
+    """{} messages in one conversation, each with a call to the client, as `useStoredChat` sends and syncs them"""
+    project.configure(PAINTER)
+    async with project.kernel() as kernel:
+        app = asgi_app(kernel, lambda request: Caller("ann"), agents=["painter"])
+        async with served(app) as client:
+            after = ""
+
+            async def post_and_sync(message):
+                body = {"id": "c", "message": message, "tools": {"paint": {}}, "stream": False}
+                id = (await client.post("/ai-sdk/painter", json=body)).json()["answer"]
+                lines = (await client.get(f"/ai-sdk/painter/c/sync?after={after}")).text.splitlines()
+                events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+                return id, events[-2]["messages"][-1]["parts"][-1]
+
+            with project.timed():
+                for number in range(size):
+                    asking = {"id": f"m{number}", "role": "user", "parts": [{"type": "text", "text": "Paint"}]}
+                    answer, call = await post_and_sync(asking)
+                    result = call | {"state": "output-available", "output": f"Coat-{number}"}
+                    after, last = await post_and_sync({"id": answer, "role": "assistant", "parts": [result]})
+                    assert f"Coat-{number}" in last["text"]
+
+
 @case("conversations", "HTTP", usual=20, once={"request": 20, "read": 200})
 async def last_page(project, size):
     """20 reads of the last 10 messages of {} turns"""

@@ -1,4 +1,4 @@
-"""The npm packages `ai` and `@ag-ui/client`, in one Node process that a test gives orders to."""
+"""The npm packages `ai`, `@ag-ui/client` and `@copilotkit/core`, in one Node process that a test gives orders to."""
 
 import itertools
 import json
@@ -48,10 +48,11 @@ class Client:
     def __getattr__(self, method):
         return lambda *words: self.begin(method, *words).result(60)
 
-    def agrees(self, errors=()):
+    def agrees(self, errors=(), asked=0):
         """Asserts that it holds exactly the stored messages, and returns all that they say."""
         state, stored = self.state(), self.stored()
         assert _comparable(state["messages"]) == _comparable(stored)
+        assert len(state["asked"]) == asked
         assert len(state["errors"]) == len(errors) and not state["warnings"], state
         assert all(expected in found for expected, found in zip(errors, state["errors"], strict=True)), state
         return json.dumps(stored)

@@ -20,11 +20,14 @@ class Shop:
     def __init__(self, **config):
         self.store, self.refunds, self.requests = new_store(), [], []
         self.story = WORDS
+        self.override = None  # a function that replies in its place
         model = {"backend": "scripted", "function": self.reply, "pace": 1}
         self.config = {"models": {"default": model}, "permissions": {"ask": ["refund"]}} | config
 
     def reply(self, request):
         self.requests.append(request)
+        if self.override:
+            return self.override(request)
         last = request.messages[-1]
         if results := [block.content for block in last.content if isinstance(block, ToolResult)]:
             return f"Done: {' and '.join(map(str, results))}"
@@ -33,6 +36,10 @@ class Shop:
                 return [Text("Let me refund that."), *(ToolCall("", "refund", {"order": order}) for order in orders)]
             case ["call", name, *words]:
                 return [ToolCall("", name, {words[0]: " ".join(words[1:])} if words else {})]
+            case ["both"]:
+                return [ToolCall("", "locate"), ToolCall("", "refund", {"order": "7"})]
+            case ["Suggest", "what", *_]:
+                return [ToolCall("", "copilotkitSuggest", {"suggestions": [{"title": "More", "message": "Go on"}]})]
             case ["think"]:
                 return Reply(Message("assistant", [Thinking("Hmm."), ToolCall("t", "absent")]), "tool_calls")
             case ["story"]:

@@ -1,6 +1,7 @@
 """The real clients against `[http]`, on a worker in this process. The model is scripted."""
 
 import base64
+import json
 import os
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -43,7 +44,8 @@ class Streaming:
         said = said.message.content if isinstance(said, Reply) else [Text(said)] if isinstance(said, str) else said
         blocks = [Thinking("Let me see.")] if prompt == "ponder" else []
         for at, block in enumerate(said):
-            blocks.append(replace(block, id=f"c{len(request.messages)}_{at}") if isinstance(block, ToolCall) else block)
+            needs_id = isinstance(block, ToolCall) and not block.id
+            blocks.append(replace(block, id=f"c{len(request.messages)}_{at}") if needs_id else block)
         for block in blocks:
             for letter in getattr(block, "text", ""):
                 listener.output("text" if isinstance(block, Text) else "thinking", letter)
@@ -137,11 +139,63 @@ def test_an_edit_and_a_regeneration_leave_the_client_and_the_model_with_the_same
     assert "three" not in client.agrees() and served.heard() == ["one", "one!", "deux"]
 
 
-def test_a_failure_is_an_error_once(client):
+def test_a_failure_is_an_error_once_but_no_run_of_ag_ui_s_calls_it_a_success(client):
     client.send("fail")
     client.agrees(["the model is broken"])
-    client.resume()
+    for again in (client.resume, client.reload):
+        again()
+        client.agrees(["the model is broken"] if client.kind == "ag-ui" else [])
+
+
+def test_a_client_s_tool_is_answered_also_after_a_reload_or_is_passed_over(client):
+    client.declare("locate")
+    client.send("call locate")
+    client.agrees(asked=1)
+    client.give("Oslo")
+    assert "Done: Oslo" in client.agrees()
+    client.send("call locate")
+    client.reload()
+    client.give("Rome")
+    assert "Done: Rome" in client.agrees()
+    client.send("call locate")
+    client.send("never mind")
+    assert all(words in str(client.stored()) for words in ("Done: the user went on", "never mind!"))
+
+
+def test_calls_that_share_an_id_stay_apart_each_with_its_own_result(client, served, monkeypatch):
+    def reply(request):
+        orders = {1: ["1", "2"], 3: ["3"]}.get(len(request.messages))
+        return [ToolCall("same", "refund", {"order": order}) for order in orders] if orders else "Done"
+
+    monkeypatch.setattr(served, "override", reply)
+    client.send("go")
+    client.answer(True, None)
+    client.answer(True, None)
     client.agrees()
+    stored = client.stored()
+    if client.kind == "ai-sdk":
+        calls = {part["toolCallId"]: (part["input"], part["output"]) for part in stored[1]["parts"] if "input" in part}
+    else:
+        results = {each["toolCallId"]: json.loads(each["content"]) for each in stored if each["role"] == "tool"}
+        made = [call for each in stored for call in each.get("toolCalls", ())]
+        calls = {call["id"]: (json.loads(call["function"]["arguments"]), results[call["id"]]) for call in made}
+    assert [*calls.values()] == [({"order": order}, {"refunded": order}) for order in "123"]
+
+
+def test_copilotkit_runs_its_tools_beside_an_approval_and_its_suggestions_are_no_conversation(served, node):
+    def listed():
+        page = served.http.get("/conversations?limit=200", headers={"authorization": "Bearer secret"}).json()
+        return {each["id"] for each in page["conversations"]}
+
+    before = listed()
+    client = node.client("copilotkit", str(served.http.base_url).rstrip("/"), "default", "secret")
+    client.send("call locate")
+    assert client.suggestions() == ["Go on"] and "Done: Oslo" in client.agrees()
+    assert [tool.name for tool in served.requests[-1].tools] == ["copilotkitSuggest"]
+    client.send("both")
+    client.answer(True, None)
+    assert client.suggestions() == ["Go on"] and "Done: Oslo and" in client.agrees()
+    assert "Suggest" not in client.agrees() and listed() == before | {client.chat}
 
 
 def test_a_failover_takes_the_first_model_s_words_back(client, served, node):

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from quiesce.chat import AgentMessage, UserMessage
+from quiesce.chat import AgentMessage, ToolUse, UserMessage
 from quiesce.chat.protocols import Change, Event
 from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 
@@ -23,11 +23,35 @@ def ag_ui_messages(message: UserMessage | AgentMessage) -> list[Json]:
         found += [{"id": f"{id}-joined{n}", "role": "user", "content": text} for n, text in enumerate(step.joined)]
         if step.thinking:
             found.append({"id": f"{id}-reasoning", "role": "reasoning", "content": step.thinking})
+        calls = [_call(call_id(message, at, n), use.call) for n, use in enumerate(step.tools)]
         said: Json = {"name": step.agent, "content": step.text} if step.text else {}
-        said |= {"toolCalls": [_call(use.call) for use in step.tools]} if step.tools else {}
+        said |= {"toolCalls": calls} if calls else {}
         found += [{"id": id, "role": "assistant", **said}] if said else []
-        found += [_result(f"{id}-result{n}", use.result) for n, use in enumerate(step.tools) if use.result]
+        for n, use in enumerate(step.tools):
+            if use.result:
+                found.append(_result(f"{id}-result{n}", call_id(message, at, n), use.result))
     return found
+
+
+def call_id(message: AgentMessage, step: int, place: int) -> str:
+    """A client finds a call by its id alone, in the whole thread, and some models give every call the same."""
+    return f"{message.id}-step{step}-call{place}"
+
+
+def uses_by_id(message: AgentMessage) -> dict[str, ToolUse]:
+    return {call_id(message, at, n): use for at, step in enumerate(message.steps) for n, use in enumerate(step.tools)}
+
+
+def call_events(id: str, parent: str, call: ToolCall) -> list[Event]:
+    return [
+        {"type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": call.name, "parentMessageId": parent},
+        {"type": "TOOL_CALL_ARGS", "toolCallId": id, "delta": msgspec.json.encode(call.arguments).decode()},
+        {"type": "TOOL_CALL_END", "toolCallId": id},
+    ]
+
+
+def run_error(text: str) -> Event:
+    return {"type": "RUN_ERROR", "message": text}
 
 
 def _content(blocks: list[Text | Image]) -> str | list[Json]:
@@ -42,15 +66,15 @@ def _part(block: Text | Image) -> Json:
     return {"type": "document" if block.is_document else "image", "source": source, **named}
 
 
-def _call(call: ToolCall) -> Json:
+def _call(id: str, call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": msgspec.json.encode(call.arguments).decode()}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": id, "type": "function", "function": function}
 
 
-def _result(id: str, result: ToolResult) -> Json:
+def _result(id: str, call: str, result: ToolResult) -> Json:
     content = _content(result.parts)
     failure = {"error": content} if result.is_error and isinstance(content, str) else {}
-    return {"id": id, "role": "tool", "toolCallId": result.call_id, "content": content, **failure}
+    return {"id": id, "role": "tool", "toolCallId": call, "content": content, **failure}
 
 
 class Thread:
@@ -94,12 +118,10 @@ class Thread:
             events += [{"type": "TEXT_MESSAGE_CONTENT", "messageId": id, "delta": change.value}, *self.close()]
         elif change.kind == "call":
             self._roles[id] = "assistant"
-            call = {"toolCallId": use.call.id}
-            events.append({"type": "TOOL_CALL_START", **call, "toolCallName": use.call.name, "parentMessageId": id})
-            events.append({"type": "TOOL_CALL_ARGS", **call, "delta": _call(use.call)["function"]["arguments"]})
-            events.append({"type": "TOOL_CALL_END", **call})
+            events += call_events(call_id(message, change.step, change.place), id, use.call)
         elif change.kind == "result":
-            result = _result(id := f"{id}-result{change.place}", use.result)
+            id = f"{id}-result{change.place}"
+            result = _result(id, call_id(message, change.step, change.place), use.result)
             self._roles[id] = "tool"
             self._exact &= "error" not in result  # which only a snapshot can carry
             shown = {key: result[key] for key in ("toolCallId", "content", "role")}

@@ -14,7 +14,8 @@ from quiesce.contracts.agent import Answer
 from quiesce.contracts.control import Question
 from quiesce.contracts.messages import Image, Text
 
-from ._messages import Json, Thread, ag_ui_messages
+from ._messages import Json, Thread, ag_ui_messages, run_error, uses_by_id
+from ._suggestions import is_for_suggestions, suggestions
 
 _APPROVAL = {
     "type": "object",
@@ -35,6 +36,7 @@ class Body(msgspec.Struct, rename="camel"):
     run_id: str
     messages: list[Json]
     resume: list[_Resume] | None = None
+    tools: list[Any] | None = None
     forwarded_props: Any = None
 
 
@@ -64,24 +66,46 @@ class _Said(msgspec.Struct):
 async def post(visit: Visit, agent: str) -> Response:
     """With nothing new in it, a run is a reconnect."""
     body = await visit.body(Body)
+    if is_for_suggestions(body.forwarded_props):
+        ids = {"threadId": body.thread_id, "runId": body.run_id}
+        return suggestions(visit, agent, ids, body.messages, body.tools or [])
+    context = visit.context(body.tools)
     id = body.thread_id
     conversations = visit.conversations
     said = _said(body.messages[-1]) if body.messages and body.messages[-1].get("role") == "user" else None
     messages = await conversations.messages(id, live=False) if await visit.index.get(id) else []
     await visit.decide(await _decisions(visit, body))
-    if said and (answer := await _ask(visit, agent, body, said, messages)):
+    await _give_results(visit, body, said, messages)
+    if said and (answer := await _ask(visit, {"agent": agent, "context": context}, body, said, messages)):
         # However far the turn has got by now, the client is to see it stream.
         messages = [
             AgentMessage(answer, "queued", agent) if each.id == answer else each
             for each in await conversations.messages(id, live=False)
         ]
-    return EventStream(_Run(visit, body, messages).tell, _error)
+    return EventStream(_Run(visit, body, messages).tell, run_error)
+
+
+async def _give_results(
+    visit: Visit, body: Body, said: UserMessage | None, messages: list[UserMessage | AgentMessage]
+) -> None:
+    """Only a call that waits for the client takes a result from it."""
+    waiting = [each for each in messages if isinstance(each, AgentMessage) and each.client_calls]
+    for answer in waiting:
+        results = {str(each.get("toolCallId")): each for each in body.messages if each.get("role") == "tool"}
+        held = {str(each.get("id")) for each in body.messages}
+        goes_on = said is not None and all(each.id != said.id for each in messages)
+        for id, use in uses_by_id(answer).items():
+            if use.in_client and id in results:
+                error = results[id].get("error")
+                value = error or results[id].get("content", "")
+                await visit.conversations.give_result(body.thread_id, use.in_client, value, is_error=bool(error))
+            elif use.in_client and goes_on and id.rpartition("-call")[0] in held:
+                await visit.pass_over(body.thread_id, use.in_client)
 
 
 async def _ask(
-    visit: Visit, agent: str, body: Body, said: UserMessage, messages: list[UserMessage | AgentMessage]
+    visit: Visit, options: dict[str, Any], body: Body, said: UserMessage, messages: list[UserMessage | AgentMessage]
 ) -> str | None:
-    options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
     stored = next((each for each in messages if each.id == said.id), None)
     if not isinstance(stored, UserMessage):
         if any(said.id == shown["id"] for each in messages for shown in ag_ui_messages(each)):  # it joined a turn
@@ -89,9 +113,18 @@ async def _ask(
         return await visit.conversations.send(body.thread_id, said.content, message_id=said.id, **options)
     if stored.content != said.content and ag_ui_messages(stored) != body.messages[-1:]:
         return await visit.conversations.edit(body.thread_id, said.id, said.content, **options)
-    if isinstance(body.forwarded_props, dict) and body.forwarded_props.get("regenerate") is True:
+    is_asked_for = isinstance(body.forwarded_props, dict) and body.forwarded_props.get("regenerate") is True
+    if is_asked_for or _may_try_again(stored, messages):
         return await visit.conversations.regenerate(body.thread_id, said.id, **options)
     return None
+
+
+def _may_try_again(asking: UserMessage, messages: list[UserMessage | AgentMessage]) -> bool:
+    """A run after an error may be only a reconnect, so it must not repeat a call, or drop a later message."""
+    answer = messages[-1]
+    if not isinstance(answer, AgentMessage) or answer.status != "failed" or messages[-2:-1] != [asking]:
+        return False
+    return not any(step.tools for step in answer.steps)
 
 
 def _said(message: Json) -> UserMessage:
@@ -146,7 +179,7 @@ def _decision(question: Question, payload: Any) -> Decision:
 
 
 class _Run:
-    """Follows each unfinished answer in turn, until all have ended or one needs a person."""
+    """Follows each unfinished answer in turn, until all have ended or one needs a person or the client."""
 
     def __init__(self, visit: Visit, body: Body, messages: list[UserMessage | AgentMessage]) -> None:
         self._conversations = visit.conversations
@@ -156,7 +189,7 @@ class _Run:
 
     async def tell(self, emit: Emit) -> None:
         await emit([{"type": "RUN_STARTED", **self._ids}, *self._agree()])
-        last = None
+        last = self._last_if_broken_off()
         for at, message in enumerate(self._messages):
             if isinstance(message, AgentMessage) and not message.ended:
                 last = await self._follow(emit, at, message)
@@ -164,6 +197,13 @@ class _Run:
                     break
                 await emit(self._agree())
         await emit([*self._agree(), self._ending(last)])
+
+    def _last_if_broken_off(self) -> AgentMessage | None:
+        """A run that finds nothing to follow is no success if the thread ends without its answer."""
+        for message in self._messages[-1:]:
+            if isinstance(message, AgentMessage) and message.status in ("failed", "cancelled"):
+                return message
+        return None
 
     async def _follow(self, emit: Emit, at: int, told: AgentMessage) -> AgentMessage:
         async with self._conversations.follow(self._ids["threadId"], told.id) as values:
@@ -183,14 +223,17 @@ class _Run:
 
     def _ending(self, last: AgentMessage | None) -> Event:
         if last and last.status == "failed":
-            return _error(last.error or "the turn failed")
+            return run_error(last.error or "the turn failed")
         if last and (shortfall := Answer("", stop=last.stop).shortfall):  # the protocol has no outcome for it
-            return {**_error(shortfall), "code": last.stop}
+            return {**run_error(shortfall), "code": last.stop}
         outcome: Json = {"type": "cancelled" if last and last.status == "cancelled" else "success"}
-        if last and last.questions:
-            uses = [use for step in last.steps for use in step.tools]
-            interrupts = [_interrupt(use.open_question, use.call.id) for use in uses if use.open_question]
+        uses = uses_by_id(last) if last else {}
+        interrupts = [_interrupt(use.open_question, id) for id, use in uses.items() if use.open_question]
+        in_client = [id for id, use in uses.items() if use.in_client]
+        if interrupts:
             outcome = {"type": "interrupt", "interrupts": interrupts}
+        elif in_client:
+            outcome = {"type": "success", "pendingToolCallIds": in_client}
         result = {"result": last.output} if last and last.output is not None else {}
         return {"type": "RUN_FINISHED", **self._ids, "outcome": outcome, **result}
 
@@ -208,7 +251,3 @@ def _interrupt(question: Question, call: str) -> Json:
     with suppress(OverflowError, ValueError, OSError):  # it may never expire
         interrupt["expiresAt"] = datetime.fromtimestamp(question.expires, UTC).isoformat(timespec="seconds")
     return interrupt
-
-
-def _error(text: str) -> Event:
-    return {"type": "RUN_ERROR", "message": text}

@@ -10,11 +10,12 @@ class _AiSdk:
     name = "ai-sdk"
 
     def routes(self) -> list[ChatRoute]:
-        from . import _routes
+        from . import _routes, _syncing
 
         return [
             ChatRoute("POST", "/ai-sdk/{agent}", _routes.post),
             ChatRoute("GET", "/ai-sdk/{agent}/{chat:path}/stream", _routes.resume),
+            ChatRoute("GET", "/ai-sdk/{agent}/{chat:path}/sync", _syncing.sync),
         ]
 
     def show(self, message: Any) -> list[Any]:

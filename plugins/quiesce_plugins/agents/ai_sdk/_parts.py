@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from quiesce.chat import AgentMessage, Step, ToolUse, UserMessage
 from quiesce.chat.protocols import Change, Event, url_of
@@ -18,8 +19,33 @@ def ui_message(message: UserMessage | AgentMessage) -> dict[str, Any]:
     if isinstance(message, UserMessage):
         parts = [{"type": "text", "text": b.text} if isinstance(b, Text) else _attachment(b) for b in message.content]
         return {"id": message.id, "role": "user", "parts": parts}
-    parts = [part for at, step in enumerate(message.steps) for part in _parts(at, step)]
+    steps = with_distinct_ids(message).steps
+    parts = [part for at, step in enumerate(steps) for part in _parts(at, step)]
     return {"id": message.id, "role": "assistant", "metadata": metadata(message), "parts": parts}
+
+
+def with_distinct_ids(message: AgentMessage) -> AgentMessage:
+    """A client finds a call of a message by its id, and some models use an id again in each reply."""
+    ids = [use.call.id for step in message.steps for use in step.tools]
+    if len(set(ids)) == len(ids):
+        return message
+    seen = set[str]()
+    steps = []
+    for at, step in enumerate(message.steps):
+        uses = []
+        for place, use in enumerate(step.tools):
+            id = f"{use.call.id}-{at}-{place}" if use.call.id in seen else use.call.id
+            seen.add(id)
+            uses.append(replace(use, call=replace(use.call, id=id)))
+        steps.append(replace(step, tools=tuple(uses)))
+    return replace(message, steps=tuple(steps))
+
+
+def client_call_chunks(message: AgentMessage) -> list[Event]:
+    """A client runs a call once it is told that the call is its own. By then the turn's wait is stored."""
+    calls = [use.call for step in message.steps for use in step.tools if use.in_client]
+    theirs = {"type": "tool-input-available", "providerExecuted": False}
+    return [{**theirs, "toolCallId": call.id, "toolName": call.name, "input": call.arguments} for call in calls]
 
 
 def metadata(message: AgentMessage) -> dict[str, Any]:
@@ -38,6 +64,8 @@ def _parts(at: int, step: Step) -> list[dict[str, Any]]:
 
 def _tool_part(use: ToolUse) -> dict[str, Any]:
     part = {"type": f"tool-{use.call.name}", "toolCallId": use.call.id, "input": use.call.arguments, **_OURS}
+    if use.in_client:
+        return part | {"state": "input-available", "providerExecuted": False}
     if use.question:
         part["approval"] = {"id": use.question.id, "descriptor": _descriptor(use.question), **_response(use.verdict)}
     if not use.result:

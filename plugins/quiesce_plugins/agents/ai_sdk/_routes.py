@@ -12,8 +12,9 @@ from quiesce import InvalidInput
 from quiesce.chat import AgentMessage, NotFound, Step, ToolUse
 from quiesce.chat.protocols import Decision, Emit, Event, EventStream, Visit, file_from_url, growth
 from quiesce.contracts.messages import Image, Text, ToolResult
+from quiesce.shared.responses import json
 
-from ._parts import Chunks, metadata, ui_message
+from ._parts import Chunks, client_call_chunks, metadata, ui_message, with_distinct_ids
 
 RETRACTED = "The answer has changed. Resume the stream to get it."
 _STOPPED_EARLY = {"max_tokens": "length", "refusal": "content-filter"}
@@ -36,6 +37,12 @@ class _Part(msgspec.Struct, rename="camel"):
     state: str = ""
     approval: _Approval | None = None
     output: Any = None
+    error_text: str | None = None
+    provider_executed: bool | None = None
+
+    @property
+    def is_the_clients(self) -> bool:
+        return bool(self.tool_call_id) and not self.provider_executed
 
 
 class _Message(msgspec.Struct):
@@ -50,28 +57,61 @@ class Body(msgspec.Struct, rename="camel"):
     message: _Message | None = None  # in place of them all
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
+    tools: dict[str, dict[str, Any]] | None = None  # that run in the client, by name
+    stream: bool = True
 
 
 async def post(visit: Visit, agent: str) -> Response:
     body = await visit.body(Body)
+    answer, held = await _take(visit, agent, body)
+    if not body.stream:
+        return json({"answer": answer}, 202)
+    return _Telling(visit, body.id, answer, held=held).response()
+
+
+async def _take(visit: Visit, agent: str, body: Body) -> tuple[str, _Message | None]:
+    """Do what a request asks. Returns the id of the answer, and what the client holds of it."""
     sent = [*body.messages, *filter(None, [body.message])]
+    declared = [{**tool, "name": name} for name, tool in (body.tools or {}).items()]
+    options: dict[str, Any] = {"agent": agent, "context": visit.context(declared)}
     if body.trigger == "regenerate-message":
-        return _Telling(visit, body.id, await _regenerate(visit, agent, body, sent)).response()
+        return await _regenerate(visit, options, body, sent), None
     if not sent:
         raise InvalidInput("the body has no messages")
     held = next((each for each in sent if each.id and each.id == body.message_id), sent[-1])
     if held.role == "assistant":
-        return _Telling(visit, body.id, await _go_on(visit, body.id, held), held=held).response()
+        await _give_results(visit, body.id, [held], goes_on=False)
+        return await _go_on(visit, body.id, held), held
     content = _content(sent[-1])
     with suppress(InvalidInput, HTTPException):  # an answer that was refused before must not bar each later message
         await visit.decide(await _decisions(visit, body.id, sent))
-    options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
     if body.message_id and body.message_id == sent[-1].id:
         with suppress(NotFound):  # it never arrived
-            answer = await visit.conversations.edit(body.id, body.message_id, content, **options)
-            return _Telling(visit, body.id, answer).response()
-    answer = await visit.conversations.send(body.id, content, message_id=sent[-1].id, **options)
-    return _Telling(visit, body.id, answer).response()
+            return await visit.conversations.edit(body.id, body.message_id, content, **options), None
+    await _give_results(visit, body.id, sent, goes_on=True)
+    return await visit.conversations.send(body.id, content, message_id=sent[-1].id, **options), None
+
+
+async def _give_results(visit: Visit, id: str, sent: list[_Message], *, goes_on: bool) -> None:
+    """Only a call that waits for the client takes a result from it."""
+    parts = {(each.id, part.tool_call_id): part for each in sent for part in each.parts if part.is_the_clients}
+    if not parts or not await visit.index.get(id):
+        return
+    answer = await visit.conversations.in_progress(id)
+    if answer is None:
+        return
+    async with visit.conversations.follow(id, answer) as values:
+        message = with_distinct_ids(await anext(values))
+    for use in (use for step in message.steps for use in step.tools):
+        part = parts.get((answer, use.call.id))
+        if part is None or use.in_client is None:
+            continue
+        if part.state == "output-available":
+            await visit.conversations.give_result(id, use.in_client, part.output)
+        elif part.state == "output-error":
+            await visit.conversations.give_result(id, use.in_client, part.error_text or "it failed", is_error=True)
+        elif goes_on:
+            await visit.pass_over(id, use.in_client)
 
 
 async def resume(visit: Visit, chat: str) -> Response:
@@ -99,10 +139,9 @@ async def _undelivered(visit: Visit, id: str) -> str | None:
     return None
 
 
-async def _regenerate(visit: Visit, agent: str, body: Body, sent: list[_Message]) -> str:
+async def _regenerate(visit: Visit, options: dict[str, Any], body: Body, sent: list[_Message]) -> str:
     """The client has dropped the answer, so its last message is the one to answer."""
     asking = sent[-1] if sent and sent[-1].role == "user" else None
-    options: dict[str, Any] = {"agent": agent, "context": visit.caller.context}
     try:
         return await visit.conversations.regenerate(body.id, (asking and asking.id) or body.message_id, **options)
     except NotFound:
@@ -168,7 +207,7 @@ class _Telling:
     async def _tell(self, emit: Emit) -> None:
         chunks = Chunks()
         async with self._conversations.follow(self._id, self._answer) as values:
-            first = message = await anext(values)
+            first = message = with_distinct_ids(await anext(values))
             told = replace(first, steps=_steps_held(first, self._parts))
             await emit([{"type": "start", "messageId": first.id, "messageMetadata": metadata(first)}])
             while (changes := growth(told.steps, _despite_thinking(told, message))) is not None:
@@ -180,9 +219,11 @@ class _Telling:
                 if later is None:
                     break
                 told = message
-                message = later
+                message = with_distinct_ids(later)
         await emit(chunks.close())
-        if changes is None:
+        if changes is not None:
+            await emit(client_call_chunks(message))
+        else:
             await emit([{"type": "data-retract", "transient": True, "data": {"message": ui_message(message)}}])
         await emit([await self._ending(message, whole=changes is not None, news=not (self._resumed and first.ended))])
 
@@ -223,7 +264,9 @@ def _steps_held(message: AgentMessage, parts: list[_Part]) -> tuple[Step, ...]:
 
     def held(use: ToolUse) -> ToolUse:
         part = calls.get(use.call.id)
-        result: ToolResult | None = use.result if part is None or part.state.startswith("output-") else None
+        # The client's own result is sent back as it was stored, since another tab's may have come first.
+        has_result = part is None or (part.state.startswith("output-") and part.provider_executed is not False)
+        result: ToolResult | None = use.result if has_result else None
         was_asked = part and part.approval and use.question and part.approval.id == use.question.id
         return ToolUse(use.call, result, use.question if was_asked else None)
 

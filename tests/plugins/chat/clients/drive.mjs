@@ -2,7 +2,9 @@
 
 import { createInterface } from "node:readline";
 import { HttpAgent } from "@ag-ui/client";
+import { CopilotKitCore } from "@copilotkit/core";
 import { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } from "ai";
+import { z } from "zod";
 
 const pause = () => new Promise((resolve) => setTimeout(resolve, 5));
 const warnings = [];
@@ -11,11 +13,14 @@ console.error = () => {}; // a run that fails says so in its result
 
 class Client {
   constructor(base, agent, chat, headers) {
-    Object.assign(this, { base, agent, chat, headers, errors: [] });
+    Object.assign(this, { base, agent, chat, headers, errors: [], tools: [], asked: [] });
     this.fetch = (url, options) => fetch(this.base + url, options);
   }
   moveTo(base) {
     this.base = base;
+  }
+  declare(name) {
+    this.tools = [{ name, description: "Runs here.", parameters: { type: "object", properties: {} } }];
   }
   async stored() {
     return (await this.fetch(`/conversations/${this.chat}/messages?format=${this.format}`, { headers: this.headers })).json();
@@ -24,7 +29,7 @@ class Client {
     while (!JSON.stringify(this.messages()).includes(text)) await pause();
   }
   state() {
-    return { messages: this.messages(), errors: this.errors.splice(0), warnings: warnings.splice(0) };
+    return { messages: this.messages(), errors: this.errors.splice(0), asked: this.asked, warnings: warnings.splice(0) };
   }
 }
 
@@ -42,13 +47,14 @@ class AiSdk extends Client {
       popMessage: () => (state.messages = state.messages.slice(0, -1)),
       replaceMessage: (at, message) => (state.messages = state.messages.map((old, n) => (n === at ? structuredClone(message) : old))),
     };
+    const body = () => ({ tools: Object.fromEntries(this.tools.map((tool) => [tool.name, tool])) });
     this.client = new Chat({
       id: this.chat,
       state,
-      transport: new DefaultChatTransport({ api: `/ai-sdk/${this.agent}`, headers: this.headers, fetch: this.fetch }),
+      transport: new DefaultChatTransport({ api: `/ai-sdk/${this.agent}`, headers: this.headers, fetch: this.fetch, body }),
       sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
       onError: (error) => this.errors.push(error.message),
-      onToolCall: () => this.errors.push("the client was asked to run a tool"),
+      onToolCall: ({ toolCall }) => this.asked.push(toolCall.toolCallId),
       onFinish: () => this.finished?.(),
     });
   }
@@ -75,6 +81,10 @@ class AiSdk extends Client {
   stop() {
     return this.client.stop();
   }
+  async give(output) {
+    for (const toolCallId of this.asked.splice(0)) await this.client.addToolOutput({ toolCallId, output });
+    await this.client.sendMessage();
+  }
   async answer(approved, reason) {
     const finished = new Promise((resolve) => (this.finished = resolve));
     for (const part of this.messages().flatMap((each) => each.parts))
@@ -97,7 +107,9 @@ class AgUi extends Client {
   }
   async resume(parameters) {
     const onRunErrorEvent = ({ event }) => void this.errors.push(event.message);
-    await this.client.runAgent(parameters, { onRunErrorEvent }).catch((error) => this.errors.push(error.message));
+    const onRunFinishedEvent = ({ event }) => void (this.asked = event.outcome.pendingToolCallIds ?? []);
+    const subscriber = { onRunErrorEvent, onRunFinishedEvent };
+    await this.client.runAgent({ tools: this.tools, ...parameters }, subscriber).catch((error) => this.errors.push(error.message));
   }
   send(text, file) {
     const source = file && { type: "data", value: file.data, mimeType: file.type };
@@ -116,10 +128,35 @@ class AgUi extends Client {
   stop() {
     this.client.abortRun();
   }
+  give(content) {
+    for (const toolCallId of this.asked) this.client.addMessage({ id: `of ${toolCallId}`, role: "tool", toolCallId, content });
+    return this.resume();
+  }
   answer(approved, reason) {
     const resume = this.client.pendingInterrupts.map(({ id, reason: kind }) =>
       ({ interruptId: id, status: "resolved", payload: kind === "tool_call" ? { approved, reason } : { answer: reason } }));
     return this.resume({ resume });
+  }
+}
+
+// It runs the tool "locate" by itself, and asks for suggestions after each answer.
+class CopilotKit extends AgUi {
+  open() {
+    super.open();
+    this.core = new CopilotKitCore({
+      agents__unsafe_dev_only: { default: this.client },
+      headers: this.headers,
+      tools: [{ name: "locate", description: "Runs here.", parameters: z.object({}), handler: () => "Oslo" }],
+      suggestionsConfig: [{ instructions: "Be brief." }],
+    });
+    this.core.subscribe({ onError: ({ error }) => this.errors.push(error.message) });
+  }
+  async resume(parameters) {
+    await this.core.runAgent({ agent: this.client, ...parameters });
+  }
+  async suggestions() {
+    while (this.core.getSuggestions("default").isLoading) await pause();
+    return this.core.getSuggestions("default").suggestions.map((each) => each.message);
   }
 }
 
@@ -128,7 +165,7 @@ for await (const line of createInterface({ input: process.stdin })) {
   const [number, name, method, ...given] = JSON.parse(line);
   const run = async () => {
     if (method !== "new") return clients[name][method](...given);
-    (clients[name] = new { "ai-sdk": AiSdk, "ag-ui": AgUi }[given[0]](...given.slice(1))).open();
+    (clients[name] = new { "ai-sdk": AiSdk, "ag-ui": AgUi, copilotkit: CopilotKit }[given[0]](...given.slice(1))).open();
   };
   run().then((value) => [number, value ?? null], (error) => [number, null, error.stack]).then((answer) => console.log(JSON.stringify(answer)));
 }
