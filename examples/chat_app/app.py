@@ -1,6 +1,12 @@
 """A support chat for two shops, inside a FastAPI app. The model is scripted.
 
-    make chat-app       # or here: pip install fastapi, then uvicorn app:app
+    make chat-app
+
+Or here, with fastapi and npm installed:
+
+    quiesce new chat-hook page
+    (cd page && npm install && npm run build)
+    uvicorn app:app
 
 Open http://127.0.0.1:8000 and ask for a refund. Kill the server at any moment, and start it again.
 For several processes on several machines, give each the same QUIESCE_URL=nats://...
@@ -12,7 +18,8 @@ from pathlib import Path
 
 from database import Pool
 from fastapi import FastAPI, Request
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, PlainTextResponse, Response
+from fastapi.staticfiles import StaticFiles
 
 from quiesce import Config, Kernel
 from quiesce.chat import Caller, asgi_app
@@ -43,8 +50,11 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 app = FastAPI(lifespan=lifespan)
 app.mount("/chat", asgi_app(kernel, identify, agents=["support"]))
+app.mount("/dist", StaticFiles(directory=HERE / "page/dist", check_dir=False))
 
 
 @app.get("/")
-def page() -> FileResponse:
-    return FileResponse(HERE / "index.html")
+def page() -> Response:
+    if not (HERE / "page/dist").exists():
+        return PlainTextResponse("The page is not built. The top of app.py says how to build it.", 503)
+    return FileResponse(HERE / "page/index.html")
