@@ -49,7 +49,7 @@ async def erase(kernel: Kernel, scope: str, *, collections: Collection[str] = ()
 
 
 async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str, ...]) -> Erased:
-    """Sessions go last, since they say what else was the scope's. So if this is interrupted, it can be run again."""
+    """Sessions go after all that only they say was the scope's. So if this is interrupted, run it again."""
     ledger = runtime.ledger
     erased = Erased()
     cleaner = Cleaner(runtime)
@@ -75,7 +75,8 @@ async def _erase(runtime: Runtime, hooks: Hooks, scope: str, prefixes: tuple[str
         trims += await _drop_from_other_sessions(runtime, hooks, cleaner, scope, belongs, strayed, handled.keys())
         for name in sorted(own or emptied):  # the last round is for what their turns wrote meanwhile
             await cleaner.forget_session(hooks, name, scope)
-        left = await _drop_state(runtime, cleaner, prefixes, emptied)
+        # The scope's keys go once no turn of its own is left, or one would go on without them: past its budget, say.
+        left = await _drop_state(runtime, cleaner, () if own else prefixes, emptied)
         for name in own:
             trims += await empty(runtime, name)
         await until_gone(ledger, trims)

@@ -1,10 +1,12 @@
 """Plugins remove what they keep of a deleted session or an erased scope."""
 
+import anyio
 import pytest
 
-from quiesce import CallError, Kernel, Turn, admin, handler, hookimpl, lifespan, provide
+from quiesce import CallError, Kernel, Turn, admin, handler, hookimpl, lifespan, provide, tool
 from quiesce.contracts.keys import Cleanup
-from tests.kernel.rig import INSTALLED, new_store, running
+from tests.kernel.rig import INSTALLED, distant, new_store, running
+from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.support import plugin
 
 
@@ -39,6 +41,27 @@ async def test_a_plugin_removes_its_keys_of_a_session_and_of_a_scope():
         erased = await admin.erase(kernel, "ann")
         assert (erased.keys, erased.kept_keys) == (2, [])
         assert await kernel.scan() == {"customers": ["bob"], "notes/b1/1": "private", "profiles/bob": "private"}
+
+
+async def test_no_turn_of_an_erased_scope_acts_after_the_scopes_keys_have_gone():
+    seen = []
+
+    @tool(effect="idempotent")
+    async def act(kernel: Kernel, number: int):
+        seen.append(await kernel.get("scopes/ann/allowance"))
+
+    @handler
+    async def busy(turn: Turn):
+        for number in range(10_000):
+            await turn.call("act", {"number": number})
+
+    async with running(act, busy, store=distant(new_store(), 0.002)) as kernel:
+        await kernel.put("scopes/ann/allowance", 3)
+        for _ in range(3):
+            await kernel.send("test.busy", scope="ann")
+        await anyio.sleep(0.1)
+        await admin.erase(kernel, "ann")
+        assert set(seen) == {3} and await kernel.scan("scopes") == {}
 
 
 async def test_a_client_starts_only_the_plugins_that_clean_up_and_what_they_need():
