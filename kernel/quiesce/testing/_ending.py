@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ._story import Story
 
 _LATE_WAKE = 5.0  # a lost notice, or a dead worker's lease, holds a session up for less than this
-_LONGEST_LEASE = 20.0
+_LONGEST_LEASE = 35.0  # a worker that dies as it removes an old session leaves the longest
 _EXACT_LEAPS = 25  # later ones grow, so that a short period does not keep a long wait from ending
 _ALL_LEAPS = 36  # by then a leap is longer than a month
 _MOST_WAKES = 200  # of one turn. It is polling for what never comes.
