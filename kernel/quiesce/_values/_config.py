@@ -13,8 +13,10 @@ import msgspec
 import msgspec.inspect as types
 
 from ._errors import InvalidInput, suggest
+from ._filling import Filling
 from ._text import decode_text
 from ._types import adapter, check_understood, validated
+from ._variables import AS_WRITTEN, SecretSource, Variables
 
 T = TypeVar("T")
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -39,13 +41,17 @@ class KernelKeys(msgspec.Struct):
     plugins: list[str] = []
     disabled: list[str] = []
     worker: WorkerSettings = WorkerSettings()
-    plugin: dict[str, dict[str, Any]] = {}
-    nats: dict[str, Any] = {}  # read by its driver, and allowed with any url, so that only the url need change
-    postgres: dict[str, Any] = {}  # likewise
+    plugin: Annotated[dict[str, dict[str, Any]], AS_WRITTEN] = {}
+    # Each is read by its driver, and allowed with any url, so that only the url need change.
+    nats: Annotated[dict[str, Any], AS_WRITTEN] = {}
+    postgres: Annotated[dict[str, Any], AS_WRITTEN] = {}
 
 
 class Config:
-    """The contents of `quiesce.toml`, from a file or given directly. Paths in it are relative to `root`."""
+    """The contents of `quiesce.toml`, from a file or given directly. Paths in it are relative to `root`.
+
+    `data` is as it was written. `parse` and `expand` fill in its references, such as `${NAME}`.
+    """
 
     def __init__(self, data: Mapping[str, Any] | None = None, *, path: Path | None = None) -> None:
         if isinstance(data, str | os.PathLike):
@@ -54,6 +60,7 @@ class Config:
         self.path = path
         self.root = path.parent if path else Path.cwd()
         self._source = path.name if path else "config"
+        self._variables = Variables(lambda: self._secret_sources)
         self.url = kernel_keys(self).url
 
     @classmethod
@@ -74,10 +81,13 @@ class Config:
         url = os.environ.get("QUIESCE_URL")
         if url:
             data["url"] = url
+        elif os.environ.get("QUIESCE_URL_FILE"):
+            data["url"] = "${QUIESCE_URL}"
         return cls(data, path=file if found else None)
 
     def parse(self, value: Any, kind: type[T], section: str = "") -> T:
-        """Check part of the config against a type. `Path` fields are resolved against `root`."""
+        """Check part of the config against a type. References are filled in, and paths resolved against `root`."""
+        value = Filling(self._variables, fields_of, self.error).fill(value, type_info(cast(Any, kind)), section)
         value = self._prepare(value, type_info(cast(Any, kind)), section)
         try:
             if adapter(kind):
@@ -88,8 +98,21 @@ class Config:
             where = self._pinpoint(value, kind, (section + inner.rstrip("`")).lstrip("."), section)
             raise self.error(where, problem) from None
 
+    def expand(self, text: str) -> str:
+        """Fill in each `${NAME}` or `${NAME:-default}` with its value now. One with none raises `InvalidInput`."""
+        return self._variables.expand(text)
+
+    @functools.cached_property
+    def _secret_sources(self) -> dict[str, SecretSource]:
+        if "secrets" not in self.data:
+            return {}
+        plain = Config(path=self.path)  # a reference in [secrets] is to the environment
+        plain.root = self.root
+        return plain.parse(self.data["secrets"], dict[str, SecretSource], "secrets")
+
     def error(self, section: str, problem: str) -> InvalidInput:
-        """An error that names the file and the section."""
+        """An error that names the file and the section, and shows no secret that a reference has given."""
+        problem = self._variables.redact(problem)
         return InvalidInput(f"{self._source}: [{section}] {problem}" if section else f"{self._source}: {problem}")
 
     def _resolve(self, kind: type, value: Any) -> Any:
@@ -148,7 +171,9 @@ class Config:
         prepared = dict(table)
         for name in fields.keys() & table.keys():
             inner = f"{section}.{name}".lstrip(".")
-            is_list_of_tables = isinstance(getattr(fields[name], "item_type", None), types.StructType)
+            field = fields[name]
+            unmarked = field.type if isinstance(field, types.Metadata) else field
+            is_list_of_tables = isinstance(getattr(unmarked, "item_type", None), types.StructType)
             if is_list_of_tables and isinstance(table[name], dict):
                 raise self.error(inner, f"is a list. Write each entry as [[{inner}]].")
             prepared[name] = self._prepare(table[name], fields[name], inner)

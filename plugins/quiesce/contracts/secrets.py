@@ -1,16 +1,15 @@
 """Secrets, which the config names and never holds."""
 
-import re
 from typing import Protocol
 
-__all__ = ["REFERENCE", "Secrets"]
+from quiesce.lowlevel import REFERENCE
 
-REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")  # a name, and perhaps a default
+__all__ = ["REFERENCE", "Secrets"]
 
 
 class Secrets(Protocol):
     def expand(self, text: str) -> str:
-        """Fill in each `${NAME}` or `${NAME:-default}` from `[secrets]`, or else from the environment.
+        """As `Config.expand`, and from then on any secret that it has filled in is redacted.
 
         A name that has no value raises `InvalidInput`.
         """

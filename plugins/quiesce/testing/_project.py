@@ -16,7 +16,7 @@ from typing import Any
 from quiesce import Config, Event, InvalidInput, PluginError, Tool, Trigger
 from quiesce.contracts.names import agent_handler, agents_among
 from quiesce.lowlevel import dump_json, is_quiesce_file
-from quiesce.shared.sections import agent_sections
+from quiesce.shared.sections import agent_sections, filled_in
 
 from ._application import Application, Feature, action
 from ._calls import Calls
@@ -126,7 +126,7 @@ class SimulatedProject:
         self.left_out = [name for name in _LEFT_OUT if name != "schedules" and _is_configured(name, project.config)]
         self.unguessed: dict[str, str] = {}  # subjects, each with the error that the guesses met
         self.unheard: list[str] = []  # the subjects of sources
-        self._source_subjects: list[str] = [each.get("subject", "") for each in project.config.data.get("sources", ())]
+        self._source_subjects: list[str] = [each.get("subject", "") for each in _entries(project.config, "sources")]
         self._samples = Samples()
         self._events: Sequence[Event] = ()
         self._agents: Sequence[str] = ()
@@ -156,7 +156,7 @@ class SimulatedProject:
         return outcome
 
     def _guess(self) -> None:
-        scheduled = [each.get("subject", "") for each in self.project.config.data.get("schedules", ())]
+        scheduled = [each.get("subject", "") for each in _entries(self.project.config, "schedules")]
         clues: list[Clues] = [
             clues_for(trigger, self.survey.functions, self._source_subjects)
             for trigger in self.survey.triggers
@@ -206,7 +206,7 @@ class SimulatedProject:
             Calls(self._stands_in, self._samples, is_lenient=not project.runs_effects),
             Keys(project.answers),
             Approvers(0.7),
-            Schedules(project.config.data.get("schedules", ())),
+            Schedules(_entries(project.config, "schedules")),
             models,
         ]
         if only:
@@ -270,3 +270,7 @@ def _offline(config: Config, models: Models) -> Config:
     if "models" not in disabled and "scripted" not in disabled:
         data["models"] = models.sections(data.get("models", {}))
     return Config(data, path=config.path)
+
+
+def _entries(config: Config, section: str) -> Any:
+    return filled_in(config, config.data.get(section, []))

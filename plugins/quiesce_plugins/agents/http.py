@@ -1,7 +1,6 @@
 """`[http]`: a worker serves its agents and their conversations, to the holders of a token."""
 
 import hmac
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, lifespan, settings
 from quiesce.shared.http import listening, serving
+from quiesce.shared.rotating import Rotating
 from quiesce.shared.sections import warn_of_unknown_agents
 
 
@@ -38,8 +38,8 @@ def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> Ite
     if section is None or kernel.role != "worker":
         yield
         return
-    token = os.environ.get(section.token_env, "").strip()
-    if not token:
+    token = Rotating(section.token_env)
+    if not token.now():
         raise config.error("http", f"needs a token in the variable {section.token_env}, which is not set")
     with ExitStack() as stack:
         try:  # other workers on this machine may share the port
@@ -57,14 +57,14 @@ async def _serve(app: Any, port: socket.socket) -> None:
         await anyio.sleep_forever()
 
 
-def _app(kernel: Kernel, section: _Section, token: str) -> Any:
+def _app(kernel: Kernel, section: _Section, token: Rotating) -> Any:
     from starlette.middleware.cors import CORSMiddleware
 
     from quiesce.chat import Caller, asgi_app
 
     async def identify(request: Any) -> Caller | None:
         scheme, _, given = _header(request, "authorization").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.now().encode()):
             return None
         try:
             scope = _header(request, section.scope_header).decode() if section.scope_header else None

@@ -3,20 +3,21 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import msgspec
 
 from quiesce import Call, CallError, Config, InvalidInput, Plugin, hookimpl, provide, settings
 from quiesce.contracts.secrets import REFERENCE, Secrets
-from quiesce.shared.secrets import SecretSource
+from quiesce.lowlevel import URL_PASSWORD, SecretSource, read_variable, secrets_in
 from quiesce.shared.sections import model_sections, texts_of
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_A_TOKEN = re.compile(r"(?=.*[A-Za-z])(?=.*\d)(?=.*[A-Za-z0-9]{12})[\w+=-][\w+/=-]{15,}", re.ASCII)  # whatever its name
-_A_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")  # in a URL
+_SECRET_SETTING = re.compile(r"key|token|secret|passw|credential")
 _SHORTEST = 6  # redacting less would damage ordinary text
 _A_PROVIDERS_KEY = re.compile(r"_API_KEY$|^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN|BEARER_TOKEN)|^HF_TOKEN$")
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
@@ -28,44 +29,68 @@ class Settings(msgspec.Struct):
 
 
 class _Vault:
-    def __init__(self, sources: dict[str, SecretSource]) -> None:
+    def __init__(self, config: Config, sources: dict[str, SecretSource]) -> None:
+        self._config = config
         self._sources = sources
         self._names: dict[str, str] = {}  # by each form in which a value may appear
         self._pattern: re.Pattern[str] | None = None
         self._in_json: list[bytes] = []
+        self._learners: list[tuple[Path, Callable[[], None]]] = []  # of the values that come from files
+        self._stamps: dict[int, tuple[int, ...]] = {}  # of those files, as each learner last found them
 
     def expand(self, text: str) -> str:
-        return REFERENCE.sub(lambda found: self.read(found[1], found[2]), text)
+        for name, _ in REFERENCE.findall(text):
+            self.learn_reference(name)
+        return self._config.expand(text)
 
-    def read(self, name: str, default: str | None = None) -> str:
-        source = self._sources.get(name) or SecretSource(env=name if name.isidentifier() else "_" + name)
-        value = source.read(name, required=default is None)
-        if name in self._sources:
-            self.learn(name, value)
-        self.learn_if_secret(name, value)
-        return value or default or ""
+    def learn_reference(self, name: str) -> None:
+        with suppress(InvalidInput):  # whoever needs the value reports that
+            value = self._config.expand(f"${{{name}:-}}")
+            if name in self._sources:
+                self.learn(name, value)
+            self.learn_if_secret(name, value)
 
     def learn_if_secret(self, name: str, value: str) -> None:
-        """A variable may as well hold a region or a folder, and redacting those would damage results."""
-        if _SECRET_NAME.search(name) or _A_TOKEN.fullmatch(value.strip()):
-            self.learn(name, value)
-        for password in _A_PASSWORD.findall(value):
-            self.learn(name, password)
-            self.learn(name, unquote(password))
+        if name.upper().endswith("MODEL") and not secrets_in(name, "plain"):  # some models' names look like tokens
+            return
+        for secret in secrets_in(name, value):
+            self.learn(name, secret)
+
+    def keep_learning(self, name: str, learn: Callable[[], None]) -> None:
+        """Now, and whenever the variable's file changes: a plugin may read it again without asking this service."""
+        with suppress(InvalidInput):
+            learn()
+        source = self._sources.get(name)
+        file = os.environ.get(f"{source.env if source else name}_FILE", "").strip()
+        if source and source.file:
+            self._learners.append((source.file, learn))
+        elif file:
+            self._learners.append((Path(file), learn))
+
+    def _learn_rotated(self) -> None:
+        for number, (file, learn) in enumerate(self._learners):
+            with suppress(OSError, InvalidInput):
+                found = file.stat()
+                stamp = found.st_ino, found.st_size, found.st_ctime_ns
+                if self._stamps.get(number) != stamp:
+                    learn()
+                    self._stamps[number] = stamp
 
     def learn(self, name: str, value: str) -> None:
         value = value.strip()
         if len(value) >= _SHORTEST and value not in self._names:
-            forms = value, quote(value, safe=""), _escaped(value).decode()
+            forms = value, quote(value, safe=""), quote(value, safe="%"), _escaped(value).decode()
             self._names |= dict.fromkeys(forms, name)
             self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
             self._in_json = [*map(_escaped, self._names)]
 
     def redact(self, text: str) -> str:
+        self._learn_rotated()
         return self._pattern.sub(lambda found: f"[secret {self._names[found[0]]}]", text) if self._pattern else text
 
     def redacted(self, value: Any) -> Any:
         """A copy without secrets, or None if it holds none."""
+        self._learn_rotated()
         if not self._in_json:
             return None
         encoded = msgspec.json.encode(value)
@@ -99,26 +124,38 @@ def _escaped(text: str) -> bytes:
 
 @provide
 def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
-    vault = _Vault(own.secrets)
+    vault = _Vault(config, own.secrets)
     for name in own.secrets:
         try:
-            vault.read(name)
+            config.expand(f"${{{name}}}")
         except InvalidInput as error:
             raise config.error(f"secrets.{name}", str(error)) from None
+    texts = list(texts_of(config, as_written=True))
+    for name in dict.fromkeys([*own.secrets, *(name for _, text in texts for name, _ in REFERENCE.findall(text))]):
+        vault.keep_learning(name, partial(vault.learn_reference, name))
     for variable in _key_variables(config):
-        key = os.environ.get(variable, "").strip()
-        if len(key) >= _SHORTEST_KEY:
-            vault.learn(variable, key)
+        vault.keep_learning(variable, partial(_learn_key, vault, variable))
     for keys, variable in texts_of(config):
         if keys[-1].endswith("_env") and keys[0] != "models":
-            if _SECRET_NAME.search(keys[-1]):
-                vault.learn(variable, os.environ.get(variable, ""))
-            vault.learn_if_secret(variable, os.environ.get(variable, ""))
+            vault.keep_learning(variable, partial(_learn_named, vault, keys[-1], variable))
     vault.learn_if_secret("url", config.url)
     _mount_hooks(plugin, vault)  # even with no secret yet, since a plugin may expand a reference at any time
     logging.getLogger("quiesce").addFilter(vault)
     yield vault
     logging.getLogger("quiesce").removeFilter(vault)
+
+
+def _learn_key(vault: _Vault, variable: str) -> None:
+    key = read_variable(variable)
+    if len(key) >= _SHORTEST_KEY:
+        vault.learn(variable, key)
+
+
+def _learn_named(vault: _Vault, setting: str, variable: str) -> None:
+    value = read_variable(variable)
+    if _SECRET_SETTING.search(setting.lower()):
+        vault.learn(variable, value)
+    vault.learn_if_secret(variable, value)
 
 
 def _key_variables(config: Config) -> list[str]:
@@ -146,7 +183,7 @@ def _mount_hooks(plugin: Plugin, vault: _Vault) -> None:
 
     @hookimpl
     def redact_error(text: str) -> str:
-        return _A_PASSWORD.sub(_without_password, vault.redact(text))
+        return URL_PASSWORD.sub(_without_password, vault.redact(text))
 
     plugin.mount(show_error)
     plugin.mount(redact_error)

@@ -1,7 +1,6 @@
 """A typed tool for each operation of an OpenAPI document."""
 
 import logging
-import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
@@ -13,6 +12,7 @@ import msgspec
 
 from quiesce import InvalidInput, Plugin, PluginError, Tool, lifespan, settings, suggest
 from quiesce.contracts.tools import Schemas
+from quiesce.lowlevel import read_variable
 
 from ._document import Document, Listed
 from ._settings import Api
@@ -35,7 +35,7 @@ async def start(plugin: Plugin, own: Settings, schemas: Schemas) -> AsyncIterato
         for name, api in own.apis.items():
             from ._service import Service
 
-            token = os.environ.get(api.token_env or "", "").strip()
+            token = read_variable(api.token_env) if api.token_env else ""
             if not token and api.token_env:
                 raise InvalidInput(f"set {api.token_env} to the token of {name}")
             _mount(plugin, schemas, name, api, await stack.enter_async_context(aclosing(Service(api, token))))

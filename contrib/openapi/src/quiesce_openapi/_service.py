@@ -12,8 +12,9 @@ import anyio
 import httpx2
 import msgspec
 
-from quiesce import Turn
+from quiesce import InvalidInput, Turn
 from quiesce.contracts.effects import failure, leaves_doubt, was_sent
+from quiesce.lowlevel import read_variable
 from quiesce.shared.documents import LARGEST_DOCUMENT, document, document_type
 
 from ._encoding import request_of
@@ -26,25 +27,31 @@ _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 class Service:
     def __init__(self, api: Api, token: str) -> None:
         self._api = api
+        self._secrets: list[str] = []
+        self._use(token)
+        logging.getLogger("httpx2").addFilter(self._is_harmless)
+
+    def _use(self, token: str) -> None:
+        api = self._api
+        self._token = token
         self._headers = dict(api.headers)
         self._query = ""
         kind, _, name = api.auth.partition(" ")
         encoded = base64.b64encode(token.encode()).decode()
-        self._secrets = [*filter(None, [token, quote(token, safe=""), encoded])]
+        self._secrets += filter(None, [token, quote(token, safe=""), encoded])
         if token and kind == "query":
             self._query = f"{name}={quote(token, safe='')}"
         elif token and kind == "header":
             self._headers[name] = token
         elif token:
             self._headers["Authorization"] = f"Basic {encoded}" if kind == "basic" else f"Bearer {token}"
-        logging.getLogger("httpx2").addFilter(self._is_harmless)
 
     @cached_property
     def _client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(base_url=self._api.base_url, timeout=self._api.timeout)
 
     def _is_harmless(self, record: logging.LogRecord) -> bool:
-        return not self._query or self._query not in record.getMessage()
+        return not self._query or not any(secret in record.getMessage() for secret in self._secrets)
 
     async def aclose(self) -> None:
         logging.getLogger("httpx2").removeFilter(self._is_harmless)
@@ -52,6 +59,10 @@ class Service:
             await self._client.aclose()
 
     async def call(self, operation: Operation, turn: Turn, args: dict[str, Any]) -> Any:
+        with suppress(InvalidInput):  # its file is being rewritten
+            token = read_variable(self._api.token_env) if self._api.token_env else ""
+            if token and token != self._token:
+                self._use(token)
         key = turn.idempotency_key
         if operation.key and operation.key.is_uuid:
             key = str(uuid.UUID(bytes=uuid.uuid5(uuid.NAMESPACE_OID, key).bytes, version=4))

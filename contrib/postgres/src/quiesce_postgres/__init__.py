@@ -10,6 +10,7 @@ import msgspec
 
 from quiesce import InvalidInput, Plugin, lifespan, settings, tool
 from quiesce.contracts.effects import failure
+from quiesce.lowlevel import read_variable
 
 _GRACE = 2.0  # seconds past the time-out, in which the server would have said so
 # The information schema has no materialized views.
@@ -46,7 +47,7 @@ async def start(plugin: Plugin, own: Settings) -> AsyncIterator[None]:
     from psycopg_pool import AsyncConnectionPool
 
     try:
-        conninfo_to_dict(url := os.environ[own.url_env])
+        conninfo_to_dict(url := read_variable(own.url_env) or os.environ[own.url_env])
     except (KeyError, psycopg.ProgrammingError):  # its message would quote the password
         raise InvalidInput(f"set {own.url_env} to a PostgreSQL connection URL") from None
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -27,6 +26,7 @@ from quiesce import (
     settings,
 )
 from quiesce.contracts.control import Approvals, Question
+from quiesce.lowlevel import read_variable
 
 from ._bot import Bot, pieces
 
@@ -47,7 +47,7 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
     if own.token_env is None or kernel.role != "worker":
         yield
         return
-    token = os.environ.get(own.token_env, "").strip()
+    token = read_variable(own.token_env)
     if not token:
         raise InvalidInput(f"set {own.token_env} to the bot's token")
 
@@ -72,7 +72,7 @@ async def start(plugin: Plugin, kernel: Kernel, own: Settings, approvals: Approv
             text = f"Allow {question.tool} {json.dumps(question.args, ensure_ascii=False)}?"
             await _ask_each(turn, own.approvers, text, buttons)
 
-    async with aclosing(Bot(own.base_url, token)) as bot:
+    async with aclosing(Bot(own.base_url, token, own.token_env)) as bot:
         plugin.mount(Tool(_SEND, send, "Sends a message.", kind="telegram", meta={"external": True}))
         chat = "telegram-{data.chat}"
         prompt = {"prompt": "{data.text}", "trusted": True}

@@ -7,23 +7,33 @@ from typing import Any
 
 import anyio
 
-from quiesce import CallError
+from quiesce import CallError, InvalidInput
 from quiesce.contracts.effects import failure, leaves_doubt, was_sent
+from quiesce.lowlevel import read_variable
 
 _LONGEST = 4096  # UTF-16 code units in one message
 _TRIES = 5
 
 
 class Bot:
-    def __init__(self, base_url: str, token: str) -> None:
+    def __init__(self, base_url: str, token: str, variable: str) -> None:
         import httpx2
 
-        self._token = token
+        self._base_url = base_url
+        self._variable = variable
+        self._tokens = [token]  # a request with an earlier one may still be on its way
         self._client = httpx2.AsyncClient(base_url=f"{base_url}/bot{token}/", timeout=40)
         logging.getLogger("httpx2").addFilter(self._is_harmless)
 
     def _is_harmless(self, record: logging.LogRecord) -> bool:
-        return self._token not in record.getMessage()
+        return not any(token in record.getMessage() for token in self._tokens)
+
+    def _take_rotated_token(self) -> None:
+        with suppress(InvalidInput):  # its file is being rewritten
+            token = read_variable(self._variable)
+            if token and token != self._tokens[-1]:
+                self._tokens.append(token)
+                self._client.base_url = f"{self._base_url}/bot{token}/"
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -42,6 +52,7 @@ class Bot:
     async def _post(self, method: str, parameters: dict[str, Any]) -> Any:
         import httpx2
 
+        self._take_rotated_token()
         effect = "once" if method == "sendMessage" else "none"
         unanswered = f"Telegram did not answer {method}"
         try:

@@ -1,7 +1,8 @@
 """The `[nats]` section of the config. Secrets are named by file or environment variable, and never written in it."""
 
-import os
 import ssl
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -9,7 +10,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..._values._config import Config
+from ..._values._errors import InvalidInput
 from ..._values._text import decode_text
+from ..._values._variables import read_variable
 
 
 class Tls(msgspec.Struct, frozen=True):
@@ -56,8 +59,8 @@ def servers(config: Config) -> tuple[list[str], str]:
 def client_options(config: Config, settings: Settings) -> dict[str, Any]:
     options: dict[str, Any] = {
         "user": settings.user,
-        "password": _secret(config, "password", settings.password_file, settings.password_env),
-        "token": _secret(config, "token", settings.token_file, settings.token_env),
+        "password": _rotating(config, "password", settings.password_file, settings.password_env),
+        "token": _rotating(config, "token", settings.token_file, settings.token_env),
         "nkeys_seed_str": _secret(config, "nkey", settings.nkey_file, settings.nkey_env),
     }
     if bool(options["user"]) != bool(options["password"]):
@@ -83,11 +86,24 @@ def client_options(config: Config, settings: Settings) -> dict[str, Any]:
     return options
 
 
+def _rotating(config: Config, name: str, file: Path | None, variable: str | None) -> Callable[[], str] | None:
+    """The client calls it for each connection. While the file is being rewritten, the last value stands."""
+    value = _secret(config, name, file, variable) or ""
+
+    def now() -> str:
+        nonlocal value
+        with suppress(InvalidInput):
+            value = _secret(config, name, file, variable) or value
+        return value
+
+    return now if value else None
+
+
 def _secret(config: Config, name: str, file: Path | None, variable: str | None) -> str | None:
     if file and variable:
         raise config.error("nats", f'has both "{name}_file" and "{name}_env". Keep one.')
     if variable:
-        value = os.environ.get(variable, "").strip()
+        value = read_variable(variable)
         if not value:
             raise config.error("nats", f"{name}_env names an environment variable that is not set")
         return value

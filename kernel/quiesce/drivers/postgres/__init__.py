@@ -26,8 +26,11 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
     from ._settings import Server, Settings
 
     settings = config.parse(config.data.get("postgres", {}), Settings, "postgres")
-    server = Server(config, config.url, "url", settings.timeout)
-    bus_server = Server(config, settings.listen_url or config.url, "listen_url", settings.timeout)
+    url = config.data["url"]
+    server = Server(config, url, "url", settings.timeout)
+    listen_url = settings.listen_url or ""
+    is_listening_elsewhere = config.parse(listen_url, str, "postgres.listen_url")
+    bus_server = Server(config, listen_url if is_listening_elsewhere else url, "listen_url", settings.timeout)
     schema = f'"{settings.schema}"'
     link = Link(server)
     closing = AsyncExitStack()

@@ -50,11 +50,12 @@ class PostgresApp:
     @contextmanager
     def begin(self) -> Iterator[Any]:
         with self._opening:
+            # With the keepalives, a thread does not wait for ever on a machine that has gone.
+            options = {"prepare_threshold": None, "keepalives_idle": 10, "keepalives_interval": 3}
+            options |= self._server.options
             if not self._pool:
-                # With the keepalives, a thread does not wait for ever on a machine that has gone.
-                options = {"prepare_threshold": None, "keepalives_idle": 10, "keepalives_interval": 3}
-                options |= self._server.options
                 self._pool = ConnectionPool(kwargs=options, min_size=0, max_size=_MOST_CONNECTIONS, open=True)
+            self._pool.kwargs = options  # the password may have been rotated
         with self._pool.connection(self._server.timeout) as connection:
             try:
                 with connection.transaction():

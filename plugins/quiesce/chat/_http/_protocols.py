@@ -10,7 +10,7 @@ from quiesce.lowlevel import entry_points
 def protocols_of(kernel: Kernel) -> list[ChatProtocol]:
     if kernel.role != "client":
         return list(kernel.mounts.services(ChatProtocol).values())
-    disabled = kernel.config.data.get("disabled", ())
+    disabled = kernel.config.parse(kernel.config.data.get("disabled", []), list[str], "disabled")
     return [protocol for plugin, protocol in _installed().items() if plugin not in disabled]
 
 

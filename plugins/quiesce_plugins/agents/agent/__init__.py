@@ -1,6 +1,7 @@
 """Agents: a model, instructions and tools, run in a loop."""
 
 from functools import partial
+from typing import Annotated
 
 import msgspec
 
@@ -11,6 +12,7 @@ from quiesce.contracts.compaction import Compactor
 from quiesce.contracts.names import COMPACT, agent_handler
 from quiesce.contracts.prefetch import Prefetcher
 from quiesce.contracts.tools import Catalogue, Curator, Lenience, Pager, Schemas
+from quiesce.lowlevel import NO_SECRETS
 from quiesce.shared.sections import warn_of_unknown_agents
 
 from ._briefing import preparing, warn_of_unusable_briefings
@@ -30,7 +32,7 @@ __all__ = ["before_call", "single_turn"]
 
 @settings(top_level=True)
 class Settings(msgspec.Struct):
-    agents: dict[str, Agent] = {}
+    agents: Annotated[dict[str, Agent], NO_SECRETS] = {}
 
 
 @lifespan

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,6 +13,7 @@ from quiesce.contracts.limits import Limits
 from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 from quiesce.contracts.usage import Rates
+from quiesce.lowlevel import AS_WRITTEN
 
 from ._batching import offer_batches
 from ._marks import without_copied_marks
@@ -23,7 +24,8 @@ from ._unlisted import UnlistedMeters
 
 @settings(top_level=True)
 class Settings(msgspec.Struct):
-    models: dict[str, dict[str, Any] | str] = {}  # text gives another model a second name, such as a role
+    # A table is filled in once its backend gives the types. Text gives another model a second name, such as a role.
+    models: dict[str, Annotated[dict[str, Any], AS_WRITTEN] | str] = {}
 
 
 class _Prices:
@@ -108,7 +110,7 @@ async def _open(
 ) -> Lane:
     options = dict(section)
     where = f"models.{name}"
-    backend = known.get(str(options.pop("backend", "")))
+    backend = known.get(config.parse(str(options.pop("backend", "")), str, f"{where}.backend"))
     if backend is None:
         found = f'has the backend "{section["backend"]}"' if "backend" in section else 'has no key "backend"'
         raise config.error(where, f"{found}. Use one of: {', '.join(known)}.")

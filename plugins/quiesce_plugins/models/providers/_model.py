@@ -19,14 +19,21 @@ class LazyModel:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._direct: Direct | None = None
+        self._key: str | None = None
+        self._replaced: list[Direct] = []  # a call may still be using one
         self._opening = anyio.Lock()
 
     async def aclose(self) -> None:
-        if self._direct:
-            await self._direct.aclose()
+        for direct in filter(None, [*self._replaced, self._direct]):
+            await direct.aclose()
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         async with self._opening:
+            key = read_key(self._settings.api_key_env) if self._settings.api_key_env else None
+            if self._direct and key != self._key:
+                self._replaced.append(self._direct)
+                self._direct = None
+            self._key = key
             if self._direct is None:  # in a thread, since leases must still be renewed meanwhile
                 direct = await anyio.to_thread.run_sync(self._make, abandon_on_cancel=True)
                 await direct.open()
@@ -37,10 +44,9 @@ class LazyModel:
         return estimate_tokens(request)
 
     def _make(self) -> "Direct":
-        key = read_key(self._settings.api_key_env) if self._settings.api_key_env else None
         try:
             from ._direct import Direct
         except ImportError as error:
             problem = f"the backend \"pydantic-ai\" is an extra: pip install 'quiesce[pydantic-ai]' ({error})"
             raise CallError(problem, retry=False) from None
-        return Direct(self._settings, key)
+        return Direct(self._settings, self._key)

@@ -10,8 +10,9 @@ from typing import Annotated
 import anyio
 import typer
 
-from quiesce import Config, Kernel, QuiesceError, admin
+from quiesce import Config, InvalidInput, Kernel, QuiesceError, admin
 from quiesce.cli import ConfigOption, JsonOption, harmless, open_kernel, show, synchronous
+from quiesce.lowlevel import read_variable
 from quiesce.shared.sections import model_sections
 
 from ._finding import Finding
@@ -75,7 +76,11 @@ def _keys(config: Config) -> Iterator[Finding]:
         variable = str(section.get("api_key_env") or f"{backend.upper()}_API_KEY")
         if not variable.isidentifier():  # perhaps the key itself; the check of plugins reports it
             continue
-        key = os.environ.get(variable, "").strip()
+        try:
+            key = read_variable(variable)
+        except InvalidInput as error:
+            yield Finding("keys", "problem", str(error), f"Correct {variable}_FILE.")
+            continue
         about = f'model "{name}": {variable}'
         own_server = backend == "openai" and (section.get("base_url") or os.environ.get("OPENAI_BASE_URL"))
         if not (key.isascii() and key.isprintable()):

@@ -10,7 +10,7 @@ from quiesce import CallError, Committed, Config, Event, Kernel, QuiesceError, T
 from quiesce.contracts.messages import Message, Text, ToolResult
 from quiesce.contracts.model import Reply, Request, ToolSpec
 from quiesce.contracts.names import model_call
-from quiesce.shared.sections import model_sections
+from quiesce.shared.sections import filled_in, model_sections
 
 from ._finding import Finding
 
@@ -37,12 +37,14 @@ _ANOTHER_MODEL = "Choose a model that can use tools, and check that the server's
 async def live_findings(config: Config) -> list[Finding]:
     # Each is asked live, alone and once, since a fallback would hide its fault. A second name has an empty section.
     sections = model_sections(config) or {"default": {"backend": "anthropic"}}
+    written = config.data.get("models") or sections  # so that a reference is filled in once, and by its type
+    sections = {name: section and written[name] for name, section in sections.items()}
     alone = {name: {**section, "fallback": [], "batch": False} for name, section in sections.items() if section}
-    kept = {key: value for key, value in config.data.items() if key in ("plugins", "plugin", "disabled")}
+    kept = {key: value for key, value in config.data.items() if key in ("plugins", "plugin", "disabled", "secrets")}
     bare = Config({**kept, "url": "memory://", "models": alone}, path=config.path)
     try:
         async with Kernel(bare, plugins=[SimpleNamespace(__name__=_PLUGIN, check=check)], role="caller") as kernel:
-            return [await _finding(kernel, name, section) for name, section in alone.items()]
+            return [await _finding(kernel, name, filled_in(config, section)) for name, section in alone.items()]
     except QuiesceError as error:
         return [Finding("live", "problem", f"no model was asked: {error}", "Correct that, and run this again.")]
 

@@ -88,7 +88,8 @@ class Guest:
         return dump_json(Declared(self._plugin.sections, provides, self._plugin.needs, backends))
 
     async def _on_start(self, serving: Serving, role: str) -> bytes:
-        data, path, root, secret = decode_json(serving.args)
+        data, path, root, secret, referred = decode_json(serving.args)
+        os.environ.update(referred)
         self._config = Config(data, path=Path(path) if path else None)
         self._config.root = Path(root)
         services = {Kernel: GuestKernel(self._channel, self._config, role), Secrets: GuestSecrets(secret)}

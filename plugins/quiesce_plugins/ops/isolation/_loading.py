@@ -21,7 +21,9 @@ async def load(name: str, config: Config, fresh: bool) -> StandIn:
     environment = None
     if settings.requires is not None:
         environment = await environment_for(settings.requires, config.root, fresh=fresh)
-    others = {other: table["plugin"] for other, table in config.data["isolated"].items() if other != name}
+    others = {
+        other: config.expand(table["plugin"]) for other, table in config.data["isolated"].items() if other != name
+    }
     launch = Launch(name, settings, config.root, environment, others)
     process, declared = await import_in_a_process(launch, variables_for(launch, config))
     unused = [(process, declared)]  # until the plugin starts. If new settings start it again, it gets a new process.

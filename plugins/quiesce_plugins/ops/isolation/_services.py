@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import msgspec
 
 from quiesce import Config, Ending, InvalidInput, Kernel, Subject, TurnRecord
-from quiesce.contracts.secrets import REFERENCE
 from quiesce.lowlevel import copy_json, decode_json, handler_name
 
 from ._channel import Channel
@@ -80,16 +79,12 @@ class GuestSecrets:
         self._names: Mapping[str, str] = {os.environ[name]: name for name in secret if name in os.environ}
 
     def expand(self, text: str) -> str:
-        return REFERENCE.sub(lambda found: _read(found[1], found[2]), text)
+        try:
+            return Config().expand(text)
+        except InvalidInput as error:
+            raise InvalidInput(f'{error}, and add it to the "env" of this isolated plugin') from None
 
     def redact(self, text: str) -> str:
         for value in sorted(self._names, key=len, reverse=True):
             text = text.replace(value, f"[secret {self._names[value]}]")
         return text
-
-
-def _read(name: str, default: str | None) -> str:
-    value = os.environ.get(name) or default
-    if value is None:
-        raise InvalidInput(f'"{name}" has no value: add it to the "env" of this isolated plugin')
-    return value

@@ -9,10 +9,9 @@ from typing import Any
 import anyio
 import msgspec
 
-from quiesce import CallError, Config, Kernel, Plugin, PluginError, QuiesceError, Turn
+from quiesce import CallError, Config, InvalidInput, Kernel, Plugin, PluginError, QuiesceError, Turn
 from quiesce.contracts.secrets import Secrets
-from quiesce.lowlevel import decode_json, dump_json
-from quiesce.shared.secrets import read_secret
+from quiesce.lowlevel import REFERENCE, decode_json, dump_json
 
 from ._channel import Gone, Serving
 from ._manifest import Declared, Manifest
@@ -81,7 +80,8 @@ class Supervisor:
             config = self._config
             data = {name: config.data[name] for name in declared.sections if name in config.data}
             data["plugin"] = {self.name: config.data.get("plugin", {}).get(self.name, {})}
-            args = [data, config.path, config.root, self._secret_among(variables)]
+            referred = _referred_to(config, data)
+            args = [data, config.path, config.root, self._secret_among(variables | referred), referred]
             return process, decode_json(await process.request(f"start {self._kernel.role}", args), Manifest)
         except BaseException:
             await process.stop()
@@ -235,6 +235,15 @@ async def import_in_a_process(launch: Launch, variables: Mapping[str, str]) -> t
     return process, await process.start(variables)
 
 
+def _referred_to(config: Config, data: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that the plugin's own sections name. Its process says which of them lack a value."""
+    values = {}
+    for name, _ in REFERENCE.findall(repr(data)):
+        with suppress(InvalidInput):
+            values[name] = config.expand(f"${{{name}}}")
+    return values
+
+
 def variables_for(launch: Launch, config: Config) -> dict[str, str]:
     """They are read at each start, so a new process has a key that has been rotated."""
-    return {name: read_secret(config, name) for name in launch.settings.env}
+    return {name: config.expand(f"${{{name}}}") for name in launch.settings.env}

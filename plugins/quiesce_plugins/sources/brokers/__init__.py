@@ -1,5 +1,7 @@
 """`[[sources]]` and `[[sinks]]`: a broker's messages as events, and events as its messages."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from urllib.parse import urlsplit
 
@@ -40,12 +42,14 @@ def start(
     from ._sink import Sink
     from ._source import Source
 
-    def resolve(links: list[SourceSection] | list[SinkSection], link: Link, where: str) -> tuple[Broker, Endpoint]:
+    def resolve(
+        links: list[SourceSection] | list[SinkSection], link: Link, where: str
+    ) -> tuple[Broker, Callable[[], Endpoint]]:
         try:
             if [each.label for each in links].count(link.label) > 1:
                 raise InvalidInput(f'has two entries named "{link.label}": give one a "name"')
             endpoint = link.endpoint(secrets)
-            return _broker_for(endpoint, provided), endpoint
+            return _broker_for(endpoint, provided), partial(link.endpoint, secrets)
         except InvalidInput as error:
             raise config.error(where, str(error)) from None
 

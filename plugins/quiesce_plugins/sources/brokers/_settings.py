@@ -8,21 +8,21 @@ import msgspec
 from quiesce import InvalidInput, check_subject
 from quiesce.contracts.secrets import Secrets
 from quiesce.contracts.sources import Endpoint, Tls
-from quiesce.lowlevel import check_template
+from quiesce.lowlevel import AS_WRITTEN, check_template
 
 SINK_PREFIX = "sink:"  # of its session
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
 
 class Link(msgspec.Struct, kw_only=True):
-    url: str
+    url: Annotated[str, AS_WRITTEN]  # `endpoint` fills these in for each connection
     topic: _Name
     subject: str
     name: _Name | None = None
-    user: str | None = None
-    password: str | None = None
+    user: Annotated[str | None, AS_WRITTEN] = None
+    password: Annotated[str | None, AS_WRITTEN] = None
     tls: Tls | None = None
-    options: dict[str, Any] = {}
+    options: Annotated[dict[str, Any], AS_WRITTEN] = {}
 
     @property
     def label(self) -> str:

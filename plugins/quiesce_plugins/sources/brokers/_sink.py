@@ -6,6 +6,7 @@ crash, and one that the broker will never take becomes a dead letter.
 
 import asyncio
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -26,12 +27,15 @@ _Request = tuple[Outgoing, asyncio.Future[CallError | None]]
 
 
 class Sink:
-    def __init__(self, plugin: Plugin, kernel: Kernel, section: SinkSection, broker: Broker, endpoint: Endpoint):
+    def __init__(
+        self, plugin: Plugin, kernel: Kernel, section: SinkSection, broker: Broker, locate: Callable[[], Endpoint]
+    ):
         self._plugin = plugin
         self._kernel = kernel
         self._section = section
         self._broker = broker
-        self._endpoint = endpoint
+        self._locate = locate
+        self._endpoint = locate()
         self._name = SINK_PREFIX + section.label
         self._part = f'the sink "{section.label}"'
         self._requests: asyncio.Queue[_Request] = asyncio.Queue()
@@ -78,6 +82,7 @@ class Sink:
         request = await self._requests.get()
         while True:
             try:
+                self._endpoint = self._locate()  # its password may have been rotated
                 async with self._broker.writer(self._endpoint) as writer:
                     while True:
                         await self._send(writer, request)

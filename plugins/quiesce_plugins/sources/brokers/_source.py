@@ -6,7 +6,7 @@ Each batch of events swaps that key, so a worker that has stalled and been repla
 
 import logging
 import math
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -46,12 +46,15 @@ class _Progress(msgspec.Struct, frozen=True):
 
 
 class Source:
-    def __init__(self, plugin: Plugin, kernel: Kernel, section: SourceSection, broker: Broker, endpoint: Endpoint):
+    def __init__(
+        self, plugin: Plugin, kernel: Kernel, section: SourceSection, broker: Broker, locate: Callable[[], Endpoint]
+    ):
         self._plugin = plugin
         self._kernel = kernel
         self._section = section
         self._broker = broker
-        self._endpoint = endpoint
+        self._locate = locate
+        self._endpoint = locate()
         self._key = f"broker-sources/{segment(section.label)}"
         self._part = f'the source "{section.label}"'
         self._progress = _Progress()
@@ -81,8 +84,9 @@ class Source:
             await self._plugin.report(self._part, None)
             await anyio.sleep(_STANDBY_POLL)
             return
-        endpoint = msgspec.structs.replace(self._endpoint, earlier_topics=tuple(self._progress.earlier))
         try:
+            self._endpoint = self._locate()  # its password may have been rotated
+            endpoint = msgspec.structs.replace(self._endpoint, earlier_topics=tuple(self._progress.earlier))
             async with self._broker.reader(endpoint, self._progress.positions) as reader:
                 await self._read(reader)
         finally:

@@ -4,12 +4,14 @@ import logging
 from collections import deque
 from datetime import UTC, datetime
 from itertools import takewhile
+from typing import Annotated
 
 import anyio
 import msgspec
 
 from quiesce import Config, Kernel, LedgerError, Plugin, lifespan, settings
 from quiesce.contracts.keys import segment
+from quiesce.lowlevel import NO_SECRETS
 
 from ._schedule import Schedule
 
@@ -20,7 +22,7 @@ _LOOK = 30.0  # the clock may jump, or the machine sleep, during any wait
 
 @settings(top_level=True)
 class Settings(msgspec.Struct):
-    schedules: list[Schedule] = []
+    schedules: Annotated[list[Schedule], NO_SECRETS] = []
 
 
 @lifespan

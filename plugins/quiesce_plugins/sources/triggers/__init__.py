@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -11,6 +12,7 @@ from quiesce.contracts.agent import Agent, Hosted, Interjector
 from quiesce.contracts.control import Expressions, Timers
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.names import is_child_session
+from quiesce.lowlevel import NO_SECRETS
 from quiesce.shared.sections import agent_sections, model_sections
 
 from ._entry import Entry
@@ -23,8 +25,8 @@ from ._rules import Rule, Watcher
 
 @settings(top_level=True)
 class Settings(msgspec.Struct):
-    triggers: list[Entry] = []
-    rules: list[Rule] = []
+    triggers: Annotated[list[Entry], NO_SECRETS] = []
+    rules: Annotated[list[Rule], NO_SECRETS] = []
 
 
 @provide

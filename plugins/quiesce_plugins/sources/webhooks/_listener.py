@@ -1,6 +1,6 @@
 """The ASGI app. It accepts a request only once the event is in the ledger."""
 
-import os
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,6 +9,7 @@ import anyio
 import msgspec
 
 from quiesce import InvalidInput, Kernel, LedgerError
+from quiesce.shared.rotating import Rotating
 
 from ._schemes import SCHEMES, Request, Scheme
 from ._settings import Route
@@ -26,7 +27,7 @@ class _Refused(Exception):
 class Listener:
     def __init__(self, kernel: Kernel, routes: list[Route], max_bytes: int, rate: float) -> None:
         self._kernel = kernel
-        self._routes = {route.path: (route, _scheme(route)) for route in routes}
+        self._routes = {route.path: (route, _Verifier(route)) for route in routes}
         self._max_bytes = max_bytes
         self._rate = rate
         self._allowance = {route.path: (max(rate, 1), anyio.current_time()) for route in routes}
@@ -53,7 +54,8 @@ class Listener:
             raise _Refused(404, "there is no such webhook")
         if scope["method"] != "POST":
             raise _Refused(405, "use POST")
-        route, scheme = self._routes[scope["path"]]
+        route, verifier = self._routes[scope["path"]]
+        scheme = verifier.scheme()
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         body = await self._body(receive, int(headers.get("content-length", 0)))
         request = Request(headers, body, self._kernel.clock())
@@ -97,8 +99,24 @@ class Listener:
         self._allowance[path] = left - 1, now
 
 
-def _scheme(route: Route) -> Scheme:
-    secret = os.environ.get(route.secret_env, "").strip()
-    if not secret:
-        raise InvalidInput(f"set {route.secret_env} to the secret of {route.path}")
-    return SCHEMES[route.scheme](route, secret)
+class _Verifier:
+    """A route's scheme, with the secret that the route has now."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._secret = Rotating(route.secret_env)
+        self._made_with = self._secret.now()
+        if not self._made_with:
+            raise InvalidInput(f"set {route.secret_env} to the secret of {route.path}")
+        self._scheme = SCHEMES[route.scheme](route, self._made_with)
+
+    def scheme(self) -> Scheme:
+        secret = self._secret.now()
+        if secret != self._made_with:
+            try:
+                self._scheme = SCHEMES[self._route.scheme](self._route, secret)
+            except InvalidInput as error:
+                logging.getLogger("quiesce").warning("the new secret of %s is unusable: %s", self._route.path, error)
+                raise _Refused(503, "the webhook's secret is unusable") from None
+            self._made_with = secret
+        return self._scheme

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quiesce import Config
+from quiesce.lowlevel import secrets_in
 from quiesce.shared.sections import texts_of
 
 CLOSED_FOLDERS = {".git", ".quiesce", ".ssh", ".aws", ".azure", ".docker", ".gnupg", ".kube"}
@@ -31,11 +32,16 @@ class Protection:
         if config.url.startswith("sqlite:///"):
             ledger = config.root / os.path.expanduser(config.url.removeprefix("sqlite:///"))
             self._closed |= {_real(f"{file}{end}") for file in (ledger, _real(ledger)) for end in _LEDGER_SUFFIXES}
+        for variable, file in os.environ.items():
+            if variable.endswith("_FILE") and (variable.endswith("URL_FILE") or secrets_in(variable, "any")):
+                self._closed.add(_real(file))
         for keys, text in texts_of(config):
             if "\0" in text:
                 continue
             path = _real(config.root / os.path.expanduser(text))
-            if keys[-1].endswith("_file") or (keys[0], keys[-1]) == ("secrets", "file"):
+            if keys[-1].endswith("_env") and os.environ.get(f"{text}_FILE"):
+                self._closed.add(_real(os.environ[f"{text}_FILE"]))
+            elif keys[-1].endswith("_file") or (keys[0], keys[-1]) == ("secrets", "file"):
                 self._closed.add(path)
             elif keys == ("plugins",):
                 self._plugins.append(path)

@@ -32,10 +32,11 @@ class _Answer(msgspec.Struct):
 
 
 def search_tool(settings: Search, secrets: Secrets) -> Any:
-    key = secrets.expand(settings.key or "")
+    secrets.expand(settings.key or "")  # a missing one fails the start
     url = secrets.expand(settings.url or _URLS[settings.provider])
 
     def request(query: str, limit: int) -> dict[str, Any]:
+        key = secrets.expand(settings.key or "")
         bearer = {"authorization": f"Bearer {key}"} if key else {}
         if settings.provider == "tavily":
             return {"method": "POST", "json": {"query": query, "max_results": limit}, "headers": bearer}

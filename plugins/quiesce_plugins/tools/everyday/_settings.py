@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from quiesce.lowlevel import AS_WRITTEN
+
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -17,7 +19,7 @@ class Files(msgspec.Struct):
 class Shell(msgspec.Struct):
     root: Path | None = None
     timeout: Seconds = 120.0
-    env: dict[str, str] = {}
+    env: Annotated[dict[str, str], AS_WRITTEN] = {}
 
 
 class Fetch(msgspec.Struct):
@@ -33,8 +35,8 @@ class Fetch(msgspec.Struct):
 
 class Search(msgspec.Struct):
     provider: Literal["brave", "searxng", "tavily"]
-    url: str | None = None
-    key: str | None = None
+    url: Annotated[str | None, AS_WRITTEN] = None
+    key: Annotated[str | None, AS_WRITTEN] = None
     timeout: Seconds = 30.0
 
     def __post_init__(self) -> None:

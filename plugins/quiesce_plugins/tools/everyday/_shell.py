@@ -48,12 +48,15 @@ class _Output:
 
 
 def shell_tool(settings: Shell, root: Path, secrets: Secrets) -> Any:
-    given = {name: secrets.expand(value) for name, value in settings.env.items()}
+    def given() -> dict[str, str]:
+        return {name: secrets.expand(value) for name, value in settings.env.items()}
+
+    given()  # a missing one fails the start
 
     @tool(effect="once", meta={"ask": True, "local": True})
     async def shell(command: str) -> Finished:
         """Run a command with sh, and get its exit status and output. Nothing that it starts outlives it."""
-        env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | given
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | given()
         process = await anyio.open_process(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, cwd=root, env=env, start_new_session=True
         )

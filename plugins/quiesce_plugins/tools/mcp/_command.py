@@ -1,6 +1,5 @@
 """`quiesce mcp`."""
 
-import os
 import secrets
 import signal
 import sys
@@ -16,6 +15,7 @@ import typer
 from quiesce import Config, InvalidInput, Kernel
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, show_table, synchronous
 from quiesce.contracts.secrets import Secrets
+from quiesce.lowlevel import read_variable
 
 from ._files import configured
 from ._logins import LOOPBACK, ServerLogins
@@ -111,7 +111,7 @@ async def serve(
     """Run an MCP server, on standard input and output unless --http is given."""
     if not (tool or agent or gateway):
         raise InvalidInput("say what to offer, with --tool, --agent or --gateway")
-    token = os.environ.get(_TOKEN, "").strip()
+    token = read_variable(_TOKEN)
     if http is not None and len(token) < _SHORTEST_TOKEN:
         raise InvalidInput(f"--http needs a token: set {_TOKEN} to {_SHORTEST_TOKEN} or more random characters")
     from mcp.server.stdio import stdio_server

@@ -1,4 +1,4 @@
-"""The `[mcp]` section."""
+"""The `[mcp]` section. What is `AS_WRITTEN` is filled in for each connection."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from quiesce import settings
+from quiesce.lowlevel import AS_WRITTEN
 
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -13,11 +14,11 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 class OAuth(msgspec.Struct, frozen=True):
     per_scope: bool = False
     scopes: list[str] | None = None
-    redirect_uri: str | None = None
-    client_id: str | None = None
-    client_secret: str | None = None
-    private_key: str | None = None
-    issuer: str | None = None
+    redirect_uri: Annotated[str | None, AS_WRITTEN] = None
+    client_id: Annotated[str | None, AS_WRITTEN] = None
+    client_secret: Annotated[str | None, AS_WRITTEN] = None
+    private_key: Annotated[str | None, AS_WRITTEN] = None
+    issuer: Annotated[str | None, AS_WRITTEN] = None
     client_metadata_url: str | None = None
     grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
 
@@ -30,13 +31,13 @@ class OAuth(msgspec.Struct, frozen=True):
 
 
 class Server(msgspec.Struct, frozen=True):
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, str] = {}
-    env_file: str | None = None
-    cwd: str = "."
-    url: str | None = None
-    headers: dict[str, str] = {}
+    command: Annotated[str | None, AS_WRITTEN] = None
+    args: Annotated[list[str], AS_WRITTEN] = []
+    env: Annotated[dict[str, str], AS_WRITTEN] = {}
+    env_file: Annotated[str | None, AS_WRITTEN] = None
+    cwd: Annotated[str, AS_WRITTEN] = "."
+    url: Annotated[str | None, AS_WRITTEN] = None
+    headers: Annotated[dict[str, str], AS_WRITTEN] = {}
     sse: bool = False
     oauth: OAuth = OAuth()
     prefix: str | None = None
@@ -57,7 +58,7 @@ class Server(msgspec.Struct, frozen=True):
 class Section(msgspec.Struct):
     servers: dict[str, Server] = {}
     files: list[Path] = []
-    key: str = ""
+    key: Annotated[str, AS_WRITTEN] = ""
 
 
 @settings(top_level=True)
