@@ -137,8 +137,7 @@ class Kernel:
         if isinstance(subject, Subject):
             subject = subject.name_for(data)
         runtime = self._runtime
-        checked_headers = _json.convert(dict(headers or {}), dict[str, str])
-        _json.encode(checked_headers, "the event's headers")
+        checked_headers = _checked_headers(headers) if headers else {}
         dedupe_key = None
         if id is not None:
             dedupe_key = _inbox.event_key(_json.check_name(id, "an id"))
@@ -203,14 +202,16 @@ class Kernel:
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
         priority: int = 0,
+        headers: Mapping[str, str] | None = None,
         connection: Any = None,
     ) -> tuple[str, str]:
         """Put a message in a session's inbox, a new session by default. Returns the session and the turn's id.
 
+        `headers` are its event's: a `traceparent` among them puts the turn in that trace.
         `connection` is as for `emit`. A repeated `id` is then dropped later, and the turn that this names never runs.
         """
         session = self._session_for(session, scope, id)
-        delivery = self._delivery(handler, data, scope, id, context, priority)
+        delivery = self._delivery(handler, data, scope, id, context, priority, headers)
         if connection is not None:
             await self._core.post(connection, session, id, delivery)
             return session, delivery.id
@@ -230,12 +231,13 @@ class Kernel:
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
         priority: int = 0,
+        headers: Mapping[str, str] | None = None,
         through_waits: bool = False,
     ) -> AsyncIterator[Stream]:
         """Send a message and follow its turn. With a repeated `id`, follow the first one's turn."""
         runtime = self._runtime
         session = self._session_for(session, scope, id)
-        delivery = self._delivery(handler, data, scope, id, context, priority)
+        delivery = self._delivery(handler, data, scope, id, context, priority, headers)
         follower = Follower(runtime, session, delivery.id, scope, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             with pace:
@@ -264,12 +266,13 @@ class Kernel:
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
         priority: int = 0,
+        headers: Mapping[str, str] | None = None,
         through_waits: bool = False,
     ) -> Ending:
         """Send a message and return how its turn ended."""
         runtime = self._runtime
         session = self._session_for(session, scope, id)
-        delivery = self._delivery(handler, data, scope, id, context, priority)
+        delivery = self._delivery(handler, data, scope, id, context, priority, headers)
         follower = Follower(runtime, session, delivery.id, scope, through_waits)
         async with runtime.bus.subscribe(LIVE + session, follower.receive):
             with pace:
@@ -284,7 +287,7 @@ class Kernel:
         return self._runtime.new_id()[:12]
 
     def _delivery(
-        self, handler: Any, data: Any, scope: str | None, id: str | None, context: Any, priority: int
+        self, handler: Any, data: Any, scope: str | None, id: str | None, context: Any, priority: int, headers: Any
     ) -> Delivery:
         if callable(handler):
             handler = handler_name(handler)
@@ -293,6 +296,8 @@ class Kernel:
                 _json.check_name(name, what)
         turn = self._runtime.new_id()
         event = Event("message", snapshot(data), id or turn, self.clock(), scope=scope)
+        if headers:
+            event.headers.update(_checked_headers(headers))
         delivery = Delivery(turn, event, handler, scope)
         if context is not None:
             delivery.context = check_context(context)
@@ -440,6 +445,12 @@ class Kernel:
     async def refresh(self, changed: Iterable[str | os.PathLike[str]] = ()) -> None:
         """Read the config file and plugin folders again, and reload the plugins that own one of the changed files."""
         await self._core.refresh(map(Path, changed))
+
+
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    checked: dict[str, str] = _json.convert(dict(headers), dict[str, str])
+    _json.encode(checked, "the event's headers")
+    return checked
 
 
 def core_of(kernel: Kernel) -> Core:

@@ -38,6 +38,7 @@ from ._values._round_trip import check_same
 from ._values._stacks import stack_of
 from ._values._subject import check_templates
 from ._values._text import decode_text, well_formed
+from ._values._traceparent import span_of_turn, trace_headers
 from ._values._trigger import Trigger
 from ._values._variables import AS_WRITTEN, NO_SECRETS, REFERENCE, URL_PASSWORD, SecretSource, read_variable, secrets_in
 
@@ -47,8 +48,8 @@ __all__ = [
     "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json", "copy_json_object",
     "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_quiesce_file",
     "is_too_deep", "lease_length", "only_with", "pack_error", "read_payload", "read_variable", "recorded_triggers",
-    "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "stack_of", "unpack_error", "well_formed",
-    "write_result",
+    "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers",
+    "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 

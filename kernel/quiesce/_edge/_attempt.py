@@ -11,6 +11,7 @@ from .._storage._state import Reads, commit_state
 from .._values._errors import Cancelled
 from .._values._event import Event
 from .._values._records import Delivery, Entry
+from .._values._traceparent import passed_on
 from ._broadcast import Broadcast
 from ._claims import Claims
 from ._flight import Flight
@@ -126,7 +127,8 @@ class Attempt:
         """Give an event that the turn publishes its place in the chain."""
         cause = self.delivery.event
         depth = 0 if self.has_slept else cause.depth + 1  # `max_depth` is for loops that never rest
-        return Event(event.subject, event.data, id, self.runtime.clock(), cause.id, depth, self.scope)
+        headers = passed_on(cause.headers, self.delivery.id) if cause.headers else {}
+        return Event(event.subject, event.data, id, self.runtime.clock(), cause.id, depth, self.scope, headers)
 
     # Flushes
 

@@ -15,6 +15,7 @@ from .._values import _json
 from .._values._errors import Cancelled, InvalidInput, explain, locate
 from .._values._event import Event
 from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRecord, Wait
+from .._values._traceparent import passed_on
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
 from ._timers import store_deadlines
@@ -34,6 +35,8 @@ async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRec
         id = derive_id(record.id, record.number, "delivery", index)
         if not event.id:
             event = attempt.chained(event, id)
+        elif record.event.headers and event.cause == record.event.id:  # a plugin has put it in the chain itself
+            event = msgspec.structs.replace(event, headers=passed_on(record.event.headers, record.id) | event.headers)
         deliver(staged, trigger, event, id, attempt.delivery.priority)
     staged.appends += [(EVENTS, _json.dumps(event)) for event in events]
     return await _end(attempt, hooks, record, staged, attempt.reads, root.writes, replaced)

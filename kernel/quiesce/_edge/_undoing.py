@@ -19,6 +19,7 @@ from .._values import _json
 from .._values._errors import Cancelled, explain, locate
 from .._values._event import Event
 from .._values._records import ENDING, INBOX, UNDO, Delivery, Entry, Problem, Wait
+from .._values._traceparent import passed_on
 from ._attempt import Attempt
 from ._turn import Turn
 
@@ -88,9 +89,10 @@ async def _send(attempt: Attempt, undos: list[Entry], last: Entry) -> None:
     session = f"undo-{derive_id(failed.id, number)}"
     # With no origin, the calls are not refused by a budget that the turn or its session has spent.
     context = {name: value for name, value in failed.context.items() if name != "origin"}
+    headers = passed_on(failed.event.headers, failed.id)
     for entry in undos:
         id = derive_id(session, entry.id)
-        event = Event("undo", entry.result, id, attempt.runtime.clock(), failed.event.id, 0, attempt.scope)
+        event = Event("undo", entry.result, id, attempt.runtime.clock(), failed.event.id, 0, attempt.scope, headers)
         # Under the turn's own handler, so that it goes to a worker that has the tools.
         undo = Delivery(id, event, failed.handler, attempt.scope, context=context, undoes=attempt.session.name)
         undo.more_undos = entry is not last

@@ -79,7 +79,10 @@ class LowLevelSpecs:
 
     @_hookspec
     def around_call(self, turn: "Turn", call: Call) -> AbstractAsyncContextManager[Any] | None:
-        """Return a context to run the tool in. It is entered after every `before_call`, and may `turn.hold`."""
+        """Return a context to run the tool in. It is entered after every `before_call`, and may `turn.hold`.
+
+        A parked turn is kept in memory only if each context around it has `holds_nothing = True`.
+        """
 
     @_hookspec
     def around_turn(self, turn: "Turn", resumed: bool) -> AbstractAsyncContextManager[Any] | None:

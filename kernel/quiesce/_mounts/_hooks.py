@@ -89,14 +89,14 @@ class Hooks:
 
     @asynccontextmanager
     async def around(self, name: str, **offered: Any) -> AsyncIterator[int]:
-        """Enter the contexts that the hooks give, and say how many there are."""
+        """Enter the contexts that the hooks give, and say how many of them may hold something, such as a permit."""
         entered = 0
         async with AsyncExitStack() as stack:
             for hook in self._by_name[name]:
                 context = await _run_or_deny(hook, **offered)
                 if context:
                     await stack.enter_async_context(context)
-                    entered += 1
+                    entered += not getattr(context, "holds_nothing", False)
             yield entered
 
     @contextmanager

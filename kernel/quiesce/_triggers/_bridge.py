@@ -15,6 +15,7 @@ from .._values._decoding import decode_event
 from .._values._errors import Conflict, LedgerError
 from .._values._event import Event, matches
 from .._values._records import ACCEPTED, ARRIVED, EVENTS, FEEDS, PUBLISHED
+from .._values._traceparent import trace_headers
 from ._intake import add_dead_letter, add_event, read_payload
 
 # Leases under names that no session can have.
@@ -215,4 +216,6 @@ def letter_of(event: Event) -> Letter:
     headers = {"Quiesce-Cause": event.cause or ""}
     if event.scope:
         headers["Quiesce-Scope"] = event.scope
+    if event.headers:
+        headers |= trace_headers(event.headers)
     return Letter(event.subject, _json.dumps(event.data), event.id, event.time, headers)

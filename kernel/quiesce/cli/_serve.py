@@ -1,10 +1,8 @@
 """The worker."""
 
-import json
 import logging
 import signal
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated
@@ -18,6 +16,7 @@ from .._kernel import core_of
 from .._storage._runtime import logger
 from .._storage._waking import background
 from ._command import ConfigOption, open_kernel, synchronous
+from ._json_log import log_json_lines
 
 
 @hookimpl
@@ -25,13 +24,6 @@ def after_edge(session: str, record: TurnRecord) -> None:
     fields = {"session": session, "turn": record.id, "handler": record.handler, "status": record.status}
     words = session, record.number, record.handler, record.status
     logger.info('session "%s": turn %d (%s) %s', *words, extra={"fields": fields})
-
-
-class _JsonLines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
-        return json.dumps(line | getattr(record, "fields", {}), default=str)
 
 
 @synchronous
@@ -45,8 +37,7 @@ async def serve(
     """Run a worker. SIGINT or SIGTERM drains it; a second one leaves running turns to resume later."""
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     if as_json:
-        for handler in logger.handlers:
-            handler.setFormatter(_JsonLines())
+        log_json_lines(logger.level)
     reporter = [] if quiet else [SimpleNamespace(__name__="serve-log", after_edge=after_edge)]
     stop = anyio.Event()
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:

@@ -37,8 +37,9 @@ Context = Mapping[str, Any] | None
 class Conversations:
     """Each is a session with a title and a place in a list. Nothing of another scope can be reached through this."""
 
-    def __init__(self, kernel: Kernel, scope: str | None = None) -> None:
+    def __init__(self, kernel: Kernel, scope: str | None = None, *, headers: Mapping[str, str] | None = None) -> None:
         self._kernel = kernel
+        self._headers = headers  # of each message's event, such as a `traceparent`
         self._scope = None if scope is None else check_name(scope, "a scope")
         self._index = Index(kernel, scope)
         self._desk = Desk(kernel)
@@ -300,7 +301,14 @@ class Conversations:
         handler = agent_handler(agent or known.agent)
         once = message_id and event_id(known, message_id, data)
         _, turn = await self._kernel.send(
-            handler, data, session=known.session, scope=self._scope, id=once, context=context, priority=1
+            handler,
+            data,
+            session=known.session,
+            scope=self._scope,
+            id=once,
+            context=context,
+            priority=1,
+            headers=self._headers,
         )
         if is_listed:
             with anyio.CancelScope(shield=True):

@@ -3,7 +3,7 @@
 Each `[models.NAME]` is mounted as the call `model:NAME`, which takes `{"request": Request}` and returns a `Reply`, and
 as `tokens:NAME`, which takes the same and returns a count. A failure is a `CallError`; its `code` is "rate_limited",
 "overloaded", "context_overflow", "credentials", "safety" or "timeout" where one of those applies. The `meta` of
-`model:NAME` has its "backend" and "model".
+`model:NAME` has its "backend" and "model", and the "host" of any `base_url`.
 """
 
 import time

@@ -106,10 +106,21 @@ class _Vault:
         return self.redact(value) if isinstance(value, str) else value
 
     def filter(self, record: logging.LogRecord) -> bool:
-        clean = self.redact(message := record.getMessage())
+        try:
+            message = record.getMessage()
+        except Exception:  # logging would print the arguments that do not fit, as they are
+            message = record.msg = f"{record.msg} {record.args!r}"
+            record.args = ()
+        clean = self.redact(message)
         if clean != message:
             record.msg = clean
             record.args = ()
+        if record.exc_info and self._pattern:
+            trace = logging.Formatter().formatException(record.exc_info)
+            clean = self.redact(trace)
+            if clean != trace:
+                record.exc_text = clean
+                record.exc_info = None
         return True
 
 
@@ -140,9 +151,13 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
             vault.keep_learning(variable, partial(_learn_named, vault, keys[-1], variable))
     vault.learn_if_secret("url", config.url)
     _mount_hooks(plugin, vault)  # even with no secret yet, since a plugin may expand a reference at any time
-    logging.getLogger("quiesce").addFilter(vault)
+    # A logger's filter sees only its own records, so those of plugins and libraries are met where they are written.
+    outlets = [logging.getLogger("quiesce"), *logging.root.handlers, *filter(None, [logging.lastResort])]
+    for outlet in outlets:
+        outlet.addFilter(vault)
     yield vault
-    logging.getLogger("quiesce").removeFilter(vault)
+    for outlet in outlets:
+        outlet.removeFilter(vault)
 
 
 def _learn_key(vault: _Vault, variable: str) -> None:

@@ -1,13 +1,25 @@
 """Traces and metrics, as a receiver on loopback gets them."""
 
+import hmac
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import pytest
+from opentelemetry import trace
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from quiesce import Committed, Kernel, QuiesceError, Turn, handler, tool
+from quiesce import Committed, Kernel, QuiesceError, Turn, handler, on, tool
+from quiesce.chat import Caller, asgi_app
+from quiesce.contracts.sources import BrokerMessage
+from quiesce.lowlevel import trace_headers
+from quiesce_plugins.ops.otel._hooks import _model
+from quiesce_plugins.sources.brokers._arrivals import arrival_of
+from quiesce_plugins.sources.brokers._settings import SourceSection
+from quiesce_plugins.sources.brokers._sink import _outgoing
+from quiesce_plugins.sources.webhooks._listener import Listener
+from quiesce_plugins.sources.webhooks._settings import Route
 from tests.support import kernel_with, plugin, until
 
 STEPS = [{"calls": [{"name": "look", "arguments": {"word": "$prompt"}}]}]
@@ -100,3 +112,136 @@ async def test_an_endpoint_that_is_no_url_is_refused():
     with pytest.raises(QuiesceError, match="OTLP/HTTP"):
         async with kernel_with(config={"plugin": {"otel": {"endpoint": "collector"}}}):
             pass
+
+
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+CALLER = "00f067aa0ba902b7"
+TRACEPARENT = f"00-{TRACE}-{CALLER}-01"
+tracer = trace.get_tracer("shop")
+
+
+def tree(receiver):
+    """Each span's name, with its parent's."""
+    names = {span.span_id: span.name.replace("test.", "") for span in receiver.spans} | {
+        bytes.fromhex(CALLER): "caller"
+    }
+    assert len(names) == len(receiver.spans) + 1
+    return sorted((names[span.span_id], names.get(span.parent_span_id, "")) for span in receiver.spans)
+
+
+@tool(effect="none")
+def in_thread() -> None:
+    """Open a span."""
+    tracer.start_span("query").end()
+
+
+@tool(effect="none")
+async def in_loop(turn: Turn) -> None:
+    """Open a span."""
+    await turn.call("in_thread", {})
+    tracer.start_span("fetch").end()
+
+
+@on("orders.*", session="first")
+async def first(turn: Turn) -> None:
+    await turn.send("ask", handler="child", reply_key="reply")
+    await turn.wait("reply")
+    turn.emit("packed")
+
+
+@on("orders.*", session="beside")
+async def beside() -> None:
+    pass
+
+
+@on("packed", session="last")
+async def last(turn: Turn) -> None:
+    turn.state.put("done", True)
+
+
+@handler(name="child")
+async def child(turn: Turn) -> None:
+    await turn.call("in_loop", {})
+    tracer.start_span("think").end()
+
+
+@pytest.mark.parametrize("header", ["traceparent", "Traceparent", "ce-traceparent", None])
+async def test_a_trace_is_followed_through_routing_children_waits_and_workers(receiver, tmp_path, header):
+    config = {"url": f"sqlite:///{tmp_path}/state.db", "plugin": {"otel": receiver.settings}}
+    async with (
+        Kernel(config, plugins=[plugin(first, beside, last)]) as kernel,
+        Kernel(config, plugins=[plugin(child, in_loop, in_thread, name="other")]),
+    ):
+        await kernel.emit("orders.placed", headers={header: TRACEPARENT} if header else {"traceparent": "00-no"})
+        await until(lambda: kernel.get("done"))
+        await kernel.idle()
+    above = "caller" if header else ""
+    assert tree(receiver) == sorted(
+        [
+            ("turn first", above),
+            ("turn beside", above),
+            ("turn child", "turn first"),
+            ("turn last", "turn first" if header else ""),
+            ("think", "turn child"),
+            ("execute_tool in_loop", "turn child"),
+            ("fetch", "execute_tool in_loop"),
+            ("execute_tool in_thread", "execute_tool in_loop"),
+            ("query", "execute_tool in_thread"),
+        ],
+    )
+    traces = {span.trace_id.hex() for span in receiver.spans}
+    assert traces == {TRACE} if header else len(traces) == 3
+
+
+async def test_a_chat_request_and_a_webhook_are_followed(receiver, monkeypatch):
+    monkeypatch.setenv("HOOK_SECRET", "a-secret-for-hooks")
+    config = {"plugin": {"otel": receiver.settings}, "models": {"default": {"backend": "scripted", "model": "tiny"}}}
+    async with kernel_with(beside, config=config) as kernel:
+        route = Route(path="/hook", subject="orders", scheme="github", secret_env="HOOK_SECRET")
+        signature = hmac.new(b"a-secret-for-hooks", b"{}", "sha256").hexdigest()
+        signed = {"x-hub-signature-256": f"sha256={signature}", "x-github-event": "push", "x-github-delivery": "1"}
+        async with client_of(Listener(kernel, [route], 1000, 10)) as client:
+            (await client.post("/hook", content=b"{}", headers=signed)).raise_for_status()
+        said = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hello"}]}
+        async with client_of(asgi_app(kernel, lambda request: Caller("ann"))) as client:
+            (await client.post("/ai-sdk/default", json={"id": "c", "messages": [said]})).raise_for_status()
+        await kernel.idle()
+    assert [name for name, above in tree(receiver) if above == "caller"] == [
+        "invoke_agent default",
+        "turn beside",
+    ]
+
+
+def client_of(app):
+    transport = httpx2.ASGITransport(app)
+    return httpx2.AsyncClient(transport=transport, base_url="http://app", headers={"traceparent": TRACEPARENT})
+
+
+@pytest.mark.parametrize("name", ["traceparent", "ce_traceparent"])
+def test_a_trace_passes_through_a_source_and_a_sink(name):
+    cloud = {"ce_specversion": "1.0", "ce_id": "1", "ce_source": "shop", "ce_type": "placed"}
+    section = SourceSection(url="redis://127.0.0.1", topic="orders", subject="orders.placed")
+    arrival = arrival_of(BrokerMessage(b"{}", "1", cloud | {name: TRACEPARENT}), section, 0.0, "")
+    assert _outgoing(arrival.event, "").attributes["traceparent"] == TRACEPARENT
+
+
+@pytest.mark.parametrize(
+    "value", ["", f"00-{'0' * 32}-{CALLER}-01", f"00-{TRACE}-{'0' * 16}-01", f"ff{TRACEPARENT[2:]}", f"{TRACEPARENT}-x"]
+)
+def test_a_traceparent_that_is_not_valid_is_passed_over(value):
+    assert trace_headers({"traceparent": value, "tracestate": "a=1"}) == {}
+
+
+@pytest.mark.parametrize(
+    ("section", "named"),
+    [
+        ({"backend": "openai", "model": "m", "base_url": "https://api.groq.com/openai/v1"}, ("groq", "m")),
+        ({"backend": "openai", "model": "m", "base_url": "https://a.openai.azure.com/v1"}, ("azure.ai.openai", "m")),
+        ({"backend": "openai", "model": "a:b", "base_url": "http://127.0.0.1:1/v1"}, ("127.0.0.1", "a:b")),
+        ({"backend": "pydantic-ai", "model": "bedrock:nova:0"}, ("aws.bedrock", "nova:0")),
+    ],
+)
+async def test_the_provider_is_named_and_not_the_protocol(section, named):
+    async with kernel_with(config={"models": {"default": section}}) as kernel:  # no call is made
+        attributes = _model(kernel.mounts.tools["model:default"])
+    assert (attributes["gen_ai.provider.name"], attributes["gen_ai.request.model"]) == named

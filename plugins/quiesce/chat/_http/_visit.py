@@ -11,6 +11,7 @@ from starlette.requests import Request
 from quiesce import InvalidInput, Kernel
 from quiesce.contracts.client_tools import CLIENT_TOOLS, ClientCall
 from quiesce.contracts.control import Question
+from quiesce.lowlevel import trace_headers
 from quiesce.shared.client_calls import read_client_tools
 from quiesce.shared.responses import json_body
 
@@ -34,7 +35,7 @@ class Visit:
         self.kernel = kernel
         self.caller = caller
         self.request = request
-        self.conversations = Conversations(kernel, caller.scope)
+        self.conversations = Conversations(kernel, caller.scope, headers=trace_headers(request.headers))
         self.index = Index(kernel, caller.scope)
 
     async def body(self, kind: type[T]) -> T:

@@ -1,9 +1,11 @@
 """Mounts each `[models.NAME]`, through the backend that it names."""
 
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -144,6 +146,10 @@ def _calls(name: str, lanes: list[Lane], section: Any) -> Iterator[Tool]:
         return await lanes[0].model.count_tokens(request)
 
     meta = {"backend": section["backend"], "model": section.get("model") or lanes[0].name}
+    address = section.get("base_url") or os.environ.get(f"{section['backend'].upper()}_BASE_URL")
+    if address:
+        with suppress(ValueError):  # the backend reports an address that is none
+            meta["host"] = urlsplit(address).hostname or ""
     if any(lane.policy.batching for lane in lanes):
         meta[BATCH] = True
     yield Tool(

@@ -12,25 +12,42 @@ from quiesce.contracts.context import ORIGIN
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, agent_of, model_of
 from quiesce.contracts.usage import COST, INPUT_TOKENS, PROMPT_TOKENS
 
+from ._ids import TurnIds
 from ._metrics import Metrics
+from ._own_spans import Under
+from ._providers import provider_and_model
 from ._spans import Spans
 
 _LONGEST = 16_384
 
 
 def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, content: bool) -> None:
-    started: WeakKeyDictionary[Turn, tuple[float, int]] = WeakKeyDictionary()  # each call has its own Turn
+    started: WeakKeyDictionary[Turn, tuple[float, int, str]] = WeakKeyDictionary()  # each call has its own Turn
     origins: dict[str, str] = {}
 
     @hookimpl(trylast=True)
-    def before_call(turn: Turn) -> None:
-        started[turn] = kernel.clock(), len(turn.usage)
+    def before_call(turn: Turn, call: Call) -> None:
+        id = uuid4().hex if call.tool.kind == MODEL_KIND else call.id  # a model's retries share the call's id
+        started[turn] = kernel.clock(), len(turn.usage), id
+
+    @hookimpl
+    def around_turn(turn: Turn) -> Under:
+        return Under(_ids(turn).own)
+
+    @hookimpl
+    def around_call(turn: Turn, call: Call) -> Under | None:
+        if turn not in started or call.tool.kind == TOKENS_KIND:
+            return None
+        return Under(_ids(turn).named(started[turn][2]))
 
     @hookimpl(trylast=True)  # after secrets are redacted
     def after_call(turn: Turn, call: Call, result: Any, error: CallError | None) -> None:
         if turn not in started or call.tool.kind == TOKENS_KIND:
             return
-        (start, counted), end, is_model = started.pop(turn), kernel.clock(), call.tool.kind == MODEL_KIND
+        start, counted, id = started.pop(turn)
+        end = kernel.clock()
+        is_model = call.tool.kind == MODEL_KIND
+        ids = _ids(turn)
         attributes: dict[str, Any] = {"error.type": error.code} if error else {}
         if is_model:
             attributes |= _model(call.tool)
@@ -60,9 +77,8 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
         spans.add(
             name,
             attributes | {"gen_ai.conversation.id": turn.session},
-            family=turn.context.get(ORIGIN, {}).get("turn", turn.id),
-            id=uuid4().hex if is_model else call.id,  # a model's retries share the call's id, and have no children
-            parent=call.parent or turn.event.id,
+            own=ids.named(id),
+            parent=ids.named(call.parent) if call.parent else ids.own,
             start=start,
             end=end,
             client=is_model,
@@ -92,21 +108,23 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
         if agent:
             name = f"invoke_agent {agent}"
             attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
-        # A turn's span is named by its event, which is what its children know as their cause.
-        parent = event.cause if origin else None
-        spans.add(
-            name, attributes, family=origin or record.id, id=event.id, parent=parent, start=start, end=record.time
-        )
+        ids = TurnIds(record.id, event, origin)
+        spans.add(name, attributes, own=ids.own, parent=ids.parent, start=start, end=record.time)
 
-    for hook in (before_call, after_call, count_turn, after_edge):
+    for hook in (before_call, around_turn, around_call, after_call, count_turn, after_edge):
         plugin.mount(hook)
 
 
+def _ids(turn: Turn) -> TurnIds:
+    return TurnIds(turn.id, turn.event, turn.context.get(ORIGIN, {}).get("turn"))
+
+
 def _model(tool: Tool) -> dict[str, str]:
+    provider, model = provider_and_model(tool.meta, tool.meta.get("model", model_of(tool.name) or tool.name))
     return {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": tool.meta.get("backend", "unknown"),
-        "gen_ai.request.model": tool.meta.get("model", model_of(tool.name) or tool.name),
+        "gen_ai.provider.name": provider,
+        "gen_ai.request.model": model,
     }
 
 

@@ -1,7 +1,6 @@
-"""Spans whose ids come from the kernel's own, so that workers agree on them without passing anything."""
+"""Sends spans with chosen ids, once they have ended."""
 
 from collections.abc import Mapping
-from hashlib import blake2b
 from typing import Any
 
 from opentelemetry.context import Context
@@ -12,6 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, set_span_in_context
+
+from ._own_spans import receivers
 
 
 class _ChosenIds(IdGenerator):
@@ -28,7 +29,10 @@ class Spans:
     def __init__(self, endpoint: str, resource: Resource) -> None:
         self._ids = _ChosenIds()
         self._provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._ids)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3)))
+        self._processor = BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3))
+        self._provider.add_span_processor(self._processor)
+        self._receivers = receivers(resource)
+        self._receivers.append(self._processor)
         self._tracer = self._provider.get_tracer("quiesce")
 
     def add(
@@ -36,20 +40,18 @@ class Spans:
         name: str,
         attributes: Mapping[str, Any],
         *,
-        family: str,
-        id: str,
-        parent: str | None,
+        own: SpanContext,
+        parent: SpanContext | None,
         start: float,
         end: float,
         client: bool = False,
     ) -> None:
         """Send a span that has ended. None is ever held open, since a turn may end on another worker."""
-        self._ids.trace = _number(family, 16)
-        self._ids.span = _number(f"{family} {id}", 8)
+        self._ids.trace = own.trace_id
+        self._ids.span = own.span_id
         context = Context()
         if parent:
-            above = SpanContext(self._ids.trace, _number(f"{family} {parent}", 8), is_remote=False)
-            context = set_span_in_context(NonRecordingSpan(above), context)
+            context = set_span_in_context(NonRecordingSpan(parent), context)
         known = {key: value for key, value in attributes.items() if value is not None}
         kind = SpanKind.CLIENT if client else SpanKind.INTERNAL
         span = self._tracer.start_span(name, context, kind, known, start_time=int(min(start, end) * 1e9))
@@ -58,8 +60,5 @@ class Spans:
         span.end(int(end * 1e9))
 
     def close(self) -> None:
+        self._receivers.remove(self._processor)
         self._provider.shutdown()
-
-
-def _number(name: str, size: int) -> int:
-    return int.from_bytes(blake2b(name.encode(), digest_size=size).digest())

@@ -15,7 +15,7 @@ import anyio
 
 from quiesce import CallError, Event, Handler, Kernel, LedgerError, Plugin, Tool, Trigger, Turn, admin
 from quiesce.contracts.sources import Broker, Endpoint, Outgoing, Refused, Writer
-from quiesce.lowlevel import dump_json
+from quiesce.lowlevel import dump_json, trace_headers
 
 from ._arrivals import DEPTH
 from ._settings import SINK_PREFIX, SinkSection
@@ -135,4 +135,6 @@ def _outgoing(event: Event, key: str) -> Outgoing:
     }
     if event.scope:
         attributes["scope"] = event.scope
+    if event.headers:
+        attributes |= trace_headers(event.headers)
     return Outgoing(dump_json(event.data), attributes, key)

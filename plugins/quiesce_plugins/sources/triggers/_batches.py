@@ -4,6 +4,7 @@ import msgspec
 
 from quiesce import Event, Turn
 from quiesce.contracts.control import Timers
+from quiesce.lowlevel import trace_headers
 
 from ._entry import SETTLED, Entry, key_of, literal
 
@@ -62,5 +63,7 @@ class Batches:
         trigger = batch.entry.trigger()
         templates = {name: getattr(batch.entry, name) for name in ("session", "scope", "reply")}
         filled = {name: literal(first.render(template)) for name, template in templates.items() if template}
-        whole = Event(first.subject, events, batch.token, first.time, first.id, depth, first.scope)
+        whole = Event(
+            first.subject, events, batch.token, first.time, first.id, depth, first.scope, trace_headers(first.headers)
+        )
         turn.deliver(msgspec.structs.replace(trigger, **filled), whole)

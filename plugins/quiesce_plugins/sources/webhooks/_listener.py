@@ -9,6 +9,7 @@ import anyio
 import msgspec
 
 from quiesce import InvalidInput, Kernel, LedgerError
+from quiesce.lowlevel import trace_headers
 from quiesce.shared.rotating import Rotating
 
 from ._schemes import SCHEMES, Request, Scheme
@@ -72,7 +73,7 @@ class Listener:
             raise _Refused(400, "the delivery id is missing")
         tokens = [re.sub(r"[^\w-]", "_", token, flags=re.ASCII) for token in delivery.kind if token]
         kept = {name: headers[name] for name in map(str.lower, route.headers) if name in headers}
-        kept |= delivery.headers
+        kept |= delivery.headers | trace_headers(headers)
         subject = ".".join([route.subject, *tokens])
         id = f"{route.subject}:{delivery.id}"
         return scheme.accepted, scheme.receipt(await self._kernel.emit(subject, delivery.data, id=id, headers=kept))
