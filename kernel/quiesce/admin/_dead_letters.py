@@ -55,6 +55,7 @@ class DeadLetter(msgspec.Struct, frozen=True):
     effects: list[str]  # those that it started; a retry does not repeat them
     failed_calls: list[str] = []  # a retry gets their failures from the journal, unless it makes them `again`
     undone: bool = False  # its undo calls have run, so it can only start afresh
+    scope: str | None = None  # that its sender or trigger named
 
 
 def _decode_dead(key: str, record: bytes) -> Dead:
@@ -161,6 +162,7 @@ def _letter(dead: Dead) -> DeadLetter:
         effects=[entry.name for entry in turn.journal if entry.effect != "none"],
         failed_calls=[entry.name for entry in (*_recorded_failures(dead), *_last_timers(dead)) if entry.done],
         undone=_is_undone(turn),
+        scope=turn.scope,
     )
 
 

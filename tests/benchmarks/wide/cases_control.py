@@ -89,7 +89,7 @@ async def list_open(project, size):
         assert len(await project.json("approvals", "list")) == size
 
 
-@case("approvals", "HTTP", usual=20, each={"request": 1, "turn": 1, "commit": 1})
+@case("approvals", "HTTP", usual=20, each={"request": 1, "turn": 1, "commit": 3})
 async def answer(project, size):
     """{} approvals by `/api/answer`, until their calls have run"""
     project.configure('permissions.ask = ["double"]')

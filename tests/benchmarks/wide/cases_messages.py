@@ -44,7 +44,7 @@ async def run(project, size):
     assert answer["text"].endswith("Hello")
 
 
-@case("send", "HTTP", usual=30, each={"request": 1, "turn": 1})
+@case("send", "HTTP", usual=30, each={"request": 1, "turn": 1, "commit": 2})
 async def stream(project, size):
     """{} turns by `/api/stream`"""
     async with project.kernel() as kernel, api(kernel) as client:

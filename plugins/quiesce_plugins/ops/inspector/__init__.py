@@ -1,17 +1,17 @@
 """The inspector: records turns if the config asks, for `quiesce ui` to show and `quiesce replay` to run again."""
 
-import msgspec
-
 from quiesce import Kernel, Plugin, Trace, hookimpl, lifespan, provide, settings
 from quiesce.contracts.keys import Cleanup, recordings
-from quiesce.contracts.retention import Expiry
+from quiesce.contracts.retention import Expiry, LedgerExpiry
 
+from ._actions import ActionsExpiry, erase_actions
 from ._recordings import Recorder, RecordingsExpiry
+from ._settings import Section
 
 
 @settings
-class Settings(msgspec.Struct):
-    record: bool = False
+class Settings(Section):
+    pass
 
 
 @lifespan
@@ -36,3 +36,13 @@ def recordings_expiry(kernel: Kernel) -> Expiry:
 @hookimpl
 async def delete_session(session: str, scope: str | None, cleanup: Cleanup) -> None:
     await cleanup.drop(recordings(session, scope))
+
+
+@provide
+def actions_expiry(kernel: Kernel) -> LedgerExpiry:
+    return ActionsExpiry(kernel)
+
+
+@hookimpl
+async def erase_scope(scope: str, cleanup: Cleanup, kernel: Kernel) -> None:
+    await erase_actions(kernel, scope, cleanup)

@@ -6,26 +6,32 @@ from typing import Annotated
 
 import typer
 
-from quiesce import InvalidInput, admin
+from quiesce import Config, InvalidInput, admin
 from quiesce.cli import ConfigOption, JsonOption, open_kernel, show, synchronous
 from quiesce.shared.http import listening
 
 from ._recorded import read_traces
 from ._recordings import HOW_TO_RECORD
+from ._settings import Proxy, Section
 
 
 @synchronous
 async def ui(
     port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any that is free.")] = 0,
     worker: Annotated[bool | None, typer.Option(help="Also run turns. By default, if no worker is running.")] = None,
+    proxy: Annotated[bool, typer.Option("--proxy", help="Serve the proxy in [plugin.inspector.proxy].")] = False,
+    host: Annotated[str, typer.Option(help="With --proxy, the address to listen on.")] = "127.0.0.1",
     config: ConfigOption = None,
 ) -> None:
-    """Serve the web console and its HTTP API on loopback, and print the link."""
+    """Serve the web console and its HTTP API, by default on loopback with a token, and print the link."""
     from ._server import serve
 
+    if host != "127.0.0.1" and not proxy:
+        raise InvalidInput("--host needs --proxy, since the link's token is only for this machine")
+    section = _proxy_section(open_kernel(config).config) if proxy else None
     with ExitStack() as stack:
         try:
-            listener = stack.enter_context(listening("127.0.0.1", port))
+            listener = stack.enter_context(listening(host, port))
         except InvalidInput as error:
             raise InvalidInput(f"{error}. Choose another with --port") from None
         if worker is None:
@@ -33,7 +39,14 @@ async def ui(
                 worker = not await admin.workers(kernel)
         async with open_kernel(config, role="worker" if worker else "inspector") as kernel:
             print("This process runs turns too." if worker else "Turns are left to other workers.", file=sys.stderr)
-            await serve(kernel, listener)
+            await serve(kernel, listener, section)
+
+
+def _proxy_section(config: Config) -> Proxy:
+    section: Section = config.parse(config.data.get("plugin", {}).get("inspector", {}), Section, "plugin.inspector")
+    if section.proxy is None:
+        raise InvalidInput("--proxy needs [plugin.inspector.proxy] in the config, with `secret_env` and `groups`")
+    return section.proxy
 
 
 @synchronous

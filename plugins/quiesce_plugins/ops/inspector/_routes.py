@@ -1,15 +1,17 @@
-"""A route is a method that takes one struct, which is read from a GET's query or a POST's body."""
+"""A route is a method that takes one struct, which is read from a GET's query or a POST's body, and an `Access`.
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
-from typing import Annotated, Any, NamedTuple, TypeVar, cast
+If the struct has a `session`, the member must see that session. A route that streams returns an async generator.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response
 
 from quiesce import InvalidInput
-from quiesce.shared.responses import Emit, EventStream, json_body, limited
+from quiesce.console import Role
+from quiesce.shared.responses import json_body, limited
 
 F = TypeVar("F")
 PAGE = 50  # rows in one answer
@@ -25,6 +27,8 @@ class Route(NamedTuple):
     method: str
     path: str
     takes: type
+    needs: Role
+    needs_all_scopes: bool
 
     async def read(self, request: Request) -> Any:
         if self.method != "GET":
@@ -35,9 +39,14 @@ class Route(NamedTuple):
             raise InvalidInput(f"the query does not fit this route: {error}") from None
 
 
-def route(method: str, path: str, takes: type) -> Callable[[F], F]:
+def route(
+    method: str, path: str, takes: type, *, needs: Role | None = None, needs_all_scopes: bool = False
+) -> Callable[[F], F]:
+    """By default a GET is for viewers, and anything else for operators."""
+    usual: Role = "viewer" if method == "GET" else "operator"
+
     def mark(function: F) -> F:
-        vars(function)["route"] = Route(method, path, takes)
+        vars(function)["route"] = Route(method, path, takes, needs or usual, needs_all_scopes)
         return function
 
     return mark
@@ -47,12 +56,3 @@ def routes(owner: object) -> dict[Route, Any]:
     """The marked methods of an object or a class."""
     members = (getattr(owner, name) for name in dir(owner) if not name.startswith("_"))
     return {member.route: member for member in members if hasattr(member, "route")}
-
-
-def event_stream(items: AsyncIterator[Any]) -> Response:
-    async def tell(emit: Emit) -> None:
-        async with aclosing(cast(AsyncGenerator[Any, None], items)):
-            async for item in items:
-                await emit([item])
-
-    return EventStream(tell, lambda said: {"type": "error", "error": said}, is_operator=True)

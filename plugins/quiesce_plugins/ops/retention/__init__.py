@@ -7,7 +7,7 @@ import anyio
 import msgspec
 
 from quiesce import Config, InvalidInput, Kernel, Plugin, QuiesceError, Transaction, provide, settings, suggest
-from quiesce.contracts.retention import Expiry
+from quiesce.contracts.retention import Expiry, LedgerExpiry
 from quiesce.lowlevel import seconds_in
 
 from ._sweep import KINDS, Retention
@@ -22,8 +22,10 @@ class Settings(msgspec.Struct):
 
 
 @provide
-def retention(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, expiries: list[Expiry]) -> Retention:
-    known = [*KINDS, *(each.kind for each in expiries)]
+def retention(
+    plugin: Plugin, kernel: Kernel, config: Config, own: Settings, expiries: list[Expiry], wholes: list[LedgerExpiry]
+) -> Retention:
+    known = [*KINDS, *(each.kind for each in expiries), *(each.kind for each in wholes)]
     ages = {}
     for kind, age in own.retention.items():
         if kind not in known:
@@ -35,7 +37,9 @@ def retention(plugin: Plugin, kernel: Kernel, config: Config, own: Settings, exp
             raise config.error(f"retention.{kind}", str(error)) from None
         if not ages[kind]:
             raise config.error(f"retention.{kind}", "must be more than 0. To keep them for ever, leave the key out.")
-    sweeper = Retention(kernel, ages, [each for each in expiries if each.kind in ages])
+    sweeper = Retention(
+        kernel, ages, [each for each in expiries if each.kind in ages], [each for each in wholes if each.kind in ages]
+    )
     if ages and kernel.role == "worker":
         plugin.spawn(_keep_sweeping, kernel, sweeper, min(max(min(ages.values()) / 10, _SOONEST), _LATEST))
     return sweeper

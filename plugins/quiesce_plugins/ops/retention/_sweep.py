@@ -1,7 +1,7 @@
 """One pass over the dead letters and the sessions, a page at a time."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import anyio
 
 from quiesce import InvalidInput, Kernel
 from quiesce.contracts.names import TIMER, is_child_session
-from quiesce.contracts.retention import Expiry
+from quiesce.contracts.retention import Expiry, LedgerExpiry
 
 if TYPE_CHECKING:
     from quiesce.admin import SessionStatus
@@ -19,10 +19,13 @@ _PAGE = 32  # their commits share the disk's time
 
 
 class Retention:
-    def __init__(self, kernel: Kernel, ages: Mapping[str, float], expiries: list[Expiry]) -> None:
+    def __init__(
+        self, kernel: Kernel, ages: Mapping[str, float], expiries: list[Expiry], wholes: Sequence[LedgerExpiry] = ()
+    ) -> None:
         self.ages = ages
         self._kernel = kernel
         self._expiries = expiries
+        self._wholes = wholes
 
     async def sweep(self, *, thorough: bool = False) -> Counter[str]:
         """Returns how many of each kind it removed, and the "bytes" that it gave back."""
@@ -32,6 +35,8 @@ class Retention:
         now = self._kernel.clock()
         before = {kind: now - age for kind, age in self.ages.items()}
         spared = await self._expire_dead_letters(before.get("dead_letters"), removed)
+        for each in self._wholes:
+            removed[each.kind] = await each.expire_all(before.pop(each.kind))
         after = ""
         kept: list[SessionStatus] = []
         while before.keys() - {"dead_letters"}:

@@ -73,7 +73,8 @@ class Listener:
             raise _Refused(400, "the delivery id is missing")
         tokens = [re.sub(r"[^\w-]", "_", token, flags=re.ASCII) for token in delivery.kind if token]
         kept = {name: headers[name] for name in map(str.lower, route.headers) if name in headers}
-        kept |= delivery.headers | trace_headers(headers)
+        kept |= delivery.headers
+        kept |= trace_headers(headers)
         subject = ".".join([route.subject, *tokens])
         id = f"{route.subject}:{delivery.id}"
         return scheme.accepted, scheme.receipt(await self._kernel.emit(subject, delivery.data, id=id, headers=kept))

@@ -8,10 +8,12 @@ import msgspec
 import pytest
 
 from quiesce import Event, InvalidInput, Permanent, Turn, admin, handler, on
+from quiesce.console import Member
 from quiesce.contracts.keys import recordings
 from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.model import Request, ToolSpec
 from quiesce.drivers import Driver
+from quiesce_plugins.ops.inspector._access import Access
 from quiesce_plugins.ops.inspector._api import Api
 from quiesce_plugins.ops.inspector._causes import cause_of
 from quiesce_plugins.ops.inspector._routes import routes
@@ -56,7 +58,9 @@ async def console(kernel):
 
         async def request(line, **given):
             [route] = [each for each in answers if f"{each.method} {each.path}".removeprefix("GET ") == line]
-            return msgspec.json.decode(msgspec.json.encode(await answers[route](msgspec.convert(given, route.takes))))
+            access = Access(deployment, Member("ann", "operator", "all"))
+            answer = await answers[route](msgspec.convert(given, route.takes), access)
+            return msgspec.json.decode(msgspec.json.encode(answer))
 
         yield request
 

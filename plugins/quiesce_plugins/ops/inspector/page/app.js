@@ -1,9 +1,10 @@
 // The tabs, the page that the address names, and the status bar.
 import { render } from "preact";
 import { useEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
-import { keepsDigits } from "./client.js";
+import { keepToken, keepsDigits, token } from "./client.js";
 import { count, plural } from "./format.js";
-import { Pulse, refresh, useListener, useRoute } from "./live.js";
+import { Member, Pulse, refresh, useListener, useRoute } from "./live.js";
+import { Actions } from "./pages/actions.js";
 import { Approvals } from "./pages/approvals.js";
 import { Compare } from "./pages/compare.js";
 import { DeadLetters } from "./pages/dead.js";
@@ -22,13 +23,14 @@ const PAGES = {
   dead: ["Dead letters", DeadLetters],
   events: ["Events", Events],
   stores: ["Stores", Stores],
+  actions: ["Actions", Actions],
   system: ["System", System],
 };
 
 function readRoute() {
   const { token, ...route } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   if (token) {
-    localStorage.token = token; // for this port's other tabs too
+    keepToken(token); // for this port's other tabs too
     history.replaceState(null, "", location.pathname);
     refresh();
   }
@@ -36,6 +38,9 @@ function readRoute() {
 }
 
 function trouble(error, pulse) {
+  if (error?.outage === "token" && !token()) return "You are not signed in. Reload the page, or open the link that quiesce ui printed.";
+  if (error?.outage === "console" && !token()) return "The console does not answer.";
+  if (error && !error.outage) return `The console has refused: ${error.message}`;
   if (error?.outage === "token")
     return "This link is out of date, since quiesce ui has been restarted. Open the link that it printed.";
   if (error?.outage === "console")
@@ -63,6 +68,8 @@ function useVisit(session) {
 function App() {
   const [route, setRoute] = useState(readRoute);
   const { data: pulse, error } = useRoute("/page/pulse", {}, { longestRest: 1000 });
+  const { data: member = {} } = useRoute("/page/member", {}, { repeats: false });
+  const tabs = Object.entries(PAGES).filter(([page]) => page !== "system" || member.scopes === null);
   useListener("hashchange", () => setRoute(readRoute()));
   useEffect(() => void (error || refresh()), [Boolean(error)]);
   const isSession = Boolean(route.session) || route.page === "new";
@@ -72,17 +79,18 @@ function App() {
   const page = isCompared ? ["compare", Compare] : [tab, PAGES[tab][1]];
   const [key, component] = isSession ? [visit.number, Session] : page;
   const problem = trouble(error, pulse);
-  return html`<${Pulse.Provider} value=${{ ...pulse, outage: error?.outage }}>
+  return html`<${Pulse.Provider} value=${{ ...pulse, outage: error?.outage }}><${Member.Provider} value=${member}>
     <header>
       <strong>quiesce</strong>
       <nav aria-label="Pages">
-        ${Object.entries(PAGES).map(
+        ${tabs.map(
           ([page, [title]]) => html`<${Link} to=${{ page }} aria-current=${page === tab ? "page" : null}>
           ${title}${["approvals", "dead"].includes(page) &&
             html`<span class="count" id=${page}>${pulse?.[page] ? count(pulse[page]) : ""}</span>`}
         <//>`,
         )}
       </nav>
+      <small id="member">${member.name && [member.name, member.role, member.scopes?.join(", ")].filter(Boolean).join(" · ")}</small>
     </header>
     <main class=${error && "stale"}>
       <${Page} key=${key} component=${component} route=${route} onStarted=${(name) => (visit.started = name)} />
@@ -90,7 +98,7 @@ function App() {
     <footer role="status" class=${problem && "trouble"}>
       ${problem || (pulse && html`<span class="state good">Live</span> · ${plural(pulse.workers, "worker")}`)}
     </footer>
-  <//>`;
+  <//><//>`;
 }
 
 document.addEventListener("visibilitychange", () => document.hidden || refresh());

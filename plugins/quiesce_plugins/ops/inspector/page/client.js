@@ -22,12 +22,19 @@ function failure(message, outage) {
   return Object.assign(new Error(message), { outage });
 }
 
+// That of `quiesce ui`'s link. Behind a sign-in there is none, and the host's own storage is left alone.
+const TOKEN = `quiesce token ${location.pathname}`;
+export const token = () => localStorage.getItem(TOKEN);
+export const keepToken = (value) => localStorage.setItem(TOKEN, value);
+
 async function request(path, options) {
-  const headers = { authorization: `Bearer ${localStorage.token}` };
-  const response = await fetch(`.${path}`, { ...options, headers }).catch(() => {
+  const headers = { "content-type": "application/json" };
+  if (token()) headers.authorization = `Bearer ${token()}`;
+  const response = await fetch(`.${path}`, { ...options, headers, redirect: "manual" }).catch(() => {
     throw failure("quiesce ui does not answer", "console");
   });
   if (response.ok) return response;
+  if (response.type === "opaqueredirect") throw failure("you are not signed in", "token");
   const { error } = await response
     .json()
     .catch(() => ({ error: `quiesce ui failed with ${response.status}: see its log` }));
@@ -48,6 +55,6 @@ export async function listen(route, query, signal, receive) {
   for (let rest = "", read; !(read = await reader.read()).done;) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
-    for (const event of events) receive(parse(event.slice("data: ".length)));
+    for (const event of events.filter((each) => each.startsWith("data: "))) receive(parse(event.slice("data: ".length)));
   }
 }

@@ -1,10 +1,15 @@
 // Keeping a page up to date without moving what the user is working on.
 import { createContext } from "preact";
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useContext, useEffect, useRef, useState } from "preact/hooks";
 import { get } from "./client.js";
 
 // What the status bar last heard: `workers`, their `handlers`, and any `outage`.
 export const Pulse = createContext({});
+
+// Who is looking: `name`, `role`, and `scopes`, which is null for all. The server enforces what the page only hides.
+export const Member = createContext({});
+const ROLES = ["viewer", "approver", "operator"];
+export const useRole = (role) => ROLES.indexOf(useContext(Member).role) >= ROLES.indexOf(role);
 
 export const refresh = () => dispatchEvent(new Event("refresh"));
 

@@ -4,7 +4,7 @@ import { h } from "preact";
 import { useContext, useEffect, useRef, useState } from "preact/hooks";
 import { withoutBlanks } from "./client.js";
 import { brief, date, relative, text } from "./format.js";
-import { Pulse, refresh } from "./live.js";
+import { Pulse, refresh, useRole } from "./live.js";
 
 export const html = htm.bind(h);
 
@@ -104,8 +104,12 @@ function isStray(event) {
   return false;
 }
 
-// A button that changes something. `target` completes its name, and `warning` is a question to confirm first.
-export function Action({ label, target, run, warning, disabled, primary, buttonRef }) {
+export const For = ({ role, children }) => useRole(role) && children;
+
+// A button that changes something, shown to the role that it `needs`.
+// `target` completes its name, and `warning` is a question to confirm first.
+export function Action({ label, target, run, warning, disabled, primary, buttonRef, needs = "operator" }) {
+  const isAllowed = useRole(needs);
   const [{ busy, error }, setState] = useState({});
   const isRunning = useRef(false);
   const { outage } = useContext(Pulse);
@@ -123,6 +127,7 @@ export function Action({ label, target, run, warning, disabled, primary, buttonR
     isRunning.current = false;
     refresh();
   }
+  if (!isAllowed) return null;
   const name = target && `${label}: ${target}`;
   return html`
     <button type="button" ref=${buttonRef} class=${primary && "primary"} aria-label=${name} title=${name}

@@ -10,6 +10,7 @@ from quiesce.admin import DeadLetter
 from quiesce.contracts.control import Question
 from quiesce.shared.prompts import read_prompt
 
+from .._access import Access
 from .._causes import by_cause, summary
 from .._routes import PAGE, route
 from ..watching import Deployment
@@ -41,35 +42,37 @@ class Attention:
         self._kernel = deployment.kernel
 
     @route("GET", "/page/approvals", _Search)
-    async def approvals(self, query: _Search) -> Any:
+    async def approvals(self, query: _Search, access: Access) -> Any:
         found = [
             each
-            for each in await self._deployment.questions.get()
+            for each in await access.questions()
             if _holds(query.q, each.id, each.tool, each.origin, each.session, each.scope, each.args)
         ]
         questions = [await with_prompt(self._kernel, each) for each in found[: query.limit]]
         return {"questions": questions, "count": len(found)}
 
     @route("GET", "/page/dead", _Search)
-    async def dead(self, query: _Search) -> Any:
-        groups = list(by_cause(_matching(await self._deployment.dead.get(), query.q)).items())
+    async def dead(self, query: _Search, access: Access) -> Any:
+        groups = list(by_cause(_matching(await access.dead_letters(), query.q)).items())
         shown = [summary(*group, letters) | {"letters": letters[:_LETTERS]} for group, letters in groups[: query.limit]]
         return {"groups": shown, "count": len(groups), "q": query.q}
 
     @route("POST", "/page/dead", _Bulk)
-    async def bulk(self, order: _Bulk) -> Any:
-        groups = by_cause(_matching(await self._deployment.dead.get(newest=True), order.q))
+    async def bulk(self, order: _Bulk, access: Access) -> Any:
+        groups = by_cause(_matching(await access.dead_letters(newest=True), order.q))
+        again = order.action == "again"
+        action = "call again" if again else order.action
         done = 0
         refusals = []
         for letter in groups.get((order.handler, order.cause), ()):  # oldest first, so a session's keep their order
             if letter.time > order.through:
                 break
             try:
-                if order.action == "discard":
-                    await admin.discard_dead_letter(self._kernel, letter.id, time=letter.time)
-                else:
-                    again = order.action == "again"
-                    await admin.retry_dead_letter(self._kernel, letter.id, again=again, time=letter.time)
+                async with access.acting(action, await access.scope_of_letter(letter), letter.session, letter.id):
+                    if order.action == "discard":
+                        await admin.discard_dead_letter(self._kernel, letter.id, time=letter.time)
+                    else:
+                        await admin.retry_dead_letter(self._kernel, letter.id, again=again, time=letter.time)
                 done += 1
             except InvalidInput as refusal:
                 refusals.append(str(refusal))

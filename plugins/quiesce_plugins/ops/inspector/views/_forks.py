@@ -9,6 +9,7 @@ from quiesce.contracts.tools import Catalogue, View
 from quiesce.shared.cases import from_session
 from quiesce.shared.steps import fork_point
 
+from .._access import Access
 from .._routes import route
 from ._sessions import with_open_calls
 from ._turns import ended_turn
@@ -28,12 +29,12 @@ class Forks:
         self._kernel = kernel
 
     @route("GET", "/page/effects", _Step)
-    async def effects(self, query: _Step) -> Any:
+    async def effects(self, query: _Step, access: Access) -> Any:
         plan = await admin.plan_fork(self._kernel, query.session, turn=query.number, step=query.step)
         return {"effects": plan.effects}
 
     @route("GET", "/page/side", _Turn)
-    async def side(self, query: _Turn) -> Any:
+    async def side(self, query: _Turn, access: Access) -> Any:
         """One of the two turns, which may not have ended."""
         status = await admin.session_status(self._kernel, query.session)
         if status.turn and query.number == status.turns + 1:
@@ -45,7 +46,7 @@ class Forks:
         return {"turn": record, "forked": fork_point(record)}
 
     @route("GET", "/page/case", _Turn)
-    async def case(self, query: _Turn) -> Any:
+    async def case(self, query: _Turn, access: Access) -> Any:
         """The conversation up to that turn, as `quiesce cases` gives it."""
         record = await ended_turn(self._kernel, query.session, query.number)
         history = await self._kernel.history(query.session, before=record.position + 1)

@@ -1,6 +1,8 @@
 """The list of sessions, one session's turns, and the output of the one that runs."""
 
 from collections.abc import AsyncIterator, Callable
+from heapq import nlargest
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -9,7 +11,8 @@ from quiesce import Committed, Failed, InvalidInput, admin
 from quiesce.admin import SessionStatus, UnfinishedTurn
 from quiesce.contracts.messages import MESSAGE, UNFINISHED
 
-from .._routes import PAGE, Position, event_stream, route
+from .._access import Access
+from .._routes import PAGE, Position, route
 from ..watching import Deployment
 from ._attention import with_prompt
 
@@ -45,23 +48,27 @@ class Sessions:
         self._stopping = stopping
 
     @route("GET", "/page/sessions", _Search)
-    async def sessions(self, query: _Search) -> Any:
+    async def sessions(self, query: _Search, access: Access) -> Any:
         catalogue = self._deployment.catalogue
         before = None if query.time is None else (query.time, query.name)
         await self._deployment.census.get()  # which tells the catalogue of the unfinished ones
         await catalogue.keep_up()
-        places = catalogue.newest(PAGE + 1, query.state, query.scope, query.q, before)
+        scopes = [query.scope] if access.scopes is None else [s for s in access.scopes if query.scope in ("", s)]
+        lists = (catalogue.newest(PAGE + 1, query.state, scope, query.q, before) for scope in scopes)
+        places = nlargest(PAGE + 1, chain.from_iterable(lists))
         found = await catalogue.read([name for _, name in places[:PAGE]])
         fitting = [each for each in found if query.state in ("", each.state, *(wait.kind for wait in each.waits))]
         return {
-            "sessions": [msgspec.structs.replace(status, event=None) for status in fitting],
+            "sessions": [
+                msgspec.structs.replace(status, event=None) for status in fitting if access.sees(status.scope)
+            ],
             "next": places[PAGE - 1] if len(places) > PAGE else None,
-            "known": len(catalogue),
+            "known": catalogue.count(access.scopes),
             "whole": catalogue.is_whole,
         }
 
     @route("GET", "/page/session", _Turns)
-    async def session(self, query: _Turns) -> Any:
+    async def session(self, query: _Turns, access: Access) -> Any:
         kernel = self._kernel
         name = query.session
         if query.before is not None:
@@ -72,7 +79,7 @@ class Sessions:
         after = query.after or await admin.seek_turn(kernel, name, lambda turn: turn.number <= status.turns - _TURNS)
         turns = await kernel.history(name, after=after, limit=10 * _TURNS)
         oldest = await kernel.history(name, limit=1)  # the page lets go of those that have been removed
-        asked = [each for each in await self._deployment.questions.get() if name in (each.origin, each.session)]
+        asked = [each for each in await access.questions() if name in (each.origin, each.session)]
         return {
             "status": msgspec.structs.replace(status, event=None),
             "turns": await admin.with_whole_errors(kernel, turns),
@@ -104,9 +111,17 @@ class Sessions:
         return {"turn": found.status.turn, "waits": found.waits, "queued": found.queued, "errors": errors}
 
     @route("GET", "/page/output", _Turn)
-    async def output(self, query: _Turn) -> Any:
+    async def output(self, query: _Turn, access: Access) -> Any:
         await admin.session_status(self._kernel, query.session)  # refuses a bad name while an error can still be sent
-        return event_stream(self._output(query.session, query.turn))
+        if not (access.sees_all or await self._is_recent(query.session, query.turn)):
+            raise InvalidInput(f'session "{query.session}" has no such turn among its last')
+        return self._output(query.session, query.turn)
+
+    async def _is_recent(self, session: str, turn: str) -> bool:
+        """Following a turn finds its dead letter by the id alone, whichever session it is of."""
+        unfinished = [each.id for each in await admin.unfinished_turns(self._kernel, session)]
+        ended = [each.id for each in await self._kernel.history(session, limit=_TURNS, reverse=True)]
+        return turn in unfinished + ended
 
     async def _output(self, session: str, turn: str) -> AsyncIterator[Any]:
         """Lists of updates, from the start of the attempt that is running."""

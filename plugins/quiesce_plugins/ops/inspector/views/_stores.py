@@ -11,8 +11,9 @@ import anyio
 import msgspec
 
 from quiesce import InvalidInput, Kernel
-from quiesce.contracts.keys import segment
+from quiesce.contracts.keys import scope_prefix, segment
 
+from .._access import Access
 from .._routes import PAGE, route
 
 _PAST = "\U0010ffff"  # after a folder's name, it is past all that the folder holds
@@ -63,8 +64,12 @@ class Stores:
         self._kernel = kernel
 
     @route("GET", "/page/state", _Keys)
-    async def state(self, query: _Keys) -> Any:
+    async def state(self, query: _Keys, access: Access) -> Any:
         prefix = query.collection.strip("/") and f"{query.collection.strip('/')}/"
+        own = None if access.scopes is None else tuple(sorted(map(scope_prefix, access.scopes)))
+        if own is not None and not prefix.startswith(own):
+            folders = [_Row(key, key.removeprefix(prefix)) for key in own if key.startswith(prefix + query.key)]
+            return {"rows": folders, "next": None, "searched": len(folders)}
         if query.key:
             return {"rows": await self._look_up(prefix, query.key), "next": None}
         rows, following, searched = await self._list(prefix, query)

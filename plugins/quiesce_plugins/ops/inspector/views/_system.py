@@ -7,6 +7,7 @@ import anyio
 from quiesce import LedgerError, admin
 from quiesce.contracts.prefetch import Prefetcher
 
+from .._access import Access
 from .._routes import Nothing, route
 from ..watching import Deployment
 
@@ -18,8 +19,13 @@ class System:
         self._deployment = deployment
         self._kernel = deployment.kernel
 
+    @route("GET", "/page/member", Nothing)
+    async def member(self, _: Nothing, access: Access) -> Any:
+        scopes = None if access.scopes is None else sorted(access.scopes)
+        return {"name": access.member.name, "role": access.member.role, "scopes": scopes}
+
     @route("GET", "/page/pulse", Nothing)
-    async def pulse(self, _: Nothing) -> Any:
+    async def pulse(self, _: Nothing, access: Access) -> Any:
         with anyio.move_on_after(_PATIENCE) as waited:
             workers = await admin.workers(self._kernel)
             handlers = await admin.handlers(self._kernel, running=True)
@@ -27,12 +33,12 @@ class System:
             raise LedgerError(f"no reply came within {_PATIENCE:g} s")
         found: dict[str, Any] = {"workers": len(workers), "handlers": handlers}
         with anyio.move_on_after(_PATIENCE):  # the first count of many may take longer
-            found["approvals"] = len(await self._deployment.questions.get())
-            found["dead"] = len(await self._deployment.dead.get())
+            found["approvals"] = len(await access.questions())
+            found["dead"] = len(await access.dead_letters())
         return found
 
-    @route("GET", "/page/system", Nothing)
-    async def system(self, _: Nothing) -> Any:
+    @route("GET", "/page/system", Nothing, needs_all_scopes=True)
+    async def system(self, _: Nothing, access: Access) -> Any:
         prefetchers = self._kernel.mounts.services(Prefetcher).values()
         return {
             "plugins": self._kernel.plugins,

@@ -10,6 +10,7 @@ from quiesce import Event, InvalidInput, Trigger, TurnRecord, admin
 from quiesce.admin import DeadLetter, LoggedEvent, UnfinishedTurn
 from quiesce.contracts.agent import FILTER_GATE, NOT_REFUSED
 
+from .._access import Access
 from ..watching import Deployment, Identity, events_in, target_of
 
 _SEARCHED = 1000  # turns of one session, and as many of its queue
@@ -44,10 +45,13 @@ class _Sighting(NamedTuple):
 class Tracer:
     """For one page's events. It reads each session once."""
 
-    def __init__(self, deployment: Deployment, triggers: list[Trigger], events: list[LoggedEvent]) -> None:
+    def __init__(
+        self, deployment: Deployment, access: Access, triggers: list[Trigger], events: list[LoggedEvent]
+    ) -> None:
         self.queued = Counter[str]()  # by trigger, in the sessions that have been read
         self.unfinished = 0  # all such turns in those sessions
         self._deployment = deployment
+        self._access = access
         self._kernel = deployment.kernel
         self._triggers = triggers
         self._events = [each.event for each in events if each.routed]
@@ -61,12 +65,17 @@ class Tracer:
             for session in [*self._deployment.activity.sessions_of(event), *self._expected(event)]:
                 await self._read(session, ended=True)
         for state in ("waiting", "busy"):
-            for session in self._deployment.catalogue.oldest(state, _OTHERS):
+            for session in self._deployment.catalogue.oldest(state, _OTHERS, self._access.scopes):
                 await self._read(session, ended=False)
         for letter in dead:
             seen = self._sightings.get((letter.event.id, letter.event.time))
             if seen is not None and letter.id not in [each.id for each in seen]:  # it never became a turn
                 seen.append(_Sighting(letter.id, letter.trigger, letter.handler, Outcome("dead", note=letter.error)))
+
+    def has_read_all(self) -> bool:
+        """Whether it has read each of the member's unfinished sessions."""
+        oldest = self._deployment.catalogue.oldest
+        return all(self._sessions.issuperset(oldest(each, None, self._access.scopes)) for each in ("waiting", "busy"))
 
     async def routes(self, logged: LoggedEvent) -> list[Route]:
         if not logged.routed:
@@ -79,7 +88,7 @@ class Tracer:
             found[each.trigger or _likely_trigger(each, logged, matching)] = each
         routes = [Route(name, each.handler, await self._outcome(each)) for name, each in found.items()]
         for trigger in matching:
-            if trigger.name not in found:
+            if trigger.name not in found and self._access.sees_route(trigger, event):
                 routes.append(Route(trigger.name, target_of(trigger).handler, _not_found(trigger, event)))
         return sorted(routes, key=lambda route: route.trigger)
 
@@ -106,6 +115,9 @@ class Tracer:
         if session in self._sessions:
             return
         self._sessions.add(session)
+        scope = (await admin.session_status(self._kernel, session)).scope
+        if not self._access.sees(scope):
+            return
         unfinished = await admin.unfinished_turns(self._kernel, session, limit=_SEARCHED)
         records = await self._ended(session) if ended else []
         for record in records:
@@ -115,7 +127,7 @@ class Tracer:
         for turn in unfinished:
             if turn.id not in committed:
                 self._note(turn, Outcome(turn.state, session))
-                self._deployment.activity.note_firing(session, turn, None)
+                self._deployment.activity.note_firing(session, scope, turn, None)
                 self.queued[turn.trigger or ""] += turn.state == "queued"
                 self.unfinished += 1
 

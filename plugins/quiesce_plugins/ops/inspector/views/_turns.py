@@ -11,6 +11,7 @@ from quiesce.contracts.messages import Text
 from quiesce.contracts.names import MODEL_KIND, agent_of, is_program
 from quiesce.shared.steps import Step, fork_point, steps_of
 
+from .._access import Access
 from .._recorded import RecordedTurn
 from .._recordings import BYTES_A_TOKEN, HOW_TO_RECORD, Recorder
 from .._routes import route
@@ -39,8 +40,8 @@ class Turns:
         self._kernel = kernel
 
     @route("GET", "/page/turn", _Causes)
-    async def turn(self, query: _Causes) -> Any:
-        id, event, scope, record = await self._find(query.session, query.number)
+    async def turn(self, query: _Causes, access: Access) -> Any:
+        id, event, scope, record = await self._find(query.session, query.number, access)
         recorded = await RecordedTurn(self._kernel, query.session, scope, query.number).load(id)
         traces = recorded.traces
         calls = frames(recorded.traces)
@@ -51,7 +52,7 @@ class Turns:
         return {
             "id": id,
             "record": record,
-            "causes": [*await admin.causes(self._kernel, event, within=None if query.all_causes else _NEAR), event],
+            "causes": [*await self._causes(event, query.all_causes, access), event],
             "origin": traces[-1].context.get(ORIGIN) if traces else None,
             "attempts": attempts(traces),
             "frames": calls,
@@ -65,8 +66,17 @@ class Turns:
             "forked": record and fork_point(record),
         }
 
-    async def _find(self, session: str, number: int) -> tuple[str, Event, str | None, TurnRecord | None]:
-        status = await admin.session_status(self._kernel, session)
+    async def _causes(self, event: Event, all_causes: bool, access: Access) -> list[Event]:
+        chain = await admin.causes(self._kernel, event, within=None if all_causes else _NEAR)
+        if access.sees_all:
+            return chain
+        triggers = await admin.triggers(self._kernel)
+        return [each for each in chain if access.sees_event(each, triggers)]
+
+    async def _find(
+        self, session: str, number: int, access: Access
+    ) -> tuple[str, Event, str | None, TurnRecord | None]:
+        status = await access.status(session)
         if status.turn and status.event and number == status.turns + 1:
             return status.turn, status.event, status.scope, None
         record = await ended_turn(self._kernel, session, number)
@@ -88,7 +98,7 @@ class Turns:
         return f"This turn was not recorded. {HOW_TO_RECORD}"
 
     @route("GET", "/page/request", _Request)
-    async def request(self, query: _Request) -> Any:
+    async def request(self, query: _Request, access: Access) -> Any:
         scope = (await admin.session_status(self._kernel, query.session)).scope
         recorded = await RecordedTurn(self._kernel, query.session, scope, query.number).load()
         if query.call not in recorded.requests:

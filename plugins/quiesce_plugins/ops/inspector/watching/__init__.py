@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 
 from quiesce import Kernel, admin
-from quiesce.contracts.control import Approvals, Question
+from quiesce.chat import Desk
+from quiesce.contracts.control import Approvals, Question, Questions
 
 from ._activity import Activity, ChartQuery, Identity, events_in, target_of
 from ._catalogue import Catalogue
@@ -25,8 +26,9 @@ class Deployment:
         self.questions = Recent(self._questions)
 
     @property
-    def desk(self) -> Approvals | None:
-        return next(iter(self.kernel.mounts.services(Approvals).values()), None)
+    def desk(self) -> Questions | None:
+        can_answer = self.kernel.role == "client" or self.kernel.mounts.services(Approvals)
+        return Desk(self.kernel) if can_answer else None
 
     async def _questions(self) -> list[Question]:
         return await self.desk.pending() if self.desk else []

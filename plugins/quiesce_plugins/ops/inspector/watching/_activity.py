@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from heapq import nlargest
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import anyio
@@ -19,6 +20,7 @@ from quiesce.shared.steps import fork_point
 from ._figures import Figures, total_of
 
 Identity = tuple[str, float]  # of an event: its id and its time
+Scopes = frozenset[str] | None  # None is all of them
 _DAY = 86400
 _KEPT = _DAY + 3600  # a day on which the clocks go back
 # How many steps, and the seconds in each. Every time zone's day begins on a quarter of an hour.
@@ -103,13 +105,13 @@ def _shares(turn: TurnRecord | UnfinishedTurn) -> defaultdict[str, Figures]:
 
 class Activity:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.firings: dict[str, Firing] = {}
+        self._firings: dict[tuple[str, str | None], Firing] = {}  # by trigger and scope, where None is for any
         self._clock = clock
         self._targets: dict[str, list[Trigger]] = {}  # by handler
         self._ranges = {name: _Range(clock, *shape) for name, shape in _RANGES.items()}
         self._so_far: dict[str, _SoFar] = {}  # by session
         self._sessions: dict[Identity, tuple[str, ...]] = {}
-        self._charts: dict[ChartQuery, tuple[float, dict[str, Any]]] = {}  # each, and until when it will do
+        self._charts: dict[tuple[ChartQuery, Scopes], tuple[float, dict[str, Any]]] = {}  # and until when each will do
 
     @property
     def since(self) -> float:
@@ -129,7 +131,7 @@ class Activity:
             for each in self._ranges.values():
                 each.count(turn.time, turn.scope or "", shares)
             if turn.event.subject != "message" and not fork_point(turn):
-                self.note_firing(session, turn, turn.number)
+                self.note_firing(session, turn.scope, turn, turn.number)
                 self._note_session(session, turn.event)
 
     def add_unfinished(self, session: str, scope: str | None, turn: UnfinishedTurn, time: float) -> None:
@@ -138,23 +140,29 @@ class Activity:
         if any(each.tokens or each.cost for each in shares.values()):
             shares[last_spender(turn.handler, turn.usage)].unfinished = 1
             self._so_far[session] = _SoFar(time, scope or "", shares)
-        self.note_firing(session, turn, None)
+        self.note_firing(session, scope, turn, None)
 
     def forget_unfinished(self, session: str) -> None:
         self._so_far.pop(session, None)
 
     # Events
 
-    def note_firing(self, session: str, turn: TurnRecord | UnfinishedTurn, number: int | None) -> None:
+    def last_firing(self, trigger: str, scopes: Scopes) -> Firing | None:
+        found = (self._firings.get((trigger, scope)) for scope in ((None,) if scopes is None else scopes))
+        return max(filter(None, found), key=lambda firing: firing.time, default=None)
+
+    def note_firing(
+        self, session: str, scope: str | None, turn: TurnRecord | UnfinishedTurn, number: int | None
+    ) -> None:
         if turn.handler == FILTER_GATE:
             return
         names = [turn.trigger] if turn.trigger else []
         if not names and number:  # an earlier release did not keep it
             names = [each.name for each in self._targets.get(turn.handler, ()) if each.matches(turn.event.subject)]
-        for name in names:
-            last = self.firings.get(name)
+        for key in product(names, {None, scope}):
+            last = self._firings.get(key)
             if last is None or (last.time, last.turn or 0) <= (turn.event.time, number or 0):
-                self.firings[name] = Firing(turn.event.time, session, number)
+                self._firings[key] = Firing(turn.event.time, session, number)
 
     def _note_session(self, session: str, event: Event) -> None:
         for identity in events_in(event):
@@ -170,14 +178,14 @@ class Activity:
 
     # Charts
 
-    def chart(self, query: ChartQuery) -> dict[str, Any]:
+    def chart(self, query: ChartQuery, scopes: Scopes) -> dict[str, Any]:
         """With very many scopes this takes a while, so then it is kept for ten times as long."""
         began = anyio.current_time()
         self._charts = {asked: kept for asked, kept in self._charts.items() if kept[0] > began}
-        if query not in self._charts:
-            chart = self._chart(query)
-            self._charts[query] = began + 10 * (anyio.current_time() - began), chart
-        return self._charts[query][1]
+        if (query, scopes) not in self._charts:
+            chart = self._chart(query, scopes)
+            self._charts[query, scopes] = began + 10 * (anyio.current_time() - began), chart
+        return self._charts[query, scopes][1]
 
     def _span(self, query: ChartQuery) -> range:
         """The numbers of the steps to show."""
@@ -198,13 +206,13 @@ class Activity:
             if step in span:
                 yield from ((step, handler, each.scope, figures) for handler, figures in each.shares.items())
 
-    def _chart(self, query: ChartQuery) -> dict[str, Any]:
+    def _chart(self, query: ChartQuery, scopes: Scopes) -> dict[str, Any]:
         over = self._ranges[query.range]
         span = self._span(query)
         chosen = [
             (step - span.start, scope if query.by == "scope" else handler, figures)
             for step, handler, scope, figures in self._within(over, span)
-            if query.handler in ("", handler) and query.scope in ("", scope)
+            if query.handler in ("", handler) and query.scope in ("", scope) and (scopes is None or scope in scopes)
         ]
         totals = defaultdict[str, Figures](Figures)
         for _, name, figures in chosen:

@@ -53,8 +53,10 @@ class Catalogue:
         self._round = anyio.Event()
         self._next_sweep = 0.0
 
-    def __len__(self) -> int:
-        return len(self._rows)
+    def count(self, scopes: Collection[str] | None) -> int:
+        if scopes is None:
+            return len(self._rows)
+        return sum(len(self._lists.get(f"scope {scope}", ())) for scope in scopes)
 
     def newest(self, limit: int, state: str, scope: str, part: str, before: Place | None) -> list[Place]:
         """A `state` may be a kind of wait, and `part` is of the name."""
@@ -73,8 +75,12 @@ class Catalogue:
         named = {self._rows[name].place for name in self._names.holding(part) if name in self._rows}
         return nlargest(limit, (place for place in named if fits(place) and (not before or place < before)))
 
-    def oldest(self, state: str, limit: int) -> list[str]:
-        return [name for _, name in self._lists.get(f"state {state}", [])[:limit]]
+    def oldest(self, state: str, limit: int | None, scopes: Collection[str] | None) -> list[str]:
+        names = (name for _, name in self._lists.get(f"state {state}", []))
+        if scopes is not None:
+            wanted = {f"scope {scope}" for scope in scopes}
+            names = (name for name in names if not wanted.isdisjoint(self._rows[name].lists))
+        return list(islice(names, limit))
 
     async def read(self, names: Collection[str]) -> list[SessionStatus]:
         """As they are now, less those that have gone."""

@@ -3,7 +3,7 @@ import { useRef, useState } from "preact/hooks";
 import { parse, post } from "../client.js";
 import { brief, count, json } from "../format.js";
 import { useRoute, useSteady } from "../live.js";
-import { Action, Empty, Filter, Problem, SessionLink, State, Time, html, onEnter } from "../widgets.js";
+import { Action, Empty, Filter, For, Problem, SessionLink, State, Time, html, onEnter } from "../widgets.js";
 
 const WORDING = {
   approval: { yes: "Approve", no: "Deny", label: "Reason for a denial", done: ["denied", "approved"] },
@@ -47,14 +47,14 @@ export function Question({ question }) {
     </p>
     ${(subject || prompt) && html`<blockquote>${subject && html`<code>${subject}</code> `}${prompt}</blockquote>`}
     ${isText ? html`<p class="asked">${args.question}</p>` : html`<${Arguments} args=${args} />`}
-    <div class="row">
+    <${For} role="approver"><div class="row">
       <input placeholder=${label} aria-label=${label} value=${typed} readonly=${isClosed}
         onInput=${(event) => setTyped(event.target.value)}
         onKeyDown=${onEnter(() => kind === "question" && yesButton.current.click())} />
-      <${Action} label=${yes} target=${target} run=${answer(true)}
+      <${Action} label=${yes} target=${target} run=${answer(true)} needs="approver"
         disabled=${isClosed || (kind === "question" && !typed.trim())} buttonRef=${yesButton} primary />
-      <${Action} label=${no} target=${target} run=${answer(false)} disabled=${isClosed} />
-    </div>
+      <${Action} label=${no} target=${target} run=${answer(false)} disabled=${isClosed} needs="approver" />
+    </div><//>
   </article>`;
 }
 

@@ -1,7 +1,7 @@
 // What the deployment is doing.
-import { useRef } from "preact/hooks";
+import { useContext, useRef } from "preact/hooks";
 import { count, dollars, duration, plural, price, sum } from "../format.js";
-import { isInUse, useRoute, useSteady } from "../live.js";
+import { Member, isInUse, useRoute, useSteady } from "../live.js";
 import { Empty, Filter, Link, Problem, SessionLink, Table, Time, Wait, html } from "../widgets.js";
 import { Chart, colourOf } from "./chart.js";
 
@@ -21,11 +21,12 @@ const Tile = ({ title, value, note, to, alarms }) =>
     ${note}</small><//>`;
 
 function Tiles({ data: { time, workers, unrouted, backlog, busy, waits, oldest_turn, oldest_busy, dead_letters } }) {
+  const { scopes } = useContext(Member);
   const age = (since) => (since == null ? "" : `oldest ${duration(Math.max(time - since, 0))}`);
   const kinds = Object.entries(waits).map(([kind, number]) => `${count(number)} ${kind}`);
   return html`<div class="tiles">
     <${Tile} title="Workers" value=${workers} alarms=${!workers} note=${workers ? "" : "none is running"}
-      to=${{ page: "system" }} />
+      to=${{ page: scopes ? "overview" : "system" }} />
     <${Tile} title="Unfinished turns" value=${backlog} note=${age(oldest_turn)} to=${{ page: "sessions" }} />
     <${Tile} title="Busy sessions" value=${busy} note=${age(oldest_busy)} to=${{ page: "sessions", state: "busy" }} />
     <${Tile} title="Waits" value=${sum(Object.values(waits))} note=${kinds.join(", ")}

@@ -2,7 +2,7 @@
 import { useRef } from "preact/hooks";
 import { count, plural } from "../format.js";
 import { isInUse, useRoute, useSteady } from "../live.js";
-import { Filter, Link, Problem, SessionLink, Table, Time, TurnState, Wait, html } from "../widgets.js";
+import { Filter, For, Link, Problem, SessionLink, Table, Time, TurnState, Wait, html } from "../widgets.js";
 
 const WAITS = [
   ["approval", "an answer"],
@@ -52,7 +52,7 @@ export function Sessions({ route }) {
     <div class="row heading">
       <h1>Sessions ${data &&
         html`<small>${count(data.known)}${isHeld && " · the order is held while you point at the list"}</small>`}</h1>
-      <${Link} class="button primary" to=${{ page: "new" }}>New session<//>
+      <${For} role="operator"><${Link} class="button primary" to=${{ page: "new" }}>New session<//><//>
     </div>
     <div class="row filters">
       <${Filter} route=${route} name="q" label="Any part of a name" paging=${PAGING} />

@@ -1,7 +1,7 @@
 // Sending a message. It has an id, so that sending it again after an error cannot make two turns.
 import { useContext, useRef, useState } from "preact/hooks";
 import { get, parse, post } from "../client.js";
-import { Pulse } from "../live.js";
+import { Member, Pulse, useRole } from "../live.js";
 import { Action, address, html, onEnter } from "../widgets.js";
 
 const isAgent = (handler) => handler.startsWith("agent:");
@@ -36,6 +36,8 @@ function dataOf(typed, asJson) {
 
 export function Composer({ session, turns, isLoaded, onSent, onStarted }) {
   const { handlers } = useContext(Pulse);
+  const { scopes } = useContext(Member);
+  const maySend = useRole("operator");
   const [picked, setPicked] = useState(null);
   const [scope, setScope] = useState("");
   const [asJson, setAsJson] = useState(false);
@@ -66,12 +68,13 @@ export function Composer({ session, turns, isLoaded, onSent, onStarted }) {
     names.length > 0 &&
     html`<optgroup label=${label}>
       ${names.map((name) => html`<option key=${name} value=${name}>${name}</option>`)}</optgroup>`;
+  if (!maySend) return null;
   return html`<div class="composer">
     <textarea ref=${input} rows="2" placeholder="Send a message" aria-label="Message" autofocus
       onKeyDown=${onEnter(() => sendButton.current.click())} />
     <div class="row">
       <select aria-label="Handler" value=${handler ?? ""} onChange=${(event) => setPicked(event.target.value)}>
-        ${options("Agents", agents)}${options("Other handlers", others)}</select>
+        ${options("Agents", agents)}${!scopes && options("Other handlers", others)}</select>
       ${!session &&
         html`<input placeholder="Scope" aria-label="Scope" onInput=${(event) => setScope(event.target.value)} />`}
       <label><input type="checkbox" checked=${asJson}

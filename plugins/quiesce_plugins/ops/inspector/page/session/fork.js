@@ -2,7 +2,7 @@
 import { useRef, useState } from "preact/hooks";
 import { get, post } from "../client.js";
 import { brief, json } from "../format.js";
-import { useRoute } from "../live.js";
+import { useRole, useRoute } from "../live.js";
 import { Action, Code, Problem, address, html } from "../widgets.js";
 
 function Effects({ effects, repeat, setRepeat }) {
@@ -52,12 +52,13 @@ function ForkForm({ session, number, step, earlier }) {
 
 export function Steps({ session, number, steps }) {
   const [chosen, setChosen] = useState(null);
+  const mayFork = useRole("operator");
   const summary = ({ text, calls }) => calls.map((call) => call.name).join(", ") || (text ?? "no reply came");
-  return html`<h2>Steps <small>a new session can go on from any of them</small></h2>
+  return html`<h2>Steps ${mayFork && html`<small>a new session can go on from any of them</small>`}</h2>
     <ul class="steps">${steps.map((each, at) => html`<li key=${at}>
       <div class="row"><span><b>${at + 1}</b> ${brief(summary(each), 90)}</span>
-        <button aria-expanded=${chosen === at} onClick=${() => setChosen(chosen === at ? null : at)}>
-          Go on from step ${at + 1}</button></div>
+        ${mayFork && html`<button aria-expanded=${chosen === at} onClick=${() => setChosen(chosen === at ? null : at)}>
+          Go on from step ${at + 1}</button>`}</div>
       ${chosen === at && html`<${ForkForm} session=${session} number=${number} step=${at + 1}
         earlier=${steps.slice(0, at).flatMap((step) => step.calls)} />`}
     </li>`)}</ul>`;
@@ -78,7 +79,7 @@ export function MakeCase({ session, number }) {
     setMade(found);
   }
   return html`<div class="case">
-    <div class="row"><${Action} label="Make an evaluation case" target=${session} run=${make} />
+    <div class="row"><${Action} label="Make an evaluation case" target=${session} run=${make} needs="viewer" />
       ${made && html`<small>Downloaded. Run it with <code>quiesce eval ${file}</code></small>`}</div>
     ${made && html`<${Code} value=${made} />`}
   </div>`;

@@ -114,7 +114,7 @@ export function Session({ route: { session, turn: wanted }, onStarted }) {
       <div class="log" ...${end.watch}>
         <${Problem} error=${error} />
         ${turns[0]?.number > 1 &&
-          html`<p class="row"><${Action} label="Earlier turns" run=${() => loadEarlier(keepPlace)} /></p>`}
+          html`<p class="row"><${Action} label="Earlier turns" run=${() => loadEarlier(keepPlace)} needs="viewer" /></p>`}
         ${turns.map((turn) => html`<${Exchange} key="${turn.number} ${turn.id}" session=${session} turn=${turn}
           details=${data.details} isChosen=${turn.number === chosen} onGrowth=${end.keep} onChosen=${showDetail} />`)}
         ${unlisted > 0 && html`<p class="aside">and ${count(unlisted)} more in the queue</p>`}

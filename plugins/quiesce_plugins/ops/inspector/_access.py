@@ -1,0 +1,102 @@
+"""What one request's member may see. Every route is given one, and asks it about all that it shows or changes."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+
+import msgspec
+from starlette.exceptions import HTTPException
+
+from quiesce import Event, InvalidInput, Kernel, Trigger, admin
+from quiesce.admin import DeadLetter, SessionStatus
+from quiesce.console import Member
+from quiesce.contracts.control import Question
+
+from ._actions import Action, recording
+from .watching import Deployment, target_of
+
+
+class Access:
+    def __init__(self, deployment: Deployment, member: Member, headers: Mapping[str, str] | None = None) -> None:
+        self.member = member
+        self.scopes = None if member.scopes == "all" else frozenset(member.scopes)
+        self.headers = headers  # of the request's trace
+        self._deployment = deployment
+        self._kernel = deployment.kernel
+
+    @property
+    def sees_all(self) -> bool:
+        return self.scopes is None
+
+    def sees(self, scope: str | None) -> bool:
+        return self.scopes is None or scope in self.scopes
+
+    # Sessions
+
+    async def sees_session(self, session: str) -> bool:
+        return self.sees_all or self.sees((await admin.session_status(self._kernel, session)).scope)
+
+    async def require_session(self, session: str) -> None:
+        """Another scope's session is refused in the same words as one that does not exist."""
+        if not await self.sees_session(session):
+            raise HTTPException(404, f'there is no session "{session}"')
+
+    async def status(self, session: str) -> SessionStatus:
+        """Another scope's message may head the inbox, until a worker refuses it."""
+        status = await admin.session_status(self._kernel, session)
+        if self.sees_all or not status.turn or await admin.unfinished_turns(self._kernel, session, limit=1):
+            return status
+        return msgspec.structs.replace(status, event=None, turn=None, handler=None)
+
+    # What waits for a person
+
+    async def questions(self, *, newest: bool = False) -> list[Question]:
+        found = await self._deployment.questions.get(newest=newest)
+        return found if self.sees_all else [each for each in found if self.sees(each.scope)]
+
+    async def dead_letters(self, *, newest: bool = False) -> list[DeadLetter]:
+        found = await self._deployment.dead.get(newest=newest)
+        if self.sees_all:
+            return found
+        scopes = await scopes_of(self._kernel, found)
+        return [letter for letter, scope in zip(found, scopes, strict=True) if self.sees(scope)]
+
+    async def scope_of_letter(self, letter: DeadLetter) -> str | None:
+        """Another scope's is refused in the same words as one that does not exist."""
+        [scope] = await scopes_of(self._kernel, [letter])
+        if not self.sees(scope):
+            raise InvalidInput(f'there is no dead letter "{letter.id}"')
+        return scope
+
+    # Events
+
+    def sees_event(self, event: Event, triggers: Iterable[Trigger]) -> bool:
+        """If one of the scopes emitted it, or a trigger sends it to one."""
+        return self.sees(event.scope) or any(self.sees_route(trigger, event) for trigger in triggers)
+
+    def sees_route(self, trigger: Trigger, event: Event) -> bool:
+        template = target_of(trigger).scope
+        if template and trigger.matches(event.subject):
+            with suppress(InvalidInput):
+                return self.sees(event.render(template))
+        return self.sees_all
+
+    def sees_trigger(self, trigger: Trigger) -> bool:
+        """If it can send an event to one of the scopes. The config of one that cannot may name another."""
+        template = target_of(trigger).scope
+        return self.sees(template) or "{" in (template or "")
+
+    # Actions
+
+    def acting(
+        self, action: str, scope: str | None, session: str | None, target: str | None = None
+    ) -> AbstractAsyncContextManager[Action]:
+        """Take the action inside this block, which is entered only once it is on record."""
+        record = Action(self._kernel.clock(), self.member.name, self.member.role, action, scope, session, target)
+        return recording(self._kernel, record)
+
+
+async def scopes_of(kernel: Kernel, letters: list[DeadLetter]) -> list[str | None]:
+    """A message that names no scope has its session's. One that names another than its session's stays its sender's."""
+    sessions = {letter.session for letter in letters if letter.session and letter.scope is None}
+    known = {status.name: status.scope for status, _ in await admin.glance(kernel, list(sessions))}
+    return [letter.scope or (known[letter.session] if letter.session else letter.event.scope) for letter in letters]
