@@ -14,6 +14,7 @@ PAGES = {
     "hooks": ("What each hook is given, and may return", []),
     "contracts": ("The types and names that plugins share", CONTRACTS),
     "chat": ("Conversations, approvals and the ASGI app", ["quiesce.chat", "quiesce.chat.protocols"]),
+    "console": ("The console, to mount in an app", ["quiesce.console"]),
     "postgres": ("Tools whose SQL commits with their result", ["quiesce.postgres"]),
     "sync": ("The client for code that is not async", ["quiesce.sync"]),
     "admin": ("Operating on a ledger", ["quiesce.admin"]),

@@ -26,6 +26,8 @@ def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("proxy")
     write_project(folder)
     proxy = f'record = true, proxy = {{ secret_env = "PROXY_SECRET", path = "/ops/console", groups = {GROUPS} }}'
+    with (folder / "shop.py").open("a") as shop:
+        shop.write('@on("never")\nasync def fail() -> None:\n    raise ValueError\n')
     config = folder / "quiesce.toml"
     config.write_text(config.read_text().replace("record = true", proxy))
     with pytest.MonkeyPatch.context() as patch:
@@ -57,7 +59,7 @@ def test_headers_count_only_with_the_secret_and_the_first_group_decides(client):
 def test_the_page_hides_what_a_role_cannot_do(client, tab):
     say(client, "Hello", "talk", scope="acme")
     say(client, "Refund N1", "talk", scope="acme")
-    say(client, {"not": "a prompt"}, "broken", scope="acme")
+    say(client, None, "broken", scope="acme", handler="shop.fail")
 
     def buttons(group, route, shown):
         tab.set_extra_http_headers(headers(group))

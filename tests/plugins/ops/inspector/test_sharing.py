@@ -10,14 +10,13 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from quiesce import Event, InvalidInput, LedgerError, Permanent, Turn, admin, on, tool
+from quiesce import Event, InvalidInput, Kernel, LedgerError, Permanent, Turn, admin, on, tool
 from quiesce.chat import Desk
 from quiesce.console import Console, Member
 from quiesce.contracts.keys import scope_prefix
 from quiesce_plugins.ops.inspector import _streams
 from quiesce_plugins.ops.inspector._causes import cause_of
 from quiesce_plugins.ops.retention._sweep import Retention
-from tests.kernel import rig as bare
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.kernel.rig import new_store
 from tests.plugins.rig import running
@@ -229,7 +228,8 @@ async def test_what_another_scope_does_changes_no_answer(team):
 
     everything = await answers(team.client("viewer", "all"), other, reads)
     quiet = {line for line in reads if not any("zeta" in text for key, (_, text) in everything.items() if line in key)}
-    assert quiet <= {"GET /api/live", "GET /page/effects", "GET /page/member", "GET /page/pulse", "GET /page/system"}
+    nameless = ("/api/live", "/page/effects", "/page/member", "/page/output", "/page/pulse", "/page/system")
+    assert quiet <= {f"GET {path}" for path in nameless}  # so each of the others had something to hide
 
 
 async def test_another_scopes_message_in_the_inbox_and_its_events_among_the_causes_are_not_shown(team):
@@ -328,7 +328,7 @@ async def test_the_record_has_refusals_and_pages_and_goes_with_an_erasure_or_wit
     rest = (await client.get("/api/actions", params={"before": first["next"]})).json()
     assert [each["scope"] for each in rest["actions"]] == [OTHER, OWN] and rest["next"] is None
 
-    async with bare.running(store=team.store, role="client") as other_process:
+    async with Kernel({}, role="client", driver=team.store, clock=anyio.current_time) as other_process:
         await admin.erase(other_process, OTHER)
     assert "zeta" not in str({key: value for key, value in (await kernel.scan()).items() if "actions" in key})
     sweeper = kernel.mounts.services(Retention)["retention"]
@@ -342,7 +342,10 @@ async def test_the_record_has_refusals_and_pages_and_goes_with_an_erasure_or_wit
 
 async def test_a_web_apps_client_can_host_it(team):
     own = await fill(team, OWN)
-    async with bare.running(store=team.store, role="client") as kernel, mounted(kernel) as hosted:
+    async with (
+        Kernel({}, role="client", driver=team.store, clock=anyio.current_time) as kernel,
+        mounted(kernel) as hosted,
+    ):
         client = hosted.client("approver", [OWN])
         assert (await client.post("/api/answer", json={"id": own.question, "approved": False})).is_success
 
