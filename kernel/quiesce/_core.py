@@ -1,7 +1,7 @@
 """What runs behind a `Kernel`: its parts, started and stopped in order."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from ._triggers._registry import Registry
 from ._triggers._retention import keep_expiring
 from ._triggers._router import Router
 from ._triggers._service import service_of
-from ._values._config import Config, kernel_keys
+from ._values._config import Config, encryption_key, kernel_keys
 from ._values._errors import LedgerError, QuiesceError
 from ._values._event import Event
 from ._values._installed import entry_points
@@ -211,6 +211,8 @@ class Core:
         config = self._config_now()
         if (config.url, kernel_keys(config).worker) != (old.url, kernel_keys(old).worker):
             logger.warning("changes to url and [worker] take effect at the next start")
+        if kernel_keys(config).encryption != kernel_keys(old).encryption:
+            logger.warning("changes to [encryption] take effect at the next start")
         change = self.roster.change_for(config, changed)
         await self.change(change.load, change.unload, config)
         self.roster.configured = change.wanted
@@ -238,6 +240,21 @@ class Core:
             logger.warning("%s is empty, so its previous version stays", old.path.name)
             return old
         return Config.load(old.path)
+
+
+@asynccontextmanager
+async def open_ports(config: Config, given: Driver | None) -> AsyncIterator[Driver]:
+    """The driver that is given, or else the config's. With a key, it is wrapped."""
+    async with AsyncExitStack() as stack:
+        has_key = bool(encryption_key(config)) and not (given and given.encryption)
+        if has_key:
+            from ._storage._encryption import MasterKeys, encrypted
+
+            masters = MasterKeys(config)  # first, so that a mistake in it makes no ledger
+        driver = given or await stack.enter_async_context(connect(config))
+        if has_key:
+            driver = await stack.enter_async_context(encrypted(driver, masters, kernel_keys(config).encryption.publish))
+        yield driver
 
 
 def connect(config: Config) -> AbstractAsyncContextManager[Driver]:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from random import Random, SystemRandom
 from types import TracebackType
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, get_args
 
 import msgspec
 
-from ._core import Core, Role, connect
+from ._core import Core, Role, open_ports
 from ._loader import _source
 from ._loader._host import PluginStatus
 from ._mounts._marked import handler_name
@@ -90,8 +90,7 @@ class Kernel:
     @asynccontextmanager
     async def _live(self) -> AsyncIterator[None]:
         config = self.config
-        opening = nullcontext(self._driver) if self._driver else connect(config)
-        async with opening as driver, background() as owner:
+        async with open_ports(config, self._driver) as driver, background() as owner:
             runtime = Runtime(driver, kernel_keys(config).worker, self.clock, self._random)
             services = {**driver.services, **self._services, Kernel: self}
             self._opened = Core(self.role, runtime, owner, config, self._given, services)

@@ -21,7 +21,7 @@ from ._triggers import _intake
 from ._triggers._intake import Arrival, read_payload
 from ._triggers._registry import read_triggers
 from ._values._ages import seconds_in
-from ._values._config import kernel_keys
+from ._values._config import encryption_key, kernel_keys
 from ._values._context import check_context
 from ._values._errors import is_quiesce_file
 from ._values._event import check_template
@@ -46,10 +46,10 @@ __all__ = [
     "AS_WRITTEN", "NO_SECRETS", "REFERENCE", "URL_PASSWORD", "Arrival", "ChangeNotices", "FarEnd", "LonePlugin",
     "NearEnd", "PastEffect", "SecretSource", "StandIn", "Templates", "admit", "background", "canonical_json",
     "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json", "copy_json_object",
-    "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_quiesce_file",
-    "is_too_deep", "lease_length", "only_with", "pack_error", "read_payload", "read_variable", "recorded_triggers",
-    "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers",
-    "unpack_error", "well_formed", "write_result",
+    "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_encrypted",
+    "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error", "read_payload", "read_variable",
+    "recorded_triggers", "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn",
+    "stack_of", "trace_headers", "unpack_error", "well_formed", "write_result",
 ]  # fmt: skip
 
 
@@ -57,6 +57,11 @@ async def recorded_triggers(kernel: Kernel) -> list[Trigger]:
     """The triggers that the ledger routes by: those of every worker, running or not."""
     table, _ = await read_triggers(core_of(kernel).runtime.ledger)
     return [recorded.trigger for recorded in table.values()]
+
+
+def is_encrypted(kernel: Kernel) -> bool:
+    """Whether the ledger is encrypted. A plugin should then write nothing of it to a file of its own."""
+    return bool(encryption_key(kernel.config))
 
 
 def lease_length(kernel: Kernel) -> float:

@@ -40,6 +40,7 @@ def test_a_script_prints_its_table(script, arguments, expected):
     ("arguments", "expected"),
     [
         ("fairness --events 100 --seconds 0.01 --drivers sqlite", "| sqlite |"),
+        ("encryption --drivers sqlite --turns 1 --rounds 1", "| sqlite | 20,000 |"),
         ("isolation --rounds 1 --faults exits", "| exits |"),
         ("wide --quick --drivers sqlite --only /library /HTTP emit/CLI", "| console, HTTP |"),
         pytest.param("wide --quick", "| eval, CLI |", marks=long),

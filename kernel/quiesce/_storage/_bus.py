@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
@@ -97,3 +98,6 @@ class Driver(msgspec.Struct, frozen=True):
     app_database: AppDatabase | None = None
     # As the ledger's `last` for each of some logs, where asking for them together costs less.
     last_of_each: Callable[[Sequence[str]], Awaitable[list[Record | None]]] | None = None
+    # The keys and logs as they were at one moment, though writers go on. It may make a file at the given path.
+    snapshot: "Callable[[Path], AbstractAsyncContextManager[Driver]] | None" = None
+    encryption: Any = None  # the kernel's own, once it has wrapped the ports

@@ -11,10 +11,11 @@ from typing import Protocol
 
 from .._values import _json
 from .._values._config import WorkerSettings
-from .._values._records import ACCEPTED, EVENTS, LIVE, WOKEN
+from .._values._errors import LedgerError
+from .._values._records import ACCEPTED, CONVERTING, EVENTS, LIVE, WOKEN
 from ._bus import Driver
 from ._contention import Lines
-from ._ledger import Batch, Record
+from ._ledger import Batch, Record, Stored
 from ._many import read_many
 from ._waking import POLL
 
@@ -33,6 +34,8 @@ class Runtime:
         self.bus = driver.bus
         self.outside = driver.outside
         self.app_database = driver.app_database
+        self.snapshot = driver.snapshot
+        self.encryption = driver.encryption
         self.applies_updates = driver.applies_updates
         self._quiet_for = driver.quiet_for
         self._last_of_each = driver.last_of_each
@@ -101,6 +104,17 @@ class Runtime:
         if EVENTS in positions:
             self.bus.publish(ACCEPTED, b"")
         return positions
+
+
+def check_not_importing(mark: Stored) -> None:
+    """`mark` is the key `IMPORTING`."""
+    if mark.value and mark.value.startswith(CONVERTING):
+        raise LedgerError(
+            "this ledger's conversion has not finished. If it was interrupted, run `quiesce encryption convert FILE` "
+            "again, with the same file."
+        )
+    if mark.value:
+        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
 
 
 def derive_id(*parts: object) -> str:

@@ -10,9 +10,9 @@ from contextlib import suppress
 import anyio
 
 from .._storage._ledger import Batch
-from .._storage._runtime import Runtime, logger
+from .._storage._runtime import Runtime, check_not_importing, logger
 from .._values._errors import Conflict, LedgerError
-from .._values._records import FORMAT, FORMAT_KEY, IMPORTING
+from .._values._records import FORMAT, FORMAT_KEY, IMPORTING, KEYRING
 from ._workers import Worker, is_alive, read_workers
 
 _LONGEST_WAIT = 60.0  # seconds, for the heartbeat of a worker that was killed to run out
@@ -23,9 +23,15 @@ async def check_format(runtime: Runtime, *, upgrade: bool) -> None:
 
     Only a kernel that runs turns needs to `upgrade`. So looking at a ledger never shuts out the workers that it has.
     """
+    check_not_importing(await runtime.ledger.get(IMPORTING))
+    await _check_number(runtime, upgrade=upgrade)
+    # After the format, which a new ledger gets together with any keyring.
+    if runtime.encryption is None and (await runtime.ledger.get(KEYRING)).value:
+        raise LedgerError("the ledger is encrypted: set its key in [encryption]")
+
+
+async def _check_number(runtime: Runtime, *, upgrade: bool) -> None:
     ledger = runtime.ledger
-    if (await ledger.get(IMPORTING)).value:
-        raise LedgerError("an import into this ledger has not finished. If it failed, import again into a new one.")
     while True:
         stored = await ledger.get(FORMAT_KEY)
         if stored.value is not None:

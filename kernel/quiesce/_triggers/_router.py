@@ -42,7 +42,8 @@ class _LastCommit(NamedTuple):
 
 
 class Router:
-    def __init__(self, runtime: Runtime, registry: Registry) -> None:
+    def __init__(self, runtime: Runtime, registry: Registry | None) -> None:
+        """Without a `registry`, it is no worker's and has no triggers of its own."""
         self._runtime = runtime
         self._ledger = runtime.ledger
         self._registry = registry
@@ -65,13 +66,17 @@ class Router:
                     logger.warning("cannot route events: %s", error)
                     await notice.wait(POLL)
 
+    async def route_all(self) -> None:
+        while await self._route():
+            pass
+
     async def _cursor(self) -> tuple[int, int]:
         stored = await self._ledger.get(CURSOR)
         return int(stored.value or b"0"), stored.version
 
     async def caught_up(self) -> int | None:
         """The position routed up to, or None if events await routing."""
-        bridge = self._registry.bridge
+        bridge = self._registry and self._registry.bridge
         if bridge and not await bridge.caught_up():
             return None
         cursor, _ = await self._cursor()
@@ -92,7 +97,7 @@ class Router:
         if not records:
             self._last_commit = last
             return False
-        if not self._registry.up_to_date:
+        if self._registry and not self._registry.up_to_date:
             await self._registry.record()
             last = None
         if last:

@@ -28,6 +28,7 @@ class Worker(msgspec.Struct, frozen=True):
     until: float
     plugins: dict[str, str] = {}  # the state of each
     errors: dict[str, str] = {}  # by plugin
+    key_ids: list[str] = []  # of the keys that it has in [encryption]
     mounts: dict[str, dict[str, list[str]]] = {}  # their names, by plugin and contract
     unlisted: int = 0  # mounts that those leave out, since each heartbeat carries them
 
@@ -77,6 +78,7 @@ class Heartbeat:
             until=until,
             plugins=states,
             errors=errors,
+            key_ids=list(self._runtime.encryption.masters.now()) if self._runtime.encryption else [],
             mounts=_names_of(own[:_MOST_MOUNTS]),
             unlisted=len(own[_MOST_MOUNTS:]),
         )

@@ -13,6 +13,7 @@ import msgspec
 import msgspec.inspect as types
 
 from ._errors import InvalidInput, suggest
+from ._event import check_subject
 from ._filling import Filling
 from ._text import decode_text
 from ._types import adapter, check_understood, validated
@@ -36,11 +37,21 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     threads: Annotated[int, msgspec.Meta(ge=1)] = 40
 
 
+class EncryptionSettings(msgspec.Struct, frozen=True):
+    key: Annotated[str, AS_WRITTEN] = ""  # `encryption_key` reads it, and again after a rotation
+    publish: list[str] = []
+
+    def __post_init__(self) -> None:
+        for pattern in self.publish:
+            check_subject(pattern, wildcards=True)
+
+
 class KernelKeys(msgspec.Struct):
     url: str = "sqlite:///.quiesce/state.db"
     plugins: list[str] = []
     disabled: list[str] = []
     worker: WorkerSettings = WorkerSettings()
+    encryption: EncryptionSettings = EncryptionSettings()
     plugin: Annotated[dict[str, dict[str, Any]], AS_WRITTEN] = {}
     # Each is read by its driver, and allowed with any url, so that only the url need change.
     nats: Annotated[dict[str, Any], AS_WRITTEN] = {}
@@ -201,6 +212,11 @@ def fields_of(kind: types.Type) -> dict[str, types.Type] | None:
 def kernel_keys(config: Config) -> KernelKeys:
     own = {key: config.data[key] for key in KernelKeys.__struct_fields__ if key in config.data}
     return config.parse(own, KernelKeys)
+
+
+def encryption_key(config: Config) -> str:
+    """Empty if encryption is off."""
+    return config.parse(config.data.get("encryption", {}).get("key", ""), str, "encryption.key").strip()
 
 
 def refuse_unknown(config: Config, keys: Iterable[str], known: list[str], section: str) -> None:

@@ -33,6 +33,11 @@ RECEIPT = "receipt/"  # the result of a call, committed with its SQL
 FEEDS = "feeds"  # how far each stream of outside messages has been read
 PUBLISHED = "published"  # the position of the last event that outside subscribers have been sent
 IMPORTING = "importing"
+KEYRING = "keyring"  # of an encrypted ledger
+
+# How values start
+CONVERTING = b"converting "  # that of `IMPORTING`, while the ledger is being encrypted
+SEALED = b"\xfe"  # an encrypted one. No UTF-8 text has this byte.
 
 # Topics of the bus
 WOKEN = "woken"

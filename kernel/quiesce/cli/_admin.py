@@ -27,10 +27,14 @@ async def workers(as_json: JsonOption = False, config: ConfigOption = None) -> N
 
 
 @synchronous
-async def export(file: Annotated[Path, typer.Argument(help="The file to write.")], config: ConfigOption = None) -> None:
+async def export(
+    file: Annotated[Path, typer.Argument(help="The file to write.")],
+    plain: Annotated[bool, typer.Option("--plain", help="Do not encrypt it, though the ledger is.")] = False,
+    config: ConfigOption = None,
+) -> None:
     """Write all stored data to a file. Stop the workers first."""
     async with open_kernel(config) as kernel:
-        show(f"exported {await admin.export(kernel, file):,} keys and records to {file}")
+        show(f"exported {await admin.export(kernel, file, plain=plain):,} keys and records to {file}")
 
 
 @synchronous

@@ -1,6 +1,7 @@
 """What is simulated: a config, plugins, and the features that act on them and check them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,6 +47,10 @@ class Feature:
         """To inject in place of those that plugins provide."""
         return {}
 
+    def open_store(self, opening: AbstractAsyncContextManager[Driver]) -> AbstractAsyncContextManager[Driver]:
+        """Change the store that a process opens, beneath its faults and its audit."""
+        return opening
+
     def extend(self, driver: Driver) -> Driver:
         """Give a kernel that is starting what only some drivers have."""
         return driver
@@ -87,3 +92,7 @@ class Application:
     on_disk: bool = False  # the ledger is a SQLite file, in a temporary folder
     writable: Sequence[Path] | None = ()  # folders. With None the code is our own, and is not sealed in.
     is_finite: bool = False  # no timer of it sets itself again, so its story goes on until the last has rung
+
+    def __post_init__(self) -> None:
+        if "encryption" in self.config.data:  # the audit must read each commit, and a test needs no project's key
+            self.config = Config({**self.config.data, "encryption": {}}, path=self.config.path)

@@ -98,6 +98,7 @@ class _Checkup:
         others = [entry for entry in kernel_keys(config).plugins if source not in _source.resolve(entry, config.root)]
         changes = {
             "url": "memory://",
+            "encryption": {},
             "worker": {"retries": 0, "drain": 0},
             "plugins": others,
         }

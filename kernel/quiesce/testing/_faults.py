@@ -33,7 +33,9 @@ class FaultyLink:
     """Give a kernel `driver`. After a crash nothing that it does reaches the store; in a stall, everything waits."""
 
     def __init__(self, real: Driver, on_crash: Callable[[], object] = lambda: None) -> None:
-        self.driver = Driver(cast(Ledger, self), self, real.services, applies_updates=real.applies_updates)
+        self.driver = Driver(
+            cast(Ledger, self), self, real.services, applies_updates=real.applies_updates, encryption=real.encryption
+        )
         self.crashed = False
         self.stalled = False
         self.garble: Random | None = None  # decides which notices are lost, late or repeated

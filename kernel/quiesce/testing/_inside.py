@@ -1,11 +1,12 @@
 """What the simulator needs of a ledger and of the plugins that only the kernel's own names can give."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cache
 
 from .. import Config, Kernel
+from .._core import open_ports
 from .._kernel import core_of
 from .._loader import _source
 from .._loader._definition import Definition
@@ -14,7 +15,7 @@ from .._mounts._hooks import Hook
 from .._mounts._mount import contract_of
 from .._values._decoding import decode_delivery
 from .._values._records import INBOX, OUTBOX, POSTED, SESSION, STATE, Delivery, Progress
-from ..drivers import Batch
+from ..drivers import Batch, Driver
 from ._audit import records_in
 from ._far_away import moved_far_away
 
@@ -130,3 +131,10 @@ def shared_services(kernel: Kernel, plugin: str, *, may_need: Sequence[type], ma
     got = (needs.pop(plugin) - own) & {mount.contract for mount in kernel.mounts.all}
     given = own.intersection(contract for needed in needs.values() for contract in needed)
     return sorted(got.difference(map(contract_of, may_need)) | given.difference(map(contract_of, may_provide)))
+
+
+@asynccontextmanager
+async def with_a_key(opening: AbstractAsyncContextManager[Driver], config: Config) -> AsyncIterator[Driver]:
+    """A store as a kernel with this `[encryption]` would use it."""
+    async with opening as driver, open_ports(config, driver) as wrapped:
+        yield wrapped

@@ -6,7 +6,7 @@ import itertools
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
 from pathlib import Path
@@ -159,6 +159,17 @@ class Story:
         return self._operator.kernel
 
     def new_store(self) -> OpenDriver:
+        open_bare = self._new_bare_store()
+
+        def open_store() -> AbstractAsyncContextManager[Driver]:
+            opening = open_bare()
+            for feature in self.application.features:
+                opening = feature.open_store(opening)
+            return opening
+
+        return open_store
+
+    def _new_bare_store(self) -> OpenDriver:
         if not self.application.on_disk:
             store = Driver(MemoryLedger(), MemoryBus())
             return lambda: nullcontext(store)

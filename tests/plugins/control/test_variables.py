@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import httpx2
 import msgspec
 import pytest
 
@@ -9,6 +10,7 @@ from quiesce.contracts.backends import read_key
 from quiesce.contracts.secrets import Secrets
 from quiesce.lowlevel import AS_WRITTEN
 from quiesce.shared.rotating import Rotating
+from tests.nats_servers import free_port
 from tests.plugins.tools.rig import call
 from tests.support import kernel_with
 
@@ -131,3 +133,25 @@ def test_a_token_outlasts_the_moment_in_which_its_file_is_rewritten(tmp_path, mo
     file.write_text("two")
     assert token.now() == "two"
     assert Config().expand("${DOOR:-shut}") == "shut"  # only a secret's name has such a file
+
+
+async def test_a_webhook_and_http_take_a_rotated_token_and_refuse_the_old_one(tmp_path, monkeypatch):
+    file = tmp_path / "token"
+    file.write_text("the-first-token")
+    monkeypatch.setenv("DOOR_TOKEN_FILE", str(file))
+    ports = free_port(), free_port()
+    route = {"path": "/in", "scheme": "cloudevents", "secret_env": "DOOR_TOKEN", "subject": "in"}
+    config = {"http": {"token_env": "DOOR_TOKEN", "port": ports[0]}, "webhooks": {"port": ports[1], "routes": [route]}}
+
+    async def refusals(token):
+        headers = {"authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(headers=headers, trust_env=False, timeout=60) as client:
+            listed = await client.get(f"http://127.0.0.1:{ports[0]}/conversations")
+            posted = await client.post(f"http://127.0.0.1:{ports[1]}/in", json={})
+        return [listed.status_code == 401, posted.status_code == 401]
+
+    async with kernel_with(config=config):
+        assert await refusals("the-first-token") == [False, False]
+        file.write_text("the-second-token")
+        assert await refusals("the-first-token") == [True, True]
+        assert await refusals("the-second-token") == [False, False]

@@ -9,11 +9,12 @@ from quiesce import Turn
 from quiesce._edge import _commit
 from quiesce._storage import _outbox, _session
 from quiesce._triggers import _intake
-from quiesce.admin import _backup, _erasure, _expiry, _rehearsal, _sessions
+from quiesce.admin import _erasure, _expiry, _export, _rehearsal, _sessions
 from quiesce.drivers.sqlite import SqliteLedger
 from quiesce.shared.client_calls import ClientCalls
 from quiesce.testing import _generated
 from quiesce.testing._generated import PARTS, generated_applications
+from quiesce.testing._generated._encryption import Encryption
 from quiesce.testing._plans import Plan, draw_plan
 from quiesce_plugins.agents.agent import _effects_made
 from quiesce_plugins.context.prefetch import _prefetcher
@@ -35,6 +36,13 @@ def play(parts, seed, only=None):
 def test_an_application_with_half_of_the_parts_breaks_nothing(seed):
     outcome = play(PARTS[seed % 2 :: 2], seed)
     assert outcome.failure is None and outcome.turns > 10
+
+
+@pytest.mark.parametrize("half", range(2))
+def test_encryption_with_rotations_breaks_nothing(half):
+    outcome = play([Encryption, *PARTS[half::2]], 10 + half)
+    assert outcome.failure is None and outcome.turns > 10
+    assert any("the key is rotated" in line for line in outcome.story)
 
 
 # Each bug is a function of the product, written wrongly. `real` is the one that it replaces.
@@ -190,8 +198,8 @@ PLANTED = {
     ),
     "an erasure keeps events": ("erased", "Erasure", [(_erasure, "_drop_events", keep_the_events)]),
     "an erasure leaves bytes on disk": ("erased from files", "Erasure", [(SqliteLedger, "scrub", scrub_nothing)]),
-    "a move forgets priorities": ("moved in order", "Moves", [(_backup._Writer, "_note_queued", forget_the_priority)]),
-    "a move forgets waits": ("moved", "Moves", [(_backup._Writer, "_append", forget_the_journals)]),
+    "a move forgets priorities": ("moved in order", "Moves", [(_export._Writer, "_note_queued", forget_the_priority)]),
+    "a move forgets waits": ("moved", "Moves", [(_export._Writer, "_append", forget_the_journals)]),
     "a free permit is not handed on": ("permits", "Limits", [(_queues.Queues, "give_back", keep_the_permit)]),
     "deploy check passes anything": (
         "a session can never finish|a dead letter of .*",

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from ..._storage._runtime import logger
@@ -17,6 +18,7 @@ from ._network import NatsNetwork
 from ._notices import Notices
 from ._outside import NatsOutside
 from ._settings import Settings, client_options, servers
+from ._snapshot import snapshot
 from ._stream import Size, Stream
 from ._sweeper import Sweeper
 
@@ -61,4 +63,5 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
                     applies_updates=True,
                     quiet_for=ledger.quiet_for,
                     last_of_each=ledger.last_of_each,
+                    snapshot=partial(snapshot, stream, names, ledger.gate),
                 )

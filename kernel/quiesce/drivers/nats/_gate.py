@@ -6,7 +6,7 @@ so none is applied twice, and anyone who finds the writer stalled can finish the
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from random import randrange
 
@@ -99,11 +99,10 @@ class Gate:
             *steps([check] for check in checks),
             *([Outgoing(self._plan, *part) for part in parts] for parts in stored),
         ]
-        bars = [Outgoing(f"{self._root}{number}", b"", {}) for number in range(_BARS)]
         while True:
             await self.wait()
             try:
-                at = await self._advance(0, _State(), bars)
+                at = await self._close()
                 try:
                     for messages in preparation:
                         at = await self._advance(at, _State(), messages)
@@ -120,6 +119,22 @@ class Gate:
         except (_Overtaken, LedgerError):
             await self.wait()
         return at - 1
+
+    async def _close(self) -> int:
+        return await self._advance(0, _State(), [Outgoing(f"{self._root}{number}", b"", {}) for number in range(_BARS)])
+
+    async def while_closed(self, read: Callable[[], Awaitable[bool]]) -> bool:
+        """Whether `read` succeeded, with the gate closed throughout. To others it is a commit that is called off."""
+        await self.wait()
+        try:
+            at = await self._close()
+            try:
+                return await read()
+            finally:
+                with anyio.move_on_after(_STALLED, shield=True):
+                    await self._finish(at, _State(), [])
+        except _Overtaken:
+            return False
 
     async def _finish(self, at: int, state: _State, plan: Sequence[list[Outgoing]]) -> None:
         if not state.over:

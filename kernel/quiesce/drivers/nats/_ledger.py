@@ -61,7 +61,7 @@ def check_stream(info: Any) -> None:
         )
 
 
-def _stored(message: Message | None) -> Stored:
+def stored_in(message: Message | None) -> Stored:
     if message is None:
         return Stored(None, 0)
     return Stored(None if _DELETED in message.headers else message.data, message.sequence)
@@ -86,13 +86,13 @@ class NatsLedger:
         return await self._read(self._names.keys.subject(key))
 
     async def _read(self, subject: str) -> Stored:
-        return _stored(await last_value(self._stream, subject))
+        return stored_in(await last_value(self._stream, subject))
 
     async def scan(self, prefix: str) -> list[tuple[str, Stored]]:
         keys = self._names.keys
         await self.gate.wait()
         values = await current_values(self._stream, keys.under(prefix))
-        found = {keys.name(each.subject): _stored(each) for each in values}
+        found = {keys.name(each.subject): stored_in(each) for each in values}
         return [(key, found[key]) for key in sorted(found) if key.startswith(prefix) and found[key].value is not None]
 
     async def scan_page(self, span: Span) -> list[tuple[str, Stored]]:
@@ -104,7 +104,7 @@ class NatsLedger:
         return await self._keys.page(span, fetch)
 
     async def _read_each(self, subjects: Sequence[str]) -> list[Stored]:
-        return [_stored(message) for message in await last_values(self._stream, subjects, self._witness)]
+        return [stored_in(message) for message in await last_values(self._stream, subjects, self._witness)]
 
     async def logs_page(self, span: Span) -> list[str]:
         return [log for log, _ in await self._logs.page(span, self.last_of_each)]

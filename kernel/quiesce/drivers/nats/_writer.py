@@ -148,7 +148,7 @@ class Writer:
             write.bases[subject] = self.remembered.get(subject) or write.bases[subject]
         try:
             return group.admit(write)
-        except InvalidInput as error:
+        except (InvalidInput, LedgerError) as error:  # from an update
             _end([write], error)
             return True
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.util import find_spec
 
 import anyio
@@ -24,6 +25,7 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
     from ._link import Link
     from ._schema import prepare
     from ._settings import Server, Settings
+    from ._snapshot import snapshot
 
     settings = config.parse(config.data.get("postgres", {}), Settings, "postgres")
     url = config.data["url"]
@@ -44,7 +46,7 @@ async def connect(config: Config) -> AsyncIterator[Driver]:
         bus = PostgresBus(bus_server, schema)
         async with background() as tasks:
             await tasks.start(bus.run)
-            yield Driver(ledger, bus, app_database=app)
+            yield Driver(ledger, bus, app_database=app, snapshot=partial(snapshot, server, schema))
     finally:
         with anyio.CancelScope(shield=True):
             await closing.aclose()

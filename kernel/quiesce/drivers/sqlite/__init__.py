@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from ..._storage._waking import background
@@ -28,4 +29,10 @@ async def connect(config: Config, *, clock: Callable[[], float] = time.time) -> 
         await tasks.start(bus.run)
         ledger = SqliteLedger(database, clock)
         await ledger.prepare()
-        yield Driver(ledger, bus, last_of_each=ledger.last_of_each)
+        yield Driver(ledger, bus, last_of_each=ledger.last_of_each, snapshot=partial(_take_snapshot, path))
+
+
+def _take_snapshot(path: Path, scratch: Path) -> AbstractAsyncContextManager[Driver]:
+    from ._snapshot import snapshot  # it opens its copy with this driver
+
+    return snapshot(path, scratch)

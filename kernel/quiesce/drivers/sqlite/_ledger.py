@@ -9,6 +9,7 @@ import msgspec
 
 from ... import LedgerError
 from ..._storage._ledger import PLAIN
+from ..._values._records import SEALED
 from .. import Batch, Conflict, Lease, Record, Span, Stored, Wake
 from ._clock import LATEST, Clock
 from ._database import Database
@@ -64,7 +65,7 @@ def _order(span: Span) -> str:
 
 
 def _pack(value: bytes) -> tuple[bytes, bool]:
-    if len(value) not in _DEFLATED:
+    if len(value) not in _DEFLATED or value.startswith(SEALED):
         return value, False
     packer = zlib.compressobj(1, wbits=min(len(value).bit_length(), 15), memLevel=5)  # small tables are quick to clear
     return packer.compress(value) + packer.flush(), True

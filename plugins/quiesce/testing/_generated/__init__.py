@@ -22,6 +22,7 @@ from ._children import Families
 from ._client_tools import ClientTools
 from ._conversations import Talk
 from ._deploys import CheckedDeploys
+from ._encryption import Encryption
 from ._erasure import Erasure
 from ._filters import Batches, Rules
 from ._forks import Forks
@@ -42,6 +43,7 @@ PARTS: list[type[Part]] = [
 ]  # fmt: skip
 # These work on each other's data, and by chance alone would seldom meet.
 _PARTNERS: dict[type[Part], list[type[Part]]] = {Retention: [Talk, Families], Talk: [Retention, Families, Stopping]}
+_ENCRYPTED = 0.15  # of the applications. It is beneath every part, so it takes no other's place.
 _ON_DISK = 0.1  # of the applications that erase
 
 
@@ -55,6 +57,8 @@ def build(seed: int, kinds: list[type[Part]] | None = None) -> Application:
     for part_kind in list(chosen):
         chosen += [each for each in _PARTNERS.get(part_kind, ()) if each not in chosen and chance.random() < 0.5]
     parts = [Jobs(), *(kind() for kind in kinds or chosen)]
+    if not kinds and Random(f"encryption {seed}").random() < _ENCRYPTED:
+        parts.append(Encryption())
     worker = {"lease": LEASE, "backoff": 0.05, "concurrency": chance.choice([4, 128, 128])}
     config: dict[str, Any] = {"worker": worker}
     for part in parts:

@@ -10,6 +10,7 @@ from quiesce.contracts.compaction import Evictor
 from quiesce.contracts.keys import Cleanup
 from quiesce.contracts.search import Embedder, Reranker, Search, Source
 from quiesce.contracts.tools import Catalogue, Curator
+from quiesce.lowlevel import is_encrypted
 
 from ._embedder import DEFAULT_MODEL, OnnxEmbedder
 from ._examples import Teacher, forget_session
@@ -52,7 +53,8 @@ def search(
     embedder: Embedder | None,
     reranker: Reranker | None,
 ) -> Search:
-    folder = own.folder or (None if config.url == "memory://" else config.root / ".quiesce" / "index")
+    stays_in_memory = config.url == "memory://" or is_encrypted(kernel)  # a text can be guessed from its vector
+    folder = own.folder or (None if stays_in_memory else config.root / ".quiesce" / "index")
     embedder = embedder or OnnxEmbedder(own.model, config.root)
     return Finder(kernel, [tools, *sources], teacher, embedder, reranker or Fusion(), folder, own.min_score)
 
