@@ -85,12 +85,14 @@ class _Vault:
             self._in_json = [*map(_escaped, self._names)]
 
     def redact(self, text: str) -> str:
-        self._learn_rotated()
+        if self._learners:
+            self._learn_rotated()
         return self._pattern.sub(lambda found: f"[secret {self._names[found[0]]}]", text) if self._pattern else text
 
     def redacted(self, value: Any) -> Any:
         """A copy without secrets, or None if it holds none."""
-        self._learn_rotated()
+        if self._learners:
+            self._learn_rotated()
         if not self._in_json:
             return None
         encoded = msgspec.json.encode(value)
