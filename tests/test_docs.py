@@ -129,7 +129,7 @@ def load_config(tmp_path, monkeypatch):
     (tmp_path / ".mcp.json").write_text('{"mcpServers": {}}')
 
     async def load(text):
-        for variable in re.findall(r'(?:\$\{|env = ")([A-Z][A-Z0-9_]+)', text):
+        for variable in re.findall(r'(?:\$\{|env = ")([A-Z][A-Z0-9_]+)\b(?!:-)', text):
             monkeypatch.setenv(variable, "dummy")
         data = tomllib.loads(re.sub(r'file = "/[^"]+"', 'file = ".mcp.json"', text))  # any file will do as a secret
         data |= {"url": "memory://", "plugins": []}

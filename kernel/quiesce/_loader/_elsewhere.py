@@ -39,6 +39,7 @@ def sources_elsewhere(config: Config) -> Iterator[tuple[Source, Source]]:
             target = table.get("plugin") if isinstance(table, dict) else None
             if not (isinstance(target, str) and target):
                 raise config.error(f"{section}.{name}", 'needs "plugin": a file, a package or a module\'s name')
+            target = config.parse(target, str, f"{section}.{name}.plugin")
             found = list(resolve(target, config.root))
             if len(found) != 1:
                 raise config.error(f"{section}.{name}", f'"{target}" must be one plugin, and holds {len(found)}')

@@ -359,6 +359,7 @@ async def test_a_model_backend_streams_counts_and_opens_again_after_a_crash(proj
 
     class Options(msgspec.Struct):
         word: str = "hi"
+        times: int | None = 0
 
     class Echo:
         def __init__(self, word):
@@ -371,13 +372,15 @@ async def test_a_model_backend_streams_counts_and_opens_again_after_a_crash(proj
 
     @asynccontextmanager
     async def open_echo(options):
-        yield Echo(options.word)
+        yield Echo(options.word * options.times)
 
     @provide
     def echo() -> Backend:
         return Backend("echo", Options, open_echo)
     """
-    async with Kernel(project(code, more='[models.default]\nbackend = "echo"\nword = "hello"')) as kernel:
+    async with Kernel(
+        project(code, more='[models.default]\nbackend = "echo"\nword = "hello"\ntimes = "${TIMES:-1}"')
+    ) as kernel:
         for _ in range(2):
             async with kernel.stream("agent:default", "hi") as stream:
                 updates = [update async for update in stream]
@@ -668,3 +671,20 @@ async def test_an_installed_plugin_is_found_beside_the_folder_that_it_came_from(
     (tmp_path / "quiesce.toml").write_text('url = "memory://"\n[isolated.weather]\nplugin = "weather"')
     async with Kernel(Config.load(tmp_path / "quiesce.toml")) as kernel:
         assert psutil.Process(await call(kernel, "pid")).ppid() == os.getpid()
+
+
+async def test_its_own_section_gets_the_variables_that_it_names(project, monkeypatch):
+    code = """
+    @settings
+    class Settings(msgspec.Struct):
+        rate: int
+        key: str
+
+    @tool
+    async def tell(own: Settings = injected) -> list:
+        return [own.rate, len(own.key), own.key, os.environ.get("OTHER_KEY")]
+    """
+    for name, value in {"RATE": "7", "SHOP_KEY": "hunter2hunter2", "OTHER_KEY": "not for it"}.items():
+        monkeypatch.setenv(name, value)
+    async with Kernel(project(code, more='[plugin.guest]\nrate = "${RATE}"\nkey = "${SHOP_KEY}"')) as kernel:
+        assert await call(kernel, "tell") == [7, 14, "[secret SHOP_KEY]", None]

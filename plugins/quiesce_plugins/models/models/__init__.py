@@ -16,6 +16,7 @@ from quiesce.contracts.model import Backend, Meters, Prices, Reply, Request
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND, model_call
 from quiesce.contracts.usage import Rates
 from quiesce.lowlevel import AS_WRITTEN
+from quiesce.shared.sections import filled_in
 
 from ._batching import offer_batches
 from ._marks import without_copied_marks
@@ -91,14 +92,14 @@ async def models(
         for name, section in sections.items():
             if isinstance(section, dict):
                 lanes[name] = await _open(stack, config, known, name, section)
-                _check_batching(config, batcher, lanes[name], section["backend"])
+                _check_batching(config, batcher, lanes[name], filled_in(config, section["backend"]))
         if batcher:
             offer_batches(plugin, batcher, [*lanes.values()])
         for name in sections:
             first = lane(name, name)
             others = [lane(other, first.name) for other in first.policy.fallback]
             routes[name] = list(dict.fromkeys([first, *others]))
-            for call in _calls(name, routes[name], sections[first.name]):
+            for call in _calls(name, routes[name], filled_in(config, sections[first.name])):
                 plugin.mount(call, fallback=not own.models)  # an implied model gives way to a shared one
         for each in lanes.values():
             each.shared = limits.on_model([name for name in sections if routes[name][0] is each]) if limits else None

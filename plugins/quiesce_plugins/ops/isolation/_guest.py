@@ -162,7 +162,7 @@ class Guest:
                 manifest.triggers.append(service)
             elif isinstance(service, Backend):
                 keys = json_schema(service.settings).get("properties", {})
-                manifest.backends.append(GuestBackend(service.name, [*keys], keys.get("model", {}).get("default")))
+                manifest.backends.append(GuestBackend(service.name, keys, keys.get("model", {}).get("default")))
                 self._services[Backend, service.name] = service
         for hook in self._crossing_hooks():
             order = {name: bool(hook.options.get(name)) for name in ("tryfirst", "trylast")}

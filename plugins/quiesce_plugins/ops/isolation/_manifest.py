@@ -40,7 +40,7 @@ class GuestHook(msgspec.Struct):
 
 class GuestBackend(msgspec.Struct):
     name: str
-    keys: list[str]  # of its settings
+    keys: dict[str, Any]  # of its settings, each with its JSON Schema
     model: Any  # the default of that setting
 
 

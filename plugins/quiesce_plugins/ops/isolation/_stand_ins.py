@@ -94,7 +94,10 @@ def hook_for(supervisor: Supervisor, number: int, described: GuestHook) -> Calla
 def backend_for(supervisor: Supervisor, described: GuestBackend) -> Backend:
     """Its settings are checked in the guest. Here they are only keys, of which `model` gives the listed price."""
     keys = {key if key.isidentifier() else f"key_{at}": key for at, key in enumerate(described.keys)}
-    fields = [(name, Any, described.model if name == "model" else msgspec.UNSET) for name in keys]
+    fields = [
+        (name, _type_for(described.keys[key]), described.model if name == "model" else msgspec.UNSET)
+        for name, key in keys.items()
+    ]
     settings = msgspec.defstruct("Settings", fields, rename=keys, omit_defaults=True)
 
     @asynccontextmanager
@@ -108,6 +111,15 @@ def backend_for(supervisor: Supervisor, described: GuestBackend) -> Backend:
                 await model.ask("close_model", None)
 
     return Backend(described.name, settings, open_model)
+
+
+def _type_for(schema: Any) -> Any:
+    """Only so that a reference becomes a number or a boolean here, where its variable is. The guest checks the rest."""
+    kinds = {option.get("type") for option in schema.get("anyOf", [schema])} - {"null"}
+    for kind, own in [("integer", int), ("number", float), ("boolean", bool)]:
+        if kinds == {kind}:
+            return own | None
+    return Any
 
 
 class _Model:
