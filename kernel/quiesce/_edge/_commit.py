@@ -18,6 +18,7 @@ from .._values._records import CANCEL, DEAD, ENDED, ENDING, EVENTS, Dead, TurnRe
 from .._values._traceparent import passed_on
 from .._values._updates import Failed, Waiting, ending_of
 from ._attempt import Attempt
+from ._keeping import kept_calls
 from ._timers import store_deadlines
 
 
@@ -29,7 +30,10 @@ async def commit(attempt: Attempt, hooks: Hooks, result: msgspec.Raw) -> TurnRec
     staged = Batch()
     events = [attempt.chained(event, _event_id(attempt, index)) for index, event in enumerate(root.events)]
     record = msgspec.structs.replace(
-        _record(attempt), result=result, wrote=list(root.writes), emitted=[event.id for event in events]
+        _record(attempt, is_committed=True),
+        result=result,
+        wrote=list(root.writes),
+        emitted=[event.id for event in events],
     )
     for index, (trigger, event) in enumerate(root.deliveries):
         id = derive_id(record.id, record.number, "delivery", index)
@@ -178,7 +182,7 @@ def _event_id(attempt: Attempt, index: int) -> str:
     return derive_id(attempt.delivery.id, attempt.session.head.turns, index)
 
 
-def _record(attempt: Attempt) -> TurnRecord:
+def _record(attempt: Attempt, *, is_committed: bool = False) -> TurnRecord:
     delivery = attempt.delivery
     journal = attempt.journal
     handler = delivery.handler
@@ -201,6 +205,7 @@ def _record(attempt: Attempt) -> TurnRecord:
         calls=journal.tallies(),
         context=context,
         trigger=delivery.trigger,
+        kept_calls=kept_calls(journal, is_committed=is_committed),
     )
 
 

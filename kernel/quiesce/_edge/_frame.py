@@ -65,6 +65,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     was_cancelled: bool = False  # and has ended by that
     parks_with_its_calls: bool = False  # whatever its own blocked tasks wait for
     is_read_only: bool = False  # at or below a call that has said `only_read`
+    keeps_calls_as: str | None = None  # the label that it has given to `keep_calls`
     tried_to_act: bool = False  # it, or a call below it, though it is read-only
     in_once: bool = False  # at or below a "once" call that has started
     has_effect: bool = False  # it has started one

@@ -32,6 +32,7 @@ from .._values._trace import fingerprint
 from ._drift import sketch
 from ._flight import Running
 from ._frame import Frame
+from ._keeping import has_staged, kept_call
 from ._naming import name_step
 from ._step import Step
 from ._timers import awake_time, unrecorded_sleep
@@ -56,6 +57,7 @@ class LiveCall:
         self._has_started_once = False  # and that effect is "once"
         self._is_in_doubt = False  # it may have acted, so no failure of it is certain
         self._error_data: Any = None  # of the tool's own exception, which a hook may replace
+        self._kept = None if step.parent.keeps_calls_as is None else kept_call(step.parent, tool, frame.given)
 
     async def run(self, args: dict[str, Any]) -> tuple[Entry, BaseException | None]:
         attempt = self._attempt
@@ -224,6 +226,7 @@ class LiveCall:
         started.time = attempt.runtime.clock()
         if tool.kind == "tool":
             started.sketch = sketch(self._frame.given)
+            started.kept = self._kept
         await attempt.start_effect(self._frame, started)
         self._effect = tool.effect
         self._started = started
@@ -296,6 +299,8 @@ class LiveCall:
             entry.result = result
             if frame.writes or frame.log or frame.events or frame.deliveries:
                 self._move_staged(entry, parent)
+        if self._kept and (self._effect != "none" or frame.has_steps or has_staged(entry)):
+            entry.kept = self._kept
         if frame.has_waited:
             parent.note_wait_ended()
         entry.binding = self._effect == "once" or (self._effect != "none" and not entry.error)

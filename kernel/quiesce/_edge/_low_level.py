@@ -111,6 +111,11 @@ class LowLevel:
         """
         self._frame.is_read_only = True
 
+    def keep_calls(self, label: str) -> None:
+        """From now on, each call of this tool's that changes something goes in the turn's `kept_calls`, with its
+        arguments and outcome, however this tool or the turn ends. So those must hold no secret."""
+        self._frame.keeps_calls_as = _json.decode(_json.encode(label, "the label"), str, "the label")
+
     def refuse_to_act(self) -> Denied:
         """The error to raise in a call under `only_read`, in place of a change that the kernel would not see.
 

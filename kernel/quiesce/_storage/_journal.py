@@ -133,6 +133,7 @@ class Journal:
             started = Entry(entry.id, entry.name, entry.path, entry.effect, done=False, binding=True)
             if entry.error:
                 started.time = entry.time  # set only if it failed in doubt
+            started.kept = entry.kept
             self.put(msgspec.structs.replace(started, branch=entry.branch, alias=entry.alias, line=entry.line))
 
     def remember_arguments(self, entry: Entry, args: Any) -> None:
@@ -226,7 +227,7 @@ class Journal:
     def tallies(self) -> list[Tally]:
         """How often each tool was called by each other, the size of its results, and what those calls did."""
         found: dict[tuple[str, str], list[int]] = {}
-        acted = self._calls_that_acted()
+        acted = self.calls_that_acted()
         for entry in self.entries.values():
             if entry.name.endswith(")"):  # now(), wait() and send(...) are the kernel's own
                 continue
@@ -247,7 +248,7 @@ class Journal:
             found[entry.name, caller] = [count + 1, size, effects, doubts, staged]
         return [Tally(*pair, *figures) for pair, figures in found.items()]
 
-    def _calls_that_acted(self) -> set[str]:
+    def calls_that_acted(self) -> set[str]:
         """The ids of the calls that had an effect or may have, and of those above them."""
         acted: set[str] = set()
         for entry in self.entries.values():

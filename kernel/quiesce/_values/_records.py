@@ -115,7 +115,7 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
 class PastEffect(msgspec.Struct, frozen=True, omit_defaults=True):
     """A call with which a finished turn changed something, or may have. Its `arguments` are None if they were not kept.
 
-    One that is `repeated` runs again if a fork asks for it.
+    One that is `repeated` runs again if a fork asks for it. One that `is_later` was made by a later turn.
     """
 
     name: str
@@ -124,6 +124,15 @@ class PastEffect(msgspec.Struct, frozen=True, omit_defaults=True):
     failed: bool = False
     caller: str = ""  # the tool or the child's handler that made it, unless the turn itself did
     repeated: bool = False
+    is_later: bool = False
+
+
+class KeptCall(msgspec.Struct, frozen=True, array_like=True):
+    """Of a call whose caller has said `keep_calls`. `arguments` are null if they were too large."""
+
+    label: str
+    caller: str
+    arguments: msgspec.Raw
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -178,6 +187,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     read: Read | None = None
     polled: bool = False  # it read a key that its code went on to read again, and what it saw is not in use
     recheck: bool = False  # though it binds, `arguments` are compared: a key that they may rest on is read again
+    kept: KeptCall | None = None
 
 
 class Delivery(msgspec.Struct, omit_defaults=True):
@@ -227,6 +237,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     context: dict[str, Any] = {}  # what its sender gave. A child's is its parent's, and is not kept again.
     copied_from: str | None = None  # the session in which it ran, if a fork has copied it
     trigger: str | None = None  # that sent it its event
+    kept_calls: list[tuple[str, PastEffect]] = []  # by `keep_calls`, each with its label
 
 
 class Head(msgspec.Struct, frozen=True, array_like=True):

@@ -22,6 +22,7 @@ class ForkPoint(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
     effects: list[PastEffect] = []
     earlier: list[int] = []  # which of the calls before the step were effects, counted from 0
+    inside: list[tuple[int, PastEffect]] = []  # what their programs and subagents made, each with that call's place
     corrected: list[str] = []  # the ids of the calls whose results were replaced
 
 

@@ -10,7 +10,7 @@ from quiesce.contracts.messages import Image, Text, ToolCall, ToolResult
 from quiesce.contracts.names import CALL_TOOL
 from quiesce.contracts.tools import Lenience, Pager, for_model
 
-__all__ = ["beside", "call_for_model", "meant"]
+__all__ = ["beside", "call_for_model", "content_of", "meant"]
 
 
 def beside(turn: Turn, call: ToolCall) -> Turn:
@@ -41,13 +41,14 @@ async def call_for_model(
     except CallError as error:
         value = str(error)
         failed = True
-    content = _content(value)
+    content = content_of(value)
     if pager and isinstance(content, str):
         content = await pager.page(turn, value, content)
     return ToolResult(call.id, content, failed)
 
 
-def _content(value: Any) -> str | list[Text | Image]:
+def content_of(value: Any) -> str | list[Text | Image]:
+    """A tool's value, as a model is given it."""
     if isinstance(value, str):
         return value
     if not isinstance(value, (list, dict)):

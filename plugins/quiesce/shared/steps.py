@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from quiesce import InvalidInput, TurnRecord, convert
+from quiesce.admin import UnfinishedTurn
 from quiesce.contracts.forks import FORKED, ForkPoint
 from quiesce.contracts.messages import Message, ToolCall, ToolResult
 from quiesce.contracts.names import agent_of
@@ -28,7 +29,7 @@ class Step(NamedTuple):
     calls: list[StepCall]
 
 
-def steps_of(record: TurnRecord) -> list[Step]:
+def steps_of(record: TurnRecord | UnfinishedTurn) -> list[Step]:
     said = [(at, message) for at, entry in enumerate(record.log) if (message := logged_message(entry))]
     imported = _imported_replies(record)
     steps = []
@@ -44,7 +45,7 @@ def steps_of(record: TurnRecord) -> list[Step]:
     return steps
 
 
-def _imported_replies(record: TurnRecord) -> int:
+def _imported_replies(record: TurnRecord | UnfinishedTurn) -> int:
     """A prompt may be a whole history."""
     if record.event.subject == "message":
         with suppress(InvalidInput):

@@ -217,17 +217,95 @@ async def test_a_subagents_effects_are_not_repeated_even_if_it_is_asked_in_other
             await effects(kernel, 1, child)
 
 
+def program(code):
+    return calling("compose", code=code)
+
+
+PAYS = program('await credit()\nawait refund(order="A")')
+
+
 async def test_a_program_repeats_no_effect_whichever_turn_wrote_it(shop):
-    program = calling("compose", code='await refund(order="A")')
     async with kernel_with(*shop.tools, config=scripted(shop)) as kernel:
-        await shop.run(kernel, program, "Done.")
-        assert (await effects(kernel, 1))[1:] == [("refund", None)]
-        await shop.fork(kernel, 1, program, REFUND, "Again.")
-        assert "refund 1 of A" in shop.told[0] and "--repeat refund" in shop.told[1]
+        await shop.run(kernel, PAYS, "Done.")
+        assert (await effects(kernel, 1))[1:] == [("credit", {}), ("refund", {"order": "A"})]
+        await shop.fork(kernel, 1, PAYS, REFUND, "Again.")
+        assert shop.told == ["refund 1 of A"] * 2
+        reworded = program('[await refund(order="A", euros=5), await credit(), await refund(order="C")]')
+        await shop.fork(kernel, 1, reworded, "Again.", new="u")
+        assert json.loads(shop.told[0]) == ["refund 1 of A", "credited", "refund 1 of C"]
         await shop.run(kernel, calling("refund", order="B"), "Done.", session="b")
-        await shop.fork(kernel, 1, calling("compose", code='await refund(order="B")'), "Again.", session="b", new="c")
-        assert "refund 1 of B" in shop.told[0]
-        assert (shop.done["A"], shop.done["B"]) == (1, 1)
+        twice = program('[await refund(order="B"), await refund(order="B")]')
+        await shop.fork(kernel, 1, twice, "Again.", session="b", new="c")
+        assert json.loads(shop.told[0]) == ["refund 1 of B", "refund 2 of B"]
+        assert (shop.done["A"], await kernel.get("credits")) == (1, 1)
+
+
+async def test_a_program_that_failed_has_made_its_effects_and_lost_its_writes(shop):
+    failing = program('await credit()\nawait refund(order="A")\nawait refund(order="lost")')
+    async with kernel_with(*shop.tools, config=scripted(shop)) as kernel:
+        await shop.run(kernel, failing, "Sorry.")
+        await shop.fork(kernel, 1, PAYS, calling("refund", order="lost"), "Again.")
+        assert shop.told[0] == "refund 1 of A" and "outcome unknown" in shop.told[1]
+        assert (shop.done["A"], shop.done["lost"], await kernel.get("credits")) == (1, 1, 1)
+
+
+async def test_a_program_before_the_step_is_no_record_but_a_fork_of_the_fork_knows_it(shop):
+    async with kernel_with(*shop.tools, config=scripted(shop)) as kernel:
+        await shop.run(kernel, PAYS, program('await refund(order="B")'), "Done.")
+        assert (await effects(kernel, 2))[1:] == [("refund", {"order": "B"})]
+        await shop.fork(kernel, 3, "Again.")
+        await shop.fork(kernel, 1, REFUND, calling("refund", order="B"), "Once more.", session="t", new="u")
+        assert shop.done == {"A": 1, "B": 1}
+
+
+async def test_a_program_s_call_that_is_too_large_to_keep_is_refused(shop):
+    large = 'await refund(order="A" * 40_000)'
+    async with kernel_with(*shop.tools, config=scripted(shop)) as kernel:
+        await shop.run(kernel, program(f"{large}\n1"), "Done.")
+        await shop.fork(kernel, 1, program(f"{large}\n2"), "Again.")
+        assert "--repeat refund" in shop.told[0] and shop.done.total() == 1
+
+
+async def test_to_repeat_an_effect_runs_the_program_or_the_subagent_that_made_it(shop):
+    config = {"agents": {"default": {}, "clerk": {}}, "plugin": {"children": {"agents": {"clerk": "Refunds."}}}}
+    replies = calling("ask_clerk", prompt="Refund A"), PAYS, "Refunded.", "Done."
+    async with kernel_with(*shop.tools, config=scripted(shop) | config) as kernel:
+        await shop.run(kernel, *replies, through_waits=True)
+        await shop.fork(kernel, 1, *replies, repeat=["refund"])
+        assert (shop.done["A"], await kernel.get("credits")) == (2, 1)
+
+
+async def test_the_effects_of_later_turns_count_though_one_has_not_ended_or_was_undone(shop):
+    async with shop.open(permissions={"ask": ["find"]}) as kernel:
+        await shop.run(kernel, "I forgot.")
+        await shop.run(kernel, REFUND, "Now I have.")
+        await shop.run(kernel, calling("book"), Permanent("no"))
+        await shop.run(kernel, calling("refund", order="B"), FIND)
+        await shop.fork(kernel, 1, REFUND, calling("refund", order="B"), calling("book"), "Done.", turn=1)
+        assert shop.told[:2] == ["refund 1 of A", "refund 1 of B"] and "then undone" in shop.told[2]
+        await kernel.run("call", {"tool": "refund", "args": {"order": "C"}}, session="t")
+        await shop.fork(kernel, 4, calling("refund", order="C"), "Done.", session="t", new="u", turn=1)
+        assert "--repeat refund" in shop.told[-1]
+        assert shop.done == {"A": 1, "B": 1, "C": 1, "booking": 1}
+
+
+async def test_the_effects_of_a_background_job_count_while_it_waits(shop):
+    def model(request):
+        told = results(request)
+        if request.instructions == "Clerk.":
+            return FIND if told else REFUND
+        return "Started." if told else calling("ask_clerk", prompt="Refund A", background=True)
+
+    agents = {"default": {}, "clerk": {"instructions": "Clerk."}}
+    config = {
+        "agents": agents,
+        "plugin": {"children": {"agents": {"clerk": "Pays."}}},
+        "permissions": {"ask": ["find"]},
+    }
+    async with running(*shop.tools, model=model, **config) as kernel:
+        await kernel.run("agent:default", "Help", session="s")
+        await kernel.idle()
+        assert (await effects(kernel, 1))[1:] == [("refund", {"order": "A"})]
 
 
 async def test_a_fork_of_a_fork_knows_what_each_turn_before_it_made(shop):

@@ -14,8 +14,7 @@ from quiesce.contracts.tools import Pager
 from quiesce.lowlevel import digest, dump_json
 from quiesce.shared.calling import beside
 from quiesce.shared.client_calls import ClientCalls, read_client_tools, spec_of
-
-from ._past_effects import plain_name
+from quiesce.shared.past_effects import plain_name
 
 
 class ClientTools:

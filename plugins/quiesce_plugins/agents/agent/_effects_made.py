@@ -5,15 +5,15 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Kernel, Tally, TurnRecord
-from quiesce.contracts.names import CALL_TOOL, agent_of, is_program
+from quiesce import Kernel, Tally, TurnRecord, admin
+from quiesce.contracts.names import CALL_TOOL, agent_of, is_program, model_of
 from quiesce.lowlevel import PastEffect
 from quiesce.shared.calling import meant
+from quiesce.shared.past_effects import plain_name
 from quiesce.shared.steps import Step, StepCall, fork_point, steps_of
 
-from ._past_effects import plain_name
-
 _UNFINISHED = "(unfinished)"  # in a tally, a caller that had not returned when its turn ended
+_NO_PROMPT = object()  # equal to no argument
 
 
 class Made:
@@ -61,24 +61,43 @@ class Made:
 
     async def effects_from(self, kernel: Kernel, first: int) -> list[PastEffect]:
         """Those of the calls from one on, with what their programs and their subagents made."""
-        later = [index for index in range(first, len(self.calls)) if self.is_effect(index)]
-        effects = [as_effect(self.calls[index]) for index in later]
-        if any(is_program(effect.name) or not self._is_known(effect.name) for effect in effects):
-            effects += self._in_programs()
-        if effects:
-            earlier = _texts(self.calls[:first]) - _texts(self.calls[first:])
-            effects += await _in_children(kernel, self.record, earlier)
+        effects = [as_effect(self.calls[index]) for index in range(first, len(self.calls)) if self.is_effect(index)]
+        effects += [effect for place, effect in await self.inside(kernel) if place >= first]
         return effects + self._inherited(first, effects)
+
+    async def inside(self, kernel: Kernel) -> list[tuple[int, PastEffect]]:
+        """What programs and subagents made, each with the place of the last call that may have led to it."""
+        found = [*self._point.inside] if self._point else []
+        acted = {at: self.calls[at] for at in range(self._taken, len(self.calls)) if self.is_effect(at)}
+        last = max(acted, default=len(self.calls))
+        for label, effect in self.record.kept_calls:
+            found.append((max((at for at, each in acted.items() if each.call.id == label), default=last), effect))
+        programs = [at for at, each in acted.items() if is_program(_name(each)) or not self._is_known(_name(each))]
+        if programs:
+            found += [(programs[-1], effect) for effect in self._not_kept()]
+        asking = [*((at, as_effect(each)) for at, each in acted.items()), *found]
+        for session, id in self.record.children if acted else ():
+            prompt, effects = await _in_child(kernel, session, id)
+            place = max((at for at, each in asking if prompt in (each.arguments or {}).values()), default=last)
+            found += [(place, effect) for effect in effects]
+        return found
 
     def _is_known(self, name: str) -> bool:
         return any(plain_name(tally.name) == plain_name(name) for tally in self.record.calls)
 
-    def _in_programs(self) -> list[PastEffect]:
+    def _not_kept(self) -> list[PastEffect]:
+        """Those in an earlier release's programs, and in a tool that had not returned when the turn ended."""
+        kept = {effect.name for _, effect in self.record.kept_calls}
         return [
             PastEffect(tally.name, None, caller=tally.caller)
             for tally in self.record.calls
             if (is_program(tally.caller) or tally.caller == _UNFINISHED) and (tally.effects != 0 or tally.doubts)
+            if tally.name not in kept
         ]
+
+    @property
+    def was_undone(self) -> bool:
+        return any(session.startswith("undo-") for session, _ in self.record.children)
 
     def _inherited(self, first: int, own: list[PastEffect]) -> list[PastEffect]:
         """In a fork of a fork, what the first original made still stands, though the second never asked for it."""
@@ -107,25 +126,56 @@ def _is_same(one: PastEffect, other: PastEffect) -> bool:
     return one.name == other.name and one.arguments == other.arguments
 
 
-def _texts(calls: Sequence[StepCall]) -> set[str]:
-    values = [value for each in calls for value in meant(each.call.name, each.call.arguments)[1].values()]
-    return {value for value in values if isinstance(value, str)}
+async def _in_child(kernel: Kernel, session: str, id: str) -> tuple[Any, list[PastEffect]]:
+    """Its prompt, and what it has made. A background job's are those of the subagent that it runs."""
+    if not session.startswith("child-"):  # such as a job's word back to the session that started it
+        return _NO_PROMPT, []
+    unfinished = [turn for turn in await admin.unfinished_turns(kernel, session) if turn.id == id]
+    child = unfinished[0] if unfinished else await find_turn(kernel, session, id)
+    if child is None:
+        return _NO_PROMPT, []
+    if not agent_of(child.handler):
+        below = [await _in_child(kernel, *each) for each in child.children]
+        return below[0][0] if len(below) == 1 else _NO_PROMPT, [effect for _, made in below for effect in made]
+    effects = await effects_of(kernel, session, child)
+    return child.event.data, [msgspec.structs.replace(each, caller=each.caller or child.handler) for each in effects]
 
 
-async def _in_children(kernel: Kernel, parent: TurnRecord, earlier: set[str]) -> list[PastEffect]:
-    """A child whose prompt is one of the `earlier` texts was started before the step."""
+async def effects_of(kernel: Kernel, session: str, turn: TurnRecord | admin.UnfinishedTurn) -> list[PastEffect]:
+    """All that a turn has made, whatever its handler, and whether or not it has ended."""
+    if isinstance(turn, admin.UnfinishedTurn):
+        return await _so_far(kernel, session, turn)
+    if not agent_of(turn.handler):
+        names = [tally.name for tally in turn.calls if tally.effects or tally.doubts]
+        return _without_arguments(names, turn.handler)
+    made = Made(turn)
+    effects = await made.effects_from(kernel, 0)
+    if not made.was_undone:
+        return effects
+    doubt = "this call was made in a turn that was then undone, so its outcome is unknown"
+    return [msgspec.structs.replace(effect, result=doubt, failed=True) for effect in effects]
+
+
+async def _so_far(kernel: Kernel, session: str, turn: admin.UnfinishedTurn) -> list[PastEffect]:
+    """Its journal has each effect, but only its log has arguments, and that is as of its last wait."""
+    if turn.state == "queued":
+        return []
+    journalled = (await admin.session_details(kernel, session)).calls
+    names = [call.name for call in journalled if call.effect != "none" and call.state != "failed"]
     effects = []
-    for session, id in parent.children:
-        child = await find_turn(kernel, session, id)
-        prompt: Any = child and child.event.data
-        if child is None or (isinstance(prompt, str) and prompt in earlier):
-            continue
-        if not agent_of(child.handler):
-            effects += await _in_children(kernel, child, earlier)
-        elif session.startswith("child-"):  # and not a job's word back to the session that started it
-            made = await Made(child).effects_from(kernel, 0)
-            effects += [msgspec.structs.replace(each, caller=each.caller or child.handler) for each in made]
-    return effects
+    for each in calls_in(steps_of(turn)):
+        same = [name for name in names if plain_name(name) == plain_name(_name(each))]
+        if same and not each.result.is_error:
+            names.remove(same[0])
+            effects.append(as_effect(each))
+    for child in turn.children:
+        effects += (await _in_child(kernel, *child))[1]
+    return effects + _without_arguments(names, turn.handler)
+
+
+def _without_arguments(names: list[str], handler: str) -> list[PastEffect]:
+    tools = [name for name in dict.fromkeys(names) if not model_of(name) and not name.endswith(")")]
+    return [PastEffect(name, None, caller=handler) for name in tools]
 
 
 async def find_turn(kernel: Kernel, session: str, id: str) -> TurnRecord | None:

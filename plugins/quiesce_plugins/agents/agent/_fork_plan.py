@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from quiesce import InvalidInput, Kernel, LogEntry, TurnRecord, suggest
-from quiesce.admin import ForkPlan
+from quiesce.admin import ForkPlan, UnfinishedTurn, unfinished_turns
 from quiesce.contracts.agent import Hosted
 from quiesce.contracts.compaction import COMPACTION
 from quiesce.contracts.forks import FORK_OPTION, FORKED, Fork, ForkPoint
@@ -14,9 +14,10 @@ from quiesce.contracts.model import FAILOVER
 from quiesce.contracts.names import agent_of, is_child_session
 from quiesce.lowlevel import PastEffect
 from quiesce.shared.conversation import logged_message
+from quiesce.shared.past_effects import repeated_with
 from quiesce.shared.steps import StepCall, cannot_fork_hosted
 
-from ._effects_made import Made, as_effect, calls_in, find_turn
+from ._effects_made import Made, as_effect, calls_in, effects_of, find_turn
 
 
 async def plan_fork(
@@ -31,7 +32,8 @@ async def plan_fork(
     if step > len(made.steps):
         raise InvalidInput(f"{where} has no step {step}: it asked its model {len(made.steps)} times")
     before = calls_in(made.steps[: step - 1])
-    effects = _marked(await made.effects_from(kernel, len(before)), repeat)
+    own = await made.effects_from(kernel, len(before))
+    effects = _marked([*own, *await _in_later_turns(kernel, session, record)], repeat)
     _check_it_stands(made, step, effects, where)
     corrections = _corrections(before, results, step)
     point = ForkPoint(
@@ -40,6 +42,7 @@ async def plan_fork(
         step,
         effects,
         earlier=[index for index in range(len(before)) if made.is_effect(index)],
+        inside=[(place, effect) for place, effect in await made.inside(kernel) if place < len(before)],
         corrected=[each.call.id for each, _ in corrections],
     )
     log = _corrected(record.log[: made.steps[step - 1].start], corrections)
@@ -56,18 +59,33 @@ async def _as_it_ran(kernel: Kernel, session: str, record: TurnRecord, where: st
     return last or record
 
 
+async def _in_later_turns(kernel: Kernel, session: str, forked: TurnRecord) -> list[PastEffect]:
+    """The refund that the turn forgot may have been made in the next one."""
+    unfinished = await unfinished_turns(kernel, session, limit=1)  # first, so that one which ends now is not missed
+    ended = {record.id: record for record in await kernel.history(session, after=forked.position)}
+    for home in {record.copied_from for record in ended.values() if record.copied_from}:
+        ended |= {record.id: record for record in await kernel.history(home) if record.id in ended}
+    turns: list[TurnRecord | UnfinishedTurn] = [*ended.values(), *(each for each in unfinished if each.id not in ended)]
+    effects = []
+    for turn in turns:
+        if turn.id != forked.id:
+            effects += await effects_of(kernel, session, turn)
+    return [msgspec.structs.replace(effect, is_later=True) for effect in effects]
+
+
 def _marked(effects: list[PastEffect], repeat: Collection[str]) -> list[PastEffect]:
     names = sorted({effect.name for effect in effects})
     for name in repeat:
         if name not in names:
             hint = suggest(name, names) or (f" It made: {', '.join(names)}." if names else "")
-            raise InvalidInput(f'from that step on, the turn made no effect "{name}" to repeat.{hint}')
-    return [msgspec.structs.replace(effect, repeated=effect.name in repeat) for effect in effects]
+            raise InvalidInput(f'from that step on, the session made no effect "{name}" to repeat.{hint}')
+    repeated = repeated_with(repeat, effects)
+    return [msgspec.structs.replace(effect, repeated=effect.name in repeated) for effect in effects]
 
 
 def _check_it_stands(made: Made, step: int, effects: list[PastEffect], where: str) -> None:
     """A turn that did not commit has lost what it staged, and may have been undone. Its log says all was done."""
-    was_undone = any(session.startswith("undo-") for session, _ in made.record.children)
+    was_undone = made.was_undone
     numbers = [number for number, each in enumerate(made.steps[: step - 1], 1) for _ in each.calls]
     for index, number in enumerate(numbers):
         name = as_effect(made.calls[index]).name
@@ -76,7 +94,7 @@ def _check_it_stands(made: Made, step: int, effects: list[PastEffect], where: st
             raise InvalidInput(f'{where} did not commit, so what "{name}" staged in step {number} is gone. {advice}')
         if was_undone and made.is_effect(index):
             raise InvalidInput(f'{where} has been undone, so "{name}" of step {number} may no longer stand. {advice}')
-    doubtful = sorted({effect.name for effect in effects if not effect.repeated})
+    doubtful = sorted({effect.name for effect in effects if not (effect.repeated or effect.is_later)})
     if was_undone and doubtful:
         flags = " ".join(f"--repeat {name}" for name in doubtful)
         raise InvalidInput(f"{where} has been undone, so its effects may no longer stand. To make them again: {flags}")

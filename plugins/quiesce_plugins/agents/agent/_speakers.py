@@ -11,12 +11,12 @@ from quiesce.contracts.messages import Message, Text
 from quiesce.contracts.names import agent_handler
 from quiesce.contracts.tools import Offer
 from quiesce.contracts.usage import SPENDER
+from quiesce.shared.past_effects import PastEffects
 from quiesce.shared.spenders import last_spender
 
 from ._briefing import briefing_for, is_briefed
 from ._client_tools import ClientTools
 from ._output import Output
-from ._past_effects import PastEffects
 from ._services import Services
 from ._standing import STANDING, Standing, last_standing, read_standing
 from ._tools import Toolbox

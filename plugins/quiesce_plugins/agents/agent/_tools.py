@@ -16,9 +16,10 @@ from quiesce.contracts.model import ToolSpec
 from quiesce.contracts.names import HAND_OFF, READ_RESULT
 from quiesce.contracts.tools import Offer
 from quiesce.shared.calling import beside, call_for_model
+from quiesce.shared.past_effects import PastEffects
 
 from ._client_tools import ClientTools
-from ._past_effects import PastEffects
+from ._past_effects import take_recorded
 from ._services import Services
 
 _WARNINGS = 2  # repeats that are refused before the turn fails
@@ -130,7 +131,7 @@ class Toolbox:
             return await self._in_client.run(call, self._pager)
         turn = self._turn
         if self._past:
-            recorded = self._past.take(call, self.offers)
+            recorded = take_recorded(self._past, call, self.offers)
             if recorded:
                 turn.log(FROM_RECORD, call.id)
                 return recorded

@@ -78,15 +78,16 @@ def _corrections(given: list[str]) -> dict[str, str]:
 
 
 def _show_effects(effects: list[admin.PastEffect], step: int) -> None:
-    show(f"From step {step} on, the turn made {'these effects:' if effects else 'no effect.'}")
+    show(f"From step {step} on, the session made {'these effects:' if effects else 'no effect.'}")
     for effect in effects:
         arguments = "(arguments not kept)" if effect.arguments is None else compact(effect.arguments)
         caller = f", in {effect.caller}" if effect.caller else ""
+        later = ", in a later turn" if effect.is_later else ""
         doubt = ", outcome unknown" if effect.failed else ""
         fate = "refused" if effect.arguments is None else "answered from the record"
         if effect.repeated:
             fate = "repeated"
-        print(harmless(f"  {effect.name} {arguments}{caller}{doubt}: {fate} if asked for again"), flush=True)
+        print(harmless(f"  {effect.name} {arguments}{later}{caller}{doubt}: {fate} if asked for again"), flush=True)
 
 
 async def _ending(kernel: Kernel, session: str) -> Any:

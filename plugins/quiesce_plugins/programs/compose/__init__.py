@@ -7,7 +7,7 @@ from typing import Any
 from quiesce import Turn, provide, tool
 from quiesce.contracts.names import COMPOSE
 from quiesce.contracts.programs import Programs
-from quiesce.contracts.tools import Catalogue
+from quiesce.contracts.tools import Catalogue, Lenience
 
 from ._erasure import erase_scope
 from ._program import Runner
@@ -18,9 +18,9 @@ __all__ = ["Limits", "after_edge", "erase_scope", "follow_saved", "save_program"
 
 
 @provide
-async def programs(limits: Limits, catalogue: Catalogue) -> AsyncIterator[Programs]:
+async def programs(limits: Limits, catalogue: Catalogue, lenience: Lenience | None) -> AsyncIterator[Programs]:
     async with aclosing(Sandbox(limits)) as sandbox:
-        yield Runner(sandbox, catalogue, limits)
+        yield Runner(sandbox, catalogue, limits, lenience)
 
 
 @tool(name=COMPOSE, effect="none", meta={"local": True, "pinned": True})

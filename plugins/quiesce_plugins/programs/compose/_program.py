@@ -9,13 +9,15 @@ from typing import Any
 import anyio
 
 from quiesce import CallError, Turn
-from quiesce.contracts.context import PROGRAM_DEPTH
+from quiesce.contracts.context import PAST_EFFECTS, PROGRAM_DEPTH, TOOL_CALL
 from quiesce.contracts.names import LOAD_HANDLE
 from quiesce.contracts.programs import Signature
-from quiesce.contracts.tools import Catalogue, Offer
+from quiesce.contracts.tools import Catalogue, Lenience, Offer
+from quiesce.shared.past_effects import PastEffects
 
 from ._host_calls import HostFunction
 from ._lint import lint, parse
+from ._recorded import call_in_fork
 from ._sandbox import Limits, Sandbox, refusal
 from ._signature import signature_of
 
@@ -49,7 +51,8 @@ def _defined(tree: ast.Module) -> set[str]:
 
 
 class Runner:
-    def __init__(self, sandbox: Sandbox, catalogue: Catalogue, limits: Limits) -> None:
+    def __init__(self, sandbox: Sandbox, catalogue: Catalogue, limits: Limits, lenience: Lenience | None) -> None:
+        self._lenience = lenience
         self._sandbox = sandbox
         self._catalogue = catalogue
         self._limits = limits
@@ -87,7 +90,10 @@ class Runner:
         depth = turn.context.get(PROGRAM_DEPTH, 0)
         if depth >= self._limits.max_depth:
             raise refusal([f"programs are nested more than {self._limits.max_depth} deep"])
-        calls = _Calls(turn.with_context(**{PROGRAM_DEPTH: depth + 1}), self._limits)
+        asked_in, model_call = turn.context.get(TOOL_CALL) or ("", "")
+        turn.keep_calls(model_call if asked_in == turn.id else "")  # for a fork, which must not repeat them
+        past = PastEffects(turn, self._lenience) if PAST_EFFECTS in turn.context else None
+        calls = _Calls(turn.with_context(**{PROGRAM_DEPTH: depth + 1}), self._limits, past)
         for handle in program.handles:
             inputs[handle] = await turn.call(LOAD_HANDLE, {"handle": handle})
         functions = {alias: calls.function(offer) for alias, offer in program.tools.items()}
@@ -113,10 +119,11 @@ class Runner:
 class _Calls:
     """The only way out of the sandbox."""
 
-    def __init__(self, turn: Turn, limits: Limits) -> None:
+    def __init__(self, turn: Turn, limits: Limits, past: PastEffects | None) -> None:
         self.cancel_scope = anyio.CancelScope()
         self.effects: list[str] = []
         self._turn = turn
+        self._past = past
         self._left = limits.max_calls
         self._slots = anyio.Semaphore(limits.max_parallel, fast_acquire=True)
 
@@ -130,6 +137,8 @@ class _Calls:
                 args = {offer.parameters.get(name, name): value for name, value in arguments.items()}
                 if offer.tool.effect != "none":
                     self.effects.append(f"{offer.alias}({str(arguments)[:200]})")
+                if self._past:
+                    return await call_in_fork(self._turn, self._past, offer, args)
                 return await self._turn.call(offer.tool.name, args)
 
         return call

@@ -7,6 +7,7 @@ import msgspec
 from quiesce import Kernel, admin
 from quiesce.contracts.tools import Catalogue, View
 from quiesce.shared.cases import from_session
+from quiesce.shared.past_effects import repeated_with
 from quiesce.shared.steps import fork_point
 
 from .._access import Access
@@ -31,7 +32,8 @@ class Forks:
     @route("GET", "/page/effects", _Step)
     async def effects(self, query: _Step, access: Access) -> Any:
         plan = await admin.plan_fork(self._kernel, query.session, turn=query.number, step=query.step)
-        return {"effects": plan.effects}
+        names = {effect.name for effect in plan.effects}
+        return {"effects": plan.effects, "reruns": {name: [*repeated_with([name], plan.effects)] for name in names}}
 
     @route("GET", "/page/side", _Turn)
     async def side(self, query: _Turn, access: Access) -> Any:

@@ -5,17 +5,18 @@ import { brief, json } from "../format.js";
 import { useRole, useRoute } from "../live.js";
 import { Action, Code, Problem, address, html } from "../widgets.js";
 
-function Effects({ effects, repeat, setRepeat }) {
-  if (!effects.length) return html`<p class="quiet">From here on, the turn made no effect.</p>`;
+function Effects({ effects, reruns, repeat, setRepeat }) {
+  if (!effects.length) return html`<p class="quiet">From here on, the session made no effect.</p>`;
   const toggle = (name) => (event) =>
     setRepeat(event.target.checked ? [...repeat, name] : repeat.filter((each) => each !== name));
   const fate = ({ name, arguments: given }) => {
-    if (repeat.includes(name)) return "It runs again";
+    if (repeat.some((each) => reruns[each].includes(name))) return "It runs again";
     return given === null ? "Its arguments were not kept, so it is refused" : "It is answered from the record";
   };
-  return html`<h4>Effects that the turn made from here on</h4>
+  return html`<h4>Effects that the session made from here on</h4>
     <ul class="effects">${effects.map((effect) => html`<li>
       <code>${effect.name} ${effect.arguments && json(effect.arguments)}</code>
+      ${effect.is_later && html` <small>in a later turn</small>`}
       ${effect.caller && html` <small>in ${effect.caller}</small>`}
       ${effect.failed && html` <small>outcome unknown</small>`}
       <div class="row"><small>${fate(effect)} if it is asked for.</small>
@@ -39,7 +40,7 @@ function ForkForm({ session, number, step, earlier }) {
   }
   if (!data) return html`<${Problem} error=${error} />`;
   return html`<div class="card fork">
-    <${Effects} effects=${data.effects} repeat=${repeat} setRepeat=${setRepeat} />
+    <${Effects} effects=${data.effects} reruns=${data.reruns} repeat=${repeat} setRepeat=${setRepeat} />
     ${earlier.length > 0 && html`<h4>Results before this step <small>edit one to correct it</small></h4>`}
     ${earlier.map((call) => html`<label class="result"><code>${call.name} ${brief(call.arguments, 80)}</code>
       <textarea rows="2" defaultValue=${call.result} onInput=${correct(call)} /></label>`)}
