@@ -20,7 +20,7 @@ from quiesce.shared.client_calls import ClientCalls, read_client_tools
 from quiesce.shared.prompts import Revision, is_revision, read_prompt, with_files_as_text
 
 from ._desk import Desk
-from ._exchanges import HIDDEN, Entry, Exchange, event_id, exchanges
+from ._exchanges import HIDDEN, Exchange, event_id, exchanges
 from ._following import Following
 from ._index import Conversation, Index, NotFound, Page
 from ._messages import AgentMessage, UserMessage, with_client_calls, with_questions
@@ -148,7 +148,9 @@ class Conversations:
             return answer.id
         new = Message("user" if isinstance(old, UserMessage) else "assistant", said.content)
         messages = [*exchange.prompt[: exchange.entries[at].start], new]
-        return await self._revise(conversation, exchange, exchange.entries[: at + 1], messages, agent, context)
+        ids = [entry.message.id for entry in exchange.entries[: at + 1]]
+        revision = Revision(exchange.since, messages, ids, is_edit=isinstance(old, UserMessage))
+        return await self._revise(conversation, exchange, revision, agent, context)
 
     async def regenerate(
         self, id: str, message_id: str | None = None, *, agent: str | None = None, context: Context = None
@@ -161,9 +163,9 @@ class Conversations:
         if not kept:
             raise InvalidInput("that message answers nothing, so it cannot be made again")
         end = exchange.entries[kept].start if kept < len(exchange.entries) else None
-        return await self._revise(
-            conversation, exchange, exchange.entries[:kept], exchange.prompt[:end], agent, context
-        )
+        ids = [entry.message.id for entry in exchange.entries[:kept]]
+        revision = Revision(exchange.since, exchange.prompt[:end], ids)
+        return await self._revise(conversation, exchange, revision, agent, context)
 
     async def cancel(self, id: str) -> bool:
         """Stop the turn in progress and those that are queued. False if there was none."""
@@ -327,12 +329,11 @@ class Conversations:
         self,
         conversation: Conversation,
         exchange: Exchange,
-        kept: list[Entry],
-        messages: list[Message],
+        revision: Revision,
         agent: str | None,
         context: Context,
     ) -> str:
-        data = copy_json(Revision(exchange.since, messages, [entry.message.id for entry in kept]), "the message")
+        data = copy_json(revision, "the message")
         _checked(data, context)
         unfinished = [turn.id for turn in await admin.unfinished_turns(self._kernel, conversation.session)]
         await self._cancel_all(

@@ -84,7 +84,11 @@ def exchange_of(conversation: Conversation, turn: TurnRecord | UnfinishedTurn) -
     """None for a turn that is no part of the conversation, such as a compaction."""
     prompt, revision, ids = _prompt_of(conversation, turn)
     never_began = isinstance(turn, TurnRecord) and not any(entry.kind == MESSAGE for entry in turn.log)
-    if not prompt or (revision and never_began):
+    if revision and never_began:  # it has replaced nothing. What was typed stays, as a message that got no answer.
+        prompt = prompt[-1:] if revision.is_edit else []
+        revision = None
+        ids = []
+    if not prompt:
         return None
     entries: list[Entry] = []
     agent = agent_of(turn.handler) or conversation.agent

@@ -29,6 +29,7 @@ class Revision(msgspec.Struct, frozen=True, tag="quiesce.revision"):
     replaces: str
     messages: list[Message]
     ids: list[str] = []
+    is_edit: bool = False  # a user has just written its last message
 
 
 def is_revision(data: Any) -> bool:

@@ -133,7 +133,12 @@ async def test_an_edit_ends_the_turn_that_waits_and_happens_whole_or_not_at_all(
         async with shop.worker() as kernel:
             await kernel.idle()
             await say(chats, "more")
-            assert shop.heard() == (await texts(chats))[:-1] and shop.heard()[0] == "hi"
+            assert shop.heard() == ["hi", "hi!", "story", shop.story, "more"]
+            assert (await texts(chats))[:-1] == [*shop.heard()[:4], "never", "", "more"]
+            stopped = (await chats.messages("c"))[5]
+            assert stopped.status == "cancelled"
+            await followed(chats, "c", await chats.regenerate("c", stopped.id))
+            assert shop.heard()[4:] == ["never"] and await texts(chats) == [*shop.heard(), "never!"]
 
 
 async def test_an_edit_keeps_attachments_that_are_too_large_for_one_entry_of_the_log():
