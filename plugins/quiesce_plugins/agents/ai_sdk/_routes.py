@@ -87,9 +87,17 @@ async def _take(visit: Visit, agent: str, body: Body) -> tuple[str, _Message | N
         await visit.decide(await _decisions(visit, body.id, sent))
     if body.message_id and body.message_id == sent[-1].id:
         with suppress(NotFound):  # it never arrived
+            await _check_it_is_the_users(visit, body.id, body.message_id)
             return await visit.conversations.edit(body.id, body.message_id, content, **options), None
     await _give_results(visit, body.id, sent, goes_on=True)
     return await visit.conversations.send(body.id, content, message_id=sent[-1].id, **options), None
+
+
+async def _check_it_is_the_users(visit: Visit, id: str, message_id: str) -> None:
+    """An app may correct an answer. A client that could would put its own words in the agent's mouth."""
+    for message in await visit.conversations.messages(id, since=message_id, live=False):
+        if message.id == message_id and isinstance(message, AgentMessage):
+            raise InvalidInput("only a user's message can be edited: regenerate an answer instead")
 
 
 async def _give_results(visit: Visit, id: str, sent: list[_Message], *, goes_on: bool) -> None:
