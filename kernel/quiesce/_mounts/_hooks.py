@@ -36,11 +36,11 @@ class Hook(msgspec.Struct, frozen=True):
     parameters: Sequence[str]
     options: Mapping[str, Any]
     run: Callable[..., Any]  # takes all that the hook's spec offers, by name or in order
-    only_with: str = ""  # a key of the context, without which a `before_call` is passed over
+    only_with: str = ""  # a key of the context, without which it is passed over
 
 
 def only_with(key: str) -> Callable[[F], F]:
-    """Mark a `before_call` hook that has nothing to do unless `turn.context` has a key. Other calls then skip it."""
+    """Mark a `before_call` or `after_edge` hook that is to be skipped unless the context has a key."""
 
     def mark(function: F) -> F:
         vars(function)["quiesce_only_with"] = key
@@ -138,9 +138,10 @@ class Hooks:
         return result
 
     async def run_after_edge(self, session: str, record: TurnRecord) -> None:
-        if any("record" in hook.parameters for hook in self.after_edge):
+        hooks = [hook for hook in self.after_edge if not hook.only_with or hook.only_with in record.context]
+        if any("record" in hook.parameters for hook in hooks):
             record = _json.decode(_json.dumps(record), TurnRecord)  # as it will be read back
-        for hook in self.after_edge:
+        for hook in hooks:
             await _run_or_log(hook, session=session, record=record)
 
     async def run_after_attempt(self, trace: Trace) -> None:

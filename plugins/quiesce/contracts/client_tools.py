@@ -4,12 +4,19 @@ from typing import Any
 
 import msgspec
 
+from .keys import scope_prefix, segment
 from .messages import Message, ToolCall
 
-__all__ = ["CLIENT_TOOLS", "SUGGEST", "ClientCall", "ClientTool", "Suggesting"]
+__all__ = ["CLIENT_TOOLS", "SUGGEST", "SUGGESTIONS", "ClientCall", "ClientTool", "Suggesting", "suggestions_of"]
 
 CLIENT_TOOLS = "client_tools"  # the key of a sender's context that lists the `ClientTool`s for its message
-SUGGEST = "agents.suggest"  # the handler that takes a `Suggesting`, and returns the model's `Message`
+SUGGEST = "agents.suggest"  # the handler that answers a `Suggesting`. Its event's data is the agent's name.
+SUGGESTIONS = "suggestions-"  # begins the name of its sessions, which are never recorded
+
+
+def suggestions_of(session: str, scope: str | None) -> str:
+    """The collection with the keys `asked` and `reply`. They hold the words, and the session only the cost."""
+    return f"{scope_prefix(scope)}suggestions/{segment(session)}"
 
 
 class ClientTool(msgspec.Struct, frozen=True):

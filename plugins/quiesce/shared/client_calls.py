@@ -2,6 +2,7 @@
 
 A call has either its open key or its result key, and one commit swaps the first for the second. So the first result
 stands, whether it comes from one of several tabs or from the time-out. The turn's own commit removes the result.
+A call's id begins with its turn's.
 """
 
 import re
@@ -59,7 +60,7 @@ class ClientCalls:
         self.collection = f"{scope_prefix(scope)}client-calls/{segment(session)}"
 
     async def list_open(self) -> list[ClientCall]:
-        """Those without a result. One whose turn was cancelled is among them."""
+        """Those without a result. One whose turn was cancelled may be among them."""
         return [*(await self._kernel.scan(f"{self.collection}/open", type=ClientCall)).values()]
 
     async def give_result(self, waiting: ClientCall, content: str, *, is_error: bool) -> bool:
@@ -98,6 +99,13 @@ class ClientCalls:
 
     def forget_at_commit(self, turn: Turn, waiting: ClientCall) -> None:
         turn.state.delete(self._result_key(waiting))
+
+    async def forget_turn(self, turn: str) -> None:
+        """A cancelled turn commits nothing, so it has removed none of its own."""
+        for part in ("open", "results"):  # in this order, since a result may still arrive
+            for key in await self._kernel.scan(f"{self.collection}/{part}"):
+                if key.rpartition("/")[2].startswith(segment(turn)):
+                    await self._kernel.delete(key)
 
     def _open_key(self, waiting: ClientCall) -> str:
         return f"{self.collection}/open/{segment(waiting.id)}"

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import subprocess
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -16,9 +17,10 @@ from quiesce import CallError, Kernel, provide, tool
 from quiesce.contracts.messages import Image, Message, Text, Thinking, ToolCall
 from quiesce.contracts.model import Backend, Reply
 from tests.nats_servers import free_port
-from tests.plugins.chat.real_clients import KINDS
+from tests.plugins.chat.real_clients import FOLDER, KINDS
 from tests.plugins.chat.real_clients import node as node
 from tests.plugins.chat.rig import Shop
+from tests.plugins.ops.inspector.stage import chromium
 from tests.support import plugin
 
 PIXEL = base64.b64encode(b"\x89PNG").decode()
@@ -180,6 +182,37 @@ def test_calls_that_share_an_id_stay_apart_each_with_its_own_result(client, serv
         made = [call for each in stored for call in each.get("toolCalls", ())]
         calls = {call["id"]: (json.loads(call["function"]["arguments"]), results[call["id"]]) for call in made}
     assert [*calls.values()] == [({"order": order}, {"refunded": order}) for order in "123"]
+
+
+IN_A_PAGE = """
+import { HttpAgent } from "@ag-ui/client";
+
+const agent = new HttpAgent({ url: "/ag-ui/default", threadId: "page", headers: { authorization: "Bearer secret" } });
+window.run = async (content) => {
+  if (content) agent.addMessage({ id: content, role: "user", content });
+  let ending;
+  const onEvent = ({ event }) => void (ending = event.type);
+  await agent.runAgent({}, { onEvent });
+  return [ending, agent.messages];
+};
+"""
+
+
+def test_in_a_browser_ag_ui_answers_after_an_error_and_keeps_calls_of_one_id_apart(served, node, monkeypatch):
+    replies = [[ToolCall("same", "chart"), ToolCall("same", "absent")], [ToolCall("same", "absent")], "Done"]
+    build = [FOLDER / "node_modules/.bin/esbuild", "--bundle", "--log-level=error"]
+    script = subprocess.run(build, input=IN_A_PAGE, cwd=FOLDER, check=True, stdout=subprocess.PIPE, text=True).stdout
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(str(served.http.base_url))
+        page.add_script_tag(content=script)
+        assert [page.evaluate("run", said)[0] for said in ("fail", None)] == ["RUN_ERROR"] * 2
+        monkeypatch.setattr(served, "override", lambda request: replies.pop(0))
+        ending, messages = page.evaluate("run", None)
+    assert (ending, messages[-1]["content"]) == ("RUN_FINISHED", "Done")
+    calls = [call["id"] for each in messages for call in each.get("toolCalls", ())]
+    assert sorted(each["toolCallId"] for each in messages if each["role"] == "tool") == sorted(set(calls))
+    assert len(set(calls)) == 3
 
 
 def test_copilotkit_runs_its_tools_beside_an_approval_and_its_suggestions_are_no_conversation(served, node):

@@ -7,9 +7,9 @@ from typing import Any
 import anyio
 from starlette.responses import Response
 
-from quiesce import Committed, InvalidInput, admin, convert
+from quiesce import InvalidInput, admin
 from quiesce.chat.protocols import Emit, EventStream, Visit
-from quiesce.contracts.client_tools import SUGGEST, Suggesting
+from quiesce.contracts.client_tools import SUGGEST, SUGGESTIONS, Suggesting, suggestions_of
 from quiesce.contracts.messages import Message, Text
 from quiesce.shared.client_calls import read_client_tools
 
@@ -48,21 +48,27 @@ def suggestions(visit: Visit, agent: str, ids: Json, thread: list[Json], tools: 
 
 
 async def _ask(visit: Visit, asked: Suggesting) -> Message | None:
-    """Its session holds a copy of the user's words, so it goes however the run ends."""
+    """The copy of the user's words goes however the run ends. The session stays if it has a reply's cost to show."""
+    kernel = visit.kernel
     caller = visit.caller
-    session = f"suggestions-{secrets.token_hex(10)}"
+    session = SUGGESTIONS + secrets.token_hex(10)
+    keys = suggestions_of(session, caller.scope)
+    reply: Message | None = None
     try:
         with anyio.move_on_after(_PATIENCE):
-            ending = await visit.kernel.run(
-                SUGGEST, asked, session=session, scope=caller.scope, context=caller.context, through_waits=True
+            await kernel.put(f"{keys}/asked", asked)
+            await kernel.run(
+                SUGGEST, asked.agent, session=session, scope=caller.scope, context=caller.context, through_waits=True
             )
-            if isinstance(ending, Committed):
-                reply: Message = convert(ending.result, Message)
-                return reply
-        return None
+            reply = await kernel.get(f"{keys}/reply", type=Message)
+        return reply
     finally:
-        with anyio.move_on_after(_PATIENCE, shield=True), suppress(InvalidInput):  # it was never sent
-            await admin.delete_session(visit.kernel, session, undo=False)
+        with anyio.move_on_after(_PATIENCE, shield=True):
+            if reply is None:
+                with suppress(InvalidInput):  # it was never sent
+                    await admin.delete_session(kernel, session, undo=False)
+            await kernel.delete(f"{keys}/asked")
+            await kernel.delete(f"{keys}/reply")
 
 
 def _latest_words(thread: list[Json]) -> list[Message]:

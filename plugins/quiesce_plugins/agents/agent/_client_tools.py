@@ -30,7 +30,8 @@ class ClientTools:
         """It is a call, so that permissions and hooks have their say. No rule for a server's tool fits its name."""
         calls = ClientCalls(self._kernel, self._turn.scope, self._turn.session)
         # An attempt that died before it waited may have opened another call in this place.
-        waiting = ClientCall(digest(dump_json([self._turn.new_id(), call])), self._turn.id, call)
+        id = self._turn.id + digest(dump_json([self._turn.new_id(), call]))
+        waiting = ClientCall(id, self._turn.id, call)
 
         async def wait(turn: Turn, args: dict[str, Any]) -> Any:
             result = await calls.wait(turn, waiting, self._timeout)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from quiesce import Event, Turn, Usage
+from quiesce.contracts.client_tools import SUGGEST
 from quiesce.contracts.context import AGENT, HANDED, LINEAGE, ORIGIN
 from quiesce.contracts.control import DELIVER, JUDGE, Joining, OnBehalf
 from quiesce.contracts.keys import scope_prefix, segment
@@ -101,6 +102,8 @@ def _measure_of(name: str) -> str:
 
 def asked(handler: str, event: Event) -> list[str]:
     """The agent that a message is for, if it is for one."""
+    if handler == SUGGEST:
+        return [event.data_as(str)]
     if handler == JUDGE:
         handler = event.data_as(OnBehalf).handler
     return [event.data_as(Joining).agent] if handler == DELIVER else agents_among([handler])

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from quiesce import InvalidInput, Kernel, Trace
+from quiesce.contracts.client_tools import SUGGESTIONS
 from quiesce.contracts.keys import recordings
 from quiesce.contracts.names import MODEL_KIND, TOKENS_KIND
 
@@ -68,6 +69,8 @@ class Recorder:
         self._known: OrderedDict[str, tuple[str, dict[str, str]]] = OrderedDict()  # the oldest key, and each part's
 
     async def store(self, trace: Trace) -> None:
+        if trace.session.startswith(SUGGESTIONS):  # its request copies a conversation, which may be deleted
+            return
         collection = recordings(trace.session, trace.scope)
         oldest, known = self._known.pop(collection, ("", {}))
         if not oldest or await self._kernel.get(oldest, type=msgspec.Raw) is None:  # expired or deleted since

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from quiesce import Event, InvalidInput, Kernel, TurnRecord, admin
+from quiesce.contracts.client_tools import SUGGEST
 from quiesce.contracts.context import ORIGIN
 from quiesce.contracts.messages import Text
 from quiesce.contracts.names import MODEL_KIND, agent_of, is_program
@@ -85,6 +86,8 @@ class Turns:
     async def _why_unrecorded(self, record: TurnRecord) -> str:
         if record.copied_from:
             return "A fork copied this turn, and it did not run here."
+        if record.handler == SUGGEST:
+            return "A request for suggestions is not recorded, since it holds a copy of a user's conversation."
         if record.status == "cancelled" and not (record.log or record.calls):
             return "It was cancelled before it did anything."
         workers = await admin.workers(self._kernel)
