@@ -21,7 +21,7 @@ from ._triggers import _intake
 from ._triggers._intake import Arrival, read_payload
 from ._triggers._registry import read_triggers
 from ._values._ages import seconds_in
-from ._values._config import encryption_key, kernel_keys
+from ._values._config import Config, WorkerSettings, encryption_key, kernel_keys
 from ._values._context import check_context
 from ._values._errors import is_quiesce_file
 from ._values._event import check_template
@@ -49,7 +49,7 @@ __all__ = [
     "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_encrypted",
     "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error", "read_payload", "read_variable",
     "recorded_triggers", "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn",
-    "stack_of", "trace_headers", "unpack_error", "well_formed", "write_result",
+    "stack_of", "trace_headers", "unpack_error", "well_formed", "worker_settings", "write_result",
 ]  # fmt: skip
 
 
@@ -67,6 +67,11 @@ def is_encrypted(kernel: Kernel) -> bool:
 def lease_length(kernel: Kernel) -> float:
     """`worker.lease`: the seconds for which a worker may be silent before its work is taken over."""
     return kernel_keys(kernel.config).worker.lease
+
+
+def worker_settings(config: Config) -> WorkerSettings:
+    """`[worker]`, with its defaults."""
+    return config.parse(config.data.get("worker", {}), WorkerSettings, "worker")
 
 
 async def admit(kernel: Kernel, arrivals: Sequence[Arrival], *, key: str, held: Any, becomes: Any) -> bool:

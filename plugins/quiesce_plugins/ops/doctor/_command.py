@@ -17,6 +17,7 @@ from quiesce.shared.sections import model_sections
 
 from ._finding import Finding
 from ._live import live_findings
+from ._production import production_findings
 from ._stranded import stranded_sessions
 
 _PATIENCE = 20.0
@@ -40,6 +41,7 @@ async def doctor(
     as_json: JsonOption = False,
     config: ConfigOption = None,
     live: Annotated[bool, typer.Option("--live", help="Also have each model make one small tool call.")] = False,
+    production: Annotated[bool, typer.Option("--production", help="Also check what a deployment needs.")] = False,
 ) -> None:
     """Check the config, keys, ledger, server and plugins. Exits 1 if there is a problem."""
     logged = _Logged()
@@ -52,6 +54,7 @@ async def doctor(
         findings = [Finding("config", "ok", str(loaded.path or "no quiesce.toml here, so the defaults apply"))]
         findings += [*_keys(loaded), *[finding async for finding in _ledger_and_plugins(loaded, logged)]]
         findings += await live_findings(loaded) if live else []
+        findings += production_findings(loaded) if production else []
     for finding in findings:
         finding.detail = re.sub(r"://[^/\s]*@", "://", finding.detail)  # a URL may hold a password
         finding.detail = re.sub(r"(password=)[^&\s]*", r"\1...", finding.detail)

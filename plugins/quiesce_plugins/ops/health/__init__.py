@@ -1,5 +1,7 @@
 """Says whether a worker is alive and ready, for a load balancer or an orchestrator, and serves its metrics."""
 
+import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -30,17 +32,29 @@ class Settings(msgspec.Struct):
 
 @lifespan
 async def listen(plugin: Plugin, kernel: Kernel, config: Config, own: Settings) -> AsyncIterator[None]:
-    if own.port is None or kernel.role != "worker":
+    host, port = _address(own) if kernel.role == "worker" else (own.host, None)
+    if port is None:
         yield
         return
     async with AsyncExitStack() as stack:
         try:
-            bound = stack.enter_context(listening(own.host, own.port, holder=(kernel, plugin.name)))
+            bound = stack.enter_context(listening(host, port, holder=(kernel, plugin.name)))
         except InvalidInput as error:
             raise config.error("plugin.health", str(error)) from None
         metrics = _start_metrics(plugin, kernel) if own.metrics else None
         await stack.enter_async_context(serving(partial(_answer, kernel, metrics), bound))
         yield
+
+
+def _address(own: Settings) -> tuple[str, int | None]:
+    """An image sets the variable, so that the same config opens no port on a developer's machine."""
+    given = os.environ.get("QUIESCE_HEALTH")
+    if not given:
+        return own.host, own.port
+    found = re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", given)
+    if found is None or not 1 <= int(found[2]) <= 65535:
+        raise InvalidInput(f'QUIESCE_HEALTH must be a host and a port, such as "0.0.0.0:8081", not "{given}"')
+    return found[1], int(found[2])
 
 
 def _start_metrics(plugin: Plugin, kernel: Kernel) -> "Metrics":

@@ -44,14 +44,36 @@ _PROVIDERS = {
     ),
 }
 _MODEL_HELP = f"One of {', '.join(_PROVIDERS)}, or that with a model's name, as in local:qwen3. By default, scripted."
+_KUBERNETES_HELP = "Also write a Dockerfile and manifests. In a project that exists, write only those."
 
 
 def init(
     folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path(),
     model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
     base_url: Annotated[str | None, typer.Option(help="The model's server, if it is not the usual one.")] = None,
+    kubernetes: Annotated[bool, typer.Option("--kubernetes", help=_KUBERNETES_HELP)] = False,
 ) -> None:
     """Write a working project: a config, a tool and a trigger."""
+    is_only_deploying = kubernetes and (folder / "quiesce.toml").exists() and model is None and base_url is None
+    if not is_only_deploying:
+        _write_project(folder, model, base_url)
+    if kubernetes:
+        _write_manifests(folder)
+
+
+def _write_manifests(folder: Path) -> None:
+    from ._kubernetes import FILES, Manifests
+
+    manifests = Manifests(folder)
+    kept = [name for name in FILES if (folder / name).exists()]
+    write_templates(folder, "kubernetes", FILES, manifests.fill)
+    if kept:
+        print(f"Left as they were: {', '.join(kept)}.")
+    written = ", ".join(name for name in FILES if name not in kept) or "nothing"
+    print(f"Wrote {written}. To deploy:\n{manifests.steps()}")
+
+
+def _write_project(folder: Path, model: str | None, base_url: str | None) -> None:
     for name in ("quiesce.toml", "tools.py"):
         if (folder / name).exists():
             raise InvalidInput(f"{folder / name} already exists, so nothing was written. Give init another folder.")
