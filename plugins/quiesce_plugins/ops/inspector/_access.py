@@ -70,12 +70,18 @@ class Access:
     # Events
 
     def sees_event(self, event: Event, triggers: Iterable[Trigger]) -> bool:
-        """If one of the scopes emitted it, or a trigger sends it to one."""
-        return self.sees(event.scope) or any(self.sees_route(trigger, event) for trigger in triggers)
+        """If one of the scopes emitted it or has handled it, or a trigger sends it to one."""
+        if self.sees(event.scope) or any(self.sees_route(trigger, event) for trigger in triggers):
+            return True
+        handled_in = self._deployment.activity.sessions_of(event)
+        return any(self._deployment.catalogue.is_within(session, self.scopes) for session in handled_in)
 
     def sees_route(self, trigger: Trigger, event: Event) -> bool:
-        template = target_of(trigger).scope
-        if template and trigger.matches(event.subject):
+        """A trigger's filters may be all that tells one scope's events from another's, unless the event names it."""
+        target = target_of(trigger)
+        template = target.scope or ""
+        is_certain = target is trigger or ("{" in template and event.scope is None)
+        if template and is_certain and trigger.matches(event.subject):
             with suppress(InvalidInput):
                 return self.sees(event.render(template))
         return self.sees_all

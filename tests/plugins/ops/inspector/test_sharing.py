@@ -28,7 +28,10 @@ CONFIG = {
     "models": {"default": {"backend": "scripted", "steps": STEPS, "price": {"input": 3, "output": 15}}},
     "permissions": {"ask": ["refund"]},
     "plugin": {"inspector": {"record": True}},
-    "triggers": [{"name": "zeta-only", "subject": "zeta.news", "session": "zeta-news", "scope": OTHER}],
+    "triggers": [
+        {"name": "zeta-only", "subject": "zeta.news", "session": "zeta-news", "scope": OTHER},
+        {"name": "notes", "subject": "notes", "session": f"{OWN}-notes", "scope": OWN, "when": f"data == '{OWN}'"},
+    ],
     "retention": {"actions": "1h"},
 }
 
@@ -49,7 +52,7 @@ async def order(turn: Turn, event: Event) -> None:
         turn.emit(f"orders.{event.data['for']}", "passed on")
 
 
-@on("stray", session=f"{OWN}-chat", scope="{data}")
+@on("stray", session="{data.0}", scope="{data.1}")
 async def stray() -> None:
     pass
 
@@ -92,6 +95,7 @@ async def fill(team, scope):
     await kernel.run("agent:default", f"Refund {scope}-1", session=f"{scope}-asks", scope=scope)
     for data in ("tea", "fail"):
         await kernel.emit(f"orders.{scope}", data)
+    await kernel.emit("notes", scope)
     await kernel.idle()
     await anyio.sleep(1)
     [question] = await Desk(kernel).pending(scope=scope)
@@ -211,10 +215,13 @@ async def test_what_another_scope_does_changes_no_answer(team):
     assert [line for (line, _), (status, _) in before.items() if status != 200] == ["GET /page/system"]
     assert f"Hello from {OWN}" in before["GET /page/session", 0][1]
 
+    assert '"subject":"notes","data":"acme"' in before["GET /page/events", 0][1]
+
     other = await fill(team, OTHER)
     await team.kernel.emit("zeta.news", "zeta")
     await team.kernel.run("agent:default", "zeta has no scope", session="zeta")
     await team.kernel.send("agent:default", "zeta strays", session=f"{OWN}-chat", scope=OTHER)
+    await team.kernel.emit("stray", [f"{OWN}-asks", OTHER])  # it queues behind the turn that waits
     await team.kernel.idle()
     assert await answers(member, own, reads) == before
 
@@ -250,7 +257,7 @@ async def test_another_scopes_message_in_the_inbox_and_its_events_among_the_caus
         for client in (member, everyone):
             tasks.start_soon(live, client)
         await anyio.sleep(0.5)
-        await team.kernel.emit("stray", OTHER)
+        await team.kernel.emit("stray", [f"{OWN}-chat", OTHER])
     assert "zeta" in heard[everyone] and "zeta" not in heard[member]
 
 

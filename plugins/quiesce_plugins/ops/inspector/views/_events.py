@@ -33,11 +33,11 @@ class Events:
 
     @route("GET", "/page/events", _Search)
     async def events(self, query: _Search, access: Access) -> Any:
+        census = await self._deployment.census.get()  # which tells the catalogue of the unfinished sessions
+        await self._deployment.catalogue.keep_up()
         triggers = [each for each in await admin.triggers(self._kernel) if access.sees_trigger(each)]
         is_seen = partial(access.sees_event, triggers=triggers)
         found, following = await self._search(query.q.casefold(), query.before, is_seen)
-        census = await self._deployment.census.get()  # which tells the catalogue of the unfinished sessions
-        await self._deployment.catalogue.keep_up()
         tracer = Tracer(self._deployment, access, triggers, found)
         await tracer.search(await access.dead_letters())
         return {

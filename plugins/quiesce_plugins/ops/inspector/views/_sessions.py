@@ -85,7 +85,7 @@ class Sessions:
             "turns": await admin.with_whole_errors(kernel, turns),
             "unfinished": [await self._as_it_stands(turn) for turn in unfinished],
             "first": oldest[0].position if oldest else None,
-            "details": await self._details(name) if unfinished else None,
+            "details": await self._details(name, access) if unfinished else None,
             "questions": [await with_prompt(kernel, each) for each in asked[:PAGE]],
         }
 
@@ -102,11 +102,13 @@ class Sessions:
                 return status, turns
         return status, []
 
-    async def _details(self, name: str) -> dict[str, Any] | None:
+    async def _details(self, name: str, access: Access) -> dict[str, Any] | None:
         try:
             found = await admin.session_details(self._kernel, name)
         except InvalidInput:  # it has just been deleted
             return None
+        if found.queued and not access.sees_all:  # another scope's messages queue there until they are refused
+            found.queued = max(len(await admin.unfinished_turns(self._kernel, name)) - 1, 0)
         errors = [each for each in found.errors if each.turn == found.status.turn]
         return {"turn": found.status.turn, "waits": found.waits, "queued": found.queued, "errors": errors}
 

@@ -35,6 +35,7 @@ _PATIENCE = 0.3
 class _Row:
     place: Place = (0.0, "")
     lists: tuple[str, ...] = ()
+    scope: str | None = None
     version: int = 0
     counted: int = 0  # the position up to which its turns are in the activity
     unfinished: tuple[str, int] | None = None  # the turn whose spend so far is in it too, and as of which version
@@ -76,11 +77,12 @@ class Catalogue:
         return nlargest(limit, (place for place in named if fits(place) and (not before or place < before)))
 
     def oldest(self, state: str, limit: int | None, scopes: Collection[str] | None) -> list[str]:
-        names = (name for _, name in self._lists.get(f"state {state}", []))
-        if scopes is not None:
-            wanted = {f"scope {scope}" for scope in scopes}
-            names = (name for name in names if not wanted.isdisjoint(self._rows[name].lists))
+        names = (name for _, name in self._lists.get(f"state {state}", []) if self.is_within(name, scopes))
         return list(islice(names, limit))
+
+    def is_within(self, session: str, scopes: Collection[str] | None) -> bool:
+        row = self._rows.get(session)
+        return row is not None and (scopes is None or row.scope in scopes)
 
     async def read(self, names: Collection[str]) -> list[SessionStatus]:
         """As they are now, less those that have gone."""
@@ -109,6 +111,7 @@ class Catalogue:
             *([f"scope {status.scope}"] if status.scope else []),
         )
         place = (status.time or 0.0, status.name)
+        row.scope = status.scope
         row.version = status.version
         if row.unfinished and row.unfinished[0] != status.turn:
             self._activity.forget_unfinished(status.name)
