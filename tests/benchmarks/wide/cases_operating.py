@@ -5,10 +5,11 @@ import json
 import anyio
 
 from quiesce import admin
+from quiesce.console import Console, Member
 from quiesce_plugins.ops.retention._sweep import Retention
 from tests.benchmarks.ledgers import SCOPES, add_sessions
 
-from .case import api, case
+from .case import api, case, served
 
 
 async def fill(project, size):
@@ -92,6 +93,19 @@ async def start(project, size):
                     await anyio.sleep(0.1)
                 overview = (await client.get("overview?range=24h")).json()
     assert overview["sessions"] == size, overview
+
+
+@case("console", "HTTP", usual=1000, each={"row": 1}, once={"request": 1})
+async def start_scoped(project, size):
+    """a mounted console's start on {} sessions, until one scope's overview is whole"""
+    await fill(project, size)
+    async with project.kernel("client") as kernel:
+        console = Console(kernel, lambda request: Member("ann", "viewer", ["tenant-1"]))
+        with project.timed():
+            async with console.running(), served(console) as client:
+                while not (overview := (await client.get("api/overview")).json())["whole"]:
+                    await anyio.sleep(0.1)
+    assert overview["sessions"] == len(range(1, size, SCOPES)), overview
 
 
 @case("console", "CLI", usual=300, each={"row": 1}, once={"start": 1})

@@ -245,3 +245,20 @@ async def test_the_provider_is_named_and_not_the_protocol(section, named):
     async with kernel_with(config={"models": {"default": section}}) as kernel:  # no call is made
         attributes = _model(kernel.mounts.tools["model:default"])
     assert (attributes["gen_ai.provider.name"], attributes["gen_ai.request.model"]) == named
+
+
+async def test_a_long_turn_that_is_traced_still_stays_in_memory_while_it_waits(receiver):
+    runs = []
+
+    @handler(name="long")
+    async def long(turn: Turn) -> None:
+        runs.append(turn.id)
+        for number in range(300):
+            await turn.call("look", {"word": str(number)})
+        await turn.wait("go")
+
+    async with kernel_with(long, look, config={"plugin": {"otel": receiver.settings}}) as kernel:
+        await kernel.run("long", id="m")
+        await kernel.put("go", True)
+        assert isinstance(await kernel.run("long", id="m", through_waits=True), Committed)
+    assert len(runs) == 1

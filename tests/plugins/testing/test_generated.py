@@ -164,7 +164,12 @@ async def let_the_last_result_win(real, self, waiting, content, *, is_error):
     return await real(self, waiting, content, is_error=is_error)
 
 
+def pass_no_trace_on(real, headers, turn):
+    return {}
+
+
 PLANTED = {
+    "a map leaves the trace": ("traced", "Families", [(_commit, "passed_on", pass_no_trace_on)]),
     "a second tab's result counts": (
         "client results",
         "ClientTools",

@@ -119,6 +119,7 @@ class Jobs(Part):
         self.undone: set[str] = set()
         self.to_undo: dict[str, Job] = {}  # by label
         self.by_turn: dict[str, Job] = {}  # of the turns whose message is not the job itself
+        self._traces: dict[str, str] = {}  # by job, for those that came with a `traceparent`
         self._made = 0
 
     @cached_property
@@ -160,7 +161,17 @@ class Jobs(Part):
     async def send(self, job: Job, *, handler: str = RUN, priority: int = 0) -> None:
         urgency = f", with priority {priority}" if priority else ""
         self.story.tell(f'{job} is sent to "{handler}" in session "{job.session}"{urgency}')
-        await self.story.kernel.send(handler, job, session=job.session, scope=job.scope, priority=priority)
+        await self.story.kernel.send(
+            handler, job, session=job.session, scope=job.scope, priority=priority, headers=self._traced(job)
+        )
+
+    def _traced(self, job: Job) -> dict[str, str]:
+        """Every other job comes in a trace of its own."""
+        number = int(job.id.removeprefix("j"))
+        if number % 2:
+            return {}
+        self._traces[job.id] = f"{number:032x}"
+        return {"traceparent": f"00-{self._traces[job.id]}-{number:016x}-01"}
 
     @action(12)
     async def submit(self, chance: Random, target: str) -> None:
@@ -172,7 +183,7 @@ class Jobs(Part):
                 await self.send(job, priority=chance.choice([0, 0, 0, 5]))
             else:
                 self.story.tell(f'{job} arrives as an event, for session "{job.session}"')
-                await self.story.kernel.emit("jobs.due", job)
+                await self.story.kernel.emit("jobs.due", job, headers=self._traced(job))
 
     @action(1.5)
     async def crowd(self, chance: Random, target: str) -> None:
@@ -304,6 +315,9 @@ class Jobs(Part):
         if job.id in self.endings:
             self.story.fail("exactly_once", f"{job} has ended twice")
         self.endings[job.id] = record
+        trace = self._traces.get(job.id.partition(".")[0])
+        if trace and trace not in record.event.headers.get("traceparent", ""):
+            self.story.fail("traced", f"{job} has left the trace that its family began in")
         for result in record.result if isinstance(record.result, list) else ():
             if isinstance(result, dict) and "wrong" in result:
                 self.story.fail(*result["wrong"])
