@@ -71,7 +71,7 @@ def test_they_follow_the_config_of_a_project_that_exists_and_replace_nothing(tmp
     config = """
     worker = { drain = 100.5, concurrency = "${WORKERS:-16}" }
     http.token_env = "CHAT_TOKEN"
-    encryption.key = "${LEDGER_KEY}"
+    encryption.key = "${LEDGER_KEY:-}"
     models.default = { backend = "openai", model = "${MODEL}" }
     models.unused = { backend = "anthropic" }
     agents.default.instructions = "Prices are $${AMOUNT} or ${price}."

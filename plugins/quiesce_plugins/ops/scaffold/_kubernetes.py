@@ -27,7 +27,7 @@ _STEPS = """
   kubectl apply --kustomize k8s
 
 First name your registry in k8s/kustomization.yaml, and your Prometheus in k8s/scaling.yaml.
-QUIESCE_URL is that of a NATS or PostgreSQL ledger, which the workers share."""
+QUIESCE_URL is that of a NATS or PostgreSQL ledger, which the workers share. Keep secrets/ out of version control."""
 
 
 class Manifests:
@@ -68,6 +68,9 @@ def _named_secrets(config: Config) -> Iterator[str]:
         names_one = keys[-1].endswith("_env") or (keys[0], keys[-1]) == ("secrets", "env")
         if names_one and keys[0] != "models" and variable.isidentifier():
             yield variable
+    for keys, text in texts_of(config, as_written=True):
+        if keys == ("encryption", "key"):  # even with a default, or the deployment would quietly go unencrypted
+            yield from (name for name, _ in REFERENCE.findall(text) if name not in config.data.get("secrets", {}))
     for name in _without_default(config):
         if secrets_in(name, "?") or name.endswith(("URL", "URI", "DSN")):
             yield name

@@ -279,3 +279,18 @@ async def test_a_reply_subject_from_a_header_cannot_reach_the_servers_api(tmp_pa
 
 @on("*", internal=True)
 async def recorder_of_all(): ...
+
+
+async def test_a_clients_trace_comes_back_on_what_its_turn_emits(on_nats, prefix, client):
+    @on("orders.placed")
+    async def pack(turn: Turn) -> None:
+        turn.emit("packed")
+
+    packed = await client.subscribe(f"{prefix}packed")
+    trace = "4bf92f3577b34da6a3ce929d0e0e4736"
+    async with kernel_with(pack, config=on_nats):
+        headers = {"Traceparent": f"00-{trace}-00f067aa0ba902b7-01", "Tracestate": "shop=1"}
+        await client.jetstream().publish(f"{prefix}orders.placed", b"1", headers=headers)
+        heard = (await packed.next_msg(20)).headers
+    assert heard["traceparent"].startswith(f"00-{trace}-") and "00f067aa0ba902b7" not in heard["traceparent"]
+    assert heard["tracestate"] == "shop=1"
