@@ -32,7 +32,8 @@ _NOT_FOR_PROGRAMS = (COMPOSE, SAVE_PROGRAM, "compile_skill", CONTEXTUAL_SEARCH, 
 _MOST_CASES = 5
 _JUDGE = """Decide whether this skill is a procedure: fixed steps over tools, from inputs to a result, with at most
 narrow judgements. Advice, style guides and open-ended work are not. If it is, name the tools that it needs, and give
-three different, realistic example inputs, each a JSON object with the same keys."""
+three different, realistic example inputs. Each is a string that holds a JSON object, and all have the same keys, as in
+"{\\"city\\": \\"Oslo\\"}"."""
 _GENERATE = """Write a Python program that does what the specification says, as the demonstrations did it. Reply with
 only the code: one `async def {name}(...)` whose parameters are the inputs, with types made of str, int, float, bool,
 list, dict and None, a return type, and a docstring. Await tools by name with keyword arguments. Make each effect with
