@@ -38,7 +38,7 @@ class Attempt:
         self.unreturned = 0  # effects that have ended, and whose callers have not been told
         self.scope = session.head.scope_for(delivery.scope)
         self.reads = Reads(self.runtime.ledger, session.take_written())
-        self.root = Frame(delivery.id, delivery.handler)
+        self.root = Frame(delivery.id, delivery.handler, loop=self.runtime.loop)
         self.flight = Flight(self.root)
         self.replay = Replay(journal, self.reads, self.flight)
         self.claims = Claims(journal, self.reads, self.replay)

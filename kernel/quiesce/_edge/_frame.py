@@ -52,6 +52,7 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
     note: bytes | None = None  # what it had paused with, if it is being entered again
     task: "asyncio.Task[Any] | None" = None  # in which its code began. None before then, and once it has ended.
     attempt: "Attempt | None" = None  # until it has ended
+    loop: asyncio.AbstractEventLoop | None = None  # for asyncio to find it takes a system call
     outcomes: "Outcomes | None" = None  # once its code has used a second task, a timer or a callback
     branch: str = ""  # of its parent's code, that made the call
     is_apart: bool = False  # it runs in a task of its own, which its caller awaits
@@ -94,13 +95,9 @@ class Frame(msgspec.Struct, eq=False):  # a turn makes many frames, and a struct
         self.in_once = parent.in_once
         self.is_read_only = parent.is_read_only
         self.attempt = parent.attempt
+        self.loop = parent.loop
         # The parent's class spares anyio a search for its backend, on every call.
         self.cancel_scope = type(parent.cancel_scope)()
-
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop | None:
-        """For asyncio to find it takes a system call."""
-        return self.attempt.runtime.loop if self.attempt else None
 
     def __repr__(self) -> str:
         return f"<frame of {self.name}>"  # a struct's own would show the arguments, which may be secret

@@ -127,7 +127,7 @@ class Code:
         self.mounts = mounts
         self.loop = asyncio.get_running_loop()
         self.runtime = self
-        self.frame = Frame(opening.idempotency_key, opening.handler)
+        self.frame = Frame(opening.idempotency_key, opening.handler, loop=asyncio.get_running_loop())
         self.flight = Flight(self.frame)
         self.timers: dict[int, _Timer] = {}
         self.send = send

@@ -73,8 +73,10 @@ async def run_agent(agent: Agent, services: Services, turn: Turn, event: Event) 
                 turn.output(outputs.RETRACT, "the reply is empty")
             continue
         was_empty = False
-        reply = _with_distinct_ids(reply)
         calls = reply.message.calls
+        if len({call.id for call in calls}) < len(calls):
+            reply = _with_distinct_ids(reply)
+            calls = reply.message.calls
         if reply.stop == "tool_calls" and calls:
             say(reply.message)
             successor = await speaker.tools.run(calls, say)
@@ -113,9 +115,6 @@ def _is_empty(reply: Reply) -> bool:
 
 def _with_distinct_ids(reply: Reply) -> Reply:
     """Results and questions find their call by its id."""
-    calls = reply.message.calls
-    if len({call.id for call in calls}) == len(calls):
-        return reply
     blocks = [
         replace(block, id=f"{block.id}_{at}") if isinstance(block, ToolCall) else block
         for at, block in enumerate(reply.message.content)
