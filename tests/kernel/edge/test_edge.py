@@ -387,5 +387,5 @@ async def test_a_turns_record_tallies_its_calls_by_caller():
 
     async with running(now, outer, work) as kernel:
         await resume(kernel)
-        tallies = [msgspec.structs.astuple(tally) for tally in (await kernel.history("s"))[0].calls]
+        tallies = [msgspec.structs.astuple(tally)[:4] for tally in (await kernel.history("s"))[0].calls]
     assert sorted(tallies) == [("now", "", 3, 12), ("now", "outer", 1, 6), ("outer", "", 1, 4)]
