@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ._edge._keeping import argument_digests
 from ._kernel import Kernel, core_of
 from ._loader._alone import LonePlugin
 from ._loader._elsewhere import StandIn
@@ -44,12 +45,13 @@ from ._values._variables import AS_WRITTEN, NO_SECRETS, REFERENCE, URL_PASSWORD,
 
 __all__ = [
     "AS_WRITTEN", "NO_SECRETS", "REFERENCE", "URL_PASSWORD", "Arrival", "ChangeNotices", "FarEnd", "LonePlugin",
-    "NearEnd", "PastEffect", "SecretSource", "StandIn", "Templates", "admit", "background", "canonical_json",
-    "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json", "copy_json_object",
-    "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name", "index_key", "is_encrypted",
-    "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error", "read_payload", "read_variable",
-    "recorded_triggers", "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn",
-    "stack_of", "trace_headers", "unpack_error", "well_formed", "worker_settings", "write_result",
+    "NearEnd", "PastEffect", "SecretSource", "StandIn", "Templates", "admit", "argument_digests", "background",
+    "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
+    "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name",
+    "index_key", "is_encrypted", "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error",
+    "read_payload", "read_variable", "recorded_triggers", "scope_prefix", "seconds_in", "secrets_in", "segment",
+    "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed", "worker_settings",
+    "write_result",
 ]  # fmt: skip
 
 

@@ -1,4 +1,7 @@
-"""The calls that a turn's record keeps whole, since their caller has said `keep_calls`."""
+"""What a turn's record keeps of the effects that tools made: a digest, or all if the tool has said `keep_calls`."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -6,10 +9,12 @@ from .._mounts._tool import Tool
 from .._storage._journal import Journal
 from .._values import _json
 from .._values._records import NULL, Entry, KeptCall, PastEffect
+from ._drift import sketch, spellings
 from ._frame import Frame
 
 _LARGEST = 32 << 10  # of one call's arguments, or its result
 _ROOM = 256 << 10  # for those of one turn
+_MOST_DIGESTS = 1000
 
 
 def kept_call(caller: Frame, tool: Tool | None, args: object) -> KeptCall | None:
@@ -23,7 +28,32 @@ def has_staged(entry: Entry) -> bool:
     return bool(entry.writes or entry.events or entry.deliveries)
 
 
+def argument_digests(args: Mapping[str, Any], schema: Mapping[str, Any]) -> set[str]:
+    """What the `digest` of a `PastEffect` may be if it had these arguments, with or without their defaults."""
+    return {_digest(sketch(_json.decode(spelling))) for spelling in spellings(args, schema)}
+
+
+def _digest(sketched: Any) -> str:
+    return _json.digest(_json.canonical(sketched))
+
+
 def kept_calls(journal: Journal, *, is_committed: bool) -> list[tuple[str, PastEffect]]:
+    return _whole(journal, is_committed) + _digested(journal)
+
+
+def _digested(journal: Journal) -> list[tuple[str, PastEffect]]:
+    """A tool's own arguments and results may be secret."""
+    nested = [each for each in journal.entries.values() if len(each.path) > 1 and each.sketch is not None]
+    acted = journal.calls_that_acted() if nested else set()
+    found = []
+    for entry in nested:
+        caller = journal.entries.get(entry.path[-1])
+        if caller and entry.id in acted and not entry.kept and not entry.name.endswith(")"):
+            found.append(("", PastEffect(entry.name, None, caller=caller.name, digest=_digest(entry.sketch))))
+    return found[:_MOST_DIGESTS]
+
+
+def _whole(journal: Journal, is_committed: bool) -> list[tuple[str, PastEffect]]:
     """Those that there is no room for are named once, without their arguments."""
     entries = [(entry, entry.kept) for entry in journal.entries.values() if entry.kept]
     acted = journal.calls_that_acted() if entries else set()

@@ -125,6 +125,7 @@ class PastEffect(msgspec.Struct, frozen=True, omit_defaults=True):
     caller: str = ""  # the tool or the child's handler that made it, unless the turn itself did
     repeated: bool = False
     is_later: bool = False
+    digest: str = ""  # of arguments that were not kept, if it is known: see `argument_digests`
 
 
 class KeptCall(msgspec.Struct, frozen=True, array_like=True):
@@ -237,7 +238,7 @@ class TurnRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     context: dict[str, Any] = {}  # what its sender gave. A child's is its parent's, and is not kept again.
     copied_from: str | None = None  # the session in which it ran, if a fork has copied it
     trigger: str | None = None  # that sent it its event
-    kept_calls: list[tuple[str, PastEffect]] = []  # by `keep_calls`, each with its label
+    kept_calls: list[tuple[str, PastEffect]] = []  # the effects that tools made, with any label from `keep_calls`
 
 
 class Head(msgspec.Struct, frozen=True, array_like=True):

@@ -133,6 +133,15 @@ async def test_it_goes_on_with_todays_instructions_and_a_corrected_result(shop):
         assert "A is paid" in str((await kernel.history("s"))[0].log)
 
 
+async def test_a_result_is_corrected_though_each_step_has_used_its_id(shop):
+    async with shop.open() as kernel:
+        await shop.run(kernel, *([ToolCall("same", "find", {"order": order})] for order in "AB"), "Wrong.")
+        with pytest.raises(InvalidInput, match=r"same@1 \(find\), same@2"):
+            await effects(kernel, 3, results={"same": "unpaid"})
+        await shop.fork(kernel, 3, "Right.", results={"same@2": "B is unpaid"})
+        assert shop.told == ["A is paid", "B is unpaid"]
+
+
 async def test_a_record_answers_once_however_the_call_is_spelt_unless_it_is_to_be_repeated(shop):
     async with shop.open() as kernel:
         await shop.run(kernel, FIND, REFUND, "Done.")
@@ -273,6 +282,31 @@ async def test_to_repeat_an_effect_runs_the_program_or_the_subagent_that_made_it
         await shop.run(kernel, *replies, through_waits=True)
         await shop.fork(kernel, 1, *replies, repeat=["refund"])
         assert (shop.done["A"], await kernel.get("credits")) == (2, 1)
+
+
+async def test_a_saved_program_runs_again_for_an_effect_that_is_to_be_repeated(shop):
+    code = 'async def pay(order: str) -> str:\n    """Pays."""\n    return await refund(order=order)'
+    async with kernel_with(*shop.tools, config=scripted(shop)) as kernel:
+        await shop.run(kernel, calling("save_program", code=code), "Saved.", session="z", scope="ann")
+        await shop.run(kernel, calling("pay", order="A"), "Done.", scope="ann")
+        await shop.fork(kernel, 1, REFUND, "Again.")
+        await shop.fork(kernel, 1, calling("pay", order="A"), "Again.", new="u", repeat=["refund"])
+        assert (shop.told, shop.done["A"]) == (["refund 2 of A"], 2)
+
+
+async def test_an_effect_inside_a_tool_is_known_by_a_digest_and_not_repeated(shop):
+    @tool(effect="none")
+    async def settle(turn: Turn, note: str) -> None:
+        await turn.call("refund", {"order": "A", "euros": 5})
+        await turn.call("refund", {"order": "a secret"})
+
+    async with shop.open(settle) as kernel:
+        await shop.run(kernel, calling("settle", note="x"), "Done.")
+        assert "secret" not in str(await kernel.history("s"))
+        await shop.fork(kernel, 1, REFUND, calling("settle", note="y"), calling("refund", order="B"), "Again.")
+        assert ["--repeat refund" in told for told in shop.told] == [True, True, False]
+        await shop.fork(kernel, 1, calling("settle", note="x"), "Again.", new="u", repeat=["settle"])
+        assert shop.done["A"] == 2
 
 
 async def test_the_effects_of_later_turns_count_though_one_has_not_ended_or_was_undone(shop):

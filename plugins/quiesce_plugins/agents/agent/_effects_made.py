@@ -9,7 +9,7 @@ from quiesce import Kernel, Tally, TurnRecord, admin
 from quiesce.contracts.names import CALL_TOOL, agent_of, is_program, model_of
 from quiesce.lowlevel import PastEffect
 from quiesce.shared.calling import meant
-from quiesce.shared.past_effects import plain_name
+from quiesce.shared.past_effects import names_of_caller, plain_name
 from quiesce.shared.steps import Step, StepCall, fork_point, steps_of
 
 _UNFINISHED = "(unfinished)"  # in a tally, a caller that had not returned when its turn ended
@@ -71,7 +71,11 @@ class Made:
         acted = {at: self.calls[at] for at in range(self._taken, len(self.calls)) if self.is_effect(at)}
         last = max(acted, default=len(self.calls))
         for label, effect in self.record.kept_calls:
-            found.append((max((at for at, each in acted.items() if each.call.id == label), default=last), effect))
+            if effect.caller == CALL_TOOL:  # the model's own call, which the log has
+                continue
+            named = [at for at, each in acted.items() if label in ("", each.call.id)]  # a model may use an id again
+            calling = [at for at in named if plain_name(_name(acted[at])) in names_of_caller(effect)]
+            found.append((max(calling or named, default=last), effect))
         programs = [at for at, each in acted.items() if is_program(_name(each)) or not self._is_known(_name(each))]
         if programs:
             found += [(programs[-1], effect) for effect in self._not_kept()]
@@ -87,7 +91,7 @@ class Made:
 
     def _not_kept(self) -> list[PastEffect]:
         """Those in an earlier release's programs, and in a tool that had not returned when the turn ended."""
-        kept = {effect.name for _, effect in self.record.kept_calls}
+        kept = {effect.name for _, effect in self.record.kept_calls if not effect.digest}
         return [
             PastEffect(tally.name, None, caller=tally.caller)
             for tally in self.record.calls
@@ -123,7 +127,7 @@ def _name(each: StepCall) -> str:
 
 
 def _is_same(one: PastEffect, other: PastEffect) -> bool:
-    return one.name == other.name and one.arguments == other.arguments
+    return (one.name, one.arguments, one.digest) == (other.name, other.arguments, other.digest)
 
 
 async def _in_child(kernel: Kernel, session: str, id: str) -> tuple[Any, list[PastEffect]]:

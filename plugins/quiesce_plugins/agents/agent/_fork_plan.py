@@ -15,7 +15,7 @@ from quiesce.contracts.names import agent_of, is_child_session
 from quiesce.lowlevel import PastEffect
 from quiesce.shared.conversation import logged_message
 from quiesce.shared.past_effects import repeated_with
-from quiesce.shared.steps import StepCall, cannot_fork_hosted
+from quiesce.shared.steps import Step, StepCall, cannot_fork_hosted
 
 from ._effects_made import Made, as_effect, calls_in, effects_of, find_turn
 
@@ -35,7 +35,7 @@ async def plan_fork(
     own = await made.effects_from(kernel, len(before))
     effects = _marked([*own, *await _in_later_turns(kernel, session, record)], repeat)
     _check_it_stands(made, step, effects, where)
-    corrections = _corrections(before, results, step)
+    corrections = _corrections(made.steps[: step - 1], results)
     point = ForkPoint(
         session,
         record.number,
@@ -100,16 +100,18 @@ def _check_it_stands(made: Made, step: int, effects: list[PastEffect], where: st
         raise InvalidInput(f"{where} has been undone, so its effects may no longer stand. To make them again: {flags}")
 
 
-def _corrections(calls: list[StepCall], results: Mapping[str, str], step: int) -> list[tuple[StepCall, str]]:
+def _corrections(steps: list[Step], results: Mapping[str, str]) -> list[tuple[StepCall, str]]:
+    """A model may use one id in several steps, so a call can also be named as ID@STEP."""
+    calls = {f"{each.call.id}@{number}": each for number, step in enumerate(steps, 1) for each in step.calls}
     found = []
     for name, text in results.items():
-        fitting = [each for each in calls if each.call.id == name]
-        fitting = fitting or [each for each in calls if as_effect(each).name == name]
+        fitting = [exact for exact, each in calls.items() if name in (exact, each.call.id)]
+        fitting = fitting or [exact for exact, each in calls.items() if as_effect(each).name == name]
         if len(fitting) != 1:
-            listed = ", ".join(f"{each.call.id} ({as_effect(each).name})" for each in fitting or calls) or "none"
+            listed = ", ".join(f"{exact} ({as_effect(calls[exact]).name})" for exact in fitting or calls) or "none"
             problem = "several calls" if fitting else "no call"
-            raise InvalidInput(f'"{name}" names {problem} before step {step}. Give the id of one: {listed}')
-        found.append((fitting[0], text))
+            raise InvalidInput(f'"{name}" names {problem} before step {len(steps) + 1}. Give one of these: {listed}')
+        found.append((calls[fitting[0]], text))
     return found
 
 

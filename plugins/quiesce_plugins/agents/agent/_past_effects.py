@@ -34,10 +34,11 @@ def before_call(turn: Turn, call: Call, lenience: Lenience | None) -> None:
     if effect:
         made = f"made this same call, which gave {effect.result!r:.2000}"
     else:
-        effect = next((each for each in past.of(call.tool, call.name) if each.arguments is None), None)
+        effect = past.find_unkept(call.tool, call.args)
         if effect is None:
             return
-        made = f'called it in "{effect.caller}", with arguments that were not kept'
+        arguments = "these same arguments" if effect.digest else "arguments that were not kept"
+        made = f'called it in "{effect.caller}", with {arguments}'
     raise Denied(
         f'"{call.name}" was not run, since the session that this one is forked from has {made}. '
         f"To have it run, fork with --repeat {effect.name}"

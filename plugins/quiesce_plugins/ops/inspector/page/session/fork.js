@@ -55,13 +55,15 @@ export function Steps({ session, number, steps }) {
   const [chosen, setChosen] = useState(null);
   const mayFork = useRole("operator");
   const summary = ({ text, calls }) => calls.map((call) => call.name).join(", ") || (text ?? "no reply came");
+  const callsBefore = (end) =>
+    steps.slice(0, end).flatMap((step, at) => step.calls.map((call) => ({ ...call, id: `${call.id}@${at + 1}` })));
   return html`<h2>Steps ${mayFork && html`<small>a new session can go on from any of them</small>`}</h2>
     <ul class="steps">${steps.map((each, at) => html`<li key=${at}>
       <div class="row"><span><b>${at + 1}</b> ${brief(summary(each), 90)}</span>
         ${mayFork && html`<button aria-expanded=${chosen === at} onClick=${() => setChosen(chosen === at ? null : at)}>
           Go on from step ${at + 1}</button>`}</div>
       ${chosen === at && html`<${ForkForm} session=${session} number=${number} step=${at + 1}
-        earlier=${steps.slice(0, at).flatMap((step) => step.calls)} />`}
+        earlier=${callsBefore(at)} />`}
     </li>`)}</ul>`;
 }
 
