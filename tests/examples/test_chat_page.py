@@ -280,6 +280,20 @@ def test_an_edit_that_fails_or_loses_its_message_keeps_its_text(chat):
     assert chat.settles(page, other, on=4)[::2] == ["un", "deux"]
 
 
+def test_a_stop_keeps_the_text_of_an_edit_that_is_still_queued(chat):
+    page = chat.tab()
+    say(page, "Refund order 7")
+    expect(page.get_by_label("Approval")).to_be_visible()
+    say(page, "Thnaks")
+    expect(page.log).to_contain_text("Waiting its turn")
+    page.get_by_role("button", name="Edit").last.click()
+    page.get_by_label("Edited message").fill("Thanks")
+    page.press("Save")
+    expect(page.locator(".user:not([data-status])").last).to_contain_text("Thanks")
+    page.press("Stop")
+    assert chat.settles(page, on=6)[::2] == ["Refund order 7", "Thnaks", "Thanks"]
+
+
 def test_the_page_goes_on_after_a_kill_and_follows_the_end_only_while_the_reader_is_there(chat):
     page = chat.tab()
     page.set_viewport_size({"width": 360, "height": 360})
