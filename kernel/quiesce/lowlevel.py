@@ -16,6 +16,7 @@ from ._remote._far import FarEnd
 from ._remote._faults import pack_error, unpack_error
 from ._remote._near import NearEnd
 from ._remote._relay import serve_turn
+from ._remote._running import running_turn
 from ._storage._runtime import Reminder
 from ._storage._waking import background
 from ._triggers import _intake
@@ -49,9 +50,9 @@ __all__ = [
     "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
     "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name",
     "index_key", "is_encrypted", "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error",
-    "read_payload", "read_variable", "recorded_triggers", "scope_prefix", "seconds_in", "secrets_in", "segment",
-    "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed", "worker_settings",
-    "write_result",
+    "read_payload", "read_variable", "recorded_triggers", "running_turn", "scope_prefix", "seconds_in", "secrets_in",
+    "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed",
+    "worker_settings", "write_result",
 ]  # fmt: skip
 
 

@@ -4,11 +4,9 @@ import json
 import logging
 import sysconfig
 from datetime import UTC, datetime
-from typing import Any
 
-from .._edge._frame import Frame
+from .._remote._running import running_turn
 from .._storage._runtime import logger
-from .._storage._waking import task_owner
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -18,16 +16,8 @@ class _JsonLines(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
         fields = getattr(record, "fields", {}) if record.name == logger.name else {}
-        return json.dumps(line | {"logger": record.name} | _running_turn() | fields, default=str)
-
-
-def _running_turn() -> dict[str, Any]:
-    """A record is formatted in the task or thread that logs it."""
-    frame = task_owner.get(None)
-    attempt = frame.attempt if isinstance(frame, Frame) else None
-    if attempt is None:
-        return {}
-    return {"session": attempt.session.name, "turn": attempt.delivery.id, "handler": attempt.delivery.handler}
+        # A record is formatted in the task or thread that logs it.
+        return json.dumps(line | {"logger": record.name} | running_turn() | fields, default=str)
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:

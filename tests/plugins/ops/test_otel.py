@@ -1,6 +1,7 @@
 """Traces and metrics, as a receiver on loopback gets them."""
 
 import hmac
+import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,13 +14,15 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from quiesce import Committed, Kernel, QuiesceError, Turn, handler, on, tool
 from quiesce.chat import Caller, asgi_app
 from quiesce.contracts.sources import BrokerMessage
-from quiesce.lowlevel import trace_headers
+from quiesce.lowlevel import running_turn, trace_headers
 from quiesce_plugins.ops.otel._hooks import _model
 from quiesce_plugins.sources.brokers._arrivals import arrival_of
 from quiesce_plugins.sources.brokers._settings import SourceSection
 from quiesce_plugins.sources.brokers._sink import _outgoing
 from quiesce_plugins.sources.webhooks._listener import Listener
 from quiesce_plugins.sources.webhooks._settings import Route
+from tests.nats_servers import nats_server as nats_server
+from tests.nats_servers import on_nats as on_nats
 from tests.support import kernel_with, plugin, until
 
 STEPS = [{"calls": [{"name": "look", "arguments": {"word": "$prompt"}}]}]
@@ -262,3 +265,78 @@ async def test_a_long_turn_that_is_traced_still_stays_in_memory_while_it_waits(r
         await kernel.put("go", True)
         assert isinstance(await kernel.run("long", id="m", through_waits=True), Committed)
     assert len(runs) == 1
+
+
+LEAKY = """
+import logging
+import os
+
+from opentelemetry import trace
+
+from quiesce import tool
+
+
+@tool(effect="none")
+def leak(note: str) -> None:
+    "Put a secret in each part of a span, and in the log."
+    key = os.environ["SHOP_KEY"]
+    logging.getLogger("shop").error("with %s", key)
+    print("printed", "twice\\nover")
+    link = trace.Link(trace.get_current_span().get_span_context(), {"key": key})
+    given = {"url": f"https://shop/?key={key}", "all": [key], key: 1, "db": "postgresql://a:hunter22@db"}
+    try:
+        with trace.get_tracer("shop").start_as_current_span(f"GET {key}", attributes=given, links=[link]):
+            raise ValueError(key)
+    except ValueError:
+        pass
+"""
+
+
+@pytest.mark.parametrize("place", ["here", "isolated"])
+async def test_a_tools_own_span_is_joined_and_holds_no_secret(receiver, tmp_path, monkeypatch, caplog, place):
+    @handler(name="ask")
+    async def ask(turn: Turn) -> None:
+        await turn.call("leak", {"note": "open-sesame-1234 " + "open-sesame-1234" * 2000})
+
+    monkeypatch.setenv("SHOP_KEY", "open-sesame-1234")
+    caplog.set_level(logging.INFO, "quiesce")
+    file = tmp_path / "shop.py"
+    file.write_text(LEAKY)
+    config = {"plugin": {"otel": receiver.settings | {"content": True}}, "secrets": {"shop": {"env": "SHOP_KEY"}}}
+    isolated = {"isolated": {"shop": {"plugin": str(file), "env": ["SHOP_KEY"]}}}
+    async with kernel_with(
+        ask, config=config | (isolated if place == "isolated" else {"plugins": [str(file)]})
+    ) as kernel:
+        ending = await kernel.run("ask", session="s")
+    assert ("GET [secret shop]", "execute_tool leak") in tree(receiver)
+    [own] = [span for span in receiver.spans if span.name.startswith("GET")]
+    assert (own.status.message, len(own.events), len(own.links)) == ("ValueError: [secret shop]", 1, 1)
+    assert b"open-" not in receiver.bodies and b"hunter22" not in receiver.bodies
+    if place == "isolated":
+        labels = {"session": "s", "turn": ending.turn, "handler": "ask"}
+        assert sorted(
+            (each.levelname, each.message) for each in caplog.records if vars(each).get("fields") == labels
+        ) == [
+            ("ERROR", 'plugin "shop": with [secret shop]'),
+            ("INFO", 'plugin "shop": over'),
+            ("INFO", 'plugin "shop": printed twice'),
+        ]
+
+
+async def test_a_lent_tools_span_is_joined_and_its_log_knows_the_turn(receiver, on_nats):
+    @tool(effect="none")
+    def lent() -> dict[str, str]:
+        """Open a span."""
+        tracer.start_span("query").end()
+        return running_turn()
+
+    @handler(name="ask")
+    async def ask(turn: Turn) -> dict[str, str]:
+        return await turn.call("lent", {})
+
+    config = on_nats | {"plugin": {"otel": receiver.settings}}
+    async with Kernel(config, plugins=[plugin(lent, name="other")]), Kernel(config, plugins=[plugin(ask)]) as kernel:
+        await until(lambda: "lent" in kernel.mounts.tools)
+        ending = await kernel.run("ask", session="s")
+    assert ending.result == {"session": "s", "turn": ending.turn, "handler": "ask"}
+    assert tree(receiver) == [("execute_tool lent", "turn ask"), ("query", "execute_tool lent"), ("turn ask", "")]

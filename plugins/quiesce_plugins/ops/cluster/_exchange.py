@@ -14,6 +14,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 from quiesce import CallError, InvalidInput, LedgerError, Turn
 from quiesce.contracts.network import EXPIRY, Network
 from quiesce.lowlevel import serve_turn
+from quiesce.shared.tracing import current_traceparent
 
 from . import _wire
 from ._wire import HEARTBEAT, Answer, Aside, Ask, Problem, Result, Unavailable, encode
@@ -48,6 +49,7 @@ class Exchange:
         timeout = None if left == math.inf else max(left, 0)
         opening = msgspec.Raw(self._near.opening())
         call = _wire.Call(self._id, tool, contract, args, turn.idempotency_key, timeout, opening, turn.mounts.hooked)
+        call.traceparent = current_traceparent()
         # The network's tasks and timers are not the turn's, or they would keep it from being parked.
         carrier = asyncio.Task(self._carry(encode(call)), context=Context())
         try:

@@ -14,6 +14,7 @@ from quiesce.contracts.names import ERRORS_PLUGIN, SECRETS_PLUGIN
 from quiesce.contracts.network import Network
 from quiesce.lowlevel import FarEnd
 from quiesce.shared.offers import Offer, offer_of, takes_turn
+from quiesce.shared.tracing import under
 
 from . import _wire
 from ._wire import FORMAT, HEARTBEAT, Advertisement, Aside, Call, Cancel, Problem, encode
@@ -138,7 +139,8 @@ class Provider:
         hooked = [plugin for plugin in call.hooked if plugin not in (ERRORS_PLUGIN, SECRETS_PLUGIN)]
 
         async def run(turn: Turn) -> bytes:
-            return await kernel.lend(tool, call.args, turn, hooked=hooked)
+            with under(call.traceparent):
+                return await kernel.lend(tool, call.args, turn, hooked=hooked)
 
         journals_timers = tool.kind == "tool" and takes_turn(tool)
         try:

@@ -32,6 +32,7 @@ class Call(msgspec.Struct, tag="call"):
     timeout: float | None
     turn: msgspec.Raw  # what a `FarEnd` opens with
     hooked: list[str] = []
+    traceparent: str = ""  # of the span of this call
 
 
 class Cancel(msgspec.Struct, tag="cancel"):

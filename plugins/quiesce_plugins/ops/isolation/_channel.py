@@ -28,6 +28,8 @@ class Request(msgspec.Struct, tag=True, array_like=True):
     id: int
     target: str
     opening: msgspec.Raw  # of its turn, or null
+    labels: dict[str, str] = {}  # for the lines that it prints
+    traceparent: str = ""
 
 
 class Reply(msgspec.Struct, tag=True, array_like=True):
@@ -142,16 +144,16 @@ class Channel(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._transport.write(_LENGTHS.pack(len(data), len(body)) + data + body)
 
-    def begin(self, id: int, asker: Asker, target: str, args: Any, opening: bytes = b"null") -> None:
-        self.send(Request(id, target, msgspec.Raw(opening)), dump_json(args))
-        self.asked[id] = asker
+    def begin(self, request: Request, asker: Asker, args: Any) -> None:
+        self.send(request, dump_json(args))
+        self.asked[request.id] = asker
 
     async def request(self, target: str, args: Any = None) -> msgspec.Raw:
         if self.closed.done():
             raise Gone("the other process has ended")
         id = next(self.ids)
         asker = PlainAsker()
-        self.begin(id, asker, target, args)
+        self.begin(Request(id, target, NULL), asker, args)
         try:
             value: msgspec.Raw = await asker.run()
         finally:

@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import logging
 import os
 import socket
 import sys
@@ -21,7 +20,7 @@ from quiesce.lowlevel import FarEnd, LonePlugin, copy_json, decode_json, dump_js
 from quiesce.shared.crossing import CROSSING, hook_name, refuse_live_hooks
 from quiesce.shared.offers import offer_of, takes_turn
 
-from . import _hooks, _programs, _stopping
+from . import _hooks, _observing, _programs, _stopping
 from ._channel import NULL, Channel, Serving
 from ._manifest import Declared, GuestBackend, GuestHandler, GuestHook, GuestTool, Manifest
 from ._services import GuestCleanup, GuestKernel, GuestSecrets
@@ -33,7 +32,7 @@ _BACKEND = f"{Backend.__module__}.{Backend.__qualname__}"
 def main(fd: int) -> None:
     os.set_inheritable(fd, False)
     faulthandler.enable()
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    _observing.label_output()
     _stopping.stop_when_nudged()
     _programs.follow_programs()
     with suppress(OSError):  # if the machine runs out of memory, Linux takes this process before the worker
@@ -64,7 +63,8 @@ class Guest:
         _stopping.work_for(call)
         verb, _, name = serving.request.target.partition(" ")
         try:
-            value: bytes = await getattr(self, f"_on_{verb}")(serving, name)
+            with _observing.observed(serving.request, self._channel):
+                value: bytes = await getattr(self, f"_on_{verb}")(serving, name)
             return value
         finally:
             try:

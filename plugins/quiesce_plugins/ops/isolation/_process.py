@@ -20,10 +20,11 @@ import msgspec
 import quiesce
 import quiesce_plugins
 from quiesce import PluginError, Turn
-from quiesce.lowlevel import decode_json, serve_turn
+from quiesce.lowlevel import decode_json, running_turn, serve_turn
+from quiesce.shared.tracing import current_traceparent
 
 from . import _caps
-from ._channel import Aside, Asker, Cancel, Channel, Gone, PlainAsker, Serving
+from ._channel import NULL, Aside, Asker, Cancel, Channel, Gone, PlainAsker, Request, Serving
 from ._environment import Environment
 from ._manifest import Declared
 from ._output import Printed
@@ -165,14 +166,15 @@ class Process(asyncio.SubprocessProtocol):
         """Raises `Gone` if the process ends first."""
         channel = self.channel
         id = next(channel.ids)
+        request = Request(id, target, NULL, running_turn(), current_traceparent())
         asker: Asker
         if turn is None:
             asker = PlainAsker(receive) if receive else PlainAsker()
-            channel.begin(id, asker, target, args)
         else:
             part = f"{self._launch.name} {target}" if target.startswith("hook") else ""
             asker = serve_turn(turn, lambda message: channel.send(Aside(id, True), message), part)
-            channel.begin(id, asker, target, args, asker.opening())
+            request.opening = msgspec.Raw(asker.opening())
+        channel.begin(request, asker, args)
         self.calls += 1
         try:
             value: msgspec.Raw = await asker.run()

@@ -11,6 +11,7 @@ import msgspec
 
 from quiesce import CallError, Config, InvalidInput, Kernel, Plugin, PluginError, QuiesceError, Turn
 from quiesce.contracts.secrets import Secrets
+from quiesce.contracts.tracing import EndedSpan, SpanSink
 from quiesce.lowlevel import REFERENCE, decode_json, dump_json
 
 from ._channel import Gone, Serving
@@ -217,6 +218,10 @@ class Supervisor:
                     await self._note(decode_json(serving.args, Manifest))
                 except QuiesceError as error:
                     await self._plugin.report("in its process", str(error))
+            return b"null"
+        if service == "span":
+            for sink in self._kernel.mounts.services(SpanSink).values():
+                sink.send(decode_json(serving.args, EndedSpan))
             return b"null"
         args, options = decode_json(serving.args)
         method, _, number = rest.partition(" ")

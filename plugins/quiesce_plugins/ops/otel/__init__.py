@@ -8,6 +8,8 @@ import anyio.to_thread
 import msgspec
 
 from quiesce import InvalidInput, Kernel, Plugin, lifespan, settings
+from quiesce.contracts.secrets import Secrets
+from quiesce.contracts.tracing import SpanSink
 
 
 @settings
@@ -23,7 +25,7 @@ class Settings(msgspec.Struct):
 
 
 @lifespan
-async def export(plugin: Plugin, kernel: Kernel, own: Settings) -> AsyncIterator[None]:
+async def export(plugin: Plugin, kernel: Kernel, own: Settings, secrets: Secrets | None) -> AsyncIterator[None]:
     if own.endpoint is None:
         yield
         return
@@ -41,7 +43,8 @@ async def export(plugin: Plugin, kernel: Kernel, own: Settings) -> AsyncIterator
         return
     resource = Resource.create({"service.name": own.service})
     endpoint = own.endpoint.rstrip("/")
-    spans = Spans(endpoint, resource)
+    spans = Spans(endpoint, resource, secrets)
+    plugin.mount(spans.sink, name="otel", contract=SpanSink)
     metrics = Metrics(endpoint, resource, own.interval, kernel)
     mount_hooks(plugin, kernel, spans, metrics, own.content)
     if kernel.role == "worker":

@@ -72,8 +72,8 @@ def mount_hooks(plugin: Plugin, kernel: Kernel, spans: Spans, metrics: Metrics, 
             attributes["gen_ai.tool.call.id"] = call.id
         if content:
             prefix = "quiesce.model" if is_model else "gen_ai.tool.call"
-            attributes[f"{prefix}.arguments"] = _text(call.args)
-            attributes[f"{prefix}.result"] = _text(str(error) if error else result)
+            attributes[f"{prefix}.arguments"] = _text(call.args, spans)
+            attributes[f"{prefix}.result"] = _text(str(error) if error else result, spans)
         spans.add(
             name,
             attributes | {"gen_ai.conversation.id": turn.session},
@@ -128,5 +128,6 @@ def _model(tool: Tool) -> dict[str, str]:
     }
 
 
-def _text(value: Any) -> str:
-    return msgspec.json.encode(value, enc_hook=str).decode()[:_LONGEST]
+def _text(value: Any, spans: Spans) -> str:
+    """Redacted before it is cut, since half of a secret would not be."""
+    return spans.sink.redact(msgspec.json.encode(value, enc_hook=str).decode())[:_LONGEST]

@@ -12,7 +12,10 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, set_span_in_context
 
+from quiesce.contracts.secrets import Secrets
+
 from ._own_spans import receivers
+from ._redaction import Redacting
 
 
 class _ChosenIds(IdGenerator):
@@ -26,13 +29,14 @@ class _ChosenIds(IdGenerator):
 
 
 class Spans:
-    def __init__(self, endpoint: str, resource: Resource) -> None:
+    def __init__(self, endpoint: str, resource: Resource, secrets: Secrets | None) -> None:
         self._ids = _ChosenIds()
         self._provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._ids)
-        self._processor = BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3))
-        self._provider.add_span_processor(self._processor)
+        exporting = BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3))
+        self.sink = Redacting(exporting, resource, secrets)
+        self._provider.add_span_processor(self.sink)
         self._receivers = receivers(resource)
-        self._receivers.append(self._processor)
+        self._receivers.append(self.sink)
         self._tracer = self._provider.get_tracer("quiesce")
 
     def add(
@@ -60,5 +64,5 @@ class Spans:
         span.end(int(end * 1e9))
 
     def close(self) -> None:
-        self._receivers.remove(self._processor)
+        self._receivers.remove(self.sink)
         self._provider.shutdown()
