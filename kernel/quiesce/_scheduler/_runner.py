@@ -14,11 +14,12 @@ from .._loader._host import Host
 from .._mounts._hooks import Hooks
 from .._mounts._mount import Generation
 from .._mounts._tool import Handler
-from .._storage._inbox import foreign, is_cancelled, still_waiting
+from .._storage._inbox import is_cancelled, still_waiting
 from .._storage._journal import Journal
 from .._storage._ledger import Batch, Lease, Wake
 from .._storage._runtime import MAX_BACKOFF, Runtime, logger
 from .._storage._session import Session
+from .._storage._strays import foreign
 from .._storage._waking import POLL, Signal
 from .._values._decoding import UNREADABLE, Unreadable
 from .._values._errors import (

@@ -16,6 +16,7 @@ from ._paging import Span, check_limit
 from ._runtime import Runtime, derive_id
 from ._session import Session, change_from_outside
 from ._state import read_cell
+from ._strays import foreign
 
 # What the sender of a message waits for: that it is stored, each update of its turn, or only the turn's ending.
 Awaits = Literal["receipt", "updates", "ending"]
@@ -88,10 +89,6 @@ async def refusal(runtime: Runtime, name: str, scope: str | None) -> str | None:
         again = await Session(runtime, name).load()
         if again.version == session.version:  # or that message may have been handled between the two reads
             return foreign(name, scope)
-
-
-def foreign(name: str, scope: str | None) -> str:
-    return f'session "{name}" does not belong to the scope "{scope}"'
 
 
 async def place_of(ledger: Ledger, name: str, turn: str, after: int = 0) -> int:

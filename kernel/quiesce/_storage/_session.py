@@ -19,6 +19,7 @@ from ._journal import Journal
 from ._ledger import Batch, Ledger, Record, Stored, read_page
 from ._paging import check_limit
 from ._runtime import Runtime, logger
+from ._strays import without_stray
 
 T = TypeVar("T")
 _PAGE_BYTES = 64 << 10
@@ -204,6 +205,18 @@ async def read_turns(
     reverse: bool = False,
 ) -> list[TurnRecord]:
     """The finished turns strictly between two positions: the first `limit`, or in `reverse` the last."""
+    return [without_stray(turn) for turn in await stored_turns(ledger, session, after, before, limit, reverse)]
+
+
+async def stored_turns(
+    ledger: Ledger,
+    session: str,
+    after: int = 0,
+    before: int | None = None,
+    limit: int | None = None,
+    reverse: bool = False,
+) -> list[TurnRecord]:
+    """As `read_turns`, but with other scopes' messages whole, so that an erasure can find them."""
     log = SESSION + session
     end = math.inf if before is None else before
     limit = check_limit(limit)

@@ -10,11 +10,12 @@ from .._kernel import Kernel, core_of
 from .._mounts._hooks import Hooks
 from .._storage import _outbox, _receipts
 from .._storage._at_rest import last_edges, pages_of
-from .._storage._inbox import foreign, names_with_logs
+from .._storage._inbox import names_with_logs
 from .._storage._ledger import Batch, read_page
 from .._storage._runtime import Runtime
-from .._storage._session import Session, read_turns
+from .._storage._session import Session, stored_turns
 from .._storage._state import check_collection, read_cells
+from .._storage._strays import foreign
 from .._triggers._registry import read_triggers
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_event
@@ -191,12 +192,12 @@ async def _whole_sessions(runtime: Runtime) -> AsyncIterator[tuple[str, Head, li
             if edge and edge.head.turns == 1:
                 yield name, edge.head, [edge.turn], []
             elif edge:
-                yield name, edge.head, await read_turns(ledger, name), []
+                yield name, edge.head, await stored_turns(ledger, name), []
             else:
                 head = (await Session(runtime, name).load()).head
                 pending = [decode_delivery(record.value) for record in await ledger.read(INBOX + name, head.cursor)]
                 if head.turns or pending:
-                    yield name, head, await read_turns(ledger, name), pending
+                    yield name, head, await stored_turns(ledger, name), pending
 
 
 async def _survey(runtime: Runtime, scope: str) -> _Survey:

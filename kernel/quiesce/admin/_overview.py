@@ -11,6 +11,7 @@ from .._kernel import Kernel, core_of
 from .._storage._at_rest import last_edges, pages_of
 from .._storage._ledger import Ledger, read_page
 from .._storage._many import read_many
+from .._storage._strays import without_stray
 from .._values import _json
 from .._values._decoding import decode_delivery, decode_session
 from .._values._event import Event
@@ -81,7 +82,7 @@ async def glance(kernel: Kernel, sessions: Sequence[str]) -> list[tuple[SessionS
         unfinished = {status.name: status for status in others}
         for name in page:
             if name in edges:
-                found.append((_status_at_rest(name, edges[name]), edges[name].turn))
+                found.append((_status_at_rest(name, edges[name]), without_stray(edges[name].turn)))
             else:
                 found.append((unfinished[name], None))
     return found

@@ -10,7 +10,7 @@ from .._storage._family import Family, cancel_family
 from .._storage._inbox import list_sessions, session_exists
 from .._storage._ledger import Batch, Lease, Ledger, Wake
 from .._storage._runtime import Runtime
-from .._storage._session import Session, change_from_outside, read_turns
+from .._storage._session import Session, change_from_outside, stored_turns
 from .._storage._state import Reads, Writes, commit_state
 from .._values import _json
 from .._values._decoding import decode_delivery
@@ -134,7 +134,7 @@ async def drop_turns(
     async def drop(session: Session) -> list[Trim]:
         log = SESSION + name
         batch = Batch(expect_logs={SESSION + name: session.version})
-        turns = [turn for turn in await read_turns(runtime.ledger, name) if ended(turn)]
+        turns = [turn for turn in await stored_turns(runtime.ledger, name) if ended(turn)]
         batch.trims += [(log, turn.position - 1, turn.position) for turn in turns]
         if turns and turns[-1].position == session.version:  # the last record says where the session stands
             stand = Progress(session.head, session.version, turns[-1].id, Status(), runtime.new_id())

@@ -60,6 +60,8 @@ async def test_erasure_takes_a_scopes_messages_out_of_other_sessions():
     )
     await store.ledger.commit(Batch(appends=[("session/old", failed)]))
     async with running(work, store=store) as kernel:
+        for shown in map(str, (await kernel.history("old"), await admin.glance(kernel, ["old"]))):
+            assert "refused" in shown and "private" not in shown and '"b"' not in shown
         await kernel.run("test.work", "wait", session="s", scope="a")
         await kernel.emit("mail", {"scope": "b", "text": "private"})
         await kernel.idle()
