@@ -18,17 +18,22 @@ _ROLES = get_args(Role)
 class Member:
     """Who uses the console. A viewer reads, an approver also answers, and an operator takes any action.
 
-    One with a list of `scopes` sees nothing of any other, and nothing that has no scope.
+    One with a list of `scopes` sees nothing of any other, and nothing that has no scope. They know of, and
+    can send to, only the agent `default`, those that their scopes have used, and any in `agents`.
     """
 
     name: str
     role: Role
     scopes: Collection[str] | Literal["all"]
+    agents: Collection[str] = ()
 
     def __post_init__(self) -> None:
         check_name(self.name, "a member's name")
         if self.role not in _ROLES:
             raise InvalidInput(f'role must be "viewer", "approver" or "operator", not {self.role!r:.80}')
+        if isinstance(self.agents, str) or not isinstance(self.agents, Collection):
+            raise InvalidInput(f"agents must be a list of names, not {self.agents!r:.80}")
+        object.__setattr__(self, "agents", frozenset(check_name(agent, "an agent") for agent in self.agents))
         if self.scopes == "all":
             return
         if isinstance(self.scopes, str) or not isinstance(self.scopes, Collection):

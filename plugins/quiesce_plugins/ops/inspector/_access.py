@@ -1,5 +1,6 @@
 """What one request's member may see. Every route is given one, and asks it about all that it shows or changes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 
@@ -10,9 +11,12 @@ from quiesce import Event, InvalidInput, Kernel, Trigger, admin
 from quiesce.admin import DeadLetter, SessionStatus
 from quiesce.console import Member
 from quiesce.contracts.control import Question
+from quiesce.contracts.names import agent_handler
 
 from ._actions import Action, recording
 from .watching import Deployment, target_of
+
+_FIELD = re.compile(r"\{[^{}]*\}")
 
 
 class Access:
@@ -30,6 +34,23 @@ class Access:
     def sees(self, scope: str | None) -> bool:
         return self.scopes is None or scope in self.scopes
 
+    # Workers
+
+    async def worker_count(self) -> int | None:
+        """A scoped member learns only that none is running."""
+        count = len(await admin.workers(self._kernel))
+        return count if self.sees_all or not count else None
+
+    async def handlers(self, *, running: bool = False) -> list[str]:
+        """An agent or a handler may be named after another scope, and have its instructions and tools."""
+        found = await admin.handlers(self._kernel, running=running)
+        if self.scopes is None:
+            return found
+        await self._deployment.catalogue.keep_up()
+        known = self._deployment.activity.handlers_of(self.scopes)
+        known.update(map(agent_handler, ("default", *self.member.agents)))
+        return [name for name in found if name in known]
+
     # Sessions
 
     async def sees_session(self, session: str) -> bool:
@@ -42,8 +63,10 @@ class Access:
 
     async def status(self, session: str) -> SessionStatus:
         """Another scope's message may head the inbox, until a worker refuses it."""
-        status = await admin.session_status(self._kernel, session)
-        if self.sees_all or not status.turn or await admin.unfinished_turns(self._kernel, session, limit=1):
+        return await self.own_part(await admin.session_status(self._kernel, session))
+
+    async def own_part(self, status: SessionStatus) -> SessionStatus:
+        if self.sees_all or not status.turn or await admin.unfinished_turns(self._kernel, status.name, limit=1):
             return status
         return msgspec.structs.replace(status, event=None, turn=None, handler=None)
 
@@ -51,7 +74,15 @@ class Access:
 
     async def questions(self, *, newest: bool = False) -> list[Question]:
         found = await self._deployment.questions.get(newest=newest)
-        return found if self.sees_all else [each for each in found if self.sees(each.scope)]
+        if self.sees_all:
+            return found
+        return [await self._with_own_origin(each) for each in found if self.sees(each.scope)]
+
+    async def _with_own_origin(self, question: Question) -> Question:
+        """A turn with no scope can send to any scope's session, and its own event may be about them all."""
+        if question.origin == question.session or await self.sees_session(question.origin):
+            return question
+        return msgspec.structs.replace(question, origin=question.session, call=None)
 
     async def dead_letters(self, *, newest: bool = False) -> list[DeadLetter]:
         found = await self._deployment.dead.get(newest=newest)
@@ -88,8 +119,14 @@ class Access:
 
     def sees_trigger(self, trigger: Trigger) -> bool:
         """If it can send an event to one of the scopes. The config of one that cannot may name another."""
-        template = target_of(trigger).scope
-        return self.sees(template) or "{" in (template or "")
+        if self.scopes is None:
+            return True
+        template = target_of(trigger).scope or ""
+        for place, token in enumerate(trigger.subject.split(".")):
+            if token not in ("*", ">"):
+                template = template.replace(f"{{tokens.{place}}}", token)
+        pattern = ".*".join(map(re.escape, _FIELD.split(template)))
+        return any(re.fullmatch(pattern, scope, re.DOTALL) for scope in self.scopes)
 
     # Actions
 

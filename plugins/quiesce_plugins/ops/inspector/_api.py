@@ -100,7 +100,7 @@ class Api:
         for scope in (None,) if access.scopes is None else access.scopes:
             names += await self._kernel.sessions(scope=scope, containing=query.q, after=query.after, limit=PAGE + 1)
         names.sort()
-        found = [await admin.session_status(self._kernel, name) for name in names[:PAGE]]
+        found = [await access.status(name) for name in names[:PAGE]]
         rows = [msgspec.structs.replace(status, event=None) for status in found if access.sees(status.scope)]
         return {"sessions": rows, "next": names[PAGE - 1] if len(names) > PAGE else None}
 
@@ -176,7 +176,7 @@ class Api:
 
     async def _address(self, message: _Message, access: Access) -> str | None:
         """Check its handler, and hold it to the member's scopes. Returns the scope that its turn will have."""
-        handlers = await admin.handlers(self._kernel)
+        handlers = await access.handlers()
         if access.scopes is not None:
             handlers = [name for name in handlers if agent_of(name)]  # others may act for the whole deployment
             own = [await self._scope_of(message.session)] if message.session else sorted(access.scopes)

@@ -65,7 +65,7 @@ class App:
 
     async def _respond(self, request: Request) -> Response:
         self._door.check_site(request)
-        path = _below(_below(request.scope["path"], request.scope.get("root_path", "")), self._path)
+        path = _below(_below_mount(request.scope), self._path)
         if not path:  # the page's links are relative
             return RedirectResponse(f"./{request.scope['path'].rpartition('/')[2]}/")
         if request.method == "GET" and path in self._assets:
@@ -107,6 +107,15 @@ class App:
             return await self._door.member(request) == member
         except FAILURES:
             return False
+
+
+def _below_mount(scope: Scope) -> str:
+    """With `FastAPI(root_path=...)`, the proxy's path is in `root_path` but may not be in `path`."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    if f"{path}/".startswith(f"{root}/"):
+        return path.removeprefix(root)
+    return _below(path, root.removeprefix(scope.get("app_root_path", "")))
 
 
 def _below(path: str, root: str) -> str:

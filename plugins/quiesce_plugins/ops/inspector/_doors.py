@@ -113,7 +113,7 @@ def proxy_door(proxy: Proxy) -> SignInDoor:
         groups = {each.strip() for each in _only_header(request, proxy.groups_header).split(",")}
         for group in proxy.groups:  # the first alone, so that one group's role never reaches another's scopes
             if group.name in groups:
-                return Member(name, group.role, group.scopes)
+                return Member(name, group.role, group.scopes, group.agents)
         raise HTTPException(403, "none of your groups may use the console")
 
     return SignInDoor(identify)

@@ -25,16 +25,14 @@ async def overview(deployment: Deployment, query: ChartQuery, access: Access) ->
     dead = await access.dead_letters()
     if not access.sees_all:
         census = await _census_within(deployment, access, census, len(dead))
-    workers = await admin.workers(deployment.kernel)
     served = set(await admin.handlers(deployment.kernel, running=True))
     kinds = ["busy", *(kind for kind in census.waits if kind not in _MOVING)]
     oldest = await catalogue.read({name for kind in kinds for name in catalogue.oldest(kind, _EACH, access.scopes)})
-    stuck = [
-        await _why(deployment.kernel, status, served) for status in oldest if status.turn and access.sees(status.scope)
-    ]
+    oldest = [await access.own_part(status) for status in oldest if access.sees(status.scope)]
+    stuck = [await _why(deployment.kernel, status, served) for status in oldest if status.turn]
     causes = list(by_cause(dead).items())
     return msgspec.structs.asdict(census) | {
-        "workers": len(workers),
+        "workers": await access.worker_count(),
         "sessions": catalogue.count(access.scopes),
         "whole": catalogue.is_whole,
         "stuck": sorted((each for each in stuck if each.waits), key=lambda status: status.time or 0),

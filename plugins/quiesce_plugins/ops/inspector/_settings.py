@@ -13,6 +13,7 @@ class Group(msgspec.Struct, forbid_unknown_fields=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     role: Role
     scopes: list[Annotated[str, msgspec.Meta(min_length=1)]] | Literal["all"]
+    agents: list[Annotated[str, msgspec.Meta(min_length=1)]] = []
 
 
 class Proxy(msgspec.Struct, forbid_unknown_fields=True):

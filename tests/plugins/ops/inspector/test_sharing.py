@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import anyio
 import httpx2
 import pytest
+from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -30,8 +31,11 @@ CONFIG = {
     "plugin": {"inspector": {"record": True}},
     "triggers": [
         {"name": "zeta-only", "subject": "zeta.news", "session": "zeta-news", "scope": OTHER},
+        {"name": "zeta-users", "subject": "zeta.users", "scope": "zeta-{data}"},
+        {"name": "zeta-token", "subject": "tenants.zeta.*", "scope": "{tokens.1}"},
         {"name": "notes", "subject": "notes", "session": f"{OWN}-notes", "scope": OWN, "when": f"data == '{OWN}'"},
     ],
+    "agents": {"default": {}, "zeta-desk": {}},
     "retention": {"actions": "1h"},
 }
 
@@ -55,6 +59,12 @@ async def order(turn: Turn, event: Event) -> None:
 @on("stray", session="{data.0}", scope="{data.1}")
 async def stray() -> None:
     pass
+
+
+@on("nightly", session="nightly")
+async def dispatch(turn: Turn) -> None:
+    await turn.send("ask", "Refund 7", handler="agent:default", session=f"{OWN}-chat", reply_key="reply")
+    await turn.wait("reply")
 
 
 @asynccontextmanager
@@ -81,7 +91,7 @@ async def team(monkeypatch):
     monkeypatch.setattr(_streams, "LONGEST", 3)
     monkeypatch.setattr(_streams, "RECHECK", 1)
     store = new_store()
-    async with running(refund, order, stray, store=store, **CONFIG) as kernel, mounted(kernel) as team:
+    async with running(refund, order, stray, dispatch, store=store, **CONFIG) as kernel, mounted(kernel) as team:
         team.kernel = kernel
         team.store = store
         yield team
@@ -213,6 +223,7 @@ async def test_what_another_scope_does_changes_no_answer(team):
     await anyio.sleep(30)  # after which a turn that waited for nothing would be called slow
     before = await answers(member, own, reads)
     assert [line for (line, _), (status, _) in before.items() if status != 200] == ["GET /page/system"]
+    assert [key for key, (_, text) in before.items() if "zeta" in text] == []
     assert f"Hello from {OWN}" in before["GET /page/session", 0][1]
 
     assert '"subject":"notes","data":"acme"' in before["GET /page/events", 0][1]
@@ -272,6 +283,42 @@ async def test_a_scoped_operator_takes_no_name_and_reaches_only_agents(team):
     assert await state_of(team.kernel) == before
     sent = (await member.post("/api/send", json={"data": "Hi"})).json()
     assert (await admin.session_status(team.kernel, sent["session"])).scope == OWN
+
+
+async def test_a_scope_knows_only_its_own_agents_and_no_count_of_workers(team):
+    member = team.client("operator", [OWN])
+    said = {"data": "Hi", "handler": "agent:zeta-desk"}
+    pulse = (await member.get("/page/pulse")).json()
+    assert (pulse["workers"], pulse["handlers"]) == (None, ["agent:default"])
+    assert (await member.get("/api/overview")).json()["workers"] is None
+    assert (await member.post("/api/send", json=said)).json()["error"].endswith("Use one of: agent:default")
+    granted = team.client("operator", [OWN])
+    team.members[granted.cookies["user"]] = Member("ann", "operator", [OWN], agents=["zeta-desk"])
+    assert (await granted.post("/api/send", json=said)).is_success
+    await team.kernel.idle()
+    assert (await member.post("/api/send", json=said)).is_success  # the scope now uses it
+
+
+async def test_a_turn_with_no_scope_that_sends_to_a_scopes_session_is_not_shown(team):
+    await team.kernel.run("agent:default", "Hello", session=f"{OWN}-chat", scope=OWN)
+    await team.kernel.emit("nightly", "the orders of acme and zeta")
+    await team.kernel.idle()
+    chat = {"session": f"{OWN}-chat"}
+    asked = {"/page/approvals": {}, "/page/session": chat}
+    for path, params in asked.items():
+        assert "zeta" in (await team.client("viewer", "all").get(path, params=params)).text, path
+        shown = (await team.client("viewer", [OWN]).get(path, params=params)).text
+        assert "refund" in shown and "zeta" not in shown, path
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
+@pytest.mark.parametrize("path", ["/console/page/member", "/proxy/console/page/member"])
+async def test_it_mounts_in_an_app_whose_proxy_may_strip_a_path(team, path):
+    console = Console(team.kernel, lambda request: Member("ann", "viewer", "all"))
+    app = FastAPI(root_path="/proxy")
+    app.mount("/console", console)
+    async with console.running(), httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
+        assert (await client.get(f"http://host{path}")).json()["name"] == "ann"
 
 
 async def test_a_stream_ends_with_its_sign_in_and_in_any_case_soon(team, monkeypatch):

@@ -96,7 +96,7 @@ function App() {
       <${Page} key=${key} component=${component} route=${route} onStarted=${(name) => (visit.started = name)} />
     </main>
     <footer role="status" class=${problem && "trouble"}>
-      ${problem || (pulse && html`<span class="state good">Live</span> · ${plural(pulse.workers, "worker")}`)}
+      ${problem || (pulse && html`<span class="state good">Live</span>${pulse.workers && ` · ${plural(pulse.workers, "worker")}`}`)}
     </footer>
   <//><//>`;
 }

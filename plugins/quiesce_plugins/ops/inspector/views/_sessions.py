@@ -60,7 +60,9 @@ class Sessions:
         fitting = [each for each in found if query.state in ("", each.state, *(wait.kind for wait in each.waits))]
         return {
             "sessions": [
-                msgspec.structs.replace(status, event=None) for status in fitting if access.sees(status.scope)
+                msgspec.structs.replace(await access.own_part(status), event=None)
+                for status in fitting
+                if access.sees(status.scope)
             ],
             "next": places[PAGE - 1] if len(places) > PAGE else None,
             "known": catalogue.count(access.scopes),
@@ -81,7 +83,7 @@ class Sessions:
         oldest = await kernel.history(name, limit=1)  # the page lets go of those that have been removed
         asked = [each for each in await access.questions() if name in (each.origin, each.session)]
         return {
-            "status": msgspec.structs.replace(status, event=None),
+            "status": msgspec.structs.replace(await access.own_part(status), event=None),
             "turns": await admin.with_whole_errors(kernel, turns),
             "unfinished": [await self._as_it_stands(turn) for turn in unfinished],
             "first": oldest[0].position if oldest else None,

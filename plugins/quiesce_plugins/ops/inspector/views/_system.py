@@ -27,11 +27,11 @@ class System:
     @route("GET", "/page/pulse", Nothing)
     async def pulse(self, _: Nothing, access: Access) -> Any:
         with anyio.move_on_after(_PATIENCE) as waited:
-            workers = await admin.workers(self._kernel)
-            handlers = await admin.handlers(self._kernel, running=True)
+            workers = await access.worker_count()
+            handlers = await access.handlers(running=True)
         if waited.cancelled_caught:
             raise LedgerError(f"no reply came within {_PATIENCE:g} s")
-        found: dict[str, Any] = {"workers": len(workers), "handlers": handlers}
+        found: dict[str, Any] = {"workers": workers, "handlers": handlers}
         with anyio.move_on_after(_PATIENCE):  # the first count of many may take longer
             found["approvals"] = len(await access.questions())
             found["dead"] = len(await access.dead_letters())

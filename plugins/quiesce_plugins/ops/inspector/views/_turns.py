@@ -50,11 +50,12 @@ class Turns:
         tallies = record.calls if record else []
         kept_out = sum(each.result_bytes * (is_program(each.caller) - is_program(each.name)) for each in tallies)
         committed = traces and record and record.status == "committed"
+        origin = traces[-1].context.get(ORIGIN) if traces else None
         return {
             "id": id,
             "record": record,
             "causes": [*await self._causes(event, query.all_causes, access), event],
-            "origin": traces[-1].context.get(ORIGIN) if traces else None,
+            "origin": origin if origin and await access.sees_session(origin["session"]) else None,
             "attempts": attempts(traces),
             "frames": calls,
             "context": {

@@ -106,6 +106,7 @@ def _shares(turn: TurnRecord | UnfinishedTurn) -> defaultdict[str, Figures]:
 class Activity:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._firings: dict[tuple[str, str | None], Firing] = {}  # by trigger and scope, where None is for any
+        self._handlers = defaultdict[str | None, set[str]](set)  # that each scope has used
         self._clock = clock
         self._targets: dict[str, list[Trigger]] = {}  # by handler
         self._ranges = {name: _Range(clock, *shape) for name, shape in _RANGES.items()}
@@ -124,6 +125,7 @@ class Activity:
 
     def add(self, session: str, turns: Iterable[TurnRecord]) -> None:
         for turn in turns:
+            self._handlers[turn.scope].add(turn.handler)
             if turn.copied_from:
                 continue
             shares = _shares(turn)
@@ -136,6 +138,7 @@ class Activity:
 
     def add_unfinished(self, session: str, scope: str | None, turn: UnfinishedTurn, time: float) -> None:
         self.forget_unfinished(session)
+        self._handlers[scope].add(turn.handler)
         shares = _shares(turn)
         if any(each.tokens or each.cost for each in shares.values()):
             shares[last_spender(turn.handler, turn.usage)].unfinished = 1
@@ -144,6 +147,9 @@ class Activity:
 
     def forget_unfinished(self, session: str) -> None:
         self._so_far.pop(session, None)
+
+    def handlers_of(self, scopes: Iterable[str]) -> set[str]:
+        return {handler for scope in scopes for handler in self._handlers.get(scope, ())}
 
     # Events
 

@@ -25,8 +25,9 @@ function Tiles({ data: { time, workers, unrouted, backlog, busy, waits, oldest_t
   const age = (since) => (since == null ? "" : `oldest ${duration(Math.max(time - since, 0))}`);
   const kinds = Object.entries(waits).map(([kind, number]) => `${count(number)} ${kind}`);
   return html`<div class="tiles">
-    <${Tile} title="Workers" value=${workers} alarms=${!workers} note=${workers ? "" : "none is running"}
-      to=${{ page: scopes ? "overview" : "system" }} />
+    ${workers !== null &&
+    html`<${Tile} title="Workers" value=${workers} alarms=${!workers} note=${workers ? "" : "none is running"}
+      to=${{ page: scopes ? "overview" : "system" }} />`}
     <${Tile} title="Unfinished turns" value=${backlog} note=${age(oldest_turn)} to=${{ page: "sessions" }} />
     <${Tile} title="Busy sessions" value=${busy} note=${age(oldest_busy)} to=${{ page: "sessions", state: "busy" }} />
     <${Tile} title="Waits" value=${sum(Object.values(waits))} note=${kinds.join(", ")}
