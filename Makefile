@@ -12,7 +12,7 @@ install = set -o pipefail; $(BIN)/python -u -m pip install --disable-pip-version
 	do case $$verb in Collecting) echo "  fetching $${name%%[<>=!~]*}";; \
 	Installing) [ $$name != collected ] || echo "  unpacking and compiling";; esac; done
 
-.PHONY: demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate reruns bench-growth bench-wide
+.PHONY: dockerfile-linter demo nats-server test test-core test-long lint api pins bench bench-scale soak simulate reruns bench-growth bench-wide
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/triage/demo.py $(if $(PAYLOAD),"$(PAYLOAD)")
@@ -22,6 +22,10 @@ nats-server: $(INSTALLED)
 	@$(GET_NATS_SERVER)
 
 test: test-core
+
+# Without npm, the test that needs it says so.
+test-core test-long: dockerfile-linter
+dockerfile-linter: $(if $(shell command -v npm),tests/plugins/ops/linter/node_modules/installed)
 
 # Without a server the other tests still run. Those on NATS then skip, or in CI fail.
 # Many tests wait for leases and processes, so there are more runners than cores.

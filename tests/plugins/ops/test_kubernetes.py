@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from quiesce import Config, Kernel
 from quiesce_plugins.ops.doctor._production import CHECKS, production_findings
 from quiesce_plugins.ops.scaffold._init import init
 from tests.nats_servers import free_port
-from tests.support import ROOT, kernel_with, quiesce, until
+from tests.support import ROOT, kernel_with, missing, quiesce, until
 
 BIN = Path(sys.executable).parent
 SLOW = """
@@ -50,7 +51,6 @@ def pod_of(folder):
 def test_they_pass_the_linters_and_schemas(tmp_path, name):
     folder = tmp_path / name
     init(folder, "anthropic", kubernetes=True)
-    subprocess.run([BIN / "hadolint", "--failure-threshold", "style", "Dockerfile"], cwd=folder, check=True)
     found = manifests(folder)
     scaling = found.pop("ScaledObject")
     known = ScaledObject.model_validate(scaling).model_dump(by_alias=True, exclude_none=True, mode="json")
@@ -67,12 +67,31 @@ def test_they_pass_the_linters_and_schemas(tmp_path, name):
         kubernetes_validate.validate(found["Deployment"], "1.33", strict=True)
 
 
+def test_the_dockerfile_passes_its_linter(tmp_path):
+    linter = Path(__file__).with_name("linter") / "node_modules/.bin/dockerfile-utils"
+    if not (linter.exists() and shutil.which("node")):
+        missing("the Dockerfile's linter is not installed: run `make dockerfile-linter`, which needs npm")
+
+    def remarks():
+        command = [linter, "lint", "--json", "Dockerfile"]
+        return json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).stdout)
+
+    init(tmp_path, kubernetes=True)
+    assert remarks() == []
+    with (tmp_path / "Dockerfile").open("a") as file:
+        file.write("EXPOSE health\n")
+    assert remarks()
+
+
 def test_they_follow_the_config_of_a_project_that_exists_and_replace_nothing(tmp_path):
     config = """
     worker = { drain = 100.5, concurrency = "${WORKERS:-16}" }
     http.token_env = "CHAT_TOKEN"
     encryption.key = "${LEDGER_KEY:-}"
     models.default = { backend = "openai", model = "${MODEL}" }
+    models.cheap = { backend = "pydantic-ai", model = "google:a", api_key_env = "GEMINI_API_KEY" }
+    sources = [{ url = "amqps://broker" }]
+    isolated.shop = { plugin = "./shop.py", env = ["SHOP_TOKEN", "REGION"], memory_mb = 500 }
     models.unused = { backend = "anthropic" }
     agents.default.instructions = "Prices are $${AMOUNT} or ${price}."
     """
@@ -82,8 +101,11 @@ def test_they_follow_the_config_of_a_project_that_exists_and_replace_nothing(tmp
     assert [(tmp_path / name).read_text() for name in ("quiesce.toml", "Dockerfile")] == [config, "FROM mine"]
     pod = pod_of(tmp_path)
     assert pod["terminationGracePeriodSeconds"] == 131
-    files = [f"{name}_FILE" for name in ("QUIESCE_URL", "CHAT_TOKEN", "LEDGER_KEY", "OPENAI_API_KEY")]
-    assert [each["name"] for each in pod["containers"][0]["env"]] == [*files, "MODEL"]
+    secrets = ("QUIESCE_URL", "CHAT_TOKEN", "LEDGER_KEY", "SHOP_TOKEN", "OPENAI_API_KEY", "GEMINI_API_KEY")
+    env = pod["containers"][0]["env"]
+    assert [each["name"] for each in env] == [*(f"{name}_FILE" for name in secrets), "MODEL", "REGION", "WORKERS"]
+    assert [each["name"] for each in env if "optional" in str(each)] == ["WORKERS"]
+    assert "[isolated,otel,postgres,pydantic-ai,rabbitmq]" in (tmp_path / "requirements.txt").read_text()
     assert manifests(tmp_path)["ScaledObject"]["spec"]["triggers"][0]["metadata"]["threshold"] == "16"
     kubernetes_validate.validate(manifests(tmp_path)["Deployment"], "1.33", strict=True)
 
@@ -151,27 +173,87 @@ READY = {
         'sources = [{ url = "amqp://a:sesame@b" }]',
         "problem",
     ),
-    "encrypt": ('encryption.key = "${PASSWORD}"', 'encryption.key = "${UNSET_KEY:-}"', "warning"),
+    "encrypt": ('encryption.key = "${PASSWORD}"', 'encryption.key = ""', "warning"),
     "budgets": ("budgets.turn.calls = 50", "", "warning"),
     "expiry": ('retention.sessions = "90d"', 'retention.handles = "90d"', "warning"),
-    "health": ("plugin.health.port = 8081", "", "warning"),
+    "health": ("", "plugin.health.metrics = false", "warning"),
     "traces": ('plugin.otel.endpoint = "http://collector"', "", "warning"),
     "drain": ("worker.drain = 30", "worker.drain = 55", "problem"),
+    "pods": ("", 'http.token_env = "CHAT_TOKEN"', "problem"),
 }
 
 
-@pytest.mark.parametrize("broken", [None, *CHECKS])
-def test_each_check_finds_its_own_fault_alone(tmp_path, monkeypatch, broken):
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    """Of a project that was ready when its manifests were written, once its lines and files are changed."""
+
+    def found(lines, edits):
+        (tmp_path / "quiesce.toml").write_text("\n".join((good | lines).values()))
+        for name, (old, new) in edits.items():
+            (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+        findings = list(production_findings(Config.load(tmp_path / "quiesce.toml")))
+        assert "sesame" not in str(findings)
+        return {each.check: each.status for each in findings if each.status != "ok"}
+
     monkeypatch.setenv("PASSWORD", "sesame")
+    good = {name: line for name, (line, _, _) in READY.items()}
+    (tmp_path / "quiesce.toml").write_text("\n".join(good.values()))
     init(tmp_path, kubernetes=True)
-    (tmp_path / "Dockerfile").unlink()
-    lines = [bad if name == broken else good for name, (good, bad, _) in READY.items()]
-    (tmp_path / "quiesce.toml").write_text("\n".join([*lines, "agents.default = {}"]))
-    findings = list(production_findings(Config.load(tmp_path / "quiesce.toml")))
-    assert {each.check: each.status for each in findings if each.status != "ok"} == (
-        {broken: READY[broken][2]} if broken else {}
-    )
-    assert "sesame" not in str(findings)
+    return found
+
+
+@pytest.mark.parametrize("broken", [None, *CHECKS])
+def test_each_check_finds_its_own_fault_alone(faults, broken):
+    assert faults({broken: READY[broken][1]} if broken else {}, {}) == ({broken: READY[broken][2]} if broken else {})
+
+
+@pytest.mark.parametrize(
+    ("check", "line", "status"),
+    [
+        ("models", 'models.main.backend = "scripted"', "problem"),
+        ("models", 'models = { default = "toy", toy.backend = "scripted" }', "problem"),
+        (
+            "models",
+            'models.default = { backend = "anthropic", fallback = ["a"] }\nmodels.a.backend = "scripted"',
+            "problem",
+        ),
+        ("models", 'models.default.backend = "anthropic"\nmodels.cheap.backend = "scripted"', "warning"),
+        ("secrets", 'nats.token = "sesame"', "problem"),
+        ("secrets", 'nats.url = "nats://sesame@host"', "problem"),
+        ("secrets", 'mcp.git.env.GITHUB_TOKEN = "sesame"', "problem"),
+        ("secrets", 'mcp.git.headers.Authorization = "Bearer ${PASSWORD:-sesame}"', "problem"),
+        ("secrets", 'mcp.git.headers.Authorization = "Bearer ${PASSWORD}"', None),
+        ("secrets", 'mcp.git.url = "https://git/mcp?api_key=sesame"', "problem"),
+        ("secrets", 'sinks = [{ url = "amqp://a:${PASSWORD:-sesame}@b" }]', "problem"),
+        ("secrets", 'sinks = [{ url = "amqp://b", key = "{data.id}" }]', None),
+        ("budgets", 'budgets = { turn = {}, session.per = "day" }', "warning"),
+        ("budgets", 'budgets.turn.calls = 50\ndisabled = ["budgets"]', "warning"),
+        ("expiry", 'retention.sessions = "90d"\ndisabled = ["data-retention"]', "warning"),
+        ("health", 'disabled = ["health"]', "warning"),
+        ("traces", 'plugin.otel.endpoint = "http://collector"\ndisabled = ["otel"]', "warning"),
+        ("pods", "tools.fetch = {}", "warning"),
+    ],
+)
+def test_a_check_passes_only_what_is_so(faults, check, line, status):
+    assert faults({check: line}, {}) == ({check: status} if status else {})
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        ({"Dockerfile": ("ENV QUIESCE_HEALTH", "# ENV QUIESCE_HEALTH")}, {"health": "problem"}),
+        ({"Dockerfile": ("0.0.0.0", "127.0.0.1")}, {"health": "problem"}),
+        ({"requirements.txt": ("./wheels/quiesce", "# ")}, {"pods": "problem"}),
+        ({"k8s/kustomization.yaml": ("kind: Kustomization", "")}, {}),
+        ({"k8s/workers.yaml": ("name: worker", "name: app")}, {}),
+        (
+            {"k8s/workers.yaml": ("name: worker", "name: app\n          lifecycle: {preStop: {sleep: {seconds: 25}}}")},
+            {"drain": "problem"},
+        ),
+    ],
+)
+def test_it_reads_the_files_as_they_have_been_edited(faults, edits, found):
+    assert faults({}, edits) == found
 
 
 def test_the_guide_lists_the_checks():

@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from string import Template
 
 from quiesce import Config
-from quiesce.lowlevel import REFERENCE, secrets_in, worker_settings
-from quiesce.shared.sections import model_sections, texts_of
+from quiesce.lowlevel import worker_settings
+from quiesce.shared.needs import needed_extras, needed_secrets, needed_settings, referenced_variables
 
 FILES = {
     "Dockerfile": "Dockerfile.txt",
@@ -36,17 +35,22 @@ class Manifests:
         words = re.findall(r"[a-z0-9]+", folder.resolve().name.lower())
         self._name = "-".join(words)[:_LONGEST_NAME].rstrip("-") or "workers"
         self._worker = worker_settings(config)
-        self._secrets = list(dict.fromkeys(["QUIESCE_URL", *_named_secrets(config), *_model_keys(config)]))
-        self._settings = [name for name in _without_default(config) if name not in self._secrets]
+        self._secrets = list(dict.fromkeys(["QUIESCE_URL", *needed_secrets(config)]))
+        self._settings = needed_settings(config)
+        required = {*self._secrets, *self._settings}
+        self._optional = [name for name in referenced_variables(config, with_default=True) if name not in required]
+        self._extras = sorted({"otel", "postgres", *needed_extras(config)})
 
     def fill(self, template: str) -> str:
         entries = [f"{{ name: {name}_FILE, value: {_SECRETS}/{name} }}" for name in self._secrets]
-        for name in self._settings:  # only a secret can be read from a file
-            source = f'{{ secretKeyRef: {{ name: "{self._name}", key: "{name}" }} }}'
+        for name in (*self._settings, *self._optional):  # only a secret can be read from a file
+            optional = ", optional: true" if name in self._optional else ""
+            source = f'{{ secretKeyRef: {{ name: "{self._name}", key: "{name}"{optional} }} }}'
             entries.append(f'{{ name: "{name}", valueFrom: {source} }}')
         return Template(template).substitute(
             name=self._name,
             version=version("quiesce"),
+            extras=",".join(self._extras),
             grace=math.ceil(self._worker.drain) + _TIME_TO_CLOSE,
             concurrency=self._worker.concurrency,
             env="\n".join(f"            - {entry}" for entry in entries),
@@ -54,36 +58,7 @@ class Manifests:
 
     def steps(self) -> str:
         files = " ".join(f"--from-file=secrets/{name}" for name in (*self._secrets, *self._settings))
-        return _STEPS.format(name=self._name, files=files)
-
-
-def _without_default(config: Config) -> list[str]:
-    texts = [text.replace("$${", "") for _, text in texts_of(config, as_written=True)]
-    names = [found[1] for text in texts for found in REFERENCE.finditer(text) if found[2] is None]
-    return [name for name in dict.fromkeys(names) if name.isupper() and name not in config.data.get("secrets", {})]
-
-
-def _named_secrets(config: Config) -> Iterator[str]:
-    for keys, variable in texts_of(config):
-        names_one = keys[-1].endswith("_env") or (keys[0], keys[-1]) == ("secrets", "env")
-        if names_one and keys[0] != "models" and variable.isidentifier():
-            yield variable
-    for keys, text in texts_of(config, as_written=True):
-        if keys == ("encryption", "key"):  # even with a default, or the deployment would quietly go unencrypted
-            yield from (name for name, _ in REFERENCE.findall(text) if name not in config.data.get("secrets", {}))
-    for name in _without_default(config):
-        if secrets_in(name, "?") or name.endswith(("URL", "URI", "DSN")):
-            yield name
-
-
-def _model_keys(config: Config) -> Iterator[str]:
-    """Of the models that are in use."""
-    named = {"default", "main", *(text for keys, text in texts_of(config) if keys[-1] != "backend")}
-    for name, section in (model_sections(config) or {"default": {"backend": "anthropic"}}).items():
-        backend = section.get("backend")
-        if name not in named:
-            continue
-        if str(section.get("api_key_env", "")).isidentifier():
-            yield section["api_key_env"]
-        elif backend == "anthropic" or (backend == "openai" and "base_url" not in section):
-            yield f"{backend.upper()}_API_KEY"
+        steps = _STEPS.format(name=self._name, files=files)
+        if self._optional:
+            steps += f"\nThese have their defaults, unless you add them to that Secret: {', '.join(self._optional)}."
+        return steps
