@@ -13,6 +13,7 @@ import httpx2
 import pytest
 
 from quiesce import Config, Event, Kernel, Turn, admin, handler, on
+from quiesce.lowlevel import trace_headers
 from quiesce.testing import BrokerContract
 from quiesce_plugins.sources.brokers import _pushed
 from tests.broker_servers import PASSWORD, SERVERS, Kafka, Mosquitto, Redis
@@ -68,6 +69,8 @@ def state_of(kernel):
 
 async def test_what_a_sink_publishes_a_source_reads_in_order(server):
     heard = []
+    traces = set()
+    trace = f"00-{'ab' * 16}"
 
     @handler
     async def work(turn: Turn):
@@ -77,6 +80,8 @@ async def test_what_a_sink_publishes_a_source_reads_in_order(server):
     @on("back.>")
     async def hear(event: Event):
         heard.append((event.subject, event.data["number"], event.data["note"], event.headers["ce-scope"]))
+        traced = trace_headers(event.headers)
+        traces.add((traced["traceparent"][:35], traced["tracestate"]))
 
     topic = await server.new_topic()
     config = {
@@ -84,8 +89,11 @@ async def test_what_a_sink_publishes_a_source_reads_in_order(server):
         "sources": [server.section(topic, subject="back.{headers.ce-type}")],
     }
     async with kernel_with(work, hear, config=config) as kernel:
-        await kernel.run("test.work", scope="acme")
+        await kernel.run(
+            "test.work", scope="acme", headers={"traceparent": f"{trace}-{'cd' * 8}-01", "tracestate": "a=1"}
+        )
         await until(lambda: len(heard) == 12, 60)
+    assert traces == {(trace, "a=1")}
     assert heard == [("back.orders.shipped", number, "é\n", "acme") for number in range(12)]
 
 
