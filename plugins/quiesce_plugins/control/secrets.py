@@ -21,6 +21,7 @@ _SECRET_SETTING = re.compile(r"key|token|secret|passw|credential")
 _SHORTEST = 6  # redacting less would damage ordinary text
 _A_PROVIDERS_KEY = re.compile(r"_API_KEY$|^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN|BEARER_TOKEN)|^HF_TOKEN$")
 _SHORTEST_KEY = 12  # a local server's key is often a plain word, such as "ollama"
+_VAULTS = "quiesce_vaults"  # kept on the factory of log records, which outlasts a reload of this module
 
 
 @settings(top_level=True)
@@ -114,7 +115,7 @@ class _Vault:
             message = record.msg = f"{record.msg} {record.args!r}"
             record.args = ()
         clean = self.redact(message)
-        if clean != message:
+        if clean != message and not self._redact_arguments(record, clean):
             record.msg = clean
             record.args = ()
         if record.exc_info and self._pattern:
@@ -124,6 +125,12 @@ class _Vault:
                 record.exc_text = clean
                 record.exc_info = None
         return True
+
+    def _redact_arguments(self, record: logging.LogRecord, clean: str) -> bool:
+        """Whether that is enough. Some formatters, such as that of uvicorn's access log, take the arguments apart."""
+        if isinstance(record.args, tuple):
+            record.args = tuple(self.redact(each) if isinstance(each, str) else each for each in record.args)
+        return record.getMessage() == clean
 
 
 def _without_password(url: re.Match[str]) -> str:
@@ -153,13 +160,28 @@ def secrets(plugin: Plugin, config: Config, own: Settings) -> Iterator[Secrets]:
             vault.keep_learning(variable, partial(_learn_named, vault, keys[-1], variable))
     vault.learn_if_secret("url", config.url)
     _mount_hooks(plugin, vault)  # even with no secret yet, since a plugin may expand a reference at any time
-    # A logger's filter sees only its own records, so those of plugins and libraries are met where they are written.
-    outlets = [logging.getLogger("quiesce"), *logging.root.handlers, *filter(None, [logging.lastResort])]
-    for outlet in outlets:
-        outlet.addFilter(vault)
+    vaults = _vaults_for_records()
+    vaults.append(vault)
     yield vault
-    for outlet in outlets:
-        outlet.removeFilter(vault)
+    vaults.remove(vault)
+
+
+def _vaults_for_records() -> list[_Vault]:
+    """Those that each log record passes as it is made. A filter would miss a handler that is added later."""
+    make = logging.getLogRecordFactory()
+    vaults: list[_Vault] = getattr(make, _VAULTS, [])
+    if hasattr(make, _VAULTS):
+        return vaults
+
+    def make_redacted(*args: Any, **keywords: Any) -> logging.LogRecord:
+        record = make(*args, **keywords)
+        for vault in tuple(vaults):
+            vault.filter(record)
+        return record
+
+    setattr(make_redacted, _VAULTS, vaults)
+    logging.setLogRecordFactory(make_redacted)
+    return vaults
 
 
 def _learn_key(vault: _Vault, variable: str) -> None:

@@ -23,6 +23,9 @@ def in_thread() -> None:
 
 @on("orders", session="shop")
 async def order(turn: Turn) -> None:
+    own = logging.FileHandler("own.log")
+    own.setFormatter(logging.Formatter("%(message)s %(args)s"))
+    log.addHandler(own)
     log.info("key %s", os.environ["SHOP_KEY"])
     log.info("%d does not fit", os.environ["SHOP_KEY"])
     warnings.warn("old")
@@ -42,5 +45,6 @@ def test_a_plugins_records_are_json_with_their_turn_and_no_secret(tmp_path):
     assert [(line["session"], line["turn"]) for line in own] == [("shop", ending["turn"])] * 4
     assert own[0]["message"] == "key [secret shop]"
     assert own[3]["message"].endswith("ValueError: [secret shop]")
-    assert "sesame" not in log
+    own_log = (tmp_path / "own.log").read_text()
+    assert "sesame" not in log + own_log and "key [secret shop] ('[secret shop]',)" in own_log
     assert "session" not in next(line for line in lines if line["message"] == "serving")
