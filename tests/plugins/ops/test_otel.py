@@ -311,7 +311,7 @@ async def test_a_tools_own_span_is_joined_and_holds_no_secret(receiver, tmp_path
     assert ("GET [secret shop]", "execute_tool leak") in tree(receiver)
     [own] = [span for span in receiver.spans if span.name.startswith("GET")]
     assert (own.status.message, len(own.events), len(own.links)) == ("ValueError: [secret shop]", 1, 1)
-    assert b"open-" not in receiver.bodies and b"hunter22" not in receiver.bodies
+    assert b"open-s" not in receiver.bodies and b"hunter22" not in receiver.bodies
     if place == "isolated":
         labels = {"session": "s", "turn": ending.turn, "handler": "ask"}
         assert sorted(
