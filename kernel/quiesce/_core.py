@@ -87,6 +87,7 @@ class Core:
     async def _open_registry(self) -> Registry:
         if self.registry:
             return self.registry
+        await self.runtime.first_write.wait()
         host = self.host
         service = service_of(host.config)
         registry = Registry(self.runtime, lambda: host.table.generation, self._plugins, service, self._renamed)

@@ -219,6 +219,25 @@ async def test_a_token_goes_where_the_config_says_and_into_no_log(auth, sent, sh
     assert sent in f"{server.seen[0].path} {server.seen[0].headers}" and sent not in caplog.text
 
 
+@pytest.mark.parametrize("auth", ["bearer", "header X-Key", "query key"])
+async def test_a_rotated_token_is_sent_and_logged_no_more_than_the_first(
+    auth, shop, server, tmp_path, monkeypatch, caplog
+):
+    file = tmp_path / "token"
+    file.write_text("first-token")
+    monkeypatch.delenv("SHOP_TOKEN", raising=False)
+    monkeypatch.setenv("SHOP_TOKEN_FILE", str(file))
+    caplog.set_level("INFO")
+    async with shop(token_env="SHOP_TOKEN", auth=auth) as call:
+        for text in ("", "second-token"):  # it is empty for a moment as it is rewritten
+            file.write_text(text)
+            await call("pay")
+    first, second = (f"{request.path} {request.headers}" for request in server.seen)
+    assert "first-token" in first
+    assert "second-token" in second and "first-token" not in second
+    assert "first-token" not in caplog.text and "second-token" not in caplog.text
+
+
 async def test_one_odd_corner_costs_at_most_its_own_operation(shop, caplog):
     document = copy.deepcopy(DOCUMENT)
     elsewhere = {"$ref": "../policies.yaml"}

@@ -19,7 +19,9 @@ class StandIn(BaseHTTPRequestHandler):
     def do_POST(self):
         bot, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
         method, answer = self.path.removeprefix(f"/bot{TOKEN}/"), {"ok": True, "result": True}
-        if refusals := bot.refusals.get(method):
+        if method == self.path:
+            answer = {"ok": False, "error_code": 401, "description": "Unauthorized"}
+        elif refusals := bot.refusals.get(method):
             answer = {
                 "ok": False,
                 "error_code": refusals.pop(),
@@ -92,6 +94,20 @@ async def test_a_long_answer_is_split_and_strangers_and_repeats_are_ignored(kern
     await received(bot, 3)
     assert [request.messages[-1].text for request in scripted_model.requests] == ["hello", "more"]
     assert TOKEN not in caplog.text
+
+
+async def test_a_rotated_token_is_used_and_not_logged(quiesce_config, bot, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    file = tmp_path / "token"
+    file.write_text("123:revoked-token")
+    monkeypatch.delenv("BOT_TOKEN")
+    monkeypatch.setenv("BOT_TOKEN_FILE", str(file))
+    models = {"default": "stand-in", "stand-in": {"backend": "scripted", "function": lambda request: "hello"}}
+    async with Kernel({"url": "memory://", **quiesce_config, "models": models, "agents": {"default": {}}}):
+        file.write_text(TOKEN)
+        bot.push(message={"chat": {"id": -7}, "text": "hi"})
+        assert [message["text"] for message in await received(bot, 1)] == ["hello"]
+    assert TOKEN not in caplog.text and "revoked-token" not in caplog.text
 
 
 async def test_an_approver_who_has_blocked_the_bot_keeps_no_other_from_being_asked(

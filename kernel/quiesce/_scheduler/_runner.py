@@ -134,6 +134,8 @@ class Runner:
         return spent > _SLICE
 
     async def _run_turn(self, delivery: Delivery, journal: Journal) -> None:
+        if journal.status.awaits_review_before_undo():
+            raise _Leave(None)
         if isinstance(delivery.event, Unreadable):
             return await self._refuse(delivery, journal, UNREADABLE)
         if delivery.scope not in (None, self.session.head.scope_for(delivery.scope)):

@@ -15,6 +15,7 @@ from .._values._errors import LedgerError
 from .._values._records import ACCEPTED, CONVERTING, EVENTS, LIVE, WOKEN
 from ._bus import Driver
 from ._contention import Lines
+from ._first_write import FirstWrite
 from ._ledger import Batch, Record, Stored
 from ._many import read_many
 from ._waking import POLL
@@ -36,6 +37,7 @@ class Runtime:
         self.app_database = driver.app_database
         self.snapshot = driver.snapshot
         self.encryption = driver.encryption
+        self.first_write = FirstWrite(driver.ledger, has_key=driver.encryption is not None)
         self.applies_updates = driver.applies_updates
         self._quiet_for = driver.quiet_for
         self._last_of_each = driver.last_of_each
@@ -94,6 +96,8 @@ class Runtime:
 
     async def commit(self, batch: Batch) -> dict[str, int]:
         """Commit, then tell the workers about any work that it made."""
+        if self.first_write.must_wait:
+            await self.first_write.wait()
         if batch.wakes and self.dispatcher:
             positions, is_taken = await self.dispatcher.commit_and_take(batch)
         else:

@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import anyio
 
+from .._storage._first_write import check_not_encrypted
 from .._storage._ledger import Batch
 from .._storage._runtime import Runtime, check_not_importing, logger
 from .._values._errors import Conflict, LedgerError
-from .._values._records import FORMAT, FORMAT_KEY, IMPORTING, KEYRING
+from .._values._records import FORMAT, FORMAT_KEY, IMPORTING
 from ._workers import Worker, is_alive, read_workers
 
 _LONGEST_WAIT = 60.0  # seconds, for the heartbeat of a worker that was killed to run out
@@ -26,8 +27,8 @@ async def check_format(runtime: Runtime, *, upgrade: bool) -> None:
     check_not_importing(await runtime.ledger.get(IMPORTING))
     await _check_number(runtime, upgrade=upgrade)
     # After the format, which a new ledger gets together with any keyring.
-    if runtime.encryption is None and (await runtime.ledger.get(KEYRING)).value:
-        raise LedgerError("the ledger is encrypted: set its key in [encryption]")
+    if runtime.encryption is None:
+        await check_not_encrypted(runtime.ledger)
 
 
 async def _check_number(runtime: Runtime, *, upgrade: bool) -> None:

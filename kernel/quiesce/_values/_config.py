@@ -17,7 +17,7 @@ from ._event import check_subject
 from ._filling import Filling
 from ._text import decode_text
 from ._types import adapter, check_understood, validated
-from ._variables import AS_WRITTEN, SecretSource, Variables
+from ._variables import AS_WRITTEN, REFERENCE, SecretSource, Variables
 
 T = TypeVar("T")
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -216,7 +216,14 @@ def kernel_keys(config: Config) -> KernelKeys:
 
 def encryption_key(config: Config) -> str:
     """Empty if encryption is off."""
-    return config.parse(config.data.get("encryption", {}).get("key", ""), str, "encryption.key").strip()
+    written = config.data.get("encryption", {}).get("key", "")
+    key = config.parse(written, str, "encryption.key").strip()
+    for name, _ in [] if key else REFERENCE.findall(written):
+        file = config._variables.file_of(name)  # noqa: SLF001
+        if file:  # encryption is wanted, so nothing may be stored without it
+            problem = f'gets no key from {file}. It is empty, or "{name}" is not named as a secret is, like LEDGER_KEY.'
+            raise config.error("encryption.key", problem)
+    return key
 
 
 def refuse_unknown(config: Config, keys: Iterable[str], known: list[str], section: str) -> None:

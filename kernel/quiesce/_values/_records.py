@@ -52,6 +52,9 @@ RECAP = "recap"  # asks whoever runs a session to show again what its attempt ha
 CONTROL = "control"
 INSISTING = "insisting"
 
+REVIEW = "review"  # the kind of wait of a turn that a restore has held
+REVIEW_BEFORE_UNDO = "a restore, before its undo calls"  # what that is about, if the turn was already ending
+
 ANY_WORKER = ""  # a wake that needs no particular handler
 NULL = msgspec.Raw(b"null")
 
@@ -295,6 +298,10 @@ class Status(msgspec.Struct, omit_defaults=True):
         self.waiting = []
         self.waits = []
         self.resume_at = None
+
+    def awaits_review_before_undo(self) -> bool:
+        """A cancel ends any other wait. This turn was already ending, and its undo calls may have been made."""
+        return bool(self.waits) and self.waits[0].kind == REVIEW and self.waits[0].about == REVIEW_BEFORE_UNDO
 
     def with_holds(self) -> "Status":
         """As if a turn that is held were waiting."""

@@ -91,6 +91,13 @@ class Variables:
         self.secrets |= dict.fromkeys(self._secrets_in(name, value), name)
         return value
 
+    def file_of(self, name: str) -> str:
+        """The file that is set for the name, if any."""
+        source = self._sources().get(name)
+        if source and source.file:
+            return str(source.file)
+        return os.environ.get(f"{source.env if source else name}_FILE", "").strip()
+
     def _secrets_in(self, name: str, value: str) -> list[str]:
         if value and name in self._sources():
             return [value, *secrets_in(name, value)]
@@ -107,11 +114,12 @@ class Variables:
                     f'refers to the secret "{name}", which would be stored or shown. '
                     f"Remove it, or write $${{{name}}} to keep these very characters."
                 )
-            if value and text.startswith("@", found.end()) and _BEFORE_A_PASSWORD.search(text, 0, found.start()):
+            is_password = text.startswith("@", found.end()) and _BEFORE_A_PASSWORD.search(text, 0, found.start())
+            if value and is_password:
                 return quote(value, safe="%")
             if value or default is not None:
                 return value or default
-            if may_be_a_template and name != name.upper() and found[0] != text:  # as in "Refund ${data}"
+            if may_be_a_template and not (name.isupper() or is_password or found[0] == text):  # "Refund ${data}"
                 return found[0]
             source = self._sources().get(name)
             raise InvalidInput(f'"{name}" has no value: set {source.file or source.env if source else name}')

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .._storage._encryption import Encryption, MasterKeys
 
 _PAGE = 200
+_KEPT = (FORMAT_KEY, IMPORTING, KEYRING)
 
 
 class EncryptionStatus(msgspec.Struct, frozen=True):
@@ -75,6 +76,7 @@ async def encrypt(config: Config, path: str | os.PathLike[str]) -> int:
         mark = await ledger.get(IMPORTING)
         if not (mark.value or b"").startswith(CONVERTING):
             check_not_importing(mark)
+            _refuse_existing(path)
             await _export(config, driver, masters, path)
         count, _ = check_export(path, masters)  # nothing is removed that could not be read back
         with path.open("rb") as file:
@@ -89,8 +91,11 @@ async def encrypt(config: Config, path: str | os.PathLike[str]) -> int:
         except Conflict:
             raise InvalidInput("another conversion of this ledger has begun") from None
         await _empty(ledger)
-        await ledger.commit(Batch(puts={KEYRING: _json.dumps(Keyring.new().wrap(masters.now()))}))
+        if (await ledger.get(KEYRING)).value is None:
+            await ledger.commit(Batch(puts={KEYRING: _json.dumps(Keyring.new().wrap(masters.now()))}))
         async with encrypted(driver, masters, []) as sealing:
+            # The earlier data keys stay. Without them, all that a client which was left running writes would be lost.
+            await sealing.encryption.rotate()
             await fill(sealing.ledger, path, masters, can_publish=driver.outside is not None)
         for port in (ledger, driver.bus):
             scrub = getattr(port, "scrub", None)
@@ -98,6 +103,15 @@ async def encrypt(config: Config, path: str | os.PathLike[str]) -> int:
                 await scrub()
         await ledger.commit(Batch(puts={IMPORTING: None}))
     return count
+
+
+def _refuse_existing(path: Path) -> None:
+    """It may be all that is left of another ledger, whose conversion was interrupted."""
+    if path.exists():
+        raise InvalidInput(
+            f"{path} exists, and this ledger has no conversion to finish. Give the name of a new file, "
+            "in which the data is kept meanwhile."
+        )
 
 
 async def _export(config: Config, driver: Driver, masters: "MasterKeys", path: Path) -> None:
@@ -113,7 +127,7 @@ async def _empty(ledger: Ledger) -> None:
     """The outbox stays, since an app may have added to it. What the export has of it is rewritten."""
     span = Span("", limit=_PAGE)
     while page := await ledger.scan_page(span):
-        keys = [key for key, _ in page if key not in (FORMAT_KEY, IMPORTING) and not key.startswith(OUTBOX)]
+        keys = [key for key, _ in page if key not in _KEPT and not key.startswith(OUTBOX)]
         await ledger.commit(Batch(puts=dict.fromkeys(keys)))
         span = span.past(page[-1][0], _PAGE)
     trims = []

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _PAGE = 200
 _BATCH_BYTES = 8 << 20
 _PIECE = 16 << 20
+_FIRST_BYTES = b'{"type":"quiesce"'
 
 
 class _Start(msgspec.Struct, tag="quiesce", omit_defaults=True):
@@ -96,11 +98,14 @@ def masters_of(runtime: Runtime) -> "MasterKeys | None":
 
 async def write_export(runtime: Runtime, path: Path, masters: "MasterKeys | None", taken: float | None = None) -> int:
     """Unless it is a snapshot, `taken` at some time, the ledger is read twice and must not have changed."""
-    partial = path.with_name(path.name + ".partial")
+    partial = None
     read = hashlib.sha256()
     count = 0
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        is_replacing = _is_an_earlier_export(path)
+        descriptor, name = tempfile.mkstemp(prefix=f"{path.name}.partial-", dir=path.parent)  # two may run at once
+        partial = Path(name)
+        with open(descriptor, "wb") as file:
             output = _Output(file.write, masters, taken)
             async for line in _lines(runtime):
                 read.update(output.add(line))
@@ -110,14 +115,34 @@ async def write_export(runtime: Runtime, path: Path, masters: "MasterKeys | None
             os.fsync(file.fileno())
         if taken is None and await _digest(runtime) != read.digest():
             raise QuiesceError("the ledger changed during the export, so nothing was written: stop what writes to it")
+        if is_replacing and not count and not _has_no_contents(path, masters):
+            raise InvalidInput(f"the ledger is empty, so {path} is kept: check url, and the working folder")
         partial.replace(path)
         _sync_folder(path.parent)
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
     finally:
-        if partial.is_file():
-            partial.unlink()
+        if partial:
+            partial.unlink(missing_ok=True)
     return count
+
+
+def _is_an_earlier_export(path: Path) -> bool:
+    """False if nothing is there. Any other file is refused, since it may be the ledger itself or its key."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return False
+    if path.is_file():
+        with path.open("rb") as file:
+            if _FIRST_BYTES in file.read(2 * len(_FIRST_BYTES)):
+                return True
+    raise InvalidInput(f"cannot write {path}: it exists, and is no export or backup. Give another name.")
+
+
+def _has_no_contents(path: Path, masters: "MasterKeys | None") -> bool:
+    try:
+        return not any(isinstance(line, (_Key, _Record)) for line in _read(path, masters))
+    except InvalidInput:
+        return False
 
 
 async def _digest(runtime: Runtime) -> bytes:

@@ -13,9 +13,8 @@ from .._storage._session import Session
 from .._values import _json
 from .._values._decoding import decode_delivery
 from .._values._errors import Fenced, InvalidInput
-from .._values._records import ENDING, INBOX, Delivery, Wait
+from .._values._records import ENDING, INBOX, REVIEW, REVIEW_BEFORE_UNDO, Delivery, Wait
 
-_KIND = "review"
 _KEY = "restored/"  # then the id of the session's last turn that the backup had. Nothing sets it.
 
 
@@ -41,8 +40,7 @@ async def review(runtime: Runtime, *, hold: bool) -> list[RestoredSession]:
         session, journal, inbox = await _load(runtime, name)
         if not journal:
             continue
-        is_ending = ENDING in journal.entries or await is_cancelled(runtime.ledger, journal.turn)
-        if hold and not is_ending and not _hold_of(journal):  # a worker does not stop for one that is ending
+        if hold:
             await _hold(runtime, session, journal, inbox[-1].id)
         found.append(_describe(name, journal, inbox))
     return found
@@ -50,8 +48,9 @@ async def review(runtime: Runtime, *, hold: bool) -> list[RestoredSession]:
 
 async def _hold(runtime: Runtime, session: Session, journal: Journal, last: str) -> None:
     status = journal.status
-    own = Wait(_KEY + last, _KIND, "a restore", runtime.clock(), None)
-    status.waits = [own, *(wait for wait in status.waits if not wait.held)]  # those keep the times at which they began
+    is_ending = ENDING in journal.entries or await is_cancelled(runtime.ledger, journal.turn)
+    own = Wait(_KEY + last, REVIEW, REVIEW_BEFORE_UNDO if is_ending else "a restore", runtime.clock(), None)
+    status.waits = [own, *(wait for wait in _other_waits(journal) if not wait.held)]  # which keep their starting times
     status.waiting = [own.key]
     status.resume_at = None
     await session.flush(journal, Batch())
@@ -66,7 +65,9 @@ async def held_sessions(kernel: Kernel) -> list[RestoredSession]:
             _, journal, inbox = await _load(runtime, name)
         except Fenced:  # a turn has just ended, so it is not held
             continue
-        if journal and _hold_of(journal) and not await is_cancelled(runtime.ledger, journal.turn):
+        if not journal or not _hold_of(journal):
+            continue
+        if journal.status.awaits_review_before_undo() or not await is_cancelled(runtime.ledger, journal.turn):
             found.append(_describe(name, journal, _through_hold(journal, inbox)))
     return found
 
@@ -75,7 +76,7 @@ async def release_held(kernel: Kernel, session: str) -> None:
     """Let a held session's turns run. The first resumes from its journal."""
     runtime = core_of(kernel).runtime
     loaded, journal, inbox = await _load_held(runtime, session)
-    journal.status.waits = [wait for wait in journal.status.waits if wait is not _hold_of(journal)]
+    journal.status.waits = _other_waits(journal)
     journal.status.waiting = []
     woken = enqueue(Batch(), session, inbox[0])
     try:
@@ -89,6 +90,8 @@ async def cancel_held(kernel: Kernel, session: str) -> None:
     _, journal, inbox = await _load_held(core_of(kernel).runtime, session)
     for delivery in reversed(_through_hold(journal, inbox)):  # the first holds the others back, so it goes last
         await kernel.cancel(session, delivery.id)
+    if journal.status.awaits_review_before_undo():
+        await release_held(kernel, session)
 
 
 async def _names(runtime: Runtime) -> Iterable[str]:
@@ -112,7 +115,12 @@ async def _load_held(runtime: Runtime, name: str) -> tuple[Session, Journal, lis
 
 
 def _hold_of(journal: Journal) -> Wait | None:
-    return next((wait for wait in journal.status.waits if wait.kind == _KIND and wait.key.startswith(_KEY)), None)
+    return next((wait for wait in journal.status.waits if wait.kind == REVIEW and wait.key.startswith(_KEY)), None)
+
+
+def _other_waits(journal: Journal) -> list[Wait]:
+    hold = _hold_of(journal)
+    return [wait for wait in journal.status.waits if wait is not hold]
 
 
 def _through_hold(journal: Journal, inbox: list[Delivery]) -> list[Delivery]:

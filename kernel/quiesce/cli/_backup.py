@@ -37,6 +37,7 @@ async def restore(
         return
     taken = "" if restored.taken is None else f", as of {datetime.fromtimestamp(restored.taken, UTC):%F %T} UTC"
     show(f"restored {restored.count:,} keys and records from {file}{taken}")
+    show("Sources and schedules have gone back to their positions of then, so what they did since can happen again.")
     if not restored.sessions:
         return
     show('These turns had not ended. Any effect of theirs that is not under "done" may have happened since:')

@@ -42,7 +42,7 @@ async def rotate(config: ConfigOption = None) -> None:
 
 @synchronous
 async def convert(
-    file: Annotated[Path, typer.Argument(help="Where to keep an encrypted export meanwhile.")],
+    file: Annotated[Path, typer.Argument(help="A new file, on a disk that lasts, for the data meanwhile.")],
     config: ConfigOption = None,
 ) -> None:
     """Encrypt all that a ledger holds. Stop all that uses it first."""

@@ -174,6 +174,69 @@ async def test_held_turns_repeat_no_effect_until_they_are_released_or_cancelled(
             await admin.release_held(kernel, "a")
 
 
+@pytest.mark.parametrize("has_begun_to_undo", [False, True])
+@pytest.mark.parametrize("decide", [admin.release_held, admin.cancel_held])
+async def test_a_turn_that_was_ending_is_held_with_those_behind_it(tmp_path, on_sqlite, decide, has_begun_to_undo):
+    effects = []
+    may_undo = anyio.Event()
+
+    @tool
+    async def act(what: str) -> None:
+        effects.append(what)
+
+    @tool(effect="idempotent")
+    async def refund() -> None:
+        effects.append("refund")
+        await may_undo.wait()
+
+    @handler
+    async def order(turn: Turn, event: Event):
+        await turn.call(act, what=event.data)
+        if event.data == "first":
+            turn.undo(refund)
+            await turn.wait("never")
+
+    members = act, refund, order
+    async with kernel_with(config=on_sqlite, role="client") as client:
+        async with kernel_with(*members, config=on_sqlite, worker={"drain": 0}) as kernel:
+            await client.send("test.order", "first", session="s")
+            await client.send("test.order", "second", session="s")
+            await kernel.idle()
+            if has_begun_to_undo:
+                await client.cancel("s")
+                await until(lambda: "refund" in effects)
+        await client.cancel("s")
+        await admin.backup(client, tmp_path / "backup")
+    effects.clear()
+    may_undo.set()
+
+    async with kernel_with(config=another(on_sqlite), role="client") as client:
+        restored = await admin.restore_backup(client, tmp_path / "backup", hold=True)
+    async with kernel_with(*members, config=another(on_sqlite)) as kernel:
+        await kernel.idle()
+        assert effects == []
+        assert await admin.held_sessions(kernel) == restored.sessions
+        for session in restored.sessions:
+            await (decide if session.name == "s" else admin.release_held)(kernel, session.name)
+        await kernel.idle()
+        assert effects == (["refund", "second"] if decide is admin.release_held else ["refund"])
+        assert await admin.held_sessions(kernel) == []
+
+
+async def test_a_backup_is_replaced_neither_by_an_empty_one_nor_by_two_at_once(tmp_path, on_sqlite):
+    async with kernel_with(config=on_sqlite, role="client") as client:
+        for _ in range(2):
+            assert await admin.backup(client, tmp_path / "backup") == 0
+        await client.put("a", 1)
+        await asyncio.gather(*(admin.export(client, tmp_path / "backup") for _ in range(3)))
+    async with kernel_with(config=another(on_sqlite), role="client") as client:
+        with pytest.raises(InvalidInput, match="the ledger is empty"):
+            await admin.backup(client, tmp_path / "backup")
+        await admin.restore_backup(client, tmp_path / "backup")
+        assert await client.get("a") == 1
+    assert [file.name for file in tmp_path.glob("backup*")] == ["backup"]
+
+
 async def test_the_commands(tmp_path, on_sqlite):
     async with kernel_with(config=on_sqlite, role="client") as client:
         await client.send("test.work", session="s")

@@ -3,6 +3,7 @@
 import base64
 import os
 from contextlib import asynccontextmanager
+from functools import partial
 
 import psycopg
 import pytest
@@ -232,8 +233,10 @@ async def test_a_conversion_that_is_interrupted_is_finished_later(request, tmp_p
         with pytest.raises(LedgerError, match="conversion has not finished"):
             await kernel_with(config=each).__aenter__()
 
-    for _ in range(2):  # the second time, it is encrypted already
-        await admin.encrypt(Config(with_key(config)), tmp_path / "kept")
+    with pytest.raises(InvalidInput, match="no conversion to finish"):  # a wrong url must not cost the only copy
+        await admin.encrypt(Config(with_key({"url": "memory://"})), tmp_path / "kept")
+    for name in ("kept", "again"):  # the second time, it is encrypted already
+        await admin.encrypt(Config(with_key(config)), tmp_path / name)
     async with kernel_with(remember, config=with_key(config)) as kernel:
         await kernel.put("go", "went")
         await kernel.idle()
@@ -242,6 +245,55 @@ async def test_a_conversion_that_is_interrupted_is_finished_later(request, tmp_p
     assert "marzipan" not in repr(await raw_contents(config)) + (tmp_path / "kept").read_text()
     if driver == "on_sqlite":
         assert b"marzipan" not in stored_bytes(tmp_path / "state.db")
+
+
+async def test_what_a_client_writes_after_a_conversion_that_it_outlived_is_readable(tmp_path, on_sqlite):
+    config = with_key(on_sqlite)
+    async with kernel_with(config=config, role="client") as outliving:
+        await outliving.put("before", 1)
+        await admin.encrypt(Config(config), tmp_path / "kept")
+        await outliving.put("after", 2)
+        assert await outliving.get("before") == 1
+    async with kernel_with(config=config, role="client") as client:
+        assert await client.scan() == {"after": 2, "before": 1}
+
+
+@pytest.mark.parametrize("name", ["key", "state.db"])
+async def test_the_key_and_the_ledger_are_not_written_over(tmp_path, on_sqlite, name):
+    (tmp_path / "key").write_text(KEY)
+    config = with_key(on_sqlite)
+    async with kernel_with(config=config, role="client") as client:
+        await client.put("a", 1)
+        for write in (admin.export, admin.backup):
+            with pytest.raises(InvalidInput, match="no export or backup"):
+                await write(client, tmp_path / name)
+    with pytest.raises(InvalidInput, match="name of a new file"):
+        await admin.encrypt(Config(config), tmp_path / name)
+    assert (tmp_path / "key").read_text() == KEY
+    async with kernel_with(config=config, role="client") as client:
+        assert await client.get("a") == 1
+
+
+@pytest.mark.parametrize(("name", "text"), [("LEDGER_KEY", "\n"), ("MASTER", KEY)], ids=["empty", "not read"])
+async def test_a_file_that_gives_no_key_does_not_turn_encryption_off(tmp_path, monkeypatch, on_sqlite, name, text):
+    (tmp_path / "key").write_text(text)
+    monkeypatch.setenv(f"{name}_FILE", str(tmp_path / "key"))
+    with pytest.raises(InvalidInput, match="gets no key from"):
+        await kernel_with(config=with_key(on_sqlite, f"${{{name}:-}}")).__aenter__()
+    assert not (tmp_path / "state.db").exists()
+
+
+async def test_a_client_with_no_key_writes_nothing_to_a_new_ledger_that_it_opened_first(on_postgres):  # noqa: F811
+    async with (
+        kernel_with(config=on_postgres, role="client") as keyless,
+        kernel_with(config=with_key(on_postgres), role="client"),
+    ):
+        before = await raw_contents(on_postgres)
+        with psycopg.connect(on_postgres["url"]) as connection:
+            for write in (keyless.put, keyless.emit, keyless.send, partial(keyless.emit, connection=connection)):
+                with pytest.raises(LedgerError, match="the ledger is encrypted"):
+                    await write("a", "marzipan")
+        assert await raw_contents(on_postgres) == before
 
 
 async def test_an_encrypted_export_needs_its_key_and_all_of_its_lines(tmp_path, on_sqlite):

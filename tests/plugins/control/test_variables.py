@@ -36,6 +36,7 @@ class Own(msgspec.Struct):
         ("text", "${X}", "007", "007"),
         ("text", "a ${X} b ${Y:-c}", "${Y}", "a ${Y} b c"),
         ("text", "$5, $X, ${data.price}, ${data} and $${X}", "1", "$5, $X, ${data.price}, ${data} and ${X}"),
+        ("text", "echo ${1} costs ${价格}", "", "echo ${1} costs ${价格}"),
         ("text", "redis://me:${X}@host", "a/b@c", "redis://me:a%2Fb%40c@host"),
         ("count", "${X}", "42\r\n", 42),
         ("count", "${X:-7}", "", 7),
@@ -60,6 +61,8 @@ def test_an_error_names_the_setting_and_the_variable_and_shows_no_secret(monkeyp
     monkeypatch.setenv("SHOP_KEY", SECRET)
     with pytest.raises(InvalidInput, match=r'\[shop.text\] "NOT_SET" has no value: set NOT_SET'):
         Config().parse({"text": "a ${NOT_SET}"}, Own, "shop")
+    with pytest.raises(InvalidInput, match='"db_word" has no value'):
+        Config().parse({"text": "redis://me:${db_word}@host"}, Own, "shop")
     for key in ("count", "colour"):
         with pytest.raises(InvalidInput, match=rf"shop.{key}.*\[secret SHOP_KEY\]") as raised:
             Config().parse({key: "${SHOP_KEY}"}, Own, "shop")

@@ -107,6 +107,31 @@ async def test_a_wrong_password_shows_as_trouble_and_is_not_quoted(name, server,
     assert "wr0ng-word" not in caplog.text and PASSWORD not in caplog.text
 
 
+async def test_a_source_and_a_sink_take_a_rotated_password(name, server, tmp_path, monkeypatch, caplog):
+    if name in ("kafka", "sqs"):
+        pytest.skip("its stand-in checks no login")
+    heard = []
+
+    @on("in")
+    async def hear(event: Event):
+        heard.append(event.data)
+
+    file = tmp_path / "password"
+    file.write_text("the-old-word")
+    monkeypatch.setenv("BROKER_PASSWORD_FILE", str(file))
+    link = server.section(await server.new_topic(), password="${BROKER_PASSWORD}")
+    config = {"sinks": [link | {"subject": "out"}], "sources": [link | {"subject": "in"}]}
+    caplog.clear()
+    async with kernel_with(hear, config=config) as kernel:
+        await until(lambda: state_of(kernel).state == "degraded")
+        file.write_text(PASSWORD)
+        await until(lambda: state_of(kernel).state == "active")
+        await kernel.emit("out", {"word": "tea"})
+        await until(lambda: heard)
+    assert heard == [{"word": "tea"}]
+    assert "the-old-word" not in caplog.text and PASSWORD not in caplog.text
+
+
 def over_tls(name, server, topic, *, host="127.0.0.1", authority="ca", client="client"):
     if name in ("kafka", "sqs"):
         pytest.skip("its stand-in has no TLS")

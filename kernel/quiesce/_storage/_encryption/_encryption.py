@@ -38,7 +38,7 @@ class Encryption:
         """Returns the version of its key."""
         stored = await self._ledger.get(KEYRING)
         if stored.value is None:
-            raise LedgerError("the ledger's keyring has gone. If it is being converted, start this process afterwards.")
+            raise LedgerError("the ledger's keyring has gone: restore a backup")
         wrapped = _json.decode(stored.value, WrappedKeys)
         if len(wrapped.keys) > len(self.keyring):  # two reads may end in either order
             self.keyring = Keyring.unwrap(wrapped, self.masters.now(), "the ledger")
