@@ -64,7 +64,9 @@ async def recorded_triggers(kernel: Kernel) -> list[Trigger]:
 
 def is_encrypted(kernel: Kernel) -> bool:
     """Whether the ledger is encrypted. A plugin should then write nothing of it to a file of its own."""
-    return bool(encryption_key(kernel.config))
+    if isinstance(kernel, Kernel):  # a config that has been reloaded may say otherwise
+        return core_of(kernel).runtime.encryption is not None
+    return bool(encryption_key(kernel.config))  # a stand-in, in another process
 
 
 def lease_length(kernel: Kernel) -> float:

@@ -56,6 +56,10 @@ def secrets_in(name: str, value: str) -> list[str]:
     return [secret for secret in found if secret]
 
 
+def _may_be_in_a_file(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _ADDRESS_NAME.search(name))
+
+
 def _read_file(name: str, path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -84,7 +88,7 @@ class Variables:
             value = _read_file(name, source.file)
         elif source:
             value = read_variable(source.env or "")
-        elif _SECRET_NAME.search(name) or _ADDRESS_NAME.search(name):
+        elif _may_be_in_a_file(name):
             value = read_variable(name)
         else:  # LOG_FILE is not the value of LOG
             value = os.environ.get(name, "").strip()
@@ -121,10 +125,15 @@ class Variables:
                 return value or default
             if may_be_a_template and not (name.isupper() or is_password or found[0] == text):  # "Refund ${data}"
                 return found[0]
-            source = self._sources().get(name)
-            raise InvalidInput(f'"{name}" has no value: set {source.file or source.env if source else name}')
+            raise InvalidInput(f'"{name}" has no value: {self._how_to_set(name)}')
 
         return _PERHAPS_ESCAPED.sub(fill, text)
+
+    def _how_to_set(self, name: str) -> str:
+        source = self._sources().get(name)
+        if self.file_of(name) and (source or _may_be_in_a_file(name)):
+            return f"{self.file_of(name)} is empty"
+        return f"set {source.env if source else name}"
 
     def redact(self, text: str) -> str:
         for value in sorted(self.secrets, key=len, reverse=True):

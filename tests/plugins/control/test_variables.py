@@ -131,6 +131,9 @@ def test_a_token_outlasts_the_moment_in_which_its_file_is_rewritten(tmp_path, mo
     token = Rotating("DOOR")
     file.write_text("")
     assert token.now() == "one"
+    monkeypatch.setenv("DOOR_KEY_FILE", str(file))
+    with pytest.raises(InvalidInput, match=r'"DOOR_KEY" has no value: .*token is empty'):
+        Config().expand("${DOOR_KEY}")
     file.unlink()
     assert token.now() == "one"
     file.write_text("two")

@@ -688,3 +688,16 @@ async def test_its_own_section_gets_the_variables_that_it_names(project, monkeyp
         monkeypatch.setenv(name, value)
     async with Kernel(project(code, more='[plugin.guest]\nrate = "${RATE}"\nkey = "${SHOP_KEY}"')) as kernel:
         assert await call(kernel, "tell") == [7, 14, "[secret SHOP_KEY]", None]
+
+
+@pytest.mark.parametrize("key", ["", "ab" * 32], ids=["plain", "encrypted"])
+async def test_it_can_tell_that_the_ledger_is_encrypted_and_gets_no_key(project, key):
+    code = """
+    from quiesce.lowlevel import is_encrypted
+
+    @tool
+    async def tell(kernel: Kernel = injected) -> list:
+        return [is_encrypted(kernel), "abab" in repr(kernel.config.data)]
+    """
+    async with Kernel(project(code, more=f'[encryption]\nkey = "{key}"')) as kernel:
+        assert await call(kernel, "tell") == [bool(key), False]

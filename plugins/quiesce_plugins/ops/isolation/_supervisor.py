@@ -12,7 +12,7 @@ import msgspec
 from quiesce import CallError, Config, InvalidInput, Kernel, Plugin, PluginError, QuiesceError, Turn
 from quiesce.contracts.secrets import Secrets
 from quiesce.contracts.tracing import EndedSpan, SpanSink
-from quiesce.lowlevel import REFERENCE, decode_json, dump_json
+from quiesce.lowlevel import REFERENCE, decode_json, dump_json, is_encrypted
 
 from ._channel import Gone, Serving
 from ._manifest import Declared, Manifest
@@ -81,6 +81,8 @@ class Supervisor:
             config = self._config
             data = {name: config.data[name] for name in declared.sections if name in config.data}
             data["plugin"] = {self.name: config.data.get("plugin", {}).get(self.name, {})}
+            if is_encrypted(self._kernel):  # so that the plugin can tell
+                data["encryption"] = {"key": "withheld"}
             referred = _referred_to(config, data)
             args = [data, config.path, config.root, self._secret_among(variables | referred), referred]
             return process, decode_json(await process.request(f"start {self._kernel.role}", args), Manifest)
