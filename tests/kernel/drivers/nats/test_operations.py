@@ -164,12 +164,13 @@ async def test_an_export_during_writes_keeps_the_previous_file(tmp_path, monkeyp
         await self.commit(Batch(appends=[("ids", b"1")]))
         return await logs(self, prefix)
 
-    (tmp_path / "all.jsonl").write_text("previous")
-    monkeypatch.setattr(MemoryLedger, "logs", write_meanwhile)
     async with kernel_with(role="client") as kernel:
+        await admin.export(kernel, tmp_path / "all.jsonl")
+        previous = (tmp_path / "all.jsonl").read_text()
+        monkeypatch.setattr(MemoryLedger, "logs", write_meanwhile)
         with pytest.raises(QuiesceError, match="changed during the export"):
             await admin.export(kernel, tmp_path / "all.jsonl")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["previous"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [previous]
 
 
 async def test_no_worker_starts_on_half_an_import(tmp_path, on_nats):
