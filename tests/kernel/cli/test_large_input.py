@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from quiesce import InvalidInput, admin
-from quiesce.admin import _backup
+from quiesce.admin import _export
 from tests.support import QUIESCE, kernel_with
 
 
@@ -29,7 +29,7 @@ def test_two_gigabytes_are_refused_within_one_of_memory(tmp_path, command, said)
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\n\n"])
 async def test_a_long_line_is_imported_only_from_a_sound_export(tmp_path, monkeypatch, line_end):
-    monkeypatch.setattr(_backup, "_PIECE", 200)
+    monkeypatch.setattr(_export, "_PIECE", 200)
     file, value = tmp_path / "all.jsonl", "é" * 1000
     async with kernel_with(role="client") as kernel:
         await kernel.put("k", value)
