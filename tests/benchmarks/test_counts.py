@@ -21,8 +21,8 @@ from tests.support import ROOT
 pytestmark = pytest.mark.anyio
 
 ON_SQLITE = {  # the syncs are those that a turn waits for
-    "w1": {"calls": 1694, "statements": 24, "syncs": 1},
-    "w1 once": {"calls": 2509, "statements": 95, "syncs": 6},
+    "w1": {"calls": 1695, "statements": 24, "syncs": 1},
+    "w1 once": {"calls": 2510, "statements": 95, "syncs": 6},
     "job": {"calls": 1031, "statements": 62, "syncs": 5},
 }
 NATS_REQUESTS = {"w1": 8, "job": 23}  # those that clean up afterwards too

@@ -38,6 +38,8 @@ def _digest(sketched: Any) -> str:
 
 
 def kept_calls(journal: Journal, *, is_committed: bool) -> list[tuple[str, PastEffect]]:
+    if not [entry for entry in journal.entries.values() if entry.kept or len(entry.path) > 1]:
+        return []
     return _whole(journal, is_committed) + _digested(journal)
 
 
