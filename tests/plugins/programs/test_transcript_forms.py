@@ -5,8 +5,8 @@ import json
 import pytest
 
 from quiesce import InvalidInput
+from quiesce.shared.cases import from_transcript
 from quiesce.shared.transcripts import performed, read_transcripts
-from quiesce_plugins.ops.evaluation._recorded import from_transcript
 from tests.plugins.command import command as command
 from tests.support import ROOT
 

@@ -37,7 +37,7 @@ def requests(monkeypatch):
 async def start_console(kernel, _):
     async with watching(kernel) as deployment:
         await until(lambda: deployment.catalogue.is_whole)
-        assert len(deployment.catalogue) == MANY
+        assert deployment.catalogue.count(None) == MANY
         assert deployment.activity.chart("24h", "scope", "", "")["all"]["total"]["turns"] > 0.95 * MANY
 
 
