@@ -173,8 +173,11 @@ class Runner:
         status = attempt.journal.status
         is_alone = self._suspects.must_be_alone(status)
         pause = self._suspects.until_calm(status) if is_alone and not attempt.cancelled else 0
+        status.calm_at = self.runtime.clock() + pause if pause else None
         if pause:
-            logger.warning('session "%s" waits %.1f s, to see if workers die without it', self.session.name, pause)
+            await attempt.save()
+            message = 'session "%s" waits %.1f s for a calm, to see if workers die without it'
+            logger.warning(message, self.session.name, pause)
             raise _Leave(Wake(attempt.delivery.handler, max(pause, POLL)))
         if not self._suspects.admit(self, status):
             raise _Leave(Wake(attempt.delivery.handler, POLL))

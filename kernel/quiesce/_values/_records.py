@@ -276,6 +276,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     deaths: int = 0  # of those, the last ones in a row with no new step done between them
     steps_at_death: int = 0
     died_at: float = 0.0  # when the last was counted
+    calm_at: float | None = None  # when its next chance is due, while it stands aside
     alone: bool = False  # since the last death, it has had a worker to itself
     waiting: list[str] = []
     watched: list[str] = []  # the keys that name it as a waiter

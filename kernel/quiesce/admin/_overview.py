@@ -19,7 +19,7 @@ from .._values._records import INBOX, SESSION, Edge, Head, Progress, Status, Tur
 
 
 class SessionWait(msgspec.Struct, frozen=True):
-    """`kind` is "key", "time", "retry", "handler", "undo", or a plugin's, such as "limit", "approval" or "child"."""
+    """`kind` is "key", "time", "retry", "calm", "handler", "undo", or a plugin's, such as "limit" or "approval"."""
 
     kind: str
     about: str
@@ -55,7 +55,7 @@ async def session_status(kernel: Kernel, session: str) -> SessionStatus:
     if queued:
         delivery = decode_delivery(queued[0].value)
         found.waits = _waits(record.status) if isinstance(record, Progress) else []
-        found.state = "waiting" if any(wait.kind != "retry" for wait in found.waits) else "busy"
+        found.state = "waiting" if any(wait.kind not in ("retry", "calm") for wait in found.waits) else "busy"
         found.scope = head.scope_for(delivery.scope)
         found.handler = delivery.handler
         found.time = delivery.event.time
@@ -94,6 +94,9 @@ def _status_at_rest(name: str, edge: Edge) -> SessionStatus:
 
 
 def _waits(status: Status) -> list[SessionWait]:
+    if status.calm_at is not None:
+        deaths = f"workers have died on it {status.takeovers} times"
+        return [SessionWait("calm", deaths, since=status.died_at, until=status.calm_at)]
     if status.waits:
         return [_shown(wait) for wait in status.waits]
     if status.waiting or status.resume_at is None:  # a record of format 1 may hold only the keys

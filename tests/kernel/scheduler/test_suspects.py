@@ -118,3 +118,26 @@ async def test_a_killer_is_found_even_if_no_worker_lives_through_a_calm():
             with anyio.move_on_after(500):
                 ending = await resume(kernel)
     assert "5 workers died" in ending.error
+
+
+async def test_a_turn_that_stands_aside_says_so_until_it_runs():
+    runs = []
+
+    @handler
+    async def work():
+        runs.append(1)
+        if len(runs) <= 3:
+            kernel.link.crash()
+        await anyio.sleep_forever()
+
+    store = new_store()
+    while len(runs) < 3:
+        async with running(work, store=store) as kernel:
+            await resume(kernel)
+    async with running(work, store=store) as kernel:
+        await anyio.sleep(25)
+        details = await admin.session_details(kernel, "s")
+        assert [(wait.kind, wait.about) for wait in details.waits] == [("calm", "workers have died on it 3 times")]
+        await anyio.sleep(details.wakes - kernel.clock() + 1)
+        assert len(runs) == 4 and not (await admin.session_status(kernel, "s")).waits
+        await kernel.cancel("s")

@@ -18,7 +18,7 @@ sessions = typer.Typer(
     help="List, show, fork, compact or delete sessions.", no_args_is_help=True, rich_markup_mode=None
 )
 _STATES = ("busy", "waiting", "committed", "failed", "cancelled")
-_WAITS = ("key", "time", "limit", "approval", "child", "children", "retry", "undo", "review", "handler")
+_WAITS = ("key", "time", "limit", "approval", "child", "children", "retry", "calm", "undo", "review", "handler")
 
 
 @sessions.command("list")

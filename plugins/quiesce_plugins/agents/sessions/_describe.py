@@ -43,6 +43,8 @@ def awaited(wait: SessionWait) -> str:
             return f"its children ({wait.about})"
         case "retry":
             return "a retry"
+        case "calm":
+            return f"a calm, as {wait.about}"
         case "undo":
             return f'its undo calls, in session "{wait.about}"'
     return f"{wait.kind} {wait.about}".strip()

@@ -50,6 +50,7 @@ export function Wait({ wait: { kind, about, key } }) {
       to=${{ page: "approvals", q: about?.split(",")[0] }}>an answer${about?.replace(/^[^,]*, of/, " about")}<//>`,
     child: html`the child ${session}`,
     children: `its children (${about})`,
+    calm: `a calm, as ${about}`,
     retry: html`a retry, after <span class="error">${about}</span>`,
     undo: html`its undo calls, in ${session}`,
     handler: html`a worker with the handler <code>${about}</code>`,

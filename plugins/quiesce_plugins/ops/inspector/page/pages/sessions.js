@@ -11,6 +11,7 @@ const WAITS = [
   ["time", "a time"],
   ["child", "a child"],
   ["retry", "a retry"],
+  ["calm", "a calm"],
 ];
 const STATES = [
   ["", "Any state"],
