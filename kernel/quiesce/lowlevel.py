@@ -38,7 +38,7 @@ from ._values._keys import index_key, scope_prefix, segment
 from ._values._records import PastEffect
 from ._values._round_trip import check_same
 from ._values._stacks import stack_of
-from ._values._subject import check_templates
+from ._values._subject import check_templates, data_schema
 from ._values._text import decode_text, well_formed
 from ._values._traceparent import span_of_turn, trace_headers
 from ._values._trigger import Trigger
@@ -48,10 +48,10 @@ __all__ = [
     "AS_WRITTEN", "NO_SECRETS", "REFERENCE", "URL_PASSWORD", "Arrival", "ChangeNotices", "FarEnd", "LonePlugin",
     "NearEnd", "PastEffect", "SecretSource", "StandIn", "Templates", "admit", "argument_digests", "background",
     "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
-    "copy_json_object", "decode_json", "decode_text", "digest", "dump_json", "entry_points", "handler_name",
-    "index_key", "is_encrypted", "is_quiesce_file", "is_too_deep", "lease_length", "only_with", "pack_error",
-    "read_payload", "read_variable", "recorded_triggers", "running_turn", "scope_prefix", "seconds_in", "secrets_in",
-    "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed",
+    "copy_json_object", "data_schema", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
+    "handler_name", "index_key", "is_encrypted", "is_quiesce_file", "is_too_deep", "lease_length", "only_with",
+    "pack_error", "read_payload", "read_variable", "recorded_triggers", "running_turn", "scope_prefix", "seconds_in",
+    "secrets_in", "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed",
     "worker_settings", "write_result",
 ]  # fmt: skip
 

@@ -39,11 +39,23 @@ def check_templates(trigger: Trigger, data_type: Any, *more: str) -> None:
                 raise InvalidInput(f'trigger "{trigger.name}" reads {{data.{".".join(path)}}}, but {problem}')
 
 
+def data_schema(data_type: Any) -> dict[str, Any]:
+    """Of all that an event of this type may hold. Pydantic also writes fields that it does not read, if computed."""
+    read = json_schema(data_type)
+    written = json_schema(data_type, mode="serialization")
+    if written == read:
+        return read
+    written = _json.decode(_json.dumps(written).replace(b'"#/$defs/', b'"#/$defs/written.'))
+    definitions = {f"written.{name}": each for name, each in written.pop("$defs", {}).items()}
+    definitions |= read.pop("$defs", {})
+    return {"title": _name_of(data_type), "anyOf": [read, written], "$defs": definitions}
+
+
 def missing_field(data_type: Any, path: Sequence[str]) -> str | None:
     """Says which step of a path into the data no value of that type has."""
     if data_type is Any or not path:
         return None
-    root = data_type if isinstance(data_type, dict) else json_schema(data_type)
+    root = data_type if isinstance(data_type, dict) else data_schema(data_type)
     schemas: list[Schema] = [root]
     for step in path:
         choices = [choice for schema in schemas for choice in _choices(schema, root)]
