@@ -23,7 +23,7 @@ from quiesce import PluginError, Turn
 from quiesce.lowlevel import decode_json, running_turn, serve_turn
 from quiesce.shared.tracing import current_traceparent
 
-from . import _caps
+from . import _caps, _programs
 from ._channel import NULL, Aside, Asker, Cancel, Channel, Gone, PlainAsker, Request, Serving
 from ._environment import Environment
 from ._manifest import Declared
@@ -34,7 +34,12 @@ from ._suspects import TurnKey
 
 _ALWAYS_GIVEN = ("PATH", "HOME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR")
 # It leads the guest's process group, and kills the group when its pipe from the worker closes, however that ends.
-_LIFELINE = ("/bin/sh", "-c", "read line; kill -KILL 0")
+# On Linux it first kills whatever has the guest's mark, since a process may have left the group for one of its own.
+_LIFELINE = """
+read line
+for pid in $(grep -las "$0" /proc/[0-9]*/environ | cut -d / -f 3); do kill -KILL "-$pid" "$pid"; done 2>/dev/null
+kill -KILL 0
+"""
 _IMPORT_DEADLINE = 120.0
 _NUDGE_AFTER = 0.2  # seconds after a cancel
 _STUCK_AFTER = 1.0
@@ -61,6 +66,7 @@ class Process(asyncio.SubprocessProtocol):
         self.channel = Channel(lambda serving: self.serve(serving))
         self.channel.on_reply = self._note_reply
         self._launch = launch
+        self._mark = f"{os.urandom(8).hex()}-"
         self._exited: asyncio.Future[str | None] = self.loop.create_future()
         self._printed = {1: Printed(launch.name, logging.INFO), 2: Printed(launch.name, logging.WARNING)}
         self._stopping: dict[int, asyncio.Future[None]] = {}
@@ -72,12 +78,13 @@ class Process(asyncio.SubprocessProtocol):
         ours, theirs = socket.socketpair()
         with theirs, anyio.CancelScope(shield=True):
             await self.loop.create_unix_connection(lambda: self.channel, sock=ours)
-            self._lifeline = subprocess.Popen(_LIFELINE, stdin=subprocess.PIPE, process_group=0, env={})
+            lifeline = ["/bin/sh", "-c", _LIFELINE, f"{_programs.VARIABLE}={self._mark}"]
+            self._lifeline = subprocess.Popen(lifeline, stdin=subprocess.PIPE, process_group=0, env={})
             env = {name: os.environ[name] for name in _ALWAYS_GIVEN if name in os.environ}
             self._transport, _ = await self.loop.subprocess_exec(
                 lambda: self,
                 *_command(theirs.fileno(), launch.environment),
-                env={**env, **variables},
+                env={**env, **variables, _programs.VARIABLE: self._mark},
                 pass_fds=[theirs.fileno()],
                 process_group=self._lifeline.pid,
             )
@@ -108,6 +115,7 @@ class Process(asyncio.SubprocessProtocol):
             with suppress(OSError):
                 os.killpg(self._lifeline.pid, signal.SIGKILL)
             self._lifeline.communicate()
+            _programs.kill_all_of(self._mark)
 
     async def stop(self) -> None:
         self.kill()

@@ -1,7 +1,8 @@
 """The processes that each call starts, so that a guest can end them with the call, and no others.
 
 They stay in the guest's process group, which dies with the worker. A call's own are known by their parents, and by a
-variable that they inherit, which also finds those whose parent has gone.
+variable that they inherit, which also finds those whose parent has gone. It begins with the guest's own mark, which
+finds those that have left the group, when the guest ends.
 """
 
 import functools
@@ -9,6 +10,7 @@ import inspect
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,9 +20,9 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_VARIABLE = "QUIESCE_CALL"
+VARIABLE = "QUIESCE_CALL"
 _PROC = Path("/proc")
-_GUEST = os.urandom(8).hex()
+_GUEST = os.environ.get(VARIABLE, "")
 _numbers = count()
 
 
@@ -33,8 +35,8 @@ class _Running(NamedTuple):
 class Programs:
     """Of one call."""
 
-    def __init__(self) -> None:
-        self.mark = f"{_GUEST}-{next(_numbers)}-"
+    def __init__(self, mark: str | None = None) -> None:
+        self.mark = mark or f"{_GUEST}{next(_numbers)}-"
         self.children: set[int] = set()
         self.has_started_one = False  # or has begun to
 
@@ -48,16 +50,30 @@ class Programs:
 
     def _find(self, known: set[int]) -> set[int]:
         guest = os.getpid()
-        variable = f"{_VARIABLE}={self.mark}".encode()
+        variable = f"{VARIABLE}={self.mark}".encode()
+        running = list(_running())
+        parents = {guest, *(each.pid for each in running if each.parent == guest)}  # one may be a fork server
         found = set()
-        for each in _running():
-            is_child = each.parent == guest and each.pid in self.children
+        for each in running:
+            is_child = each.parent in parents and each.pid in self.children
             if is_child or each.parent in known or variable in each.environment:
                 found.add(each.pid)
         return found - {guest}
 
 
 owner: ContextVar[Programs | None] = ContextVar("owner", default=None)
+
+
+def _current_owner() -> Programs | None:
+    """A plain thread has no context of the call that started it."""
+    return owner.get(getattr(threading.current_thread(), "quiesce_owner", None))
+
+
+def kill_all_of(guest_mark: str) -> None:
+    """For the worker, once a guest's process group is dead."""
+    programs = Programs(guest_mark)
+    programs.has_started_one = True
+    programs.kill()
 
 
 def _send(pids: set[int], number: int) -> None:
@@ -100,6 +116,7 @@ def follow_programs() -> None:
     _wrap(subprocess.Popen, "__init__", _open)
     _wrap(os, "system", _system)
     _wrap(BaseProcess, "start", _start)
+    _wrap(threading.Thread, "start", _start_thread)
     _wrap(ThreadPoolExecutor, "submit", _submit_to_threads)
     _wrap(ProcessPoolExecutor, "__init__", _make_pool)
     _wrap(ProcessPoolExecutor, "submit", _submit_to_processes)
@@ -116,15 +133,13 @@ def _wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _open(original: Callable[..., None], process: Any, /, *args: Any, **keywords: Any) -> None:
-    programs = owner.get()
-    if programs is None:
-        return original(process, *args, **keywords)
+    programs = _current_owner() or Programs(_GUEST)
     given = inspect.signature(original).bind(process, *args, **keywords)
     variables = given.arguments.get("env")
-    given.arguments["env"] = {**(os.environ if variables is None else variables), _VARIABLE: programs.mark}
+    given.arguments["env"] = {**(os.environ if variables is None else variables), VARIABLE: programs.mark}
     programs.has_started_one = True
     original(*given.args, **given.kwargs)
-    return programs.children.add(process.pid)
+    programs.children.add(process.pid)
 
 
 def _system(original: Callable[..., int], command: Any) -> int:
@@ -134,19 +149,24 @@ def _system(original: Callable[..., int], command: Any) -> int:
 
 
 def _start(original: Callable[..., None], process: Any) -> None:
-    programs = owner.get()
+    programs = _current_owner()
     original(process)
     if programs:
         programs.has_started_one = True
         programs.children.add(process.pid)
 
 
+def _start_thread(original: Callable[..., None], thread: Any, /, *args: Any, **keywords: Any) -> None:
+    thread.quiesce_owner = _current_owner()
+    original(thread, *args, **keywords)
+
+
 def _submit_to_threads(original: Callable[..., Any], pool: Any, job: Any, /, *args: Any, **keywords: Any) -> Any:
-    return original(pool, _owned_by, owner.get(), job, *args, **keywords)
+    return original(pool, _owned_by, _current_owner(), job, *args, **keywords)
 
 
 def _make_pool(original: Callable[..., None], pool: Any, /, *args: Any, **keywords: Any) -> None:
-    pool.quiesce_owner = owner.get()
+    pool.quiesce_owner = _current_owner()
     original(pool, *args, **keywords)
 
 
