@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from quiesce import Committed, Config, InvalidInput, Kernel, Output, PluginError, Turn, Waiting, admin, handler
+from quiesce.shared.readings import readings
 from quiesce_plugins.ops.isolation import _caps
 from tests.nats_servers import nats_server, on_nats  # noqa: F401
 from tests.support import until
@@ -238,7 +239,7 @@ async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_
 
 
 PROGRAMS = """
-import multiprocessing, subprocess
+import multiprocessing, subprocess, threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 def family(name):
@@ -283,7 +284,33 @@ def in_pool(name: str) -> None:
 async def forked(name: str) -> None:
     multiprocessing.get_context("fork").Process(target=os.system, args=[family(name)]).start()
     await asyncio.sleep(600)
+
+@tool
+async def served(name: str) -> None:
+    multiprocessing.get_context("forkserver").Process(target=os.execvp, args=["sh", ["sh", "-c", trio(name)]]).start()
+    await asyncio.sleep(600)
+
+def trio(name):
+    return f"for each in 1 2; do sleep 600 & echo $! >> {name}; done; echo $$ >> {name}; wait"
+
+@tool
+async def own_thread(name: str) -> None:
+    threading.Thread(target=os.system, args=[family(name)]).start()
+    await asyncio.sleep(600)
 """
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes /proc")
+@pytest.mark.parametrize("victim", ["worker", "guest"])
+async def test_a_process_with_a_session_of_its_own_ends_with_the_guest(project, tmp_path, victim):
+    project(PROGRAMS)
+    file = tmp_path / "pids"
+    command = [sys.executable, "-m", "quiesce", "call", "in_thread", '{"name": "pids"}']
+    async with await anyio.open_process(command) as worker:
+        await until(lambda: file.exists() and len(file.read_text().split()) == 3)
+        pids = [*map(int, file.read_text().split())]
+        os.kill(worker.pid if victim == "worker" else psutil.Process(pids[-1]).ppid(), signal.SIGKILL)
+        await until(lambda: all(map(is_gone, pids)))
 
 
 async def test_a_cancel_ends_the_calls_own_processes_and_no_others(project, tmp_path):
@@ -296,7 +323,7 @@ async def test_a_cancel_ends_the_calls_own_processes_and_no_others(project, tmp_
     async with Kernel(project(PROGRAMS)) as kernel:
         first = await call(kernel, "pid")
         spared = await start("in_thread", "neighbour")
-        for tool in ("awaited", "in_thread", "on_loop", "in_pool", "forked"):
+        for tool in ("awaited", "in_thread", "on_loop", "in_pool", "forked", "served", "own_thread"):
             pids = await start(tool, tool)
             await kernel.cancel(tool)
             await until(lambda pids=pids: all(map(is_gone, pids)))
@@ -611,6 +638,49 @@ async def test_pydantic_coerces_arguments_in_either_process(project, isolated):
     async with Kernel(project(code, isolated=isolated)) as kernel:
         assert await call(kernel, "double", line={"count": "3"}) == 6
         assert "invalid arguments" in await call(kernel, "double", line={"count": "3", "exact": "3"})
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_a_rule_sees_what_the_tools_validators_make_of_its_arguments(project, isolated):
+    code = """
+    from typing import Annotated
+    from pydantic import AfterValidator, BaseModel
+
+    class User(BaseModel):
+        name: Annotated[str, AfterValidator(str.lower)]
+
+    @tool
+    def remove(user: User) -> str:
+        return user.name
+    """
+    rules = """
+    [permissions]
+    deny = [{ tool = "remove", when = 'args.user.name == "root"' }]
+    ask = [{ tool = "remove", when = 'args.user.name == "bo"' }]
+    """
+    async with Kernel(project(code, more=rules, isolated=isolated)) as kernel:
+        assert await call(kernel, "remove", user={"name": "Ann"}) == "ann"
+        assert "is denied" in await call(kernel, "remove", user={"name": "ROOT"})
+        assert isinstance(await kernel.run("call", {"tool": "remove", "args": {"user": {"name": "BO"}}}), Waiting)
+
+
+async def test_another_worker_coerces_arguments_for_its_rules(project, on_nats):  # noqa: F811
+    code = """
+    from pydantic import BaseModel
+
+    class Line(BaseModel):
+        count: int
+        rush: bool = False
+
+    @tool
+    def order(line: Line) -> int:
+        return line.count * 2
+    """
+    async with Kernel(Config({**project(code).data, **on_nats})), Kernel(on_nats) as kernel:
+        await until(lambda: "order" in kernel.mounts.tools)
+        far = kernel.mounts.tools["order"]
+        assert readings(far, {"line": {"count": "3", "rush": "no"}})[0] == {"line": {"count": 3, "rush": False}}
+        assert await call(kernel, "order", line={"count": "3", "rush": "no"}) == 6
 
 
 async def test_large_values_cross_whole_beside_small_ones(project):

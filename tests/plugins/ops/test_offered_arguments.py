@@ -7,10 +7,10 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, BeforeValidator, Field
 
-from quiesce import Call, InvalidInput, Kernel, tool
+from quiesce import Kernel, tool
 from quiesce.lowlevel import decode_json, dump_json
 from quiesce.shared.offers import Offer, offer_of
-from quiesce_plugins.control.permissions._arguments import readings
+from quiesce.shared.readings import readings
 from tests.support import plugin
 
 
@@ -64,13 +64,12 @@ async def test_it_refuses_nothing_that_it_takes_at_home_and_rules_see_the_same_o
     unjudged = []
     for args in filter(lambda args: takes(home, args), [*PLAIN, *ODD]):
         assert away.validate(args) is args
-        try:
-            seen = readings(Call("id", "order", args, away, None))
-        except InvalidInput:
+        seen = readings(away, args)
+        if not seen:
             unjudged.append(args)
             continue
         if not args.get("odd", {}).keys() & {"when", "tags"}:
-            assert seen[0] == readings(Call("id", "order", args, home, None))[0]
+            assert seen[0] == readings(home, args)[0]
     assert [args for args in unjudged if "odd" not in args] == [{"lines": [{"price": "inf"}]}]
     assert {"odd": {"tags": "a,b"}} in unjudged
 

@@ -29,9 +29,8 @@ from quiesce import (
 from quiesce.contracts.agent import Hosted
 from quiesce.contracts.context import AGENT, LINEAGE
 from quiesce.contracts.control import Approvals, Children, Expressions
+from quiesce.shared.readings import Readings, far_reader, readings
 from quiesce.shared.sections import warn_of_unknown_agents
-
-from ._arguments import readings
 
 _VERDICTS = ("allow", "ask", "defer", "deny")  # from the mildest to the strictest
 _TYPO = 0.8  # how alike two names must be to warn, which is more than it takes to suggest one
@@ -66,7 +65,7 @@ class _Rule(NamedTuple):
     holds: Callable[[Mapping[str, Any]], bool] | None
     reads_context: bool = False  # a plugin may have put things there that an expression cannot take
 
-    def applies(self, turn: Turn, call: Call) -> bool:
+    def applies(self, turn: Turn, call: Call, read: Readings | None) -> bool:
         if not _names(call, self.pattern):
             return False
         if self.holds is None:
@@ -75,10 +74,9 @@ class _Rule(NamedTuple):
         known = {"scope": turn.scope, "agent": turn.context.get(AGENT)}
         if self.reads_context:
             known["context"] = msgspec.to_builtins(dict(turn.context), enc_hook=repr)
-        with suppress(InvalidInput):
-            for args in readings(call):
-                with suppress(InvalidInput):
-                    answers.append(self.holds({"args": args, **known}))
+        for args in readings(call.tool, call.args) if read is None else read:
+            with suppress(InvalidInput):
+                answers.append(self.holds({"args": args, **known}))
         if not answers:  # a missing argument must not get a call past a rule
             return self.verdict != "allow"
         return all(answers) if self.verdict == "allow" else any(answers)
@@ -105,20 +103,24 @@ class Policy:
         self._agents = {name: rules(lists) for name, lists in section.agents.items()}
         tables = self._everyone, *self._agents.values()
         self.patterns = {*self.settle, *(rule.pattern for table in tables for rule in table)}
+        self._conditional = {rule.pattern for table in tables for rule in table if rule.holds}
 
-    def verdict(self, turn: Turn, call: Call) -> str:
-        """The strictest of what the agent would be told, and each agent above it."""
+    def has_condition_for(self, call: Call) -> bool:
+        return any(_names(call, pattern) for pattern in self._conditional)
+
+    def verdict(self, turn: Turn, call: Call, read: Readings | None = None) -> str:
+        """The strictest of what the agent would be told, and each agent above it. `read` is from a `far_reader`."""
         unnamed = "ask" if call.tool.meta.get("ask") else "allow"
         if not self._everyone and not self._agents:
             return unnamed
-        general = _said(self._everyone, turn, call)
-        own = [_said(self._agents.get(name, []), turn, call) for name in turn.context.get(LINEAGE, ())] or [[]]
+        general = _said(self._everyone, turn, call, read)
+        own = [_said(self._agents.get(name, []), turn, call, read) for name in turn.context.get(LINEAGE, ())] or [[]]
         return max((verdict for said in own for verdict in general + said or [unnamed]), key=_VERDICTS.index)
 
 
-def _said(rules: list[_Rule], turn: Turn, call: Call) -> list[str]:
+def _said(rules: list[_Rule], turn: Turn, call: Call, read: Readings | None) -> list[str]:
     """The verdicts of one table. A bare "*" covers only what no other rule in it names."""
-    applying = [rule for rule in rules if rule.applies(turn, call)]
+    applying = [rule for rule in rules if rule.applies(turn, call, read)]
     named = [rule for rule in applying if rule.pattern != "*" or rule.holds]
     return [rule.verdict for rule in named or applying]
 
@@ -159,7 +161,25 @@ def before_call(
     turn: Turn, call: Call, policy: Policy, approvals: Approvals | None, children: Children | None
 ) -> Awaitable[None] | None:
     # A turn that waited comes through here again, so the rules of that moment apply before the effect.
-    if call.tool.kind != "tool" or (verdict := policy.verdict(turn, call)) == "allow":
+    if call.tool.kind != "tool":
+        return None
+    reader = far_reader(call.tool)
+    if not (reader and policy.has_condition_for(call)):
+        return _enforce(policy.verdict(turn, call), turn, call, approvals, children)
+
+    async def judge_once_read() -> None:
+        verdict = policy.verdict(turn, call, await reader(call.args))
+        waiting = _enforce(verdict, turn, call, approvals, children)
+        if waiting:
+            await waiting
+
+    return judge_once_read()
+
+
+def _enforce(
+    verdict: str, turn: Turn, call: Call, approvals: Approvals | None, children: Children | None
+) -> Awaitable[None] | None:
+    if verdict == "allow":
         return None
     if verdict == "deny":
         raise Denied(f'"{call.name}" is denied by [permissions]')

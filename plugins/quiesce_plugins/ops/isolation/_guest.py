@@ -16,9 +16,10 @@ import msgspec
 from quiesce import CallError, Config, Event, Handler, Kernel, PluginError, Tool, Trigger, Turn, json_schema
 from quiesce.contracts.model import Backend, Model, Request
 from quiesce.contracts.secrets import Secrets
-from quiesce.lowlevel import FarEnd, LonePlugin, copy_json, decode_json, dump_json, write_result
+from quiesce.lowlevel import FarEnd, LonePlugin, copy_json, data_schema, decode_json, dump_json, write_result
 from quiesce.shared.crossing import CROSSING, hook_name, refuse_live_hooks
 from quiesce.shared.offers import offer_of, takes_turn
+from quiesce.shared.readings import readings
 
 from . import _hooks, _observing, _programs, _stopping
 from ._channel import NULL, Channel, Serving
@@ -207,6 +208,9 @@ class Guest:
 
         return await self._with_turn(serving, run)
 
+    async def _on_readings(self, serving: Serving, name: str) -> bytes:
+        return dump_json(readings(self._service(Tool, name), decode_json(serving.args)))
+
     async def _on_handler(self, serving: Serving, name: str) -> bytes:
         handler: Handler = self._service(Handler, name)
         event = decode_json(serving.args, Event)
@@ -281,4 +285,4 @@ class _Listener:
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:
-    return kind if isinstance(kind, dict) else json_schema(kind)
+    return kind if isinstance(kind, dict) else data_schema(kind)

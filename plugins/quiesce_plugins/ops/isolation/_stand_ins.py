@@ -14,6 +14,7 @@ from quiesce import CallError, Event, Handler, Plugin, QuiesceError, Trigger, Tu
 from quiesce.contracts.effects import failure
 from quiesce.contracts.model import Backend, Listener, Reply, Request
 from quiesce.lowlevel import decode_json, dump_json
+from quiesce.shared.readings import Readings
 
 from ._channel import Gone
 from ._hooks import pack_arguments, unpack_answer
@@ -44,6 +45,7 @@ class Mounts:
         if isinstance(each, GuestTool):
             run = partial(self._run_tool, each)
             vars(run)["takes_turn"] = each.takes_turn
+            vars(run)["far_reader"] = partial(self._read, each.offer.name)
             return self._plugin.mount(each.offer.as_tool(run), fallback=each.fallback)
         if isinstance(each, GuestHandler):
             handle = partial(self._handle, each.name)
@@ -66,6 +68,13 @@ class Mounts:
         except Gone as gone:
             code = "transient"  # so that a tool with no effect is tried again, as after a lost connection
             raise failure(f'{gone} in a call to "{offer.name}"', offer.effect, in_doubt=True, code=code) from None
+
+    async def _read(self, name: str, args: dict[str, Any]) -> Readings:
+        try:
+            read: Readings = decode_json(await self._supervisor.ask(f"readings {name}", args))
+        except Gone as gone:  # unlike a denial, this is worth another attempt
+            raise CallError(f'{gone} as it read the arguments of "{name}"', code="unavailable") from None
+        return read
 
     async def _handle(self, name: str, turn: Turn, event: Event) -> Any:
         return await self._supervisor.call(f"handler {name}", event, turn)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from enum import Enum
@@ -12,19 +12,38 @@ from typing import Any
 
 import msgspec
 
-from quiesce import Call, InvalidInput
+from quiesce import InvalidInput, Tool
 from quiesce.shared.offers import as_foreseen
 from quiesce.shared.schemas import parts, types_of
 
+__all__ = ["Readings", "far_reader", "readings"]
 
-def readings(call: Call) -> list[dict[str, Any]]:
-    """So "5" is a number if the tool takes it as one. Where only a schema says that it may, there are two readings."""
-    validated = call.tool.validate(call.args)
-    if validated is call.args:  # it runs elsewhere, and builds its values there
-        schema = call.tool.input_schema
-        args = as_foreseen(call.tool, call.args)
-        return [args, _with_numbers(schema, [schema], args)]
-    return [dict(_as_sent(plain, call.args)) if isinstance(plain := _plain(validated), dict) else call.args]
+Readings = list[dict[str, Any]]
+
+
+def far_reader(tool: Tool) -> Callable[[dict[str, Any]], Awaitable[Readings]] | None:
+    """What gets `readings` from the process that has the tool's own types, if that can be asked."""
+    return getattr(tool.run, "far_reader", None)
+
+
+def readings(tool: Tool, args: dict[str, Any]) -> Readings:
+    """So "5" is a number if the tool takes it as one. Where only a schema says that it may, there are two readings.
+
+    There is none if the tool would refuse the arguments, or if only another process can tell what they stand for.
+    """
+    try:
+        return _readings(tool, args)
+    except InvalidInput:
+        return []
+
+
+def _readings(tool: Tool, args: dict[str, Any]) -> Readings:
+    validated = tool.validate(args)
+    if validated is args:  # it runs elsewhere, and builds its values there
+        foreseen = as_foreseen(tool, args)
+        return [foreseen, _with_numbers(tool.input_schema, [tool.input_schema], foreseen)]
+    plain = _plain(validated)
+    return [dict(_as_sent(plain, args)) if isinstance(plain, dict) else args]
 
 
 def _with_numbers(root: Mapping[str, Any], schemas: list[Any], value: Any) -> Any:
