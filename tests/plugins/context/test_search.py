@@ -1,7 +1,9 @@
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import msgspec
@@ -125,6 +127,22 @@ async def test_the_index_follows_mounts_is_shared_and_is_rebuilt(tmp_path):
     file.write_bytes(b"damaged" * 100)
     async with searching_kernel(tools(5), config=config) as kernel:
         assert (await found(kernel, "chore 3"))[0] == "filler_3"
+
+
+@pytest.mark.parametrize("damage", ["vector = NULL", "vector = zeroblob(length(vector))", "terms = x''"])
+async def test_a_row_that_is_damaged_in_a_sound_file_is_embedded_again(tmp_path, damage):
+    async def embedded():
+        embedder = WordEmbedder()
+        config = {"plugin": {"search": {"folder": str(tmp_path)}}}
+        async with searching_kernel(tools(5), embedder=embedder, config=config) as kernel:
+            assert (await found(kernel, "chore 3"))[0] == "filler_3"
+        return sum(text.startswith("filler") for text in embedder.embedded)
+
+    assert [await embedded(), await embedded()] == [5, 0]
+    [file] = tmp_path.glob("*.db")
+    with closing(sqlite3.connect(file)) as database:
+        database.executescript(f"UPDATE entries SET {damage}")
+    assert await embedded() == 5
 
 
 async def test_an_embedder_that_fails_is_named_and_costs_the_index_nothing(tmp_path):

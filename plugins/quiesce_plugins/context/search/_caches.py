@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -18,7 +19,7 @@ from ._sheet import Row, row_of
 
 _SET_UP = """
 PRAGMA secure_delete = ON;
-CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, shelf TEXT NOT NULL, vector BLOB, terms BLOB);
+CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, shelf TEXT NOT NULL, vector BLOB, terms BLOB, crc INTEGER);
 CREATE INDEX IF NOT EXISTS entries_by_shelf ON entries (shelf);
 """
 _BUCKETS = 64
@@ -67,16 +68,22 @@ class DiskCache:
         return {id for (id,) in self._database.execute("SELECT id FROM entries WHERE shelf = ?", (self._shelf,))}
 
     def load(self, texts: Mapping[int, str]) -> dict[int, Row]:
-        sql = "SELECT id, vector, terms FROM entries WHERE id IN (SELECT value FROM json_each(?))"
+        sql = "SELECT id, vector, terms, crc FROM entries WHERE id IN (SELECT value FROM json_each(?))"
         rows = {}
-        for id, vector, terms in self._database.execute(sql, (msgspec.json.encode([*texts]).decode(),)):
+        for id, vector, terms, crc in self._database.execute(sql, (msgspec.json.encode([*texts]).decode(),)):
+            if not (isinstance(vector, bytes) and isinstance(terms, bytes) and crc == zlib.crc32(vector + terms)):
+                raise ValueError("a row is damaged")  # SQLite checks only its own structure
             rows[id] = Row(numpy.frombuffer(vector, numpy.float32), numpy.frombuffer(terms, numpy.uint32))
         return rows
 
     def add(self, rows: Mapping[int, Row]) -> None:
-        values = [(id, self._shelf, row.vector.tobytes(), row.terms.tobytes()) for id, row in rows.items()]
+        values = []
+        for id, row in rows.items():
+            vector = row.vector.tobytes()
+            terms = row.terms.tobytes()
+            values.append((id, self._shelf, vector, terms, zlib.crc32(vector + terms)))
         with self._database:
-            self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", values)
+            self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", values)
 
     def finish(self, gone: Collection[int]) -> None:
         with self._database:
