@@ -54,4 +54,4 @@ class Threads:
             thread.name = f"overdue {self._name}"
             self._overdue.add(function)
         message = '"%s" was stopped, but its thread runs on (%d of at most %d). An [isolated] plugin really stops.'
-        logger.warning(message, self._name, len(self._overdue), _MOST_OVERDUE)
+        logger.getChild("threads").warning(message, self._name, len(self._overdue), _MOST_OVERDUE)

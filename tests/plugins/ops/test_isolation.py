@@ -228,7 +228,7 @@ async def slow() -> str:
 @pytest.mark.parametrize(
     ("tool", "seconds"), [("in_thread", 0.6), ("in_thread", 600), ("on_loop", 1), ("in_executor", 0.6)]
 )
-async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_path, tool, seconds):
+async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_path, caplog, tool, seconds):
     async with Kernel(project(BLOCKS)) as kernel:
         first = await call(kernel, "pid")
         neighbour, stopped = await asyncio.gather(call(kernel, "slow"), call(kernel, tool, seconds=seconds))
@@ -236,6 +236,7 @@ async def test_a_timeout_stops_the_code_and_spares_the_other_calls(project, tmp_
         assert not (tmp_path / "acted").exists()
         assert (await call(kernel, "pid") != first) == (seconds == 600)
         await until(lambda: is_gone(first) == (seconds == 600))
+    assert "runs on" not in caplog.text
 
 
 PROGRAMS = """

@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import logging
 import os
 import socket
 import sys
@@ -34,6 +35,7 @@ def main(fd: int) -> None:
     os.set_inheritable(fd, False)
     faulthandler.enable()
     _observing.label_output()
+    logging.getLogger("quiesce.threads").disabled = True  # it warns of a thread that runs on, which none does here
     _stopping.stop_when_nudged()
     _programs.follow_programs()
     with suppress(OSError):  # if the machine runs out of memory, Linux takes this process before the worker
