@@ -10,7 +10,7 @@ from quiesce.drivers import Batch, Span
 from quiesce.drivers.nats import connect
 from quiesce.drivers.nats._connection import Connection
 from quiesce.drivers.nats._stream import Stream
-from quiesce_plugins.ops.inspector.watching import watching
+from quiesce_plugins.ops.inspector.watching import ChartQuery, watching
 from quiesce_plugins.ops.retention._sweep import Retention
 from tests.benchmarks.ledgers import add_rows, add_sessions
 from tests.benchmarks.wide.plugin import ORDERS
@@ -38,7 +38,7 @@ async def start_console(kernel, _):
     async with watching(kernel) as deployment:
         await until(lambda: deployment.catalogue.is_whole)
         assert deployment.catalogue.count(None) == MANY
-        assert deployment.activity.chart("24h", "scope", "", "")["all"]["total"]["turns"] > 0.95 * MANY
+        assert deployment.activity.chart(ChartQuery("24h", "scope"), None)["all"]["total"]["turns"] > 0.95 * MANY
 
 
 async def list_sessions(kernel, _):
