@@ -50,9 +50,9 @@ __all__ = [
     "canonical_json", "check_context", "check_name", "check_same", "check_template", "check_templates", "copy_json",
     "copy_json_object", "data_schema", "decode_json", "decode_text", "digest", "dump_json", "entry_points",
     "handler_name", "index_key", "is_encrypted", "is_quiesce_file", "is_too_deep", "lease_length", "only_with",
-    "pack_error", "read_payload", "read_variable", "recorded_triggers", "running_turn", "scope_prefix", "seconds_in",
-    "secrets_in", "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers", "unpack_error", "well_formed",
-    "worker_settings", "write_result",
+    "pack_error", "prepare_to_write", "read_payload", "read_variable", "recorded_triggers", "running_turn",
+    "scope_prefix", "seconds_in", "secrets_in", "segment", "serve_turn", "span_of_turn", "stack_of", "trace_headers",
+    "unpack_error", "well_formed", "worker_settings", "write_result",
 ]  # fmt: skip
 
 
@@ -67,6 +67,11 @@ def is_encrypted(kernel: Kernel) -> bool:
     if isinstance(kernel, Kernel):  # a config that has been reloaded may say otherwise
         return core_of(kernel).runtime.encryption is not None
     return bool(encryption_key(kernel.config))  # a stand-in, in another process
+
+
+async def prepare_to_write(kernel: Kernel) -> None:
+    """After this, `emit` and `send` with a connection that is not async never suspend, so any thread can run them."""
+    await core_of(kernel).runtime.first_write.wait()
 
 
 def lease_length(kernel: Kernel) -> float:

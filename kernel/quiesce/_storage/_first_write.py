@@ -18,7 +18,7 @@ class FirstWrite:
     def __init__(self, ledger: Ledger, *, has_key: bool) -> None:
         self.must_wait = not has_key
         self._ledger = ledger
-        self._is_allowed = has_key
+        self.is_allowed = has_key
         self._lock = asyncio.Lock()
         self._waiting = 0
 
@@ -27,9 +27,9 @@ class FirstWrite:
         self._waiting += 1
         try:
             async with self._lock:
-                if not self._is_allowed:
+                if not self.is_allowed:
                     await check_not_encrypted(self._ledger)
-                    self._is_allowed = True
+                    self.is_allowed = True
         finally:
             self._waiting -= 1
-            self.must_wait = self._waiting > 0 or not self._is_allowed
+            self.must_wait = self._waiting > 0 or not self.is_allowed

@@ -30,7 +30,7 @@ _BATCH_BYTES = 4 << 20
 async def post(runtime: Runtime, connection: Any, session: str | None, id: str | None, item: Event | Delivery) -> None:
     if not runtime.app_database:
         raise InvalidInput('connection= needs the ledger in the same database: set url to "postgresql://..."')
-    if runtime.first_write.must_wait:
+    if not runtime.first_write.is_allowed:
         await runtime.first_write.wait()
     await runtime.app_database.post(connection, _json.dumps((session, id)) + b"\n" + _json.dumps(item))
 

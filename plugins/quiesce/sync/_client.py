@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import anyio.to_thread
 
 from quiesce import Config, InvalidInput, Kernel, Subject, Transaction, chat
+from quiesce.lowlevel import prepare_to_write
 
 from ._blocking import Blocking
 from ._loop import Loop
@@ -28,6 +29,7 @@ class Client(Blocking):
         elif not isinstance(config, Config):
             config = Config(config)
         super().__init__(Loop(config), lambda kernel: kernel)
+        self._prepared: Kernel | None = None
 
     def __enter__(self) -> Self:
         with self._loop.in_use():
@@ -85,6 +87,9 @@ class Client(Blocking):
             raise InvalidInput("an async connection needs an async Kernel, and not a Client")
         # A connection belongs to its thread. With one that is not async, the coroutine never suspends.
         with self._loop.in_use() as (kernel, _):
+            if kernel is not self._prepared:
+                self._loop.call(prepare_to_write)
+                self._prepared = kernel
             try:
                 method(kernel, *args, **options).send(None)
             except StopIteration as ended:

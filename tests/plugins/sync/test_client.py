@@ -249,3 +249,11 @@ def test_under_celery(app, client):
     with running(app, "celery", "-A", "app.tasks", "worker", *flags) as master:
         eventually(lambda: len(client.scan("celery/")) == 4)
     assert len({*client.scan("celery/").values()} - {master.pid}) == 4
+
+
+def test_a_clients_first_write_may_be_in_the_apps_transaction(postgres_server):  # noqa: F811
+    config = config_for(postgres_server)
+    with Client(config) as client, psycopg.connect(config["url"]) as connection:
+        session, turn = client.send("later", connection=connection)
+        connection.commit()
+        assert client.cancel(session, turn)
