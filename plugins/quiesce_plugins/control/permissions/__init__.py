@@ -103,10 +103,10 @@ class Policy:
         self._agents = {name: rules(lists) for name, lists in section.agents.items()}
         tables = self._everyone, *self._agents.values()
         self.patterns = {*self.settle, *(rule.pattern for table in tables for rule in table)}
-        self._conditional = {rule.pattern for table in tables for rule in table if rule.holds}
+        self.conditional = {rule.pattern for table in tables for rule in table if rule.holds}
 
     def has_condition_for(self, call: Call) -> bool:
-        return any(_names(call, pattern) for pattern in self._conditional)
+        return any(_names(call, pattern) for pattern in self.conditional)
 
     def verdict(self, turn: Turn, call: Call, read: Readings | None = None) -> str:
         """The strictest of what the agent would be told, and each agent above it. `read` is from a `far_reader`."""
@@ -163,12 +163,17 @@ def before_call(
     # A turn that waited comes through here again, so the rules of that moment apply before the effect.
     if call.tool.kind != "tool":
         return None
-    reader = far_reader(call.tool)
+    reader = far_reader(call.tool) if policy.conditional else None
     if not (reader and policy.has_condition_for(call)):
-        return _enforce(policy.verdict(turn, call), turn, call, approvals, children)
+        verdict = policy.verdict(turn, call)
+        if verdict == "allow":
+            return None
+        return _enforce(verdict, turn, call, approvals, children)
 
     async def judge_once_read() -> None:
         verdict = policy.verdict(turn, call, await reader(call.args))
+        if verdict == "allow":
+            return
         waiting = _enforce(verdict, turn, call, approvals, children)
         if waiting:
             await waiting
@@ -179,8 +184,6 @@ def before_call(
 def _enforce(
     verdict: str, turn: Turn, call: Call, approvals: Approvals | None, children: Children | None
 ) -> Awaitable[None] | None:
-    if verdict == "allow":
-        return None
     if verdict == "deny":
         raise Denied(f'"{call.name}" is denied by [permissions]')
     if approvals is None:
