@@ -119,15 +119,28 @@ def test_an_approval_counts_at_once_though_a_message_has_followed_it_and_a_sibli
 def test_what_is_sent_in_an_outage_says_so_and_is_stored_once_and_in_order(chat):
     page = chat.tab()
     expect(page.locator(".hint")).to_be_visible()
-    page.route("**/chat/**", lambda route: route.abort())
+    network = "down"
+
+    def pass_on(route):  # it stays in place, since removing a route races with the requests that are in it
+        nonlocal network
+        if network == "losing a reply" and route.request.url.endswith("/ai-sdk/support"):
+            network = "up"
+            route.fetch()
+            route.abort()
+        elif network == "down":
+            route.abort()
+        else:
+            route.continue_()
+
+    page.route("**/chat/**", pass_on)
     say(page, "one")
     say(page, "two")
     expect(page.get_by_role("main").get_by_role("alert")).to_contain_text("No connection")
     page.reload()
     expect(page.locator("[data-status=sending] .text")).to_have_text(["one", "two"])
-    page.route("**/ai-sdk/support", lambda route: (route.fetch(), route.abort()), times=1)  # only the reply is lost
-    page.unroute("**/chat/**")
+    network = "losing a reply"
     assert chat.settles(page, on=4)[::2] == ["one", "two"]
+    assert network == "up"
 
 
 @on_each_version
