@@ -13,6 +13,9 @@ from quiesce import CallError, Committed, Event, InvalidInput, Kernel, PluginErr
 from quiesce.contracts.messages import Message, Text, ToolCall
 from quiesce.contracts.model import Backend, Reply
 from quiesce.testing._faults import FaultyLink
+from quiesce_plugins.control.limits._bucket import Claim
+from quiesce_plugins.control.limits._limit import Limit
+from quiesce_plugins.control.limits._queues import Queues
 from tests.kernel.rig import INSTALLED, distant, new_store, saving
 from tests.kernel.rig import anyio_backend as anyio_backend
 from tests.plugins.rig import desk, running
@@ -445,6 +448,22 @@ async def test_a_parked_caller_of_a_nested_call_is_not_kept_out_by_those_behind_
         await kernel.idle()
     times = [time for time, _ in gauge.starts]
     assert len(times) == 24 and max(later - sooner for sooner, later in pairwise(times)) < 1
+
+
+@pytest.mark.parametrize(("misses", "is_held"), [(0, True), (2, False)])
+async def test_a_call_that_keeps_missing_goes_ahead_where_nested_calls_keep_it_no_place(misses, is_held):
+    limits = {name: Limit(name=name, tool="mail_send", concurrency=1) for name in ("all", "sends")}
+
+    async def come_when_called(keys):
+        queues = Queues(kernel, keys, limits)
+        called_at, other = [await queues.bucket(name, limit) for name, limit in limits.items()]
+        called_at.called["mine"] = Claim("mine", "s", "t", misses=misses)
+        other.called["rival"] = Claim("rival", "r", "u")
+        other.has_nested = True
+        return await queues.take("permit", "worker", Claim("mine", "s", "t"), limits, ())
+
+    async with worker(new_store(), []) as kernel:
+        assert bool(await kernel.transact(come_when_called)) == is_held
 
 
 @pytest.mark.parametrize("limited", ["crm", "outer"])

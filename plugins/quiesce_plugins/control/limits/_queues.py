@@ -104,10 +104,12 @@ class Queues:
             self._keys.delete(call_key(called_as))
         calls = {name: bucket.called.pop(called_as) for name, bucket in buckets.items() if called_as in bucket.called}
         claim = msgspec.structs.replace(claim, misses=max((each.misses + 1 for each in calls.values()), default=0))
+        # Where nested claims come, its places may not be kept. So it passes the queues, or it could miss for ever.
+        passes_queues = claim.misses > _MISSES and any(bucket.has_nested for bucket in buckets.values())
         passed: list[Bucket] = []
         for name, bucket in buckets.items():
             bucket.has_nested |= claim.is_nested
-            newcomer = name not in calls
+            newcomer = name not in calls and not passes_queues
             if newcomer:
                 await self._call_next(name, bucket)
             if (newcomer and bucket.queued) or not bucket.has_room(claim, behind_called=newcomer):
